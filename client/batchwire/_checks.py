@@ -1,0 +1,30 @@
+"""Checks of users' arguments. Each error names the argument and its value."""
+
+import contextlib
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+from batchwire_proto.errors import OptionError
+
+
+def integer(name: str, value: Any, least: int, most: int = 2**63 - 1) -> int:
+    with contextlib.suppress(TypeError):
+        if not isinstance(value, bool) and least <= (number := operator.index(value)) <= most:
+            return number
+    bounds = f"of at least {least}" if most == 2**63 - 1 else f"from {least} to {most}"
+    raise OptionError(f"{name} must be an integer {bounds}, not {value!r}.")
+
+
+def flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise OptionError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def names(name: str, value: Any) -> list[str]:
+    """One name, or several."""
+    listed = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if not all(isinstance(item, str) for item in listed):
+        raise OptionError(f"{name} must be a name or a list of names, not {value!r}.")
+    return listed

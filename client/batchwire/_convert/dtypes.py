@@ -1,0 +1,91 @@
+"""The one table from Arrow's types to NumPy's, and casts that change no value silently."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import pyarrow as pa
+
+from batchwire_proto import nesting
+from batchwire_proto.errors import OptionError
+from batchwire_proto.nesting import Array
+
+DType = np.dtype[Any]
+
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+_NAMES = ["bool", "float16", "float32", "float64"] + [
+    f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
+]
+_BY_ARROW: dict[pa.DataType, DType] = {pa.type_for_alias(name): np.dtype(name) for name in _NAMES}
+
+# float64 tells apart any two decimals of 15 digits, and holds powers of ten up to 10**22 exactly.
+_FLOAT_DIGITS, _EXACT_POWERS = 15, 22
+
+
+def of(kind: pa.DataType, bfloat16: bool) -> DType | None:
+    """The dtype that a column of this type becomes, or None if it becomes Python objects."""
+    if bfloat16:
+        return BFLOAT16
+    if isinstance(kind, pa.Bool8Type):
+        return np.dtype(np.bool_)
+    kind = nesting.plain_type(kind)
+    if pa.types.is_temporal(kind) and not pa.types.is_interval(kind):
+        return np.dtype(np.int64)
+    if pa.types.is_decimal(kind):
+        fits = kind.precision <= _FLOAT_DIGITS and abs(kind.scale) <= _EXACT_POWERS
+        return np.dtype(np.float64) if fits else None
+    return _BY_ARROW.get(kind)
+
+
+def read(array: pa.Array, dtype: DType) -> Array:
+    """The values of a plain array as `of` its type: a view wherever Arrow stores them so."""
+    kind = array.type
+    if pa.types.is_boolean(kind):
+        return nesting.values(array, dtype)
+    if pa.types.is_decimal(kind):
+        word = min(8, kind.byte_width)
+        words = nesting.values(array, np.dtype(f"V{kind.byte_width}")).view(f"<i{word}")
+        digits: Array = words[:: kind.byte_width // word]
+        power = float(10 ** abs(kind.scale))
+        return digits / power if kind.scale >= 0 else digits * power
+    if dtype.kind == "b" or kind.byte_width != dtype.itemsize:
+        return nesting.values(array, np.dtype(f"i{kind.byte_width}")).astype(dtype)
+    return nesting.values(array, dtype)
+
+
+def parse(key: str, given: Any) -> DType:
+    """A torch dtype, a NumPy dtype or the name of one."""
+    name = str(given).removeprefix("torch.")
+    try:
+        dtype = BFLOAT16 if name == "bfloat16" else np.dtype(given if name == str(given) else name)
+    except TypeError:
+        dtype = None
+    if given is None or dtype is None or not (dtype.name in _NAMES or dtype == BFLOAT16):
+        raise OptionError(f"dtypes[{key!r}] is {given!r}. Use bfloat16, {', '.join(_NAMES)}.")
+    return np.dtype(dtype.name)
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype.kind == "f" or dtype == BFLOAT16
+
+
+def promote(dtypes: list[DType]) -> DType:
+    if len(set(dtypes)) == 1:
+        return dtypes[0]
+    return np.result_type(*(np.float32 if dtype == BFLOAT16 else dtype for dtype in dtypes))
+
+
+def misfit(values: Array, dtype: DType, *, rounding: bool) -> Any:
+    """A value that a cast to `dtype` would change, or None. Floats may round if `rounding`."""
+    if values.dtype == dtype:
+        return None
+    rounds = values.dtype.kind in "iu" and values.itemsize == 8 and is_float(dtype)
+    if np.can_cast(values.dtype, dtype) and (rounding or not rounds):
+        return None
+    with np.errstate(all="ignore"):
+        cast = values.astype(dtype)
+        if is_float(dtype) and rounding:
+            changed = np.isinf(cast) & ~np.isinf(values)
+        else:
+            changed = (cast != values) | (cast.astype(values.dtype) != values)
+    return values[changed][0].item() if changed.any() else None

@@ -1,0 +1,154 @@
+"""A column's leaves: the way down to each value, through structs and lists."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from batchwire._convert import dtypes
+from batchwire_proto import nesting
+from batchwire_proto.errors import BatchwireError
+from batchwire_proto.facts import Facts
+from batchwire_proto.nesting import Array, Indices
+
+Path = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Level:
+    """One level of lists.
+
+    Attributes:
+        shape: The dimensions that it adds, or None if it is ragged.
+        limit: Longer lists are cut to this length.
+        order: For a permuted tensor, where each item is stored.
+    """
+
+    shape: tuple[int, ...] | None
+    limit: int | None = None
+    order: Indices | None = None
+
+    @property
+    def size(self) -> int | None:
+        return None if self.shape is None else math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """`steps` lead from the column to the values: each is a level or a struct field's index."""
+
+    path: Path
+    column: int
+    steps: tuple[Level | int, ...]
+    dtype: dtypes.DType | None
+    nulls: bool
+
+    @property
+    def key(self) -> str:
+        return ".".join(self.path)
+
+    @property
+    def levels(self) -> list[Level]:
+        return [step for step in self.steps if isinstance(step, Level)]
+
+    def numbers(self, batch: pa.RecordBatch) -> tuple[list[Indices], Array, Array | None]:
+        """The lengths at each level, the values end to end, and where those are not null."""
+        array, lengths = batch.column(self.column), []
+        for step in self.steps:
+            array = self._checked(array)
+            if isinstance(step, Level):
+                found, array = self._descend(array, step)
+                lengths.append(found)
+            else:
+                array = array.flatten()[step]
+        array = self._checked(array)
+        valid = nesting.validity(array) if self.nulls else None
+        values = dtypes.read(array, np.dtype(self.dtype))
+        if valid is not None:
+            values = np.where(valid, values, np.zeros((), values.dtype))
+        return lengths, values, valid
+
+    def objects(self, batch: pa.RecordBatch) -> list[Any]:
+        array, above = nesting.plain(batch.column(self.column)), []
+        for step in self.steps:
+            if isinstance(step, Level):
+                lengths, items = nesting.unnest(array)
+                above.append((nesting.offsets_of(lengths).tolist(), array.is_valid().to_pylist()))
+                array = nesting.plain(items)
+            else:
+                array = nesting.plain(array.flatten()[step])
+        values: list[Any] = array.to_pylist()
+        for offsets, valid in reversed(above):
+            bounds = zip(offsets, offsets[1:], valid, strict=False)
+            values = [values[start:stop] if real else None for start, stop, real in bounds]
+        return values
+
+    def _checked(self, array: pa.Array) -> pa.Array:
+        array = nesting.plain(array)
+        if array.null_count and not self.nulls:
+            raise self._contradiction("holds a null")
+        return array
+
+    def _descend(self, array: pa.Array, level: Level) -> tuple[Indices, pa.Array]:
+        lengths, items = nesting.unnest(array)
+        if level.limit is not None and lengths.max(initial=0) > level.limit:
+            starts, lengths = nesting.offsets_of(lengths)[:-1], np.minimum(lengths, level.limit)
+            items = items.take(nesting.expand(starts, lengths))
+        if level.size is not None:
+            if np.count_nonzero(lengths != level.size) > array.null_count:
+                raise self._contradiction(f"holds a list whose length is not {level.size}")
+            if level.order is not None:
+                items = items.take(
+                    np.arange(len(items)).reshape(-1, level.size)[:, level.order].ravel()
+                )
+        return lengths, items
+
+    def _contradiction(self, what: str) -> BatchwireError:
+        return BatchwireError(
+            f"Column {self.key!r} {what}, which its field's metadata rules out. "
+            "Give a changed column a new field, as `set_column(index, name, array)` does."
+        )
+
+
+def leaves(field: pa.Field, column: int, facts: Facts) -> Iterator[Leaf]:
+    def walk(
+        kind: pa.DataType, facts: Facts, path: Path, steps: tuple[Level | int, ...], nulls: bool
+    ) -> Iterator[Leaf]:
+        plain, nulls = nesting.plain_type(kind), nulls or facts.nulls
+        if pa.types.is_map(plain):
+            entries = pa.struct([("keys", plain.key_type), ("values", plain.item_type)])
+            yield from walk(entries, facts.children[0], path, (*steps, _level(kind, facts)), nulls)
+        elif nesting.is_list(plain):
+            below = (*steps, _level(kind, facts))
+            yield from walk(plain.value_type, facts.children[0], path, below, nulls)
+        elif pa.types.is_struct(plain) and plain.num_fields:
+            for index, (member, known) in enumerate(zip(plain, facts.children, strict=True)):
+                yield from walk(member.type, known, (*path, member.name), (*steps, index), nulls)
+        else:
+            yield Leaf(path, column, steps, dtypes.of(kind, facts.bfloat16), nulls)
+
+    return walk(field.type, facts, (field.name,), (), False)
+
+
+def observe(array: pa.Array) -> Facts:
+    """The facts of a column that a `collate_fn` made. Only a fixed-size list counts as dense."""
+    array = nesting.plain(array)
+    children = []
+    if nesting.is_list(array.type):
+        children = [nesting.unnest(array)[1]]
+    elif pa.types.is_struct(array.type):
+        children = array.flatten()
+    length = getattr(array.type, "list_size", None)
+    return Facts(array.null_count > 0, length, tuple(map(observe, children)))
+
+
+def _level(kind: pa.DataType, facts: Facts) -> Level:
+    if not isinstance(kind, pa.FixedShapeTensorType):
+        return Level(None if facts.length is None else (facts.length,))
+    if not kind.permutation:
+        return Level(tuple(kind.shape))
+    stored = np.arange(math.prod(kind.shape)).reshape(kind.shape).transpose(kind.permutation)
+    return Level(stored.shape, order=stored.ravel())

@@ -1,0 +1,67 @@
+"""The options of `Tensors` and `Arrays`, checked as far as they can be without a schema."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+from batchwire import _checks
+from batchwire._convert import dtypes as dtype_table
+from batchwire_proto.errors import OptionError
+
+
+class Options:
+    def __init__(
+        self,
+        dtypes: Any,
+        stack: Any,
+        fill: Any,
+        masks: Any,
+        max_length: Any,
+        pad_side: Any,
+        pad_to_multiple: Any,
+    ) -> None:
+        self.dtypes = {k: dtype_table.parse(k, v) for k, v in _by_key("dtypes", dtypes).items()}
+        self.stack = {
+            k: _checks.names(f"stack[{k!r}]", v) for k, v in _by_key("stack", stack).items()
+        }
+        for key, members in self.stack.items():
+            if not members:
+                raise OptionError(f"stack[{key!r}] is empty. List the columns to stack.")
+        self.fill = _by_key("fill", fill)
+        for key, value in self.fill.items():
+            if not isinstance(value, numbers.Real):
+                raise OptionError(f"fill[{key!r}] must be a number, not {value!r}.")
+        self.all_masks = masks is True
+        self.masks = {} if isinstance(masks, bool) else _by_key("masks", masks)
+        for key, name in self.masks.items():
+            if not isinstance(name, str):
+                raise OptionError(f"masks[{key!r}] must be the mask's name, not {name!r}.")
+        self.max_length, self.max_lengths = None, {}
+        if isinstance(max_length, Mapping):
+            self.max_lengths = {
+                k: _checks.integer(f"max_length[{k!r}]", v, 1) for k, v in max_length.items()
+            }
+        elif max_length is not None:
+            self.max_length = _checks.integer("max_length", max_length, 1)
+        if pad_side not in ("left", "right"):
+            raise OptionError(f"pad_side must be 'left' or 'right', not {pad_side!r}.")
+        self.pad_left = pad_side == "left"
+        multiple = 1 if pad_to_multiple is None else pad_to_multiple
+        self.multiple = _checks.integer("pad_to_multiple", multiple, 1)
+
+    def by_key(self) -> dict[str, Mapping[str, Any]]:
+        """The options whose keys must name tensors."""
+        return {
+            "dtypes": self.dtypes,
+            "fill": self.fill,
+            "masks": self.masks,
+            "max_length": self.max_lengths,
+        }
+
+
+def _by_key(name: str, value: Any) -> dict[str, Any]:
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise OptionError(f"{name} must be a dict by key, such as {{'x': ...}}, not {value!r}.")
+    return dict(value)

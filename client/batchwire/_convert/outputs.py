@@ -1,0 +1,176 @@
+"""The ways in which columns become keys of a batch: tensors, stacks and Python objects."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from batchwire._convert import dtypes
+from batchwire._convert.dtypes import DType
+from batchwire._convert.leaves import Leaf, Level, Path
+from batchwire._convert.memory import Memory
+from batchwire._convert.options import Options
+from batchwire._convert.padding import Lists, Padding
+from batchwire_proto.errors import BatchwireError, OptionError
+from batchwire_proto.nesting import Array
+
+# A top-level key is its name. A nested one is its path.
+Key = str | Path
+
+_BOOL = np.dtype(np.bool_)
+
+
+@dataclass(slots=True)
+class Decoded:
+    """One frame's rows, mostly as views of the received bytes."""
+
+    dense: list[tuple[Key, Array, DType]] = field(default_factory=list)
+    objects: list[tuple[Key, list[Any]]] = field(default_factory=list)
+    ragged: list[tuple[Key, Key | None, Padding, Lists]] = field(default_factory=list)
+    object_bytes_per_row: float = 0
+
+
+def key_of(path: Path) -> Key:
+    return path[0] if len(path) == 1 else path
+
+
+class Objects:
+    def __init__(self, leaf: Leaf) -> None:
+        self.paths = [leaf.path]
+        self._leaf = leaf
+
+    def decode(self, batch: pa.RecordBatch, into: Decoded) -> None:
+        into.objects.append((key_of(self._leaf.path), self._leaf.objects(batch)))
+        into.object_bytes_per_row += 64 + batch.column(self._leaf.column).nbytes / max(
+            1, len(batch)
+        )
+
+
+class _Numeric:
+    """What the options make of one key: its dtype, its fill and its mask."""
+
+    def __init__(self, path: Path, dtype: DType, gaps: bool, options: Options) -> None:
+        self.name = ".".join(path)
+        self._dtype = options.dtypes.get(self.name, dtype)
+        self._requested = self.name in options.dtypes
+        mask = options.masks.get(self.name)
+        if options.all_masks and gaps:
+            mask = f"{path[-1]}_mask"
+        self.paths = [path] if mask is None else [path, (*path[:-1], mask)]
+        self._key = key_of(path)
+        self._mask_key = None if mask is None else key_of(self.paths[1])
+        fill = options.fill.get(self.name)
+        if fill is not None and self._misfit(np.array([fill])) is not None:
+            raise OptionError(
+                f"fill[{self.name!r}] is {fill!r}, which {self._dtype} cannot hold. "
+                f"Widen it, as in dtypes={{{self.name!r}: 'int64'}}."
+            )
+        self._pad_fill = 0 if fill is None else fill
+        self._null_fill = (
+            np.nan if fill is None and dtypes.is_float(self._dtype) else self._pad_fill
+        )
+
+    def _misfit(self, values: Array) -> Any:
+        if values.dtype == object:  # An integer beyond 64 bits, or a Fraction.
+            values = values.astype(np.float64)
+        return dtypes.misfit(values, self._dtype, rounding=True)
+
+    def _check(self, values: Array, column: str) -> None:
+        stray = dtypes.misfit(values, self._dtype, rounding=self._requested)
+        if stray is not None:
+            raise BatchwireError(
+                f"Column {column!r} holds {stray!r}, which would change as {self._dtype}. "
+                f"Choose another type with dtypes={{{self.name!r}: ...}}."
+            )
+
+    def _emit(self, values: Array, valid: Array | None, into: Decoded) -> None:
+        into.dense.append((self._key, values, self._dtype))
+        if self._mask_key is not None:
+            mask = np.broadcast_to(True, values.shape) if valid is None else valid
+            into.dense.append((self._mask_key, mask, _BOOL))
+
+
+class Tensor(_Numeric):
+    def __init__(self, leaf: Leaf, options: Options) -> None:
+        self._leaf = leaf = _limited(leaf, options)
+        levels = leaf.levels
+        self._ragged = any(level.shape is None for level in levels)
+        super().__init__(leaf.path, np.dtype(leaf.dtype), self._ragged or leaf.nulls, options)
+        # Innermost levels that are always full are just the shape of each value.
+        inner: tuple[int, ...] = ()
+        while levels and levels[-1].shape is not None and not leaf.nulls:
+            inner = (*(levels.pop().shape or ()), *inner)
+        self._padding = Padding(
+            levels=levels,
+            inner=inner,
+            dtype=self._dtype,
+            fill=self._pad_fill if self._ragged else self._null_fill,
+            masked=self._mask_key is not None,
+            left=options.pad_left,
+            multiple=options.multiple,
+        )
+
+    def decode(self, batch: pa.RecordBatch, into: Decoded) -> None:
+        lengths, values, valid = self._leaf.numbers(batch)
+        self._check(values, self.name)
+        if valid is not None:
+            values = values.astype(self._dtype, copy=False)
+            values[~valid] = self._null_fill
+        padding, depth = self._padding, len(self._padding.levels)
+        if padding.inner:
+            values = values.reshape(len(lengths[depth]), *padding.inner)
+        if not depth:
+            self._emit(values, valid, into)
+            return
+        lists = Lists(lengths[:depth], values, valid)
+        if self._ragged:
+            into.ragged.append((self._key, self._mask_key, padding, lists))
+        else:
+            self._emit(*padding([lists], Memory(np.asarray)), into)
+
+
+class Stack(_Numeric):
+    def __init__(self, name: str, members: Sequence[Leaf], options: Options) -> None:
+        for leaf in members:
+            if leaf.dtype is None or leaf.levels:
+                remedy = (
+                    "Leave it out." if leaf.levels else "The dataset setting `encode` codes text."
+                )
+                raise OptionError(
+                    f"stack[{name!r}] takes single numbers, which {leaf.key!r} is not. " + remedy
+                )
+        dtype = dtypes.promote([np.dtype(leaf.dtype) for leaf in members])
+        super().__init__((name,), dtype, any(leaf.nulls for leaf in members), options)
+        self._members = members
+
+    def decode(self, batch: pa.RecordBatch, into: Decoded) -> None:
+        stacked = np.empty((len(self._members), len(batch)), self._dtype)
+        flags = np.ones(stacked.shape, np.bool_)
+        for index, leaf in enumerate(self._members):
+            _, values, valid = leaf.numbers(batch)
+            self._check(values, leaf.key)
+            stacked[index] = values
+            if valid is not None:
+                stacked[index, ~valid] = self._null_fill
+                flags[index] = valid
+        self._emit(stacked.T, flags.T, into)
+
+
+def _limited(leaf: Leaf, options: Options) -> Leaf:
+    """Apply `max_length`: one number to every ragged level, a key's own to its first level."""
+    own = options.max_lengths.get(leaf.key)
+    if own and (not leaf.levels or len(leaf.levels[0].shape or ()) > 1):
+        raise OptionError(f"max_length names {leaf.key!r}, which is not a list. Leave it out.")
+    steps = []
+    for step in leaf.steps:
+        if isinstance(step, Level):
+            if own:
+                step = Level(step.shape and (min(step.shape[0], own),), own)
+                own = None
+            elif step.shape is None:
+                step = Level(None, options.max_length)
+        steps.append(step)
+    return dataclasses.replace(leaf, steps=tuple(steps))

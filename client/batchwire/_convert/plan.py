@@ -1,0 +1,119 @@
+"""The conversion of one schema under one set of options."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from batchwire._convert.leaves import Leaf, Path, leaves
+from batchwire._convert.memory import Memory
+from batchwire._convert.options import Options
+from batchwire._convert.outputs import Decoded, Key, Objects, Stack, Tensor, key_of
+from batchwire._convert.padding import Lists
+from batchwire_proto.errors import OptionError, choices
+from batchwire_proto.facts import Facts
+
+Batch = dict[Any, Any]
+
+
+class Plan:
+    def __init__(self, schema: pa.Schema, facts: Sequence[Facts], options: Options) -> None:
+        found = [leaf for i, field in enumerate(schema) for leaf in leaves(field, i, facts[i])]
+        self._outputs = list(_outputs(found, options))
+        numeric = [output.name for output in self._outputs if not isinstance(output, Objects)]
+        for option, given in options.by_key().items():
+            for key in given.keys() - set(numeric):
+                raise OptionError(
+                    f"{option} names {key!r}, which is no tensor. {choices(key, numeric)}"
+                )
+        paths = [path for output in self._outputs for path in output.paths]
+        _refuse_collisions(paths)
+        self._blank: dict[Key, Any] = dict.fromkeys(map(key_of, paths))
+        self._nested = any(len(path) > 1 for path in paths)
+
+    def decode(self, frame: pa.RecordBatch) -> Decoded:
+        decoded = Decoded()
+        for output in self._outputs:
+            output.decode(frame, decoded)
+        return decoded
+
+    def cut(self, decoded: Decoded, start: int, stop: int, memory: Memory) -> Batch:
+        """A batch that lies within one frame."""
+        batch = self._blank.copy()
+        copy = memory.copy
+        for key, array, dtype in decoded.dense:
+            batch[key] = copy(array[start:stop], dtype)
+        for key, values in decoded.objects:
+            batch[key] = values[start:stop]
+        for key, mask_key, padding, lists in decoded.ragged:
+            batch[key], mask = padding([lists.rows(start, stop)], memory)
+            if mask_key is not None:
+                batch[mask_key] = mask
+        if decoded.objects:
+            memory.used += int(decoded.object_bytes_per_row * (stop - start))
+        return _nest(batch) if self._nested else batch
+
+    def join(self, rows: int, pieces: Iterator[tuple[Decoded, int, int]], memory: Memory) -> Batch:
+        """A batch that spans frames. Each is copied as it comes, while it is in the CPU's cache."""
+        batch = self._blank.copy()
+        arrays: dict[Key, Any] = {}
+        lists: dict[Key, list[Lists]] = {}
+        done = 0
+        for decoded, start, stop in pieces:
+            for key, array, dtype in decoded.dense:
+                if not done:
+                    arrays[key], batch[key] = memory.empty((rows, *array.shape[1:]), dtype)
+                np.copyto(arrays[key][done : done + stop - start], array[start:stop], "unsafe")
+            for key, values in decoded.objects:
+                batch[key] = batch[key] or []
+                batch[key] += values[start:stop]
+            for key, _, _, found in decoded.ragged:
+                lists.setdefault(key, []).append(found.rows(start, stop))
+            memory.used += int(decoded.object_bytes_per_row * (stop - start))
+            done += stop - start
+        for key, mask_key, padding, _ in decoded.ragged:
+            batch[key], mask = padding(lists[key], memory)
+            if mask_key is not None:
+                batch[mask_key] = mask
+        return _nest(batch) if self._nested else batch
+
+
+def _outputs(found: list[Leaf], options: Options) -> Iterator[Objects | Tensor | Stack]:
+    by_key = {leaf.key: leaf for leaf in found}
+    for name, members in options.stack.items():
+        for key in members:
+            if key not in by_key:
+                raise OptionError(
+                    f"stack[{name!r}] names no column {key!r}. {choices(key, by_key)}"
+                )
+    stacked = {key for members in options.stack.values() for key in members}
+    for leaf in found:
+        for name, members in options.stack.items():
+            if by_key[members[0]] is leaf:
+                yield Stack(name, [by_key[key] for key in members], options)
+        if leaf.key not in stacked:
+            yield Objects(leaf) if leaf.dtype is None else Tensor(leaf, options)
+
+
+def _refuse_collisions(paths: list[Path]) -> None:
+    taken = {path[:depth] for path in paths for depth in range(1, len(path))}
+    for path in paths:
+        if path in taken:
+            raise OptionError(
+                f"The batch would have the key {'.'.join(path)!r} twice, because a mask or stack "
+                "collides with a column. Rename it with masks={...} or stack={...}, "
+                "or leave the column out."
+            )
+        taken.add(path)
+
+
+def _nest(flat: dict[Key, Any]) -> Batch:
+    root: Batch = {}
+    for key, value in flat.items():
+        *parents, name = (key,) if isinstance(key, str) else key
+        node = root
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[name] = value
+    return root

@@ -1,0 +1,87 @@
+"""Where a loader is in the order, and the state that stores it. No I/O."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from batchwire import _checks
+from batchwire_proto.errors import BatchwireError, OptionError
+
+# Users keep states in checkpoints: every version ever written must stay loadable.
+STATE_VERSION = 1
+MOST_SEED = 2**64 - 1
+
+
+class Cursor:
+    """`position` counts the rows of `epoch` that all ranks together have been handed."""
+
+    def __init__(
+        self, rows: int, fingerprint: str, selection: Mapping[str, Any], seed: int
+    ) -> None:
+        self.seed = _checks.integer("seed", seed, 0, MOST_SEED)
+        self.epoch = self.position = 0
+        self._rows = rows
+        self._fingerprint = fingerprint
+        self._selection = dict(selection)
+        # Where the next pass begins. None means at the start of the next epoch.
+        self._next: tuple[int, int] | None = (0, 0)
+        # Kept until a pass begins, so that `set_epoch` can return to it.
+        self._restored: tuple[int, int] | None = None
+
+    def begin(self) -> None:
+        self.epoch, self.position = self._next or (self.epoch + 1, 0)
+        self._next = self._restored = None
+
+    def set_epoch(self, epoch: int, position: int | None) -> None:
+        if position is not None:
+            self._restored = epoch, position
+        restored = self._restored
+        self._next = restored if restored and restored[0] == epoch else (epoch, 0)
+        self.epoch, self.position = self._next
+
+    def restore(self, epoch: int, position: int) -> None:
+        self.epoch, self.position = self._restored = epoch, position
+        self._next = None if position and position == self._rows else self._restored
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "version": STATE_VERSION,
+            "fingerprint": self._fingerprint,
+            "selection": dict(self._selection),
+            "seed": self.seed,
+            "epoch": self.epoch,
+            "position": self.position,
+        }
+
+    def load(self, state: Any) -> None:
+        if not isinstance(state, Mapping) or "version" not in state:
+            raise OptionError("This is no loader state. Pass the dict that state_dict() returned.")
+        if _checks.integer("The state's version", state["version"], 1) > STATE_VERSION:
+            raise BatchwireError(
+                f"The state has format version {state['version']}, which is newer than this "
+                f"batchwire's {STATE_VERSION}. Upgrade batchwire."
+            )
+        for key in self.state().keys() - state.keys():
+            raise OptionError(f"The state has no {key!r}. Pass all that state_dict() returned.")
+        self._check_origin(state)
+        seed = _checks.integer("The state's seed", state["seed"], 0, MOST_SEED)
+        epoch = _checks.integer("The state's epoch", state["epoch"], 0)
+        position = _checks.integer("The state's position", state["position"], 0, self._rows)
+        self.seed = seed
+        self.restore(epoch, position)
+
+    def _check_origin(self, state: Mapping[str, Any]) -> None:
+        if state["fingerprint"] != self._fingerprint:
+            raise BatchwireError(
+                f"The state is from other data: its fingerprint is {state['fingerprint']}, and "
+                f"this dataset's is {self._fingerprint}. Serve the same content with the same "
+                "settings, or start a new epoch with set_epoch()."
+            )
+        saved = state["selection"]
+        if not isinstance(saved, Mapping):
+            raise OptionError(f"The state's selection must be a dict, not {saved!r}.")
+        for key in sorted({*saved, *self._selection}):
+            if saved.get(key) != self._selection.get(key):
+                raise BatchwireError(
+                    f"The state is from another selection: it has {key}={saved.get(key)!r}, and "
+                    f"this loader has {key}={self._selection.get(key)!r}. Make them the same."
+                )

@@ -1,0 +1,1 @@
+"""Getting batches onto the trainer's device."""

@@ -1,0 +1,147 @@
+"""Choosing the device, and whether to pin."""
+
+import functools
+import importlib.util
+import warnings
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from batchwire import _checks, _torch
+from batchwire._convert.dtypes import DType
+from batchwire._convert.memory import Shape
+from batchwire._device.backend import Backend, TorchBackend
+from batchwire._structure import map_leaves
+from batchwire_proto.errors import OptionError
+from batchwire_proto.nesting import Array
+
+# Below this, a pageable copy is about as quick, and cheaper to set up. Ray Data measured a loss
+# from pinning at batch size 32.
+PIN_FROM_BYTES = 256 * 2**10
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where one pass puts its batches.
+
+    Attributes:
+        device: A `torch.device` with its index, or None to leave batches on the host.
+        backend: The device's streams, if it has any.
+        pinner: What pins this pass's batches, if they are to be pinned.
+    """
+
+    device: Any
+    backend: Backend | None
+    pinner: Backend | None
+    non_blocking: bool
+    skip_keys: Collection[str]
+
+    def pinned_empty(self, shape: Shape, dtype: DType) -> tuple[Array, Any]:
+        tensor = self._pinner.pinned_empty(shape, getattr(_torch.load(), np.dtype(dtype).name))
+        return _torch.as_array(tensor), tensor
+
+    def pin(self, batch: Any) -> Any:
+        """Pin what a user's `collate_fn` made, which takes a second copy."""
+        torch, pinner = _torch.load(), self._pinner
+
+        def pin(leaf: Any) -> Any:
+            plain = type(leaf) is torch.Tensor and leaf.is_cpu and leaf.layout == torch.strided
+            if not plain or leaf.is_nested or leaf.is_quantized or pinner.is_pinned(leaf):
+                return leaf
+            return pinner.pinned_empty(tuple(leaf.shape), leaf.dtype).copy_(leaf)
+
+        return map_leaves(pin, batch, self.skip_keys)
+
+    @property
+    def _pinner(self) -> Backend:
+        if self.pinner is None:
+            raise RuntimeError("This pass does not pin.")
+        return self.pinner
+
+
+class DeviceOptions:
+    """A loader's device arguments. Checking them starts no accelerator."""
+
+    def __init__(
+        self, device: Any, pin_memory: Any, non_blocking: Any, skip_keys: Any, *, numpy: bool
+    ) -> None:
+        if pin_memory not in ("auto", True, False):
+            raise OptionError(f"pin_memory must be 'auto', True or False, not {pin_memory!r}.")
+        self._pin_memory = pin_memory
+        self._non_blocking = _checks.flag("non_blocking", non_blocking)
+        self._skip_keys = frozenset(
+            () if skip_keys is None else _checks.names("skip_keys", skip_keys)
+        )
+        on_host = device is None or str(device) == "cpu"
+        if numpy and not on_host and device != "auto":
+            raise OptionError(f"Arrays gives NumPy, which cannot go to {device!r}. Use Tensors.")
+        self._has_torch = not numpy and importlib.util.find_spec("torch") is not None
+        self._device = None if on_host else device if device == "auto" else parse(device)
+        self._warned = False
+
+    def place(self, batch_bytes: float) -> Placement:
+        """Call it on the trainer's thread: the current device is a property of the thread."""
+        device = self._accelerator() if isinstance(self._device, str) else self._device
+        device = None if device is None or device.type == "cpu" else indexed(device)
+        backend = None if device is None else backend_for(device)
+        pinner = None
+        if self._pin_memory == "auto":
+            pinner = backend if batch_bytes >= PIN_FROM_BYTES else None
+        elif self._pin_memory:
+            pinner = backend or self._host_pinner()
+        return Placement(device, backend, pinner, self._non_blocking, self._skip_keys)
+
+    def _accelerator(self) -> Any:
+        return accelerator() if self._has_torch else None
+
+    def _host_pinner(self) -> Backend | None:
+        device = self._accelerator()
+        pinner = None if device is None else backend_for(indexed(device))
+        if pinner is None and not self._warned:
+            self._warned = True
+            warnings.warn(
+                "pin_memory=True has no effect: there is no accelerator to pin tensors for.",
+                stacklevel=2,
+            )
+        return pinner
+
+
+def accelerator() -> Any:
+    torch = _torch.load()
+    return torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+
+
+def parse(device: Any) -> Any:
+    torch = _torch.load()
+    try:
+        parsed = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise OptionError(
+            f"device must be 'auto', 'cpu' or a torch device such as 'cuda:0', not {device!r}."
+        ) from error
+    module = getattr(torch, parsed.type, None)
+    if parsed.type != "cpu" and hasattr(module, "device_count"):
+        count = module.device_count()  # type: ignore[union-attr]
+        if (parsed.index or 0) >= count:
+            raise OptionError(
+                f"device is {device!r}, but torch finds {count} {parsed.type} devices here. "
+                "Use device='auto' to take what there is."
+            )
+    return parsed
+
+
+def indexed(device: Any) -> Any:
+    torch = _torch.load()
+    current = getattr(getattr(torch, device.type, None), "current_device", None)
+    if device.index is None and current is not None and device.type != "cpu":
+        return torch.device(device.type, current())
+    return device
+
+
+@functools.cache
+def backend_for(device: Any) -> Backend | None:
+    """None for a device that has no streams, such as MPS, to which copies block."""
+    module = getattr(_torch.load(), device.type, None)
+    return TorchBackend(device) if hasattr(module, "Stream") else None

@@ -1,0 +1,131 @@
+"""Copying batches to the device while the trainer computes.
+
+Copies run on a side stream, one batch ahead. Four rules keep that safe. Breaking any of the first
+three gives wrong values and no error.
+
+1. The trainer's stream waits for the batch's own event before it may use the batch. Waiting for
+   the whole side stream would wait for the next batch's copy too.
+2. Each tensor is recorded on the trainer's stream. It was allocated on the side stream, so the
+   allocator would otherwise hand its memory to the next copy while queued kernels still read it.
+3. The source of a copy is held until its event completes, also on `break`, error and `close`.
+   Torch guards only its own pinned blocks, and only against being freed.
+4. The host stays at most one step ahead of the device. Otherwise a trainer that never
+   synchronises would queue steps, each with its batch, until the device is full.
+
+Everything here runs on the trainer's thread.
+"""
+
+import time
+from collections import deque
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from batchwire import _torch
+from batchwire._device.backend import Backend, Event
+from batchwire._device.placement import Placement
+from batchwire._prefetch import Waits
+from batchwire._structure import map_leaves
+
+
+class Feed(Protocol):
+    def next(self) -> Any: ...
+
+    def ready(self) -> bool:
+        """Whether `next` would return at once."""
+
+
+@dataclass
+class _Copy:
+    batch: Any
+    tensors: list[Any]
+    event: Event
+    has_objects: bool
+
+
+class Transfer:
+    def __init__(self, feed: Feed, placement: Placement, backend: Backend, waits: Waits) -> None:
+        self._feed = feed
+        self._placement = placement
+        self._backend = backend
+        self._waits = waits
+        self._tensor_type = _torch.load().Tensor
+        self._stream = backend.side_stream()
+        self._ahead: _Copy | Exception | None = None
+        self._held: deque[tuple[Event, list[Any]]] = deque()
+        self._steps: deque[Event] = deque()
+
+    def next(self) -> Any:
+        backend = self._backend
+        consumer = backend.current_stream()
+        self._steps.append(backend.record(consumer))
+        if len(self._steps) > 1:
+            self._steps.popleft().synchronize()
+        while self._held and self._held[0][0].query():
+            self._held.popleft()
+
+        copy, self._ahead = self._ahead, None
+        if isinstance(copy, Exception):
+            raise copy
+        copy = copy or self._start(self._feed.next())
+        if self._placement.non_blocking and self._feed.ready():
+            try:
+                self._ahead = self._start(self._feed.next())
+            except Exception as error:  # It belongs to the next batch, and must not cost this one.
+                self._ahead = error
+
+        backend.wait(consumer, copy.event)
+        for tensor in copy.tensors:
+            backend.record_stream(tensor, consumer)
+        if copy.has_objects:
+            return map_leaves(self._move_object, copy.batch, self._placement.skip_keys)
+        return copy.batch
+
+    def close(self) -> None:
+        self._ahead = None
+        while self._held:
+            self._held[0][0].synchronize()
+            self._held.popleft()
+
+    def _start(self, batch: Any) -> _Copy:
+        began = time.perf_counter()
+        sources: list[Any] = []
+        tensors: list[Any] = []
+        has_objects = False
+
+        def copy(leaf: Any) -> Any:
+            nonlocal has_objects
+            if not self._is_plain(leaf) or not leaf.is_cpu:
+                has_objects |= hasattr(leaf, "to")
+                return leaf
+            sources.append(leaf)
+            tensors.append(self._backend.copy(leaf, self._stream, self._placement.non_blocking))
+            return tensors[-1]
+
+        try:
+            moved = map_leaves(copy, batch, self._placement.skip_keys)
+        finally:
+            event = self._backend.record(self._stream)
+            self._hold(event, sources)
+            self._waits.transfer += time.perf_counter() - began
+        return _Copy(moved, tensors, event, has_objects)
+
+    def _hold(self, event: Event, sources: list[Any]) -> None:
+        self._held.append((event, sources))
+
+    def _is_plain(self, leaf: Any) -> bool:
+        """Whether `record_stream` covers all of its memory."""
+        return (
+            type(leaf) is self._tensor_type
+            and leaf.layout == _torch.load().strided
+            and not leaf.is_nested
+        )
+
+    def _move_object(self, leaf: Any) -> Any:
+        """The tensors inside an object cannot be recorded, so it moves on the trainer's stream."""
+        return move(leaf, self._placement.device, non_blocking=False)
+
+
+def move(leaf: Any, device: Any, *, non_blocking: bool) -> Any:
+    if isinstance(leaf, type) or not callable(getattr(leaf, "to", None)):
+        return leaf
+    return leaf.to(device, non_blocking=True) if non_blocking else leaf.to(device)

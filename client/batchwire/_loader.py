@@ -1,0 +1,267 @@
+"""The loader holds the cursor. The server holds none.
+
+A batch is a pure function of the data, the seed, the epoch, the position, the batch size, the rank
+and the world size. So the loader can drop its pipeline at any time, with all that was prefetched,
+and open another at its cursor.
+"""
+
+import socket
+import sys
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, NoReturn, Self
+
+from batchwire import _checks, _pipeline, _ranks
+from batchwire._collate import Arrays, Converter, Tensors
+from batchwire._connection import Cancellation, refuse_fork
+from batchwire._convert.memory import Pool
+from batchwire._cursor import Cursor
+from batchwire._dataset import Dataset
+from batchwire._device.placement import DeviceOptions
+from batchwire._pipeline import Collate, Pipeline
+from batchwire._prefetch import Waits
+from batchwire._receive import Receiver, Traffic
+from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto.errors import BatchwireError, OptionError
+from batchwire_proto.steps import ORDER_VERSION, Runs, Steps
+
+_NO_DATALOADER = (
+    "A batchwire Loader cannot go inside a torch DataLoader, whose workers would repeat its rows. "
+    "Iterate it directly: it already batches, prefetches and shards."
+)
+
+
+class Loader:
+    """Iterates over a dataset in batches. Each `for` loop is the next epoch.
+
+    Args:
+        dataset: What to read.
+        batch_size: The rows in a batch, on each rank.
+        shuffle: Read each epoch in its own permutation of all rows.
+        seed: With the epoch, picks the permutation. Give every rank the same.
+        drop_last: Leave out the last step if it is short.
+        rank: This process's share of each step. Defaults to that of `torch.distributed`, then
+            `RANK`, then 0.
+        world_size: The number of shares. Defaults to that of `torch.distributed`, then
+            `WORLD_SIZE`, then 1.
+        collate_fn: Makes a batch from a `pyarrow.RecordBatch`, on a background thread. Defaults to
+            `Tensors()`.
+        device: Where batches go. "auto" is the iterating thread's current accelerator, or the CPU.
+        pin_memory: Whether to decode into pinned memory. "auto" does so for batches of 256 KiB or
+            more that go to a CUDA or XPU device.
+        non_blocking: Copy the next batch to the device while the trainer works on this one.
+        skip_keys: A key, or a list of them, to leave on the host, at any depth.
+        prefetch_bytes: The host memory for batches made ahead of time.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        batch_size: int,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+        collate_fn: Collate | None = None,
+        device: Any = "auto",
+        pin_memory: bool | Literal["auto"] = "auto",
+        non_blocking: bool = True,
+        skip_keys: str | Sequence[str] | None = None,
+        prefetch_bytes: int = 256 * 2**20,
+    ) -> None:
+        if not isinstance(dataset, Dataset):
+            raise OptionError(f"dataset must be a batchwire.Dataset, not {dataset!r}.")
+        self._dataset = dataset
+        self._batch_size = _checks.integer("batch_size", batch_size, 1)
+        self._shuffle = _checks.flag("shuffle", shuffle)
+        self._drop_last = _checks.flag("drop_last", drop_last)
+        self._prefetch_bytes = _checks.integer("prefetch_bytes", prefetch_bytes, 0)
+        # Resolved at each use, since frameworks start `torch.distributed` after making loaders.
+        self._ranks = rank, world_size
+        _ranks.resolve(*self._ranks)
+        self._collate = _collate_function(collate_fn, dataset)
+        numpy = isinstance(self._collate, Arrays)
+        self._devices = DeviceOptions(device, pin_memory, non_blocking, skip_keys, numpy=numpy)
+        self._cursor = Cursor(len(dataset), dataset.fingerprint, {"shuffle": self._shuffle}, seed)
+        self._repeated = False
+        self._reset_runtime()
+
+    def _reset_runtime(self) -> None:
+        self._id = uuid.uuid4().hex
+        self._pool = Pool()
+        self._traffic = Traffic()
+        self._waits = Waits()
+        self._pipeline: Pipeline | None = None
+        # Identifies the pass that may move the cursor.
+        self._pass: object = None
+
+    @property
+    def dataset(self) -> Dataset:
+        return self._dataset
+
+    @property
+    def batch_size(self) -> int:
+        return self._batch_size
+
+    @property
+    def epoch(self) -> int:
+        """The epoch under way or last run, or the one that was named or loaded since."""
+        return self._cursor.epoch
+
+    @property
+    def repeated(self) -> bool:
+        """Whether the last batch only repeats a row, because its step had fewer rows than ranks."""
+        return self._repeated
+
+    def __len__(self) -> int:
+        """The steps in a whole epoch, which are the same on every rank."""
+        return len(self._steps(0))
+
+    def __iter__(self) -> Iterator[Any]:
+        _refuse_worker()
+        self._drop_pipeline()
+        self._pass = this_pass = object()
+        cursor, rows = self._cursor, len(self._dataset)
+        try:
+            while self._pass is this_pass:
+                cursor.begin()
+                epoch, position = cursor.epoch, cursor.position
+                steps = self._steps(position)
+                last, stride = len(steps) - 1, steps.stride
+                if last < 0:
+                    cursor.position = rows
+                    return
+                self._pipeline = pipeline = self._open(epoch, steps.runs(), self._prefetch_bytes)
+                for step in range(last + 1):
+                    held = [pipeline.next()]
+                    position = rows if step == last else position + stride
+                    cursor.epoch, cursor.position = epoch, position
+                    self._repeated = step == last and steps.repeats_last
+                    if step == last:
+                        # Some frameworks stop at `len()` and never ask for more.
+                        pipeline.close()
+                    # Popped, so that this frame does not keep the batch alive.
+                    yield held.pop()
+                    if self._pipeline is not pipeline:
+                        break
+                else:
+                    return
+                # A state was loaded inside the loop, which goes on from there.
+                if self._pass is this_pass and cursor.position == rows:
+                    return
+            if position < rows:
+                raise BatchwireError(
+                    "This iterator ended when its loader was closed or began another pass. "
+                    "Use one Loader for each loop that runs at the same time."
+                )
+        finally:
+            if self._pass is this_pass:
+                self._drop_pipeline()
+
+    def set_epoch(self, epoch: int, *, step: int | None = None) -> None:
+        """Name the epoch of the next pass.
+
+        Args:
+            epoch: The epoch. If it is the one that was just loaded, the loaded position is kept.
+            step: Begin at this step of it.
+        """
+        epoch, position = _checks.integer("epoch", epoch, 0), None
+        if step is not None:
+            steps = self._steps(0)
+            step = _checks.integer("step", step, 0, len(steps))
+            position = steps.rows if step and step == len(steps) else step * steps.stride
+        self._cursor.set_epoch(epoch, position)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A small JSON-safe dict, equal on all ranks, that counts the batches handed over."""
+        return self._cursor.state()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from a saved state, with its seed, at any batch size and world size.
+
+        Args:
+            state: What `state_dict` returned.
+        """
+        self._cursor.load(state)
+        self._drop_pipeline()
+
+    def batch_at(self, step: int, epoch: int | None = None) -> Any:
+        """This rank's batch at any step. The loader does not move.
+
+        Args:
+            step: Counted from the start of the epoch.
+            epoch: Defaults to `self.epoch`.
+        """
+        steps = self._steps(0)
+        if not len(steps):
+            raise OptionError(f"There is no step {step!r}: this loader's epochs are empty.")
+        run = steps.run(_checks.integer("step", step, 0, len(steps) - 1))
+        epoch = self.epoch if epoch is None else _checks.integer("epoch", epoch, 0)
+        pipeline = self._open(epoch, [run], self._prefetch_bytes)
+        try:
+            return pipeline.next()
+        finally:
+            pipeline.close()
+
+    def close(self) -> None:
+        """End the pass under way and free its stream and buffers. Another may begin later."""
+        self._pass = None
+        self._drop_pipeline()
+        self._pool = Pool()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise OptionError(f"{_NO_DATALOADER} For one batch, use batch_at(step).")
+
+    def _steps(self, start: int) -> Steps:
+        rank, world_size = _ranks.resolve(*self._ranks)
+        return Steps(len(self._dataset), self._batch_size, rank, world_size, self._drop_last, start)
+
+    def _open(self, epoch: int, runs: list[Runs], prefetch_bytes: int) -> Pipeline:
+        refuse_fork()
+        rank, world_size = _ranks.resolve(*self._ranks)
+        receiver = Receiver(
+            self._dataset,
+            pb.Order(
+                version=ORDER_VERSION, shuffle=self._shuffle, seed=self._cursor.seed, epoch=epoch
+            ),
+            pb.Trainer(id=self._id, host=socket.gethostname(), rank=rank, world_size=world_size),
+            _pipeline.window_bytes(prefetch_bytes),
+            Cancellation(),
+            self._traffic,
+        )
+        placement = self._devices.place(self._batch_size * self._dataset._description.row_bytes)
+        return Pipeline(
+            receiver, runs, self._collate, placement, prefetch_bytes, self._pool, self._waits
+        )
+
+    def _drop_pipeline(self) -> None:
+        pipeline, self._pipeline = self._pipeline, None
+        if pipeline is not None:
+            pipeline.close()
+
+
+def _collate_function(given: Collate | None, dataset: Dataset) -> Collate:
+    collate = Tensors() if given is None else given
+    if (isinstance(collate, type) and issubclass(collate, Converter)) or not callable(collate):
+        raise OptionError(
+            f"collate_fn must be a function, or an instance like Tensors(), not {given!r}."
+        )
+    if converter := _pipeline.built_in(collate):
+        # Both fail now, and not on the background thread, for a wrong key or a missing torch.
+        converter._plan(dataset.schema)
+        converter._wrapper()
+    return collate
+
+
+def _refuse_worker() -> None:
+    data = sys.modules.get("torch.utils.data")
+    if data is not None and data.get_worker_info() is not None:
+        raise BatchwireError(_NO_DATALOADER)

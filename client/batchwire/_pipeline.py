@@ -1,0 +1,121 @@
+"""The stages of one pass, wired together: receive, assemble, prefetch, transfer."""
+
+import contextlib
+from collections.abc import Callable, Generator
+from typing import Any
+
+import pyarrow as pa
+
+from batchwire import _assemble
+from batchwire._assemble import Chunk
+from batchwire._collate import Arrays, Converter, Tensors
+from batchwire._convert.memory import Memory, PinnedMemory, Pool
+from batchwire._device.placement import Placement
+from batchwire._device.transfer import Transfer, move
+from batchwire._prefetch import Prefetcher, Waits
+from batchwire._receive import Receiver
+from batchwire._structure import map_leaves
+from batchwire_proto import channel, steps
+from batchwire_proto.frames import FRAME_BYTES
+from batchwire_proto.steps import Runs
+
+Collate = Callable[[pa.RecordBatch], Any]
+
+_MOST_CHUNK_BYTES = 4 * FRAME_BYTES
+
+
+def window_bytes(prefetch_bytes: int) -> int:
+    """The part of the prefetch budget that gRPC buffers."""
+    return min(max(prefetch_bytes // 16, FRAME_BYTES // 4), 16 * FRAME_BYTES)
+
+
+def built_in(collate: Collate) -> Converter | None:
+    """A subclass may override `__call__`, so it is called like any other function."""
+    return (
+        collate if isinstance(collate, Converter) and type(collate) in (Tensors, Arrays) else None
+    )
+
+
+class _HostFeed:
+    """Single batches from the prefetcher's chunks. It keeps none that it has handed on."""
+
+    def __init__(self, prefetcher: Prefetcher) -> None:
+        self._prefetcher = prefetcher
+        self._batches: list[Any] = []
+
+    def next(self) -> Any:
+        if not self._batches:
+            self._batches = self._prefetcher.take()
+            self._batches.reverse()
+        return self._batches.pop()
+
+    def ready(self) -> bool:
+        return bool(self._batches) or self._prefetcher.ready()
+
+    def close(self) -> None:
+        self._batches.clear()
+        self._prefetcher.close()
+
+
+class Pipeline:
+    """Gives one batch for each of `runs`, from `next`."""
+
+    def __init__(
+        self,
+        receiver: Receiver,
+        runs: list[Runs],
+        collate: Collate,
+        placement: Placement,
+        prefetch_bytes: int,
+        pool: Pool,
+        waits: Waits,
+    ) -> None:
+        channel.keep_freed_memory()
+        limit = max(0, prefetch_bytes - receiver.window_bytes)
+        chunks = _chunks(
+            receiver, runs, collate, placement, pool, min(limit // 4, _MOST_CHUNK_BYTES)
+        )
+        cancel = receiver.cancellation.cancel
+        self.prefetcher = Prefetcher(chunks, cancel, limit, receiver.traffic, waits)
+        self.placement = placement
+        self._stages = contextlib.ExitStack()
+        feed = _HostFeed(self.prefetcher)
+        self._stages.callback(feed.close)
+        self.next: Callable[[], Any] = feed.next
+        if placement.backend is not None:
+            transfer = Transfer(feed, placement, placement.backend, waits)
+            self._stages.callback(transfer.close)
+            self.next = transfer.next
+        elif placement.device is not None:
+            self.next = lambda: map_leaves(
+                lambda leaf: move(leaf, placement.device, non_blocking=False),
+                feed.next(),
+                placement.skip_keys,
+            )
+
+    def close(self) -> None:
+        self._stages.close()
+
+
+def _chunks(
+    receiver: Receiver,
+    runs: list[Runs],
+    collate: Collate,
+    placement: Placement,
+    pool: Pool,
+    chunk_bytes: int,
+) -> Generator[Chunk, None, None]:
+    """Runs on the background thread."""
+    if backend := placement.backend or placement.pinner:
+        backend.bind_thread()
+    sizes = steps.lengths(runs)
+    with contextlib.closing(receiver.receive(runs)) as frames:
+        if converter := built_in(collate):
+            plan = converter._plan(receiver.dataset.schema)
+            memory = Memory(converter._wrapper(), pool)
+            if placement.pinner:
+                memory = PinnedMemory(placement.pinned_empty)
+            yield from _assemble.convert(frames, sizes, plan, memory, chunk_bytes)
+        else:
+            pin = placement.pin if placement.pinner else None
+            yield from _assemble.collate(frames, sizes, collate, pin)

@@ -1,0 +1,81 @@
+"""Receiving the rows of some runs as record batches, across lost connections."""
+
+import time
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from batchwire._connection import Cancellation, Patience, UnavailableError
+from batchwire._dataset import Dataset
+from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto import frames, steps
+from batchwire_proto.errors import BatchwireError
+from batchwire_proto.steps import Runs
+
+
+@dataclass
+class Traffic:
+    """Running totals of what the receiving thread got, and what it waited for."""
+
+    bytes: int = 0
+    server_seconds: float = 0.0
+    network_seconds: float = 0.0
+
+
+@dataclass
+class Receiver:
+    dataset: Dataset
+    order: pb.Order
+    trainer: pb.Trainer
+    window_bytes: int
+    cancellation: Cancellation
+    traffic: Traffic
+
+    def receive(self, runs: list[Runs]) -> Generator[pa.RecordBatch, None, None]:
+        """Each row of `runs` exactly once. After a failure it asks again from the next row."""
+        connection = self.dataset._connection
+        patience = Patience(connection.timeout, self.cancellation)
+        expected, received = sum(group.length * group.repeats for group in runs), 0
+        while received < expected:
+            request = self._request(steps.skip(runs, received))
+            try:
+                call = connection.read(request, self.window_bytes, self.cancellation)
+                for batch in self._decode(call):
+                    received += len(batch)
+                    patience.reset()
+                    yield batch
+            except UnavailableError as error:
+                began = time.perf_counter()
+                connection.wait_after(error, patience)
+                connection.describe(request.selection, patience)
+                self.traffic.server_seconds += time.perf_counter() - began
+            else:
+                if received != expected:
+                    raise BatchwireError(f"The server sent {received} rows, not {expected}.")
+
+    def _request(self, runs: list[Runs]) -> pb.ReadRequest:
+        return pb.ReadRequest(
+            selection=self.dataset._selection,
+            fingerprint=self.dataset.fingerprint,
+            order=self.order,
+            runs=[pb.Runs(start=a, length=b, stride=c, count=d) for a, b, c, d in runs],
+            trainer=self.trainer,
+        )
+
+    def _decode(self, messages: Iterable[bytes]) -> Iterator[pa.RecordBatch]:
+        pieces: list[memoryview] = []
+        began = time.perf_counter()
+        for message in messages:
+            waited = time.perf_counter() - began
+            frame = frames.decode(message)
+            on_server = min(waited, frame.server_seconds)
+            self.traffic.bytes += len(message)
+            self.traffic.server_seconds += on_server
+            self.traffic.network_seconds += waited - on_server
+            pieces.append(frame.body)
+            if not frame.remaining_bytes:
+                body = pa.py_buffer(frame.body if len(pieces) == 1 else b"".join(pieces))
+                pieces.clear()
+                yield pa.ipc.read_record_batch(body, self.dataset.schema)
+            began = time.perf_counter()

@@ -1,0 +1,44 @@
+"""torch is optional, so it is imported here, when it is first needed."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from batchwire._convert.dtypes import BFLOAT16
+from batchwire_proto.errors import BatchwireError
+from batchwire_proto.nesting import Array
+
+
+@functools.cache
+def load() -> Any:
+    try:
+        import torch
+    except ImportError as error:
+        raise BatchwireError(
+            "This needs torch. Install it with `pip install 'batchwire[torch]'`, "
+            "or get NumPy arrays with `collate_fn=batchwire.Arrays()`."
+        ) from error
+    return torch
+
+
+def wrapper() -> Callable[[Array], Any]:
+    """The function that makes a tensor of an array, sharing its memory."""
+    torch = load()
+    from_numpy = torch.from_numpy
+
+    def wrap(array: Array) -> Any:
+        if array.dtype is BFLOAT16:
+            return from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        return from_numpy(array)
+
+    return wrap
+
+
+def as_array(tensor: Any) -> Array:
+    """An array that shares a host tensor's memory."""
+    torch = load()
+    bfloat16 = tensor.dtype == torch.bfloat16
+    array: Array = tensor.view(torch.int16).numpy().view(BFLOAT16) if bfloat16 else tensor.numpy()
+    return array

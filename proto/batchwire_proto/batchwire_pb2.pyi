@@ -1,0 +1,113 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class ListRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListResponse(_message.Message):
+    __slots__ = ("names",)
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Selection(_message.Message):
+    __slots__ = ("dataset", "columns", "row_ids")
+    DATASET_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    ROW_IDS_FIELD_NUMBER: _ClassVar[int]
+    dataset: str
+    columns: _containers.RepeatedScalarFieldContainer[str]
+    row_ids: bool
+    def __init__(self, dataset: _Optional[str] = ..., columns: _Optional[_Iterable[str]] = ..., row_ids: _Optional[bool] = ...) -> None: ...
+
+class Description(_message.Message):
+    __slots__ = ("dataset", "preparing", "schema", "rows", "fingerprint", "row_bytes")
+    DATASET_FIELD_NUMBER: _ClassVar[int]
+    PREPARING_FIELD_NUMBER: _ClassVar[int]
+    SCHEMA_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    ROW_BYTES_FIELD_NUMBER: _ClassVar[int]
+    dataset: str
+    preparing: Progress
+    schema: bytes
+    rows: int
+    fingerprint: str
+    row_bytes: float
+    def __init__(self, dataset: _Optional[str] = ..., preparing: _Optional[_Union[Progress, _Mapping]] = ..., schema: _Optional[bytes] = ..., rows: _Optional[int] = ..., fingerprint: _Optional[str] = ..., row_bytes: _Optional[float] = ...) -> None: ...
+
+class Progress(_message.Message):
+    __slots__ = ("fraction", "ticks")
+    FRACTION_FIELD_NUMBER: _ClassVar[int]
+    TICKS_FIELD_NUMBER: _ClassVar[int]
+    fraction: float
+    ticks: int
+    def __init__(self, fraction: _Optional[float] = ..., ticks: _Optional[int] = ...) -> None: ...
+
+class Order(_message.Message):
+    __slots__ = ("version", "shuffle", "seed", "epoch")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    SHUFFLE_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    shuffle: bool
+    seed: int
+    epoch: int
+    def __init__(self, version: _Optional[int] = ..., shuffle: _Optional[bool] = ..., seed: _Optional[int] = ..., epoch: _Optional[int] = ...) -> None: ...
+
+class Runs(_message.Message):
+    __slots__ = ("start", "length", "stride", "count")
+    START_FIELD_NUMBER: _ClassVar[int]
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    STRIDE_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    length: int
+    stride: int
+    count: int
+    def __init__(self, start: _Optional[int] = ..., length: _Optional[int] = ..., stride: _Optional[int] = ..., count: _Optional[int] = ...) -> None: ...
+
+class Trainer(_message.Message):
+    __slots__ = ("id", "host", "rank", "world_size")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    host: str
+    rank: int
+    world_size: int
+    def __init__(self, id: _Optional[str] = ..., host: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ...) -> None: ...
+
+class ReadRequest(_message.Message):
+    __slots__ = ("selection", "fingerprint", "order", "runs", "trainer")
+    SELECTION_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    ORDER_FIELD_NUMBER: _ClassVar[int]
+    RUNS_FIELD_NUMBER: _ClassVar[int]
+    TRAINER_FIELD_NUMBER: _ClassVar[int]
+    selection: Selection
+    fingerprint: str
+    order: Order
+    runs: _containers.RepeatedCompositeFieldContainer[Runs]
+    trainer: Trainer
+    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., fingerprint: _Optional[str] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., runs: _Optional[_Iterable[_Union[Runs, _Mapping]]] = ..., trainer: _Optional[_Union[Trainer, _Mapping]] = ...) -> None: ...
+
+class Frame(_message.Message):
+    __slots__ = ("rows", "remaining_bytes", "server_seconds", "body")
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    REMAINING_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SERVER_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    BODY_FIELD_NUMBER: _ClassVar[int]
+    rows: int
+    remaining_bytes: int
+    server_seconds: float
+    body: bytes
+    def __init__(self, rows: _Optional[int] = ..., remaining_bytes: _Optional[int] = ..., server_seconds: _Optional[float] = ..., body: _Optional[bytes] = ...) -> None: ...

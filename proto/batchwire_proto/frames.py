@@ -1,0 +1,60 @@
+"""The `Frame` message, written and read without copying its body through protobuf.
+
+Every field is written at a fixed width, which is valid protobuf and puts the body 32 bytes in.
+Arrow buffers therefore stay aligned in the bytes that gRPC hands to the client.
+"""
+
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from batchwire_proto import batchwire_pb2 as pb
+
+# gRPC moves 4 KiB messages about 40 times slower than these, and 32 MiB ones 3 times slower.
+FRAME_BYTES = 2**20
+LARGEST_BODY = 2 * FRAME_BYTES
+
+_HEADER = struct.Struct("<BQBQBdB4s")
+_TAGS = (0x09, 0x11, 0x19, 0x22)
+
+
+class Frame(NamedTuple):
+    rows: int
+    remaining_bytes: int
+    server_seconds: float
+    body: memoryview
+
+
+def encode(parts: Sequence[Any], rows: int, server_seconds: float) -> Iterator[bytes]:
+    """Frame the Arrow IPC message that is the buffers in `parts`, end to end."""
+    size = sum(map(len, parts))
+    if size <= LARGEST_BODY:
+        yield b"".join((_header(rows, 0, server_seconds, size), *parts))
+        return
+    whole = memoryview(parts[0] if len(parts) == 1 else b"".join(parts))
+    for start in range(0, size, FRAME_BYTES):
+        piece = whole[start : start + FRAME_BYTES]
+        remaining = size - start - len(piece)
+        yield b"".join(
+            (_header(rows, remaining, 0 if start else server_seconds, len(piece)), piece)
+        )
+
+
+def decode(data: bytes) -> Frame:
+    """Read a serialized `Frame`. One that `encode` wrote is not copied."""
+    if len(data) >= _HEADER.size:
+        fields = _HEADER.unpack_from(data)
+        if fields[::2] == _TAGS and fields[7] == _varint(len(data) - _HEADER.size):
+            return Frame(fields[1], fields[3], fields[5], memoryview(data)[_HEADER.size :])
+    frame = pb.Frame.FromString(data)
+    return Frame(frame.rows, frame.remaining_bytes, frame.server_seconds, memoryview(frame.body))
+
+
+def _header(rows: int, remaining: int, seconds: float, size: int) -> bytes:
+    a, b, c, d = _TAGS
+    return _HEADER.pack(a, rows, b, remaining, c, seconds, d, _varint(size))
+
+
+def _varint(size: int) -> bytes:
+    """`size` as a protobuf varint padded to four bytes."""
+    return bytes((size & 127 | 128, size >> 7 & 127 | 128, size >> 14 & 127 | 128, size >> 21))

@@ -1,0 +1,108 @@
+"""Taking Arrow arrays apart, one level at a time, whatever their offset or encoding."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Indices = NDArray[np.int64]
+
+_LISTS = (
+    pa.ListType,
+    pa.LargeListType,
+    pa.FixedSizeListType,
+    pa.ListViewType,
+    pa.LargeListViewType,
+    pa.MapType,
+)
+
+
+def is_list(kind: pa.DataType) -> bool:
+    """Whether `kind` is any sort of list. A map is a list of entries."""
+    return isinstance(kind, _LISTS)
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def is_bytes(kind: pa.DataType) -> bool:
+    return kind in (pa.binary(), pa.large_binary(), pa.binary_view())
+
+
+def plain_type(kind: pa.DataType) -> pa.DataType:
+    """The type of `plain(array)`."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return plain_type(kind.storage_type)
+    if isinstance(kind, pa.DictionaryType | pa.RunEndEncodedType):
+        return plain_type(kind.value_type)
+    return kind
+
+
+def plain(array: pa.Array) -> pa.Array:
+    """The values of an extension, dictionary or run-end encoded array; any other as it is."""
+    if isinstance(array, pa.ExtensionArray):
+        return plain(array.storage)
+    if isinstance(array, pa.DictionaryArray):
+        return plain(array.dictionary_decode())
+    if isinstance(array, pa.RunEndEncodedArray):
+        return plain(pc.run_end_decode(array))
+    return array
+
+
+def validity(array: pa.Array) -> NDArray[np.bool_] | None:
+    """True where a value is not null, or None if none is null."""
+    if not array.null_count:
+        return None
+    if pa.types.is_null(array.type):
+        return np.zeros(len(array), np.bool_)
+    return _bits(array, array.buffers()[0])
+
+
+def values(array: pa.Array, dtype: np.dtype[Any]) -> Array:
+    """A read-only view of fixed-width values as `dtype`. Null slots hold anything."""
+    if not len(array):
+        return np.empty(0, dtype)
+    if dtype.kind == "b" and pa.types.is_boolean(array.type):
+        return _bits(array, array.buffers()[1])
+    return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
+
+
+def unnest(array: pa.Array) -> tuple[Indices, pa.Array]:
+    """The length of each list (0 for a null one), and the items of all of them, end to end."""
+    if isinstance(array, pa.ListArray | pa.LargeListArray) and len(array):
+        offsets = array.offsets
+        bounds = values(offsets, np.dtype(f"i{offsets.type.byte_width}"))
+        lengths = np.subtract(bounds[1:], bounds[:-1], dtype=np.int64)
+        items = array.values.slice(bounds[0], bounds[-1] - bounds[0])
+        valid = validity(array)
+        if valid is not None and lengths[~valid].any():
+            return lengths * valid, items.filter(np.repeat(valid, lengths))
+        return lengths, items
+    if not len(array):
+        return np.empty(0, np.int64), pa.nulls(0, array.type.field(0).type)
+    return pc.list_value_length(array).fill_null(0).to_numpy().astype(np.int64), array.flatten()
+
+
+def offsets_of(lengths: Array, dtype: type[np.integer[Any]] = np.int64) -> Array:
+    offsets = np.zeros(len(lengths) + 1, dtype)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def expand(starts: Indices, lengths: Indices) -> Indices:
+    """Every index of the runs that have these starts and lengths."""
+    offsets = offsets_of(lengths)
+    indices: Indices = np.repeat(starts - offsets[:-1], lengths)
+    indices += np.arange(offsets[-1])
+    return indices
+
+
+def _bits(array: pa.Array, bitmap: pa.Buffer) -> NDArray[np.bool_]:
+    first, skipped = divmod(array.offset, 8)
+    packed = np.frombuffer(bitmap, np.uint8, offset=first)
+    bits = np.unpackbits(packed, count=skipped + len(array), bitorder="little")
+    return bits[skipped:].view(np.bool_)

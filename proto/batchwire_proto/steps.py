@@ -1,0 +1,86 @@
+"""Which positions of an epoch a rank takes at each step. Arithmetic only."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, repeat
+from typing import NamedTuple
+
+# Names this arithmetic together with the server's mapping from positions to rows.
+ORDER_VERSION = 1
+
+
+class Runs(NamedTuple):
+    """`repeats` runs of `length` positions, `stride` apart."""
+
+    start: int
+    length: int
+    stride: int = 0
+    repeats: int = 1
+
+
+@dataclass(frozen=True)
+class Steps:
+    """One rank's steps from position `start` to the end of an epoch of `rows` positions."""
+
+    rows: int
+    batch_size: int
+    rank: int = 0
+    world_size: int = 1
+    drop_last: bool = False
+    start: int = 0
+
+    @property
+    def stride(self) -> int:
+        return self.batch_size * self.world_size
+
+    @property
+    def full(self) -> int:
+        """The number of steps in which every rank gets `batch_size` rows."""
+        return (self.rows - self.start) // self.stride
+
+    @property
+    def leftover(self) -> int:
+        """The rows of the last, short step, over all ranks."""
+        return 0 if self.drop_last else (self.rows - self.start) % self.stride
+
+    @property
+    def repeats_last(self) -> bool:
+        """Whether the short step has no row left for this rank, which then repeats one."""
+        return 0 < self.leftover <= self.rank
+
+    def __len__(self) -> int:
+        return self.full + bool(self.leftover)
+
+    def run(self, step: int) -> Runs:
+        """This rank's positions at `step`."""
+        first = self.start + step * self.stride
+        if step < self.full:
+            return Runs(first + self.rank * self.batch_size, self.batch_size)
+        if self.repeats_last:
+            return Runs(first + self.rank % self.leftover, 1)
+        share, extra = divmod(self.leftover, self.world_size)
+        return Runs(first + self.rank * share + min(self.rank, extra), share + (self.rank < extra))
+
+    def runs(self) -> list[Runs]:
+        """This rank's positions at all steps."""
+        full = [self.run(0)._replace(stride=self.stride, repeats=self.full)] if self.full else []
+        return full + ([self.run(self.full)] if self.leftover else [])
+
+
+def lengths(runs: Iterable[Runs]) -> Iterator[int]:
+    """The length of every single run."""
+    return chain.from_iterable(repeat(group.length, group.repeats) for group in runs)
+
+
+def skip(runs: Iterable[Runs], rows: int) -> list[Runs]:
+    """What is left of `runs` after their first `rows` positions."""
+    left = []
+    for start, length, stride, repeats in runs:
+        done, within = divmod(min(rows, length * repeats), length)
+        rows -= done * length + within
+        if within:
+            left.append(Runs(start + done * stride + within, length - within))
+            done += 1
+        if done < repeats:
+            left.append(Runs(start + done * stride, length, stride, repeats - done))
+    return left

@@ -1,0 +1,5 @@
+"""The batchwire server. Run it with `batchwire serve`, or from Python with `local`."""
+
+from batchwire_service.child import local
+
+__all__ = ["local"]

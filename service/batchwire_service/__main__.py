@@ -1,0 +1,3 @@
+from batchwire_service.cli import main
+
+main()

@@ -1,0 +1,186 @@
+"""Gathering any rows of one cached column into an Arrow array, with one memory copy a row."""
+
+import numpy as np
+import pyarrow as pa
+
+from batchwire_proto import nesting
+from batchwire_proto.facts import Facts
+from batchwire_proto.nesting import Array, Indices
+from batchwire_service.cache import layout
+from batchwire_service.cache.files import Entry
+
+
+class Column:
+    """One node of a column's type. On its own, a column of nothing but nulls.
+
+    `take(rows, run)` gathers `run` consecutive values for each row, from `row * run` on. Lists of
+    one length pass it down, so a tensor of any rank is copied whole.
+    """
+
+    # The bytes of each value, if that is the same for all.
+    fixed_bytes: int | None = 0
+
+    def __init__(self, kind: pa.DataType, facts: Facts, name: str, entry: Entry) -> None:
+        self._declared = kind
+        self._kind = nesting.plain_type(kind)
+        self._is_extension = isinstance(kind, pa.BaseExtensionType)
+        self._valid = entry.array(f"{name}.valid", np.bool_) if facts.nulls else None
+        self._open(facts, name, entry)
+
+    def take(self, rows: Indices, run: int = 1) -> pa.Array:
+        return pa.nulls(len(rows) * run, self._declared)
+
+    def bytes_between(self, starts: Indices, stops: Indices) -> Indices:
+        """The size of each of these ranges of values."""
+        return (stops - starts) * (self.fixed_bytes or 0)
+
+    def _open(self, facts: Facts, name: str, entry: Entry) -> None:
+        pass
+
+    def _assemble(
+        self, rows: Indices, run: int, buffers: list[pa.Buffer], *children: pa.Array
+    ) -> pa.Array:
+        bitmap = None if self._valid is None else _pack(_take_runs(self._valid, rows, run))
+        array = pa.Array.from_buffers(
+            self._kind, len(rows) * run, [bitmap, *buffers], children=children or None
+        )
+        return self._declared.wrap_array(array) if self._is_extension else array
+
+
+class Fixed(Column):
+    def _open(self, facts: Facts, name: str, entry: Entry) -> None:
+        self._width = self.fixed_bytes = layout.width(self._kind) or 0
+        self._is_bool = pa.types.is_boolean(self._kind)
+        self._values = entry.array(f"{name}.values", np.uint8)
+
+    def take(self, rows: Indices, run: int = 1) -> pa.Array:
+        return self.wrap(_take_runs(self._values, rows, run * self._width), rows, run)
+
+    def wrap(self, values: Array, rows: Indices, run: int = 1) -> pa.Array:
+        """The array of `rows`, whose values have been gathered already."""
+        return self._assemble(rows, run, [_pack(values) if self._is_bool else pa.py_buffer(values)])
+
+
+class _Spans(Column):
+    """Values that each have a length."""
+
+    fixed_bytes: int | None = None
+
+    def _open(self, facts: Facts, name: str, entry: Entry) -> None:
+        self._offsets = entry.array(f"{name}.offsets", np.int64)
+        large = pa.types.is_large_list(self._kind) or self._kind in (
+            pa.large_string(),
+            pa.large_binary(),
+        )
+        self._offset_type = np.int64 if large else np.int32
+
+    def _as_binary(self, values: pa.Buffer) -> pa.Array:
+        """Arrow gathers binary values with one copy each, but lists item by item."""
+        buffers = [None, pa.py_buffer(self._offsets), values]
+        return pa.Array.from_buffers(pa.large_binary(), len(self._offsets) - 1, buffers)
+
+    def _take_binary(self, binary: pa.Array, rows: Indices, scale: int) -> tuple[Array, pa.Buffer]:
+        indices = pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(rows)])
+        _, offsets, data = binary.take(indices).buffers()
+        bounds = np.frombuffer(offsets, np.int64, len(rows) + 1) // scale
+        return bounds.astype(self._offset_type, copy=False), data
+
+
+class _Bytes(_Spans):
+    def _open(self, facts: Facts, name: str, entry: Entry) -> None:
+        super()._open(facts, name, entry)
+        self._binary = self._as_binary(entry.buffer(f"{name}.values"))
+
+    def take(self, rows: Indices, run: int = 1) -> pa.Array:
+        rows = _singly(rows, run)
+        offsets, data = self._take_binary(self._binary, rows, 1)
+        sized = pa.types.is_fixed_size_binary(self._kind)
+        return self._assemble(rows, 1, [data] if sized else [pa.py_buffer(offsets), data])
+
+    def bytes_between(self, starts: Indices, stops: Indices) -> Indices:
+        sizes: Indices = self._offsets[stops] - self._offsets[starts] + 8 * (stops - starts)
+        return sizes
+
+
+class _List(_Spans):
+    def _open(self, facts: Facts, name: str, entry: Entry) -> None:
+        super()._open(facts, name, entry)
+        item, item_facts = self._kind.field(0).type, facts.children[0]
+        self._items = column(item, item_facts, f"{name}.0", entry)
+        self._scale = layout.width(item) or 1
+        self._is_sized = pa.types.is_fixed_size_list(self._kind)
+        self._length = facts.length if self._is_sized or not facts.nulls else None
+        if self._length is not None and self._items.fixed_bytes is not None:
+            self.fixed_bytes = self._length * self._items.fixed_bytes + 4 * (not self._is_sized)
+        self._binary = (
+            self._as_binary(entry.buffer(f"{name}.0.values"))
+            if (isinstance(self._items, Fixed) and not item_facts.nulls)
+            else None
+        )
+
+    def take(self, rows: Indices, run: int = 1) -> pa.Array:
+        if self._length is not None:
+            items = self._items.take(rows, run * self._length)
+            if self._is_sized:
+                return self._assemble(rows, run, [], items)
+            offsets = np.arange(len(rows) * run + 1, dtype=self._offset_type) * self._length
+            return self._assemble(rows, run, [pa.py_buffer(offsets)], items)
+        rows = _singly(rows, run)
+        if self._binary is not None and isinstance(self._items, Fixed):
+            offsets, data = self._take_binary(self._binary, rows, self._scale)
+            items = self._items.wrap(np.frombuffer(data, np.uint8), rows[:1], int(offsets[-1]))
+        else:
+            starts = self._offsets[rows] // self._scale
+            lengths = self._offsets[rows + 1] // self._scale - starts
+            offsets = nesting.offsets_of(lengths, self._offset_type)
+            items = self._items.take(nesting.expand(starts, lengths))
+        return self._assemble(rows, 1, [pa.py_buffer(offsets)], items)
+
+    def bytes_between(self, starts: Indices, stops: Indices) -> Indices:
+        if self.fixed_bytes is not None:
+            return super().bytes_between(starts, stops)
+        first, last = self._offsets[starts] // self._scale, self._offsets[stops] // self._scale
+        return self._items.bytes_between(first, last) + 8 * (stops - starts)
+
+
+class _Struct(Column):
+    def _open(self, facts: Facts, name: str, entry: Entry) -> None:
+        self._members = [
+            column(field.type, facts.children[i], f"{name}.{i}", entry)
+            for i, field in enumerate(self._kind)
+        ]
+        sizes = [member.fixed_bytes for member in self._members]
+        self.fixed_bytes = None if None in sizes else sum(filter(None, sizes))
+
+    def take(self, rows: Indices, run: int = 1) -> pa.Array:
+        return self._assemble(rows, run, [], *(member.take(rows, run) for member in self._members))
+
+    def bytes_between(self, starts: Indices, stops: Indices) -> Indices:
+        sizes = (member.bytes_between(starts, stops) for member in self._members)
+        return sum(sizes, np.zeros_like(starts))
+
+
+def column(kind: pa.DataType, facts: Facts, name: str, entry: Entry) -> Column:
+    plain = nesting.plain_type(kind)
+    node: type[Column] = Fixed if layout.width(plain) else _Bytes
+    if pa.types.is_null(plain):
+        node = Column
+    elif pa.types.is_struct(plain):
+        node = _Struct
+    elif nesting.is_list(plain):
+        node = _List
+    return node(kind, facts, name, entry)
+
+
+def _take_runs(values: Array, rows: Indices, run: int) -> Array:
+    if not run:
+        return values[:0]
+    return values.reshape(-1, run).take(rows, axis=0).reshape(-1)
+
+
+def _singly(rows: Indices, run: int) -> Indices:
+    return rows if run == 1 else (rows[:, None] * run + np.arange(run)).reshape(-1)
+
+
+def _pack(flags: Array) -> pa.Buffer:
+    return pa.py_buffer(np.packbits(flags, bitorder="little"))

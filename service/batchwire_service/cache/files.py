@@ -1,0 +1,83 @@
+"""The files of one cache entry: appended to with a checksum, then verified and mapped."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from batchwire_proto.nesting import Array
+
+# File name to size and checksum.
+Checksums = dict[str, tuple[int, str]]
+
+
+class FolderWriter:
+    """No file is held open, since a wide table has more of them than a process may."""
+
+    def __init__(self, path: Path, claim: Callable[[int], None]) -> None:
+        self._path = path
+        self._claim = claim
+        self._hashes: dict[str, xxhash.xxh3_128] = {}
+
+    def append(self, name: str, data: Array) -> None:
+        raw = np.ascontiguousarray(data).reshape(-1).view(np.uint8).data
+        self._claim(len(raw))
+        if name not in self._hashes:
+            self._hashes[name] = xxhash.xxh3_128()
+        self._hashes[name].update(raw)
+        with (self._path / name).open("ab") as file:
+            file.write(raw)
+
+    def checksum(self, name: str) -> str:
+        return self._hashes.get(name, xxhash.xxh3_128()).hexdigest()
+
+    def checksums(self) -> Checksums:
+        return {n: ((self._path / n).stat().st_size, self.checksum(n)) for n in self._hashes}
+
+
+def is_intact(path: Path, checksums: Checksums, progress: Callable[[float], None]) -> bool:
+    total, done = sum(size for size, _ in checksums.values()) or 1, 0
+    block = memoryview(bytearray(2**20))
+    for name, (_, checksum) in checksums.items():
+        digest = xxhash.xxh3_128()
+        with (path / name).open("rb", buffering=0) as file:
+            while count := file.readinto(block):
+                digest.update(block[:count])
+                done += count
+                progress(min(1, done / total))
+        if digest.hexdigest() != checksum:
+            return False
+    return True
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A whole entry, mapped. It stays readable if its files are deleted."""
+
+    layout: dict[str, Any]
+    buffers: dict[str, pa.Buffer]
+    reused: bool
+
+    @property
+    def size(self) -> int:
+        return sum(buffer.size for buffer in self.buffers.values())
+
+    def buffer(self, name: str) -> pa.Buffer:
+        return self.buffers.get(name, pa.py_buffer(b""))
+
+    def array(self, name: str, dtype: Any) -> Array:
+        return np.frombuffer(self.buffer(name), dtype)
+
+
+def map_files(path: Path, checksums: Checksums) -> dict[str, pa.Buffer]:
+    buffers = {}
+    for name, (size, _) in checksums.items():
+        if size:
+            # Unlike Python's mmap, this holds no file descriptor once it is closed.
+            with pa.memory_map(str(path / name)) as file:
+                buffers[name] = file.read_buffer()
+    return buffers

@@ -1,0 +1,39 @@
+"""What the writer and the reader of a cached table agree on.
+
+Each node of a column's type has a name ("3" is the fourth column, "3.0" its first child) and up to
+three files:
+
+    NAME.values    fixed-width values with nulls zeroed (a bool is a byte), or the bytes of strings
+    NAME.offsets   int64 bounds of each string or list, in bytes if its items have a fixed width
+    NAME.valid     a byte for each value, only if some value is null
+
+Narrow top-level columns have no values file. They lie side by side, row by row, in `group-N`, so
+that a shuffled row costs one cache miss and not one for each column.
+"""
+
+import pyarrow as pa
+
+from batchwire_proto import nesting
+
+# Selecting one column still reads its whole group.
+_MOST_IN_GROUP = 64
+
+
+def width(kind: pa.DataType) -> int | None:
+    """The bytes of one stored value, if that is fixed and the type has no children."""
+    kind = nesting.plain_type(kind)
+    if pa.types.is_boolean(kind):
+        return 1
+    if kind.num_fields or pa.types.is_struct(kind) or pa.types.is_null(kind):
+        return None
+    return None if nesting.is_text(kind) or nesting.is_bytes(kind) else kind.byte_width or None
+
+
+def groups(schema: pa.Schema) -> list[tuple[int, list[int]]]:
+    """Each group's width and the indices of its columns."""
+    found = []
+    for size in (1, 2, 4, 8):
+        members = [index for index, field in enumerate(schema) if width(field.type) == size]
+        for start in range(0, len(members), _MOST_IN_GROUP):
+            found.append((size, members[start : start + _MOST_IN_GROUP]))
+    return found

@@ -1,0 +1,149 @@
+"""The cache folder: finding, building and evicting entries.
+
+An entry is whole only if it has a manifest, which is written last and holds the checksum of every
+file. They are all verified before an entry is reused, so neither a kill nor a power cut nor a bad
+disk can get a wrong row served. A lock for each entry lets servers share the folder.
+"""
+
+import contextlib
+import json
+import logging
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import xxhash
+
+from batchwire_service.cache import files
+from batchwire_service.cache.files import Entry, FolderWriter
+from batchwire_service.errors import DataError, LimitError
+from batchwire_service.sizes import human
+
+log = logging.getLogger(__name__)
+
+# Raise it when the layout, or what a reader makes of a file, changes. Old entries are rebuilt.
+FORMAT = 1
+
+_MANIFEST = "manifest"
+_SUFFIX = ".entry"
+
+
+class Store:
+    def __init__(self, root: Path, limit: int) -> None:
+        self._root = root.expanduser()
+        self._limit = limit
+        self._serving: set[Path] = set()
+
+    def open(
+        self,
+        identity: object,
+        stamp: object,
+        build: Callable[[FolderWriter], dict[str, Any]],
+        progress: Callable[[float], None],
+    ) -> Entry:
+        """The entry for `identity`, built anew unless it was last built with this `stamp`."""
+        path = self._root / (_digest(identity) + _SUFFIX)
+        version = _digest([FORMAT, stamp])
+        try:
+            self._root.mkdir(parents=True, exist_ok=True)
+            with _locked(path, progress):
+                manifest = self._reusable(path, version, progress)
+                reused = manifest is not None
+                manifest = manifest or self._build(path, version, build)
+                self._serving.add(path)
+                return Entry(manifest["layout"], files.map_files(path, manifest["files"]), reused)
+        except OSError as error:
+            raise DataError(
+                f"Cannot write the cache in {self._root}: {error.strerror or error}. "
+                "Make room there, or choose another folder with --cache-dir."
+            ) from error
+
+    def _reusable(
+        self, path: Path, version: str, progress: Callable[[float], None]
+    ) -> dict[str, Any] | None:
+        if not (path / _MANIFEST).exists():
+            return None
+        with contextlib.suppress(OSError, ValueError):
+            checksum, _, text = (path / _MANIFEST).read_text().partition("\n")
+            manifest: dict[str, Any] = json.loads(text)
+            if checksum == _digest(manifest):
+                if manifest["version"] != version:
+                    return None
+                if files.is_intact(path, manifest["files"], progress):
+                    (path / _MANIFEST).touch()
+                    return manifest
+        log.warning("The cache entry %s is damaged and will be rebuilt.", path)
+        return None
+
+    def _build(
+        self, path: Path, version: str, build: Callable[[FolderWriter], dict[str, Any]]
+    ) -> dict[str, Any]:
+        shutil.rmtree(path, ignore_errors=True)
+        path.mkdir()
+        room = written = 0
+
+        def claim(size: int) -> None:
+            nonlocal room, written
+            written += size
+            if written > room:
+                room = self._make_room(written, path)
+
+        try:
+            folder = FolderWriter(path, claim)
+            manifest = {"version": version, "layout": build(folder), "files": folder.checksums()}
+            (path / "pending").write_text(f"{_digest(manifest)}\n{json.dumps(manifest)}")
+            (path / "pending").rename(path / _MANIFEST)
+        except BaseException:
+            shutil.rmtree(path, ignore_errors=True)
+            raise
+        return manifest
+
+    def _make_room(self, needed: int, building: Path) -> int:
+        """Evict the entries used longest ago until `needed` fits. Returns the room there is."""
+        others = {path: _usage(path) for path in self._root.glob(f"*{_SUFFIX}") if path != building}
+        room = self._limit - sum(size for _, size in others.values())
+        for path, (used, size) in sorted(others.items(), key=lambda item: item[1]):
+            # What a killed server left half-written goes even if there is room.
+            if path not in self._serving and (room < needed or not used):
+                with contextlib.suppress(filelock.Timeout), _lock(path).acquire(timeout=0):
+                    if used or not (path / _MANIFEST).exists():
+                        shutil.rmtree(path, ignore_errors=True)
+                        room += size
+        if room < needed:
+            raise LimitError(
+                f"It does not fit the cache limit of {human(self._limit)}. Raise --cache-limit, "
+                "or keep fewer columns with the dataset setting `columns`."
+            )
+        return room
+
+
+def _usage(path: Path) -> tuple[float, int]:
+    """When an entry was last opened (0 if it is not whole), and its size."""
+    used, size = 0.0, 0
+    with contextlib.suppress(OSError):
+        size = sum(file.stat().st_size for file in path.iterdir())
+        used = (path / _MANIFEST).stat().st_mtime
+    return used, size
+
+
+def _lock(path: Path) -> filelock.BaseFileLock:
+    return filelock.FileLock(path.with_suffix(".lock"))
+
+
+@contextlib.contextmanager
+def _locked(path: Path, progress: Callable[[float], None]) -> Iterator[None]:
+    lock = _lock(path)
+    while not lock.is_locked:
+        progress(0)
+        with contextlib.suppress(filelock.Timeout):
+            lock.acquire(timeout=0.5)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _digest(value: object) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value).encode())

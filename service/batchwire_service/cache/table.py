@@ -1,0 +1,74 @@
+"""A prepared dataset, from which any rows can be gathered."""
+
+import base64
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from batchwire_proto.facts import Facts
+from batchwire_proto.nesting import Array, Indices
+from batchwire_service.cache import columns, layout
+from batchwire_service.cache.files import Entry
+
+
+class Table:
+    def __init__(self, entry: Entry) -> None:
+        self.schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(entry.layout["schema"])))
+        self.rows: int = entry.layout["rows"]
+        self.fingerprint: str = entry.layout["fingerprint"]
+        self.cache_bytes = entry.size
+        self.reused = entry.reused
+        self.columns = [
+            columns.column(field.type, Facts.of(field) or Facts(), str(index), entry)
+            for index, field in enumerate(self.schema)
+        ]
+        self.groups = [
+            (entry.array(f"group-{number}", f"u{size}").reshape(-1, len(members)), members)
+            for number, (size, members) in enumerate(layout.groups(self.schema))
+        ]
+
+
+class Projection:
+    """Some of a table's columns, in a given order."""
+
+    def __init__(self, table: Table, names: Sequence[str]) -> None:
+        indices = [table.schema.get_field_index(name) for name in names]
+        self.fields = [table.schema.field(index) for index in indices]
+        self._columns = [table.columns[index] for index in indices]
+        self._varying = [column for column in self._columns if column.fixed_bytes is None]
+        self._fixed_bytes = sum(column.fixed_bytes or 0 for column in self._columns)
+        slots = {index: slot for slot, index in enumerate(indices)}
+        self._groups = [
+            (matrix, picks, [slots[members[pick]] for pick in picks])
+            for matrix, members in table.groups
+            if (picks := [pick for pick, index in enumerate(members) if index in slots])
+        ]
+        whole = np.array([0]), np.array([table.rows])
+        varying = sum(int(column.bytes_between(*whole)[0]) for column in self._varying)
+        self.row_bytes = self._fixed_bytes + varying / max(1, table.rows)
+
+    def sizes(self, rows: Indices) -> Indices | int:
+        """The bytes of each of these rows, or of any row if all have the same."""
+        total: Indices | int = self._fixed_bytes
+        for column in self._varying:
+            total = total + column.bytes_between(rows, rows + 1)
+        return total
+
+    def take(self, rows: Indices) -> list[pa.Array]:
+        gathered: dict[int, Array] = {}
+        for matrix, picks, slots in self._groups:
+            gathered.update(zip(slots, _take_columns(matrix, rows, picks), strict=True))
+        return [
+            column.wrap(gathered[slot], rows)
+            if slot in gathered and isinstance(column, columns.Fixed)
+            else column.take(rows)
+            for slot, column in enumerate(self._columns)
+        ]
+
+
+def _take_columns(matrix: Array, rows: Indices, picks: list[int]) -> Sequence[Array] | Array:
+    if len(picks) * 8 < matrix.shape[1]:
+        return [matrix[rows, pick] for pick in picks]
+    block = matrix.take(rows, axis=0).T
+    return np.ascontiguousarray(block if len(picks) == len(block) else block[picks])

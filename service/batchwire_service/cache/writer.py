@@ -1,0 +1,257 @@
+"""Appending rows to a cache entry, while learning the dataset's facts and fingerprint.
+
+Loader states hold the fingerprint, so **it may never change for the same content**. It hashes each
+node's values, lengths and null positions as three streams. How the rows were split into files and
+chunks, how they were encoded and how the cache lays them out have no part in it.
+"""
+
+import base64
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from batchwire_proto import nesting
+from batchwire_proto.facts import Facts
+from batchwire_proto.nesting import Array, Indices
+from batchwire_service.cache import layout
+from batchwire_service.cache.files import FolderWriter
+
+_BLOCK_BYTES = 2**17
+
+
+class TableWriter:
+    """Append one array to every column, then end the chunk."""
+
+    def __init__(self, schema: pa.Schema, folder: FolderWriter) -> None:
+        self._schema = schema
+        self._folder = folder
+        self._groups = layout.groups(schema)
+        self._grouped = {
+            index: _Grouped(schema.field(index).type, str(index), folder)
+            for _, members in self._groups
+            for index in members
+        }
+        self._columns = [
+            self._grouped.get(index) or _node(field.type, str(index), folder)
+            for index, field in enumerate(schema)
+        ]
+
+    def append(self, column: int, array: pa.Array) -> None:
+        self._columns[column].append(array)
+
+    def end_chunk(self) -> None:
+        for number, (size, members) in enumerate(self._groups):
+            columns = [self._grouped[index].chunk.view(f"u{size}") for index in members]
+            self._folder.append(f"group-{number}", _side_by_side(columns))
+
+    def facts(self) -> list[Facts]:
+        return [column.facts() for column in self._columns]
+
+    def finish(self, facts: Sequence[Facts]) -> dict[str, Any]:
+        schema = pa.schema(map(Facts.attach, facts, self._schema))
+        content = [
+            [field.name, column.content(), found.classes, found.bfloat16]
+            for field, column, found in zip(schema, self._columns, facts, strict=True)
+        ]
+        return {
+            "schema": base64.b64encode(schema.serialize()).decode(),
+            "rows": self._columns[0].count,
+            "fingerprint": xxhash.xxh3_128_hexdigest(json.dumps(content).encode()),
+        }
+
+
+def _side_by_side(columns: list[Array]) -> Array:
+    matrix = np.empty((len(columns[0]), len(columns)), columns[0].dtype)
+    # In blocks that fit the processor's cache, since every column writes to every line.
+    rows = 4 * _BLOCK_BYTES // (matrix.itemsize * len(columns))
+    for start in range(0, len(matrix), rows):
+        block = matrix[start : start + rows]
+        for index, column in enumerate(columns):
+            block[:, index] = column[start : start + rows]
+    return matrix
+
+
+class _Node:
+    """One node of a column's type. On its own, a column of nothing but nulls."""
+
+    def __init__(self, kind: pa.DataType, name: str, folder: FolderWriter) -> None:
+        self.count = 0
+        self._declared = kind
+        self._kind = nesting.plain_type(kind)
+        self._name = name
+        self._folder = folder
+        self._children: list[_Node] = []
+        self._nulls: xxhash.xxh3_128 | None = None
+
+    def append(self, array: pa.Array) -> None:
+        """Takes any array whose values this node's type can hold."""
+        array = nesting.plain(array)
+        if pa.types.is_null(array.type):
+            array = pa.nulls(len(array), self._kind)
+        valid = nesting.validity(array)
+        if valid is not None and self._nulls is None:
+            self._nulls = xxhash.xxh3_128()
+            for start in range(0, self.count, 8 * _BLOCK_BYTES):
+                self._write("valid", np.ones(min(8 * _BLOCK_BYTES, self.count - start), np.bool_))
+        if self._nulls is not None:
+            flags = np.ones(len(array), np.bool_) if valid is None else valid
+            self._nulls.update((np.flatnonzero(~flags) + self.count).data)
+            self._write("valid", flags)
+        self._append(array, valid)
+        self.count += len(array)
+
+    def facts(self) -> Facts:
+        children = tuple(child.facts() for child in self._children)
+        return Facts(nulls=self._nulls is not None, length=self._length(), children=children)
+
+    def content(self) -> list[object]:
+        nulls = self._nulls and self._nulls.hexdigest()
+        return [self.count, nulls, self._content(), [child.content() for child in self._children]]
+
+    def _append(self, array: pa.Array, valid: Array | None) -> None:
+        pass
+
+    def _length(self) -> int | None:
+        return None
+
+    def _content(self) -> object:
+        return "null"
+
+    def _write(self, part: str, data: Array) -> None:
+        self._folder.append(f"{self._name}.{part}", data)
+
+
+class _Fixed(_Node):
+    def _append(self, array: pa.Array, valid: Array | None) -> None:
+        if array.type != self._kind:
+            array = array.cast(self._kind)
+        boolean = pa.types.is_boolean(self._kind)
+        values = nesting.values(array, np.dtype("?" if boolean else f"V{self._kind.byte_width}"))
+        if valid is not None:
+            values = values.copy()
+            values[~valid] = np.zeros(1, values.dtype)
+        self._store(values)
+
+    def _store(self, values: Array) -> None:
+        self._write("values", values)
+
+    def _checksum(self) -> str:
+        return self._folder.checksum(f"{self._name}.values")
+
+    def _content(self) -> object:
+        return [str(self._kind), self._checksum()]
+
+
+class _Grouped(_Fixed):
+    """A narrow top-level column, which the table writes together with its neighbours."""
+
+    def __init__(self, kind: pa.DataType, name: str, folder: FolderWriter) -> None:
+        super().__init__(kind, name, folder)
+        self._values = xxhash.xxh3_128()
+
+    def _store(self, values: Array) -> None:
+        self.chunk = values
+        self._values.update(values.view(np.uint8).data)
+
+    def _checksum(self) -> str:
+        return self._values.hexdigest()
+
+
+class _Spans(_Node):
+    """Values that each have a length."""
+
+    def __init__(self, kind: pa.DataType, name: str, folder: FolderWriter) -> None:
+        super().__init__(kind, name, folder)
+        self._lengths = xxhash.xxh3_128()
+        self._end = 0
+        self._write("offsets", np.zeros(1, np.int64))
+
+    def _append_lengths(self, lengths: Indices, scale: int) -> None:
+        self._lengths.update(lengths.data)
+        self._write("offsets", np.cumsum(lengths) * scale + self._end)
+        self._end += int(lengths.sum()) * scale
+
+
+class _Bytes(_Spans):
+    def _append(self, array: pa.Array, valid: Array | None) -> None:
+        text = nesting.is_text(self._kind)
+        array = array.cast(pa.large_string() if text else pa.large_binary())
+        if not len(array):
+            return
+        if text:
+            array.validate(full=True)
+        _, offsets, data = array.buffers()
+        bounds = np.frombuffer(offsets, np.int64, len(array) + 1, 8 * array.offset)
+        lengths = np.diff(bounds)
+        values = np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]]
+        if valid is not None and lengths[~valid].any():
+            values, lengths = values[np.repeat(valid, lengths)], lengths * valid
+        self._append_lengths(lengths, 1)
+        self._write("values", values)
+
+    def _content(self) -> object:
+        family = "text" if nesting.is_text(self._kind) else "bytes"
+        return [family, self._lengths.hexdigest(), self._folder.checksum(f"{self._name}.values")]
+
+
+class _List(_Spans):
+    def __init__(self, kind: pa.DataType, name: str, folder: FolderWriter) -> None:
+        super().__init__(kind, name, folder)
+        item = self._kind.field(0).type
+        self._children = [_node(item, f"{name}.0", folder)]
+        self._scale = layout.width(item) or 1
+        self._size: int | None = getattr(self._kind, "list_size", None)
+        self._extremes: set[int] = set()
+
+    def _append(self, array: pa.Array, valid: Array | None) -> None:
+        lengths, items = nesting.unnest(array)
+        if valid is not None and self._size is not None:
+            # A null fixed-size list still has its items, which are null too.
+            present = np.repeat(valid, self._size)
+            items = items.take(pa.array(np.cumsum(present) - 1, mask=~present))
+            lengths = np.full(len(array), self._size)
+        real = lengths if valid is None else lengths[valid]
+        if len(real) and len(self._extremes) < 2:
+            self._extremes |= {int(real.min()), int(real.max())}
+        self._append_lengths(lengths, self._scale)
+        if pa.types.is_map(self._kind):
+            items = pa.StructArray.from_arrays(items.flatten(), ["key", "value"])
+        self._children[0].append(items)
+
+    def _length(self) -> int | None:
+        return min(self._extremes) if len(self._extremes) == 1 else self._size
+
+    def _content(self) -> object:
+        family = "map" if pa.types.is_map(self._kind) else "list"
+        tensor = [getattr(self._declared, name, None) for name in ("shape", "permutation")]
+        return [family, self._lengths.hexdigest(), tensor]
+
+
+class _Struct(_Node):
+    def __init__(self, kind: pa.DataType, name: str, folder: FolderWriter) -> None:
+        super().__init__(kind, name, folder)
+        self._children = [_node(f.type, f"{name}.{i}", folder) for i, f in enumerate(self._kind)]
+
+    def _append(self, array: pa.Array, valid: Array | None) -> None:
+        members = dict(zip(array.type.names, array.flatten(), strict=True))
+        for name, child in zip(self._kind.names, self._children, strict=True):
+            child.append(members[name] if name in members else pa.nulls(len(array)))
+
+    def _content(self) -> object:
+        return ["struct", self._kind.names]
+
+
+def _node(kind: pa.DataType, name: str, folder: FolderWriter) -> _Node:
+    plain = nesting.plain_type(kind)
+    node: type[_Node] = _Fixed if layout.width(plain) else _Bytes
+    if pa.types.is_null(plain):
+        node = _Node
+    elif pa.types.is_struct(plain):
+        node = _Struct
+    elif nesting.is_list(plain):
+        node = _List
+    return node(kind, name, folder)

@@ -1,0 +1,48 @@
+"""The process that `local` starts. It reads one line of JSON, answers with one, and serves."""
+
+import json
+import logging
+import os
+import sys
+import threading
+from typing import Any
+
+from batchwire_proto.errors import BatchwireError
+from batchwire_service import console, settings, sources
+from batchwire_service.server import Server
+
+
+def main() -> None:
+    path, given = json.loads(sys.stdin.readline())
+    # Only the answer may reach the parent's pipe, whatever else in this process prints.
+    parent = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+
+    def answer(**fields: str) -> None:
+        print(json.dumps(fields), file=parent, flush=True)
+
+    console.start_logging(logging.WARNING)
+    try:
+        server = _make_server(path, given)
+        threading.Thread(target=_stop_with_parent, args=(server,), daemon=True).start()
+        with console.progress_bars() as watch:
+            url = f"http://{server.http_address}"
+            server.run(watch, lambda: answer(address=server.address, url=url))
+    except BatchwireError as error:
+        answer(error=str(error))
+
+
+def _make_server(path: str | dict[str, str], given: dict[str, Any]) -> Server:
+    flags = {key: given.pop(key) for key in settings.Settings.model_fields if key in given}
+    paths = path if isinstance(path, dict) else {sources.default_name(path): path}
+    datasets = {n: settings.dataset_settings(n, {**given, "path": p}) for n, p in paths.items()}
+    return Server(settings.server_settings(flags), datasets)
+
+
+def _stop_with_parent(server: Server) -> None:
+    os.read(0, 1)
+    server.stop()
+
+
+if __name__ == "__main__":
+    main()

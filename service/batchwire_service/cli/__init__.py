@@ -1,0 +1,105 @@
+"""The `batchwire` command. Each subcommand imports what it needs, so that `--help` is quick."""
+
+import logging
+import os
+import sys
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from batchwire_proto.errors import BatchwireError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def _option(metavar: str, text: str, default: str) -> Any:
+    return typer.Option(metavar=metavar, help=f"{text}  [default: {default}]", show_default=False)
+
+
+CacheDir = Annotated[str | None, _option("DIR", "Where prepared data is kept.", "the user's cache")]
+Timeout = Annotated[float, typer.Option(help="Seconds to wait for a server.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(version("batchwire"))
+        raise typer.Exit
+
+
+@app.callback()
+def root(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Stream training data from this machine to trainers on others."""
+
+
+@app.command()
+def serve(
+    paths: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[NAME=]PATH...", help="Files, folders or quoted globs."),
+    ] = None,
+    config: Annotated[
+        Path | None,
+        typer.Option(envvar="BATCHWIRE_CONFIG", help="A TOML file.  [default: ./batchwire.toml]"),
+    ] = None,
+    host: Annotated[str | None, _option("HOST", "The address to listen on.", "127.0.0.1")] = None,
+    port: Annotated[str | None, _option("PORT", "For gRPC. 0 picks a free one.", "50051")] = None,
+    http_port: Annotated[
+        str | None, _option("PORT", "For HTTP. 0 picks a free one.", "8000")
+    ] = None,
+    cache_dir: CacheDir = None,
+    cache_limit: Annotated[str | None, _option("SIZE", "Disk for the cache.", "100GiB")] = None,
+    memory_limit: Annotated[str | None, _option("SIZE", "Memory for buffers.", "2GiB")] = None,
+) -> None:
+    """Prepare datasets and serve them.
+
+    Each option is also a BATCHWIRE_* variable and a key in the TOML file.
+    """
+    flags = {key: value for key, value in locals().items() if key not in ("paths", "config")}
+    from batchwire_service import console, settings
+    from batchwire_service.server import Server
+
+    server = Server(*settings.load(paths or [], config, flags))
+    console.start_logging(logging.INFO)
+    with console.progress_bars() as watch:
+        server.run(watch, lambda: logging.getLogger(__name__).info("Ready."))
+
+
+@app.command()
+def inspect(
+    source: Annotated[str, typer.Argument(metavar="PATH|ADDRESS", help="Data, or a server.")],
+    rows: Annotated[int, typer.Option(min=0, help="How many rows to show.")] = 5,
+    json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    cache_dir: CacheDir = None,
+    timeout: Timeout = 5,
+) -> None:
+    """Show the columns, the tensors that they become and the first rows."""
+    from batchwire_service.cli import inspection
+
+    inspection.run(source, rows, json, cache_dir, timeout)
+
+
+@app.command()
+def demo() -> None:
+    """Serve generated data, train a small model on it and show /memory."""
+    from batchwire_service.cli import demonstration
+
+    demonstration.run()
+
+
+def main() -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    try:
+        app(prog_name="batchwire")
+    except BatchwireError as error:
+        sys.exit(f"Error: {error}")

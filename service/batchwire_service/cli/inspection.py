@@ -1,0 +1,142 @@
+"""`batchwire inspect`."""
+
+import json
+import logging
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from rich.console import Console
+from rich.table import Table
+
+import batchwire
+from batchwire._dataset import served_names
+from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto import facts
+from batchwire_service import console, preview, settings, sources
+from batchwire_service.cache.store import Store
+from batchwire_service.catalog import Catalog
+from batchwire_service.view import View
+
+Report = dict[str, Any]
+
+_LONGEST_CELL = 60
+
+
+def run(source: str, rows: int, as_json: bool, cache_dir: str | None, timeout: float) -> None:
+    if re.fullmatch(r"[^/\\]+:[0-9]+", source) and not sources.exists(source):
+        logging.getLogger("batchwire").setLevel(logging.ERROR)
+        reports = list(_from_server(source, rows, timeout))
+    else:
+        reports = list(_from_path(source, rows, cache_dir))
+    if all("error" in report for report in reports):
+        raise batchwire.BatchwireError("\n".join(report["error"] for report in reports))
+    if as_json:
+        print(json.dumps({"datasets": reports}, indent=2, allow_nan=False))
+        return
+    out = Console(markup=False, highlight=False, emoji=False)
+    for report in reports:
+        _print(report, out)
+
+
+def _from_path(path: str, rows: int, cache_dir: str | None) -> Iterator[Report]:
+    options = settings.server_settings({"cache_dir": cache_dir})
+    name = sources.default_name(path)
+    datasets = {name: settings.dataset_settings(name, {"path": path})}
+    catalog = Catalog(datasets, Store(options.cache_dir, options.cache_limit))
+    with console.progress_bars() as watch:
+        catalog.prepare_all(watch)
+    for item in catalog.items.values():
+        if item.table is None:
+            yield {"name": item.name, "error": item.error}
+        else:
+            view = View(item.name, item.table, pb.Selection())
+            head = view.take(np.arange(min(max(rows, 1), view.rows)))
+            yield _report(item.name, view.rows, view.fingerprint, head, rows)
+
+
+def _from_server(address: str, rows: int, timeout: float) -> Iterator[Report]:
+    for name in served_names(address, timeout):
+        try:
+            dataset = batchwire.Dataset(address, name, timeout=timeout)
+        except batchwire.BatchwireError as error:
+            yield {"name": name, "error": str(error)}
+            continue
+        loader = batchwire.Loader(
+            dataset, max(rows, 1), rank=0, world_size=1, collate_fn=lambda b: b, device="cpu"
+        )
+        head = (
+            loader.batch_at(0) if len(dataset) else pa.RecordBatch.from_pylist([], dataset.schema)
+        )
+        yield _report(name, len(dataset), dataset.fingerprint, head, rows)
+
+
+def _report(name: str, total: int, fingerprint: str, head: pa.RecordBatch, rows: int) -> Report:
+    return {
+        "name": name,
+        "rows": total,
+        "fingerprint": fingerprint,
+        "columns": [
+            {"name": f.name, "type": str(f.type), "tensors": list(_tensors(head.select([f.name])))}
+            for f in head.schema
+        ],
+        "classes": facts.classes(head.schema),
+        "first_rows": preview.rows(head.slice(0, rows)),
+    }
+
+
+def _tensors(column: pa.RecordBatch) -> Iterator[Report]:
+    """What `Tensors()` makes of a column. A ragged dimension is None."""
+    convert = batchwire.Arrays()
+    # With no rows, a ragged dimension is 0. Only rows show what a list of objects holds.
+    empty, filled = convert(column.slice(0, 0)), convert(column)
+    for (key, value), (_, sample) in zip(_flatten(empty), _flatten(filled), strict=True):
+        if isinstance(value, np.ndarray):
+            shape = [size or None for size in value.shape[1:]]
+            yield {"key": key, "dtype": value.dtype.name, "shape": shape}
+        else:
+            kinds = [type(item).__name__ for item in sample if item is not None]
+            yield {"key": key, "dtype": f"list[{kinds[0]}]" if kinds else "list", "shape": None}
+
+
+def _flatten(batch: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in batch.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _print(report: Report, out: Console) -> None:
+    if "error" in report:
+        out.print(report["error"])
+        return
+    out.print(f"{report['name']}: {report['rows']:,} rows, fingerprint {report['fingerprint']}")
+    table = Table()
+    for heading in ("Column", "Arrow type", "Becomes", "First rows"):
+        table.add_column(heading, overflow="fold")
+    for column in report["columns"]:
+        becomes = [_describe(tensor, column["name"]) for tensor in column["tensors"]]
+        if classes := report["classes"].get(column["name"]):
+            becomes.append(f"{len(classes):,} classes")
+        values = [
+            json.dumps(row[column["name"]], ensure_ascii=False) for row in report["first_rows"]
+        ]
+        shown = ("\n" if sum(map(len, values)) > _LONGEST_CELL else ", ").join(map(_clip, values))
+        table.add_row(_clip(column["name"]), _clip(column["type"]), "\n".join(becomes), shown)
+    out.print(table)
+
+
+def _describe(tensor: Report, column: str) -> str:
+    text = ("" if tensor["key"] == column else f"{_clip(tensor['key'])}: ") + tensor["dtype"]
+    if tensor["shape"] is None:
+        return str(text)
+    return f"{text} [{', '.join(['B', *(str(size or '*') for size in tensor['shape'])])}]"
+
+
+def _clip(text: str) -> str:
+    """Short, and with no control character that a terminal would obey."""
+    text = text if len(text) <= _LONGEST_CELL else text[: _LONGEST_CELL - 3] + "..."
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

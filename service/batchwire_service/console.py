@@ -1,0 +1,61 @@
+"""What a server shows on standard error: its log and a progress bar for each dataset."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterator
+
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import Progress, TaskID
+
+from batchwire_service.catalog import Item
+
+log = logging.getLogger(__name__)
+
+_LOG_EVERY_SECONDS = 5
+
+stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+class _Handler(logging.Handler):
+    """Prints through the console, which keeps log lines clear of the bars."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        stderr.print(self.format(record))
+
+
+def start_logging(level: int) -> None:
+    logging.basicConfig(
+        format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S", handlers=[_Handler()]
+    )
+    logging.getLogger("batchwire_service").setLevel(level)
+
+
+@contextlib.contextmanager
+def progress_bars() -> Iterator[Callable[[Item], None]]:
+    """Yields the function to call as a dataset gets on. Without a terminal it logs instead."""
+    bars = Progress(console=stderr, transient=True, disable=not stderr.is_terminal)
+    tasks: dict[str, TaskID] = {}
+    logged = time.monotonic()
+
+    def watch(item: Item) -> None:
+        nonlocal logged
+        if not stderr.is_terminal:
+            if item.state == "preparing" and time.monotonic() - logged > _LOG_EVERY_SECONDS:
+                logged = time.monotonic()
+                log.info("Preparing %r: %.0f%%", item.name, 100 * item.progress)
+        elif item.state == "preparing":
+            if item.name not in tasks:
+                tasks[item.name] = bars.add_task(f"Preparing {escape(item.name)}", total=1)
+                bars.start()
+            bars.update(tasks[item.name], completed=item.progress)
+        elif item.name in tasks:
+            bars.remove_task(tasks.pop(item.name))
+            bars.stop()
+
+    try:
+        yield watch
+    finally:
+        if tasks:
+            bars.stop()

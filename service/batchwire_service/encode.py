@@ -1,0 +1,59 @@
+"""The `encode` setting: a column's values become indices into one vocabulary."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from batchwire_proto import nesting
+from batchwire_service.errors import DataError
+
+# The vocabulary travels in the schema, to every trainer.
+MOST_CLASSES = 1_000_000
+
+
+class Encoder:
+    def __init__(self, field: pa.Field, given: list[Any] | None, scan: Iterable[pa.Array]) -> None:
+        """`scan` yields the whole column, and is read only if no vocabulary is given."""
+        self._name = field.name
+        kind = nesting.plain_type(field.type)
+        if not (nesting.is_text(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind)):
+            raise DataError(
+                f"`encode` takes text, integers or bool, but column {field.name!r} is {kind}."
+            )
+        self._kind = kind
+        self._vocabulary = self._collect(scan) if given is None else self._check(given)
+
+    @property
+    def classes(self) -> tuple[Any, ...]:
+        return tuple(self._vocabulary.to_pylist())
+
+    def __call__(self, array: pa.Array) -> pa.Array:
+        values = nesting.plain(array).cast(self._kind)
+        codes = pc.index_in(values, self._vocabulary, skip_nulls=True)
+        if codes.null_count != values.null_count:
+            stray = values.filter(pc.and_(codes.is_null(), values.is_valid()))[0].as_py()
+            raise pa.ArrowInvalid(f"{stray!r} is not in its `encode` vocabulary, so add it there")
+        return codes.cast(pa.int64()).fill_null(-1)
+
+    def _collect(self, scan: Iterable[pa.Array]) -> pa.Array:
+        seen = pa.array([], self._kind)
+        for array in scan:
+            fresh = nesting.plain(array).cast(self._kind).unique().drop_null()
+            seen = pa.concat_arrays([seen, fresh]).unique()
+            if len(seen) > MOST_CLASSES:
+                raise DataError(
+                    f"Column {self._name!r} has over {MOST_CLASSES:,} distinct values. "
+                    "Take it out of `encode`."
+                )
+        return seen.sort()
+
+    def _check(self, given: list[Any]) -> pa.Array:
+        where = f"The `encode` vocabulary of column {self._name!r}"
+        if len(set(given)) < len(given):
+            raise DataError(f"{where} repeats a value. List each once.")
+        try:
+            return pa.array(given, self._kind)
+        except (pa.ArrowException, OverflowError):
+            raise DataError(f"{where} must hold {self._kind} values, as the column does.") from None

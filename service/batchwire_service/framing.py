@@ -1,0 +1,80 @@
+"""Cutting the requested runs of positions into the rows of each frame.
+
+Many small runs share a frame, and a large run is spread evenly over several. No frame mixes the
+end of one run with part of the next, so the client can cut a small batch from a single frame.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from batchwire_proto import nesting
+from batchwire_proto.errors import OptionError
+from batchwire_proto.frames import FRAME_BYTES
+from batchwire_proto.nesting import Indices
+from batchwire_proto.steps import Runs
+from batchwire_service.view import View
+
+# Positions become rows a block at a time, which spreads the permutation's fixed cost.
+_BLOCK_ROWS = (8192, 65_536)
+# Each run becomes Python objects in the trainer, which outweigh very small rows.
+_MOST_RUNS_IN_FRAME = 256
+
+
+def check(runs: Sequence[Runs], rows: int) -> None:
+    for start, length, stride, repeats in runs:
+        if not length or not repeats or start + (repeats - 1) * stride + length > rows:
+            raise OptionError(
+                f"{repeats} runs of {length} from position {start}, {stride} apart, "
+                f"do not lie within the epoch's {rows} rows."
+            )
+
+
+def cut(
+    view: View, ordering: Callable[[Indices], Indices], runs: Sequence[Runs]
+) -> Iterator[tuple[Indices, int]]:
+    """The rows of each frame, and about how many bytes they are."""
+    block_rows = int(np.clip(2 * FRAME_BYTES / max(1, view.row_bytes), *_BLOCK_ROWS))
+    for starts, lengths in _blocks(runs, block_rows):
+        rows = ordering(nesting.expand(starts, lengths))
+        filled = nesting.offsets_of(np.broadcast_to(view.sizes(rows), len(rows)))
+        start = 0
+        for stop in _stops(filled, np.cumsum(lengths)):
+            yield rows[start:stop], int(filled[stop] - filled[start])
+            start = stop
+
+
+def _blocks(runs: Sequence[Runs], block_rows: int) -> Iterator[tuple[Indices, Indices]]:
+    """The starts and lengths of about `block_rows` positions at a time."""
+    starts: list[int] = []
+    lengths: list[int] = []
+    held = 0
+    for first, length, stride, repeats in runs:
+        for index in range(repeats):
+            for within in range(0, length, block_rows):
+                starts.append(first + index * stride + within)
+                lengths.append(min(block_rows, length - within))
+                held += lengths[-1]
+                if held >= block_rows:
+                    yield np.array(starts), np.array(lengths)
+                    starts, lengths, held = [], [], 0
+    if held:
+        yield np.array(starts), np.array(lengths)
+
+
+def _stops(filled: Indices, ends: Indices) -> Iterator[int]:
+    """Where frames end, given the bytes before each row and where the runs end."""
+    filled_at_ends = filled[ends]
+    start = run = 0
+    while run < len(ends):
+        before = int(filled[start])
+        left = int(filled_at_ends[run]) - before
+        pieces = round(left / FRAME_BYTES)
+        if pieces > 1:
+            start = max(start + 1, int(filled.searchsorted(before + left // pieces, "right")) - 1)
+            run += start == ends[run]
+        else:
+            fitting = int(filled_at_ends.searchsorted(before + FRAME_BYTES, "right"))
+            run = min(max(fitting, run + 1), run + _MOST_RUNS_IN_FRAME)
+            start = int(ends[run - 1])
+        yield start

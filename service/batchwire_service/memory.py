@@ -1,0 +1,56 @@
+"""Reading this process's memory. A figure that cannot be read is None."""
+
+import contextlib
+from pathlib import Path, PurePosixPath
+
+import psutil
+from pydantic import BaseModel
+
+# cgroup v1 writes "no limit" as a number near 2**63.
+_UNLIMITED = 2**60
+
+
+class ProcessMemory(BaseModel):
+    rss_bytes: int | None
+    anonymous_bytes: int | None
+    file_backed_bytes: int | None
+
+
+def process_memory(status: Path = Path("/proc/self/status")) -> ProcessMemory:
+    sizes = {}
+    with contextlib.suppress(OSError, ValueError):
+        for line in status.read_text().splitlines():
+            if line.startswith(("Rss", "VmRSS")):
+                key, kibibytes, _ = line.split()
+                sizes[key] = int(kibibytes) * 1024
+    if "VmRSS:" not in sizes:
+        with contextlib.suppress(psutil.Error, OSError):
+            sizes["VmRSS:"] = psutil.Process().memory_info().rss
+    mapped = sizes.get("RssFile:")
+    return ProcessMemory(
+        rss_bytes=sizes.get("VmRSS:"),
+        anonymous_bytes=sizes.get("RssAnon:"),
+        file_backed_bytes=None if mapped is None else mapped + sizes.get("RssShmem:", 0),
+    )
+
+
+def cgroup_limit(
+    root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
+) -> int | None:
+    """The tightest memory limit on this process's cgroup or any above it."""
+    groups = {PurePosixPath()}
+    with contextlib.suppress(OSError):
+        for line in membership.read_text().splitlines():
+            controllers, _, path = line.partition(":")[2].partition(":")
+            if controllers in ("", "memory"):
+                own = PurePosixPath(path.lstrip("/"))
+                groups |= {own, *own.parents}
+    limits = []
+    for group in groups:
+        for file in (
+            root / group / "memory.max",
+            root / "memory" / group / "memory.limit_in_bytes",
+        ):
+            with contextlib.suppress(OSError, ValueError):
+                limits.append(int(file.read_text()))
+    return min((limit for limit in limits if limit < _UNLIMITED), default=None)

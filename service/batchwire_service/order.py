@@ -1,0 +1,83 @@
+"""The mapping from an epoch's positions to rows. Pure functions with no I/O.
+
+Saved loader states resume into this order, so **no value computed here may ever change**. It uses
+only SHA-256 and wrapping integer arithmetic, none of NumPy's generators. docs/order.md specifies
+it, and fixed vectors in the tests pin it.
+"""
+
+import hashlib
+import struct
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwire_proto.nesting import Indices
+
+# A Feistel network mixes poorly over a small domain, so up to here rows are sorted by a hash.
+_SORTED_UP_TO = 4096
+_ROUNDS = 8
+
+
+def keys(purpose: str, *numbers: int) -> bytes:
+    """32 key bytes. Any two argument lists give unrelated ones."""
+    packed = struct.pack(f"<{len(numbers)}Q", *numbers)
+    return hashlib.sha256(f"batchwire/1/{purpose}".encode() + packed).digest()
+
+
+def hash64(key: bytes, numbers: Indices) -> NDArray[np.uint64]:
+    """Output `numbers` of the SplitMix64 sequence that the first 8 bytes of `key` seed."""
+    x = (numbers.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    x += np.frombuffer(key, "<u8", 1)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    mixed: NDArray[np.uint64] = x ^ (x >> np.uint64(31))
+    return mixed
+
+
+class Permutation:
+    """A keyed permutation of `range(size)` that is computed per position."""
+
+    def __init__(self, size: int, key: bytes) -> None:
+        self._size = size
+        self._table: Indices | None = None
+        if size <= _SORTED_UP_TO:
+            self._table = np.argsort(hash64(key, np.arange(size)), kind="stable")
+            return
+        # A position is a pair (high, low) in a grid that exceeds `size` by less than one line.
+        self._low_bits = (size - 1).bit_length() // 2
+        self._lines = -(-size >> self._low_bits)
+        self._round_keys = np.frombuffer(key, "<u4", _ROUNDS)
+
+    def __call__(self, positions: Indices) -> Indices:
+        if self._table is not None:
+            return self._table[positions]
+        rows = self._encrypt(positions)
+        outside = np.flatnonzero(rows >= self._size)
+        while len(outside):
+            rows[outside] = self._encrypt(rows[outside])
+            outside = outside[rows[outside] >= self._size]
+        return rows
+
+    def _encrypt(self, positions: Indices) -> Indices:
+        high = (positions >> self._low_bits).astype(np.uint32)
+        low = (positions & ((1 << self._low_bits) - 1)).astype(np.uint32)
+        for even, odd in self._round_keys.reshape(-1, 2):
+            low ^= _scramble(high, even) >> (32 - self._low_bits)
+            high += _scramble(low, odd) >> 1
+            # NumPy vectorises division by a constant, but not the remainder.
+            high -= high // self._lines * self._lines
+        return high.astype(np.int64) << self._low_bits | low
+
+
+def _scramble(half: NDArray[np.uint32], key: np.uint32) -> NDArray[np.uint32]:
+    x = half ^ key
+    x *= np.uint32(0x9E3779B1)
+    x ^= x >> 15
+    x *= np.uint32(0x85EBCA6B)
+    x ^= x >> 13
+    x *= np.uint32(0xC2B2AE35)
+    return x
+
+
+def shuffled(rows: int, seed: int, epoch: int) -> Permutation:
+    return Permutation(rows, keys("shuffle", seed, epoch))

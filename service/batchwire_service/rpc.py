@@ -1,0 +1,101 @@
+"""The gRPC side: requests in, the server's errors out as status codes."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import grpc
+
+from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto import channel
+from batchwire_proto.errors import BatchwireError, OptionError
+from batchwire_service.catalog import Catalog
+from batchwire_service.errors import DataError, LimitError, NotFoundError, NotReadyError
+from batchwire_service.streams import MOST_STREAMS, Streams
+from batchwire_service.view import View
+
+log = logging.getLogger(__name__)
+
+_CODES = {
+    OptionError: grpc.StatusCode.INVALID_ARGUMENT,
+    NotFoundError: grpc.StatusCode.NOT_FOUND,
+    NotReadyError: grpc.StatusCode.UNAVAILABLE,
+    LimitError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+}
+# A stream holds a thread for as long as it is open. These are left for short calls.
+_SPARE_THREADS = 16
+# The message travels in a header, and a client drops headers past 8 KiB.
+_LONGEST_MESSAGE_BYTES = 2000
+
+
+class _Service:
+    def __init__(self, catalog: Catalog, streams: Streams) -> None:
+        self._catalog = catalog
+        self._streams = streams
+
+    def list(self, request: pb.ListRequest, context: grpc.ServicerContext) -> pb.ListResponse:
+        return pb.ListResponse(names=self._catalog.items)
+
+    def describe(self, selection: pb.Selection, context: grpc.ServicerContext) -> pb.Description:
+        with _translating(context):
+            item = self._catalog.find(selection.dataset)
+            if item.state == "preparing":
+                progress = pb.Progress(fraction=item.progress, ticks=self._catalog.ticks)
+                return pb.Description(dataset=item.name, preparing=progress)
+            view = View(item.name, item.require(), selection)
+            return pb.Description(
+                dataset=item.name,
+                schema=view.schema.serialize().to_pybytes(),
+                rows=view.rows,
+                fingerprint=view.fingerprint,
+                row_bytes=view.row_bytes,
+            )
+
+    def read(self, request: pb.ReadRequest, context: grpc.ServicerContext) -> Iterator[bytes]:
+        with _translating(context):
+            item = self._catalog.find(request.selection.dataset)
+            table = item.require()
+            if request.fingerprint not in ("", table.fingerprint):
+                raise DataError(
+                    f"Dataset {item.name!r} is now different data: its fingerprint is "
+                    f"{table.fingerprint}, not {request.fingerprint}. Serve the same files again, "
+                    "or make a new Dataset."
+                )
+            view = View(item.name, table, request.selection)
+            yield from self._streams.serve(view, request, context.peer())
+
+
+@contextlib.contextmanager
+def _translating(context: grpc.ServicerContext) -> Iterator[None]:
+    try:
+        yield
+    except BatchwireError as error:
+        code, message = _CODES.get(type(error), grpc.StatusCode.FAILED_PRECONDITION), str(error)
+    except Exception as error:
+        log.exception("A call failed unexpectedly.")
+        code, message = grpc.StatusCode.INTERNAL, f"The server failed with {error!r}. See its log."
+    else:
+        return
+    encoded = message.encode(errors="backslashreplace")
+    context.abort(code, encoded[:_LONGEST_MESSAGE_BYTES].decode(errors="ignore"))
+
+
+def make_server(catalog: Catalog, streams: Streams) -> grpc.Server:
+    service = _Service(catalog, streams)
+    handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+        "List": grpc.unary_unary_rpc_method_handler(
+            service.list, pb.ListRequest.FromString, pb.ListResponse.SerializeToString
+        ),
+        "Describe": grpc.unary_unary_rpc_method_handler(
+            service.describe, pb.Selection.FromString, pb.Description.SerializeToString
+        ),
+        # Frames are serialized already.
+        "Read": grpc.unary_stream_rpc_method_handler(service.read, pb.ReadRequest.FromString),
+    }
+    return grpc.server(
+        ThreadPoolExecutor(MOST_STREAMS + _SPARE_THREADS, "batchwire-rpc"),
+        [grpc.method_handlers_generic_handler(channel.SERVICE, handlers)],
+        options=channel.server_options(),
+    )

@@ -1,0 +1,102 @@
+"""One server process: gRPC, HTTP and preparing, started and stopped together."""
+
+import errno
+import logging
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable, Mapping
+
+import uvicorn
+
+from batchwire_proto import channel
+from batchwire_proto.errors import OptionError
+from batchwire_service import rpc
+from batchwire_service.budget import Budget
+from batchwire_service.cache.store import Store
+from batchwire_service.catalog import Catalog, Item
+from batchwire_service.errors import DataError
+from batchwire_service.settings import DatasetSettings, Settings
+from batchwire_service.streams import Streams
+from batchwire_service.web.app import make_app
+
+log = logging.getLogger(__name__)
+
+
+class Server:
+    """Takes its ports when it is made, so that a taken one is found before any data is read."""
+
+    def __init__(self, settings: Settings, datasets: Mapping[str, DatasetSettings]) -> None:
+        if not datasets:
+            raise OptionError(
+                "Nothing to serve. Give a path, as in `batchwire serve train.parquet`."
+            )
+        channel.keep_freed_memory()
+        self.catalog = Catalog(datasets, Store(settings.cache_dir, settings.cache_limit))
+        budget = Budget(settings.memory_limit)
+        streams = Streams(budget)
+
+        self._socket = _listen(settings.host, settings.http_port, "--http-port")
+        self.http_address = channel.host_port(settings.host, self._socket.getsockname()[1])
+        app = make_app(settings, self.catalog, budget, streams)
+        self._http = uvicorn.Server(
+            uvicorn.Config(app, log_config=None, log_level="warning", timeout_graceful_shutdown=1)
+        )
+
+        # gRPC reports a failure to bind without its cause, and none if one of two addresses works.
+        _listen(settings.host, settings.port, "--port").close()
+        self._grpc = rpc.make_server(self.catalog, streams)
+        try:
+            port = self._grpc.add_insecure_port(channel.host_port(settings.host, settings.port))
+        except RuntimeError:
+            raise OptionError(f"Cannot listen on port {settings.port}. Change --port.") from None
+        self.address = channel.host_port(settings.host, port)
+
+    def run(self, watch: Callable[[Item], None], on_ready: Callable[[], None]) -> None:
+        """Prepare and serve until SIGINT, SIGTERM or `stop`. Call it on the main thread."""
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: self.stop())
+        http = threading.Thread(target=self._http.run, args=([self._socket],), daemon=True)
+        http.start()
+        self._grpc.start()
+        try:
+            log.info("Listening on %s (gRPC) and http://%s", self.address, self.http_address)
+            self.catalog.prepare_all(watch)
+            failures = self.catalog.failures()
+            if len(failures) == len(self.catalog.items):
+                raise DataError("\n".join(failures))
+            for failure in failures:
+                log.error("%s", failure)
+            if not self.catalog.stopping.is_set():
+                on_ready()
+            # Python runs signal handlers on this thread, but the kernel may wake another.
+            while not self.catalog.stopping.wait(0.2):
+                pass
+        finally:
+            self._http.should_exit = True
+            self._grpc.stop(grace=None).wait()
+            http.join()
+
+    def stop(self) -> None:
+        # From a signal handler, setting the event here could deadlock with the wait for it.
+        threading.Thread(target=self.catalog.stopping.set).start()
+
+
+def _listen(host: str, port: int, flag: str) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family, dualstack_ipv6=host == "::")
+    except (OSError, UnicodeError) as error:
+        number = getattr(error, "errno", None) or 0
+        if number == errno.EADDRINUSE:
+            raise OptionError(
+                f"Port {port} on {host} is already in use. Stop what holds it, or choose another "
+                f"with {flag} (0 picks a free one)."
+            ) from None
+        reason = os.strerror(number) if number > 0 else "no such host"
+        raise OptionError(
+            f"Cannot listen on {channel.host_port(host, port)}: {reason}. Check --host and {flag}."
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

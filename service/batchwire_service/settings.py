@@ -1,0 +1,153 @@
+"""The server's options. Flags overrule variables, which overrule `batchwire.toml`."""
+
+import os
+import re
+import shlex
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import platformdirs
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError, field_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from batchwire_proto.errors import OptionError, choices
+from batchwire_service import sources
+
+DEFAULT_CONFIG = Path("batchwire.toml")
+
+Port = Annotated[int, Field(ge=0, le=65535)]
+Size = Annotated[ByteSize, Field(gt=0)]
+Vocabulary = list[str] | list[int] | list[bool]
+
+
+class DatasetSettings(BaseModel):
+    """One `[datasets.NAME]` table."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    path: Annotated[str, Field(min_length=1)]
+    columns: Annotated[list[str], Field(min_length=1)] | None = None
+    encode: dict[str, Vocabulary | None] = {}
+
+    @field_validator("encode", mode="before")
+    @classmethod
+    def _names_mean_sorted_vocabularies(cls, value: Any) -> Any:
+        if isinstance(value, str | list | tuple):
+            return dict.fromkeys([value] if isinstance(value, str) else map(str, value))
+        if isinstance(value, dict):
+            return {name: None if given is True else given for name, given in value.items()}
+        return value
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="BATCHWIRE_", env_ignore_empty=True, extra="forbid", frozen=True
+    )
+
+    host: str = "127.0.0.1"
+    port: Port = 50051
+    http_port: Port = 8000
+    cache_dir: Path = Field(default_factory=lambda: platformdirs.user_cache_path("batchwire"))
+    cache_limit: Size = ByteSize(100 * 2**30)
+    memory_limit: Size = ByteSize(2 * 2**30)
+
+
+def load(
+    paths: Sequence[str], config: Path | None, flags: Mapping[str, Any]
+) -> tuple[Settings, dict[str, DatasetSettings]]:
+    """Join the command line, the environment and the file."""
+    config = config or (DEFAULT_CONFIG if DEFAULT_CONFIG.is_file() else None)
+    in_file = _read(config) if config else {}
+    tables = in_file.pop("datasets", {})
+    origin = f" in {config}" if config else ""
+    settings = server_settings(flags, in_file, origin)
+    named = _name_paths(paths or shlex.split(os.environ.get("BATCHWIRE_PATHS", "")))
+    for name, path in named.items():
+        tables[name] = {**tables.get(name, {}), "path": path}
+    return settings, {name: dataset_settings(name, table, origin) for name, table in tables.items()}
+
+
+def server_settings(
+    flags: Mapping[str, Any], in_file: Mapping[str, Any] | None = None, origin: str = ""
+) -> Settings:
+    given = {key: value for key, value in flags.items() if value is not None}
+    filed = {key: value for key, value in (in_file or {}).items() if not _variable(key)}
+    try:
+        return Settings(**{**filed, **given})
+    except ValidationError as error:
+        key = str(error.errors()[0]["loc"][0])
+        if key in given:
+            where = f"--{key.replace('_', '-')}"
+        else:
+            where = f"{key!r}{origin}" if key in filed else f"BATCHWIRE_{key.upper()}"
+        raise OptionError(_explain(error, where, [*Settings.model_fields, "datasets"])) from None
+
+
+def dataset_settings(name: str, table: Mapping[str, Any], origin: str = "") -> DatasetSettings:
+    if not name or not name.isprintable():
+        raise OptionError(f"{name!r} cannot name a dataset. Give one with NAME=PATH.")
+    try:
+        return DatasetSettings(**table)
+    except ValidationError as error:
+        where = f"{error.errors()[0]['loc'][0]!r} of dataset {name!r}{origin}"
+        raise OptionError(_explain(error, where, list(DatasetSettings.model_fields))) from None
+
+
+def _variable(key: str) -> str | None:
+    return os.environ.get(f"BATCHWIRE_{key.upper()}") if key in Settings.model_fields else None
+
+
+def _explain(error: ValidationError, where: str, known: list[str]) -> str:
+    problem = error.errors()[0]
+    if problem["type"] == "extra_forbidden":
+        return f"Unknown setting {where}. {choices(str(problem['loc'][0]), known)}"
+    if problem["type"] == "missing":
+        return f"The setting {where} is required."
+    message = f"Bad value {problem['input']!r} for {where}: {problem['msg']}."
+    if problem["type"].startswith("byte_size"):
+        message += " Write a size such as 512MiB or 2GiB."
+    if str(problem["input"]).startswith("tcp://"):
+        message += (
+            " Kubernetes sets this variable when a Service is named batchwire:"
+            " set `enableServiceLinks: false` on the pod."
+        )
+    return message
+
+
+def _read(config: Path) -> dict[str, Any]:
+    """The file's settings, with its relative paths anchored at its own folder."""
+    try:
+        table = tomllib.loads(config.read_text("utf-8-sig"))
+    except OSError as error:
+        raise OptionError(f"Cannot read the config file {config}: {error.strerror}.") from None
+    except ValueError as error:
+        raise OptionError(f"{config} is not valid TOML: {error}.") from None
+    datasets = table.get("datasets", {})
+    if not isinstance(datasets, dict) or not all(isinstance(d, dict) for d in datasets.values()):
+        raise OptionError(
+            f"In {config}, write each dataset as a [datasets.NAME] table with a path."
+        )
+    for owner, key in [(table, "cache_dir"), *((dataset, "path") for dataset in datasets.values())]:
+        if isinstance(owner.get(key), str) and owner[key]:
+            owner[key] = str(config.parent / Path(owner[key]).expanduser())
+    return table
+
+
+def _name_paths(arguments: Sequence[str]) -> dict[str, str]:
+    named: dict[str, str] = {}
+    for argument in arguments:
+        split = re.fullmatch(r"([^=*?\[]+)=(.*)", argument, re.DOTALL)
+        # A folder such as year=2024 is a path, not a name.
+        if split and not argument.startswith((".", "/", "~")) and not sources.exists(argument):
+            name, path = split.groups()
+        else:
+            name, path = sources.default_name(argument), argument
+        if name in named:
+            raise OptionError(
+                f"{named[name]} and {path} would both be named {name!r}. "
+                "Name them with NAME=PATH, or quote a glob to serve its files as one dataset."
+            )
+        named[name] = path
+    return named

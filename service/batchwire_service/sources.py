@@ -1,0 +1,96 @@
+"""Finding a dataset's files, in the order that numbers its rows."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from glob import iglob
+from itertools import takewhile
+from pathlib import Path
+
+from batchwire_service.errors import DataError
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    path: Path
+    relative: str
+    size: int
+    # Tools such as `cp -p` restore the modification time, but none can restore the change time.
+    times: tuple[int, int]
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+
+def find(pattern: str) -> list[SourceFile]:
+    """The files that a path or glob names, without hidden and bookkeeping ones."""
+    path = absolute(pattern)
+    try:
+        if path.is_file():
+            return [_describe(path, path.parent)]
+        root, matches = (path, [path]) if path.exists() else (_glob_root(path), _glob(path))
+        if not matches:
+            problem = "matches no file" if _is_glob(pattern) else "does not exist"
+            raise DataError(f"{pattern} {problem}. Check the path.")
+        found = {file for match in matches for file in _walk(match, frozenset())}
+        files = [_describe(file, root) for file in found]
+    except OSError as error:
+        raise DataError(f"Cannot read {error.filename or pattern}: {error.strerror}.") from error
+    return sorted(files, key=lambda file: natural_key(file.relative))
+
+
+def absolute(pattern: str) -> Path:
+    return Path(pattern).expanduser().absolute()
+
+
+def exists(pattern: str) -> bool:
+    return os.path.lexists(pattern) or bool(_glob(Path(pattern)))
+
+
+def default_name(pattern: str) -> str:
+    path = Path(os.path.normpath(absolute(pattern)))
+    if _is_glob(pattern) and not path.exists():
+        return _glob_root(path).name
+    return path.name if path.is_dir() else path.stem
+
+
+def natural_key(relative: str) -> tuple[list[list[str | int]], str]:
+    """Sorts folder by folder, with `part-2` before `part-10`. Row numbers depend on this."""
+    return [
+        [int(piece) if i % 2 else piece for i, piece in enumerate(re.split(r"([0-9]+)", part))]
+        for part in relative.split("/")
+    ], relative
+
+
+def is_ignored(name: str) -> bool:
+    return name.startswith((".", "_"))
+
+
+def _is_glob(text: str) -> bool:
+    return any(character in text for character in "*?[")
+
+
+def _glob_root(path: Path) -> Path:
+    return Path(*takewhile(lambda part: not _is_glob(part), path.parts))
+
+
+def _glob(path: Path) -> list[Path]:
+    root = _glob_root(path)
+    matches = map(Path, iglob(str(path), recursive=True))  # noqa: PTH207 (the root is absolute)
+    return [match for match in matches if not any(map(is_ignored, match.relative_to(root).parts))]
+
+
+def _walk(path: Path, above: frozenset[Path]) -> Iterator[Path]:
+    if not path.is_dir():
+        yield path
+    elif (real := path.resolve()) not in above:  # A link back up would repeat rows without end.
+        for child in path.iterdir():
+            if not is_ignored(child.name):
+                yield from _walk(child, above | {real})
+
+
+def _describe(path: Path, root: Path) -> SourceFile:
+    stat = path.stat()
+    relative = path.relative_to(root).as_posix()
+    return SourceFile(path, relative, stat.st_size, (stat.st_mtime_ns, stat.st_ctime_ns))

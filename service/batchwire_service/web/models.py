@@ -1,0 +1,79 @@
+"""The shapes of the HTTP answers."""
+
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel
+
+from batchwire_proto import facts
+from batchwire_service.catalog import Item, State
+from batchwire_service.memory import ProcessMemory
+from batchwire_service.streams import Stream
+
+
+class Health(BaseModel):
+    status: Literal["ok"] = "ok"
+
+
+class Readiness(BaseModel):
+    ready: bool
+    status: Literal["ready", "preparing", "failed", "stopping"]
+    progress: float
+    cause: str | None = None
+
+
+class ColumnInfo(BaseModel):
+    name: str
+    type: str
+
+
+class DatasetInfo(BaseModel):
+    name: str
+    state: State
+    progress: float
+    error: str | None
+    rows: int | None = None
+    fingerprint: str | None = None
+    cache_bytes: int | None = None
+    columns: list[ColumnInfo] | None = None
+    classes: dict[str, list[Any]] | None = None
+
+    @classmethod
+    def of(cls, item: Item) -> Self:
+        info = cls(name=item.name, state=item.state, progress=item.progress, error=item.error)
+        if table := item.table:
+            info.rows, info.fingerprint = table.rows, table.fingerprint
+            info.cache_bytes = table.cache_bytes
+            info.columns = [ColumnInfo(name=f.name, type=str(f.type)) for f in table.schema]
+            info.classes = facts.classes(table.schema)
+        return info
+
+
+class BudgetMemory(BaseModel):
+    limit_bytes: int
+    used_bytes: int
+
+
+class CgroupMemory(BaseModel):
+    limit_bytes: int | None
+
+
+class ArrowMemory(BaseModel):
+    backend: str
+    allocated_bytes: int
+    peak_bytes: int | None
+
+
+class CacheMemory(BaseModel):
+    limit_bytes: int
+    used_bytes: int
+    datasets: dict[str, int | None]
+
+
+class Memory(BaseModel):
+    process: ProcessMemory
+    budget: BudgetMemory
+    cgroup: CgroupMemory
+    arrow: ArrowMemory
+    cache: CacheMemory
+    streams: list[Stream]
+    trainers: list[Any]
