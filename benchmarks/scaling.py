@@ -46,8 +46,9 @@ def resume_ms(dataset, batch_size):
     state = loader.state_dict() | {"epoch": 3, "position": len(dataset) * 9 // 10}
     began = time.perf_counter()
     loader.load_state_dict(state)
-    for _ in loader:
-        return 1000 * (time.perf_counter() - began)
+    batches = iter(loader)
+    next(batches)
+    return 1000 * (time.perf_counter() - began)
 
 
 def measure(rows):

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+import pyarrow as pa
+
 from batchwire_proto.errors import BatchwireError, OptionError, choices
 from batchwire_service.cache.store import Store
 from batchwire_service.cache.table import Table
@@ -72,6 +74,7 @@ class Catalog:
             except Exception as error:
                 log.exception("Preparing %r failed unexpectedly.", item.name)
                 item.error = f"Dataset {item.name!r} cannot be served. Unexpected {error!r}."
+            pa.default_memory_pool().release_unused()
             watch(item)
 
     def _prepare(self, item: Item, watch: Callable[[Item], None]) -> None:

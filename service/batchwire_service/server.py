@@ -23,6 +23,9 @@ from batchwire_service.web.app import make_app
 
 log = logging.getLogger(__name__)
 
+# Time to say goodbye to idle connections, whose clients would otherwise log an error.
+_GRACE_SECONDS = 0.5
+
 
 class Server:
     """Takes its ports when it is made, so that a taken one is found before any data is read."""
@@ -75,7 +78,7 @@ class Server:
                 pass
         finally:
             self._http.should_exit = True
-            self._grpc.stop(grace=None).wait()
+            self._grpc.stop(_GRACE_SECONDS).wait()
             http.join()
 
     def stop(self) -> None:

@@ -24,12 +24,12 @@ class Level:
     Attributes:
         shape: The dimensions that it adds, or None if it is ragged.
         limit: Longer lists are cut to this length.
-        order: For a permuted tensor, where each item is stored.
+        axes: For a permuted tensor, the stored axis of each dimension.
     """
 
     shape: tuple[int, ...] | None
     limit: int | None = None
-    order: Indices | None = None
+    axes: tuple[int, ...] | None = None
 
     @property
     def size(self) -> int | None:
@@ -100,10 +100,8 @@ class Leaf:
         if level.size is not None:
             if np.count_nonzero(lengths != level.size) > array.null_count:
                 raise self._contradiction(f"holds a list whose length is not {level.size}")
-            if level.order is not None:
-                items = items.take(
-                    np.arange(len(items)).reshape(-1, level.size)[:, level.order].ravel()
-                )
+            if level.axes is not None:
+                items = _transposed(items, level.shape or (), level.axes)
         return lengths, items
 
     def _contradiction(self, what: str) -> BatchwireError:
@@ -148,7 +146,19 @@ def observe(array: pa.Array) -> Facts:
 def _level(kind: pa.DataType, facts: Facts) -> Level:
     if not isinstance(kind, pa.FixedShapeTensorType):
         return Level(None if facts.length is None else (facts.length,))
-    if not kind.permutation:
+    axes = tuple(kind.permutation or ())
+    if axes == tuple(sorted(axes)):
         return Level(tuple(kind.shape))
-    stored = np.arange(math.prod(kind.shape)).reshape(kind.shape).transpose(kind.permutation)
-    return Level(stored.shape, order=stored.ravel())
+    return Level(tuple(kind.shape[axis] for axis in axes), axes=axes)
+
+
+def _transposed(items: pa.Array, shape: tuple[int, ...], axes: tuple[int, ...]) -> pa.Array:
+    def reorder(flat: Array) -> Array:
+        stored = flat.reshape(-1, *(shape[axes.index(axis)] for axis in range(len(axes))))
+        return stored.transpose(0, *(axis + 1 for axis in axes)).ravel()
+
+    if items.null_count or not (
+        pa.types.is_integer(items.type) or pa.types.is_floating(items.type)
+    ):
+        return items.take(reorder(np.arange(len(items))))
+    return pa.array(reorder(items.to_numpy()))

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto proto/batchwire_proto/batchwire.proto
+
+.PHONY: demo test lint proto bench
+
+demo: $(INSTALLED)
+	$(BIN)/batchwire demo
+
+test: lint
+	$(BIN)/pytest
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	rm -rf build/proto && mkdir -p build/proto
+	$(PROTOC) --python_out=build/proto --pyi_out=build/proto
+	@for file in build/proto/*/*; do \
+		cmp $$file $${file#build/} || { echo "Generated code is stale: run make proto"; exit 1; }; \
+	done
+
+proto: $(INSTALLED)
+	$(PROTOC) --python_out=proto --pyi_out=proto
+
+bench: $(INSTALLED)
+	$(BIN)/python benchmarks/throughput.py
+	$(BIN)/python benchmarks/scaling.py
+
+$(INSTALLED): pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-build-isolation --editable .
+	touch $@

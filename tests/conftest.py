@@ -1,0 +1,46 @@
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import HealthCheck, settings
+
+import batchwire
+from support import save, serve_all
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+SIZES = [0, 1, 2, 5, 16, 17, 23, 100, 4096, 4097, 8192, 8193]
+
+
+@pytest.fixture(autouse=True)
+def no_launcher(monkeypatch):
+    for name in ("RANK", "WORLD_SIZE"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """Serves `n0`, `n1` and so on, whose `id` counts their rows, and 200 MiB as `wide`."""
+    folder = tmp_path_factory.mktemp("server")
+    datasets = {f"n{n}": save(folder / f"n{n}.parquet", {"id": np.arange(n)}) for n in SIZES}
+    rows = np.arange(3200)
+    image = pa.FixedSizeListArray.from_arrays(np.repeat(rows.astype(np.int32), 2**14), 2**14)
+    datasets["wide"] = save(folder / "wide.arrow", {"id": rows, "image": image})
+    with serve_all(folder, datasets) as served:
+        yield served
+
+
+@pytest.fixture(scope="session")
+def counting(server):
+    return {n: batchwire.Dataset(server.address, f"n{n}") for n in SIZES}
+
+
+@pytest.fixture(scope="session")
+def wide(server):
+    return batchwire.Dataset(server.address, "wide")
