@@ -18,7 +18,7 @@ from workloads import CACHE, WORKLOADS
 
 TARGETS = {"small": 4, "tabular": 100, "tokens": 0.7, "ragged": 1.5, "pixels": 0.35}
 # A DataLoader needs minutes for an epoch of the tabular workload, at a steady rate.
-MOST_SECONDS = 5
+MOST_SECONDS = 3
 
 
 def in_ram(column):

@@ -191,7 +191,8 @@ def test_changing_one_tensor_changes_no_other(wide, batch_size):
 def test_use_after_a_fork_says_what_to_do(server):
     script = f"""
 import os, batchwire
-loader = batchwire.Loader(batchwire.Dataset({server.address!r}, "n5"), 2, collate_fn=batchwire.Arrays())
+dataset = batchwire.Dataset({server.address!r}, "n5")
+loader = batchwire.Loader(dataset, 2, collate_fn=batchwire.Arrays())
 if not os.fork():
     try:
         list(loader)

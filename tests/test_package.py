@@ -44,7 +44,8 @@ def test_importing_is_light(module, absent):
 TRAINER = """
 import sys, batchwire
 dataset = batchwire.Dataset(sys.argv[1])
-print([batch["id"].tolist() for batch in batchwire.Loader(dataset, 2, collate_fn=batchwire.Arrays())])
+loader = batchwire.Loader(dataset, 2, collate_fn=batchwire.Arrays())
+print([batch["id"].tolist() for batch in loader])
 batchwire.Loader(dataset, 2)
 """
 

@@ -11,7 +11,7 @@ import batchwire_service
 from batchwire import Arrays, Dataset, Loader, Tensors
 from random_tables import random_table
 from reference import assert_batch, assert_same_rows
-from support import as_is, public_data, read_table, save, serve_all
+from support import as_is, ids, public_data, read_table, save, serve_all
 
 SEEDS = range(80)
 
@@ -33,7 +33,7 @@ def assert_served(address, name, table, batch_size):
     layouts = []
     for collate_fn in (None, lambda batch: Tensors()(batch)):
         for batch in Loader(dataset, batch_size, shuffle=True, collate_fn=collate_fn):
-            assert_batch(batch, table.take(batch["row_id"].numpy()))
+            assert_batch(batch, pa.concat_tables(table[i : i + 1] for i in ids([batch], "row_id")))
             layouts.append(layout(batch))
     assert all(found == layouts[0] for found in layouts)
 
@@ -63,6 +63,16 @@ def random_server(tmp_path_factory):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_table(random_server, seed):
     assert_served(random_server.address, str(seed), random_table(random.Random(seed)), 7)
+
+
+def test_cutting_lists_of_deeply_nested_fixed_size_lists():
+    cubes = np.arange(60).reshape(5, 3, 2, 2).tolist()
+    kind = pa.list_(pa.list_(pa.list_(pa.list_(pa.int64(), 2), 2), 3))
+    column = pa.array([cubes[:1], cubes[1:3], cubes[3:]], kind).slice(1)
+    assert Arrays(max_length=1)(pa.record_batch({"x": column}))["x"].tolist() == [
+        cubes[1:2],
+        cubes[3:4],
+    ]
 
 
 def test_a_batch_over_many_frames_and_a_row_in_pieces(tmp_path):

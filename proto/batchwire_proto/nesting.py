@@ -80,11 +80,20 @@ def unnest(array: pa.Array) -> tuple[Indices, pa.Array]:
         items = array.values.slice(bounds[0], bounds[-1] - bounds[0])
         valid = validity(array)
         if valid is not None and lengths[~valid].any():
-            return lengths * valid, items.filter(np.repeat(valid, lengths))
+            return lengths * valid, take(items, np.flatnonzero(np.repeat(valid, lengths)))
         return lengths, items
     if not len(array):
         return np.empty(0, np.int64), pa.nulls(0, array.type.field(0).type)
     return pc.list_value_length(array).fill_null(0).to_numpy().astype(np.int64), array.flatten()
+
+
+def take(array: pa.Array, indices: Array | pa.Array) -> pa.Array:
+    """Use this for any array that may be nested.
+
+    pyarrow's own `take` returns wrong values for a slice of fixed-size lists nested three deep.
+    Copying the slice first removes its offset.
+    """
+    return (pa.concat_arrays([array]) if array.type.num_fields else array).take(indices)
 
 
 def offsets_of(lengths: Array, dtype: type[np.integer[Any]] = np.int64) -> Array:

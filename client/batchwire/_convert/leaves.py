@@ -96,7 +96,7 @@ class Leaf:
         lengths, items = nesting.unnest(array)
         if level.limit is not None and lengths.max(initial=0) > level.limit:
             starts, lengths = nesting.offsets_of(lengths)[:-1], np.minimum(lengths, level.limit)
-            items = items.take(nesting.expand(starts, lengths))
+            items = nesting.take(items, nesting.expand(starts, lengths))
         if level.size is not None:
             if np.count_nonzero(lengths != level.size) > array.null_count:
                 raise self._contradiction(f"holds a list whose length is not {level.size}")
@@ -160,5 +160,5 @@ def _transposed(items: pa.Array, shape: tuple[int, ...], axes: tuple[int, ...]) 
     if items.null_count or not (
         pa.types.is_integer(items.type) or pa.types.is_floating(items.type)
     ):
-        return items.take(reorder(np.arange(len(items))))
+        return nesting.take(items, reorder(np.arange(len(items))))
     return pa.array(reorder(items.to_numpy()))

@@ -212,7 +212,7 @@ class _List(_Spans):
         if valid is not None and self._size is not None:
             # A null fixed-size list still has its items, which are null too.
             present = np.repeat(valid, self._size)
-            items = items.take(pa.array(np.cumsum(present) - 1, mask=~present))
+            items = nesting.take(items, pa.array(np.cumsum(present) - 1, mask=~present))
             lengths = np.full(len(array), self._size)
         real = lengths if valid is None else lengths[valid]
         if len(real) and len(self._extremes) < 2:
