@@ -110,6 +110,24 @@ def test_over_2_gib_of_strings_in_one_column(tmp_path):
     assert sorted(seen) == rows.tolist()
 
 
+def test_dense_frames_that_are_made_from_earlier_ones(tmp_path):
+    random = np.random.default_rng(0)
+    cubes = random.integers(256, size=(9000, 3, 9, 37), dtype=np.uint8)
+    columns = {f"f{i}": random.random(9000, np.float32) for i in range(20)} | {
+        "cube": pa.FixedShapeTensorArray.from_numpy_ndarray(cubes),
+        "byte": cubes[:, 0, 0, 0],
+        "even": list(random.random((9000, 5))),
+    }
+    table = pa.table(columns)
+    with batchwire_service.local(save(tmp_path / "dense.arrow", table)) as server:
+        for names, batch_size in [(None, 7), (None, 4000), (["even", "f3"], 2)]:
+            got = read_table(
+                Dataset(server.address, columns=names, row_ids=True), batch_size, shuffle=True
+            )
+            expected = table.select(names or table.column_names).take(got["row_id"])
+            assert got.drop_columns("row_id").equals(expected)
+
+
 def test_many_narrow_columns_in_any_selection(tmp_path):
     kinds = [np.int8, np.int16, np.float32, np.float32, np.int64]
     table = pa.table({f"c{i}": (np.arange(99) + i % 20).astype(kinds[i % 5]) for i in range(200)})

@@ -21,6 +21,8 @@ from batchwire._receive import Traffic
 
 # A `collate_fn` cannot be interrupted. If it takes longer, its thread ends once it returns.
 _JOIN_SECONDS = 1
+# More small batches than this cover no further delay, and only burden the garbage collector.
+_MOST_BATCHES = 512
 
 _running: "weakref.WeakSet[Prefetcher]" = weakref.WeakSet()
 
@@ -51,7 +53,7 @@ class Prefetcher:
         self._waits = waits
         # Each chunk comes with the shares of its making that the server and the network took.
         self._queue: deque[tuple[Chunk, float, float]] = deque()
-        self._taken = 0
+        self._queued_batches = self._taken = 0
         self._error: BaseException | None = None
         self._closed = False
         self._changed = threading.Condition()
@@ -76,6 +78,7 @@ class Prefetcher:
             if not self._queue:
                 raise self._error or CancelledError("The loader was closed.")
             chunk, server, network = self._queue.popleft()
+            self._queued_batches -= len(chunk.batches)
             self.buffered -= self._taken
             self._taken = chunk.size
             self._changed.notify_all()
@@ -118,9 +121,12 @@ class Prefetcher:
         with self._changed:
             if not self._closed:
                 self._queue.append((chunk, server, network))
+                self._queued_batches += len(chunk.batches)
                 self.buffered += chunk.size
                 self._changed.notify_all()
-            while self._queue and self.buffered + chunk.size > self._limit:
+            while self._queue and (
+                self.buffered + chunk.size > self._limit or self._queued_batches >= _MOST_BATCHES
+            ):
                 self._changed.wait()
             return not self._closed
 

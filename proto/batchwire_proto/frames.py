@@ -16,6 +16,7 @@ LARGEST_BODY = 2 * FRAME_BYTES
 
 _HEADER = struct.Struct("<BQBQBdB4s")
 _TAGS = (0x09, 0x11, 0x19, 0x22)
+HEADER_BYTES = _HEADER.size
 
 
 class Frame(NamedTuple):
@@ -38,6 +39,11 @@ def encode(parts: Sequence[Any], rows: int, server_seconds: float) -> Iterator[b
         yield b"".join(
             (_header(rows, remaining, 0 if start else server_seconds, len(piece)), piece)
         )
+
+
+def stamp(frame: memoryview, server_seconds: float) -> None:
+    """Change the time in an encoded frame."""
+    struct.pack_into("<d", frame, struct.calcsize("<BQBQB"), server_seconds)
 
 
 def decode(data: bytes) -> Frame:

@@ -82,6 +82,9 @@ def unnest(array: pa.Array) -> tuple[Indices, pa.Array]:
         if valid is not None and lengths[~valid].any():
             return lengths * valid, take(items, np.flatnonzero(np.repeat(valid, lengths)))
         return lengths, items
+    if isinstance(array, pa.FixedSizeListArray) and not array.null_count:
+        size = array.type.list_size
+        return np.full(len(array), size), array.values.slice(array.offset * size, len(array) * size)
     if not len(array):
         return np.empty(0, np.int64), pa.nulls(0, array.type.field(0).type)
     return pc.list_value_length(array).fill_null(0).to_numpy().astype(np.int64), array.flatten()

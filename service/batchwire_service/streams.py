@@ -12,10 +12,12 @@ from dataclasses import dataclass
 
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import frames
+from batchwire_proto.nesting import Indices
 from batchwire_proto.steps import Runs
 from batchwire_service import framing
 from batchwire_service.budget import Budget
 from batchwire_service.errors import LimitError
+from batchwire_service.refill import Refiller
 from batchwire_service.view import View
 
 MOST_STREAMS = 256
@@ -57,19 +59,35 @@ class Streams:
         stream = self._admit(view, request, peer)
         try:
             with self._budget.claim(_STREAM_BYTES, "A new stream"):
-                began = time.perf_counter()
-                for rows, size in framing.cut(view, ordering, runs):
-                    extra = max(0, _COPIES * size - _STREAM_BYTES)
-                    with self._budget.claim(extra, f"Row {rows[0]} of {view.name!r}"):
-                        message = view.take(rows).serialize()
-                        yield from frames.encode([message], len(rows), time.perf_counter() - began)
-                    stream.rows_sent += len(rows)
-                    stream.bytes_sent += len(message)
-                    del message
-                    began = time.perf_counter()
+                for frame, rows in self._frames(view, framing.cut(view, ordering, runs)):
+                    yield frame
+                    stream.rows_sent += rows
+                    stream.bytes_sent += len(frame)
         finally:
             with self._lock:
                 del self._open[stream.id]
+
+    def _frames(
+        self, view: View, cuts: Iterator[tuple[Indices, int]]
+    ) -> Iterator[tuple[bytes, int]]:
+        """Each frame, and the rows that it begins."""
+        refiller = Refiller(view) if view.dense_bytes else None
+        began = time.perf_counter()
+        for rows, size in cuts:
+            if refiller and (frame := refiller.make(rows, began)):
+                yield frame, len(rows)
+            else:
+                extra = max(0, _COPIES * size - _STREAM_BYTES)
+                with self._budget.claim(extra, f"Row {rows[0]} of {view.name!r}"):
+                    message = view.take(rows).serialize()
+                    pieces = frames.encode([message], len(rows), time.perf_counter() - began)
+                    whole = len(message) <= frames.LARGEST_BODY
+                    del message
+                    for index, frame in enumerate(pieces):
+                        if refiller and whole:
+                            refiller.keep(frame, len(rows))
+                        yield frame, 0 if index else len(rows)
+            began = time.perf_counter()
 
     def _admit(self, view: View, request: pb.ReadRequest, peer: str) -> Stream:
         who = request.trainer

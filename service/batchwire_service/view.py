@@ -8,7 +8,7 @@ import pyarrow as pa
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.errors import OptionError, choices
 from batchwire_proto.facts import Facts
-from batchwire_proto.nesting import Indices
+from batchwire_proto.nesting import Array, Indices
 from batchwire_proto.steps import ORDER_VERSION
 from batchwire_service import order
 from batchwire_service.cache.table import Projection, Table
@@ -39,6 +39,8 @@ class View:
         self._projection = Projection(table, names)
         self.schema = pa.schema(self._projection.fields + [ROW_ID] * self._row_ids)
         self.row_bytes = self._projection.row_bytes + 8 * self._row_ids
+        dense = self._projection.dense_bytes
+        self.dense_bytes = dense and dense + [8] * self._row_ids
 
     def ordering(self, asked: pb.Order) -> Callable[[Indices], Indices]:
         """The function from positions to rows."""
@@ -53,6 +55,11 @@ class View:
 
     def sizes(self, rows: Indices) -> Indices | int:
         return self._projection.sizes(rows) + 8 * self._row_ids
+
+    def take_into(self, rows: Indices, targets: list[Array]) -> None:
+        self._projection.take_into(rows, targets)
+        if self._row_ids:
+            targets[-1].view(rows.dtype)[:] = rows
 
     def take(self, rows: Indices) -> pa.RecordBatch:
         arrays = self._projection.take(rows)

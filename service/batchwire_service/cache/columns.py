@@ -30,6 +30,10 @@ class Column:
     def take(self, rows: Indices, run: int = 1) -> pa.Array:
         return pa.nulls(len(rows) * run, self._declared)
 
+    def dense(self) -> tuple[Array, int] | None:
+        """If its Arrow form varies in just one buffer: those bytes, and how many each value has."""
+        return None
+
     def bytes_between(self, starts: Indices, stops: Indices) -> Indices:
         """The size of each of these ranges of values."""
         return (stops - starts) * (self.fixed_bytes or 0)
@@ -55,6 +59,9 @@ class Fixed(Column):
 
     def take(self, rows: Indices, run: int = 1) -> pa.Array:
         return self.wrap(_take_runs(self._values, rows, run * self._width), rows, run)
+
+    def dense(self) -> tuple[Array, int] | None:
+        return None if self._valid is not None or self._is_bool else (self._values, self._width)
 
     def wrap(self, values: Array, rows: Indices, run: int = 1) -> pa.Array:
         """The array of `rows`, whose values have been gathered already."""
@@ -135,6 +142,10 @@ class _List(_Spans):
             offsets = nesting.offsets_of(lengths, self._offset_type)
             items = self._items.take(nesting.expand(starts, lengths))
         return self._assemble(rows, 1, [pa.py_buffer(offsets)], items)
+
+    def dense(self) -> tuple[Array, int] | None:
+        items = self._items.dense() if self._length and self._valid is None else None
+        return items and (items[0], items[1] * (self._length or 0))
 
     def bytes_between(self, starts: Indices, stops: Indices) -> Indices:
         if self.fixed_bytes is not None:

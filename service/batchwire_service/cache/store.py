@@ -34,7 +34,8 @@ class Store:
     def __init__(self, root: Path, limit: int) -> None:
         self._root = root.expanduser()
         self._limit = limit
-        self._serving: set[Path] = set()
+        # The size of each entry that this server uses, and so never evicts.
+        self._serving: dict[Path, int] = {}
 
     def open(
         self,
@@ -52,7 +53,7 @@ class Store:
                 manifest = self._reusable(path, version, progress)
                 reused = manifest is not None
                 manifest = manifest or self._build(path, version, build)
-                self._serving.add(path)
+                self._serving[path] = sum(size for size, _ in manifest["files"].values())
                 return Entry(manifest["layout"], files.map_files(path, manifest["files"]), reused)
         except OSError as error:
             raise DataError(
@@ -102,11 +103,12 @@ class Store:
 
     def _make_room(self, needed: int, building: Path) -> int:
         """Evict the entries used longest ago until `needed` fits. Returns the room there is."""
-        others = {path: _usage(path) for path in self._root.glob(f"*{_SUFFIX}") if path != building}
-        room = self._limit - sum(size for _, size in others.values())
+        paths = set(self._root.glob(f"*{_SUFFIX}")) - {building, *self._serving}
+        others = {path: _usage(path) for path in paths}
+        room = self._limit - sum(self._serving.values()) - sum(size for _, size in others.values())
         for path, (used, size) in sorted(others.items(), key=lambda item: item[1]):
             # What a killed server left half-written goes even if there is room.
-            if path not in self._serving and (room < needed or not used):
+            if room < needed or not used:
                 with contextlib.suppress(filelock.Timeout), _lock(path).acquire(timeout=0):
                     if used or not (path / _MANIFEST).exists():
                         shutil.rmtree(path, ignore_errors=True)

@@ -44,6 +44,15 @@ class Projection:
             for matrix, members in table.groups
             if (picks := [pick for pick, index in enumerate(members) if index in slots])
         ]
+        dense = list(filter(None, (column.dense() for column in self._columns)))
+        # The bytes of each column's value, if `take_into` can gather them all.
+        self.dense_bytes = [size for _, size in dense] if len(dense) == len(indices) else None
+        grouped = {slot for _, _, members in self._groups for slot in members}
+        self._apart = [
+            (slot, values.reshape(-1, size))
+            for slot, (values, size) in enumerate(dense if self.dense_bytes else [])
+            if slot not in grouped
+        ]
         whole = np.array([0]), np.array([table.rows])
         varying = sum(int(column.bytes_between(*whole)[0]) for column in self._varying)
         self.row_bytes = self._fixed_bytes + varying / max(1, table.rows)
@@ -60,15 +69,24 @@ class Projection:
         for matrix, picks, slots in self._groups:
             gathered.update(zip(slots, _take_columns(matrix, rows, picks), strict=True))
         return [
-            column.wrap(gathered[slot], rows)
+            column.wrap(np.ascontiguousarray(gathered[slot]), rows)
             if slot in gathered and isinstance(column, columns.Fixed)
             else column.take(rows)
             for slot, column in enumerate(self._columns)
         ]
 
+    def take_into(self, rows: Indices, targets: Sequence[Array]) -> None:
+        """Write each column's values as bytes."""
+        for matrix, picks, slots in self._groups:
+            for slot, values in zip(slots, _take_columns(matrix, rows, picks), strict=True):
+                targets[slot].view(values.dtype)[:] = values
+        for slot, matrix in self._apart:
+            # In its default mode, NumPy would gather into a buffer and then copy that.
+            matrix.take(rows, 0, targets[slot].reshape(len(rows), -1), "clip")
 
-def _take_columns(matrix: Array, rows: Indices, picks: list[int]) -> Sequence[Array] | Array:
+
+def _take_columns(matrix: Array, rows: Indices, picks: list[int]) -> list[Array]:
     if len(picks) * 8 < matrix.shape[1]:
         return [matrix[rows, pick] for pick in picks]
-    block = matrix.take(rows, axis=0).T
-    return np.ascontiguousarray(block if len(picks) == len(block) else block[picks])
+    block = matrix.take(rows, axis=0)
+    return [block[:, pick] for pick in picks]
