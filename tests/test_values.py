@@ -126,6 +126,10 @@ def test_dense_frames_that_are_made_from_earlier_ones(tmp_path):
             )
             expected = table.select(names or table.column_names).take(got["row_id"])
             assert got.drop_columns("row_id").equals(expected)
+        loader = Loader(Dataset(server.address, row_ids=True), 7, shuffle=True, collate_fn=Arrays())
+        for batch in loader:
+            assert np.array_equal(batch["cube"], cubes[batch["row_id"]])
+            assert np.array_equal(batch["f19"], columns["f19"][batch["row_id"]])
 
 
 def test_many_narrow_columns_in_any_selection(tmp_path):

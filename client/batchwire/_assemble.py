@@ -7,6 +7,8 @@ import pyarrow as pa
 
 from batchwire._convert.memory import OBJECT_BYTES, Memory, pinned_size
 from batchwire._convert.plan import Plan
+from batchwire._convert.shortcut import Decoder
+from batchwire._receive import Received
 from batchwire._structure import map_leaves
 from batchwire_proto.errors import BatchwireError
 
@@ -23,7 +25,7 @@ class Chunk(NamedTuple):
 class _Rows(Generic[T]):
     """A reading position in a series of frames, each decoded when it is reached."""
 
-    def __init__(self, frames: Iterator[pa.RecordBatch], decode: Callable[[pa.RecordBatch], T]):
+    def __init__(self, frames: Iterator[Received], decode: Callable[[Received], T]):
         self._frames = frames
         self._decode = decode
         self.frame: T
@@ -32,7 +34,7 @@ class _Rows(Generic[T]):
     def advance(self) -> None:
         if self.start == self.end:
             frame = next(self._frames)
-            self.frame, self.start, self.end = self._decode(frame), 0, len(frame)
+            self.frame, self.start, self.end = self._decode(frame), 0, frame.rows
 
     def pieces(self, rows: int) -> Iterator[tuple[T, int, int]]:
         while rows:
@@ -43,10 +45,10 @@ class _Rows(Generic[T]):
 
 
 def convert(
-    frames: Iterator[pa.RecordBatch], sizes: Iterable[int], plan: Plan, memory: Memory, most: int
+    frames: Iterator[Received], sizes: Iterable[int], plan: Plan, memory: Memory, most: int
 ) -> Iterator[Chunk]:
     """Batches by a built-in `collate_fn`. A chunk ends with its frame, or at `most` bytes."""
-    rows = _Rows(frames, plan.decode)
+    rows = _Rows(frames, Decoder(plan))
     batches: list[Any] = []
     memory.used = 0
     for size in sizes:
@@ -62,13 +64,13 @@ def convert(
 
 
 def collate(
-    frames: Iterator[pa.RecordBatch],
+    frames: Iterator[Received],
     sizes: Iterable[int],
     function: Callable[[pa.RecordBatch], Any],
     pin: Callable[[Any], Any] | None,
 ) -> Iterator[Chunk]:
     """Batches by the user's `collate_fn`, one to a chunk, since it may be slow."""
-    rows = _Rows(frames, lambda frame: (frame, frame.get_total_buffer_size() / len(frame)))
+    rows = _Rows(frames, lambda frame: (frame.batch(), len(frame.body) / frame.rows))
     for size in sizes:
         pieces = list(rows.pieces(size))
         received = sum(int(row_bytes * (stop - start)) for (_, row_bytes), start, stop in pieces)

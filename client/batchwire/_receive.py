@@ -3,6 +3,7 @@
 import time
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -12,6 +13,17 @@ from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import frames, steps
 from batchwire_proto.errors import BatchwireError
 from batchwire_proto.steps import Runs
+
+
+class Received(NamedTuple):
+    """One record batch, as its IPC message."""
+
+    rows: int
+    body: memoryview
+    schema: pa.Schema
+
+    def batch(self) -> pa.RecordBatch:
+        return pa.ipc.read_record_batch(pa.py_buffer(self.body), self.schema)
 
 
 @dataclass
@@ -32,7 +44,7 @@ class Receiver:
     cancellation: Cancellation
     traffic: Traffic
 
-    def receive(self, runs: list[Runs]) -> Generator[pa.RecordBatch, None, None]:
+    def receive(self, runs: list[Runs]) -> Generator[Received, None, None]:
         """Each row of `runs` exactly once. After a failure it asks again from the next row."""
         connection = self.dataset._connection
         patience = Patience(connection.timeout, self.cancellation)
@@ -41,10 +53,10 @@ class Receiver:
             request = self._request(steps.skip(runs, received))
             try:
                 call = connection.read(request, self.window_bytes, self.cancellation)
-                for batch in self._decode(call):
-                    received += len(batch)
+                for frame in self._decode(call):
+                    received += frame.rows
                     patience.reset()
-                    yield batch
+                    yield frame
             except UnavailableError as error:
                 began = time.perf_counter()
                 connection.wait_after(error, patience)
@@ -63,7 +75,7 @@ class Receiver:
             trainer=self.trainer,
         )
 
-    def _decode(self, messages: Iterable[bytes]) -> Iterator[pa.RecordBatch]:
+    def _decode(self, messages: Iterable[bytes]) -> Iterator[Received]:
         pieces: list[memoryview] = []
         began = time.perf_counter()
         for message in messages:
@@ -75,7 +87,7 @@ class Receiver:
             self.traffic.network_seconds += waited - on_server
             pieces.append(frame.body)
             if not frame.remaining_bytes:
-                body = pa.py_buffer(frame.body if len(pieces) == 1 else b"".join(pieces))
+                body = frame.body if len(pieces) == 1 else memoryview(b"".join(pieces))
                 pieces.clear()
-                yield pa.ipc.read_record_batch(body, self.dataset.schema)
+                yield Received(frame.rows, body, self.dataset.schema)
             began = time.perf_counter()

@@ -4,6 +4,7 @@ Many small runs share a frame, and a large run is spread evenly over several. No
 end of one run with part of the next, so the client can cut a small batch from a single frame.
 """
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -64,17 +65,17 @@ def _blocks(runs: Sequence[Runs], block_rows: int) -> Iterator[tuple[Indices, In
 
 def _stops(filled: Indices, ends: Indices) -> Iterator[int]:
     """Where frames end, given the bytes before each row and where the runs end."""
-    filled_at_ends = filled[ends]
+    filled_at_ends, stops = filled[ends].tolist(), ends.tolist()
     start = run = 0
     while run < len(ends):
         before = int(filled[start])
-        left = int(filled_at_ends[run]) - before
+        left = filled_at_ends[run] - before
         pieces = round(left / FRAME_BYTES)
         if pieces > 1:
             start = max(start + 1, int(filled.searchsorted(before + left // pieces, "right")) - 1)
-            run += start == ends[run]
+            run += start == stops[run]
         else:
-            fitting = int(filled_at_ends.searchsorted(before + FRAME_BYTES, "right"))
+            fitting = bisect_right(filled_at_ends, before + FRAME_BYTES)
             run = min(max(fitting, run + 1), run + _MOST_RUNS_IN_FRAME)
-            start = int(ends[run - 1])
+            start = stops[run - 1]
         yield start

@@ -45,8 +45,6 @@ class Leaf:
     steps: tuple[Level | int, ...]
     dtype: dtypes.DType | None
     nulls: bool
-    # It is just one buffer of `dtype`, beneath nothing but fixed-size lists.
-    flat: bool
 
     @property
     def key(self) -> str:
@@ -72,17 +70,6 @@ class Leaf:
         if valid is not None:
             values = np.where(valid, values, np.zeros((), values.dtype))
         return lengths, values, valid
-
-    def flat_values(self, batch: pa.RecordBatch) -> Array | None:
-        """The values end to end, if they can be read without looking at each level."""
-        array = batch.column(self.column)
-        if self.steps:
-            array = getattr(array, "storage", array)
-            for _ in self.steps:
-                if array.offset or array.null_count:
-                    return None
-                array = array.values
-        return None if array.null_count else nesting.values(array, self.dtype)  # type: ignore[arg-type]
 
     def objects(self, batch: pa.RecordBatch) -> list[Any]:
         array, above = nesting.plain(batch.column(self.column)), []
@@ -139,9 +126,7 @@ def leaves(field: pa.Field, column: int, facts: Facts) -> Iterator[Leaf]:
             for index, (member, known) in enumerate(zip(plain, facts.children, strict=True)):
                 yield from walk(member.type, known, (*path, member.name), (*steps, index), nulls)
         else:
-            dtype = dtypes.of(kind, facts.bfloat16)
-            flat = not nulls and _is_flat(field.type) and dtype is not None
-            yield Leaf(path, column, steps, dtype, nulls, flat)
+            yield Leaf(path, column, steps, dtypes.of(kind, facts.bfloat16), nulls)
 
     return walk(field.type, facts, (field.name,), (), False)
 
@@ -156,14 +141,6 @@ def observe(array: pa.Array) -> Facts:
         children = array.flatten()
     length = getattr(array.type, "list_size", None)
     return Facts(array.null_count > 0, length, tuple(map(observe, children)))
-
-
-def _is_flat(kind: pa.DataType) -> bool:
-    if isinstance(kind, pa.FixedShapeTensorType):
-        kind = kind.storage_type
-    while pa.types.is_fixed_size_list(kind):
-        kind = kind.value_type
-    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
 
 
 def _level(kind: pa.DataType, facts: Facts) -> Level:

@@ -1,7 +1,6 @@
 """The ways in which columns become keys of a batch: tensors, stacks and Python objects."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -113,17 +112,8 @@ class Tensor(_Numeric):
             left=options.pad_left,
             multiple=options.multiple,
         )
-        plain = not any(level.limit or level.axes for level in leaf.levels)
-        self._flat = leaf.flat and plain and not self._ragged
-        self._row_items = math.prod(inner)
 
     def decode(self, batch: pa.RecordBatch, into: Decoded) -> None:
-        if self._flat and (values := self._leaf.flat_values(batch)) is not None:
-            if inner := self._padding.inner:
-                values = values[: len(batch) * self._row_items].reshape(len(batch), *inner)
-            self._check(values, self.name)
-            self._emit(values, None, into)
-            return
         lengths, values, valid = self._leaf.numbers(batch)
         self._check(values, self.name)
         if valid is not None:
