@@ -15,20 +15,33 @@ def public(owner):
 
 
 def test_the_public_names():
-    assert public(batchwire) == batchwire.__all__
-    assert batchwire.__all__ == ["Arrays", "BatchwireError", "Dataset", "Loader", "Tensors"]
+    assert set(public(batchwire)) - {"huggingface"} == set(batchwire.__all__)
+    assert batchwire.__all__ == [
+        "Arrays",
+        "BatchwireError",
+        "Dataset",
+        "Loader",
+        "Tensors",
+        "find_executable_batch_size",
+        "memory_stats",
+        "send_to_device",
+    ]
     assert batchwire_service.__all__ == ["local"]
     assert public(batchwire.Dataset) == ["classes", "fingerprint", "schema"]
     assert public(batchwire.Loader) == [
         "batch_at",
+        "batch_sampler",
         "batch_size",
         "close",
         "dataset",
         "epoch",
         "load_state_dict",
         "repeated",
+        "rewind",
+        "sampler",
         "set_epoch",
         "state_dict",
+        "stats",
     ]
 
 

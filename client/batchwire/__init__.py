@@ -2,7 +2,19 @@
 
 from batchwire._collate import Arrays, Tensors
 from batchwire._dataset import Dataset
+from batchwire._device.memory import memory_stats
+from batchwire._device.send import send_to_device
 from batchwire._loader import Loader
+from batchwire._out_of_memory import find_executable_batch_size
 from batchwire_proto.errors import BatchwireError
 
-__all__ = ["Arrays", "BatchwireError", "Dataset", "Loader", "Tensors"]
+__all__ = [
+    "Arrays",
+    "BatchwireError",
+    "Dataset",
+    "Loader",
+    "Tensors",
+    "find_executable_batch_size",
+    "memory_stats",
+    "send_to_device",
+]

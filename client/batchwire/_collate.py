@@ -54,6 +54,9 @@ class Converter:
         plan = self._plan(batch.schema, batch)
         return plan.cut(plan.decode(batch), 0, len(batch), Memory(self._wrapper()))
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_last": None}
+
     def _plan(self, schema: pa.Schema, batch: pa.RecordBatch = None) -> Plan:
         if (last := self._last) and last[0].equals(schema, check_metadata=True):
             return last[1]

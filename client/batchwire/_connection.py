@@ -139,6 +139,13 @@ class Connection:
         finally:
             call.cancel()
 
+    def report(self, report: pb.TrainerReport) -> None:
+        method: Any = self._channel(FRAME_BYTES).unary_unary(f"/{channel.SERVICE}/Report")
+        try:
+            method(report.SerializeToString(), timeout=1)
+        except grpc.RpcError as error:
+            raise self._translate(error) from error
+
     def wait_after(self, error: UnavailableError, patience: Patience) -> None:
         patience.wait(
             f"Cannot reach a batchwire server at {self.address}",

@@ -26,10 +26,12 @@ class Cursor:
         self._next: tuple[int, int] | None = (0, 0)
         # Kept until a pass begins, so that `set_epoch` can return to it.
         self._restored: tuple[int, int] | None = None
+        # Where the last batch began, for as long as it can be taken back.
+        self.before: tuple[int, int] | None = None
 
     def begin(self) -> None:
         self.epoch, self.position = self._next or (self.epoch + 1, 0)
-        self._next = self._restored = None
+        self._next = self._restored = self.before = None
 
     def set_epoch(self, epoch: int, position: int | None) -> None:
         if position is not None:
@@ -38,7 +40,13 @@ class Cursor:
         self._next = restored if restored and restored[0] == epoch else (epoch, 0)
         self.epoch, self.position = self._next
 
+    def rewind(self) -> None:
+        """Go on from before the last batch, or from here if there is none to take back."""
+        if self.before or self._next is None:
+            self.restore(*self.before or (self.epoch, self.position))
+
     def restore(self, epoch: int, position: int) -> None:
+        self.before = None
         self.epoch, self.position = self._restored = epoch, position
         self._next = None if position and position == self._rows else self._restored
 

@@ -5,30 +5,26 @@ and the world size. So the loader can drop its pipeline at any time, with all th
 and open another at its cursor.
 """
 
+import copy
 import socket
-import sys
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NoReturn, Self
 
-from batchwire import _checks, _pipeline, _ranks
+from batchwire import _checks, _frameworks, _pipeline, _ranks
 from batchwire._collate import Arrays, Converter, Tensors
 from batchwire._connection import Cancellation, refuse_fork
 from batchwire._convert.memory import Pool
 from batchwire._cursor import Cursor
 from batchwire._dataset import Dataset
 from batchwire._device.placement import DeviceOptions
+from batchwire._meter import Meter
 from batchwire._pipeline import Collate, Pipeline
-from batchwire._prefetch import Waits
-from batchwire._receive import Receiver, Traffic
+from batchwire._receive import Receiver
+from batchwire._report import Reporter
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.errors import BatchwireError, OptionError
-from batchwire_proto.steps import ORDER_VERSION, Runs, Steps
-
-_NO_DATALOADER = (
-    "A batchwire Loader cannot go inside a torch DataLoader, whose workers would repeat its rows. "
-    "Iterate it directly: it already batches, prefetches and shards."
-)
+from batchwire_proto.steps import ORDER_VERSION, Runs, Steps, lengths
 
 
 class Loader:
@@ -53,6 +49,9 @@ class Loader:
         skip_keys: A key, or a list of them, to leave on the host, at any depth.
         prefetch_bytes: The host memory for batches made ahead of time.
     """
+
+    # Lightning looks for this, and its validation loop fails without it.
+    batch_sampler = None
 
     def __init__(
         self,
@@ -91,11 +90,21 @@ class Loader:
     def _reset_runtime(self) -> None:
         self._id = uuid.uuid4().hex
         self._pool = Pool()
-        self._traffic = Traffic()
-        self._waits = Waits()
+        self._meter = Meter()
+        self._reporter = Reporter(self._dataset._connection.report)
         self._pipeline: Pipeline | None = None
         # Identifies the pass that may move the cursor.
         self._pass: object = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the same arguments and position, and connects by itself."""
+        runtime = ("_id", "_pool", "_meter", "_reporter", "_pipeline", "_pass")
+        state = {key: value for key, value in vars(self).items() if key not in runtime}
+        return state | {"_cursor": copy.copy(self._cursor)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._reset_runtime()
 
     @property
     def dataset(self) -> Dataset:
@@ -104,6 +113,11 @@ class Loader:
     @property
     def batch_size(self) -> int:
         return self._batch_size
+
+    @property
+    def sampler(self) -> _frameworks.Sampler:
+        """Has only `set_epoch`, for frameworks that call it on a loader's sampler."""
+        return _frameworks.Sampler(self.set_epoch)
 
     @property
     def epoch(self) -> int:
@@ -120,7 +134,7 @@ class Loader:
         return len(self._steps(0))
 
     def __iter__(self) -> Iterator[Any]:
-        _refuse_worker()
+        _frameworks.refuse_worker()
         self._drop_pipeline()
         self._pass = this_pass = object()
         cursor, rows = self._cursor, len(self._dataset)
@@ -133,9 +147,15 @@ class Loader:
                 if last < 0:
                     cursor.position = rows
                     return
-                self._pipeline = pipeline = self._open(epoch, steps.runs(), self._prefetch_bytes)
-                for step in range(last + 1):
+                self._pipeline = pipeline = self._open(epoch, steps.runs(), reported=True)
+                meter = pipeline.meter
+                for step, size in enumerate(lengths(steps.runs())):
+                    # The trainer is done with the last batch, even if this one fails.
+                    cursor.before = None
                     held = [pipeline.next()]
+                    meter.batches += 1
+                    meter.rows += size
+                    cursor.before = epoch, position
                     position = rows if step == last else position + stride
                     cursor.epoch, cursor.position = epoch, position
                     self._repeated = step == last and steps.repeats_last
@@ -148,7 +168,7 @@ class Loader:
                         break
                 else:
                     return
-                # A state was loaded inside the loop, which goes on from there.
+                # After `rewind` or `load_state_dict`, the same loop goes on from the cursor.
                 if self._pass is this_pass and cursor.position == rows:
                     return
             if position < rows:
@@ -187,6 +207,29 @@ class Loader:
         self._cursor.load(state)
         self._drop_pipeline()
 
+    def rewind(self, batch_size: int | None = None) -> None:
+        """Take back the last batch, so that its rows come again. Call it on every rank.
+
+        The loop under way goes on from there. If it has been left, the next one does.
+
+        Args:
+            batch_size: The size of all later batches. If it is given and there is no batch to take
+                back, as before the first, only the size changes.
+        """
+        if batch_size is not None:
+            self._batch_size = _checks.integer("batch_size", batch_size, 1)
+        elif self._cursor.before is None:
+            raise BatchwireError(
+                "There is no batch to take back. rewind() undoes only the last one, once. "
+                "To go further back, use load_state_dict()."
+            )
+        self._cursor.rewind()
+        self._drop_pipeline()
+
+    def stats(self) -> dict[str, Any]:
+        """The rates, memory and waiting of the pass under way, or else the last, with a verdict."""
+        return self._meter.stats()
+
     def batch_at(self, step: int, epoch: int | None = None) -> Any:
         """This rank's batch at any step. The loader does not move.
 
@@ -199,7 +242,7 @@ class Loader:
             raise OptionError(f"There is no step {step!r}: this loader's epochs are empty.")
         run = steps.run(_checks.integer("step", step, 0, len(steps) - 1))
         epoch = self.epoch if epoch is None else _checks.integer("epoch", epoch, 0)
-        pipeline = self._open(epoch, [run], self._prefetch_bytes)
+        pipeline = self._open(epoch, [run], reported=False)
         try:
             return pipeline.next()
         finally:
@@ -218,29 +261,35 @@ class Loader:
         self.close()
 
     def __getitem__(self, index: object) -> NoReturn:
-        raise OptionError(f"{_NO_DATALOADER} For one batch, use batch_at(step).")
+        raise OptionError(f"{_frameworks.NO_DATALOADER} For one batch, use batch_at(step).")
 
     def _steps(self, start: int) -> Steps:
         rank, world_size = _ranks.resolve(*self._ranks)
         return Steps(len(self._dataset), self._batch_size, rank, world_size, self._drop_last, start)
 
-    def _open(self, epoch: int, runs: list[Runs], prefetch_bytes: int) -> Pipeline:
+    def _open(self, epoch: int, runs: list[Runs], *, reported: bool) -> Pipeline:
         refuse_fork()
         rank, world_size = _ranks.resolve(*self._ranks)
-        receiver = Receiver(
-            self._dataset,
-            pb.Order(
-                version=ORDER_VERSION, shuffle=self._shuffle, seed=self._cursor.seed, epoch=epoch
-            ),
-            pb.Trainer(id=self._id, host=socket.gethostname(), rank=rank, world_size=world_size),
-            _pipeline.window_bytes(prefetch_bytes),
-            Cancellation(),
-            self._traffic,
+        trainer = pb.Trainer(
+            id=self._id, host=socket.gethostname(), rank=rank, world_size=world_size
+        )
+        order = pb.Order(
+            version=ORDER_VERSION, shuffle=self._shuffle, seed=self._cursor.seed, epoch=epoch
         )
         placement = self._devices.place(self._batch_size * self._dataset._description.row_bytes)
-        return Pipeline(
-            receiver, runs, self._collate, placement, prefetch_bytes, self._pool, self._waits
+        meter = Meter(placement.device, pinned=placement.pinner is not None)
+        window = _pipeline.window_bytes(self._prefetch_bytes)
+        receiver = Receiver(self._dataset, order, trainer, window, Cancellation(), meter)
+        pipeline = Pipeline(
+            receiver, runs, self._collate, placement, self._prefetch_bytes, self._pool
         )
+        if reported:
+            self._meter = meter
+            who = pb.TrainerReport(
+                trainer=trainer, dataset=self._dataset._selection.dataset, epoch=epoch
+            )
+            pipeline.on_close(self._reporter.start(who, meter))
+        return pipeline
 
     def _drop_pipeline(self) -> None:
         pipeline, self._pipeline = self._pipeline, None
@@ -259,9 +308,3 @@ def _collate_function(given: Collate | None, dataset: Dataset) -> Collate:
         converter._plan(dataset.schema)
         converter._wrapper()
     return collate
-
-
-def _refuse_worker() -> None:
-    data = sys.modules.get("torch.utils.data")
-    if data is not None and data.get_worker_info() is not None:
-        raise BatchwireError(_NO_DATALOADER)

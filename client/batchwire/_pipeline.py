@@ -1,6 +1,7 @@
 """The stages of one pass, wired together: receive, assemble, prefetch, transfer."""
 
 import contextlib
+import time
 from collections.abc import Callable, Generator
 from typing import Any
 
@@ -11,10 +12,11 @@ from batchwire._assemble import Chunk
 from batchwire._collate import Arrays, Converter, Tensors
 from batchwire._convert.memory import Memory, PinnedMemory, Pool
 from batchwire._device.placement import Placement
-from batchwire._device.transfer import Transfer, move
-from batchwire._prefetch import Prefetcher, Waits
+from batchwire._device.send import send
+from batchwire._device.transfer import Transfer
+from batchwire._meter import Meter
+from batchwire._prefetch import Prefetcher
 from batchwire._receive import Receiver
-from batchwire._structure import map_leaves
 from batchwire_proto import channel, steps
 from batchwire_proto.frames import FRAME_BYTES
 from batchwire_proto.steps import Runs
@@ -68,33 +70,37 @@ class Pipeline:
         placement: Placement,
         prefetch_bytes: int,
         pool: Pool,
-        waits: Waits,
     ) -> None:
         channel.keep_freed_memory()
         limit = max(0, prefetch_bytes - receiver.window_bytes)
         chunks = _chunks(
             receiver, runs, collate, placement, pool, min(limit // 4, _MOST_CHUNK_BYTES)
         )
-        cancel = receiver.cancellation.cancel
-        self.prefetcher = Prefetcher(chunks, cancel, limit, receiver.traffic, waits)
-        self.placement = placement
+        self.meter = meter = receiver.meter
         self._stages = contextlib.ExitStack()
-        feed = _HostFeed(self.prefetcher)
+        self._stages.callback(meter.stop)
+        feed = _HostFeed(Prefetcher(chunks, receiver.cancellation.cancel, limit, meter))
         self._stages.callback(feed.close)
         self.next: Callable[[], Any] = feed.next
         if placement.backend is not None:
-            transfer = Transfer(feed, placement, placement.backend, waits)
+            transfer = Transfer(feed, placement, placement.backend, meter.waits)
             self._stages.callback(transfer.close)
             self.next = transfer.next
         elif placement.device is not None:
-            self.next = lambda: map_leaves(
-                lambda leaf: move(leaf, placement.device, non_blocking=False),
-                feed.next(),
-                placement.skip_keys,
-            )
+            self.next = lambda: _send_blocking(feed.next(), placement, meter)
+
+    def on_close(self, callback: Callable[[], None]) -> None:
+        self._stages.callback(callback)
 
     def close(self) -> None:
         self._stages.close()
+
+
+def _send_blocking(batch: Any, placement: Placement, meter: Meter) -> Any:
+    began = time.perf_counter()
+    batch = send(batch, placement.device, False, placement.skip_keys)
+    meter.waits.transfer += time.perf_counter() - began
+    return batch
 
 
 def _chunks(

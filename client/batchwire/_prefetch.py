@@ -12,12 +12,11 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator
-from dataclasses import dataclass
 from typing import Any
 
 from batchwire._assemble import Chunk
 from batchwire._connection import CancelledError
-from batchwire._receive import Traffic
+from batchwire._meter import Meter
 
 # A `collate_fn` cannot be interrupted. If it takes longer, its thread ends once it returns.
 _JOIN_SECONDS = 1
@@ -27,30 +26,17 @@ _MOST_BATCHES = 512
 _running: "weakref.WeakSet[Prefetcher]" = weakref.WeakSet()
 
 
-@dataclass
-class Waits:
-    """The seconds for which the trainer waited, by cause."""
-
-    server: float = 0.0
-    network: float = 0.0
-    decode: float = 0.0
-    transfer: float = 0.0
-
-
 class Prefetcher:
     def __init__(
         self,
         chunks: Generator[Chunk, None, None],
         cancel: Callable[[], None],
         limit: int,
-        traffic: Traffic,
-        waits: Waits,
+        meter: Meter,
     ) -> None:
-        self.buffered = 0
         self._cancel = cancel
         self._limit = limit
-        self._traffic = traffic
-        self._waits = waits
+        self._meter = meter
         # Each chunk comes with the shares of its making that the server and the network took.
         self._queue: deque[tuple[Chunk, float, float]] = deque()
         self._queued_batches = self._taken = 0
@@ -79,12 +65,12 @@ class Prefetcher:
                 raise self._error or CancelledError("The loader was closed.")
             chunk, server, network = self._queue.popleft()
             self._queued_batches -= len(chunk.batches)
-            self.buffered -= self._taken
+            self._meter.buffered_bytes -= self._taken
             self._taken = chunk.size
             self._changed.notify_all()
-        self._waits.server += waited * server
-        self._waits.network += waited * network
-        self._waits.decode += waited * max(0, 1 - server - network)
+        self._meter.waits.server += waited * server
+        self._meter.waits.network += waited * network
+        self._meter.waits.decode += waited * max(0, 1 - server - network)
         return chunk.batches
 
     def close(self) -> None:
@@ -93,21 +79,21 @@ class Prefetcher:
         with self._changed:
             self._closed = True
             self._queue.clear()
-            self.buffered = 0
+            self._meter.buffered_bytes = 0
             self._changed.notify_all()
         self._cancel()
         if self._thread is not threading.current_thread():
             self._thread.join(_JOIN_SECONDS)
 
     def _fill(self, chunks: Generator[Chunk, None, None]) -> None:
-        traffic = self._traffic
+        receiving = self._meter.receiving
         try:
             while True:
                 began = time.perf_counter()
-                server, network = traffic.server_seconds, traffic.network_seconds
+                server, network = receiving.server, receiving.network
                 chunk = next(chunks, None)
                 spent = time.perf_counter() - began + 1e-9
-                server, network = traffic.server_seconds - server, traffic.network_seconds - network
+                server, network = receiving.server - server, receiving.network - network
                 if chunk is None or not self._put(chunk, server / spent, network / spent):
                     return
         except BaseException as error:
@@ -122,10 +108,11 @@ class Prefetcher:
             if not self._closed:
                 self._queue.append((chunk, server, network))
                 self._queued_batches += len(chunk.batches)
-                self.buffered += chunk.size
+                self._meter.buffered_bytes += chunk.size
                 self._changed.notify_all()
             while self._queue and (
-                self.buffered + chunk.size > self._limit or self._queued_batches >= _MOST_BATCHES
+                self._meter.buffered_bytes + chunk.size > self._limit
+                or self._queued_batches >= _MOST_BATCHES
             ):
                 self._changed.wait()
             return not self._closed

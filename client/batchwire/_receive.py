@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from batchwire._connection import Cancellation, Patience, UnavailableError
 from batchwire._dataset import Dataset
+from batchwire._meter import Meter
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import frames, steps
 from batchwire_proto.errors import BatchwireError
@@ -27,22 +28,13 @@ class Received(NamedTuple):
 
 
 @dataclass
-class Traffic:
-    """Running totals of what the receiving thread got, and what it waited for."""
-
-    bytes: int = 0
-    server_seconds: float = 0.0
-    network_seconds: float = 0.0
-
-
-@dataclass
 class Receiver:
     dataset: Dataset
     order: pb.Order
     trainer: pb.Trainer
     window_bytes: int
     cancellation: Cancellation
-    traffic: Traffic
+    meter: Meter
 
     def receive(self, runs: list[Runs]) -> Generator[Received, None, None]:
         """Each row of `runs` exactly once. After a failure it asks again from the next row."""
@@ -55,13 +47,14 @@ class Receiver:
                 call = connection.read(request, self.window_bytes, self.cancellation)
                 for frame in self._decode(call):
                     received += frame.rows
+                    self.meter.received_rows += frame.rows
                     patience.reset()
                     yield frame
             except UnavailableError as error:
                 began = time.perf_counter()
                 connection.wait_after(error, patience)
                 connection.describe(request.selection, patience)
-                self.traffic.server_seconds += time.perf_counter() - began
+                self.meter.receiving.server += time.perf_counter() - began
             else:
                 if received != expected:
                     raise BatchwireError(f"The server sent {received} rows, not {expected}.")
@@ -82,9 +75,9 @@ class Receiver:
             waited = time.perf_counter() - began
             frame = frames.decode(message)
             on_server = min(waited, frame.server_seconds)
-            self.traffic.bytes += len(message)
-            self.traffic.server_seconds += on_server
-            self.traffic.network_seconds += waited - on_server
+            self.meter.received_bytes += len(message)
+            self.meter.receiving.server += on_server
+            self.meter.receiving.network += waited - on_server
             pieces.append(frame.body)
             if not frame.remaining_bytes:
                 body = frame.body if len(pieces) == 1 else memoryview(b"".join(pieces))

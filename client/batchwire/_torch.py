@@ -26,10 +26,10 @@ def load() -> Any:
 def wrapper() -> Callable[[Array], Any]:
     """The function that makes a tensor of an array, sharing its memory."""
     torch = load()
-    from_numpy = torch.from_numpy
+    from_numpy, bfloat16 = torch.from_numpy, BFLOAT16.type
 
     def wrap(array: Array) -> Any:
-        if array.dtype is BFLOAT16:
+        if array.dtype.type is bfloat16:
             return from_numpy(array.view(np.int16)).view(torch.bfloat16)
         return from_numpy(array)
 

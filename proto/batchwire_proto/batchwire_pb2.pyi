@@ -111,3 +111,39 @@ class Frame(_message.Message):
     server_seconds: float
     body: bytes
     def __init__(self, rows: _Optional[int] = ..., remaining_bytes: _Optional[int] = ..., server_seconds: _Optional[float] = ..., body: _Optional[bytes] = ...) -> None: ...
+
+class TrainerReport(_message.Message):
+    __slots__ = ("trainer", "dataset", "epoch", "device", "host_rss_bytes", "pinned_bytes", "buffered_bytes", "device_allocated_bytes", "device_reserved_bytes", "device_total_bytes", "rows_per_second", "bytes_per_second", "wait_fraction", "verdict")
+    TRAINER_FIELD_NUMBER: _ClassVar[int]
+    DATASET_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    HOST_RSS_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PINNED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    BUFFERED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_ALLOCATED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_RESERVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ROWS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    WAIT_FRACTION_FIELD_NUMBER: _ClassVar[int]
+    VERDICT_FIELD_NUMBER: _ClassVar[int]
+    trainer: Trainer
+    dataset: str
+    epoch: int
+    device: str
+    host_rss_bytes: int
+    pinned_bytes: int
+    buffered_bytes: int
+    device_allocated_bytes: int
+    device_reserved_bytes: int
+    device_total_bytes: int
+    rows_per_second: float
+    bytes_per_second: float
+    wait_fraction: float
+    verdict: str
+    def __init__(self, trainer: _Optional[_Union[Trainer, _Mapping]] = ..., dataset: _Optional[str] = ..., epoch: _Optional[int] = ..., device: _Optional[str] = ..., host_rss_bytes: _Optional[int] = ..., pinned_bytes: _Optional[int] = ..., buffered_bytes: _Optional[int] = ..., device_allocated_bytes: _Optional[int] = ..., device_reserved_bytes: _Optional[int] = ..., device_total_bytes: _Optional[int] = ..., rows_per_second: _Optional[float] = ..., bytes_per_second: _Optional[float] = ..., wait_fraction: _Optional[float] = ..., verdict: _Optional[str] = ...) -> None: ...
+
+class ReportResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...

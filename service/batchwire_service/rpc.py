@@ -14,6 +14,7 @@ from batchwire_proto.errors import BatchwireError, OptionError
 from batchwire_service.catalog import Catalog
 from batchwire_service.errors import DataError, LimitError, NotFoundError, NotReadyError
 from batchwire_service.streams import MOST_STREAMS, Streams
+from batchwire_service.trainers import Trainers
 from batchwire_service.view import View
 
 log = logging.getLogger(__name__)
@@ -31,9 +32,10 @@ _LONGEST_MESSAGE_BYTES = 2000
 
 
 class _Service:
-    def __init__(self, catalog: Catalog, streams: Streams) -> None:
+    def __init__(self, catalog: Catalog, streams: Streams, trainers: Trainers) -> None:
         self._catalog = catalog
         self._streams = streams
+        self._trainers = trainers
 
     def list(self, request: pb.ListRequest, context: grpc.ServicerContext) -> pb.ListResponse:
         return pb.ListResponse(names=self._catalog.items)
@@ -52,6 +54,10 @@ class _Service:
                 fingerprint=view.fingerprint,
                 row_bytes=view.row_bytes,
             )
+
+    def report(self, report: pb.TrainerReport, context: grpc.ServicerContext) -> pb.ReportResponse:
+        self._trainers.add(report)
+        return pb.ReportResponse()
 
     def read(self, request: pb.ReadRequest, context: grpc.ServicerContext) -> Iterator[bytes]:
         with _translating(context):
@@ -82,14 +88,17 @@ def _translating(context: grpc.ServicerContext) -> Iterator[None]:
     context.abort(code, encoded[:_LONGEST_MESSAGE_BYTES].decode(errors="ignore"))
 
 
-def make_server(catalog: Catalog, streams: Streams) -> grpc.Server:
-    service = _Service(catalog, streams)
+def make_server(catalog: Catalog, streams: Streams, trainers: Trainers) -> grpc.Server:
+    service = _Service(catalog, streams, trainers)
     handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
         "List": grpc.unary_unary_rpc_method_handler(
             service.list, pb.ListRequest.FromString, pb.ListResponse.SerializeToString
         ),
         "Describe": grpc.unary_unary_rpc_method_handler(
             service.describe, pb.Selection.FromString, pb.Description.SerializeToString
+        ),
+        "Report": grpc.unary_unary_rpc_method_handler(
+            service.report, pb.TrainerReport.FromString, pb.ReportResponse.SerializeToString
         ),
         # Frames are serialized already.
         "Read": grpc.unary_stream_rpc_method_handler(service.read, pb.ReadRequest.FromString),

@@ -19,6 +19,7 @@ from batchwire_service.catalog import Catalog, Item
 from batchwire_service.errors import DataError
 from batchwire_service.settings import DatasetSettings, Settings
 from batchwire_service.streams import Streams
+from batchwire_service.trainers import Trainers
 from batchwire_service.web.app import make_app
 
 log = logging.getLogger(__name__)
@@ -38,18 +39,18 @@ class Server:
         channel.keep_freed_memory()
         self.catalog = Catalog(datasets, Store(settings.cache_dir, settings.cache_limit))
         budget = Budget(settings.memory_limit)
-        streams = Streams(budget)
+        streams, trainers = Streams(budget), Trainers()
 
         self._socket = _listen(settings.host, settings.http_port, "--http-port")
         self.http_address = channel.host_port(settings.host, self._socket.getsockname()[1])
-        app = make_app(settings, self.catalog, budget, streams)
+        app = make_app(settings, self.catalog, budget, streams, trainers)
         self._http = uvicorn.Server(
             uvicorn.Config(app, log_config=None, log_level="warning", timeout_graceful_shutdown=1)
         )
 
         # gRPC reports a failure to bind without its cause, and none if one of two addresses works.
         _listen(settings.host, settings.port, "--port").close()
-        self._grpc = rpc.make_server(self.catalog, streams)
+        self._grpc = rpc.make_server(self.catalog, streams, trainers)
         try:
             port = self._grpc.add_insecure_port(channel.host_port(settings.host, settings.port))
         except RuntimeError:

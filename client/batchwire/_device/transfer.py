@@ -23,7 +23,8 @@ from typing import Any, Protocol
 from batchwire import _torch
 from batchwire._device.backend import Backend, Event
 from batchwire._device.placement import Placement
-from batchwire._prefetch import Waits
+from batchwire._device.send import send
+from batchwire._meter import Causes
 from batchwire._structure import map_leaves
 
 
@@ -43,7 +44,7 @@ class _Copy:
 
 
 class Transfer:
-    def __init__(self, feed: Feed, placement: Placement, backend: Backend, waits: Waits) -> None:
+    def __init__(self, feed: Feed, placement: Placement, backend: Backend, waits: Causes) -> None:
         self._feed = feed
         self._placement = placement
         self._backend = backend
@@ -77,7 +78,8 @@ class Transfer:
         for tensor in copy.tensors:
             backend.record_stream(tensor, consumer)
         if copy.has_objects:
-            return map_leaves(self._move_object, copy.batch, self._placement.skip_keys)
+            # The tensors inside an object cannot be recorded, so it moves on the trainer's stream.
+            return send(copy.batch, self._placement.device, False, self._placement.skip_keys)
         return copy.batch
 
     def close(self) -> None:
@@ -119,13 +121,3 @@ class Transfer:
             and leaf.layout == _torch.load().strided
             and not leaf.is_nested
         )
-
-    def _move_object(self, leaf: Any) -> Any:
-        """The tensors inside an object cannot be recorded, so it moves on the trainer's stream."""
-        return move(leaf, self._placement.device, non_blocking=False)
-
-
-def move(leaf: Any, device: Any, *, non_blocking: bool) -> Any:
-    if isinstance(leaf, type) or not callable(getattr(leaf, "to", None)):
-        return leaf
-    return leaf.to(device, non_blocking=True) if non_blocking else leaf.to(device)

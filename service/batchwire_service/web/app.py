@@ -11,10 +11,13 @@ from batchwire_service.catalog import Catalog
 from batchwire_service.errors import NotFoundError
 from batchwire_service.settings import Settings
 from batchwire_service.streams import Streams
+from batchwire_service.trainers import Trainers
 from batchwire_service.web import models
 
 
-def make_app(settings: Settings, catalog: Catalog, budget: Budget, streams: Streams) -> FastAPI:
+def make_app(
+    settings: Settings, catalog: Catalog, budget: Budget, streams: Streams, trainers: Trainers
+) -> FastAPI:
     # FastAPI's own documentation pages load scripts from outside.
     app = FastAPI(title="batchwire", version=version("batchwire"), docs_url=None, redoc_url=None)
 
@@ -52,7 +55,7 @@ def make_app(settings: Settings, catalog: Catalog, budget: Budget, streams: Stre
                 datasets=cached,
             ),
             streams=streams.snapshot(),
-            trainers=[],
+            trainers=trainers.snapshot(),
         )
 
     @app.get("/datasets")

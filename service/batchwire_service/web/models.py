@@ -8,6 +8,7 @@ from batchwire_proto import facts
 from batchwire_service.catalog import Item, State
 from batchwire_service.memory import ProcessMemory
 from batchwire_service.streams import Stream
+from batchwire_service.trainers import Trainer
 
 
 class Health(BaseModel):
@@ -76,4 +77,4 @@ class Memory(BaseModel):
     arrow: ArrowMemory
     cache: CacheMemory
     streams: list[Stream]
-    trainers: list[Any]
+    trainers: list[Trainer]

@@ -1,0 +1,25 @@
+"""What training frameworks expect of a loader, and what they must not do with one."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from batchwire_proto.errors import BatchwireError
+
+NO_DATALOADER = (
+    "A batchwire Loader cannot go inside a torch DataLoader, whose workers would repeat its rows. "
+    "Iterate it directly: it already batches, prefetches and shards."
+)
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Lightning names the epoch only through `loader.sampler.set_epoch`."""
+
+    set_epoch: Callable[[int], None]
+
+
+def refuse_worker() -> None:
+    data = sys.modules.get("torch.utils.data")
+    if data is not None and data.get_worker_info() is not None:
+        raise BatchwireError(NO_DATALOADER)
