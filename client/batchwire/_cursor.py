@@ -34,6 +34,7 @@ class Cursor:
         self._next = self._restored = self.before = None
 
     def set_epoch(self, epoch: int, position: int | None) -> None:
+        self.before = None
         if position is not None:
             self._restored = epoch, position
         restored = self._restored

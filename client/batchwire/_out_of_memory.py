@@ -91,7 +91,7 @@ def _with_size(
     except TypeError as error:
         raise OptionError(
             f"Cannot call {getattr(function, '__name__', function)}{signature}: {error}. "
-            "It must take the batch size, which find_executable_batch_size passes, so leave that out."
+            "find_executable_batch_size passes it the batch size, so leave that out."
         ) from None
     return args, kwargs
 
