@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto proto/batchwire_proto/batchwire.proto
 
-.PHONY: demo test lint proto bench
+.PHONY: demo test lint proto bench gpu-check
 
 demo: $(INSTALLED)
 	$(BIN)/batchwire demo
@@ -28,6 +28,14 @@ proto: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/throughput.py
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/waiting.py
+
+# Installs nothing, so that it runs with the torch that a GPU machine already has.
+GPU_PYTHON ?= $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
+gpu-check: export PYTHONPATH := $(CURDIR)/proto:$(CURDIR)/service:$(CURDIR)/client
+gpu-check:
+	$(GPU_PYTHON) -m unittest discover --verbose --start-directory tests/gpu
+	$(GPU_PYTHON) benchmarks/transfer.py
 
 $(INSTALLED): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv

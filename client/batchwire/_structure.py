@@ -14,35 +14,31 @@ def map_leaves(function: Callable[[Any], Any], data: Any, skip_keys: Collection[
     An object with a `to` method is a leaf unless it is a mapping, since it may know better: a
     `PackedSequence` is a named tuple, but keeps its batch sizes on the host.
     """
+    if type(data) in _ATOMS:
+        return data
 
+    # No closure here may refer to itself: the cycle would keep device tensors until a collection.
     def member(key: Any, value: Any) -> Any:
-        return value if key in skip_keys else walk(value)
+        return value if key in skip_keys else map_leaves(function, value, skip_keys)
 
-    def walk(node: Any) -> Any:
-        if type(node) in _ATOMS:
-            return node
-        if type(node) is dict:
-            return {key: member(key, value) for key, value in node.items()}
-        if isinstance(node, Mapping):
-            return _like(node, {key: member(key, value) for key, value in node.items()})
-        if isinstance(node, type) or callable(getattr(node, "to", None)):
-            return function(node)
-        if isinstance(node, tuple) and hasattr(node, "_fields"):
-            return type(node)(*map(member, node._fields, node))
-        if isinstance(node, list | tuple):
-            return type(node)([walk(item) for item in node])
-        if dataclasses.is_dataclass(node):
-            # Not `replace`, which would run `__post_init__` again and refuses `init=False` fields.
-            clone = copy.copy(node)
-            for field in dataclasses.fields(node):
-                if hasattr(node, field.name):
-                    object.__setattr__(
-                        clone, field.name, member(field.name, getattr(node, field.name))
-                    )
-            return clone
-        return function(node)
-
-    return walk(data)
+    if type(data) is dict:
+        return {key: member(key, value) for key, value in data.items()}
+    if isinstance(data, Mapping):
+        return _like(data, {key: member(key, value) for key, value in data.items()})
+    if isinstance(data, type) or callable(getattr(data, "to", None)):
+        return function(data)
+    if isinstance(data, tuple) and hasattr(data, "_fields"):
+        return type(data)(*map(member, data._fields, data))
+    if isinstance(data, list | tuple):
+        return type(data)([map_leaves(function, item, skip_keys) for item in data])
+    if dataclasses.is_dataclass(data):
+        # Not `replace`, which would run `__post_init__` again and refuses `init=False` fields.
+        clone = copy.copy(data)
+        for name in (field.name for field in dataclasses.fields(data)):
+            if hasattr(data, name):
+                object.__setattr__(clone, name, member(name, getattr(data, name)))
+        return clone
+    return function(data)
 
 
 def _like(original: Mapping[Any, Any], items: dict[Any, Any]) -> Any:

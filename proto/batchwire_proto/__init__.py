@@ -2,3 +2,5 @@
 
 The wire protocol in `batchwire.proto` is public. The Python modules here are not.
 """
+
+VERSION = "0.1.0"

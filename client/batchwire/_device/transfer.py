@@ -53,14 +53,14 @@ class Transfer:
         self._stream = backend.side_stream()
         self._ahead: _Copy | Exception | None = None
         self._held: deque[tuple[Event, list[Any]]] = deque()
-        self._steps: deque[Event] = deque()
+        self._handed: Event | None = None
+        # For a step that the trainer has queued: the events of its batch's copy and of its end.
+        self._step: tuple[Event | None, Event] | None = None
 
     def next(self) -> Any:
         backend = self._backend
         consumer = backend.current_stream()
-        self._steps.append(backend.record(consumer))
-        if len(self._steps) > 1:
-            self._steps.popleft().synchronize()
+        self._keep_pace(backend.record(consumer))
         while self._held and self._held[0][0].query():
             self._held.popleft()
 
@@ -74,6 +74,7 @@ class Transfer:
             except Exception as error:  # It belongs to the next batch, and must not cost this one.
                 self._ahead = error
 
+        self._handed = copy.event
         backend.wait(consumer, copy.event)
         for tensor in copy.tensors:
             backend.record_stream(tensor, consumer)
@@ -87,6 +88,17 @@ class Transfer:
         while self._held:
             self._held[0][0].synchronize()
             self._held.popleft()
+
+    def _keep_pace(self, step_ended: Event) -> None:
+        """Wait for the step before the one just queued. Only its copy counts as a wait for data."""
+        earlier, self._step = self._step, (self._handed, step_ended)
+        if earlier is not None:
+            copied, ended = earlier
+            if copied is not None:
+                began = time.perf_counter()
+                copied.synchronize()
+                self._waits.transfer += time.perf_counter() - began
+            ended.synchronize()
 
     def _start(self, batch: Any) -> _Copy:
         began = time.perf_counter()
@@ -107,12 +119,9 @@ class Transfer:
             moved = map_leaves(copy, batch, self._placement.skip_keys)
         finally:
             event = self._backend.record(self._stream)
-            self._hold(event, sources)
+            self._held.append((event, sources))
             self._waits.transfer += time.perf_counter() - began
         return _Copy(moved, tensors, event, has_objects)
-
-    def _hold(self, event: Event, sources: list[Any]) -> None:
-        self._held.append((event, sources))
 
     def _is_plain(self, leaf: Any) -> bool:
         """Whether `record_stream` covers all of its memory."""

@@ -3,12 +3,12 @@
 import logging
 import os
 import sys
-from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from batchwire_proto import VERSION
 from batchwire_proto.errors import BatchwireError
 
 app = typer.Typer(
@@ -29,7 +29,7 @@ Timeout = Annotated[float, typer.Option(help="Seconds to wait for a server.")]
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(version("batchwire"))
+        print(VERSION)
         raise typer.Exit
 
 

@@ -1,10 +1,9 @@
 """The HTTP routes."""
 
-from importlib.metadata import version
-
 import pyarrow as pa
 from fastapi import FastAPI, HTTPException, Response
 
+from batchwire_proto import VERSION
 from batchwire_service import memory
 from batchwire_service.budget import Budget
 from batchwire_service.catalog import Catalog
@@ -19,7 +18,7 @@ def make_app(
     settings: Settings, catalog: Catalog, budget: Budget, streams: Streams, trainers: Trainers
 ) -> FastAPI:
     # FastAPI's own documentation pages load scripts from outside.
-    app = FastAPI(title="batchwire", version=version("batchwire"), docs_url=None, redoc_url=None)
+    app = FastAPI(title="batchwire", version=VERSION, docs_url=None, redoc_url=None)
 
     @app.get("/health")
     async def health() -> models.Health:
