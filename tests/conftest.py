@@ -4,6 +4,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import batchwire
+from batchwire_service.cache.store import Store
+from batchwire_service.prepare import prepare
+from batchwire_service.settings import dataset_settings
 from support import save, serve_all
 
 settings.register_profile(
@@ -44,3 +47,14 @@ def counting(server):
 @pytest.fixture(scope="session")
 def wide(server):
     return batchwire.Dataset(server.address, "wide")
+
+
+@pytest.fixture
+def prepared(tmp_path):
+    """Prepares a dataset in this process, and gives the cached table of one split."""
+
+    def prepared(path, limit=2**40, progress=lambda _: None, split="", **settings):
+        options = dataset_settings("data", {"path": str(path), **settings})
+        return prepare(options, Store(tmp_path / ".cache", limit), progress)[split]
+
+    return prepared

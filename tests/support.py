@@ -12,11 +12,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import batchwire
+from batchwire_service.cache.table import Projection
 
 ROOT = Path(__file__).parent.parent
 BATCHWIRE = [sys.executable, "-m", "batchwire_service"]
@@ -40,6 +42,16 @@ def save(path, columns, **options):
         with pa.ipc.new_file(path, table.schema) as writer:
             writer.write_table(table, **options)
     return path
+
+
+def as_arrow(table):
+    """All rows of a cached table."""
+    arrays = Projection(table, table.schema.names).take(np.arange(table.rows))
+    return pa.table(arrays, schema=table.schema)
+
+
+def contents(table):
+    return as_arrow(table).to_pydict()
 
 
 def as_is(batch):

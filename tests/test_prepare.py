@@ -9,25 +9,7 @@ import pyarrow.feather
 import pytest
 
 from batchwire import BatchwireError, Dataset, Loader
-from batchwire_service.cache.store import Store
-from batchwire_service.cache.table import Projection
-from batchwire_service.prepare import prepare
-from batchwire_service.settings import dataset_settings
-from support import FREE_PORTS, eventually, get, ids, read_table, save, serve
-
-
-@pytest.fixture
-def prepared(tmp_path):
-    def prepared(path, limit=2**40, progress=lambda _: None, **settings):
-        options = dataset_settings("data", {"path": str(path), **settings})
-        return prepare(options, Store(tmp_path / ".cache", limit), progress)
-
-    return prepared
-
-
-def contents(table):
-    arrays = Projection(table, table.schema.names).take(np.arange(table.rows))
-    return pa.table(arrays, schema=table.schema).to_pydict()
+from support import FREE_PORTS, contents, eventually, get, ids, read_table, save, serve
 
 
 def entries(tmp_path):
@@ -192,7 +174,7 @@ def test_a_kill_half_way_leaves_nothing_that_is_taken_for_whole(tmp_path):
     for index in range(1, 1500):
         os.link(tmp_path / "data/0.parquet", tmp_path / f"data/{index}.parquet")
     with serve(tmp_path, "data", *FREE_PORTS, ready=False):
-        eventually(lambda: list(tmp_path.glob(".cache/*/group-0")))
+        eventually(lambda: list(tmp_path.glob(".cache/*/*group-0")))
     assert not list(tmp_path.glob(".cache/*/manifest"))
     for expected in ("Prepared", "Reused"):
         with serve(tmp_path, "data", *FREE_PORTS) as server:

@@ -11,9 +11,9 @@ import pyarrow as pa
 from batchwire_proto.errors import BatchwireError, OptionError, choices
 from batchwire_service.cache.store import Store
 from batchwire_service.cache.table import Table
+from batchwire_service.dataset_settings import DatasetSettings
 from batchwire_service.errors import DataError, NotFoundError, NotReadyError
 from batchwire_service.prepare import prepare
-from batchwire_service.settings import DatasetSettings
 from batchwire_service.sizes import human
 
 log = logging.getLogger(__name__)
@@ -49,15 +49,24 @@ class Catalog:
         self._store = store
 
     def find(self, name: str) -> Item:
-        if not name and len(self.items) == 1:
-            return next(iter(self.items.values()))
-        if not name:
-            raise OptionError(
-                f"The server has several datasets, so name one. {choices('', self.items)}"
+        """A dataset's own name finds its only split. A split is its dataset until that is ready."""
+        items = self.items
+        if name in items:
+            return items[name]
+        for item in items.values():
+            if item.state != "ready" and name.startswith(f"{item.name}/"):
+                return item
+        within = [key for key in items if not name or key.startswith(f"{name}/")]
+        if len(within) == 1:
+            return items[within[0]]
+        if within:
+            whose = (
+                f"Dataset {name!r} has several splits"
+                if name
+                else "The server has several datasets"
             )
-        if name not in self.items:
-            raise NotFoundError(f"The server has no dataset {name!r}. {choices(name, self.items)}")
-        return self.items[name]
+            raise OptionError(f"{whose}, so name one. {choices('', within)}")
+        raise NotFoundError(f"The server has no dataset {name!r}. {choices(name, items)}")
 
     def failures(self) -> list[str]:
         return [item.error for item in self.items.values() if item.error]
@@ -85,9 +94,27 @@ class Catalog:
             self.ticks += 1
             watch(item)
 
-        table = prepare(item.settings, self._store, progress)
+        tables = prepare(item.settings, self._store, progress)
+        ready = {}
+        for split, table in tables.items():
+            name = f"{item.name}/{split}" if split else item.name
+            if split and name in self.items:
+                raise DataError(f"Its split {name!r} has the name of another dataset. Rename one.")
+            ready[name] = Item(name, item.settings, 1.0, table)
+            verb = "Reused the cache of" if table.reused else "Prepared"
+            skipped = f", {table.skipped:,} skipped" if table.skipped else ""
+            log.info(
+                "%s %r: %s rows%s, %s.",
+                verb,
+                name,
+                f"{table.rows:,}",
+                skipped,
+                human(table.cache_bytes),
+            )
+        # Replaced whole, since other threads are reading it.
+        self.items = {
+            name: each
+            for old in self.items.values()
+            for name, each in (ready if old is item else {old.name: old}).items()
+        }
         item.progress, item.table = 1.0, table
-        verb = "Reused the cache of" if table.reused else "Prepared"
-        log.info(
-            "%s %r: %s rows, %s.", verb, item.name, f"{table.rows:,}", human(table.cache_bytes)
-        )

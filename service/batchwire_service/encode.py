@@ -1,6 +1,5 @@
 """The `encode` setting: a column's values become indices into one vocabulary."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import pyarrow as pa
@@ -14,8 +13,8 @@ MOST_CLASSES = 1_000_000
 
 
 class Encoder:
-    def __init__(self, field: pa.Field, given: list[Any] | None, scan: Iterable[pa.Array]) -> None:
-        """`scan` yields the whole column, and is read only if no vocabulary is given."""
+    def __init__(self, field: pa.Field, given: list[Any] | None) -> None:
+        """Without a given vocabulary, it must `learn` the whole column first."""
         self._name = field.name
         kind = nesting.plain_type(field.type)
         if not (nesting.is_text(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind)):
@@ -23,11 +22,22 @@ class Encoder:
                 f"`encode` takes text, integers or bool, but column {field.name!r} is {kind}."
             )
         self._kind = kind
-        self._vocabulary = self._collect(scan) if given is None else self._check(given)
+        self._vocabulary = self._check(given or [])
 
     @property
     def classes(self) -> tuple[Any, ...]:
         return tuple(self._vocabulary.to_pylist())
+
+    def learn(self, array: pa.Array) -> None:
+        fresh = nesting.plain(array).cast(self._kind).unique().drop_null()
+        known = pa.concat_arrays([self._vocabulary, fresh]).unique()
+        if len(known) > MOST_CLASSES:
+            raise DataError(
+                f"Column {self._name!r} has over {MOST_CLASSES:,} distinct values. "
+                "Take it out of `encode`."
+            )
+        if len(known) > len(self._vocabulary):
+            self._vocabulary = known.sort()
 
     def __call__(self, array: pa.Array) -> pa.Array:
         values = nesting.plain(array).cast(self._kind)
@@ -36,18 +46,6 @@ class Encoder:
             stray = values.filter(pc.and_(codes.is_null(), values.is_valid()))[0].as_py()
             raise pa.ArrowInvalid(f"{stray!r} is not in its `encode` vocabulary, so add it there")
         return codes.cast(pa.int64()).fill_null(-1)
-
-    def _collect(self, scan: Iterable[pa.Array]) -> pa.Array:
-        seen = pa.array([], self._kind)
-        for array in scan:
-            fresh = nesting.plain(array).cast(self._kind).unique().drop_null()
-            seen = pa.concat_arrays([seen, fresh]).unique()
-            if len(seen) > MOST_CLASSES:
-                raise DataError(
-                    f"Column {self._name!r} has over {MOST_CLASSES:,} distinct values. "
-                    "Take it out of `encode`."
-                )
-        return seen.sort()
 
     def _check(self, given: list[Any]) -> pa.Array:
         where = f"The `encode` vocabulary of column {self._name!r}"

@@ -8,7 +8,28 @@ BatchwireError
 `-- LimitError       a limit would be passed
 """
 
+import contextlib
+import errno
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+
+import cramjam
+import pyarrow as pa
+
 from batchwire_proto.errors import BatchwireError
+
+_DAMAGE = (
+    pa.ArrowException,
+    OSError,
+    EOFError,
+    ValueError,
+    tarfile.TarError,
+    zipfile.BadZipFile,
+    zlib.error,
+    cramjam.DecompressionError,
+)
 
 
 class DataError(BatchwireError):
@@ -25,3 +46,17 @@ class NotReadyError(BatchwireError):
 
 class LimitError(BatchwireError):
     pass
+
+
+@contextlib.contextmanager
+def blaming(file: object) -> Iterator[None]:
+    """Turn what a library raises on a damaged file into an error that names it."""
+    try:
+        yield
+    except BatchwireError:
+        raise
+    except _DAMAGE as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        reason = " ".join(str(error).split()).rstrip(".")
+        raise DataError(f"Cannot read {file}: {reason}. Replace or remove the file.") from error

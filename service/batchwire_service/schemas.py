@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from batchwire_proto import nesting
+from batchwire_proto.facts import Facts
 from batchwire_service.errors import DataError
 
 # A field and the file that it was seen in.
@@ -44,7 +45,19 @@ def _merge(seen: Sequence[_Seen], path: str) -> pa.Field:
     if len(kinds) > 1:
         kinds.pop(pa.null(), None)
     kind = _common(kinds, path)
-    return pa.field(name, _with_extension(kind, seen, path), nullable)
+    return pa.field(name, _with_extension(kind, seen, path), nullable, _hint(seen, path))
+
+
+def _hint(seen: Sequence[_Seen], path: str) -> dict[bytes, bytes] | None:
+    """What the readers know of a column. The same numbers must mean the same in every file."""
+    first, *others = [s for s in seen if not pa.types.is_null(s[0].type)] or seen
+    for other in others:
+        if Facts.of(other[0]) != Facts.of(first[0]):
+            raise DataError(
+                f"Column {path!r} has other class names, or another kind of float, in {first[1]} "
+                f"than in {other[1]}. Save both alike."
+            )
+    return first[0].metadata if Facts.of(first[0]) else None
 
 
 def _with_extension(kind: pa.DataType, seen: Sequence[_Seen], path: str) -> pa.DataType:
@@ -123,6 +136,6 @@ def _family(kind: pa.DataType) -> str:
 
 def _conflict(path: str, a: tuple[pa.DataType, str], b: tuple[pa.DataType, str]) -> DataError:
     return DataError(
-        f"Column {path!r} is {a[0]} in {a[1]} but {b[0]} in {b[1]}. Save both with one type, "
-        "or leave it out with the dataset setting `columns`."
+        f"Column {path!r} is {a[0]} in {a[1]} but {b[0]} in {b[1]}. Give it one type with "
+        "the dataset setting `types`, or leave it out with `columns`."
     )

@@ -16,8 +16,9 @@ from batchwire_service import rpc
 from batchwire_service.budget import Budget
 from batchwire_service.cache.store import Store
 from batchwire_service.catalog import Catalog, Item
+from batchwire_service.dataset_settings import DatasetSettings
 from batchwire_service.errors import DataError
-from batchwire_service.settings import DatasetSettings, Settings
+from batchwire_service.settings import Settings
 from batchwire_service.streams import Streams
 from batchwire_service.trainers import Trainers
 from batchwire_service.web.app import make_app

@@ -9,36 +9,16 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import platformdirs
-from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError, field_validator
+from pydantic import ByteSize, Field, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from batchwire_proto.errors import OptionError, choices
 from batchwire_service import sources
+from batchwire_service.dataset_settings import DatasetSettings, Size
 
 DEFAULT_CONFIG = Path("batchwire.toml")
 
 Port = Annotated[int, Field(ge=0, le=65535)]
-Size = Annotated[ByteSize, Field(gt=0)]
-Vocabulary = list[str] | list[int] | list[bool]
-
-
-class DatasetSettings(BaseModel):
-    """One `[datasets.NAME]` table."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    path: Annotated[str, Field(min_length=1)]
-    columns: Annotated[list[str], Field(min_length=1)] | None = None
-    encode: dict[str, Vocabulary | None] = {}
-
-    @field_validator("encode", mode="before")
-    @classmethod
-    def _names_mean_sorted_vocabularies(cls, value: Any) -> Any:
-        if isinstance(value, str | list | tuple):
-            return dict.fromkeys([value] if isinstance(value, str) else map(str, value))
-        if isinstance(value, dict):
-            return {name: None if given is True else given for name, given in value.items()}
-        return value
 
 
 class Settings(BaseSettings):

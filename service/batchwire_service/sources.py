@@ -7,8 +7,13 @@ from dataclasses import dataclass
 from glob import iglob
 from itertools import takewhile
 from pathlib import Path
+from typing import Literal
+
+import pyarrow as pa
 
 from batchwire_service.errors import DataError
+
+_COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|snappy|sz)$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -22,13 +27,20 @@ class SourceFile:
     def __str__(self) -> str:
         return str(self.path)
 
+    def open(self) -> pa.NativeFile:
+        return pa.OSFile(os.fsencode(self.path))
 
-def find(pattern: str) -> list[SourceFile]:
-    """The files that a path or glob names, without hidden and bookkeeping ones."""
-    path = absolute(pattern)
+    def mapped(self) -> pa.Buffer:
+        with pa.memory_map(os.fsencode(self.path)) as file:
+            return file.read_buffer()
+
+
+def find(pattern: str) -> tuple[list[SourceFile], Literal["file", "folder", "glob"]]:
+    """The files that a path names, without hidden ones, and what kind of path it is."""
+    path = Path(absolute(pattern))
     try:
         if path.is_file():
-            return [_describe(path, path.parent)]
+            return [_describe(path, path.parent)], "file"
         root, matches = (path, [path]) if path.exists() else (_glob_root(path), _glob(path))
         if not matches:
             problem = "matches no file" if _is_glob(pattern) else "does not exist"
@@ -37,11 +49,12 @@ def find(pattern: str) -> list[SourceFile]:
         files = [_describe(file, root) for file in found]
     except OSError as error:
         raise DataError(f"Cannot read {error.filename or pattern}: {error.strerror}.") from error
-    return sorted(files, key=lambda file: natural_key(file.relative))
+    files.sort(key=lambda file: natural_key(file.relative))
+    return files, "folder" if path.exists() else "glob"
 
 
-def absolute(pattern: str) -> Path:
-    return Path(pattern).expanduser().absolute()
+def absolute(pattern: str) -> str:
+    return str(Path(pattern).expanduser().absolute())
 
 
 def exists(pattern: str) -> bool:
@@ -52,7 +65,7 @@ def default_name(pattern: str) -> str:
     path = Path(os.path.normpath(absolute(pattern)))
     if _is_glob(pattern) and not path.exists():
         return _glob_root(path).name
-    return path.name if path.is_dir() else path.stem
+    return path.name if path.is_dir() else Path(_COMPRESSED.sub("", path.name)).stem
 
 
 def natural_key(relative: str) -> tuple[list[list[str | int]], str]:
@@ -64,7 +77,7 @@ def natural_key(relative: str) -> tuple[list[list[str | int]], str]:
 
 
 def is_ignored(name: str) -> bool:
-    return name.startswith((".", "_"))
+    return name.startswith(".") or name in ("__MACOSX", "__pycache__")
 
 
 def _is_glob(text: str) -> bool:
@@ -83,7 +96,9 @@ def _glob(path: Path) -> list[Path]:
 
 def _walk(path: Path, above: frozenset[Path]) -> Iterator[Path]:
     if not path.is_dir():
-        yield path
+        # Opening a pipe would hang. A broken link is kept, to be reported.
+        if path.is_file() or not path.exists():
+            yield path
     elif (real := path.resolve()) not in above:  # A link back up would repeat rows without end.
         for child in path.iterdir():
             if not is_ignored(child.name):

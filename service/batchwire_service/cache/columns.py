@@ -150,6 +150,9 @@ class _List(_Spans):
     def bytes_between(self, starts: Indices, stops: Indices) -> Indices:
         if self.fixed_bytes is not None:
             return super().bytes_between(starts, stops)
+        if self._length is not None:
+            inside = self._items.bytes_between(starts * self._length, stops * self._length)
+            return inside + 8 * (stops - starts)
         first, last = self._offsets[starts] // self._scale, self._offsets[stops] // self._scale
         return self._items.bytes_between(first, last) + 8 * (stops - starts)
 

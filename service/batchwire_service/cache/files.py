@@ -1,5 +1,6 @@
 """The files of one cache entry: appended to with a checksum, then verified and mapped."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,24 +20,38 @@ class FolderWriter:
     """No file is held open, since a wide table has more of them than a process may."""
 
     def __init__(self, path: Path, claim: Callable[[int], None]) -> None:
-        self._path = path
+        self.path = path
         self._claim = claim
+        self._prefix = ""
         self._hashes: dict[str, xxhash.xxh3_128] = {}
 
+    def within(self, prefix: str) -> "FolderWriter":
+        """The same folder, with `prefix` before every name."""
+        part = copy.copy(self)
+        part._prefix += prefix
+        return part
+
     def append(self, name: str, data: Array) -> None:
+        name = self._prefix + name
         raw = np.ascontiguousarray(data).reshape(-1).view(np.uint8).data
         self._claim(len(raw))
         if name not in self._hashes:
             self._hashes[name] = xxhash.xxh3_128()
         self._hashes[name].update(raw)
-        with (self._path / name).open("ab") as file:
+        with (self.path / name).open("ab") as file:
             file.write(raw)
 
+    def clear(self) -> None:
+        for name, (size, _) in self.checksums().items():
+            self._claim(-size)
+            (self.path / name).unlink()
+        self._hashes.clear()
+
     def checksum(self, name: str) -> str:
-        return self._hashes.get(name, xxhash.xxh3_128()).hexdigest()
+        return self._hashes.get(self._prefix + name, xxhash.xxh3_128()).hexdigest()
 
     def checksums(self) -> Checksums:
-        return {n: ((self._path / n).stat().st_size, self.checksum(n)) for n in self._hashes}
+        return {n: ((self.path / n).stat().st_size, h.hexdigest()) for n, h in self._hashes.items()}
 
 
 def is_intact(path: Path, checksums: Checksums, progress: Callable[[float], None]) -> bool:
@@ -65,6 +80,12 @@ class Entry:
     @property
     def size(self) -> int:
         return sum(buffer.size for buffer in self.buffers.values())
+
+    def within(self, prefix: str, layout: dict[str, Any]) -> "Entry":
+        buffers = {
+            n.removeprefix(prefix): b for n, b in self.buffers.items() if n.startswith(prefix)
+        }
+        return Entry(layout, buffers, self.reused)
 
     def buffer(self, name: str) -> pa.Buffer:
         return self.buffers.get(name, pa.py_buffer(b""))

@@ -5,6 +5,7 @@ three files:
 
     NAME.values    fixed-width values with nulls zeroed (a bool is a byte), or the bytes of strings
     NAME.offsets   int64 bounds of each string or list, in bytes if its items have a fixed width
+                   (a fixed-size list needs none)
     NAME.valid     a byte for each value, only if some value is null
 
 Narrow top-level columns have no values file. They lie side by side, row by row, in `group-N`, so

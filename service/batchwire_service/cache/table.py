@@ -14,14 +14,18 @@ from batchwire_service.cache.files import Entry
 
 class Table:
     def __init__(self, entry: Entry) -> None:
-        self.schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(entry.layout["schema"])))
+        stored, self.schema = (
+            pa.ipc.read_schema(pa.py_buffer(base64.b64decode(entry.layout[key])))
+            for key in ("stored", "served")
+        )
+        self.skipped: int = entry.layout["skipped"]
         self.rows: int = entry.layout["rows"]
         self.fingerprint: str = entry.layout["fingerprint"]
         self.cache_bytes = entry.size
         self.reused = entry.reused
         self.columns = [
             columns.column(field.type, Facts.of(field) or Facts(), str(index), entry)
-            for index, field in enumerate(self.schema)
+            for index, field in enumerate(stored)
         ]
         self.groups = [
             (entry.array(f"group-{number}", f"u{size}").reshape(-1, len(members)), members)

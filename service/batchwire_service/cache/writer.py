@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 
 from batchwire_proto import nesting
@@ -48,20 +49,38 @@ class TableWriter:
             columns = [self._grouped[index].chunk.view(f"u{size}") for index in members]
             self._folder.append(f"group-{number}", _side_by_side(columns))
 
-    def facts(self) -> list[Facts]:
-        return [column.facts() for column in self._columns]
+    def finish(self, splits: Sequence["TableWriter"]) -> dict[str, Any]:
+        """The table's layout. It is served with the facts of all `splits`, itself among them."""
+        hints = [Facts.of(field) or Facts() for field in self._schema]
 
-    def finish(self, facts: Sequence[Facts]) -> dict[str, Any]:
-        schema = pa.schema(map(Facts.attach, facts, self._schema))
+        def schema(writers: Sequence[TableWriter]) -> str:
+            nodes = zip(*(writer._columns for writer in writers), strict=True)
+            fields = map(Facts.attach, map(_facts, nodes, hints), self._schema)
+            return base64.b64encode(pa.schema(fields).serialize()).decode()
+
         content = [
-            [field.name, column.content(), found.classes, found.bfloat16]
-            for field, column, found in zip(schema, self._columns, facts, strict=True)
+            [field.name, column.content(), hint.classes, hint.bfloat16]
+            for field, column, hint in zip(self._schema, self._columns, hints, strict=True)
         ]
         return {
-            "schema": base64.b64encode(schema.serialize()).decode(),
+            "stored": schema([self]),
+            "served": schema(splits),
             "rows": self._columns[0].count,
             "fingerprint": xxhash.xxh3_128_hexdigest(json.dumps(content).encode()),
         }
+
+
+def _facts(nodes: Sequence["_Node"], hint: Facts) -> Facts:
+    """What holds of one node in all these tables."""
+    below = zip(*(node.children for node in nodes), strict=True)
+    lengths = set[int]().union(*(node.lengths for node in nodes))
+    return Facts(
+        nulls=any(node.has_nulls for node in nodes),
+        length=lengths.pop() if len(lengths) == 1 else None,
+        children=tuple(_facts(peers, Facts(bfloat16=hint.bfloat16)) for peers in below),
+        bfloat16=hint.bfloat16 and not nodes[0].children,
+        classes=hint.classes,
+    )
 
 
 def _side_by_side(columns: list[Array]) -> Array:
@@ -84,7 +103,9 @@ class _Node:
         self._kind = nesting.plain_type(kind)
         self._name = name
         self._folder = folder
-        self._children: list[_Node] = []
+        self.children: list[_Node] = []
+        # Some lengths of these lists: at least two, unless they all have one.
+        self.lengths: set[int] = set()
         self._nulls: xxhash.xxh3_128 | None = None
 
     def append(self, array: pa.Array) -> None:
@@ -104,19 +125,16 @@ class _Node:
         self._append(array, valid)
         self.count += len(array)
 
-    def facts(self) -> Facts:
-        children = tuple(child.facts() for child in self._children)
-        return Facts(nulls=self._nulls is not None, length=self._length(), children=children)
+    @property
+    def has_nulls(self) -> bool:
+        return self._nulls is not None
 
     def content(self) -> list[object]:
         nulls = self._nulls and self._nulls.hexdigest()
-        return [self.count, nulls, self._content(), [child.content() for child in self._children]]
+        return [self.count, nulls, self._content(), [child.content() for child in self.children]]
 
     def _append(self, array: pa.Array, valid: Array | None) -> None:
         pass
-
-    def _length(self) -> int | None:
-        return None
 
     def _content(self) -> object:
         return "null"
@@ -128,7 +146,7 @@ class _Node:
 class _Fixed(_Node):
     def _append(self, array: pa.Array, valid: Array | None) -> None:
         if array.type != self._kind:
-            array = array.cast(self._kind)
+            array = _cast(array, self._kind)
         boolean = pa.types.is_boolean(self._kind)
         values = nesting.values(array, np.dtype("?" if boolean else f"V{self._kind.byte_width}"))
         if valid is not None:
@@ -172,7 +190,8 @@ class _Spans(_Node):
 
     def _append_lengths(self, lengths: Indices, scale: int) -> None:
         self._lengths.update(lengths.data)
-        self._write("offsets", np.cumsum(lengths) * scale + self._end)
+        if not pa.types.is_fixed_size_list(self._kind):
+            self._write("offsets", np.cumsum(lengths) * scale + self._end)
         self._end += int(lengths.sum()) * scale
 
 
@@ -202,28 +221,28 @@ class _List(_Spans):
     def __init__(self, kind: pa.DataType, name: str, folder: FolderWriter) -> None:
         super().__init__(kind, name, folder)
         item = self._kind.field(0).type
-        self._children = [_node(item, f"{name}.0", folder)]
+        self.children = [_node(item, f"{name}.0", folder)]
         self._scale = layout.width(item) or 1
         self._size: int | None = getattr(self._kind, "list_size", None)
-        self._extremes: set[int] = set()
+        self.lengths = set() if self._size is None else {self._size}
 
     def _append(self, array: pa.Array, valid: Array | None) -> None:
         lengths, items = nesting.unnest(array)
+        real = lengths if valid is None else lengths[valid]
+        if self._size is not None and (real != self._size).any():
+            found = real[real != self._size][0]
+            raise pa.ArrowInvalid(f"a row has {found} values, but its `shape` needs {self._size}")
         if valid is not None and self._size is not None:
             # A null fixed-size list still has its items, which are null too.
             present = np.repeat(valid, self._size)
             items = nesting.take(items, pa.array(np.cumsum(present) - 1, mask=~present))
             lengths = np.full(len(array), self._size)
-        real = lengths if valid is None else lengths[valid]
-        if len(real) and len(self._extremes) < 2:
-            self._extremes |= {int(real.min()), int(real.max())}
+        if len(real) and len(self.lengths) < 2:
+            self.lengths |= {int(real.min()), int(real.max())}
         self._append_lengths(lengths, self._scale)
         if pa.types.is_map(self._kind):
             items = pa.StructArray.from_arrays(items.flatten(), ["key", "value"])
-        self._children[0].append(items)
-
-    def _length(self) -> int | None:
-        return min(self._extremes) if len(self._extremes) == 1 else self._size
+        self.children[0].append(items)
 
     def _content(self) -> object:
         family = "map" if pa.types.is_map(self._kind) else "list"
@@ -234,15 +253,33 @@ class _List(_Spans):
 class _Struct(_Node):
     def __init__(self, kind: pa.DataType, name: str, folder: FolderWriter) -> None:
         super().__init__(kind, name, folder)
-        self._children = [_node(f.type, f"{name}.{i}", folder) for i, f in enumerate(self._kind)]
+        self.children = [_node(f.type, f"{name}.{i}", folder) for i, f in enumerate(self._kind)]
 
     def _append(self, array: pa.Array, valid: Array | None) -> None:
         members = dict(zip(array.type.names, array.flatten(), strict=True))
-        for name, child in zip(self._kind.names, self._children, strict=True):
+        for name, child in zip(self._kind.names, self.children, strict=True):
             child.append(members[name] if name in members else pa.nulls(len(array)))
 
     def _content(self) -> object:
         return ["struct", self._kind.names]
+
+
+def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Arrow refuses the casts that change a value, except to infinity, to a date and to bool."""
+    cast = array.cast(kind)
+    if pa.types.is_floating(kind) and pa.types.is_floating(array.type):
+        changed = pc.and_(
+            pc.is_inf(cast.cast(pa.float64())), pc.is_finite(array.cast(pa.float64()))
+        )
+    elif pa.types.is_date(kind) or pa.types.is_boolean(kind):
+        if nesting.is_text(array.type):
+            return cast
+        changed = pc.not_equal(cast.cast(array.type), array)
+    else:
+        return cast
+    if pc.any(changed).as_py():
+        raise pa.ArrowInvalid(f"{array.filter(changed)[0]} does not fit {kind}")
+    return cast
 
 
 def _node(kind: pa.DataType, name: str, folder: FolderWriter) -> _Node:

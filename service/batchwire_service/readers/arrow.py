@@ -5,30 +5,30 @@ from collections.abc import Iterator, Sequence
 import pyarrow as pa
 import pyarrow.feather
 
-from batchwire_service.readers.base import CHUNK_BYTES, Chunk, Reader
+from batchwire_service.readers.base import CHUNK_BYTES, Chunk
 from batchwire_service.sources import SourceFile
 
 
-class Arrow(Reader):
-    def schema(self, file: SourceFile) -> pa.Schema:
-        with pa.memory_map(str(file.path)) as source:
-            return _open(source)[0]
-
-    def read(self, file: SourceFile, columns: Sequence[str]) -> Iterator[Chunk]:
-        with pa.memory_map(str(file.path)) as source:
-            before = 0.0
-            for stored, after in _open(source)[1]:
-                batch = stored.select(columns)
-                # The offsets come straight from the file. Damaged ones would crash the server.
-                batch.validate(full=True)
-                rows = max(1, CHUNK_BYTES * len(batch) // (_decoded_bytes(batch) + 1))
-                for start in range(0, len(batch), rows):
-                    piece = batch.slice(start, rows)
-                    yield piece, before + (after - before) * (start + len(piece)) / len(batch)
-                before = after
+def schema(file: SourceFile) -> pa.Schema:
+    with pa.BufferReader(file.mapped()) as source:
+        return _open(source)[0]
 
 
-def _open(source: pa.MemoryMappedFile) -> tuple[pa.Schema, Iterator[Chunk]]:
+def read(file: SourceFile, columns: Sequence[str]) -> Iterator[Chunk]:
+    with pa.BufferReader(file.mapped()) as source:
+        before = 0.0
+        for stored, after in _open(source)[1]:
+            batch = stored.select(columns)
+            # The offsets come straight from the file. Damaged ones would crash the server.
+            batch.validate(full=True)
+            rows = max(1, CHUNK_BYTES * len(batch) // (_decoded_bytes(batch) + 1))
+            for start in range(0, len(batch), rows):
+                piece = batch.slice(start, rows)
+                yield piece, before + (after - before) * (start + len(piece)) / len(batch)
+            before = after
+
+
+def _open(source: pa.BufferReader) -> tuple[pa.Schema, Iterator[Chunk]]:
     magic = source.read(6)
     source.seek(0)
     if magic == b"ARROW1":

@@ -1,28 +1,126 @@
-"""What a file format must provide."""
+"""What a file format must provide, and what it is given."""
 
+import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import ClassVar
 
 import pyarrow as pa
 
-from batchwire_service.settings import DatasetSettings
+from batchwire_service.dataset_settings import DatasetSettings, arrow_type
+from batchwire_service.errors import DataError, LimitError, blaming
+from batchwire_service.sizes import human
 from batchwire_service.sources import SourceFile
+
+log = logging.getLogger(__name__)
 
 # Large enough to hide the cost of each column's Python calls, small enough to stay in cache.
 CHUNK_BYTES = 8 * 2**20
+MOST_COLUMNS = 20_000
+MOST_DEPTH = 32
 
-# A batch, and the share of its file that has been read once it is.
+_MOST_SKIPS_LOGGED = 10
+
+# A batch, and the share of its part that has been read once it is.
 Chunk = tuple[pa.RecordBatch, float]
 
 
+@dataclass(frozen=True)
+class Part:
+    """Consecutive rows with one schema: usually a file.
+
+    Attributes:
+        read: Gives the rows in order, about `CHUNK_BYTES` at a time, with at least the columns
+            named. A chunk's types may be narrower than the schema's.
+    """
+
+    file: SourceFile
+    size: int
+    schema: pa.Schema
+    read: Callable[[Sequence[str]], Iterator[Chunk]]
+
+
+class SchemaRevisedError(Exception):
+    """Rows have contradicted a schema that was guessed from a sample.
+
+    Preparing starts again, and the same reader's `parts` must then give the right schemas.
+    """
+
+
+@dataclass
+class Context:
+    """
+    Attributes:
+        scratch: A folder on the cache's disk for temporary files.
+        tick: Call it often in long work that yields no chunk. It raises if the server is stopping.
+    """
+
+    settings: DatasetSettings
+    scratch: Path
+    tick: Callable[[], None]
+    skipped: int = 0
+
+    def malformed(self, where: str, problem: str) -> None:
+        """Raises, or under `on_error = "skip"` counts the row, which the caller then leaves out."""
+        if self.settings.on_error != "skip":
+            raise DataError(
+                f'{where}: {problem}. Correct it, or drop such rows with on_error = "skip".'
+            )
+        self.skipped += 1
+        if self.skipped <= _MOST_SKIPS_LOGGED:
+            log.warning("Skipping %s: %s.", where, problem)
+
+    def check_row(self, size: int, where: str) -> None:
+        if size > self.settings.max_row_size:
+            raise LimitError(
+                f"{where} has a row of over {human(self.settings.max_row_size)}. "
+                "If that is right, raise the dataset setting `max_row_size`."
+            )
+
+    def declared_type(self, column: str) -> pa.DataType | None:
+        """What the `types` setting says of a column, by its name in the file."""
+        types = self.settings.types
+        name = types.get(self.settings.rename.get(column, column))
+        if name is None and column not in self.settings.rename.values():
+            name = types.get(column)
+        return None if name is None else arrow_type(name)
+
+    def is_wanted(self, column: str) -> bool:
+        """False if the `columns` setting leaves a column out, by its name in the file."""
+        wanted = self.settings.columns
+        return wanted is None or column in wanted or self.settings.rename.get(column) in wanted
+
+
 class Reader(ABC):
-    def __init__(self, settings: DatasetSettings) -> None:
-        self.settings = settings
+    """Reads all of a dataset's files, which are in row order."""
+
+    # Columns that are encoded as if the `encode` setting named them.
+    encoded: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, files: Sequence[SourceFile], context: Context) -> None:
+        self.files = files
+        self.context = context
 
     @abstractmethod
-    def schema(self, file: SourceFile) -> pa.Schema:
-        """The columns of one file."""
+    def parts(self) -> list[Part]: ...
+
+
+class FileReader(Reader):
+    """A format in which each file is one part."""
+
+    def parts(self) -> list[Part]:
+        parts = []
+        for file in self.files:
+            self.context.tick()
+            with blaming(file):
+                parts.append(Part(file, file.size, self.schema(file), partial(self.read, file)))
+        return parts
 
     @abstractmethod
-    def read(self, file: SourceFile, columns: Sequence[str]) -> Iterator[Chunk]:
-        """The file's rows in order, about `CHUNK_BYTES` at a time, with at least `columns`."""
+    def schema(self, file: SourceFile) -> pa.Schema: ...
+
+    @abstractmethod
+    def read(self, file: SourceFile, columns: Sequence[str]) -> Iterator[Chunk]: ...

@@ -4,6 +4,7 @@ import pyarrow as pa
 from fastapi import FastAPI, HTTPException, Response
 
 from batchwire_proto import VERSION
+from batchwire_proto.errors import OptionError
 from batchwire_service import memory
 from batchwire_service.budget import Budget
 from batchwire_service.catalog import Catalog
@@ -66,7 +67,7 @@ def make_app(
     def dataset(name: str) -> models.DatasetInfo:
         try:
             return models.DatasetInfo.of(catalog.find(name))
-        except NotFoundError as error:
+        except (NotFoundError, OptionError) as error:
             raise HTTPException(404, str(error)) from None
 
     return app

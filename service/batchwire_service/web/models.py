@@ -33,6 +33,7 @@ class DatasetInfo(BaseModel):
     progress: float
     error: str | None
     rows: int | None = None
+    skipped_rows: int | None = None
     fingerprint: str | None = None
     cache_bytes: int | None = None
     columns: list[ColumnInfo] | None = None
@@ -43,7 +44,7 @@ class DatasetInfo(BaseModel):
         info = cls(name=item.name, state=item.state, progress=item.progress, error=item.error)
         if table := item.table:
             info.rows, info.fingerprint = table.rows, table.fingerprint
-            info.cache_bytes = table.cache_bytes
+            info.cache_bytes, info.skipped_rows = table.cache_bytes, table.skipped
             info.columns = [ColumnInfo(name=f.name, type=str(f.type)) for f in table.schema]
             info.classes = facts.classes(table.schema)
         return info

@@ -1,0 +1,55 @@
+"""What a dataset's path holds: its format, its files and their splits."""
+
+import logging
+from dataclasses import dataclass
+
+from batchwire_service import sources, splits
+from batchwire_service.dataset_settings import DatasetSettings
+from batchwire_service.errors import DataError
+from batchwire_service.readers import formats
+from batchwire_service.readers.base import Reader
+from batchwire_service.readers.columnar import Columnar
+from batchwire_service.sources import SourceFile
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Found:
+    """`splits` has the one key "" if there are none."""
+
+    reader: type[Reader]
+    splits: dict[str, list[SourceFile]]
+    left_out: list[SourceFile]
+
+    @property
+    def files(self) -> list[SourceFile]:
+        return [file for files in self.splits.values() for file in files]
+
+    def warn(self, path: str) -> None:
+        if self.left_out:
+            log.warning(
+                "%s: ignoring %d file(s) in another format, such as %s.",
+                path,
+                len(self.left_out),
+                self.left_out[0].relative,
+            )
+        if "" in self.splits and splits.mixes_splits(self.files):
+            log.warning(
+                "%s: training and test files are served as one dataset. Name each apart.", path
+            )
+
+
+def discover(settings: DatasetSettings) -> Found:
+    files, kind = sources.find(settings.path)
+    if (
+        kind == "folder"
+        and settings.format in (None, "arrow")
+        and (saved := splits.saved_to_disk(files))
+    ):
+        if not any(saved.values()):
+            raise DataError(f"{settings.path} was saved with no rows.")
+        return Found(Columnar, saved, [])
+    reader, files, left_out = formats.detect(files, settings, named=kind == "file")
+    by_split = splits.hub_style(files) if kind == "folder" and reader is Columnar else None
+    return Found(reader, by_split or {"": files}, left_out)

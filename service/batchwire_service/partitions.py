@@ -1,0 +1,51 @@
+"""Hive partitions: each `key=value` folder on a file's path gives its rows a column."""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Sequence
+from functools import partial
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+from batchwire_service.readers.base import Chunk, Part
+
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+# A value such as 007 stays text. Months and days, such as 01, are numbers.
+_INTEGER = re.compile(r"0[0-9]?|-?[1-9][0-9]{0,17}")
+
+
+def add_columns(parts: Sequence[Part]) -> list[Part]:
+    found = [_values(part.file.relative) for part in parts]
+    texts = {
+        k
+        for values in found
+        for k, v in values.items()
+        if v is not None and not _INTEGER.fullmatch(v)
+    }
+    extended = []
+    for part, values in zip(parts, found, strict=True):
+        scalars = {
+            key: pa.scalar(value, pa.string()).cast(pa.string() if key in texts else pa.int64())
+            for key, value in values.items()
+            if key not in part.schema.names
+        }
+        schema = pa.schema([*part.schema, *((key, value.type) for key, value in scalars.items())])
+        read = partial(_read, part, scalars) if scalars else part.read
+        extended.append(dataclasses.replace(part, schema=schema, read=read))
+    return extended
+
+
+def _values(relative: str) -> dict[str, str | None]:
+    pairs = (folder.partition("=") for folder in relative.split("/")[:-1])
+    return {
+        unquote(k): None if v == _NULL else unquote(v) for k, equals, v in pairs if k and equals
+    }
+
+
+def _read(part: Part, scalars: dict[str, pa.Scalar], columns: Sequence[str]) -> Iterator[Chunk]:
+    stored = [name for name in columns if name not in scalars] or part.schema.names[:1]
+    for batch, done in part.read(stored):
+        for key in scalars.keys() & set(columns):
+            batch = batch.append_column(key, pa.repeat(scalars[key], len(batch)))
+        yield batch, done

@@ -1,0 +1,39 @@
+"""Image folders. Each file is a row, and its folder's path is its label."""
+
+from collections.abc import Iterator, Sequence
+
+import pyarrow as pa
+
+from batchwire_service.errors import blaming
+from batchwire_service.readers.base import CHUNK_BYTES, Chunk, Part, Reader
+from batchwire_service.sources import SourceFile
+
+
+class Images(Reader):
+    encoded = ("label",)
+
+    def parts(self) -> list[Part]:
+        labelled = any("/" in file.relative for file in self.files)
+        schema = pa.schema({"image": pa.binary()} | ({"label": pa.string()} if labelled else {}))
+        return [Part(self.files[0], sum(file.size for file in self.files), schema, self._read)]
+
+    def _read(self, columns: Sequence[str]) -> Iterator[Chunk]:
+        start = size = 0
+        for stop, file in enumerate(self.files, 1):
+            self.context.check_row(file.size, str(file))
+            size += file.size
+            if size >= CHUNK_BYTES or stop == len(self.files):
+                yield self._batch(self.files[start:stop], columns), stop / len(self.files)
+                start, size = stop, 0
+
+    def _batch(self, files: Sequence[SourceFile], columns: Sequence[str]) -> pa.RecordBatch:
+        labels = [file.relative.rpartition("/")[0] or None for file in files]
+        batch = {"label": pa.array(labels, pa.string())}
+        if "image" in columns:
+            batch["image"] = pa.array(map(_content, files), pa.large_binary())
+        return pa.record_batch(batch)
+
+
+def _content(file: SourceFile) -> bytes:
+    with blaming(file), file.open() as opened:
+        return bytes(opened.read())

@@ -1,0 +1,7 @@
+"""Json files."""
+
+from batchwire_service.readers.base import FileReader
+
+
+class Json(FileReader):
+    pass

@@ -1,0 +1,79 @@
+"""Safetensors files, plain or Snappy-compressed. Each tensor's first dimension is the row.
+
+The `safetensors` package cannot give bfloat16 without torch, so the header is read here: eight
+bytes of length, then JSON with each tensor's dtype, shape and place.
+"""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from batchwire_proto.facts import Facts
+from batchwire_proto.nesting import Array
+from batchwire_service.errors import DataError
+from batchwire_service.readers import arrays, spool
+from batchwire_service.readers.base import Chunk, FileReader
+from batchwire_service.sources import SourceFile
+
+_DTYPES = {"BOOL": "?", "BF16": "<u2"} | {
+    f"{kind.upper()}{8 * size}": f"<{kind}{size}"
+    for kind, sizes in (("u", (1, 2, 4, 8)), ("i", (1, 2, 4, 8)), ("f", (2, 4, 8)))
+    for size in sizes
+}
+_LONGEST_HEADER = 100_000_000
+
+
+class Safetensors(FileReader):
+    def schema(self, file: SourceFile) -> pa.Schema:
+        tensors, halves = self._load(file)
+        return pa.schema(
+            Facts(bfloat16=True).attach(field) if field.name in halves else field
+            for field in arrays.schema_of(tensors, file, self.context)
+        )
+
+    def read(self, file: SourceFile, columns: Sequence[str]) -> Iterator[Chunk]:
+        tensors, _ = self._load(file)
+        return arrays.chunks({name: tensors[name] for name in columns})
+
+    def _load(self, file: SourceFile) -> tuple[dict[str, Array], set[str]]:
+        """The tensors by name, and the names of those that are bfloat16."""
+        content = spool.content(file, self.context)
+        if _header_end(content) is None:
+            content = spool.snappy_block(content, file, self.context)
+        if (end := _header_end(content)) is None:
+            raise ValueError("it has no safetensors header")
+        header = json.loads(content[8:end].to_pybytes())
+        header.pop("__metadata__", None)
+        tensors = {}
+        try:
+            for name, entry in sorted(header.items()):
+                if entry["dtype"] in _DTYPES:
+                    tensors[name] = _tensor(content[end:], name, **entry)
+                elif self.context.is_wanted(name):
+                    raise DataError(
+                        f"{name!r} in {file} has the dtype {entry['dtype']}, which Arrow lacks. "
+                        "Convert it, or leave it out with the dataset setting `columns`."
+                    )
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"its header is malformed ({error})") from error
+        return tensors, {name for name in tensors if header[name]["dtype"] == "BF16"}
+
+
+def _header_end(content: pa.Buffer) -> int | None:
+    start = bytes(memoryview(content)[:9])
+    size = int.from_bytes(start[:8], "little")
+    return (
+        8 + size if start[8:] == b"{" and size <= min(_LONGEST_HEADER, len(content) - 8) else None
+    )
+
+
+def _tensor(
+    body: pa.Buffer, name: str, dtype: str, shape: list[int], data_offsets: list[int]
+) -> Array:
+    kind, (start, stop) = np.dtype(_DTYPES[dtype]), data_offsets
+    if not 0 <= start <= stop <= len(body) or stop - start != math.prod(shape) * kind.itemsize:
+        raise ValueError(f"the tensor {name!r} is cut short, or its header is wrong")
+    return np.frombuffer(body, kind, math.prod(shape), start).reshape(shape)

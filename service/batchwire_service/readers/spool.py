@@ -1,0 +1,65 @@
+"""A whole file's content as mapped memory, so that its size costs no RAM."""
+
+import mmap
+import shutil
+import tempfile
+from typing import IO, Any
+
+import cramjam
+import pyarrow as pa
+
+from batchwire_service.readers import compression
+from batchwire_service.readers.base import Context
+from batchwire_service.sources import SourceFile
+
+_SNAPPY_STREAM = b"\xff\x06\x00\x00sNaPpY"
+_SNAPPY_STEP_BYTES = 2**20
+
+
+def content(file: SourceFile, context: Context) -> pa.Buffer:
+    """The file itself, or a temporary copy if it is gzip, zstd or a Snappy stream."""
+    stored = file.mapped()
+    if stored[: min(len(stored), len(_SNAPPY_STREAM))].to_pybytes() == _SNAPPY_STREAM:
+        return _snappy_stream(stored, file, context)
+    if file.relative.lower().endswith((".gz", ".gzip", ".zst", ".zstd")):
+        with compression.decompressed(file, context) as stream:
+            return spooled(stream, context)
+    return stored
+
+
+def spooled(stream: Any, context: Context) -> pa.Buffer:
+    with tempfile.TemporaryFile(dir=context.scratch) as copy:
+        shutil.copyfileobj(stream, copy, 2**20)
+        return _mapped(copy)
+
+
+def snappy_block(stored: pa.Buffer, file: SourceFile, context: Context) -> pa.Buffer:
+    """Snappy's raw format, which can only be decompressed whole."""
+    size = cramjam.snappy.decompress_raw_len(memoryview(stored))
+    compression.check_size(size, file, context)
+    with tempfile.TemporaryFile(dir=context.scratch) as copy:
+        # Really written, because a full disk would otherwise show only as a crash in the mapping.
+        for start in range(0, size, 2**20):
+            copy.write(bytes(min(2**20, size - start)))
+        result = _mapped(copy)
+    cramjam.snappy.decompress_raw_into(memoryview(stored), memoryview(result))
+    return result
+
+
+def _snappy_stream(stored: pa.Buffer, file: SourceFile, context: Context) -> pa.Buffer:
+    """Each chunk of a stream stands alone, so a few are decompressed at a time."""
+    data, start, end = memoryview(stored), 0, 0
+    with tempfile.TemporaryFile(dir=context.scratch) as copy:
+        while end < len(data):
+            end += 4 + int.from_bytes(data[end + 1 : end + 4], "little")
+            if end - start > _SNAPPY_STEP_BYTES or end >= len(data):
+                copy.write(bytes(cramjam.snappy.decompress(_SNAPPY_STREAM + data[start:end])))
+                compression.check_size(copy.tell(), file, context)
+                context.tick()
+                start = end
+        return _mapped(copy)
+
+
+def _mapped(file: IO[bytes]) -> pa.Buffer:
+    file.flush()
+    return pa.py_buffer(mmap.mmap(file.fileno(), 0) if file.tell() else b"")

@@ -1,0 +1,129 @@
+"""The rows of all of a dataset's parts under one schema, after `rename`, `columns` and `types`."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from batchwire_proto import nesting
+from batchwire_proto.errors import choices
+from batchwire_proto.facts import Facts
+from batchwire_service import schemas
+from batchwire_service.dataset_settings import arrow_type
+from batchwire_service.errors import DataError, LimitError, blaming
+from batchwire_service.readers.base import MOST_COLUMNS, MOST_DEPTH, Context, Part
+
+
+class Scan:
+    """
+    Attributes:
+        schema: A field's metadata holds what its reader knows: its classes, or that it is bfloat16.
+    """
+
+    def __init__(self, parts: Sequence[Part], context: Context) -> None:
+        self._context = context
+        settings = context.settings
+        stored = dict.fromkeys(name for part in parts for name in part.schema.names)
+        for name in settings.rename.keys() - stored.keys():
+            raise DataError(f"`rename` names no column {name!r}. {choices(name, stored)}")
+        self._stored: dict[str, str] = {}
+        for name in stored:
+            new = settings.rename.get(name, name)
+            if self._stored.setdefault(new, name) != name:
+                raise DataError(f"`rename` leaves two columns named {new!r}. Rename the other too.")
+        wanted = dict.fromkeys(self.resolve(n, "columns") for n in settings.columns or self._stored)
+        self._stored = {name: self._stored[name] for name in wanted}
+        self._types = {self.resolve(n, "types"): arrow_type(t) for n, t in settings.types.items()}
+        if not wanted:
+            raise DataError(f"{parts[0].file} has no columns. Is it empty?")
+        self.schema = schemas.unify([(self._schema_of(part), str(part.file)) for part in parts])
+        if settings.columns:
+            self.schema = pa.schema(map(self.schema.field, wanted))
+
+    def resolve(self, name: str, setting: str) -> str:
+        """A column's served name. A setting may also call it by its name in the file."""
+        found = name if name in self._stored else self._context.settings.rename.get(name, name)
+        if found not in self._stored:
+            raise DataError(f"`{setting}` names no column {name!r}. {choices(name, self._stored)}")
+        return found
+
+    def read(
+        self, parts: Sequence[Part], columns: Sequence[str], progress: Callable[[int], None]
+    ) -> Iterator[tuple[dict[str, pa.Array], Part]]:
+        """Chunks of `parts`. `progress` is told how many more of their bytes have been read."""
+        for part in parts:
+            held = {field.name: field for field in part.schema}
+            asked = [self._stored[name] for name in columns if self._stored[name] in held]
+            if not held:
+                continue
+            before = 0
+            with blaming(part.file):
+                # A file with none of the columns still has rows, which are null.
+                for batch, done in part.read(asked or list(held)[:1]):
+                    self._check_rows(batch, part)
+                    yield {name: self._column(batch, name, held) for name in columns}, part
+                    progress(int(done * part.size) - before)
+                    before = int(done * part.size)
+
+    def _schema_of(self, part: Part) -> pa.Schema:
+        fields = []
+        for field in part.schema:
+            name = self._context.settings.rename.get(field.name, field.name)
+            if name in self._types:
+                hint = Facts.of(field)
+                field = field.with_type(_with_leaves(field.type, self._types[name]))
+                field = field.remove_metadata() if hint and hint.bfloat16 else field
+            if name in self._stored:
+                fields.append(field.with_name(name))
+        if sum(_count_leaves(field.type, field.name, part, 0) for field in fields) > MOST_COLUMNS:
+            raise LimitError(
+                f"{part.file} has over {MOST_COLUMNS:,} columns. "
+                "Pick some with the dataset setting `columns`, or store them as one list."
+            )
+        return pa.schema(fields)
+
+    def _column(self, batch: pa.RecordBatch, name: str, held: dict[str, pa.Field]) -> pa.Array:
+        field = held.get(self._stored[name])
+        if field is None:
+            return pa.nulls(len(batch))
+        array = batch.column(field.name)
+        if name in self._types and (hint := Facts.of(field)) and hint.bfloat16:
+            return _widened(nesting.plain(array))
+        return array
+
+    def _check_rows(self, batch: pa.RecordBatch, part: Part) -> None:
+        """Halves a chunk until each half is within the limit, or is one row."""
+        limit = self._context.settings.max_row_size
+        if batch.get_total_buffer_size() > limit and (size := batch.nbytes) > limit:
+            if len(batch) <= 1:
+                self._context.check_row(size * len(batch), str(part.file))
+            else:
+                self._check_rows(batch.slice(0, len(batch) // 2), part)
+                self._check_rows(batch.slice(len(batch) // 2), part)
+
+
+def _with_leaves(kind: pa.DataType, leaf: pa.DataType) -> pa.DataType:
+    if isinstance(kind, pa.FixedShapeTensorType):
+        return pa.fixed_shape_tensor(leaf, kind.shape, kind.dim_names, kind.permutation)
+    kind = nesting.plain_type(kind)
+    if nesting.is_list(kind) and not pa.types.is_map(kind):
+        return pa.list_(_with_leaves(kind.value_type, leaf), getattr(kind, "list_size", -1))
+    return leaf
+
+
+def _widened(bits: pa.Array) -> pa.Array:
+    """bfloat16 is the upper half of a float32."""
+    if pa.types.is_fixed_size_list(bits.type):
+        return pa.FixedSizeListArray.from_arrays(_widened(bits.flatten()), bits.type.list_size)
+    return pa.array((bits.to_numpy().astype(np.uint32) << 16).view(np.float32))
+
+
+def _count_leaves(kind: pa.DataType, column: str, part: Part, depth: int) -> int:
+    if depth > MOST_DEPTH:
+        raise LimitError(
+            f"Column {column!r} in {part.file} is nested over {MOST_DEPTH} deep. "
+            "Flatten it, or leave it out with the dataset setting `columns`."
+        )
+    kind = nesting.plain_type(kind)
+    members = (kind.field(index).type for index in range(kind.num_fields))
+    return sum(_count_leaves(member, column, part, depth + 1) for member in members) or 1
