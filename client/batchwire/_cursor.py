@@ -1,7 +1,8 @@
 """Where a loader is in the order, and the state that stores it. No I/O."""
 
+import copy
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 from batchwire import _checks
 from batchwire_proto.errors import BatchwireError, OptionError
@@ -50,6 +51,13 @@ class Cursor:
         self.before = None
         self.epoch, self.position = self._restored = epoch, position
         self._next = None if position and position == self._rows else self._restored
+
+    def resumed(self) -> Self:
+        """A copy whose next pass goes on from here, as if it had loaded this state."""
+        other = copy.copy(self)
+        if other._next is None:
+            other.restore(self.epoch, self.position)
+        return other
 
     def state(self) -> dict[str, Any]:
         return {

@@ -5,7 +5,6 @@ and the world size. So the loader can drop its pipeline at any time, with all th
 and open another at its cursor.
 """
 
-import copy
 import socket
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
@@ -97,10 +96,10 @@ class Loader:
         self._pass: object = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has the same arguments and position, and connects by itself."""
+        """A copy has the same arguments, goes on from the same position and connects by itself."""
         runtime = ("_id", "_pool", "_meter", "_reporter", "_pipeline", "_pass")
         state = {key: value for key, value in vars(self).items() if key not in runtime}
-        return state | {"_cursor": copy.copy(self._cursor)}
+        return state | {"_cursor": self._cursor.resumed()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
