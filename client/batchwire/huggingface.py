@@ -1,0 +1,193 @@
+"""The Hugging Face `Trainer`, fed by loaders. `import batchwire` does not import this module."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any, cast
+
+from batchwire._loader import Loader
+from batchwire_proto.errors import BatchwireError, OptionError
+
+try:
+    import torch
+    import transformers
+    from accelerate.utils import find_batch_size, recursively_apply
+except ImportError as error:
+    raise BatchwireError(
+        "batchwire.huggingface needs transformers, with torch and accelerate. "
+        "Install them with `pip install 'transformers[torch]'`."
+    ) from error
+
+__all__ = ["Trainer"]
+
+
+class Trainer(transformers.Trainer):
+    """A `transformers.Trainer` that also takes a `Loader` wherever that takes a dataset.
+
+    The loader decides the batch size, the order, the sharding and the collation, and its batches go
+    to the model as they are. Its state is saved in every checkpoint, so `resume_from_checkpoint`
+    goes on from the next row without reading the earlier ones. Evaluation counts each row once.
+    """
+
+    def get_train_dataloader(self) -> Any:
+        loader: object = self.train_dataset
+        self.remove_callback(_LoaderState)
+        if not isinstance(loader, Loader):
+            return super().get_train_dataloader()
+        self._refuse_collator()
+        if self.args.auto_find_batch_size:
+            raise OptionError(
+                "auto_find_batch_size cannot change a Loader's batch size. Turn it off, and make "
+                "the Loader and the Trainer inside batchwire.find_executable_batch_size."
+            )
+        # The loader goes straight to its position, so the Trainer must skip nothing itself.
+        self.args.ignore_data_skip = True
+        # First, so that other callbacks see the corrected `state.epoch`.
+        self.callback_handler.callbacks.insert(0, _LoaderState())
+        return _Batches(loader)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        chosen: Any = self.eval_dataset
+        if eval_dataset is not None:
+            chosen = chosen[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
+        if not isinstance(chosen, Loader):
+            return super().get_eval_dataloader(eval_dataset)
+        return self.get_test_dataloader(chosen)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        if not isinstance(test_dataset, Loader):
+            return super().get_test_dataloader(test_dataset)
+        self._refuse_collator()
+        return _Evaluation(test_dataset, self.accelerator)
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        loader: object = self.train_dataset
+        if not isinstance(loader, Loader):
+            return super().get_total_train_batch_size(args)
+        return loader._steps(0).stride * int(args.gradient_accumulation_steps)
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(dataloader, _Evaluation):
+            return super().evaluation_loop(dataloader, *args, **kwargs)
+        measure: Any = self.compute_metrics
+        hooks: dict[str, Any] = {"gather_function": dataloader.gather}
+        if measure is not None and self.args.batch_eval_metrics:
+            # The Trainer asks Accelerate whether this is the last batch, and it does not know.
+            hooks["compute_metrics"] = lambda prediction, compute_result: measure(
+                prediction, compute_result=dataloader.at_last_step
+            )
+        settings = {
+            # A batch's loss is repeated this often, and `gather` keeps one for each row.
+            "per_device_eval_batch_size": dataloader.loader.batch_size,
+            # It would count the tokens of repeated rows into the other ranks' losses.
+            "average_tokens_across_devices": False,
+        }
+        with _replaced(self, hooks), _replaced(self.args, settings), dataloader.loader:
+            return super().evaluation_loop(cast(Any, dataloader), *args, **kwargs)
+
+    def _refuse_collator(self) -> None:
+        collator: object = self.data_collator
+        # These two are what the Trainer picks when it is given none.
+        if collator is not transformers.default_data_collator and (
+            type(collator) is not transformers.DataCollatorWithPadding
+        ):
+            raise OptionError(
+                "data_collator would never be called, because a Loader makes its own batches. "
+                "Leave it out, and give the Loader a collate_fn."
+            )
+
+
+class _Batches:
+    """A loader without its `set_epoch`.
+
+    The Trainer derives the epoch from its step count, which is wrong once the global batch has
+    changed. The loader's own count never loses or repeats a row.
+    """
+
+    def __init__(self, loader: Loader) -> None:
+        self.loader = loader
+        self.dataset = loader.dataset
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.loader)
+
+
+class _Evaluation(_Batches):
+    """One pass over a copy of a loader, which may be the one that is training."""
+
+    def __init__(self, loader: Loader, accelerator: Any) -> None:
+        super().__init__(copy.copy(loader))
+        self.at_last_step = False
+        self._accelerator = accelerator
+        # For each of the loader's ranks, the first process that has it and its rows in this step.
+        self._shares: dict[int, tuple[int, int]] = {}
+
+    def __iter__(self) -> Iterator[Any]:
+        rank, last = self.loader._steps(0).rank, len(self)
+        self.loader.set_epoch(0, step=0)
+        for step, batch in enumerate(self.loader, 1):
+            rows = 0 if self.loader.repeated else find_batch_size(_tensors(batch))
+            mine = torch.tensor([[rank, rows]], device=self._accelerator.device)
+            self._shares = {}
+            for process, (share, count) in enumerate(self._accelerator.gather(mine).tolist()):
+                self._shares.setdefault(share, (process, count))
+            self.at_last_step = step == last
+            yield batch
+
+    def gather(self, data: Any) -> Any:
+        """All ranks' rows of this step, in order. Accelerate's own needs batches of one size."""
+        width = max(rows for _, rows in self._shares.values())
+
+        def join(tensor: torch.Tensor) -> torch.Tensor:
+            tensor = tensor[:width] if tensor.dim() else tensor.expand(width)
+            padding = tensor.new_zeros((width - len(tensor), *tensor.shape[1:]))
+            parts = self._accelerator.gather(torch.cat([tensor, padding])).split(width)
+            return torch.cat([parts[process][:rows] for process, rows in self._shares.values()])
+
+        return recursively_apply(join, data)
+
+
+class _LoaderState(transformers.TrainerCallback):
+    """Keeps the loader's state in `trainer_state.json`, beside the step that it belongs to.
+
+    Checkpoints hold this class's name, so it must not change. It has no attributes, because
+    `restore_callback_states_from_checkpoint` replaces it with a new instance.
+    """
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        loader = kwargs["train_dataloader"].loader
+        if saved := state.stateful_callbacks.get(type(self).__name__):
+            loader.load_state_dict(saved["loader"])
+        elif state.global_step:
+            raise BatchwireError(
+                "This checkpoint has no loader state: it was not trained from a batchwire Loader. "
+                "Load its weights with from_pretrained(), and train without resume_from_checkpoint."
+            )
+        else:
+            loader.set_epoch(0, step=0)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        loader = kwargs["train_dataloader"].loader
+        saved = loader.state_dict()
+        state.stateful_callbacks[type(self).__name__] = {"loader": saved}
+        # The Trainer counts a resumed epoch from zero.
+        state.epoch = saved["epoch"] + saved["position"] / len(loader.dataset)
+
+
+def _tensors(batch: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    recursively_apply(found.append, batch)
+    return [tensor for tensor in found if tensor.dim()]
+
+
+@contextlib.contextmanager
+def _replaced(owner: object, attributes: dict[str, Any]) -> Iterator[None]:
+    before = {name: getattr(owner, name) for name in attributes}
+    vars(owner).update(attributes)
+    try:
+        yield
+    finally:
+        vars(owner).update(before)
