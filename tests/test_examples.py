@@ -1,7 +1,7 @@
 import re
 import sys
 
-from support import ROOT, succeed
+from support import ROOT, public_data, succeed
 
 
 def last_accuracy(example, *arguments):
@@ -11,3 +11,7 @@ def last_accuracy(example, *arguments):
 
 def test_digits():
     assert last_accuracy("digits.py") > 90
+
+
+def test_penguins():
+    assert last_accuracy("penguins.py", public_data("penguins/penguins.csv")) > 90

@@ -24,6 +24,7 @@ def test_files_are_in_natural_order_and_clutter_is_ignored(tmp_path, prepared):
         (tmp_path / "data" / name).parent.mkdir(exist_ok=True)
         (tmp_path / "data" / name).write_text("clutter")
     (tmp_path / "data/a/loop").symlink_to(tmp_path / "data")
+    (tmp_path / "data/0-latest").symlink_to(tmp_path / "data/a10")
     assert contents(prepared(tmp_path / "data")) == {"id": [0, 1, 2, 3]}
     assert contents(prepared(tmp_path / "data/a*/*.parquet")) == {"id": [0, 2, 3]}
 
@@ -33,7 +34,7 @@ def test_every_kind_of_arrow_file(tmp_path, prepared):
     table = pa.table({"id": [1, 2]})
     pyarrow.feather.write_feather(table, tmp_path / "1.feather", version=1)
     pyarrow.feather.write_feather(table, tmp_path / "2.FEATHER", compression="zstd")
-    with pa.ipc.new_stream(tmp_path / "3.arrow", table.schema) as stream:
+    with pa.ipc.new_stream(tmp_path / "3.stream", table.schema) as stream:
         stream.write(table)
     save(tmp_path / "4.parquet", table).rename(tmp_path / "4")
     assert contents(prepared(tmp_path)) == {"id": [1, 2] * 4}
@@ -54,6 +55,28 @@ def test_one_schema_whichever_file_comes_first(tmp_path, prepared):
         "x": [1, 2**40],
         "extra": [None, 0.5],
     }
+
+
+def test_a_file_with_no_rows_has_no_say_in_the_types(tmp_path, prepared):
+    save(tmp_path / "0.parquet", {"x": pa.array([], pa.float64())})
+    save(tmp_path / "1.parquet", {"x": [2**60 + 1]})
+    assert contents(prepared(tmp_path)) == {"x": [2**60 + 1]}
+
+
+def test_a_tensor_does_not_merge_with_a_plain_list(tmp_path, prepared):
+    save(
+        tmp_path / "0.arrow", {"x": pa.FixedShapeTensorArray.from_numpy_ndarray(np.ones((1, 2, 3)))}
+    )
+    save(tmp_path / "1.arrow", {"x": [[1.0] * 6]})
+    with pytest.raises(BatchwireError, match=r"'x' is .*tensor.*0.arrow but list.*1.arrow"):
+        prepared(tmp_path)
+
+
+def test_a_damaged_file_with_no_suffix_is_not_passed_over(tmp_path, prepared):
+    save(tmp_path / "0.parquet", {"x": [1]}).rename(tmp_path / "part-0")
+    (tmp_path / "part-1").touch()
+    with pytest.raises(BatchwireError, match="part-1"):
+        prepared(tmp_path)
 
 
 def test_columns_that_do_not_fit_together_are_named(tmp_path, prepared):

@@ -132,6 +132,11 @@ def test_padding_options(load):
     same(load("even", max_length={"even": 1})["even"], [[1], [3]], torch.float64)
 
 
+def test_max_length_keeps_words_and_tags_aligned():
+    batch = Arrays(max_length=1)(pa.record_batch({"words": [["a", "b"]], "tags": [[1, 2]]}))
+    assert (batch["words"], batch["tags"].tolist()) == ([["a"]], [[1]])
+
+
 def test_masks_can_be_dropped_or_renamed(load):
     assert list(load("big tokens", masks=False)) == ["big", "tokens"]
     batch = load("big tokens even", masks={"tokens": "attention_mask", "even": "always"})
@@ -192,6 +197,8 @@ def test_stale_facts_are_an_error(load):
         ("tokens", {"dtypes": {"tokens": "float16"}}, "'tokens' holds 65535"),
         ("big gap", {"stack": {"x": ["big", "gap"]}}, "'big' holds 9007199254740993"),
         ("tokens", {"fill": {"tokens": -100}}, "-100, which uint16 cannot hold"),
+        ("half", {"fill": {"half": -9999}}, "-9999, which float16 cannot hold"),
+        ("big", {"fill": {"big": 10**400}}, "int64 cannot hold"),
         ("big", {"fill": {"bog": 1}}, "fill names 'bog'.*Did you mean 'big'"),
         ("text", {"dtypes": {"text": "int8"}}, "'text', which is no tensor"),
         ("big", {"dtypes": {"big": "text"}}, r"dtypes\['big'\]"),

@@ -12,7 +12,8 @@ def integer(name: str, value: Any, least: int, most: int = 2**63 - 1) -> int:
     with contextlib.suppress(TypeError):
         if not isinstance(value, bool) and least <= (number := operator.index(value)) <= most:
             return number
-    bounds = f"of at least {least}" if most == 2**63 - 1 else f"from {least} to {most}"
+    unbounded = most == 2**63 - 1 and not (isinstance(value, int) and value > most)
+    bounds = f"of at least {least}" if unbounded else f"from {least} to {most}"
     raise OptionError(f"{name} must be an integer {bounds}, not {value!r}.")
 
 

@@ -31,8 +31,8 @@ class Converter:
         """Keys inside a struct or map are written with dots, as in `"box.x"`.
 
         Args:
-            dtypes: A torch or NumPy dtype by key. Floats may round. Any other change of a value
-                is an error.
+            dtypes: A torch or NumPy dtype by key. A cast to a float may round. Any other change
+                of a value is an error.
             stack: For each new key, the columns that it replaces with one `[B, k]` tensor.
             fill: The value for padding and nulls, by key. The default is 0, and NaN for a null
                 float.

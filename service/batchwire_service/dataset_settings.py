@@ -1,13 +1,25 @@
 """One `[datasets.NAME]` table. docs/formats.md explains each key."""
 
 import codecs
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import pyarrow as pa
-from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, Field, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ByteSize,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 Size = Annotated[ByteSize, Field(gt=0)]
 Count = Annotated[int, Field(gt=0)]
+Side = Annotated[int, Field(gt=0, le=16_384)]
+Share = Annotated[float, Field(gt=0, le=1)]
+Ratio = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Vocabulary = list[str] | list[int] | list[bool]
 Format = Literal[
     "parquet",
@@ -50,9 +62,47 @@ def _known_encoding(name: str) -> str:
     return codecs.lookup(name).name
 
 
-class DatasetSettings(BaseModel):
+class _Table(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
+
+class ImageSettings(_Table):
+    """A size is one number, or height and width."""
+
+    column: str = "image"
+    mode: Literal["RGB", "RGBA", "L"] = "RGB"
+    resize: Side | tuple[Side, Side] | None = None
+    center_crop: Side | tuple[Side, Side] | None = None
+    random_resized_crop: Side | tuple[Side, Side] | None = None
+    scale: tuple[Share, Share] = (0.08, 1.0)
+    ratio: tuple[Ratio, Ratio] = (3 / 4, 4 / 3)
+    flip: bool = False
+    max_pixels: Count = 100_000_000
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.scale[0] > self.scale[1] or self.ratio[0] > self.ratio[1]:
+            raise ValueError("scale and ratio go from the least to the most")
+        crops = [c for c in (self.center_crop, self.random_resized_crop) if c is not None]
+        if len({(c, c) if isinstance(c, int) else c for c in crops}) > 1:
+            raise ValueError("center_crop and random_resized_crop must give one size")
+        return self
+
+
+class TokenizeSettings(_Table):
+    tokenizer: Annotated[str, Field(min_length=1)]
+    column: str = "text"
+    add_special_tokens: bool = True
+    max_length: Count | None = None
+
+
+class PackSettings(_Table):
+    length: Annotated[int, Field(gt=0, le=2**24)]
+    end_token: Annotated[int, Field(ge=0, lt=2**63)] | str | None = None
+    column: str = "input_ids"
+
+
+class DatasetSettings(_Table):
     path: Annotated[str, Field(min_length=1)]
     format: Format | None = None
     on_error: Literal["error", "skip"] = "error"
@@ -77,8 +127,24 @@ class DatasetSettings(BaseModel):
     ) = None
     row_length: Count | None = None
 
+    image: ImageSettings | None = None
+    tokenize: TokenizeSettings | None = None
+    pack: PackSettings | None = None
+    transform: Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")] | None = None
+    transform_version: str | int | None = None
+    transform_workers: Annotated[int, Field(gt=0, le=256)] | None = None
+    transform_processes: bool = False
+
     max_row_size: Size = ByteSize(256 * 2**20)
     max_decompressed_size: Size | None = None
+
+    @field_validator("image", "tokenize", "pack", mode="before")
+    @classmethod
+    def _short_forms(cls, value: Any, info: ValidationInfo) -> Any:
+        if info.field_name == "image":
+            return ({} if value else None) if isinstance(value, bool) else value
+        main = "tokenizer" if info.field_name == "tokenize" else "length"
+        return {main: value} if isinstance(value, str | int) else value
 
     @field_validator("encode", mode="before")
     @classmethod

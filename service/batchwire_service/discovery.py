@@ -29,7 +29,7 @@ class Found:
     def warn(self, path: str) -> None:
         if self.left_out:
             log.warning(
-                "%s: ignoring %d file(s) in another format, such as %s.",
+                "%s: ignoring %d file(s) that are not in its format, such as %s.",
                 path,
                 len(self.left_out),
                 self.left_out[0].relative,

@@ -67,10 +67,12 @@ def _with_extension(kind: pa.DataType, seen: Sequence[_Seen], path: str) -> pa.D
         for field, file in seen
         if getattr(field.type, "extension_name", "").startswith("arrow.")
     ]
-    for other in kept[1:]:
-        if other[0] != kept[0][0]:
-            raise _conflict(path, kept[0], other)
-    return kept[0][0] if kept and kept[0][0].storage_type == kind else kind
+    # These two change what their values mean, so every file must have them.
+    if kept and isinstance(kept[0][0], pa.FixedShapeTensorType | pa.Bool8Type):
+        for field, file in seen:
+            if field.type not in (kept[0][0], pa.null()):
+                raise _conflict(path, kept[0], (field.type, file))
+    return kept[0][0] if len(dict(kept)) == 1 and kept[0][0].storage_type == kind else kind
 
 
 def _common(kinds: dict[pa.DataType, str], path: str) -> pa.DataType:

@@ -120,7 +120,11 @@ def _name_paths(arguments: Sequence[str]) -> dict[str, str]:
     for argument in arguments:
         split = re.fullmatch(r"([^=*?\[]+)=(.*)", argument, re.DOTALL)
         # A folder such as year=2024 is a path, not a name.
-        if split and not argument.startswith((".", "/", "~")) and not sources.exists(argument):
+        if (
+            split
+            and not sources.exists(argument)
+            and ("/" not in split[1] or sources.exists(split[2]))
+        ):
             name, path = split.groups()
         else:
             name, path = sources.default_name(argument), argument

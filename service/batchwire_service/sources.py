@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from glob import iglob
@@ -45,8 +46,7 @@ def find(pattern: str) -> tuple[list[SourceFile], Literal["file", "folder", "glo
         if not matches:
             problem = "matches no file" if _is_glob(pattern) else "does not exist"
             raise DataError(f"{pattern} {problem}. Check the path.")
-        found = {file for match in matches for file in _walk(match, frozenset())}
-        files = [_describe(file, root) for file in found]
+        files = [_describe(file, root) for file in set(_walk(matches))]
     except OSError as error:
         raise DataError(f"Cannot read {error.filename or pattern}: {error.strerror}.") from error
     files.sort(key=lambda file: natural_key(file.relative))
@@ -94,15 +94,22 @@ def _glob(path: Path) -> list[Path]:
     return [match for match in matches if not any(map(is_ignored, match.relative_to(root).parts))]
 
 
-def _walk(path: Path, above: frozenset[Path]) -> Iterator[Path]:
-    if not path.is_dir():
-        # Opening a pipe would hang. A broken link is kept, to be reported.
-        if path.is_file() or not path.exists():
-            yield path
-    elif (real := path.resolve()) not in above:  # A link back up would repeat rows without end.
-        for child in path.iterdir():
-            if not is_ignored(child.name):
-                yield from _walk(child, above | {real})
+def _walk(paths: list[Path]) -> Iterator[Path]:
+    """Each folder is visited once, so that a link to one does not repeat its rows."""
+    seen: set[Path] = set()
+    pending = deque(sorted(paths, key=lambda path: (path.is_symlink(), path)))
+    while pending:
+        path = pending.popleft()
+        if not path.is_dir():
+            # Opening a pipe would hang. A broken link is kept, to be reported.
+            if path.is_file() or not path.exists():
+                yield path
+        elif (real := path.resolve()) not in seen:
+            seen.add(real)
+            for child in sorted(path.iterdir()):
+                if not is_ignored(child.name):
+                    # Links go last, so that a folder is found under its own name if it can be.
+                    pending.append(child) if child.is_symlink() else pending.appendleft(child)
 
 
 def _describe(path: Path, root: Path) -> SourceFile:

@@ -58,7 +58,7 @@ def parse(key: str, given: Any) -> DType:
     name = str(given).removeprefix("torch.")
     try:
         dtype = BFLOAT16 if name == "bfloat16" else np.dtype(given if name == str(given) else name)
-    except TypeError:
+    except (TypeError, ValueError, SyntaxError):
         dtype = None
     if given is None or dtype is None or not (dtype.name in _NAMES or dtype == BFLOAT16):
         raise OptionError(f"dtypes[{key!r}] is {given!r}. Use bfloat16, {', '.join(_NAMES)}.")

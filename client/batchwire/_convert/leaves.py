@@ -75,7 +75,7 @@ class Leaf:
         array, above = nesting.plain(batch.column(self.column)), []
         for step in self.steps:
             if isinstance(step, Level):
-                lengths, items = nesting.unnest(array)
+                lengths, items = self._descend(array, step)
                 above.append((nesting.offsets_of(lengths).tolist(), array.is_valid().to_pylist()))
                 array = nesting.plain(items)
             else:

@@ -1,6 +1,7 @@
 """The ways in which columns become keys of a batch: tensors, stacks and Python objects."""
 
 import dataclasses
+import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -38,9 +39,10 @@ def key_of(path: Path) -> Key:
 
 
 class Objects:
-    def __init__(self, leaf: Leaf) -> None:
+    def __init__(self, leaf: Leaf, options: Options) -> None:
+        self.name = leaf.key
         self.paths = [leaf.path]
-        self._leaf = leaf
+        self._leaf = _limited(leaf, options)
 
     def decode(self, batch: pa.RecordBatch, into: Decoded) -> None:
         into.objects.append((key_of(self._leaf.path), self._leaf.objects(batch)))
@@ -63,7 +65,7 @@ class _Numeric:
         self._key = key_of(path)
         self._mask_key = None if mask is None else key_of(self.paths[1])
         fill = options.fill.get(self.name)
-        if fill is not None and self._misfit(np.array([fill])) is not None:
+        if fill is not None and not self._holds(fill):
             raise OptionError(
                 f"fill[{self.name!r}] is {fill!r}, which {self._dtype} cannot hold. "
                 f"Widen it, as in dtypes={{{self.name!r}: 'int64'}}."
@@ -73,10 +75,14 @@ class _Numeric:
             np.nan if fill is None and dtypes.is_float(self._dtype) else self._pad_fill
         )
 
-    def _misfit(self, values: Array) -> Any:
-        if values.dtype == object:  # An integer beyond 64 bits, or a Fraction.
-            values = values.astype(np.float64)
-        return dtypes.misfit(values, self._dtype, rounding=True)
+    def _holds(self, fill: float) -> bool:
+        """A fraction may round. A whole number must be exact, since it will be compared with."""
+        whole = isinstance(fill, numbers.Integral)
+        values = np.array([fill if whole else float(fill)])
+        return (
+            values.dtype != object
+            and dtypes.misfit(values, self._dtype, rounding=not whole) is None
+        )
 
     def _check(self, values: Array, column: str) -> None:
         stray = dtypes.misfit(values, self._dtype, rounding=self._requested)

@@ -23,7 +23,8 @@ class Plan:
         self._outputs = list(_outputs(found, options))
         numeric = [output.name for output in self._outputs if not isinstance(output, Objects)]
         for option, given in options.by_key().items():
-            for key in given.keys() - set(numeric):
+            known = [output.name for output in self._outputs] if option == "max_length" else numeric
+            for key in given.keys() - set(known):
                 raise OptionError(
                     f"{option} names {key!r}, which is no tensor. {choices(key, numeric)}"
                 )
@@ -93,7 +94,7 @@ def _outputs(found: list[Leaf], options: Options) -> Iterator[Objects | Tensor |
             if by_key[members[0]] is leaf:
                 yield Stack(name, [by_key[key] for key in members], options)
         if leaf.key not in stacked:
-            yield Objects(leaf) if leaf.dtype is None else Tensor(leaf, options)
+            yield Objects(leaf, options) if leaf.dtype is None else Tensor(leaf, options)
 
 
 def _refuse_collisions(paths: list[Path]) -> None:

@@ -8,6 +8,13 @@ import pyarrow.feather
 from batchwire_service.readers.base import CHUNK_BYTES, Chunk
 from batchwire_service.sources import SourceFile
 
+MAGIC = (b"ARROW1\0\0", b"FEA1", b"\xff\xff\xff\xff")
+
+
+def is_empty(file: SourceFile) -> bool:
+    with pa.BufferReader(file.mapped()) as source:
+        return not any(len(batch) for batch, _ in _open(source)[1])
+
 
 def schema(file: SourceFile) -> pa.Schema:
     with pa.BufferReader(file.mapped()) as source:

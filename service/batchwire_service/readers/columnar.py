@@ -5,12 +5,22 @@ from types import ModuleType
 
 import pyarrow as pa
 
+from batchwire_service.errors import blaming
 from batchwire_service.readers import arrow, huggingface, parquet
-from batchwire_service.readers.base import Chunk, FileReader
+from batchwire_service.readers.base import Chunk, FileReader, Part
 from batchwire_service.sources import SourceFile
 
 
 class Columnar(FileReader):
+    def parts(self) -> list[Part]:
+        """A file with no rows has no say in the types, since its writer had to guess them."""
+        parts, filled = super().parts(), []
+        for part in parts:
+            with blaming(part.file):
+                if not self._module(part.file).is_empty(part.file):
+                    filled.append(part)
+        return filled or parts
+
     def schema(self, file: SourceFile) -> pa.Schema:
         return huggingface.with_features(self._module(file).schema(file))
 
@@ -22,7 +32,7 @@ class Columnar(FileReader):
 
     def _module(self, file: SourceFile) -> ModuleType:
         with file.open() as opened:
-            magic = opened.read(4)
-        is_arrow = magic in (b"ARRO", b"FEA1", b"\xff\xff\xff\xff")
+            magic = opened.read(8)
+        is_arrow = magic.startswith(arrow.MAGIC)
         named_arrow = file.relative.lower().endswith((".arrow", ".arrows", ".feather", ".ipc"))
-        return arrow if is_arrow or (named_arrow and magic != b"PAR1") else parquet
+        return arrow if is_arrow or (named_arrow and not magic.startswith(b"PAR1")) else parquet

@@ -1,13 +1,12 @@
 """Telling which format a dataset's files are in."""
 
-import logging
 import re
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 from batchwire_service.dataset_settings import DatasetSettings
 from batchwire_service.errors import DataError, blaming
-from batchwire_service.readers import compression
+from batchwire_service.readers import arrow, compression
 from batchwire_service.readers.base import Reader
 from batchwire_service.readers.columnar import Columnar
 from batchwire_service.readers.csv import Csv
@@ -19,8 +18,6 @@ from batchwire_service.readers.text import Text
 from batchwire_service.readers.tokens import Tokens
 from batchwire_service.readers.webdataset import WebDataset
 from batchwire_service.sources import SourceFile
-
-log = logging.getLogger(__name__)
 
 # Each format's reader and suffixes. Formats that have one reader can share a folder.
 FORMATS: dict[str, tuple[type[Reader], str]] = {
@@ -39,7 +36,7 @@ FORMATS: dict[str, tuple[type[Reader], str]] = {
     "webdataset": (WebDataset, ".tar .tgz"),
 }
 _BY_SUFFIX = {suffix: name for name, (_, known) in FORMATS.items() for suffix in known.split()}
-_BY_MAGIC = {b"PAR1": "parquet", b"ARRO": "arrow", b"FEA1": "arrow"}
+_BY_MAGIC = {b"PAR1": "parquet"} | dict.fromkeys(arrow.MAGIC, "arrow")
 _NOTES = re.compile(
     r"(readme|licen[cs]e|copying|notice|changelog|citation)(\.(md|txt|rst|cff))?"
     r"|(dataset_infos?|dataset_dict|state)\.json",
@@ -52,7 +49,7 @@ _WEAK = ("tokens", "text", "json")
 def detect(
     files: Sequence[SourceFile], settings: DatasetSettings, *, named: bool
 ) -> tuple[type[Reader], list[SourceFile], list[SourceFile]]:
-    """The reader, its files, and the files that look like data but are left out.
+    """The reader, its files, and the others that are not known clutter.
 
     `named` says that the path is the one file itself, which is then never taken for clutter.
     """
@@ -70,12 +67,14 @@ def detect(
     mine = {f for name in filter(None, found) if FORMATS[name][0] is reader for f in found[name]}
     if wanted in found and reader is Columnar:
         mine = set(found[wanted])
+    # If `part-0` was told by its content, then `part-1` is data too, however damaged.
+    told = {suffix(file) for file in mine} - _BY_SUFFIX.keys()
+    mine |= {file for file in found.get(None, ()) if suffix(file) in told}
     # With `format`, a file's suffix counts for nothing unless some file has the right one.
     mine = mine or set(kept)
     if not mine:
         raise DataError(f"{settings.path} holds no files. Check the path.")
-    unknown = set(found.get(None, ()))
-    left = [file for file in kept if file not in mine and file not in unknown and not wanted]
+    left = [file for file in kept if file not in mine and not wanted]
     return reader, [file for file in kept if file in mine], left
 
 
@@ -100,7 +99,8 @@ def _format_of(file: SourceFile) -> str | None:
     if file.relative.lower().endswith((".snappy", ".sz")) and not suffix(file):
         return "safetensors"
     with blaming(file), file.open() as opened:
-        return _BY_MAGIC.get(opened.read(4))
+        start = opened.read(8)
+    return next((name for magic, name in _BY_MAGIC.items() if start.startswith(magic)), None)
 
 
 def _choose(found: dict[str | None, list[SourceFile]], path: str) -> type[Reader]:
@@ -119,6 +119,6 @@ def _choose(found: dict[str | None, list[SourceFile]], path: str) -> type[Reader
         if FORMATS[name][0] is not FORMATS[names[0]][0]:
             raise DataError(
                 f"{path} holds both {names[0]} ({found[names[0]][0].relative}) and {name} "
-                f"({found[name][0].relative}). Pick one with the dataset setting `format`, or a glob."
+                f"({found[name][0].relative}). Pick one with the setting `format`, or a glob."
             )
     return FORMATS[names[0]][0]

@@ -12,6 +12,12 @@ _FIRST_ROWS = 16
 _MOST_ROWS = 131_072
 
 
+def is_empty(file: SourceFile) -> bool:
+    with file.open() as source:
+        footer = pq.read_metadata(source)
+    return not any(footer.row_group(i).num_rows for i in range(footer.num_row_groups))
+
+
 def schema(file: SourceFile) -> pa.Schema:
     with file.open() as source, pq.ParquetFile(source) as parquet:
         return parquet.schema_arrow

@@ -15,7 +15,7 @@ COLUMN = "input_ids"
 
 
 class Tokens(FileReader):
-    """Each token is a row, or with `row_length` each run of that many. A file's last may be short."""
+    """A row is one token, or `row_length` of them. A file's last row may be short."""
 
     def schema(self, file: SourceFile) -> pa.Schema:
         kind = pa.from_numpy_dtype(self._dtype(file))

@@ -26,7 +26,7 @@ _TEXTS = ("txt", "text", "transcript", "caption", "json", "id")
 
 class WebDataset(Reader):
     def parts(self) -> list[Part]:
-        """Reads every header, since a field that only late samples have is missing from the rest."""
+        """Reads every header: a field that only late samples have is missing from the rest."""
         self._kinds: dict[str, pa.DataType] = {}
         for file in self.files:
             with blaming(file):
@@ -43,10 +43,11 @@ class WebDataset(Reader):
         """Each member's key and field, a function that reads it, and the share of the file read."""
         with (
             compression.decompressed(file, self.context) as stream,
-            tarfile.open(fileobj=stream, mode="r|", bufsize=2**16, tarinfo=_Strict) as tar,  # type: ignore[call-overload]
+            tarfile.open(fileobj=stream, mode="r|", bufsize=2**16, tarinfo=_Strict) as tar,
         ):
             while member := tar.next():
-                tar.members.clear()
+                # It would otherwise remember every member.
+                vars(tar)["members"].clear()
                 folder, slash, name = member.name.removeprefix("./").rpartition("/")
                 stem, _, field = name.partition(".")
                 if stem and field and not member.isdir() and "__MACOSX" not in folder:
@@ -56,7 +57,7 @@ class WebDataset(Reader):
                     yield (
                         folder + slash + stem,
                         field.lower(),
-                        tar.extractfile(member).read,
+                        partial(_content, tar, member),
                         stream.done,
                     )
 
@@ -117,6 +118,11 @@ class _Strict(tarfile.TarInfo):
             if type(error).__name__ == "EOFHeaderError":
                 raise
             raise ValueError(f"it is cut short or damaged ({error})") from error
+
+
+def _content(tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
+    opened = tar.extractfile(member)
+    return opened.read() if opened else b""
 
 
 def _value(field: str, contents: list[bytes], where: str) -> Any:
