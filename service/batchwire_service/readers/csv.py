@@ -1,7 +1,0 @@
-"""Csv files."""
-
-from batchwire_service.readers.base import FileReader
-
-
-class Csv(FileReader):
-    pass

@@ -1,0 +1,205 @@
+"""A file's delimiter and header, from its first lines."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from batchwire_service.errors import DataError, LimitError
+from batchwire_service.readers.base import MOST_COLUMNS, Context
+from batchwire_service.readers.csv.records import cut
+from batchwire_service.readers.csv.values import SPACES, is_data
+from batchwire_service.readers.decoding import Block, lines
+from batchwire_service.sources import SourceFile
+
+# In a tie the first wins, since it is the least likely to be part of a value.
+_DELIMITERS = "\t;,|"
+# For a file of one column, in which commas are text.
+_NO_DELIMITER = "\x1f"
+_HEAD_BYTES, _HEAD_ROWS = 2**18, 100
+_SEP_LINE = re.compile(rb'"?sep=([^\r\n])"?[,;\t]*\r?\n', re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """
+    Attributes:
+        names: One for each field of a row; None for a row index. Further fields must be empty.
+        line: The line on which the header, or else the first row, starts.
+    """
+
+    delimiter: str
+    names: list[str | None]
+    line: int
+    has_header: bool
+
+
+class _Row(NamedTuple):
+    line: int
+    width: int
+    # Without the empty ones at the end.
+    cells: list[str]
+
+
+def lines_from(first: int, file: SourceFile, context: Context, size: int) -> Iterator[Block]:
+    for data, line, done in lines(file, context, size):
+        if line < first:
+            *skipped, data = data.split(b"\n", first - line)
+            line += len(skipped)
+        if data and line >= first:
+            yield Block(data, line, done)
+
+
+def detect(file: SourceFile, context: Context) -> Dialect:
+    settings = context.settings
+    head, line, whole = _head(file, context)
+    delimiter = settings.delimiter
+    if declared := _SEP_LINE.match(head):
+        delimiter = delimiter or declared[1].decode()
+        head, line = head[declared.end() :], line + 1
+    if delimiter and (not delimiter.isascii() or delimiter in '"\r\n\0'):
+        raise DataError(
+            f"Cannot split {file} at {delimiter!r}. The dataset setting `delimiter` must be an "
+            "ASCII character other than a quote or a line break."
+        )
+    tried = {mark: _rows(head, mark, line, whole, file) for mark in delimiter or _DELIMITERS}
+    if delimiter is None:
+        delimiter = max(tried, key=lambda mark: _fit(tried[mark]))
+        if not _fit(tried[delimiter])[0] or _is_one_column(tried[delimiter], delimiter):
+            delimiter = _NO_DELIMITER
+            tried[delimiter] = _rows(head, delimiter, line, whole, file)
+    rows = tried[delimiter]
+    if settings.skip_lines is None:
+        rows = rows[_count_titles(rows) :]
+    line = rows[0].line if rows else line
+    if isinstance(settings.header, list):
+        return Dialect(delimiter, list(settings.header), line, False)
+    if not rows:
+        return Dialect(delimiter, [], line, False)
+    if settings.header is False:
+        width = max(len(row.cells) for row in rows if row.width == rows[0].width)
+        return Dialect(delimiter, [f"column_{i}" for i in range(width)], line, False)
+    if settings.header is None and _lacks_header(rows):
+        raise DataError(
+            f"{file}, line {line}, looks like data, not a header: {', '.join(rows[0].cells)[:80]}. "
+            "Set the dataset setting `header` to false or a list of names if it is data, "
+            "or to true if it is the header."
+        )
+    return Dialect(delimiter, _names(rows), line, True)
+
+
+def _head(file: SourceFile, context: Context) -> tuple[bytes, int, bool]:
+    """The first lines, the number of the first, and whether they are all there is."""
+    first, head = (context.settings.skip_lines or 0) + 1, b""
+    blocks = (block for block in lines_from(first, file, context, _HEAD_BYTES))
+    with closing(blocks):
+        for data, line, _ in blocks:
+            if len(head) >= _HEAD_BYTES // 2 and head.count(b"\n") > 2:
+                return head, first, False
+            head, first = (head + data, first) if head.strip() else (data, line)
+    return head if head.endswith(b"\n") else head + b"\n", first, True
+
+
+def _rows(head: bytes, delimiter: str, line: int, whole: bool, file: SourceFile) -> list[_Row]:
+    """The first records that are not blank."""
+    found, _ = cut(head, delimiter, line, 0, final=whole)
+    widths = np.diff(found.delimiters.searchsorted(found.bounds)) + 1
+    rows: list[_Row] = []
+    for index, number in enumerate(found.lines().tolist()):
+        if not rows and widths[index] > MOST_COLUMNS:
+            raise LimitError(
+                f"{file} has over {MOST_COLUMNS:,} columns. "
+                "Store them as one list, in a format such as Parquet or npy."
+            )
+        cells = [_text(cell) for cell in found.cells(index)[: MOST_COLUMNS + 1]]
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells:
+            rows.append(_Row(number, int(widths[index]), cells))
+        if len(rows) == _HEAD_ROWS:
+            break
+    if found.faults and (not rows or found.faults[0][0] < rows[0].line):
+        # The first row must not pass for the header because the header is broken.
+        text = head.split(b"\n")[found.faults[0][0] - line].decode()
+        rows.insert(0, _Row(found.faults[0][0], text.count(delimiter) + 1, text.split(delimiter)))
+    return rows
+
+
+def _text(cell: bytes) -> str:
+    cell = cell[1:-1].replace(b'""', b'"') if cell.startswith(b'"') else cell
+    return cell.decode().strip(SPACES)
+
+
+def _fit(rows: list[_Row]) -> tuple[float, int]:
+    """The share of rows that are as wide as the header, and that width."""
+    body = rows[_count_titles(rows) :]
+    if not body or body[0].width == 1:
+        return 0, 0
+    # Fields that hold another delimiter and look like data have been cut in the wrong places.
+    torn = any(";" in cell or "\t" in cell for cell in body[0].cells)
+    share = sum(row.width == body[0].width for row in body) / len(rows)
+    return share, 0 if torn else body[0].width
+
+
+def _is_one_column(rows: list[_Row], delimiter: str) -> bool:
+    """Whether what follows a header of one field merely holds the delimiter."""
+    if rows[0].width > 1:
+        return False
+    body = rows[_count_titles(rows) :]
+    return (
+        (len(body) == 1 and len(rows) > 2)
+        or sum(row.width == body[0].width for row in body) < 0.7 * len(body)
+        or (any(row.width == 1 for row in body) and len(body) < 5)
+        or (delimiter == "," and all(is_data(",".join(row.cells)) for row in rows[1:]))
+    )
+
+
+def _count_titles(rows: list[_Row]) -> int:
+    """Rows above the header: comments, lone cells, and short rows that a blank line sets apart."""
+    if not rows:
+        return 0
+    counts = Counter(len(row.cells) for row in rows)
+    usual = max(counts, key=lambda count: (counts[count], count))
+    if usual == 1:
+        return 0
+    for index, row in enumerate(rows):
+        if len(row.cells) >= usual:
+            short = [other for other in rows[:index] if len(other.cells) > 1]
+            named = not any(map(is_data, row.cells))
+            apart = index > 0 and row.line > rows[index - 1].line + 1
+            for other in short:
+                narrow = 2 * len(other.cells) <= usual
+                if not other.cells[0].startswith("#") and not (named and (apart or narrow)):
+                    return rows.index(other)
+            return index
+    return 0
+
+
+def _lacks_header(rows: list[_Row]) -> bool:
+    """Whether the first row has numbers or dates in all the columns where the next ones do."""
+    first = rows[0].cells
+    if not first[0] and first[1:] == [str(i) for i in range(len(first) - 1)]:
+        return False
+    if all(is_data(cell) for cell in first if cell):
+        return True
+    below = [row.cells for row in rows[1:10]]
+    above_data = [
+        cell
+        for i, cell in enumerate(first)
+        if cell and cell != "NA" and any(i < len(row) and is_data(row[i]) for row in below)
+    ]
+    return bool(above_data) and all(map(is_data, above_data))
+
+
+def _names(rows: list[_Row]) -> list[str | None]:
+    header, *body = rows
+    width = max(len(row.cells) for row in rows if row.width == header.width)
+    cells = header.cells + [""] * (width - len(header.cells))
+    names: list[str | None] = [cell or f"column_{i}" for i, cell in enumerate(cells)]
+    if cells[0] in ("", "Unnamed: 0") and all(re.fullmatch(r"\d*", r.cells[0]) for r in body):
+        names[0] = None
+    return names

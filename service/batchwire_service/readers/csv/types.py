@@ -1,0 +1,163 @@
+"""From what has been seen in every file's columns to how each is read.
+
+The decision depends only on the set of looks, so neither the order of rows nor the size of blocks
+can change it.
+"""
+
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from batchwire_service.readers.base import Context
+from batchwire_service.readers.csv.values import Look, Looks, Reading
+from batchwire_service.sources import SourceFile
+
+_POINT = {Look.POINT_DECIMAL, Look.COMMA_THOUSANDS}
+_COMMA = {Look.COMMA_DECIMAL, Look.POINT_THOUSANDS, Look.ADDRESS}
+_EITHER = {Look.POINT_EITHER, Look.COMMA_EITHER}
+_NUMBERS = {Look.INTEGER, Look.LONG, Look.REAL, Look.GROUPS} | _POINT | _COMMA | _EITHER
+_DATES = {Look.DATE, Look.DAY_FIRST, Look.MONTH_FIRST, Look.EITHER_FIRST}
+_DATES |= {Look.TIME, Look.ZONED_TIME, Look.NANOSECONDS}
+
+
+@dataclass
+class Seen:
+    """The looks of one file's columns."""
+
+    file: SourceFile
+    delimiter: str
+    columns: dict[str, Looks]
+
+
+@dataclass
+class Plan:
+    """
+    Attributes:
+        doubts: Errors, if the looks came from all rows.
+        firm: False if more rows could change the plan without contradicting any column's type.
+    """
+
+    readings: dict[SourceFile, dict[str, Reading]]
+    doubts: list[str] = field(default_factory=list)
+    firm: bool = True
+
+
+def plan(files: Iterable[Seen], context: Context) -> Plan:
+    holders: dict[str, list[Seen]] = {}
+    result = Plan({})
+    for seen in files:
+        result.readings[seen.file] = {}
+        for name in seen.columns:
+            holders.setdefault(name, []).append(seen)
+    for name, group in holders.items():
+        own = [_reading(name, seen, group, context, result) for seen in group]
+        looks = [seen.columns[name].keys() - {Look.MISSING} for seen in group]
+        kinds = {reading.type for reading in own}
+        if context.declared_type(name) is None:
+            if {Look.WORD} in looks and kinds & {pa.int64(), pa.float64()}:
+                # Each file keeps its own type, so that the error can name them.
+                result.firm = False
+            else:
+                kind = _shared(kinds, set[Look]().union(*(s.columns[name] for s in group)))
+                own = [reading._replace(type=kind) for reading in own]
+        for seen, reading in zip(group, own, strict=True):
+            result.readings[seen.file][name] = reading
+            if reading.type == pa.float64() and seen.delimiter == ";":
+                result.firm &= bool(seen.columns[name].keys() & (_POINT | _COMMA))
+    return result
+
+
+def _shared(kinds: set[pa.DataType], looks: Set[Look]) -> pa.DataType:
+    kinds = kinds - {pa.null()}
+    if not kinds:
+        return pa.string() if looks else pa.null()
+    if kinds == {pa.int64(), pa.float64()} and Look.LONG not in looks:
+        return pa.float64()
+    if all(map(pa.types.is_temporal, kinds)):
+        return _temporal(looks)
+    return kinds.pop() if len(kinds) == 1 else pa.string()
+
+
+def _reading(name: str, seen: Seen, group: list[Seen], context: Context, result: Plan) -> Reading:
+    """As if the file were alone, except that others may show what its notation means."""
+    settings, declared = context.settings, context.declared_type(name)
+    examples = seen.columns[name]
+    looks = examples.keys() - {Look.MISSING}
+    if declared is not None:
+        numeric = pa.types.is_integer(declared) or pa.types.is_floating(declared)
+        looks &= _NUMBERS if numeric else _DATES if pa.types.is_temporal(declared) else set()
+    text = Reading(pa.string() if declared is None else declared)
+    # A column that is text in another file is not converted, so nothing about it is in doubt.
+    is_moot = declared is None and any(map(is_text, (s.columns[name] for s in group)))
+
+    def side(yes: Set[Look], no: Set[Look], family: Set[Look]) -> bool | None:
+        """What the file's other columns show, or else this column in other files."""
+        for others in (seen.columns.values(), (other.columns[name] for other in group)):
+            shown = set[Look]().union(*(o for o in others if o.keys() <= family | {Look.MISSING}))
+            if bool(shown & yes) != bool(shown & no):
+                return bool(shown & yes)
+        return None
+
+    def doubt(either: Set[Look], question: str, remedy: str) -> None:
+        result.firm = False
+        if not is_moot:
+            example = next(value for look, value in examples.items() if look in either)
+            result.doubts.append(
+                f"Column {name!r} in {seen.file} has values such as {example!r}, and nothing "
+                f"shows {question}. Set the dataset setting {remedy}."
+            )
+
+    if not looks:
+        return Reading(pa.null() if declared is None else declared, settings.decimal or ".")
+    if looks == {Look.BOOL}:
+        return Reading(pa.bool_())
+    if looks <= _DATES:
+        day_first = settings.day_first
+        if day_first is None and looks & {Look.DAY_FIRST, Look.MONTH_FIRST}:
+            day_first = Look.DAY_FIRST in looks
+            if looks >= {Look.DAY_FIRST, Look.MONTH_FIRST}:
+                question = f"how that agrees with {examples[Look.MONTH_FIRST]!r}"
+                doubt({Look.DAY_FIRST}, question, "`day_first`, or `types` to keep the text")
+        elif day_first is None and Look.EITHER_FIRST in looks:
+            day_first, result.firm = side({Look.DAY_FIRST}, {Look.MONTH_FIRST}, _DATES), False
+            if day_first is None:
+                question = "whether the day or the month comes first"
+                doubt({Look.EITHER_FIRST}, question, "`day_first` to true or false")
+        return Reading(_temporal(looks) if declared is None else declared, ".", bool(day_first))
+    if not looks <= _NUMBERS or (declared is None and looks <= {Look.GROUPS, Look.ADDRESS}):
+        return text
+    comma = None if settings.decimal is None else settings.decimal == ","
+    if comma is None and looks & (_POINT | _COMMA):
+        comma = not looks & _POINT
+    elif comma is None and looks & _EITHER:
+        comma = side(_COMMA, _POINT, _NUMBERS)
+        if not comma and Look.COMMA_EITHER not in looks and seen.delimiter != ";":
+            comma = False
+        elif comma is None or (comma and seen.delimiter == "," and Look.POINT_EITHER in looks):
+            question = "whether that mark sets off decimals or thousands"
+            doubt(_EITHER, question, '`decimal` to "." or ","')
+        else:
+            result.firm = False
+    decimal = "," if comma else "."
+    if declared is not None:
+        return Reading(declared, decimal)
+    fractions = {Look.REAL, Look.POINT_DECIMAL, Look.COMMA_DECIMAL}
+    is_float = looks & {*fractions, Look.COMMA_EITHER if comma else Look.POINT_EITHER}
+    if looks & (_POINT if comma else _COMMA) or (is_float and Look.LONG in looks):
+        return text
+    return Reading(pa.float64() if is_float else pa.int64(), decimal)
+
+
+def is_text(looks: Mapping[Look, str]) -> bool:
+    """Whether no further value can make the column anything else."""
+    return Look.WORD in looks or Look.CODE in looks
+
+
+def _temporal(looks: Set[Look]) -> pa.DataType:
+    zoned = Look.ZONED_TIME in looks
+    if Look.TIME not in looks and not zoned:
+        return pa.date32()
+    if Look.TIME in looks and zoned:
+        return pa.string()
+    return pa.timestamp("ns" if Look.NANOSECONDS in looks else "us", "UTC" if zoned else None)

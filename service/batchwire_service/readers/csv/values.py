@@ -1,0 +1,221 @@
+"""What a column's text looks like, and its conversion to a type."""
+
+import re
+from enum import Enum, auto
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from batchwire_service.readers.csv import dates
+
+SPACES = " \t\u00a0"
+NULLS = ["NA", "N/A", "n/a", "na", "#N/A", "<NA>", "NaN", "nan", "NAN", "NaT", "\\N"]
+NULLS += ["null", "NULL", "Null", "None"]
+# float64 holds every integer up to here.
+EXACT = 2**53
+
+
+class Look(Enum):
+    MISSING = auto()
+    WORD = auto()
+    # Digits that a number would not keep: 00123, 0x1F, +4930123456, or beyond int64.
+    CODE = auto()
+    BOOL = auto()
+    INTEGER = auto()
+    # An integer that float64 would round.
+    LONG = auto()
+    # 1e5 or inf.
+    REAL = auto()
+    POINT_DECIMAL = auto()
+    COMMA_DECIMAL = auto()
+    POINT_THOUSANDS = auto()
+    COMMA_THOUSANDS = auto()
+    # 1.234 and 1,234.
+    POINT_EITHER = auto()
+    COMMA_EITHER = auto()
+    # 612 345 678 or 10.100.200.123, which are numbers only among other numbers.
+    GROUPS = auto()
+    ADDRESS = auto()
+    DATE = auto()
+    DAY_FIRST = auto()
+    MONTH_FIRST = auto()
+    EITHER_FIRST = auto()
+    TIME = auto()
+    ZONED_TIME = auto()
+    NANOSECONDS = auto()
+
+
+# What has been seen in a column, with an example of each.
+Looks = dict[Look, str]
+
+
+class Reading(NamedTuple):
+    """How a column's text becomes values."""
+
+    type: pa.DataType
+    decimal: str = "."
+    day_first: bool = False
+
+
+_LEAD, _WHOLE = r"[+-]?[1-9]\d{0,2}", r"[+-]?(?:0|[1-9]\d*)"
+_EXPONENT = r"(?:[eE](?:-\d{1,3}|\+?(?:[0-2]?\d?\d|30[0-8])))"
+_GAP = "[ '\u00a0\u202f\u2019]"
+
+
+def _decimal(mark: str, other: str) -> str:
+    plain = rf"(?:{_WHOLE}{mark}\d*|[+-]?{mark}\d+){_EXPONENT}?"
+    return rf"{plain}|{_LEAD}(?:(?:{other}|{_GAP})\d{{3}})+{mark}\d+"
+
+
+# The first that matches counts.
+_PATTERNS = {
+    Look.INTEGER: r"-?(?:0|[1-9]\d{0,14})|\+(?:0|[1-9]\d{0,5})|"
+    + rf"{_LEAD}(?:{_GAP.replace(' ', '')}\d{{3}}){{1,4}}",
+    Look.POINT_EITHER: rf"{_LEAD}\.\d{{3}}",
+    Look.POINT_DECIMAL: _decimal(r"\.", ","),
+    Look.MISSING: "|".join(map(re.escape, NULLS)),
+    Look.COMMA_EITHER: rf"{_LEAD},\d{{3}}",
+    Look.COMMA_DECIMAL: _decimal(",", r"\."),
+    Look.LONG: r"-?[1-9]\d{15,18}",
+    Look.CODE: r"[+-]?(?:\d+|0\d+[.,]\d*|0[xX][0-9a-fA-F]+)",
+    Look.REAL: rf"{_WHOLE}{_EXPONENT}|[+-]?(?i:inf|infinity)",
+    Look.BOOL: "(?i:true|false)",
+    Look.ADDRESS: r"[1-9]\d{0,2}(?:\.[0-2]\d\d){3}",
+    Look.POINT_THOUSANDS: rf"{_LEAD}(?:\.\d{{3}}){{2,4}}",
+    Look.COMMA_THOUSANDS: rf"{_LEAD}(?:,\d{{3}}){{2,4}}",
+    Look.GROUPS: rf"{_LEAD}(?: \d{{3}}){{1,4}}",
+}
+_DATA = re.compile(
+    "|".join([*(p for look, p in _PATTERNS.items() if look is not Look.MISSING), dates.PATTERN]),
+    re.IGNORECASE,
+)
+_TRUE, _FALSE = ["true", "t", "yes", "y", "1"], ["false", "f", "no", "n", "0"]
+
+
+def is_data(cell: str) -> bool:
+    """Whether it is a number, a truth value or a date."""
+    return bool(_DATA.fullmatch(cell))
+
+
+def trimmed(text: pa.Array) -> pa.Array:
+    return _without_empty(pc.utf8_trim(text, SPACES))
+
+
+def looks(text: pa.Array) -> Looks:
+    found: Looks = {}
+    rest = pc.unique(_signed(trimmed(text))).drop_null()
+    for look, pattern in _PATTERNS.items():
+        if not len(rest):
+            return found
+        matches = _matches(rest, pattern)
+        if matches.true_count:
+            these, rest = rest.filter(matches), rest.filter(pc.invert(matches))
+            if look is Look.LONG:
+                found |= _long_looks(these)
+            else:
+                found[look] = these[0].as_py()
+    return found | _date_looks(rest) if len(rest) else found
+
+
+def convert(text: pa.Array, reading: Reading) -> pa.Array:
+    """Values that cannot be read become null; `failures` tells them from the true nulls."""
+    kind = reading.type
+    if kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
+        return _without_empty(text).cast(kind)
+    if pa.types.is_null(kind):
+        return pa.nulls(len(text))
+    text = trimmed(text)
+    if pa.types.is_boolean(kind):
+        return pc.less(pc.index_in(pc.ascii_lower(text), pa.array(_TRUE + _FALSE)), len(_TRUE))
+    if pa.types.is_date(kind) or pa.types.is_timestamp(kind):
+        coded = text.dictionary_encode()
+        return dates.moments(coded.dictionary, reading.day_first).as_type(kind).take(coded.indices)
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        return _numbers(_signed(text), kind, reading.decimal)
+    return _cast_each(text, kind)
+
+
+def failures(text: pa.Array, values: pa.Array) -> list[int]:
+    if not values.null_count:
+        return []
+    text = trimmed(text)
+    stated = pc.and_(text.is_valid(), pc.invert(pc.is_in(text, pa.array(NULLS))))
+    return list(pc.indices_nonzero(pc.and_(stated, values.is_null())).to_pylist())
+
+
+def _numbers(text: pa.Array, kind: pa.DataType, decimal: str) -> pa.Array:
+    mark, other = (r"\.", ",") if decimal == "." else (",", r"\.")
+    gap = f"(?:{other}|{_GAP})"
+    grouped = _matches(text, rf"{_LEAD}(?:{gap}\d{{3}})+(?:{mark}\d*)?")
+    if grouped.true_count:
+        text = pc.if_else(grouped, pc.replace_substring_regex(text, gap, ""), text)
+    if pa.types.is_integer(kind):
+        text = _only(text, _matches(text, rf"[+-]?\d+(?:{mark}0*)?"))
+        if pc.match_substring(text, decimal).true_count:
+            text = pc.replace_substring_regex(text, f"{mark}0*$", "")
+        return _cast_each(pc.ascii_ltrim(text, "+"), kind)
+    infinite = _matches(text, "[+-]?(?i:inf|infinity)")
+    finite = _matches(text, rf"[+-]?(?:\d+(?:{mark}\d*)?|{mark}\d+)(?:[eE][+-]?\d+)?")
+    text = _only(text, pc.or_(finite, infinite))
+    values = pc.replace_substring(text, ",", ".").cast(pa.float64()).cast(kind)
+    return _only(values, pc.or_(infinite, pc.is_finite(values.cast(pa.float64()))))
+
+
+def _cast_each(text: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Halves the values until those that Arrow refuses stand alone."""
+    try:
+        return text.cast(kind)
+    except pa.ArrowInvalid:
+        if len(text) == 1:
+            return pa.nulls(1, kind)
+        half = len(text) // 2
+        return pa.concat_arrays([_cast_each(text[:half], kind), _cast_each(text[half:], kind)])
+
+
+def _long_looks(digits: pa.Array) -> Looks:
+    values = digits.cast(pa.decimal128(20, 0))
+    found = {}
+    for bound in pc.min_max(values).as_py().values():
+        look = Look.LONG if -(2**63) <= bound < 2**63 else Look.CODE
+        found[Look.INTEGER if abs(bound) <= EXACT else look] = str(bound)
+    return found
+
+
+def _date_looks(text: pa.Array) -> Looks:
+    by_day = by_month = dates.moments(text, day_first=True)
+    if pc.match_substring_regex(text, r"^\d\d?[-/.]\d").true_count:
+        by_month = dates.moments(text, day_first=False)
+    both, valid = by_day.valid & by_month.valid, by_day.valid | by_month.valid
+    _, seconds, nanoseconds, timed, zoned = (
+        np.where(by_day.valid, a, b) for a, b in zip(by_day, by_month, strict=True)
+    )
+    fine = nanoseconds % 1000 != 0
+    flags = {
+        Look.WORD: ~valid | fine & (np.abs(seconds) > 9 * 10**9),
+        Look.DATE: valid,
+        Look.DAY_FIRST: by_day.valid & ~both,
+        Look.MONTH_FIRST: by_month.valid & ~both,
+        Look.EITHER_FIRST: both & (by_day.seconds != by_month.seconds),
+        Look.TIME: valid & timed & ~zoned,
+        Look.ZONED_TIME: valid & zoned,
+        Look.NANOSECONDS: valid & fine,
+    }
+    return {look: text[int(flag.argmax())].as_py() for look, flag in flags.items() if flag.any()}
+
+
+def _signed(text: pa.Array) -> pa.Array:
+    return pc.replace_substring(text, "\u2212", "-")
+
+
+def _matches(text: pa.Array, pattern: str) -> pa.Array:
+    return pc.match_substring_regex(text, f"^(?:{pattern})$")
+
+
+def _without_empty(text: pa.Array) -> pa.Array:
+    return _only(text, pc.greater(pc.binary_length(text), 0))
+
+
+def _only(values: pa.Array, keep: pa.Array) -> pa.Array:
+    return pc.if_else(keep, values, pa.scalar(None, values.type)) if keep.false_count else values
