@@ -1,0 +1,108 @@
+"""One row's text as Python values."""
+
+import json
+import math
+import re
+from collections import Counter
+from typing import Any
+
+_SPACE = re.compile(r"[ \t\r\n]*")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+_LAST_WORD = re.compile(r"[^\s{}\[\],]*\s*")
+
+
+class RowError(Exception):
+    """What is wrong with a row, in words that follow its file and line."""
+
+
+class Real(float):
+    """A number with a fraction or an exponent, which remembers how it was written."""
+
+    __slots__ = ("text",)
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+class NegativeZero(int):
+    """`-0` is an integer, but keeps its sign among floats."""
+
+    def __float__(self) -> float:
+        return -0.0
+
+
+def _integer(text: str) -> int:
+    return NegativeZero() if text == "-0" else int(text)
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise RowError(f"the key {key!r} appears twice in one object")
+    return members
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=Real, parse_int=_integer)
+
+
+def objects(text: str, line: int) -> list[dict[str, Any]]:
+    """Usually one. Whole objects that lack a line break between them are all given."""
+    found, position = [], 0
+    while position < len(text):
+        try:
+            value, position = _DECODER.raw_decode(text, position)
+        except json.JSONDecodeError as error:
+            if _ran_out(error) and text.startswith("{") and not text.endswith("}"):
+                raise RowError("the row is not valid JSON, as it is cut short") from None
+            where = f"line {line + error.lineno - 1}" if error.lineno > 1 else "the row"
+            raise RowError(
+                f"the row is not valid JSON ({error.msg.removesuffix(' at')} at character "
+                f"{error.colno} of {where})"
+            ) from None
+        except ValueError:
+            raise RowError("a number has thousands of digits") from None
+        if not isinstance(value, dict):
+            raise RowError(
+                f'a row must be an object such as {{"value": 1}}, but this is {describe(value)}'
+            )
+        found.append(value)
+        position = space.end() if (space := _SPACE.match(text, position)) else position
+    return found
+
+
+def starts_well(text: str) -> bool | None:
+    """Whether a valid value starts the text, or None if it ends too soon to tell."""
+    try:
+        json.JSONDecoder(parse_int=str).raw_decode(text.lstrip(" \t\r\n,"))
+    except json.JSONDecodeError as error:
+        return None if _ran_out(error) else False
+    except RecursionError:
+        return True
+    return True
+
+
+def describe(value: object) -> str:
+    for kind, words in ((bool, "a boolean"), (str, "text"), (list, "a list"), (dict, "an object")):
+        if isinstance(value, kind):
+            return words
+    return "null" if value is None else "a number"
+
+
+def check_range(value: float, path: str) -> float:
+    if isinstance(value, Real) and math.isinf(value) and "inf" not in value.text.lower():
+        raise RowError(
+            f"the key {path!r} has {value.text[:40]}, which is too large for a float "
+            '(the dataset setting `types` can read its column as "string")'
+        )
+    return value
+
+
+def check_text(text: str, path: str) -> str:
+    if not text.isascii() and _SURROGATE.search(text):
+        raise RowError(f"the key {path!r} has half of a surrogate pair, which is no character")
+    return text
+
+
+def _ran_out(error: json.JSONDecodeError) -> bool:
+    return error.msg.startswith("Unterminated") or bool(_LAST_WORD.fullmatch(error.doc, error.pos))
