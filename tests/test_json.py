@@ -123,6 +123,7 @@ def test_passes_over_the_files(load, monkeypatch, last, passes):
         (1, '{"x": "a', "cut short"),
         (1, "{'x': 1}", "not valid JSON"),
         (1, '{"x": 1, "x": 2}', "'x' appears twice"),
+        (1, "// note", "'// note' starts no JSON row"),
         (1, "[1]", "must be an object"),
         (1, "null", "must be an object"),
         (1, '{"new": 1, "x": "a"}', "'x' has text here but a number before.*`types`"),
@@ -163,6 +164,10 @@ def test_damage_is_skipped_once(load, caplog, text):
 def test_rows_are_not_lost_behind_an_open_bracket(load):
     with pytest.raises(DataError, match="cannot be told apart"):
         load('[{"x": 1}, {"x": 2, {"x": 3}, {"x": 4}]', on_error="skip")
+
+
+def test_one_row_may_list_objects_line_by_line(load):
+    assert contents(load('{"x": [\n{"a": 1},\n{"a": 2}\n]}')) == {"x": [[{"a": 1}, {"a": 2}]]}
 
 
 def test_whole_objects_on_one_line_are_rows(load):

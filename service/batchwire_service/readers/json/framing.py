@@ -67,7 +67,8 @@ def _is_lines(head: bytes) -> bool:
     whole = sum(line.startswith(b"{") and line.endswith(b"}") for line in lines)
     if head.lstrip().startswith(b"["):
         return 2 * whole >= len(lines)
-    return not lines or lines[0][:1] != b"{" or whole >= sum(line[:1] != b"{" for line in lines)
+    partial = sum(not line.startswith(b"{") or line.endswith((b",", b"[")) for line in lines)
+    return not head.lstrip().startswith(b"{") or whole >= partial
 
 
 def _lines(file: SourceFile, context: Context, size: int) -> Iterator[Rows]:

@@ -119,6 +119,8 @@ class _File:
         self.first_problem: tuple[int, str] | None = None
         self._context = context
         self._complete = False
+        # While a wide schema keeps gaining keys, Arrow would be slow to set up and then refuse.
+        self._growing = False
 
     def names(self) -> list[str]:
         return [*self.shape.columns, *self.shape.others]
@@ -157,7 +159,7 @@ class _File:
         if count > 1:
             shares += self._records(rows) * self.shape.fields // _MOST_CELLS
         if shares == 1:
-            if (table := fast.parse(rows.texts, self.shape)) is not None:
+            if not self._growing and (table := fast.parse(rows.texts, self.shape)) is not None:
                 yield _Piece(table, [], rows.done)
                 return
             shares = min(count, 1 + rows.texts.nbytes // _RETRY_BYTES)
@@ -176,7 +178,7 @@ class _File:
         return len(rows.texts) + items
 
     def _one_by_one(self, rows: Rows) -> _Piece:
-        good, problems = [], []
+        good, problems, fields = [], [], self.shape.fields
         for text, line in zip(rows.texts.to_pylist(), rows.lines.tolist(), strict=True):
             try:
                 good += self.shape.absorb(syntax.objects(text, line))
@@ -185,5 +187,6 @@ class _File:
             except (TooLargeError, RecursionError) as error:
                 reason = too_deep() if isinstance(error, RecursionError) else error
                 raise LimitError(f"{self.source}, line {line}: {reason}") from None
+        self._growing = _FEW_FIELDS < fields < self.shape.fields
         self.first_problem = self.first_problem or next(iter(problems), None)
         return _Piece(good, problems, rows.done)

@@ -55,6 +55,8 @@ def objects(text: str, line: int) -> list[dict[str, Any]]:
         except json.JSONDecodeError as error:
             if _ran_out(error) and text.startswith("{") and not text.endswith("}"):
                 raise RowError("the row is not valid JSON, as it is cut short") from None
+            if error.pos == 0:
+                raise RowError(f"{text[:20]!r} starts no JSON row") from None
             where = f"line {line + error.lineno - 1}" if error.lineno > 1 else "the row"
             raise RowError(
                 f"the row is not valid JSON ({error.msg.removesuffix(' at')} at character "
