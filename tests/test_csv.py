@@ -71,7 +71,7 @@ def test_suffixes(read, suffix, pack):
     ("cells", "kind", "expected"),
     [
         ([2**53 + 1, ""], "int64", [2**53 + 1, None]),
-        ([1, "NA", "null", "+3"], "int64", [1, None, None, 3]),
+        ([1, "NA", "null", "#DIV/0!", "+3"], "int64", [1, None, None, None, 3]),
         ([1, 2, 2.5, "1e-05", "inf"], "double", [1, 2, 2.5, 1e-5, float("inf")]),
         (["1,234,567", "1,234", 5], "int64", [1234567, 1234, 5]),
         (["1.234", "1.234,5"], "double", [1234, 1234.5]),
@@ -80,6 +80,11 @@ def test_suffixes(read, suffix, pack):
         (["", ""], "null", [None, None]),
         (["a", "null", "NA", ""], "string", ["a", "null", "NA", None]),
         (['5" nail', '"a\nb ""c"""', '"Hi" all'], "string", ['5" nail', 'a\nb "c"', '"Hi" all']),
+        (
+            ["2024-01-31 00:00:00", "1960-01-31T00:00:01.25"],
+            "timestamp[us]",
+            [dt.datetime(2024, 1, 31), dt.datetime(1960, 1, 31, 0, 0, 1, 250000)],
+        ),
         (["2024-01-31", "NA"], "date32[day]", [DAY, None]),
         (["2024/01/31", "31 Jan 2024", "Jan 31, 2024", "1/31/2024"], "date32[day]", [DAY] * 4),
         (["01.02.2024", "31.01.2024"], "date32[day]", [dt.date(2024, 2, 1), DAY]),
@@ -133,6 +138,7 @@ def test_a_clean_file_takes_one_pass(read, monkeypatch):
         (["v\n1\n", "v\nNA\n", "v\n2.5\n"], {"v": [1, None, 2.5]}),
         (["a,b\n1,2\n", "b;a\n3;4\n"], {"a": [1, 4], "b": [2, 3]}),
         (["", "a,b\n", "a,b\n1,2\n"], {"a": [1], "b": [2]}),
+        (["v\nwords\nmore words\n1\n", "v\n2\n"], {"v": ["words", "more words", "1", "2"]}),
         (["a,b\n"], {"a": [], "b": []}),
         (['v\nup, down\nleft\n\n""\nright\n'], {"v": ["up, down", "left", None, "right"]}),
         (["v\n1,5\n2,25\n"], {"v": [1.5, 2.25]}),
@@ -194,6 +200,23 @@ def test_malformed_rows(read, caplog, row, kind):
     assert contents(table) == {"a": ["p\nq", "r", "s", "t"], "b": [1, 2, 3, 4]}
     assert table.skipped == 1
     assert caplog.text.count("line 6") == 1
+
+
+def test_a_row_is_skipped_once_although_the_schema_is_revised(read, caplog):
+    table = read("a,b\n1,2\n3\n" + "4,5\n" * 9 + "6,0.5\n", on_error="skip")
+    assert (table.rows, table.skipped, caplog.text.count("line 3")) == (11, 1, 1)
+
+
+def test_a_value_beyond_its_declared_type(read):
+    with pytest.raises(DataError, match="line 3: '300' in column 'v' is not int8"):
+        read(column(1, 300), types={"v": "int8"})
+
+
+@pytest.mark.parametrize("rows", [2, 200_000])
+def test_an_unclosed_quote_in_the_header(tmp_path, prepared, rows):
+    (tmp_path / "a.csv").write_text('a,"b\n' + "x,y\n" * rows)
+    with pytest.raises(DataError, match="line 1: a quote in the header does not close"):
+        prepared(tmp_path / "a.csv", on_error="skip")
 
 
 def test_limits(read):

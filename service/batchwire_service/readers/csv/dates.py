@@ -27,6 +27,8 @@ _NAMED = (
 )
 _DAY_FIRST = r"(?P<d>\d\d?)[-/.](?P<m>\d\d?)[-/.](?P<y>\d{4})"
 _MONTH_FIRST = r"(?P<m>\d\d?)[-/.](?P<d>\d\d?)[-/.](?P<y>\d{4})"
+_ISO = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d{1,6})?"
+_ISO_ZONE = r"(?:Z|[+-]\d\d:\d\d)"
 
 _FORMS = "|".join([_YEAR_FIRST, *_NAMED, _DAY_FIRST])
 # For Python's `re`, which allows no group name twice.
@@ -56,7 +58,23 @@ class Moments(NamedTuple):
         return pa.array(self.seconds * scale + ticks, kind, mask=~fits)
 
 
+def iso_moments(text: pa.Array) -> Moments | None:
+    """The quick way, if all values are timestamps as programs write them."""
+    for zone, kind in (("", pa.timestamp("us")), (_ISO_ZONE, pa.timestamp("us", "UTC"))):
+        if pc.match_substring_regex(text, f"^{_ISO}{zone}$").true_count == len(text):
+            try:
+                ticks = text.cast(kind).cast(pa.int64()).to_numpy()
+            except pa.ArrowInvalid:
+                return None
+            seconds, fraction = np.divmod(ticks, 10**6)
+            every = np.ones(len(text), np.bool_)
+            return Moments(every, seconds, fraction * 1000, every, every & bool(zone))
+    return None
+
+
 def moments(text: pa.Array, day_first: bool) -> Moments:
+    if quick := iso_moments(text):
+        return quick
     kinds: list[Any] = [np.bool_, np.int64, np.int64, np.bool_, np.bool_]
     found: list[Any] = [np.zeros(len(text), kind) for kind in kinds]
     for form in (_YEAR_FIRST, _DAY_FIRST if day_first else _MONTH_FIRST, *_NAMED):
@@ -87,7 +105,7 @@ def _assemble(parts: pa.StructArray) -> Moments:
         (months + np.timedelta64(n, "M")).astype("datetime64[D]").astype(np.int64) for n in (0, 1)
     )
     halved = ~says("half", "")
-    valid = (year > 0) & (month > 0) & (day > 0) & (day <= following - first)
+    valid = (month > 0) & (day > 0) & (day <= following - first)
     valid &= (hour < np.where(halved, 13, 24)) & (minute < 60) & (second < 60)
     hour = np.where(halved, hour % 12 + 12 * says("half", "pm"), hour)
     offset = (zone_hours * 60 + zone_minutes) * np.where(says("sign", "-"), -60, 60)

@@ -107,6 +107,8 @@ def _head(file: SourceFile, context: Context) -> tuple[bytes, int, bool]:
 def _rows(head: bytes, delimiter: str, line: int, whole: bool, file: SourceFile) -> list[_Row]:
     """The first records that are not blank."""
     found, _ = cut(head, delimiter, line, 0, final=whole)
+    if not found.data.strip():
+        found, _ = cut(head, delimiter, line, 0, final=True)
     widths = np.diff(found.delimiters.searchsorted(found.bounds)) + 1
     rows: list[_Row] = []
     for index, number in enumerate(found.lines().tolist()):

@@ -16,7 +16,7 @@ Columns = dict[int, pa.Array]
 def split_clean(
     block: Records, width: int, types: Mapping[int, pa.DataType], decimal: str
 ) -> Columns | None:
-    """Lets Arrow convert int64 and float64 columns. None if any row needs a closer look.
+    """Lets Arrow convert the columns that are not text. None if any row needs a closer look.
 
     A column comes as text instead if Arrow might read one of its values as a number wrongly.
     """

@@ -13,13 +13,14 @@ from batchwire_service.readers.base import Chunk, Context, Part, Reader, SchemaR
 from batchwire_service.readers.csv import dialect, types, values
 from batchwire_service.readers.csv.fields import Columns, split_any, split_clean
 from batchwire_service.readers.csv.records import Records, records
-from batchwire_service.readers.csv.values import Reading
+from batchwire_service.readers.csv.values import Look, Reading
 from batchwire_service.sources import SourceFile
 
 BLOCK_BYTES = 4 * 2**20
 SAMPLE_BYTES = 2**18
 # Blocks that are parsed while the consumer works on an earlier one.
 _AHEAD = 3
+_FLOATS = (pa.float32(), pa.float64())
 
 
 class Csv(Reader):
@@ -58,7 +59,7 @@ class Csv(Reader):
         for file in self.files:
             with blaming(file):
                 for block in self._blocks(file, BLOCK_BYTES):
-                    self._observe(file, self._as_text(file, block))
+                    self._observe(file, self._as_text(file, block), thorough=len(self.files) > 1)
         self._plan, self._has_seen_all = types.plan(self._seen.values(), self.context), True
         if self._plan.doubts:
             raise DataError(self._plan.doubts[0])
@@ -93,12 +94,17 @@ class Csv(Reader):
         clean = split_clean(block, width, dict.fromkeys(wanted, pa.string()), ".")
         return clean or split_any(block, width, list(wanted))[0]
 
-    def _observe(self, file: SourceFile, columns: Columns) -> bool:
-        """Notes the looks of the columns that came as text. True if any is new."""
+    def _observe(self, file: SourceFile, columns: Columns, *, thorough: bool = False) -> bool:
+        """Notes the looks of the columns that came as text. True if any is new.
+
+        `thorough` also goes on with a column of only words, which may conflict with another file.
+        """
         news = False
         for index, name in self._wanted(file).items():
             seen, declared = self._seen[file].columns[name], self.context.declared_type(name)
             is_settled = types.is_text(seen) if declared is None else declared == pa.string()
+            if thorough and declared is None and seen.keys() <= {Look.WORD, Look.MISSING}:
+                is_settled = False
             if not is_settled and columns[index].type == pa.string():
                 for look, example in values.looks(columns[index]).items():
                     news |= look not in seen
@@ -108,20 +114,26 @@ class Csv(Reader):
     def _check(self, file: SourceFile, columns: Columns) -> None:
         if self._has_seen_all or not self._observe(file, columns):
             return
-        before, now = self._plan, types.plan(self._seen.values(), self.context)
-        if now.readings != before.readings or not now.firm:
+        now = types.plan(self._seen.values(), self.context)
+        if now.readings != self._plan.readings or not now.firm:
+            self._revise()
+
+    def _revise(self) -> None:
+        before = self._plan.readings
+        if not self._has_seen_all:
             self._survey()
-            # Even an unchanged plan starts again, so that this read need not be kept in step.
+        if self._plan.readings != before:
             raise SchemaRevisedError
 
     def _read(self, file: SourceFile, names: Sequence[str]) -> Iterator[Chunk]:
         found, readings = self._dialects[file], self._plan.readings[file]
         width = len(found.names)
-        asked = {found.names.index(name): name for name in names}
+        places = {name: i for i, name in enumerate(found.names)}
+        asked = {places[name]: name for name in names}
         # Which rows are malformed must not depend on the columns that one pass asks for.
         used = self._wanted(file) | asked
         plan = {i: readings.get(name, Reading(pa.string())) for i, name in used.items()}
-        marks = {reading.decimal for reading in plan.values() if reading.type == pa.float64()}
+        marks = {reading.decimal for reading in plan.values() if reading.type in _FLOATS}
         decimal = max(marks, default=".")
         direct = {i: _direct_type(reading, decimal) for i, reading in plan.items()}
         quick = partial(split_clean, width=width, types=direct, decimal=decimal)
@@ -134,6 +146,9 @@ class Csv(Reader):
                 self._check(file, columns)
                 arrays, failed = self._convert(columns, plan, used)
                 faults += [(int(lines[row]), problem) for row, problem in failed.items()]
+                if faults and self.context.settings.on_error == "skip":
+                    # Starting again later would report these rows twice.
+                    self._revise()
                 for line, problem in sorted(faults):
                     self.context.malformed(f"{file}, line {line}", problem)
                 if failed:
@@ -149,9 +164,14 @@ class Csv(Reader):
         """The typed columns, and what is wrong with each row that has a value they cannot hold."""
         arrays, failed = dict(columns), dict[int, str]()
         for index, text in columns.items():
-            if text.type != pa.string():
-                continue
             name, reading = names[index], plan[index]
+            if text.type != pa.string():
+                try:
+                    arrays[index] = text if text.type == reading.type else text.cast(reading.type)
+                except pa.ArrowInvalid:
+                    # The caller finds the row when it tries again with text.
+                    return arrays, {0: "out of range"}
+                continue
             if reading.type == pa.string() and self.context.declared_type(name) is None:
                 arrays[index] = values.trimmed(text)
                 continue
@@ -164,9 +184,11 @@ class Csv(Reader):
 
 def _direct_type(reading: Reading, decimal: str) -> pa.DataType:
     """What Arrow may convert a column to by itself."""
-    if reading.type == pa.int64() or (reading.type == pa.float64() and reading.decimal == decimal):
-        return reading.type
-    return pa.string()
+    if pa.types.is_integer(reading.type):
+        return pa.int64()
+    if reading.type in _FLOATS and reading.decimal == decimal:
+        return pa.float64()
+    return pa.date32() if reading.type == pa.date32() else pa.string()
 
 
 def _ahead(

@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from batchwire_service.readers.base import Context
-from batchwire_service.readers.decoding import Block
+from batchwire_service.readers.decoding import Block, count_lines
 from batchwire_service.sources import SourceFile
 
 Positions = npt.NDArray[np.intp]
@@ -99,7 +99,7 @@ def records(
             if whole.data:
                 yield whole
             held = [rest] if rest else []
-            start += whole.data.count(b"\n") if rest else 0
+            start += count_lines(whole.data) if rest else 0
         where = f"{file}, line {start}, where a quote opens and may never close,"
         context.check_row(sum(map(len, held)), where)
     if held:
@@ -139,7 +139,8 @@ def _requoted(
         start = max(at, data.rfind(b"\n", at, quote) + 1)
         start = max(start, data.rfind(b"\r", start, quote) + 1)
         pieces.append(data[at:start])
-        at, record = start, []
+        at = start
+        record: list[bytes] = []
         while not record or data[at - 1] not in b"\r\n":
             match = quoted.match(data, at)
             if match and match[2] and data[match.end()] in enders:

@@ -63,7 +63,7 @@ def plan(files: Iterable[Seen], context: Context) -> Plan:
                 own = [reading._replace(type=kind) for reading in own]
         for seen, reading in zip(group, own, strict=True):
             result.readings[seen.file][name] = reading
-            if reading.type == pa.float64() and seen.delimiter == ";":
+            if pa.types.is_floating(reading.type) and seen.delimiter == ";":
                 result.firm &= bool(seen.columns[name].keys() & (_POINT | _COMMA))
     return result
 
@@ -88,8 +88,6 @@ def _reading(name: str, seen: Seen, group: list[Seen], context: Context, result:
         numeric = pa.types.is_integer(declared) or pa.types.is_floating(declared)
         looks &= _NUMBERS if numeric else _DATES if pa.types.is_temporal(declared) else set()
     text = Reading(pa.string() if declared is None else declared)
-    # A column that is text in another file is not converted, so nothing about it is in doubt.
-    is_moot = declared is None and any(map(is_text, (s.columns[name] for s in group)))
 
     def side(yes: Set[Look], no: Set[Look], family: Set[Look]) -> bool | None:
         """What the file's other columns show, or else this column in other files."""
@@ -101,7 +99,8 @@ def _reading(name: str, seen: Seen, group: list[Seen], context: Context, result:
 
     def doubt(either: Set[Look], question: str, remedy: str) -> None:
         result.firm = False
-        if not is_moot:
+        # A column that is text in another file is not converted, so nothing is in doubt.
+        if declared is not None or not any(is_text(s.columns[name]) for s in group):
             example = next(value for look, value in examples.items() if look in either)
             result.doubts.append(
                 f"Column {name!r} in {seen.file} has values such as {example!r}, and nothing "

@@ -12,7 +12,7 @@ from batchwire_service.readers.csv import dates
 
 SPACES = " \t\u00a0"
 NULLS = ["NA", "N/A", "n/a", "na", "#N/A", "<NA>", "NaN", "nan", "NAN", "NaT", "\\N"]
-NULLS += ["null", "NULL", "Null", "None"]
+NULLS += ["null", "NULL", "Null", "None", "#DIV/0!", "#NUM!", "#REF!", "#VALUE!"]
 # float64 holds every integer up to here.
 EXACT = 2**53
 
@@ -106,6 +106,8 @@ def trimmed(text: pa.Array) -> pa.Array:
 def looks(text: pa.Array) -> Looks:
     found: Looks = {}
     rest = pc.unique(_signed(trimmed(text))).drop_null()
+    if len(rest) and dates.iso_moments(rest[:1]) and (iso := dates.iso_moments(rest)):
+        return {Look.DATE: "", Look.ZONED_TIME if iso.zoned[0] else Look.TIME: ""}
     for look, pattern in _PATTERNS.items():
         if not len(rest):
             return found
