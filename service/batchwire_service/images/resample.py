@@ -43,7 +43,7 @@ def _with_simd(window: NDArray[np.uint8], box: Box, size: Size, alpha: bool) -> 
     )
     resized = simd.ImageData(size[1], size[0], kind)
     simd.Resizer().resize(simd.ImageData(width, height, kind, window.tobytes()), resized, options)
-    return resized.get_buffer()
+    return bytes(resized.get_buffer())
 
 
 def _with_pillow(window: NDArray[np.uint8], box: Box, size: Size, alpha: bool) -> bytes:
