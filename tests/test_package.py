@@ -21,6 +21,7 @@ def test_the_public_names():
         "BatchwireError",
         "Dataset",
         "Loader",
+        "Mixture",
         "Tensors",
         "find_executable_batch_size",
         "memory_stats",

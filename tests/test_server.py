@@ -15,7 +15,7 @@ import batchwire_service
 from batchwire import BatchwireError, Dataset, Loader
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import frames
-from batchwire_service import memory
+from batchwire_service import machine
 from support import FREE_PORTS, eventually, free_port, get, ids, save, serve
 
 
@@ -34,13 +34,13 @@ def test_memory(server, wide):
 
 
 def test_a_figure_that_cannot_be_read_is_null(tmp_path):
-    assert memory.process_memory(tmp_path / "absent").anonymous_bytes is None
-    assert memory.cgroup_limit(tmp_path, tmp_path / "absent") is None
+    assert machine.process_memory(tmp_path / "absent").anonymous_bytes is None
+    assert machine.cgroup_limit(tmp_path, tmp_path / "absent") is None
     (tmp_path / "own").write_text("0::/pod/container\n")
     (tmp_path / "pod/container").mkdir(parents=True)
     (tmp_path / "pod/container/memory.max").write_text("max\n")
     (tmp_path / "pod/memory.max").write_text("4096\n")
-    assert memory.cgroup_limit(tmp_path, tmp_path / "own") == 4096
+    assert machine.cgroup_limit(tmp_path, tmp_path / "own") == 4096
 
 
 def test_datasets(server, counting):

@@ -5,6 +5,7 @@ from batchwire._dataset import Dataset
 from batchwire._device.memory import memory_stats
 from batchwire._device.send import send_to_device
 from batchwire._loader import Loader
+from batchwire._mixture import Mixture
 from batchwire._out_of_memory import find_executable_batch_size
 from batchwire_proto.errors import BatchwireError
 
@@ -13,6 +14,7 @@ __all__ = [
     "BatchwireError",
     "Dataset",
     "Loader",
+    "Mixture",
     "Tensors",
     "find_executable_batch_size",
     "memory_stats",

@@ -66,11 +66,18 @@ def convert(
 def collate(
     frames: Iterator[Received],
     sizes: Iterable[int],
+    schema: pa.Schema,
     function: Callable[[pa.RecordBatch], Any],
     pin: Callable[[Any], Any] | None,
 ) -> Iterator[Chunk]:
     """Batches by the user's `collate_fn`, one to a chunk, since it may be slow."""
-    rows = _Rows(frames, lambda frame: (frame.batch(), len(frame.body) / frame.rows))
+
+    def decode(frame: Received) -> tuple[pa.RecordBatch, float]:
+        batch = frame.batch()
+        batch = batch if batch.schema == schema else batch.cast(schema)
+        return batch, batch.get_total_buffer_size() / frame.rows
+
+    rows = _Rows(frames, decode)
     for size in sizes:
         pieces = list(rows.pieces(size))
         received = sum(int(row_bytes * (stop - start)) for (_, row_bytes), start, stop in pieces)

@@ -7,12 +7,11 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire import _torch
-from batchwire._convert.leaves import observe
 from batchwire._convert.memory import Memory
 from batchwire._convert.options import Options
 from batchwire._convert.plan import Plan
 from batchwire_proto.errors import OptionError
-from batchwire_proto.facts import Facts
+from batchwire_proto.facts import Facts, observe
 from batchwire_proto.nesting import Array
 
 

@@ -5,6 +5,7 @@ import os
 import re
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -36,19 +37,23 @@ class CancelledError(BatchwireError):
 
 
 class Cancellation:
-    """Lets one thread end whatever call or pause another is in."""
+    """Lets one thread end whatever calls or pause another is in."""
 
     def __init__(self) -> None:
         self._event = threading.Event()
-        self._call: Any = None
+        self._calls: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._lock = threading.Lock()
 
     def cancel(self) -> None:
         self._event.set()
-        if call := self._call:
+        with self._lock:
+            calls = list(self._calls)
+        for call in calls:
             call.cancel()
 
     def watch(self, call: Any) -> None:
-        self._call = call
+        with self._lock:
+            self._calls.add(call)
         if self._event.is_set():
             call.cancel()
 

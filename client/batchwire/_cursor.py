@@ -77,28 +77,36 @@ class Cursor:
                 f"The state has format version {state['version']}, which is newer than this "
                 f"batchwire's {STATE_VERSION}. Upgrade batchwire."
             )
+        self._check_origin(state)
         for key in self.state().keys() - state.keys():
             raise OptionError(f"The state has no {key!r}. Pass all that state_dict() returned.")
-        self._check_origin(state)
         seed = _checks.integer("The state's seed", state["seed"], 0, MOST_SEED)
         epoch = _checks.integer("The state's epoch", state["epoch"], 0)
         position = _checks.integer("The state's position", state["position"], 0, self._rows)
+        self._load_extras(state, epoch, position)
         self.seed = seed
         self.restore(epoch, position)
 
+    def _load_extras(self, state: Mapping[str, Any], epoch: int, position: int) -> None:
+        pass
+
     def _check_origin(self, state: Mapping[str, Any]) -> None:
-        if state["fingerprint"] != self._fingerprint:
+        check_origin(state, self.state(), "The state")
+
+
+def check_origin(saved: Mapping[str, Any], ours: Mapping[str, Any], what: str) -> None:
+    if saved.get("fingerprint") != ours["fingerprint"]:
+        raise BatchwireError(
+            f"{what} is from other data: its fingerprint is {saved.get('fingerprint')}, and "
+            f"this dataset's is {ours['fingerprint']}. Serve the same content with the same "
+            "settings, or start a new epoch with set_epoch()."
+        )
+    theirs, selection = saved.get("selection"), ours["selection"]
+    if not isinstance(theirs, Mapping):
+        raise OptionError(f"{what} must have a dict as its selection, not {theirs!r}.")
+    for key in sorted({*theirs, *selection}):
+        if theirs.get(key) != selection.get(key):
             raise BatchwireError(
-                f"The state is from other data: its fingerprint is {state['fingerprint']}, and "
-                f"this dataset's is {self._fingerprint}. Serve the same content with the same "
-                "settings, or start a new epoch with set_epoch()."
+                f"{what} is from another selection: it has {key}={theirs.get(key)!r}, and "
+                f"this loader has {key}={selection.get(key)!r}. Make them the same."
             )
-        saved = state["selection"]
-        if not isinstance(saved, Mapping):
-            raise OptionError(f"The state's selection must be a dict, not {saved!r}.")
-        for key in sorted({*saved, *self._selection}):
-            if saved.get(key) != self._selection.get(key):
-                raise BatchwireError(
-                    f"The state is from another selection: it has {key}={saved.get(key)!r}, and "
-                    f"this loader has {key}={self._selection.get(key)!r}. Make them the same."
-                )

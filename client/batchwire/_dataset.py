@@ -1,5 +1,7 @@
 """A selection of a server's dataset."""
 
+import contextlib
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +11,7 @@ from batchwire import _checks
 from batchwire._connection import Connection, Patience
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import facts
+from batchwire_proto import filters as filter_form
 from batchwire_proto.errors import OptionError
 
 
@@ -21,7 +24,10 @@ class Dataset:
         address: The server's gRPC address, as `host:port`.
         name: The dataset's name. Optional if the server has only one.
         columns: The columns to send, in this order. The default is all.
-        row_ids: Add an int64 `row_id`, each row's index in the dataset.
+        filters: Keep the rows that pass these, in the tuple form of `pyarrow.parquet`.
+        split: Keep a stable random part: `(0.0, 0.9)` is nine tenths, and `(0.9, 1.0)` the rest.
+        row_ids: Add an int64 `row_id`: the index in the unfiltered dataset, or of the packed row.
+        augment: Apply the server's random steps, such as crops and flips.
         timeout: Seconds to keep trying a server that does not answer, now or in an epoch.
     """
 
@@ -31,21 +37,43 @@ class Dataset:
         name: str | None = None,
         *,
         columns: Sequence[str] | None = None,
+        filters: Sequence[Any] | None = None,
+        split: tuple[float, float] | None = None,
         row_ids: bool = False,
+        augment: bool = False,
         timeout: float = 60,
     ) -> None:
-        if not isinstance(name, str | None):
+        if not isinstance(name, str | None) or not (name or "").isprintable():
             raise OptionError(f"name must be a dataset's name, not {name!r}.")
         wanted = None if columns is None else _checks.names("columns", columns)
         if wanted == []:
             raise OptionError("columns is empty. Name at least one, or leave it out to get all.")
         self._connection = Connection(address, timeout)
         self._selection = pb.Selection(
-            dataset=name, columns=wanted, row_ids=_checks.flag("row_ids", row_ids)
+            dataset=name,
+            columns=wanted,
+            filters=None if filters is None else filter_form.encode(filters),
+            split=_split(split),
+            row_ids=_checks.flag("row_ids", row_ids),
+            augment=_checks.flag("augment", augment),
         )
         self._description = self._connection.describe(self._selection, Patience(timeout))
         self._selection.dataset = self._description.dataset
-        self._schema = pa.ipc.read_schema(pa.py_buffer(self._description.schema))
+        self._wire_schema = pa.ipc.read_schema(pa.py_buffer(self._description.schema))
+        self._schema = facts.widened(self._wire_schema)
+        self._row_bytes = self._description.row_bytes
+
+    @property
+    def _stored_selection(self) -> dict[str, Any]:
+        """What a loader's state holds of the choice of rows. Long filters are hashed."""
+        stored: dict[str, Any] = {}
+        if text := self._selection.filters:
+            stored["filters"] = (
+                text if len(text) <= 500 else hashlib.sha256(text.encode()).hexdigest()
+            )
+        if self._selection.HasField("split"):
+            stored["split"] = f"{self._selection.split.start!r}:{self._selection.split.stop!r}"
+        return stored
 
     @property
     def schema(self) -> pa.Schema:
@@ -69,6 +97,16 @@ class Dataset:
         return (
             f"<Dataset {self._selection.dataset!r} at {self._connection.address}, {len(self)} rows>"
         )
+
+
+def _split(given: Any) -> pb.Split | None:
+    if given is None:
+        return None
+    with contextlib.suppress(TypeError, ValueError):
+        start, stop = given
+        if 0 <= start <= stop <= 1:
+            return None if (start, stop) == (0, 1) else pb.Split(start=start + 0.0, stop=stop)
+    raise OptionError(f"split must be a range within 0 to 1, such as (0.0, 0.9), not {given!r}.")
 
 
 def served_names(address: str, timeout: float) -> list[str]:

@@ -14,16 +14,17 @@ from batchwire import _checks, _frameworks, _pipeline, _ranks
 from batchwire._collate import Arrays, Converter, Tensors
 from batchwire._connection import Cancellation, refuse_fork
 from batchwire._convert.memory import Pool
-from batchwire._cursor import Cursor
 from batchwire._dataset import Dataset
 from batchwire._device.placement import DeviceOptions
 from batchwire._meter import Meter
+from batchwire._mixture import Mixture
+from batchwire._normalize import Normalize
 from batchwire._pipeline import Collate, Pipeline
-from batchwire._receive import Receiver
+from batchwire._reading import Reading
 from batchwire._report import Reporter
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.errors import BatchwireError, OptionError
-from batchwire_proto.steps import ORDER_VERSION, Runs, Steps, lengths
+from batchwire_proto.steps import Runs, Steps, lengths
 
 
 class Loader:
@@ -46,6 +47,11 @@ class Loader:
             more that go to a CUDA or XPU device.
         non_blocking: Copy the next batch to the device while the trainer works on this one.
         skip_keys: A key, or a list of them, to leave on the host, at any depth.
+        normalize: `(mean, std)` by key, each a number or one for each channel, applied on the
+            device. For uint8, values of at most 1 are on the scale of 0 to 1.
+        group_by_length: A list or text column. Rows of similar length in it share a step. True
+            means the only ragged column.
+        group_rows: How many consecutive positions are grouped among themselves.
         prefetch_bytes: The host memory for batches made ahead of time.
     """
 
@@ -54,7 +60,7 @@ class Loader:
 
     def __init__(
         self,
-        dataset: Dataset,
+        dataset: Dataset | Mixture,
         batch_size: int,
         *,
         shuffle: bool = False,
@@ -67,13 +73,13 @@ class Loader:
         pin_memory: bool | Literal["auto"] = "auto",
         non_blocking: bool = True,
         skip_keys: str | Sequence[str] | None = None,
+        normalize: Mapping[str, tuple[Any, Any]] | None = None,
+        group_by_length: str | bool | None = None,
+        group_rows: int = 65536,
         prefetch_bytes: int = 256 * 2**20,
     ) -> None:
-        if not isinstance(dataset, Dataset):
-            raise OptionError(f"dataset must be a batchwire.Dataset, not {dataset!r}.")
-        self._dataset = dataset
+        self._reading = Reading(dataset, shuffle, group_by_length, group_rows)
         self._batch_size = _checks.integer("batch_size", batch_size, 1)
-        self._shuffle = _checks.flag("shuffle", shuffle)
         self._drop_last = _checks.flag("drop_last", drop_last)
         self._prefetch_bytes = _checks.integer("prefetch_bytes", prefetch_bytes, 0)
         # Resolved at each use, since frameworks start `torch.distributed` after making loaders.
@@ -82,7 +88,8 @@ class Loader:
         self._collate = _collate_function(collate_fn, dataset)
         numpy = isinstance(self._collate, Arrays)
         self._devices = DeviceOptions(device, pin_memory, non_blocking, skip_keys, numpy=numpy)
-        self._cursor = Cursor(len(dataset), dataset.fingerprint, {"shuffle": self._shuffle}, seed)
+        self._cursor = self._reading.cursor(seed)
+        self._normalize = None if normalize is None else Normalize(normalize)
         self._repeated = False
         self._reset_runtime()
 
@@ -90,7 +97,7 @@ class Loader:
         self._id = uuid.uuid4().hex
         self._pool = Pool()
         self._meter = Meter()
-        self._reporter = Reporter(self._dataset._connection.report)
+        self._reporter = Reporter(self._reading.sources)
         self._pipeline: Pipeline | None = None
         # Identifies the pass that may move the cursor.
         self._pass: object = None
@@ -106,8 +113,8 @@ class Loader:
         self._reset_runtime()
 
     @property
-    def dataset(self) -> Dataset:
-        return self._dataset
+    def dataset(self) -> Dataset | Mixture:
+        return self._reading.data
 
     @property
     def batch_size(self) -> int:
@@ -136,7 +143,7 @@ class Loader:
         _frameworks.refuse_worker()
         self._drop_pipeline()
         self._pass = this_pass = object()
-        cursor, rows = self._cursor, len(self._dataset)
+        cursor, rows = self._cursor, len(self._reading.data)
         try:
             while self._pass is this_pass:
                 cursor.begin()
@@ -172,7 +179,7 @@ class Loader:
                     return
             if position < rows:
                 raise BatchwireError(
-                    "This iterator ended when its loader was closed or began another pass. "
+                    "This iterator was ended by close(), set_epoch() or another pass. "
                     "Use one Loader for each loop that runs at the same time."
                 )
         finally:
@@ -180,7 +187,7 @@ class Loader:
                 self._drop_pipeline()
 
     def set_epoch(self, epoch: int, *, step: int | None = None) -> None:
-        """Name the epoch of the next pass.
+        """Name the epoch of the next pass. A pass that is under way ends.
 
         Args:
             epoch: The epoch. If it is the one that was just loaded, the loaded position is kept.
@@ -191,6 +198,8 @@ class Loader:
             steps = self._steps(0)
             step = _checks.integer("step", step, 0, len(steps))
             position = steps.rows if step and step == len(steps) else step * steps.stride
+        self._pass = None
+        self._drop_pipeline()
         self._cursor.set_epoch(epoch, position)
 
     def state_dict(self) -> dict[str, Any]:
@@ -264,7 +273,9 @@ class Loader:
 
     def _steps(self, start: int) -> Steps:
         rank, world_size = _ranks.resolve(*self._ranks)
-        return Steps(len(self._dataset), self._batch_size, rank, world_size, self._drop_last, start)
+        return Steps(
+            len(self._reading.data), self._batch_size, rank, world_size, self._drop_last, start
+        )
 
     def _open(self, epoch: int, runs: list[Runs], *, reported: bool) -> Pipeline:
         refuse_fork()
@@ -272,22 +283,25 @@ class Loader:
         trainer = pb.Trainer(
             id=self._id, host=socket.gethostname(), rank=rank, world_size=world_size
         )
-        order = pb.Order(
-            version=ORDER_VERSION, shuffle=self._shuffle, seed=self._cursor.seed, epoch=epoch
-        )
-        placement = self._devices.place(self._batch_size * self._dataset._description.row_bytes)
+        data, cancellation = self._reading.data, Cancellation()
+        placement = self._devices.place(self._batch_size * data._row_bytes)
         meter = Meter(placement.device, pinned=placement.pinner is not None)
         window = _pipeline.window_bytes(self._prefetch_bytes)
-        receiver = Receiver(self._dataset, order, trainer, window, Cancellation(), meter)
-        pipeline = Pipeline(
-            receiver, runs, self._collate, placement, self._prefetch_bytes, self._pool
+        limit = max(0, self._prefetch_bytes - window)
+        frames = self._reading.frames(
+            self._cursor, epoch, runs, trainer, window, cancellation, meter
         )
+        chunks = _pipeline.assemble(
+            frames, lengths(runs), data, self._collate, placement, self._pool, limit
+        )
+        pipeline = Pipeline(chunks, cancellation.cancel, limit, placement, meter)
+        if self._normalize:
+            pipeline.finish_with(self._normalize)
         if reported:
             self._meter = meter
-            who = pb.TrainerReport(
-                trainer=trainer, dataset=self._dataset._selection.dataset, epoch=epoch
+            pipeline.on_close(
+                self._reporter.start(pb.TrainerReport(trainer=trainer, epoch=epoch), meter)
             )
-            pipeline.on_close(self._reporter.start(who, meter))
         return pipeline
 
     def _drop_pipeline(self) -> None:
@@ -296,7 +310,7 @@ class Loader:
             pipeline.close()
 
 
-def _collate_function(given: Collate | None, dataset: Dataset) -> Collate:
+def _collate_function(given: Collate | None, dataset: Dataset | Mixture) -> Collate:
     collate = Tensors() if given is None else given
     if (isinstance(collate, type) and issubclass(collate, Converter)) or not callable(collate):
         raise OptionError(
@@ -304,6 +318,6 @@ def _collate_function(given: Collate | None, dataset: Dataset) -> Collate:
         )
     if converter := _pipeline.built_in(collate):
         # Both fail now, and not on the background thread, for a wrong key or a missing torch.
-        converter._plan(dataset.schema)
+        converter._plan(dataset._wire_schema)
         converter._wrapper()
     return collate

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
 import pyarrow as pa
@@ -11,15 +11,16 @@ from batchwire import _assemble
 from batchwire._assemble import Chunk
 from batchwire._collate import Arrays, Converter, Tensors
 from batchwire._convert.memory import Memory, PinnedMemory, Pool
+from batchwire._dataset import Dataset
 from batchwire._device.placement import Placement
 from batchwire._device.send import send
 from batchwire._device.transfer import Transfer
 from batchwire._meter import Meter
+from batchwire._mixture import Mixture
 from batchwire._prefetch import Prefetcher
-from batchwire._receive import Receiver
-from batchwire_proto import channel, steps
+from batchwire._receive import Received
+from batchwire_proto import channel
 from batchwire_proto.frames import FRAME_BYTES
-from batchwire_proto.steps import Runs
 
 Collate = Callable[[pa.RecordBatch], Any]
 
@@ -60,26 +61,21 @@ class _HostFeed:
 
 
 class Pipeline:
-    """Gives one batch for each of `runs`, from `next`."""
+    """Gives the batches of `chunks` from `next`, made ahead within `limit` bytes."""
 
     def __init__(
         self,
-        receiver: Receiver,
-        runs: list[Runs],
-        collate: Collate,
+        chunks: Generator[Chunk, None, None],
+        cancel: Callable[[], None],
+        limit: int,
         placement: Placement,
-        prefetch_bytes: int,
-        pool: Pool,
+        meter: Meter,
     ) -> None:
         channel.keep_freed_memory()
-        limit = max(0, prefetch_bytes - receiver.window_bytes)
-        chunks = _chunks(
-            receiver, runs, collate, placement, pool, min(limit // 4, _MOST_CHUNK_BYTES)
-        )
-        self.meter = meter = receiver.meter
+        self.meter = meter
         self._stages = contextlib.ExitStack()
         self._stages.callback(meter.stop)
-        feed = _HostFeed(Prefetcher(chunks, receiver.cancellation.cancel, limit, meter))
+        feed = _HostFeed(Prefetcher(chunks, cancel, limit, meter))
         self._stages.callback(feed.close)
         self.next: Callable[[], Any] = feed.next
         if placement.backend is not None:
@@ -88,6 +84,10 @@ class Pipeline:
             self.next = transfer.next
         elif placement.device is not None:
             self.next = lambda: _send_blocking(feed.next(), placement, meter)
+
+    def finish_with(self, step: Callable[[Any], Any]) -> None:
+        earlier = self.next
+        self.next = lambda: step(earlier())
 
     def on_close(self, callback: Callable[[], None]) -> None:
         self._stages.callback(callback)
@@ -103,25 +103,27 @@ def _send_blocking(batch: Any, placement: Placement, meter: Meter) -> Any:
     return batch
 
 
-def _chunks(
-    receiver: Receiver,
-    runs: list[Runs],
+def assemble(
+    frames: Generator[Received, None, None],
+    sizes: Iterable[int],
+    data: Dataset | Mixture,
     collate: Collate,
     placement: Placement,
     pool: Pool,
-    chunk_bytes: int,
+    limit: int,
 ) -> Generator[Chunk, None, None]:
     """Runs on the background thread."""
     if backend := placement.backend or placement.pinner:
         backend.bind_thread()
-    sizes = steps.lengths(runs)
-    with contextlib.closing(receiver.receive(runs)) as frames:
+    with contextlib.closing(frames):
         if converter := built_in(collate):
-            plan = converter._plan(receiver.dataset.schema)
+            plan = converter._plan(data._wire_schema)
             memory = Memory(converter._wrapper(), pool)
             if placement.pinner:
                 memory = PinnedMemory(placement.pinned_empty)
-            yield from _assemble.convert(frames, sizes, plan, memory, chunk_bytes)
+            yield from _assemble.convert(
+                frames, sizes, plan, memory, min(limit // 4, _MOST_CHUNK_BYTES)
+            )
         else:
             pin = placement.pin if placement.pinner else None
-            yield from _assemble.collate(frames, sizes, collate, pin)
+            yield from _assemble.collate(frames, sizes, data.schema, collate, pin)

@@ -17,14 +17,16 @@ from batchwire_proto.steps import Runs
 
 
 class Received(NamedTuple):
-    """One record batch, as its IPC message."""
+    """One record batch: an IPC message and its schema, or no message and the batch itself."""
 
     rows: int
-    body: memoryview
-    schema: pa.Schema
+    body: memoryview | None
+    source: pa.Schema | pa.RecordBatch
 
     def batch(self) -> pa.RecordBatch:
-        return pa.ipc.read_record_batch(pa.py_buffer(self.body), self.schema)
+        if self.body is None:
+            return self.source
+        return pa.ipc.read_record_batch(pa.py_buffer(self.body), self.source)
 
 
 @dataclass
@@ -82,5 +84,5 @@ class Receiver:
             if not frame.remaining_bytes:
                 body = frame.body if len(pieces) == 1 else memoryview(b"".join(pieces))
                 pieces.clear()
-                yield Received(frame.rows, body, self.dataset.schema)
+                yield Received(frame.rows, body, self.dataset._wire_schema)
             began = time.perf_counter()

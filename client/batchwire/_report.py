@@ -3,8 +3,9 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from batchwire._dataset import Dataset
 from batchwire._device.memory import memory_stats
 from batchwire._meter import Meter
 from batchwire_proto import batchwire_pb2 as pb
@@ -24,8 +25,8 @@ _FROM_STATS = (
 class Reporter:
     """One for each loader, so that many short passes report no more often than one long one."""
 
-    def __init__(self, send: Callable[[pb.TrainerReport], None]) -> None:
-        self._send = send
+    def __init__(self, sources: Sequence[Dataset]) -> None:
+        self._sources = sources
         self._due: float | None = None
 
     def start(self, who: pb.TrainerReport, meter: Meter) -> Callable[[], None]:
@@ -41,10 +42,16 @@ class Reporter:
             stop.wait(_FIRST_SECONDS if self._due is None else self._due - time.monotonic())
             if time.monotonic() >= (self._due or 0):
                 self._due = time.monotonic() + _EVERY_SECONDS
-                try:
-                    self._send(_report(who, meter))
-                except Exception:
-                    log.debug("A report to the server failed.", exc_info=True)
+                for source in self._sources:
+                    self._send(source, who, meter)
+
+    def _send(self, source: Dataset, who: pb.TrainerReport, meter: Meter) -> None:
+        try:
+            report = _report(who, meter)
+            report.dataset = " + ".join(each._selection.dataset for each in self._sources)
+            source._connection.report(report)
+        except Exception:
+            log.debug("A report to the server failed.", exc_info=True)
 
 
 def _report(who: pb.TrainerReport, meter: Meter) -> pb.TrainerReport:

@@ -17,14 +17,28 @@ class ListResponse(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Selection(_message.Message):
-    __slots__ = ("dataset", "columns", "row_ids")
+    __slots__ = ("dataset", "columns", "row_ids", "filters", "split", "augment")
     DATASET_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     ROW_IDS_FIELD_NUMBER: _ClassVar[int]
+    FILTERS_FIELD_NUMBER: _ClassVar[int]
+    SPLIT_FIELD_NUMBER: _ClassVar[int]
+    AUGMENT_FIELD_NUMBER: _ClassVar[int]
     dataset: str
     columns: _containers.RepeatedScalarFieldContainer[str]
     row_ids: bool
-    def __init__(self, dataset: _Optional[str] = ..., columns: _Optional[_Iterable[str]] = ..., row_ids: _Optional[bool] = ...) -> None: ...
+    filters: str
+    split: Split
+    augment: bool
+    def __init__(self, dataset: _Optional[str] = ..., columns: _Optional[_Iterable[str]] = ..., row_ids: _Optional[bool] = ..., filters: _Optional[str] = ..., split: _Optional[_Union[Split, _Mapping]] = ..., augment: _Optional[bool] = ...) -> None: ...
+
+class Split(_message.Message):
+    __slots__ = ("start", "stop")
+    START_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
+    start: float
+    stop: float
+    def __init__(self, start: _Optional[float] = ..., stop: _Optional[float] = ...) -> None: ...
 
 class Description(_message.Message):
     __slots__ = ("dataset", "preparing", "schema", "rows", "fingerprint", "row_bytes")
@@ -51,16 +65,22 @@ class Progress(_message.Message):
     def __init__(self, fraction: _Optional[float] = ..., ticks: _Optional[int] = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("version", "shuffle", "seed", "epoch")
+    __slots__ = ("version", "shuffle", "seed", "epoch", "run_on", "group_by", "group_rows")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     SHUFFLE_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
+    RUN_ON_FIELD_NUMBER: _ClassVar[int]
+    GROUP_BY_FIELD_NUMBER: _ClassVar[int]
+    GROUP_ROWS_FIELD_NUMBER: _ClassVar[int]
     version: int
     shuffle: bool
     seed: int
     epoch: int
-    def __init__(self, version: _Optional[int] = ..., shuffle: _Optional[bool] = ..., seed: _Optional[int] = ..., epoch: _Optional[int] = ...) -> None: ...
+    run_on: bool
+    group_by: str
+    group_rows: int
+    def __init__(self, version: _Optional[int] = ..., shuffle: _Optional[bool] = ..., seed: _Optional[int] = ..., epoch: _Optional[int] = ..., run_on: _Optional[bool] = ..., group_by: _Optional[str] = ..., group_rows: _Optional[int] = ...) -> None: ...
 
 class Runs(_message.Message):
     __slots__ = ("start", "length", "stride", "count")

@@ -90,13 +90,70 @@ def unnest(array: pa.Array) -> tuple[Indices, pa.Array]:
     return pc.list_value_length(array).fill_null(0).to_numpy().astype(np.int64), array.flatten()
 
 
-def take(array: pa.Array, indices: Array | pa.Array) -> pa.Array:
+def take(array: pa.Array, indices: Array | pa.Array, *, compact: bool = True) -> pa.Array:
     """Use this for any array that may be nested.
 
     pyarrow's own `take` returns wrong values for a slice of fixed-size lists nested three deep.
-    Copying the slice first removes its offset.
+    Copying the slice first removes its offset, and `compact=False` says that it has none.
     """
-    return (pa.concat_arrays([array]) if array.type.num_fields else array).take(indices)
+    kind = array.type
+    if (
+        pa.types.is_list(kind)
+        and isinstance(indices, np.ndarray)
+        and not array.null_count
+        and len(array)
+    ):
+        items = dense_rows(array.values)
+        if items is not None:  # Arrow would copy these lists item by item.
+            bounds = values(array.offsets, np.dtype(np.int32)).astype(np.int64)
+            starts, lengths = bounds[indices], bounds[indices + 1] - bounds[indices]
+            data = join_spans(
+                pa.py_buffer(items.view(np.uint8)),
+                starts * items.itemsize,
+                lengths * items.itemsize,
+            )
+            offsets = pa.py_buffer(offsets_of(lengths, np.int32))
+            children = [from_dense(kind.value_type, int(lengths.sum()), data)]
+            return pa.Array.from_buffers(kind, len(indices), [None, offsets], children=children)
+    return (pa.concat_arrays([array]) if compact and kind.num_fields else array).take(indices)
+
+
+def dense_rows(array: pa.Array) -> Array | None:
+    """Each value as one opaque item, if they are numbers or fixed-size lists, with no null."""
+    rows, count, array = len(array), 1, getattr(array, "storage", array)
+    while isinstance(array, pa.FixedSizeListArray) and not array.null_count:
+        size = array.type.list_size
+        count, array = count * size, array.values.slice(array.offset * size, len(array) * size)
+    is_number = pa.types.is_integer(array.type) or pa.types.is_floating(array.type)
+    if not is_number or array.null_count or not rows * count:
+        return None
+    width = array.type.byte_width
+    return np.frombuffer(array.buffers()[1], f"V{count * width}", rows, array.offset * width)
+
+
+def from_dense(kind: pa.DataType, rows: int, data: pa.Buffer) -> pa.Array:
+    """The reverse of `dense_rows`."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return kind.wrap_array(from_dense(kind.storage_type, rows, data))
+    if pa.types.is_fixed_size_list(kind):
+        items = from_dense(kind.value_type, rows * kind.list_size, data)
+        return pa.Array.from_buffers(kind, rows, [None], children=[items])
+    return pa.Array.from_buffers(kind, rows, [None, data])
+
+
+def join_spans(data: pa.Buffer, starts: Indices, sizes: Indices) -> pa.Buffer:
+    """These ranges of bytes, end to end, with one memory copy each.
+
+    Arrow's `take` does that for binary values, so every second value of one is made a range. It
+    reads no other, and uses the last offset only to guess the result's size.
+    """
+    offsets = np.zeros(2 * len(starts) + 2, np.int64)
+    offsets[1:-1:2], offsets[2::2] = starts, starts + sizes
+    offsets[-1] = min(len(data), 2 * int(sizes.sum()))
+    spans = pa.Array.from_buffers(
+        pa.large_binary(), len(offsets) - 1, [None, pa.py_buffer(offsets), data]
+    )
+    return spans.take(np.arange(1, len(spans), 2)).buffers()[2]
 
 
 def offsets_of(lengths: Array, dtype: type[np.integer[Any]] = np.int64) -> Array:

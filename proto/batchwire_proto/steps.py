@@ -5,8 +5,15 @@ from dataclasses import dataclass
 from itertools import chain, repeat
 from typing import NamedTuple
 
+import numpy as np
+
+from batchwire_proto.nesting import Indices
+
 # Names this arithmetic together with the server's mapping from positions to rows.
 ORDER_VERSION = 1
+MOST_GROUP_ROWS = 2**22
+# Each run becomes Python objects in the trainer, which outweigh very small rows.
+MOST_RUNS_IN_FRAME = 256
 
 
 class Runs(NamedTuple):
@@ -70,6 +77,24 @@ class Steps:
 def lengths(runs: Iterable[Runs]) -> Iterator[int]:
     """The length of every single run."""
     return chain.from_iterable(repeat(group.length, group.repeats) for group in runs)
+
+
+def blocks(runs: Iterable[Runs], rows: int, most_runs: int) -> Iterator[tuple[Indices, Indices]]:
+    """The starts and lengths of about `rows` positions at a time. Only longer runs are cut."""
+    starts: list[int] = []
+    sizes: list[int] = []
+    held = 0
+    for first, length, stride, repeats in runs:
+        for index in range(repeats):
+            for within in range(0, length, rows):
+                starts.append(first + index * stride + within)
+                sizes.append(min(rows, length - within))
+                held += sizes[-1]
+                if held >= rows or len(starts) == most_runs:
+                    yield np.array(starts), np.array(sizes)
+                    starts, sizes, held = [], [], 0
+    if held:
+        yield np.array(starts), np.array(sizes)
 
 
 def skip(runs: Iterable[Runs], rows: int) -> list[Runs]:

@@ -8,13 +8,17 @@ from typing import Literal
 
 import pyarrow as pa
 
+from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.errors import BatchwireError, OptionError, choices
+from batchwire_service.budget import Budget
 from batchwire_service.cache.store import Store
-from batchwire_service.cache.table import Table
 from batchwire_service.dataset_settings import DatasetSettings
-from batchwire_service.errors import DataError, NotFoundError, NotReadyError
+from batchwire_service.errors import DataError, NotFoundError, NotReadyError, PreparingError
 from batchwire_service.prepare import prepare
+from batchwire_service.selections import Selections
 from batchwire_service.sizes import human
+from batchwire_service.source import Source
+from batchwire_service.view import View
 
 log = logging.getLogger(__name__)
 
@@ -26,27 +30,47 @@ class Item:
     name: str
     settings: DatasetSettings
     progress: float = 0.0
-    table: Table | None = None
+    source: Source | None = None
     error: str | None = None
 
     @property
     def state(self) -> State:
-        return "ready" if self.table else "failed" if self.error else "preparing"
+        return "ready" if self.source else "failed" if self.error else "preparing"
 
-    def require(self) -> Table:
+    def require(self) -> Source:
         if self.error:
             raise DataError(self.error)
-        if self.table is None:
-            raise NotReadyError(f"Dataset {self.name!r} is being prepared ({self.progress:.0%}).")
-        return self.table
+        if self.source is None:
+            raise PreparingError(self.name, self.progress)
+        return self.source
 
 
 class Catalog:
-    def __init__(self, datasets: Mapping[str, DatasetSettings], store: Store) -> None:
+    def __init__(
+        self, datasets: Mapping[str, DatasetSettings], store: Store, budget: Budget
+    ) -> None:
         self.items = {name: Item(name, settings) for name, settings in datasets.items()}
         self.ticks = 0
         self.stopping = threading.Event()
+        self.selections = Selections(budget, self.stopping)
         self._store = store
+        self._budget = budget
+
+    def view(self, selection: pb.Selection, wait: float) -> View:
+        """Raises `PreparingError` until the dataset is prepared and its rows are selected."""
+        item = self.find(selection.dataset)
+        source = item.require()
+        offsets = source.documents.offsets if source.documents else None
+        job = self.selections.find(source.table, selection, offsets)
+        try:
+            return View(item.name, source, selection, job.result(wait) if job else None)
+        except TimeoutError:
+            raise PreparingError(item.name, job.progress if job else 0) from None
+
+    def close(self) -> None:
+        for item in self.items.values():
+            if item.source:
+                item.source.close()
 
     def find(self, name: str) -> Item:
         """A dataset's own name finds its only split. A split is its dataset until that is ready."""
@@ -100,14 +124,16 @@ class Catalog:
             name = f"{item.name}/{split}" if split else item.name
             if split and name in self.items:
                 raise DataError(f"Its split {name!r} has the name of another dataset. Rename one.")
-            ready[name] = Item(name, item.settings, 1.0, table)
+            ready[name] = Item(
+                name, item.settings, 1.0, source := Source(table, item.settings, self._budget)
+            )
             verb = "Reused the cache of" if table.reused else "Prepared"
             skipped = f", {table.skipped:,} skipped" if table.skipped else ""
             log.info(
                 "%s %r: %s rows%s, %s.",
                 verb,
                 name,
-                f"{table.rows:,}",
+                f"{source.rows:,}",
                 skipped,
                 human(table.cache_bytes),
             )
@@ -117,4 +143,4 @@ class Catalog:
             for old in self.items.values()
             for name, each in (ready if old is item else {old.name: old}).items()
         }
-        item.progress, item.table = 1.0, table
+        item.progress, item.source = 1.0, source

@@ -47,7 +47,7 @@ def local(path: _Path | Mapping[str, _Path], **settings: Any) -> Iterator[LocalS
         defaults: dict[str, Any] = {"host": "127.0.0.1", "port": 0, "http_port": 0}
         if "cache_dir" not in settings and not os.environ.get("BATCHWIRE_CACHE_DIR"):
             defaults["cache_dir"] = stack.enter_context(tempfile.TemporaryDirectory("-batchwire"))
-        order = json.dumps([path, {**defaults, **settings}], default=_jsonable)
+        order = json.dumps([path, {**defaults, **settings}, sys.path], default=_jsonable)
         # A session of its own keeps Ctrl-C, as in a notebook cell, from stopping the server.
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "batchwire_service.child_main"],

@@ -13,7 +13,9 @@ from batchwire_service.server import Server
 
 
 def main() -> None:
-    path, given = json.loads(sys.stdin.readline())
+    path, given, imports = json.loads(sys.stdin.readline())
+    # A transform can be any module that the parent could import.
+    sys.path += [entry for entry in imports if entry not in sys.path]
     # Only the answer may reach the parent's pipe, whatever else in this process prints.
     parent = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)

@@ -138,6 +138,12 @@ class DatasetSettings(_Table):
     max_row_size: Size = ByteSize(256 * 2**20)
     max_decompressed_size: Size | None = None
 
+    @model_validator(mode="after")
+    def _compatible(self) -> Self:
+        if self.pack and self.image:
+            raise ValueError("packed rows have only tokens, so set either `pack` or `image`")
+        return self
+
     @field_validator("image", "tokenize", "pack", mode="before")
     @classmethod
     def _short_forms(cls, value: Any, info: ValidationInfo) -> Any:

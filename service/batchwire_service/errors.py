@@ -4,7 +4,8 @@ BatchwireError
 |-- OptionError      a request or setting is wrong
 |-- DataError        a dataset's files cannot be served
 |-- NotFoundError    no such dataset
-|-- NotReadyError    the dataset is being prepared, or the server is stopping
+|-- NotReadyError    the server is stopping
+|   `-- PreparingError    the dataset or selection is being prepared
 `-- LimitError       a limit would be passed
 """
 
@@ -44,6 +45,13 @@ class NotReadyError(BatchwireError):
     pass
 
 
+class PreparingError(NotReadyError):
+    def __init__(self, name: str, fraction: float) -> None:
+        super().__init__(f"Dataset {name!r} is being prepared ({fraction:.0%}).")
+        self.name = name
+        self.fraction = fraction
+
+
 class LimitError(BatchwireError):
     pass
 
@@ -60,3 +68,14 @@ def blaming(file: object) -> Iterator[None]:
             raise
         reason = " ".join(str(error).split()).rstrip(".")
         raise DataError(f"Cannot read {file}: {reason}. Replace or remove the file.") from error
+
+
+@contextlib.contextmanager
+def missing_extra(extra: str, setting: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise DataError(
+            f"The setting `{setting}` needs {error.name}. Install it on the server with "
+            f"`pip install 'batchwire[{extra}]'`."
+        ) from error

@@ -5,62 +5,51 @@ end of one run with part of the next, so the client can cut a small batch from a
 """
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from batchwire_proto import nesting
+from batchwire_proto import nesting, steps
 from batchwire_proto.errors import OptionError
 from batchwire_proto.frames import FRAME_BYTES
 from batchwire_proto.nesting import Indices
 from batchwire_proto.steps import Runs
+from batchwire_service.sequence import Sequence
 from batchwire_service.view import View
 
 # Positions become rows a block at a time, which spreads the permutation's fixed cost.
 _BLOCK_ROWS = (8192, 65_536)
-# Each run becomes Python objects in the trainer, which outweigh very small rows.
-_MOST_RUNS_IN_FRAME = 256
 
 
-def check(runs: Sequence[Runs], rows: int) -> None:
+class Cut(NamedTuple):
+    """The rows of one frame, their positions, and about how many bytes they are."""
+
+    rows: Indices
+    positions: Indices
+    size: int
+
+
+def check(runs: Iterable[Runs], rows: int, *, run_on: bool) -> None:
+    end = 2**62 if run_on and rows else rows
     for start, length, stride, repeats in runs:
-        if not length or not repeats or start + (repeats - 1) * stride + length > rows:
+        if not length or not repeats or start + (repeats - 1) * stride + length > end:
             raise OptionError(
                 f"{repeats} runs of {length} from position {start}, {stride} apart, "
                 f"do not lie within the epoch's {rows} rows."
             )
 
 
-def cut(
-    view: View, ordering: Callable[[Indices], Indices], runs: Sequence[Runs]
-) -> Iterator[tuple[Indices, int]]:
-    """The rows of each frame, and about how many bytes they are."""
+def cut(view: View, sequence: Sequence, runs: Iterable[Runs]) -> Iterator[Cut]:
     block_rows = int(np.clip(2 * FRAME_BYTES / max(1, view.row_bytes), *_BLOCK_ROWS))
-    for starts, lengths in _blocks(runs, block_rows):
-        rows = ordering(nesting.expand(starts, lengths))
+    for starts, lengths in steps.blocks(runs, block_rows, block_rows):
+        positions = nesting.expand(starts, lengths)
+        rows = view.rows_at(sequence(positions))
         filled = nesting.offsets_of(np.broadcast_to(view.sizes(rows), len(rows)))
         start = 0
         for stop in _stops(filled, np.cumsum(lengths)):
-            yield rows[start:stop], int(filled[stop] - filled[start])
+            yield Cut(rows[start:stop], positions[start:stop], int(filled[stop] - filled[start]))
             start = stop
-
-
-def _blocks(runs: Sequence[Runs], block_rows: int) -> Iterator[tuple[Indices, Indices]]:
-    """The starts and lengths of about `block_rows` positions at a time."""
-    starts: list[int] = []
-    lengths: list[int] = []
-    held = 0
-    for first, length, stride, repeats in runs:
-        for index in range(repeats):
-            for within in range(0, length, block_rows):
-                starts.append(first + index * stride + within)
-                lengths.append(min(block_rows, length - within))
-                held += lengths[-1]
-                if held >= block_rows:
-                    yield np.array(starts), np.array(lengths)
-                    starts, lengths, held = [], [], 0
-    if held:
-        yield np.array(starts), np.array(lengths)
 
 
 def _stops(filled: Indices, ends: Indices) -> Iterator[int]:
@@ -76,6 +65,6 @@ def _stops(filled: Indices, ends: Indices) -> Iterator[int]:
             run += start == stops[run]
         else:
             fitting = bisect_right(filled_at_ends, before + FRAME_BYTES)
-            run = min(max(fitting, run + 1), run + _MOST_RUNS_IN_FRAME)
+            run = min(max(fitting, run + 1), run + steps.MOST_RUNS_IN_FRAME)
             start = stops[run - 1]
         yield start

@@ -1,6 +1,9 @@
 """From a dataset's files to its cache entry, in bounded memory."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import json
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import pyarrow as pa
 
@@ -18,31 +21,51 @@ from batchwire_service.readers.base import Context, Part, Reader, SchemaRevisedE
 from batchwire_service.readers.images import Images
 from batchwire_service.reshape import reshaped
 from batchwire_service.scan import Scan
+from batchwire_service.steps import tokenize
+from batchwire_service.steps.base import Step
+from batchwire_service.steps.documents import documents
+from batchwire_service.steps.image_check import ImageCheck
+from batchwire_service.steps.tokenize import Tokenize
 
 # Takes the share done, from 0 to 1. It may raise to stop the work.
 Progress = Callable[[float], None]
 
 Layout = dict[str, object]
 
+# These change nothing in the cache, so changing them does not rebuild it.
+_SERVING_ONLY: dict[str, Any] = {
+    **dict.fromkeys(
+        ["path", "transform", "transform_version", "transform_workers", "transform_processes"], True
+    ),
+    "pack": {"length"},
+    "image": {"flip", "scale", "ratio"},
+}
+
 
 def prepare(settings: DatasetSettings, store: Store, progress: Progress) -> dict[str, Table]:
     """The table of each split: the cached ones if the files and settings are unchanged."""
     found = discover(settings)
     found.warn(settings.path)
+    tokenizer = tokenize.load(settings.tokenize.tokenizer) if settings.tokenize else None
 
     def build(folder: FolderWriter) -> Layout:
-        layout = _Job(found, settings, folder, progress).run()
+        layout = _Job(found, settings, tokenizer, folder, progress).run()
         if discover(settings).splits != found.splits:
             raise DataError(
                 f"{settings.path} changed while it was read. Start again once it rests."
             )
         return layout
 
-    identity = [sources.absolute(settings.path), settings.model_dump(exclude={"path"})]
+    identity = [sources.absolute(settings.path), settings.model_dump(exclude=_SERVING_ONLY)]
     stamp = {
         name: [(f.relative, f.size, f.times) for f in files] for name, files in found.splits.items()
     }
-    entry = store.open(identity, stamp, build, progress)
+    entry = store.open(
+        identity,
+        [stamp, tokenizer and json.dumps(json.loads(tokenizer.to_str()), sort_keys=True)],
+        build,
+        progress,
+    )
     return {
         name: Table(entry.within(f"{i}-", entry.layout[name]))
         for i, name in enumerate(found.splits)
@@ -51,10 +74,16 @@ def prepare(settings: DatasetSettings, store: Store, progress: Progress) -> dict
 
 class _Job:
     def __init__(
-        self, found: Found, settings: DatasetSettings, folder: FolderWriter, progress: Progress
+        self,
+        found: Found,
+        settings: DatasetSettings,
+        tokenizer: Any,
+        folder: FolderWriter,
+        progress: Progress,
     ) -> None:
         self._found = found
         self._settings = settings
+        self._tokenizer = tokenizer
         self._folder = folder
         self._progress = progress
         self._context = Context(settings, folder.path, lambda: self._advance(0))
@@ -79,24 +108,48 @@ class _Job:
             parts = partitions.add_columns(parts)
         scan = Scan(parts, self._context)
         encoders = self._encoders(scan, parts, reader)
-        schema = self._served_schema(scan, encoders)
+        steps = self._steps(scan.schema)
+        schema = self._served_schema(scan, steps[-1].schema if steps else scan.schema, encoders)
         writers, skipped = [], []
         for index, files in enumerate(self._found.splits.values()):
             writers.append(writer := TableWriter(schema, self._folder.within(f"{index}-")))
             self._context.skipped, mine = 0, set(files)
-            own = [part for part in parts if part.file in mine]
-            for arrays, part in scan.read(own, schema.names, self._advance):
-                for column, (name, array) in enumerate(arrays.items()):
-                    try:
-                        writer.append(column, encoders[name](array) if name in encoders else array)
-                    except pa.ArrowException as error:
-                        raise _unservable(name, part, error) from error
-                writer.end_chunk()
+            for part in (part for part in parts if part.file in mine):
+                for arrays in self._chunks(scan, part, steps):
+                    for column, (name, array) in enumerate(arrays.items()):
+                        with _naming(name, part):
+                            writer.append(
+                                column, encoders[name](array) if name in encoders else array
+                            )
+                    writer.end_chunk()
             skipped.append(self._context.skipped)
+        notes = {key: value for step in steps for key, value in step.notes.items()}
         return {
-            name: writer.finish(writers) | {"skipped": count}
+            name: writer.finish(writers) | {"skipped": count, "notes": notes}
             for name, writer, count in zip(self._found.splits, writers, skipped, strict=True)
         }
+
+    def _chunks(
+        self, scan: Scan, part: Part, steps: Sequence[Step]
+    ) -> Iterator[dict[str, pa.Array]]:
+        for rows in scan.read(part, scan.schema.names, self._advance):
+            for step in steps:
+                rows = step(rows)
+            yield rows.arrays
+        if steps and (held := steps[-1].flush()):
+            yield held
+
+    def _steps(self, schema: pa.Schema) -> list[Step]:
+        settings, steps = self._settings, list[Step]()
+        if settings.image:
+            steps.append(ImageCheck(schema, settings.image, self._context))
+        if settings.tokenize:
+            steps.append(Tokenize(schema, settings.tokenize, self._tokenizer, self._context))
+        if settings.pack:
+            steps.append(
+                documents(steps[-1].schema if steps else schema, settings.pack, self._tokenizer)
+            )
+        return steps
 
     def _encoders(self, scan: Scan, parts: Sequence[Part], reader: Reader) -> dict[str, Encoder]:
         """Vocabularies that are not given take one more pass, over all splits."""
@@ -108,20 +161,21 @@ class _Job:
         if learning := [name for name, words in given.items() if words is None]:
             # Which rows are skipped depends on all their columns.
             columns = scan.schema.names if self._settings.on_error == "skip" else learning
-            for arrays, part in scan.read(parts, columns, lambda _: self._advance(0)):
-                for name in learning:
-                    try:
-                        encoders[name].learn(arrays[name])
-                    except pa.ArrowException as error:
-                        raise _unservable(name, part, error) from error
+            for part in parts:
+                for rows in scan.read(part, columns, lambda _: self._advance(0)):
+                    for name in learning:
+                        with _naming(name, part):
+                            encoders[name].learn(rows.arrays[name])
         return encoders
 
-    def _served_schema(self, scan: Scan, encoders: dict[str, Encoder]) -> pa.Schema:
+    def _served_schema(
+        self, scan: Scan, schema: pa.Schema, encoders: dict[str, Encoder]
+    ) -> pa.Schema:
         shapes = {
             scan.resolve(name, "shape"): shape for name, shape in self._settings.shape.items()
         }
         fields = []
-        for field in scan.schema:
+        for field in schema:
             if field.name in shapes:
                 field = reshaped(field, shapes[field.name])
             if field.name in encoders:
@@ -131,5 +185,12 @@ class _Job:
         return pa.schema(fields)
 
 
-def _unservable(column: str, part: Part, error: Exception) -> DataError:
-    return DataError(f"Column {column!r} in {part.file} cannot be served: {error}.")
+@contextlib.contextmanager
+def _naming(column: str, part: Part) -> Iterator[None]:
+    try:
+        yield
+    except pa.ArrowException as error:
+        raise DataError(
+            f"Column {column!r} in {part.file} cannot be served: {error}. "
+            "Change its settings, such as `types`, or leave it out with `columns`."
+        ) from error

@@ -12,10 +12,15 @@ from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import channel
 from batchwire_proto.errors import BatchwireError, OptionError
 from batchwire_service.catalog import Catalog
-from batchwire_service.errors import DataError, LimitError, NotFoundError, NotReadyError
+from batchwire_service.errors import (
+    DataError,
+    LimitError,
+    NotFoundError,
+    NotReadyError,
+    PreparingError,
+)
 from batchwire_service.streams import MOST_STREAMS, Streams
 from batchwire_service.trainers import Trainers
-from batchwire_service.view import View
 
 log = logging.getLogger(__name__)
 
@@ -23,8 +28,11 @@ _CODES = {
     OptionError: grpc.StatusCode.INVALID_ARGUMENT,
     NotFoundError: grpc.StatusCode.NOT_FOUND,
     NotReadyError: grpc.StatusCode.UNAVAILABLE,
+    PreparingError: grpc.StatusCode.UNAVAILABLE,
     LimitError: grpc.StatusCode.RESOURCE_EXHAUSTED,
 }
+# A selection that takes longer is reported as being prepared, and the client asks again.
+_SELECTING_SECONDS = 0.5
 # A stream holds a thread for as long as it is open. These are left for short calls.
 _SPARE_THREADS = 16
 # The message travels in a header, and a client drops headers past 8 KiB.
@@ -42,16 +50,17 @@ class _Service:
 
     def describe(self, selection: pb.Selection, context: grpc.ServicerContext) -> pb.Description:
         with _translating(context):
-            item = self._catalog.find(selection.dataset)
-            if item.state == "preparing":
-                progress = pb.Progress(fraction=item.progress, ticks=self._catalog.ticks)
-                return pb.Description(dataset=item.name, preparing=progress)
-            view = View(item.name, item.require(), selection)
+            try:
+                view = self._catalog.view(selection, _SELECTING_SECONDS)
+            except PreparingError as error:
+                ticks = self._catalog.ticks + self._catalog.selections.ticks
+                progress = pb.Progress(fraction=error.fraction, ticks=ticks)
+                return pb.Description(dataset=error.name, preparing=progress)
             return pb.Description(
-                dataset=item.name,
+                dataset=view.name,
                 schema=view.schema.serialize().to_pybytes(),
                 rows=view.rows,
-                fingerprint=view.fingerprint,
+                fingerprint=view.source.fingerprint,
                 row_bytes=view.row_bytes,
             )
 
@@ -61,15 +70,13 @@ class _Service:
 
     def read(self, request: pb.ReadRequest, context: grpc.ServicerContext) -> Iterator[bytes]:
         with _translating(context):
-            item = self._catalog.find(request.selection.dataset)
-            table = item.require()
-            if request.fingerprint not in ("", table.fingerprint):
+            view = self._catalog.view(request.selection, _SELECTING_SECONDS)
+            if request.fingerprint not in ("", view.source.fingerprint):
                 raise DataError(
-                    f"Dataset {item.name!r} is now different data: its fingerprint is "
-                    f"{table.fingerprint}, not {request.fingerprint}. Serve the same files again, "
-                    "or make a new Dataset."
+                    f"Dataset {view.name!r} is now different data: its fingerprint is "
+                    f"{view.source.fingerprint}, not {request.fingerprint}. Serve the same files "
+                    "again, or make a new Dataset."
                 )
-            view = View(item.name, table, request.selection)
             yield from self._streams.serve(view, request, context.peer())
 
 

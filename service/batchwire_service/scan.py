@@ -1,6 +1,7 @@
 """The rows of all of a dataset's parts under one schema, after `rename`, `columns` and `types`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +12,8 @@ from batchwire_proto.facts import Facts
 from batchwire_service import schemas
 from batchwire_service.dataset_settings import arrow_type
 from batchwire_service.errors import DataError, LimitError, blaming
-from batchwire_service.readers.base import MOST_COLUMNS, MOST_DEPTH, Context, Part
+from batchwire_service.readers.base import MOST_COLUMNS, MOST_DEPTH, ORIGIN, Context, Part
+from batchwire_service.steps.base import Rows
 
 
 class Scan:
@@ -37,6 +39,7 @@ class Scan:
         if not wanted:
             raise DataError(f"{parts[0].file} has no columns. Is it empty?")
         self.schema = schemas.unify([(self._schema_of(part), str(part.file)) for part in parts])
+        _check_size(self.schema, settings.path)
         if settings.columns:
             self.schema = pa.schema(map(self.schema.field, wanted))
 
@@ -48,22 +51,20 @@ class Scan:
         return found
 
     def read(
-        self, parts: Sequence[Part], columns: Sequence[str], progress: Callable[[int], None]
-    ) -> Iterator[tuple[dict[str, pa.Array], Part]]:
-        """Chunks of `parts`. `progress` is told how many more of their bytes have been read."""
-        for part in parts:
-            held = {field.name: field for field in part.schema}
-            asked = [self._stored[name] for name in columns if self._stored[name] in held]
-            if not held:
-                continue
-            before = 0
-            with blaming(part.file):
-                # A file with none of the columns still has rows, which are null.
-                for batch, done in part.read(asked or list(held)[:1]):
-                    self._check_rows(batch, part)
-                    yield {name: self._column(batch, name, held) for name in columns}, part
-                    progress(int(done * part.size) - before)
-                    before = int(done * part.size)
+        self, part: Part, columns: Sequence[str], progress: Callable[[int], None]
+    ) -> Iterator[Rows]:
+        """The chunks of `part`. `progress` is told how many more of its bytes have been read."""
+        held = {field.name: field for field in part.schema}
+        asked = [self._stored[name] for name in columns if self._stored[name] in held]
+        before = first = 0
+        with blaming(part.file):
+            # A file with none of the columns still has rows, which are null.
+            for batch, done in part.read(asked or list(held)[:1]) if held else ():
+                self._check_rows(batch, part)
+                arrays = {name: self._column(batch, name, held) for name in columns}
+                yield Rows(arrays, partial(_origin, part, batch, first))
+                progress(int(done * part.size) - before)
+                before, first = int(done * part.size), first + len(batch)
 
     def _schema_of(self, part: Part) -> pa.Schema:
         fields = []
@@ -75,11 +76,7 @@ class Scan:
                 field = field.remove_metadata() if hint and hint.bfloat16 else field
             if name in self._stored:
                 fields.append(field.with_name(name))
-        if sum(_count_leaves(field.type, field.name, part, 0) for field in fields) > MOST_COLUMNS:
-            raise LimitError(
-                f"{part.file} has over {MOST_COLUMNS:,} columns. "
-                "Pick some with the dataset setting `columns`, or store them as one list."
-            )
+        _check_size(fields, part.file)
         return pa.schema(fields)
 
     def _column(self, batch: pa.RecordBatch, name: str, held: dict[str, pa.Field]) -> pa.Array:
@@ -102,6 +99,12 @@ class Scan:
                 self._check_rows(batch.slice(len(batch) // 2), part)
 
 
+def _origin(part: Part, batch: pa.RecordBatch, first: int, index: int) -> str:
+    if ORIGIN in batch.schema.names:
+        return str(batch.column(ORIGIN)[index])
+    return f"{part.file}, row {first + index}"
+
+
 def _with_leaves(kind: pa.DataType, leaf: pa.DataType) -> pa.DataType:
     if isinstance(kind, pa.FixedShapeTensorType):
         return pa.fixed_shape_tensor(leaf, kind.shape, kind.dim_names, kind.permutation)
@@ -118,12 +121,20 @@ def _widened(bits: pa.Array) -> pa.Array:
     return pa.array((bits.to_numpy().astype(np.uint32) << 16).view(np.float32))
 
 
-def _count_leaves(kind: pa.DataType, column: str, part: Part, depth: int) -> int:
+def _check_size(fields: Iterable[pa.Field], where: object) -> None:
+    if sum(_count_leaves(field.type, field.name, where, 0) for field in fields) > MOST_COLUMNS:
+        raise LimitError(
+            f"{where} has over {MOST_COLUMNS:,} columns. "
+            "Pick some with the dataset setting `columns`, or store them as one list."
+        )
+
+
+def _count_leaves(kind: pa.DataType, column: str, where: object, depth: int) -> int:
     if depth > MOST_DEPTH:
         raise LimitError(
-            f"Column {column!r} in {part.file} is nested over {MOST_DEPTH} deep. "
+            f"Column {column!r} in {where} is nested over {MOST_DEPTH} deep. "
             "Flatten it, or leave it out with the dataset setting `columns`."
         )
     kind = nesting.plain_type(kind)
     members = (kind.field(index).type for index in range(kind.num_fields))
-    return sum(_count_leaves(member, column, part, depth + 1) for member in members) or 1
+    return sum(_count_leaves(member, column, where, depth + 1) for member in members) or 1

@@ -38,8 +38,8 @@ class Server:
                 "Nothing to serve. Give a path, as in `batchwire serve train.parquet`."
             )
         channel.keep_freed_memory()
-        self.catalog = Catalog(datasets, Store(settings.cache_dir, settings.cache_limit))
         budget = Budget(settings.memory_limit)
+        self.catalog = Catalog(datasets, Store(settings.cache_dir, settings.cache_limit), budget)
         streams, trainers = Streams(budget), Trainers()
 
         self._socket = _listen(settings.host, settings.http_port, "--http-port")
@@ -81,6 +81,7 @@ class Server:
         finally:
             self._http.should_exit = True
             self._grpc.stop(_GRACE_SECONDS).wait()
+            self.catalog.close()
             http.join()
 
     def stop(self) -> None:

@@ -3,18 +3,25 @@
 import os
 import re
 import shlex
+import sys
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import platformdirs
-from pydantic import ByteSize, Field, ValidationError
+from pydantic import BaseModel, ByteSize, Field, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from batchwire_proto.errors import OptionError, choices
 from batchwire_service import sources
-from batchwire_service.dataset_settings import DatasetSettings, Size
+from batchwire_service.dataset_settings import (
+    DatasetSettings,
+    ImageSettings,
+    PackSettings,
+    Size,
+    TokenizeSettings,
+)
 
 DEFAULT_CONFIG = Path("batchwire.toml")
 
@@ -71,8 +78,18 @@ def dataset_settings(name: str, table: Mapping[str, Any], origin: str = "") -> D
     try:
         return DatasetSettings(**table)
     except ValidationError as error:
-        where = f"{error.errors()[0]['loc'][0]!r} of dataset {name!r}{origin}"
-        raise OptionError(_explain(error, where, list(DatasetSettings.model_fields))) from None
+        place = [str(part) for part in error.errors()[0]["loc"]]
+        nested: dict[str, type[BaseModel]] = {
+            "image": ImageSettings,
+            "tokenize": TokenizeSettings,
+            "pack": PackSettings,
+        }
+        inner = nested.get(place[0]) if len(place) > 1 else None
+        key = ".".join(place[: 2 if inner else 1])
+        where = f"{key!r} of dataset {name!r}{origin}" if key else f"dataset {name!r}{origin}"
+        raise OptionError(
+            _explain(error, where, list((inner or DatasetSettings).model_fields))
+        ) from None
 
 
 def _variable(key: str) -> str | None:
@@ -82,7 +99,7 @@ def _variable(key: str) -> str | None:
 def _explain(error: ValidationError, where: str, known: list[str]) -> str:
     problem = error.errors()[0]
     if problem["type"] == "extra_forbidden":
-        return f"Unknown setting {where}. {choices(str(problem['loc'][0]), known)}"
+        return f"Unknown setting {where}. {choices(str(problem['loc'][-1]), known)}"
     if problem["type"] == "missing":
         return f"The setting {where} is required."
     message = f"Bad value {problem['input']!r} for {where}: {problem['msg']}."
@@ -112,7 +129,19 @@ def _read(config: Path) -> dict[str, Any]:
     for owner, key in [(table, "cache_dir"), *((dataset, "path") for dataset in datasets.values())]:
         if isinstance(owner.get(key), str) and owner[key]:
             owner[key] = str(config.parent / Path(owner[key]).expanduser())
+    for dataset in datasets.values():
+        _anchor_code(dataset, config.parent)
     return table
+
+
+def _anchor_code(dataset: dict[str, Any], folder: Path) -> None:
+    """A tokenizer's file and a transform's module may lie beside the config file."""
+    given = dataset.get("tokenize")
+    owner, key = (given, "tokenizer") if isinstance(given, dict) else (dataset, "tokenize")
+    if isinstance(owner.get(key), str) and (folder / owner[key]).exists():
+        owner[key] = str(folder / owner[key])
+    if "transform" in dataset:
+        sys.path.append(str(folder.absolute()))
 
 
 def _name_paths(arguments: Sequence[str]) -> dict[str, str]:

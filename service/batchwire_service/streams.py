@@ -4,6 +4,7 @@ A stream makes its next frame only when gRPC has taken the last, so it holds one
 its trainer is. It claims that much of the budget when it opens, and cannot be starved later.
 """
 
+import contextlib
 import itertools
 import threading
 import time
@@ -11,20 +12,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from batchwire_proto import batchwire_pb2 as pb
-from batchwire_proto import frames
-from batchwire_proto.nesting import Indices
 from batchwire_proto.steps import Runs
-from batchwire_service import framing
+from batchwire_service import framing, production
 from batchwire_service.budget import Budget
 from batchwire_service.errors import LimitError
-from batchwire_service.refill import Refiller
 from batchwire_service.view import View
 
 MOST_STREAMS = 256
-
-# A frame exists as gathered arrays, as one message and in gRPC's buffers.
-_COPIES = 3
-_STREAM_BYTES = _COPIES * frames.LARGEST_BODY
 
 
 @dataclass
@@ -54,40 +48,25 @@ class Streams:
 
     def serve(self, view: View, request: pb.ReadRequest, peer: str) -> Iterator[bytes]:
         runs = [Runs(r.start, r.length, r.stride, r.count) for r in request.runs]
-        framing.check(runs, view.rows)
-        ordering = view.ordering(request.order)
+        framing.check(runs, view.rows, run_on=request.order.run_on)
+        sequence = view.sequence(request.order)
+        cuts = framing.cut(view, sequence, runs)
+        if view.staged and view.source.pool:
+            made = production.staged(view, sequence, cuts, self._budget, view.source.pool)
+        else:
+            made = production.gathered(view, cuts, self._budget)
+        # Sorting a quarter of a group takes five arrays of int64.
+        own = production.STREAM_BYTES + 10 * min(request.order.group_rows, view.rows)
         stream = self._admit(view, request, peer)
         try:
-            with self._budget.claim(_STREAM_BYTES, "A new stream"):
-                for frame, rows in self._frames(view, framing.cut(view, ordering, runs)):
+            with self._budget.claim(own, "A new stream"), contextlib.closing(made):
+                for frame, rows in made:
                     yield frame
                     stream.rows_sent += rows
                     stream.bytes_sent += len(frame)
         finally:
             with self._lock:
                 del self._open[stream.id]
-
-    def _frames(
-        self, view: View, cuts: Iterator[tuple[Indices, int]]
-    ) -> Iterator[tuple[bytes, int]]:
-        """Each frame, and the rows that it begins."""
-        refiller = Refiller(view) if view.dense_bytes else None
-        began = time.perf_counter()
-        for rows, size in cuts:
-            if refiller and (frame := refiller.make(rows, began)):
-                yield frame, len(rows)
-            else:
-                extra = max(0, _COPIES * size - _STREAM_BYTES)
-                with self._budget.claim(extra, f"Row {rows[0]} of {view.name!r}"):
-                    message = view.take(rows).serialize()
-                    pieces = frames.encode([message], len(rows), time.perf_counter() - began)
-                    whole = len(message) <= frames.LARGEST_BODY
-                    del message
-                    for index, frame in enumerate(pieces):
-                        if refiller and whole:
-                            refiller.keep(frame, len(rows))
-                        yield frame, 0 if index else len(rows)
-            began = time.perf_counter()
 
     def _admit(self, view: View, request: pb.ReadRequest, peer: str) -> Stream:
         who = request.trainer

@@ -45,6 +45,7 @@ class Leaf:
     steps: tuple[Level | int, ...]
     dtype: dtypes.DType | None
     nulls: bool
+    int64: bool
 
     @property
     def key(self) -> str:
@@ -126,21 +127,16 @@ def leaves(field: pa.Field, column: int, facts: Facts) -> Iterator[Leaf]:
             for index, (member, known) in enumerate(zip(plain, facts.children, strict=True)):
                 yield from walk(member.type, known, (*path, member.name), (*steps, index), nulls)
         else:
-            yield Leaf(path, column, steps, dtypes.of(kind, facts.bfloat16), nulls)
+            yield Leaf(
+                path,
+                column,
+                steps,
+                dtypes.of(kind, facts.bfloat16),
+                nulls,
+                facts.int64 and pa.types.is_integer(kind),
+            )
 
     return walk(field.type, facts, (field.name,), (), False)
-
-
-def observe(array: pa.Array) -> Facts:
-    """The facts of a column that a `collate_fn` made. Only a fixed-size list counts as dense."""
-    array = nesting.plain(array)
-    children = []
-    if nesting.is_list(array.type):
-        children = [nesting.unnest(array)[1]]
-    elif pa.types.is_struct(array.type):
-        children = array.flatten()
-    length = getattr(array.type, "list_size", None)
-    return Facts(array.null_count > 0, length, tuple(map(observe, children)))
 
 
 def _level(kind: pa.DataType, facts: Facts) -> Level:

@@ -104,7 +104,8 @@ class Tensor(_Numeric):
         self._leaf = leaf = _limited(leaf, options)
         levels = leaf.levels
         self._ragged = any(level.shape is None for level in levels)
-        super().__init__(leaf.path, np.dtype(leaf.dtype), self._ragged or leaf.nulls, options)
+        dtype = np.dtype(np.int64 if leaf.int64 else leaf.dtype)
+        super().__init__(leaf.path, dtype, self._ragged or leaf.nulls, options)
         # Innermost levels that are always full are just the shape of each value.
         inner: tuple[int, ...] = ()
         while levels and levels[-1].shape is not None and not leaf.nulls:

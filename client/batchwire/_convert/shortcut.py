@@ -28,6 +28,8 @@ class Decoder:
 
     def __call__(self, frame: Received) -> Decoded:
         body = frame.body
+        if body is None:
+            return self._plan.decode(frame.batch())
         metadata = bytes(body[: 8 + struct.unpack_from("<i", body, 4)[0]])
         if layout := self._layouts.get(metadata):
             return Decoded(

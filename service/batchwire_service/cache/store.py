@@ -24,7 +24,7 @@ from batchwire_service.sizes import human
 log = logging.getLogger(__name__)
 
 # Raise it when the layout, or what a reader makes of a file, changes. Old entries are rebuilt.
-FORMAT = 2
+FORMAT = 3
 
 _MANIFEST = "manifest"
 _SUFFIX = ".entry"

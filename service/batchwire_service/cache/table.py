@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +19,8 @@ class Table:
             pa.ipc.read_schema(pa.py_buffer(base64.b64decode(entry.layout[key])))
             for key in ("stored", "served")
         )
+        self._entry = entry
+        self.notes: dict[str, Any] = entry.layout["notes"]
         self.skipped: int = entry.layout["skipped"]
         self.rows: int = entry.layout["rows"]
         self.fingerprint: str = entry.layout["fingerprint"]
@@ -32,12 +35,20 @@ class Table:
             for number, (size, members) in enumerate(layout.groups(self.schema))
         ]
 
+    def spans(self, name: str) -> tuple[Indices, pa.Buffer]:
+        """The offsets of a list or text column, if it has any, and the values of a flat list."""
+        index = self.schema.get_field_index(name)
+        return self._entry.array(f"{index}.offsets", np.int64), self._entry.buffer(
+            f"{index}.0.values"
+        )
+
 
 class Projection:
     """Some of a table's columns, in a given order."""
 
     def __init__(self, table: Table, names: Sequence[str]) -> None:
         indices = [table.schema.get_field_index(name) for name in names]
+        self.rows = table.rows
         self.fields = [table.schema.field(index) for index in indices]
         self._columns = [table.columns[index] for index in indices]
         self._varying = [column for column in self._columns if column.fixed_bytes is None]

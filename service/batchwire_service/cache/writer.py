@@ -8,6 +8,7 @@ chunks, how they were encoded and how the cache lays them out have no part in it
 import base64
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -77,9 +78,10 @@ def _facts(nodes: Sequence["_Node"], hint: Facts) -> Facts:
     return Facts(
         nulls=any(node.has_nulls for node in nodes),
         length=lengths.pop() if len(lengths) == 1 else None,
-        children=tuple(_facts(peers, Facts(bfloat16=hint.bfloat16)) for peers in below),
+        children=tuple(_facts(peers, replace(hint, classes=None)) for peers in below),
         bfloat16=hint.bfloat16 and not nodes[0].children,
         classes=hint.classes,
+        int64=hint.int64 and not nodes[0].children,
     )
 
 

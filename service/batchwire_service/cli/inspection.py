@@ -16,6 +16,7 @@ from batchwire._dataset import served_names
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import facts
 from batchwire_service import console, preview, settings, sources
+from batchwire_service.budget import Budget
 from batchwire_service.cache.store import Store
 from batchwire_service.catalog import Catalog
 from batchwire_service.view import View
@@ -45,16 +46,18 @@ def _from_path(path: str, rows: int, cache_dir: str | None) -> Iterator[Report]:
     options = settings.server_settings({"cache_dir": cache_dir})
     name = sources.default_name(path)
     datasets = {name: settings.dataset_settings(name, {"path": path})}
-    catalog = Catalog(datasets, Store(options.cache_dir, options.cache_limit))
+    catalog = Catalog(
+        datasets, Store(options.cache_dir, options.cache_limit), Budget(options.memory_limit)
+    )
     with console.progress_bars() as watch:
         catalog.prepare_all(watch)
     for item in catalog.items.values():
-        if item.table is None:
+        if item.source is None:
             yield {"name": item.name, "error": item.error}
         else:
-            view = View(item.name, item.table, pb.Selection())
+            view = View(item.name, item.source, pb.Selection())
             head = view.take(np.arange(min(max(rows, 1), view.rows)))
-            yield _report(item.name, view.rows, view.fingerprint, head, rows)
+            yield _report(item.name, view.rows, item.source.fingerprint, head, rows)
 
 
 def _from_server(address: str, rows: int, timeout: float) -> Iterator[Report]:

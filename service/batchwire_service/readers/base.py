@@ -3,7 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import ClassVar
@@ -23,6 +23,9 @@ MOST_COLUMNS = 20_000
 MOST_DEPTH = 32
 
 _MOST_SKIPS_LOGGED = 10
+
+# A chunk may have this column, to say where each row is better than its number does.
+ORIGIN = "__origin__"
 
 # A batch, and the share of its part that has been read once it is.
 Chunk = tuple[pa.RecordBatch, float]
@@ -62,6 +65,7 @@ class Context:
     scratch: Path
     tick: Callable[[], None]
     skipped: int = 0
+    _logged: set[str] = field(default_factory=set)
 
     def malformed(self, where: str, problem: str) -> None:
         """Raises, or under `on_error = "skip"` counts the row, which the caller then leaves out."""
@@ -70,7 +74,8 @@ class Context:
                 f'{where}: {problem}. Correct it, or drop such rows with on_error = "skip".'
             )
         self.skipped += 1
-        if self.skipped <= _MOST_SKIPS_LOGGED:
+        if len(self._logged) < _MOST_SKIPS_LOGGED and where not in self._logged:
+            self._logged.add(where)
             log.warning("Skipping %s: %s.", where, problem)
 
     def check_row(self, size: int, where: str) -> None:

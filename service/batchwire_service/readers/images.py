@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import pyarrow as pa
 
 from batchwire_service.errors import blaming
-from batchwire_service.readers.base import CHUNK_BYTES, Chunk, Part, Reader
+from batchwire_service.readers.base import CHUNK_BYTES, ORIGIN, Chunk, Part, Reader
 from batchwire_service.sources import SourceFile
 
 
@@ -28,7 +28,12 @@ class Images(Reader):
 
     def _batch(self, files: Sequence[SourceFile], columns: Sequence[str]) -> pa.RecordBatch:
         labels = [file.relative.rpartition("/")[0] or None for file in files]
-        batch = {"label": pa.array(labels, pa.string())}
+        batch = {
+            "label": pa.array(labels, pa.string()),
+            ORIGIN: pa.array(
+                [ascii(str(f))[1:-1] if not str(f).isprintable() else str(f) for f in files]
+            ),
+        }
         if "image" in columns:
             batch["image"] = pa.array(map(_content, files), pa.large_binary())
         return pa.record_batch(batch)

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from batchwire_service.errors import blaming
 from batchwire_service.readers import arrays, compression, numpy
-from batchwire_service.readers.base import CHUNK_BYTES, Chunk, Part, Reader
+from batchwire_service.readers.base import CHUNK_BYTES, ORIGIN, Chunk, Part, Reader
 from batchwire_service.sources import SourceFile
 
 KEY = "__key__"
@@ -91,12 +91,12 @@ class WebDataset(Reader):
             else:
                 rows.append(row)
             if size + 200 * len(rows) >= CHUNK_BYTES:
-                yield self._batch(rows), done
+                yield self._batch(file, rows), done
                 rows, size = [], 0
         if rows:
-            yield self._batch(rows), 1.0
+            yield self._batch(file, rows), 1.0
 
-    def _batch(self, rows: list[dict[str, Any]]) -> pa.RecordBatch:
+    def _batch(self, file: SourceFile, rows: list[dict[str, Any]]) -> pa.RecordBatch:
         columns = {}
         for name in rows[0]:
             values = [row[name] for row in rows]
@@ -104,7 +104,8 @@ class WebDataset(Reader):
                 columns[name] = pa.concat_arrays([v.cast(self._kinds[name]) for v in values])
             else:
                 columns[name] = pa.array(values, self._kinds.get(name, pa.string()))
-        return pa.record_batch(columns)
+        origins = [f"{file}, sample {row[KEY]}" for row in rows]
+        return pa.record_batch({**columns, ORIGIN: origins})
 
 
 class _Strict(tarfile.TarInfo):

@@ -5,7 +5,7 @@ from fastapi import FastAPI, HTTPException, Response
 
 from batchwire_proto import VERSION
 from batchwire_proto.errors import OptionError
-from batchwire_service import memory
+from batchwire_service import machine
 from batchwire_service.budget import Budget
 from batchwire_service.catalog import Catalog
 from batchwire_service.errors import NotFoundError
@@ -38,12 +38,13 @@ def make_app(
         """What the server and its trainers hold. A figure that cannot be read is null."""
         pool = pa.default_memory_pool()
         cached = {
-            name: i.table.cache_bytes if i.table else None for name, i in catalog.items.items()
+            name: i.source.table.cache_bytes if i.source else None
+            for name, i in catalog.items.items()
         }
         return models.Memory(
-            process=memory.process_memory(),
+            process=machine.process_memory(),
             budget=models.BudgetMemory(limit_bytes=budget.limit, used_bytes=budget.used),
-            cgroup=models.CgroupMemory(limit_bytes=memory.cgroup_limit()),
+            cgroup=models.CgroupMemory(limit_bytes=machine.cgroup_limit()),
             arrow=models.ArrowMemory(
                 backend=pool.backend_name,
                 allocated_bytes=pool.bytes_allocated(),

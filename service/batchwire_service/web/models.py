@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from batchwire_proto import facts
 from batchwire_service.catalog import Item, State
-from batchwire_service.memory import ProcessMemory
+from batchwire_service.machine import ProcessMemory
 from batchwire_service.streams import Stream
 from batchwire_service.trainers import Trainer
 
@@ -42,11 +42,12 @@ class DatasetInfo(BaseModel):
     @classmethod
     def of(cls, item: Item) -> Self:
         info = cls(name=item.name, state=item.state, progress=item.progress, error=item.error)
-        if table := item.table:
-            info.rows, info.fingerprint = table.rows, table.fingerprint
-            info.cache_bytes, info.skipped_rows = table.cache_bytes, table.skipped
-            info.columns = [ColumnInfo(name=f.name, type=str(f.type)) for f in table.schema]
-            info.classes = facts.classes(table.schema)
+        if source := item.source:
+            info.rows, info.fingerprint = source.rows, source.fingerprint
+            info.cache_bytes, info.skipped_rows = source.table.cache_bytes, source.table.skipped
+            schema = facts.widened(source.schema)
+            info.columns = [ColumnInfo(name=f.name, type=str(f.type)) for f in schema]
+            info.classes = facts.classes(schema)
         return info
 
 

@@ -1,6 +1,9 @@
-"""Reading this process's memory. A figure that cannot be read is None."""
+"""Reading this process's memory and cores. A figure that cannot be read is None."""
 
 import contextlib
+import functools
+import math
+import os
 from pathlib import Path, PurePosixPath
 
 import psutil
@@ -54,3 +57,15 @@ def cgroup_limit(
             with contextlib.suppress(OSError, ValueError):
                 limits.append(int(file.read_text()))
     return min((limit for limit in limits if limit < _UNLIMITED), default=None)
+
+
+@functools.cache
+def cores() -> int:
+    """The cores that this process may use: a container often sees far more."""
+    count = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        count = min(count, math.ceil(int(quota) / int(period)))
+    return count

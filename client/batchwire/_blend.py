@@ -1,0 +1,79 @@
+"""Which source each position of a mixture draws from. Arithmetic only.
+
+The sources are the leaves of a binary tree. Of the first n rows that reach a node, its left half
+gets n times its share, rounded. So a source's count at any position has a closed form, and is off
+its share by at most half a row for each level.
+
+Loader states resume into this order, so **nothing computed here may ever change**.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from batchwire_proto.nesting import Indices
+
+# Keeps every product within 64 bits.
+_SCALE = 2**30
+
+
+def whole_weights(weights: Sequence[float]) -> tuple[int, ...]:
+    total = math.fsum(weights)
+    return tuple(max(round(weight / total * _SCALE), int(weight > 0)) for weight in weights)
+
+
+@dataclass(frozen=True)
+class Blend:
+    """`weights` have held since row `since` of the whole run, when `base` rows had been used."""
+
+    weights: tuple[int, ...]
+    since: int
+    base: tuple[int, ...]
+
+    def used(self, index: int) -> list[int]:
+        """The rows that each source has given before row `index` of the whole run."""
+        laps, rest = divmod(index - self.since, sum(self.weights))
+        counts = _counts(self.weights, np.array([rest]))
+        return [
+            b + laps * w + int(c[0])
+            for b, w, c in zip(self.base, self.weights, counts, strict=True)
+        ]
+
+    def used_by(self, source: int, indices: Indices) -> Indices:
+        laps, rest = np.divmod(indices - self.since, sum(self.weights))
+        count = list(_counts(self.weights, rest))[source]
+        used: Indices = self.base[source] + laps * self.weights[source] + count
+        return used
+
+    def slots(self, indices: Indices) -> list[Indices]:
+        """For each source, which of `indices` draw from it."""
+        rest = (indices - self.since) % sum(self.weights)
+        return list(_slots(self.weights, rest, np.arange(len(indices))))
+
+
+def _left(weights: Sequence[int], rows: Indices) -> Indices:
+    total = sum(weights) or 1
+    return (rows * sum(weights[: len(weights) // 2]) + total // 2) // total
+
+
+def _counts(weights: Sequence[int], rows: Indices) -> Iterator[Indices]:
+    if len(weights) == 1:
+        yield rows
+    else:
+        left = _left(weights, rows)
+        yield from _counts(weights[: len(weights) // 2], left)
+        yield from _counts(weights[len(weights) // 2 :], rows - left)
+
+
+def _slots(weights: Sequence[int], rows: Indices, slots: Indices) -> Iterator[Indices]:
+    if len(weights) == 1:
+        yield slots
+    else:
+        left = _left(weights, rows)
+        goes_left = _left(weights, rows + 1) > left
+        yield from _slots(weights[: len(weights) // 2], left[goes_left], slots[goes_left])
+        yield from _slots(
+            weights[len(weights) // 2 :], (rows - left)[~goes_left], slots[~goes_left]
+        )

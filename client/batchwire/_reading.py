@@ -1,0 +1,90 @@
+"""What a loader reads and in which order, for one dataset and for a mixture alike."""
+
+from collections.abc import Generator
+from typing import Any
+
+import pyarrow as pa
+
+from batchwire import _checks
+from batchwire._connection import Cancellation
+from batchwire._cursor import MOST_SEED, Cursor
+from batchwire._dataset import Dataset
+from batchwire._interleave import interleave
+from batchwire._meter import Meter
+from batchwire._mixture import Mixture
+from batchwire._mixture_cursor import MixtureCursor
+from batchwire._receive import Received, Receiver
+from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto import nesting
+from batchwire_proto.errors import OptionError, choices
+from batchwire_proto.facts import Facts
+from batchwire_proto.frames import FRAME_BYTES
+from batchwire_proto.steps import MOST_GROUP_ROWS, ORDER_VERSION, Runs
+
+# Source i of a mixture is shuffled with the seed plus i times this. It may never change.
+_SEED_STEP = 0x9E3779B97F4A7C15
+
+
+class Reading:
+    def __init__(self, data: Any, shuffle: Any, group_by_length: Any, group_rows: Any) -> None:
+        if not isinstance(data, Dataset | Mixture):
+            raise OptionError(f"dataset must be a batchwire.Dataset or Mixture, not {data!r}.")
+        self.data = data
+        self.sources = data._sources if isinstance(data, Mixture) else [data]
+        self._selection: dict[str, Any] = {"shuffle": _checks.flag("shuffle", shuffle)}
+        group_rows = _checks.integer("group_rows", group_rows, 1, MOST_GROUP_ROWS)
+        if group_by_length is not None and group_by_length is not False:
+            column = _grouping_column(group_by_length, data.schema)
+            self._selection |= {"group_by_length": column, "group_rows": group_rows}
+
+    def cursor(self, seed: int) -> Cursor:
+        data = self.data
+        if isinstance(data, Mixture):
+            return MixtureCursor(data, self._selection, seed)
+        return Cursor(len(data), data.fingerprint, self._selection | data._stored_selection, seed)
+
+    def frames(
+        self,
+        cursor: Cursor,
+        epoch: int,
+        runs: list[Runs],
+        trainer: pb.Trainer,
+        window_bytes: int,
+        cancellation: Cancellation,
+        meter: Meter,
+    ) -> Generator[Received, None, None]:
+        mixed = isinstance(cursor, MixtureCursor)
+        window = max(FRAME_BYTES // 4, window_bytes // len(self.sources))
+        receivers = []
+        for index, source in enumerate(self.sources):
+            order = pb.Order(
+                version=ORDER_VERSION,
+                shuffle=self._selection["shuffle"],
+                seed=(cursor.seed + index * _SEED_STEP) & MOST_SEED,
+                epoch=0 if mixed else epoch,
+                run_on=mixed,
+                group_by=self._selection.get("group_by_length"),
+                group_rows=self._selection.get("group_rows"),
+            )
+            receivers.append(Receiver(source, order, trainer, window, cancellation, meter))
+        if isinstance(self.data, Mixture) and isinstance(cursor, MixtureCursor):
+            shifted = [run._replace(start=run.start + epoch * len(self.data)) for run in runs]
+            return interleave(self.data, receivers, cursor.blend, shifted)
+        return receivers[0].receive(runs)
+
+
+def _grouping_column(given: Any, schema: pa.Schema) -> str:
+    """The server judges a name, which need not be among the columns sent."""
+    if isinstance(given, str) and given:
+        return given
+    ragged = [
+        f.name
+        for f in schema
+        if nesting.is_list(f.type) and (Facts.of(f) or Facts()).length is None
+    ]
+    if given is not True or len(ragged) != 1:
+        raise OptionError(
+            f"group_by_length must name a column, or be True if just one is ragged, not {given!r}. "
+            + choices("", ragged)
+        )
+    return str(ragged[0])

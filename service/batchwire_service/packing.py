@@ -1,0 +1,101 @@
+"""Serving documents as rows of one length.
+
+The cache holds each document with its end token. Row r is tokens `r * length` onwards of the
+chosen documents, joined, so any row is found by a binary search.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from batchwire_proto import nesting
+from batchwire_proto.facts import Facts
+from batchwire_proto.nesting import Array, Indices
+from batchwire_service.cache.table import Table
+from batchwire_service.dataset_settings import PackSettings
+from batchwire_service.selections import Chosen
+
+POSITIONS = "position_ids"
+
+
+class Documents:
+    def __init__(self, table: Table, settings: PackSettings) -> None:
+        self.length = settings.length
+        self.end_token: int = table.notes["end_token"]
+        self.offsets, self.tokens = table.spans(settings.column)
+        kind = table.schema.field(settings.column).type.value_type
+        self.dtype = np.dtype(kind.to_pandas_dtype())
+        self.counting = np.arange(
+            self.length, dtype=np.uint16 if self.length <= 2**16 else np.int32
+        )
+        facts = Facts(length=self.length, children=(Facts(int64=True),))
+        kinds = {settings.column: kind, POSITIONS: pa.from_numpy_dtype(self.counting.dtype)}
+        self.schema = pa.schema(
+            facts.attach(pa.field(name, pa.list_(item, self.length)))
+            for name, item in kinds.items()
+        )
+
+
+class Packed:
+    """Gathers like a `Projection`."""
+
+    def __init__(self, documents: Documents, chosen: Chosen | None, names: Sequence[str]) -> None:
+        self._documents = documents
+        self._chosen = chosen
+        self._starts = (
+            documents.offsets if chosen is None or chosen.starts is None else chosen.starts
+        )
+        self._row_size = documents.length * documents.dtype.itemsize
+        self.rows = -(-int(self._starts[-1]) // self._row_size)
+        self.fields = [documents.schema.field(name) for name in names]
+        self.dense_bytes = [documents.length * f.type.value_type.byte_width for f in self.fields]
+        self.row_bytes = sum(self.dense_bytes)
+
+    def sizes(self, rows: Indices) -> int:
+        return self.row_bytes
+
+    def take(self, rows: Indices) -> list[pa.Array]:
+        targets = [np.empty(len(rows) * size, np.uint8) for size in self.dense_bytes]
+        self.take_into(rows, targets)
+        return [
+            pa.FixedSizeListArray.from_arrays(
+                pa.array(target.view(field.type.value_type.to_pandas_dtype())), type=field.type
+            )
+            for field, target in zip(self.fields, targets, strict=True)
+        ]
+
+    def take_into(self, rows: Indices, targets: Sequence[Array]) -> None:
+        documents = self._documents
+        sources, sizes = self._pieces(rows)
+        # Only the last row can be short. It is filled with end tokens, each at position 0.
+        missing = (self.rows * self._row_size - int(self._starts[-1])) // documents.dtype.itemsize
+        short = np.flatnonzero(rows == self.rows - 1) if missing else rows[:0]
+        gaps = np.repeat(
+            (short + 1) * documents.length - missing * np.arange(1, len(short) + 1), missing
+        )
+        for field, target in zip(self.fields, targets, strict=False):
+            if field.name == POSITIONS:
+                dtype, filler = documents.counting.dtype, 0
+                counts = sizes // documents.dtype.itemsize * dtype.itemsize
+                joined = nesting.join_spans(pa.py_buffer(documents.counting), 0 * counts, counts)
+            else:
+                dtype, filler = documents.dtype, documents.end_token
+                joined = nesting.join_spans(documents.tokens, sources, sizes)
+            values = np.frombuffer(joined, dtype)
+            target.view(dtype)[:] = np.insert(values, gaps, filler) if len(gaps) else values
+
+    def _pieces(self, rows: Indices) -> tuple[Indices, Indices]:
+        """Where in the cache each piece of a document lies, and its size, in bytes."""
+        starts = self._starts
+        low = rows * self._row_size
+        high = np.minimum(low + self._row_size, starts[-1])
+        first = starts.searchsorted(low, "right") - 1
+        counts = starts.searchsorted(high, "left") - first
+        members = nesting.expand(first, counts)
+        begins = starts[members]
+        cut = np.maximum(begins, np.repeat(low, counts))
+        sizes = np.minimum(starts[members + 1], np.repeat(high, counts)) - cut
+        if self._chosen is not None:
+            cut += self._documents.offsets[self._chosen.rows[members]] - begins
+        return cut, sizes

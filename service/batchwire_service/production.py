@@ -1,0 +1,81 @@
+"""Making a stream's frames: on its own thread, or for staged rows ahead of time on a pool."""
+
+import time
+from collections import deque
+from collections.abc import Generator, Iterator
+from concurrent.futures import CancelledError, Executor, Future
+
+from batchwire_proto import frames
+from batchwire_service.budget import Budget
+from batchwire_service.errors import NotReadyError
+from batchwire_service.framing import Cut
+from batchwire_service.refill import Refiller
+from batchwire_service.sequence import Sequence
+from batchwire_service.view import View
+
+# A frame exists as gathered arrays, as one message and in gRPC's buffers.
+_COPIES = 3
+STREAM_BYTES = _COPIES * frames.LARGEST_BODY
+
+# A serialized frame, and the rows that it begins.
+Made = tuple[bytes, int]
+
+
+def gathered(view: View, cuts: Iterator[Cut], budget: Budget) -> Generator[Made, None, None]:
+    refiller = Refiller(view) if view.dense_bytes else None
+    began = time.perf_counter()
+    for cut in cuts:
+        count = len(cut.rows)
+        if refiller and (frame := refiller.make(cut.rows, began)):
+            yield frame, count
+        else:
+            with budget.claim(_beyond_own(cut.size), f"Row {cut.rows[0]} of {view.name!r}"):
+                message = view.take(cut.rows).serialize()
+                pieces = frames.encode([message], count, time.perf_counter() - began)
+                whole = len(message) <= frames.LARGEST_BODY
+                del message
+                for index, frame in enumerate(pieces):
+                    if refiller and whole:
+                        refiller.keep(frame, count)
+                    yield frame, 0 if index else count
+        began = time.perf_counter()
+
+
+def staged(
+    view: View, sequence: Sequence, cuts: Iterator[Cut], budget: Budget, pool: Executor
+) -> Generator[Made, None, None]:
+    """The stream's own claim covers the next frame. Later ones are made only with spare memory."""
+
+    def make(cut: Cut) -> object:
+        return view.take(cut.rows, view.seeds(sequence, cut.positions, cut.rows)).serialize()
+
+    pending: deque[tuple[Future[object], int, int]] = deque()
+    cut = next(cuts, None)
+    try:
+        while cut is not None or pending:
+            began = time.perf_counter()
+            while cut is not None and len(pending) <= view.source.workers + 1:
+                claimed = 2 * cut.size if pending else _beyond_own(cut.size)
+                if not pending:
+                    budget.take(claimed, f"Row {cut.rows[0]} of {view.name!r}")
+                elif not budget.take_spare(claimed):
+                    break
+                pending.append((pool.submit(make, cut), len(cut.rows), claimed))
+                cut = next(cuts, None)
+            future, count, claimed = pending[0]
+            try:
+                pieces = frames.encode([future.result()], count, time.perf_counter() - began)
+            except CancelledError:
+                raise NotReadyError("The server is stopping.") from None
+            for index, frame in enumerate(pieces):
+                yield frame, 0 if index else count
+            pending.popleft()
+            budget.give(claimed)
+    finally:
+        for future, _, claimed in pending:
+            future.cancel()
+            future.add_done_callback(lambda _, size=claimed: budget.give(size))  # type: ignore[misc]
+
+
+def _beyond_own(size: int) -> int:
+    return max(0, _COPIES * size - STREAM_BYTES)

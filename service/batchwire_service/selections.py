@@ -1,0 +1,213 @@
+"""Which rows a filter and a split keep. Each answer is computed once and kept within the budget."""
+
+import operator
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto import filters, nesting
+from batchwire_proto.errors import OptionError, choices
+from batchwire_proto.facts import Facts
+from batchwire_proto.filters import Condition
+from batchwire_proto.nesting import Array, Indices
+from batchwire_service import order
+from batchwire_service.budget import Budget
+from batchwire_service.cache.table import Projection, Table
+from batchwire_service.errors import LimitError, NotReadyError
+from batchwire_service.sizes import human
+
+MOST_FILTER_BYTES = 2 * 2**20
+MOST_CONDITIONS = 256
+
+_MOST_KEPT = 1024
+_CHUNK_BYTES, _MOST_CHUNK_ROWS = 4 * 2**20, 2**17
+_SPLIT_KEY = order.keys("split")
+_COMPARISONS = {"=": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
+
+
+@dataclass(eq=False)
+class Chosen:
+    """Its memory goes back to the budget when neither the cache nor a stream holds it.
+
+    Attributes:
+        rows: The rows kept, in order.
+        starts: For packing, where each one's tokens begin once they are joined, in bytes.
+    """
+
+    rows: Array
+    starts: Indices | None
+
+
+@dataclass
+class Job:
+    future: "Future[Chosen]" = field(default_factory=Future)
+    progress: float = 0.0
+    reported: bool = False
+
+    def result(self, wait: float) -> Chosen:
+        """A failure is reported once. The memory that it lacked may be there next time."""
+        self.reported = self.future.exception(wait) is not None
+        return self.future.result()
+
+
+class Selections:
+    def __init__(self, budget: Budget, stopping: threading.Event) -> None:
+        self.ticks = 0
+        self._budget = budget
+        self._stopping = stopping
+        self._jobs: OrderedDict[object, Job] = OrderedDict()
+        self._lock = threading.Lock()
+        self._workers = ThreadPoolExecutor(2, "batchwire-select")
+        budget.reclaim = self._evict
+
+    def find(self, table: Table, selection: pb.Selection, offsets: Indices | None) -> Job | None:
+        """None if every row is kept. `offsets` bound the documents of a packed dataset."""
+        split = (
+            (selection.split.start, selection.split.stop) if selection.HasField("split") else None
+        )
+        if not selection.filters and split is None:
+            return None
+        if split and not 0 <= split[0] <= split[1] <= 1:
+            raise OptionError(f"split must lie within (0.0, 1.0), not {split}.")
+        groups = _parse(selection.filters, table) if selection.filters else None
+        key = table.fingerprint, order.keys(selection.filters), split, offsets is None
+        with self._lock:
+            job = self._jobs.get(key)
+            if job is None or job.reported:
+                self._jobs[key] = job = Job()
+                job.future = self._workers.submit(self._compute, job, table, groups, split, offsets)
+            self._jobs.move_to_end(key)
+        if len(self._jobs) > _MOST_KEPT:
+            self._evict()
+        return job
+
+    def _evict(self) -> bool:
+        with self._lock:
+            key = next((key for key, job in self._jobs.items() if job.future.done()), None)
+            job = self._jobs.pop(key, None)
+        return job is not None
+
+    def _compute(
+        self,
+        job: Job,
+        table: Table,
+        groups: list[list[Condition]] | None,
+        split: tuple[float, float] | None,
+        offsets: Indices | None,
+    ) -> Chosen:
+        purpose = "This selection"
+        with self._budget.claim(table.rows // 8 + _CHUNK_BYTES, purpose):
+            packed, count = [], 0
+            for start, kept in _kept(table, groups, split):
+                if self._stopping.is_set():
+                    raise NotReadyError("The server is stopping.")
+                packed.append((start, np.packbits(kept)))
+                count += int(np.count_nonzero(kept))
+                job.progress, self.ticks = start / table.rows, self.ticks + 1
+            dtype = np.dtype(np.uint32 if table.rows <= 2**32 else np.int64)
+            size = count * (dtype.itemsize + 8 * (offsets is not None))
+            self._budget.take(size, purpose)
+            chosen = Chosen(
+                np.empty(count, dtype), None if offsets is None else np.zeros(count + 1, np.int64)
+            )
+            weakref.finalize(chosen, self._budget.give, size)
+            at = 0
+            for start, bits in packed:
+                rows = np.flatnonzero(np.unpackbits(bits)) + start
+                chosen.rows[at : at + len(rows)] = rows
+                if offsets is not None and chosen.starts is not None:
+                    ends = np.cumsum(offsets[rows + 1] - offsets[rows]) + chosen.starts[at]
+                    chosen.starts[at + 1 : at + 1 + len(rows)] = ends
+                at += len(rows)
+        return chosen
+
+
+def _kept(
+    table: Table, groups: list[list[Condition]] | None, split: tuple[float, float] | None
+) -> Iterator[tuple[int, Array]]:
+    """For each chunk of rows: its first, and which are kept."""
+    projection = Projection(table, _columns(groups or []))
+    step = int(np.clip(_CHUNK_BYTES / 4 / max(1, projection.row_bytes), 1, _MOST_CHUNK_ROWS))
+    for start in range(0, table.rows, step):
+        rows = np.arange(start, min(start + step, table.rows))
+        kept = _matching(projection, rows, groups) if groups else np.ones(len(rows), np.bool_)
+        if split:
+            # Membership is part of the stored order, and may never change.
+            place = (order.hash64(_SPLIT_KEY, rows) >> np.uint64(11)) / 2**53
+            kept &= (split[0] <= place) & (place < split[1])
+        yield start, kept
+
+
+def _columns(groups: list[list[Condition]]) -> list[str]:
+    return list(dict.fromkeys(column for group in groups for column, _, _ in group))
+
+
+def _matching(projection: Projection, rows: Indices, groups: list[list[Condition]]) -> Array:
+    """Columns go by number here, so that no name can be mistaken for a path or for the index."""
+    numbers = {name: str(number) for number, name in enumerate(_columns(groups))}
+    arrays = map(nesting.plain, projection.take(rows))
+    chunk = pa.table([*arrays, np.arange(len(rows))], names=[*numbers.values(), "index"])
+    renamed = [[(numbers[column], op, value) for column, op, value in group] for group in groups]
+    kept = np.zeros(len(rows), np.bool_)
+    try:
+        kept[chunk.filter(pq.filters_to_expression(renamed))["index"].to_numpy()] = True
+    except (pa.ArrowException, TypeError, OverflowError) as error:
+        kinds = ", ".join(f"{field.name!r} is {field.type}" for field in projection.fields)
+        reason = str(error).splitlines()[0]
+        raise OptionError(
+            f"A filter's value does not fit its column ({kinds}): {reason}."
+        ) from error
+    return kept
+
+
+def _parse(text: str, table: Table) -> list[list[Condition]]:
+    if len(text) > MOST_FILTER_BYTES:
+        raise LimitError(
+            f"The filters take over {human(MOST_FILTER_BYTES)}. Filter on a flag column."
+        )
+    groups = filters.decode(text)
+    if sum(map(len, groups)) > MOST_CONDITIONS:
+        raise LimitError(
+            f"The filters have over {MOST_CONDITIONS} conditions. Join some with 'in'."
+        )
+    for column in _columns(groups):
+        if column not in table.schema.names:
+            raise OptionError(
+                f"filters names no column {column!r}. {choices(column, table.schema.names)}"
+            )
+        facts = Facts.of(table.schema.field(column))
+        if facts and (facts.children or facts.bfloat16):
+            raise OptionError(f"filters takes columns of single values, which {column!r} is not.")
+    return [[_with_codes(condition, table.schema) for condition in group] for group in groups]
+
+
+def _with_codes(condition: Condition, schema: pa.Schema) -> Condition:
+    """On an encoded column, text stands for classes and numbers for their codes."""
+    column, op, value = condition
+    facts = Facts.of(schema.field(column))
+    values = value if isinstance(value, list) else [value]
+    if (
+        not facts
+        or not facts.classes
+        or not values
+        or {type(v) for v in values} not in ({str}, {bool})
+    ):
+        return condition
+    test: Callable[[Any], bool]
+    if op in ("<", "<=", ">", ">="):
+        test = lambda name: getattr(operator, _COMPARISONS[op])(str(name), str(value))  # noqa: E731
+    else:
+        for missing in set(values) - set(facts.classes):
+            known = choices(str(missing), map(str, facts.classes))
+            raise OptionError(f"Column {column!r} has no class {missing!r}. {known}")
+        test = lambda name: (name in values) == (op in ("=", "in"))  # noqa: E731
+    return column, "in", [code for code, name in enumerate(facts.classes) if test(name)] or [-2]

@@ -1,0 +1,124 @@
+"""What is done to rows each time that they are served: decoding images, then the transform."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from batchwire_proto import nesting
+from batchwire_proto.facts import Facts, observe
+from batchwire_proto.nesting import Array, Indices
+from batchwire_service.budget import Budget
+from batchwire_service.cache.table import Table
+from batchwire_service.dataset_settings import ImageSettings
+from batchwire_service.errors import DataError, missing_extra
+from batchwire_service.transform import Transform
+
+# Reading each image's header again, to claim just what it needs, pays only above this.
+_SMALL_WORKING_BYTES = 8 * 2**20
+# Other decodes end by themselves, so their memory is worth waiting for.
+_WAIT_SECONDS = 30
+
+
+class Seeds(NamedTuple):
+    """One for each row, for each stage. They follow the epoch only under `augment`."""
+
+    image: Array
+    transform: Array
+    augment: bool
+
+
+class ImageStage:
+    def __init__(self, table: Table, settings: ImageSettings, budget: Budget) -> None:
+        with missing_extra("images", "image"):
+            from batchwire_service.images.decoder import Decoder
+        self._decoder = Decoder(settings)
+        self._budget = budget
+        self._working: int = table.notes["image_working_bytes"]
+        self._shape = (self._decoder.channels, *(table.notes["image_size"] or (1, 1)))
+        self.row_bytes = math.prod(self._shape)
+        facts = Facts(length=self.row_bytes, children=(Facts(),))
+        self.field = facts.attach(
+            pa.field(settings.column, pa.fixed_shape_tensor(pa.uint8(), self._shape))
+        )
+
+    def __call__(self, batch: pa.RecordBatch, seeds: Seeds) -> pa.RecordBatch:
+        index = batch.schema.get_field_index(self.field.name)
+        if index < 0:
+            return batch
+        images = [memoryview(image.as_buffer()).cast("B") for image in batch.column(index)]
+        working = self._working
+        if working > _SMALL_WORKING_BYTES:
+            working = max(map(self._decoder.working_bytes, images), default=0)
+        pixels = np.empty((len(images), *self._shape), np.uint8)
+        with self._budget.claim(working, "Decoding an image", _WAIT_SECONDS):
+            for image, seed, out in zip(images, seeds.image.tolist(), pixels, strict=True):
+                self._decoder.decode_into(image, seed if seeds.augment else None, out)
+        values = pa.Array.from_buffers(pa.uint8(), pixels.size, [None, pa.py_buffer(pixels)])
+        lists = pa.FixedSizeListArray.from_arrays(values, self.row_bytes)
+        return batch.set_column(index, self.field, self.field.type.wrap_array(lists))
+
+
+class TransformStage:
+    """Holds the function to the schema that it gave for a sample of rows."""
+
+    def __init__(
+        self, transform: Transform, sample: pa.RecordBatch, seeds: Seeds, rows: Indices
+    ) -> None:
+        self.transform = transform
+        result = transform(sample, seeds.transform, seeds.augment, rows)
+        if len(set(result.schema.names)) < max(1, result.num_columns):
+            raise transform.failure("returned no columns, or two with one name", rows)
+        self.row_bytes = result.nbytes / max(1, len(result))
+        self._facts = [
+            Facts.of(f) or observe(c) for f, c in zip(result.schema, result.columns, strict=True)
+        ]
+        fields = (_without_dictionary(field) for field in result.schema)
+        self.schema = pa.schema(map(Facts.attach, self._facts, fields))
+
+    def __call__(self, batch: pa.RecordBatch, seeds: Seeds, rows: Indices) -> pa.RecordBatch:
+        result = self.transform(batch, seeds.transform, seeds.augment, rows)
+        if result.schema.names != self.schema.names:
+            raise self.transform.failure(
+                f"returned {result.schema.names}, not {self.schema.names}", rows
+            )
+        arrays = []
+        for field, facts, array in zip(self.schema, self._facts, result.columns, strict=True):
+            array = nesting.plain(array) if pa.types.is_dictionary(array.type) else array
+            try:
+                arrays.append(array if array.type == field.type else array.cast(field.type))
+            except pa.ArrowException:
+                problem = f"returned {field.name!r} as {array.type}, but at first as {field.type}"
+                raise self.transform.failure(problem, rows) from None
+            if not _holds(facts, arrays[-1]):
+                problem = f"gave {field.name!r} a null or a length that it had not at first"
+                raise self.transform.failure(problem, rows)
+        return pa.RecordBatch.from_arrays(arrays, schema=self.schema)
+
+
+def _holds(facts: Facts, array: pa.Array) -> bool:
+    array = nesting.plain(array)
+    is_number = (
+        not array.type.num_fields
+        and not nesting.is_text(array.type)
+        and not nesting.is_bytes(array.type)
+    )
+    if array.null_count and not facts.nulls and (is_number or array.type.num_fields):
+        return False
+    if nesting.is_list(array.type):
+        lengths, items = nesting.unnest(array)
+        uneven = (
+            facts.length is not None
+            and np.count_nonzero(lengths != facts.length) > array.null_count
+        )
+        return not uneven and _holds(facts.children[0], items)
+    return not pa.types.is_struct(array.type) or all(map(_holds, facts.children, array.flatten()))
+
+
+def _without_dictionary(field: pa.Field) -> pa.Field:
+    if "dictionary<" in str(nesting.plain_type(field.type)):
+        raise DataError(
+            f"The transform's column {field.name!r} holds a dictionary. Return its values."
+        )
+    return field.with_type(field.type.value_type) if pa.types.is_dictionary(field.type) else field
