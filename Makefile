@@ -30,6 +30,8 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/waiting.py
 	$(BIN)/python benchmarks/preparing.py
+	$(BIN)/python benchmarks/jpeg.py
+	$(BIN)/python benchmarks/features.py
 
 # Installs nothing, so that it runs with the torch that a GPU machine already has.
 GPU_PYTHON ?= $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))

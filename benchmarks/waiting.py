@@ -15,23 +15,25 @@ CASES = {"tabular": 16_384, "tokens": 512, "pixels": 256}
 
 
 def epoch(loader, step_seconds):
-    """The epoch's seconds, and those spent outside the step: in `next`, or in freeing a batch."""
-    stepping, began = 0, time.perf_counter()
-    for _ in loader:
+    """The epoch's seconds, and those of each call to `next`."""
+    waits, batches, began = [], iter(loader), time.perf_counter()
+    for _ in range(len(loader)):
+        before = time.perf_counter()
+        batch = next(batches)
+        waits.append(time.perf_counter() - before)
         if step_seconds:
-            before = time.perf_counter()
             time.sleep(step_seconds)
-            stepping += time.perf_counter() - before
-    seconds = time.perf_counter() - began
-    return seconds, seconds - stepping
+        del batch
+    return time.perf_counter() - began, waits
 
 
 def waiting(name, batch_size):
     with batchwire_service.local(WORKLOADS[name].parquet(), cache_dir=CACHE) as server:
         loader = batchwire.Loader(batchwire.Dataset(server.address), batch_size, shuffle=True)
-        step = 2 * min(epoch(loader, 0)[0] for _ in range(4)) / len(loader)
-        shares = [waited / seconds for seconds, waited in (epoch(loader, step) for _ in range(5))]
-    return step, statistics.median(shares), loader.stats()["verdict"]
+        step = 2 * statistics.median(epoch(loader, 0)[0] for _ in range(3)) / len(loader)
+        epochs = [epoch(loader, step) for _ in range(3)]
+    shares = [statistics.median(sum(w[skip:]) / total for total, w in epochs) for skip in (0, 1)]
+    return len(loader), step, *shares
 
 
 def memory():
@@ -47,11 +49,12 @@ def memory():
 
 
 def main():
-    print("| Workload | Batch | Step, ms | Waiting | Verdict |\n" + "|---" * 5 + "|")
+    print("| Workload | Batch | Steps | Step, ms | Waiting | After the first batch |")
+    print("|---" * 6 + "|")
     for name, batch_size in CASES.items():
-        step, share, verdict = in_fresh_process(waiting, name, batch_size)
+        steps, step, share, later = in_fresh_process(waiting, name, batch_size)
         print(
-            f"| {name} | {batch_size} | {1000 * step:.1f} | {share:.1%} | {verdict} |", flush=True
+            f"| {name} | {batch_size} | {steps} | {1000 * step:.1f} | {share:.1%} | {later:.1%} |"
         )
     peaks = in_fresh_process(memory)
     first, last = peaks[0], statistics.median(peaks[-5:])

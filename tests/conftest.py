@@ -1,9 +1,13 @@
+import contextlib
+import functools
+
 import numpy as np
 import pyarrow as pa
 import pytest
 from hypothesis import HealthCheck, settings
 
 import batchwire
+import corpus
 from batchwire_service.cache.store import Store
 from batchwire_service.prepare import prepare
 from batchwire_service.settings import dataset_settings
@@ -58,3 +62,18 @@ def prepared(tmp_path):
         return prepare(options, Store(tmp_path / ".cache", limit), progress)[split]
 
     return prepared
+
+
+@pytest.fixture(scope="session")
+def replicas(tmp_path_factory):
+    """Two servers, each with its own copy of the corpus."""
+    with contextlib.ExitStack() as stack:
+        folders = [tmp_path_factory.mktemp("replica") for _ in range(2)]
+        yield [
+            stack.enter_context(serve_all(folder, corpus.datasets(folder))) for folder in folders
+        ]
+
+
+@pytest.fixture(scope="session")
+def get_dataset(replicas):
+    return functools.partial(batchwire.Dataset, replicas[0].address)

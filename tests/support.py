@@ -126,7 +126,7 @@ class Served:
 def serve(folder, *arguments, env=None, ready=True, command=BATCHWIRE):
     """`batchwire serve`, run in `folder`, which also gets its log and, by default, its cache."""
     log_path = folder / f".log-{time.monotonic_ns()}"
-    defaults = {"BATCHWIRE_CACHE_DIR": str(folder / ".cache")}
+    defaults = {"BATCHWIRE_CACHE_DIR": str(folder / ".cache"), "PYTHONPATH": str(ROOT / "tests")}
     with log_path.open("w") as log:
         process = subprocess.Popen(
             [*command, "serve", *map(str, arguments)],

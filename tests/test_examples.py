@@ -1,5 +1,6 @@
 import re
 import sys
+import zipfile
 
 from support import ROOT, public_data, succeed
 
@@ -15,3 +16,16 @@ def test_digits():
 
 def test_penguins():
     assert last_accuracy("penguins.py", public_data("penguins/penguins.csv")) > 90
+
+
+def test_omniglot(tmp_path):
+    with zipfile.ZipFile(public_data("omniglot/images_background_small1.zip")) as archive:
+        archive.extractall(tmp_path)
+    assert last_accuracy("omniglot.py", tmp_path) > 50
+
+
+def test_language_model():
+    shown = succeed(
+        sys.executable, ROOT / "examples/language_model.py", public_data("banking77/train.csv")
+    )
+    assert float(shown.split()[-1]) < 60

@@ -1,0 +1,104 @@
+"""What a filter, packing and a mixture cost, and what length grouping saves."""
+
+import statistics
+import time
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+import batchwire
+import batchwire_service
+from batchwire import Dataset, Loader, Mixture
+from workloads import CACHE, DATA, WORKLOADS
+
+
+def compare(label, loader, plain):
+    def rate(loader):
+        began = time.perf_counter()
+        for _ in loader:
+            pass
+        return len(loader.dataset) / (time.perf_counter() - began)
+
+    rounds = [(rate(loader), rate(plain)) for _ in range(8)][1:]
+    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+    ratio = statistics.median(a / b for a, b in rounds)
+    print(f"| {label} | {ours:,.0f} | {theirs:,.0f} | {ratio:.0%} |", flush=True)
+
+
+def selecting_and_mixing(name, filters):
+    workload = WORKLOADS[name]
+    with batchwire_service.local(workload.parquet(), cache_dir=CACHE) as server:
+
+        def loader(data):
+            return Loader(data, workload.batch_size, shuffle=True)
+
+        plain = Dataset(server.address)
+        if filters:
+            compare(
+                f"filter, {name}", loader(Dataset(server.address, filters=filters)), loader(plain)
+            )
+        mixture = Mixture([(plain, 0.7), (Dataset(server.address), 0.3)], rows_per_epoch=len(plain))
+        compare(f"mixture, {name}", loader(mixture), loader(plain))
+
+
+def packing():
+    """The plain dataset is the same packed rows, saved in the types in which they travel."""
+    pack, saved = {"length": 1024, "end_token": 0}, DATA / "packed.parquet"
+    with batchwire_service.local(
+        WORKLOADS["ragged"].parquet(), cache_dir=CACHE, pack=pack
+    ) as server:
+        packed = Dataset(server.address)
+        if not saved.exists():
+            kinds = {
+                "input_ids": pa.list_(pa.int32(), 1024),
+                "position_ids": pa.list_(pa.uint16(), 1024),
+            }
+            table = pa.Table.from_batches(Loader(packed, 4096, collate_fn=lambda batch: batch))
+            pq.write_table(table.cast(pa.schema(kinds)), saved)
+        with batchwire_service.local(saved, cache_dir=CACHE) as other:
+            widen = batchwire.Tensors(dtypes=dict.fromkeys(packed.schema.names, "int64"))
+            plain = Loader(Dataset(other.address), 32, shuffle=True, collate_fn=widen)
+            compare("packing, ragged into 1,024", Loader(packed, 32, shuffle=True), plain)
+
+
+def grouping():
+    print("\n| Global batch | Padding | Grouped | Length against step | Together next epoch |")
+    print("|---" * 5 + "|")
+    with batchwire_service.local(WORKLOADS["ragged"].parquet(), cache_dir=CACHE) as server:
+        dataset = Dataset(server.address, row_ids=True)
+
+        def epoch(loader):
+            return [(b["input_ids_mask"].sum(1).numpy(), b["row_id"].numpy()) for b in loader]
+
+        def padding(batches):
+            return 1 - sum(n.sum() for n, _ in batches) / sum(len(n) * n.max() for n, _ in batches)
+
+        for size in (64, 512):
+            grouped = Loader(dataset, size, shuffle=True, group_by_length="input_ids")
+            first, second = epoch(grouped), epoch(grouped)
+            later = np.empty(len(dataset), int)
+            for step, (_, rows) in enumerate(second):
+                later[rows] = step
+            counts = [np.bincount(later[rows]) for _, rows in first]
+            together = np.mean([(c * (c - 1)).sum() / (size * (size - 1)) for c in counts])
+            correlation = np.corrcoef([n.mean() for n, _ in first], range(len(first)))[0, 1]
+            shuffled = padding(epoch(Loader(dataset, size, shuffle=True)))
+            print(
+                f"| {size} | {shuffled:.1%} | {padding(first):.1%} | "
+                f"r = {correlation:.3f} | {together:.1%} of pairs |"
+            )
+
+
+def main():
+    print("| Feature | Rows a second | Plain | Kept |\n|---|---|---|---|")
+    selecting_and_mixing("small", [("label", "<", 5)])
+    selecting_and_mixing("tabular", [("f0", "<", 0)])
+    selecting_and_mixing("tokens", None)
+    selecting_and_mixing("ragged", None)
+    packing()
+    grouping()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,47 @@
+"""Users' code, for the servers that the tests start."""
+
+import os
+import time
+from pathlib import Path
+
+import pyarrow as pa
+
+
+def noisy(batch, seeds, augment):
+    batch = batch.append_column("seed", pa.array(seeds))
+    return batch.append_column("augmented", pa.array([augment] * len(batch), pa.bool_()))
+
+
+def brightness(batch, seeds):
+    means = batch["image"].to_numpy_ndarray().mean(axis=(1, 2, 3))
+    return pa.record_batch({"id": batch["id"], "mean": means})
+
+
+def pid(batch, seeds):
+    return batch.append_column("pid", pa.array([os.getpid()] * len(batch), pa.int64()))
+
+
+def slow(batch, seeds):
+    time.sleep(0.3)
+    return batch
+
+
+def faulty(batch, seeds):
+    """Each row from 1,001 to 1,007 goes wrong in its own way. No sample holds them."""
+    ids = batch["id"].to_pylist()
+    if 1001 in ids:
+        raise KeyError("no such thing")
+    if 1002 in ids:
+        return batch.slice(0, 0)
+    if 1003 in ids:
+        return ids
+    if 1004 in ids:
+        return pa.record_batch({"id": pa.nulls(len(ids), pa.int64())})
+    if 1005 in ids:
+        return pa.record_batch({"other": ids})
+    if 1006 in ids:
+        os._exit(1)
+    if 1007 in ids and not Path("crashed").exists():
+        Path("crashed").touch()
+        os._exit(1)
+    return batch
