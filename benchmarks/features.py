@@ -20,7 +20,7 @@ def compare(label, loader, plain):
             pass
         return len(loader.dataset) / (time.perf_counter() - began)
 
-    rounds = [(rate(loader), rate(plain)) for _ in range(8)][1:]
+    rounds = [(rate(loader), rate(plain)) for _ in range(6)][1:]
     ours, theirs = map(statistics.median, zip(*rounds, strict=True))
     ratio = statistics.median(a / b for a, b in rounds)
     print(f"| {label} | {ours:,.0f} | {theirs:,.0f} | {ratio:.0%} |", flush=True)

@@ -8,7 +8,7 @@ import pyarrow as pa
 from batchwire._convert.memory import OBJECT_BYTES, Memory, pinned_size
 from batchwire._convert.plan import Plan
 from batchwire._convert.shortcut import Decoder
-from batchwire._receive import Received
+from batchwire._interleave import Frame
 from batchwire._structure import map_leaves
 from batchwire_proto.errors import BatchwireError
 
@@ -25,7 +25,7 @@ class Chunk(NamedTuple):
 class _Rows(Generic[T]):
     """A reading position in a series of frames, each decoded when it is reached."""
 
-    def __init__(self, frames: Iterator[Received], decode: Callable[[Received], T]):
+    def __init__(self, frames: Iterator[Frame], decode: Callable[[Frame], T]):
         self._frames = frames
         self._decode = decode
         self.frame: T
@@ -45,7 +45,7 @@ class _Rows(Generic[T]):
 
 
 def convert(
-    frames: Iterator[Received], sizes: Iterable[int], plan: Plan, memory: Memory, most: int
+    frames: Iterator[Frame], sizes: Iterable[int], plan: Plan, memory: Memory, most: int
 ) -> Iterator[Chunk]:
     """Batches by a built-in `collate_fn`. A chunk ends with its frame, or at `most` bytes."""
     rows = _Rows(frames, Decoder(plan))
@@ -64,7 +64,7 @@ def convert(
 
 
 def collate(
-    frames: Iterator[Received],
+    frames: Iterator[Frame],
     sizes: Iterable[int],
     schema: pa.Schema,
     function: Callable[[pa.RecordBatch], Any],
@@ -72,7 +72,7 @@ def collate(
 ) -> Iterator[Chunk]:
     """Batches by the user's `collate_fn`, one to a chunk, since it may be slow."""
 
-    def decode(frame: Received) -> tuple[pa.RecordBatch, float]:
+    def decode(frame: Frame) -> tuple[pa.RecordBatch, float]:
         batch = frame.batch()
         batch = batch if batch.schema == schema else batch.cast(schema)
         return batch, batch.get_total_buffer_size() / frame.rows

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Generator, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,31 +21,73 @@ _RUNS_IN_CALL = 2048
 _MOST_FRAME_ROWS = 65_536
 
 
-class _Supply:
-    def __init__(self, frames: Iterator[Received]) -> None:
-        self._frames = frames
-        self._left: pa.RecordBatch | None = None
+class Mixed(NamedTuple):
+    """A frame of a mixture, not yet put together.
 
-    def take(self, count: int) -> Iterator[pa.RecordBatch]:
+    Attributes:
+        pieces: Each is a source, one of its frames, and a range of that frame's rows.
+        places: Where the pieces' rows go, end to end.
+        alike: The sources' frames have the mixture's own columns and types.
+    """
+
+    rows: int
+    pieces: list[tuple[int, Received, int, int]]
+    places: Indices
+    schema: pa.Schema
+    alike: bool
+
+    def batch(self) -> pa.RecordBatch:
+        slices = [frame.batch().slice(start, stop - start) for _, frame, start, stop in self.pieces]
+        arrays = [
+            _deal([piece.column(field.name) for piece in slices], field.type, self.places)
+            for field in list(self.schema)[: slices[0].num_columns]
+        ]
+        if len(arrays) < len(self.schema):
+            sources = np.empty(self.rows, np.int64)
+            sources[self.places] = np.repeat(
+                [piece[0] for piece in self.pieces], list(map(len, slices))
+            )
+            arrays.append(pa.array(sources))
+        return pa.RecordBatch.from_arrays(arrays, schema=self.schema)
+
+
+Frame = Received | Mixed
+
+
+class _Supply:
+    def __init__(self, source: int, frames: Iterator[Received]) -> None:
+        self._source = source
+        self._frames = frames
+        self._start = self._end = 0
+
+    def take(self, count: int) -> Iterator[tuple[int, Received, int, int]]:
         while count:
-            batch = next(self._frames).batch() if self._left is None else self._left
-            self._left = batch.slice(count) if count < len(batch) else None
-            yield batch if self._left is None else batch.slice(0, count)
-            count -= min(count, len(batch))
+            if self._start == self._end:
+                self._frame = next(self._frames)
+                self._start, self._end = 0, self._frame.rows
+            start, self._start = self._start, min(self._end, self._start + count)
+            count -= self._start - start
+            yield self._source, self._frame, start, self._start
 
 
 def interleave(
     mixture: Mixture, receivers: Sequence[Receiver], blend: Blend, runs: list[Runs]
-) -> Generator[Received, None, None]:
+) -> Generator[Mixed, None, None]:
     """`runs` count from the start of the whole run, not of an epoch."""
     if runs and min(blend.used(runs[0].start)) < 0:
         raise BatchwireError("That position is before the mixture's weights last changed.")
     schema = mixture._wire_schema
-    names = mixture._sources[0].schema.names
+    alike = all(
+        (source._wire_schema.names, source._wire_schema.types) == (schema.names, schema.types)
+        for source in mixture._sources
+    )
     frame_rows = int(np.clip(FRAME_BYTES / max(1, mixture._row_bytes), 1, _MOST_FRAME_ROWS))
     with contextlib.ExitStack() as stack:
         supplies = [
-            _Supply(stack.enter_context(contextlib.closing(_stream(receiver, blend, source, runs))))
+            _Supply(
+                source,
+                stack.enter_context(contextlib.closing(_stream(receiver, blend, source, runs))),
+            )
             for source, receiver in enumerate(receivers)
         ]
         for starts, lengths in steps.blocks(runs, frame_rows, steps.MOST_RUNS_IN_FRAME):
@@ -55,15 +98,7 @@ def interleave(
                 for p in supply.take(len(own))
             ]
             places = np.concatenate(slots)
-            arrays = [
-                _deal([p.column(name) for p in pieces], schema.field(name).type, places)
-                for name in names
-            ]
-            if len(schema) > len(names):
-                sources = np.empty(len(places), np.int64)
-                sources[places] = np.repeat(np.arange(len(slots)), list(map(len, slots)))
-                arrays.append(pa.array(sources))
-            yield Received(len(places), None, pa.RecordBatch.from_arrays(arrays, schema=schema))
+            yield Mixed(len(places), pieces, places, schema, alike)
 
 
 def _stream(

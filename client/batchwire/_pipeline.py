@@ -15,10 +15,10 @@ from batchwire._dataset import Dataset
 from batchwire._device.placement import Placement
 from batchwire._device.send import send
 from batchwire._device.transfer import Transfer
+from batchwire._interleave import Frame
 from batchwire._meter import Meter
 from batchwire._mixture import Mixture
 from batchwire._prefetch import Prefetcher
-from batchwire._receive import Received
 from batchwire_proto import channel
 from batchwire_proto.frames import FRAME_BYTES
 
@@ -29,7 +29,7 @@ _MOST_CHUNK_BYTES = 4 * FRAME_BYTES
 
 def window_bytes(prefetch_bytes: int) -> int:
     """The part of the prefetch budget that gRPC buffers."""
-    return min(max(prefetch_bytes // 16, FRAME_BYTES // 4), 16 * FRAME_BYTES)
+    return min(max(prefetch_bytes // 32, FRAME_BYTES // 4), 16 * FRAME_BYTES)
 
 
 def built_in(collate: Collate) -> Converter | None:
@@ -104,7 +104,7 @@ def _send_blocking(batch: Any, placement: Placement, meter: Meter) -> Any:
 
 
 def assemble(
-    frames: Generator[Received, None, None],
+    frames: Generator[Frame, None, None],
     sizes: Iterable[int],
     data: Dataset | Mixture,
     collate: Collate,

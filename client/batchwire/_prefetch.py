@@ -20,8 +20,9 @@ from batchwire._meter import Meter
 
 # A `collate_fn` cannot be interrupted. If it takes longer, its thread ends once it returns.
 _JOIN_SECONDS = 1
-# More small batches than this cover no further delay, and only burden the garbage collector.
-_MOST_BATCHES = 512
+# A deeper queue of small chunks covers little more delay. It only takes longer to level off, and
+# burdens the garbage collector. A budget above the default deepens it in proportion.
+_MOST_CHUNKS, _BYTES_FOR_A_CHUNK = 16, 16 * 2**20
 
 _running: "weakref.WeakSet[Prefetcher]" = weakref.WeakSet()
 
@@ -36,10 +37,11 @@ class Prefetcher:
     ) -> None:
         self._cancel = cancel
         self._limit = limit
+        self._most_chunks = max(_MOST_CHUNKS, limit // _BYTES_FOR_A_CHUNK)
         self._meter = meter
         # Each chunk comes with the shares of its making that the server and the network took.
         self._queue: deque[tuple[Chunk, float, float]] = deque()
-        self._queued_batches = self._taken = 0
+        self._taken = 0
         self._error: BaseException | None = None
         self._closed = False
         self._changed = threading.Condition()
@@ -64,7 +66,6 @@ class Prefetcher:
             if not self._queue:
                 raise self._error or CancelledError("The loader was closed.")
             chunk, server, network = self._queue.popleft()
-            self._queued_batches -= len(chunk.batches)
             self._meter.buffered_bytes -= self._taken
             self._taken = chunk.size
             self._changed.notify_all()
@@ -107,12 +108,11 @@ class Prefetcher:
         with self._changed:
             if not self._closed:
                 self._queue.append((chunk, server, network))
-                self._queued_batches += len(chunk.batches)
                 self._meter.buffered_bytes += chunk.size
                 self._changed.notify_all()
             while self._queue and (
                 self._meter.buffered_bytes + chunk.size > self._limit
-                or self._queued_batches >= _MOST_BATCHES
+                or len(self._queue) >= self._most_chunks
             ):
                 self._changed.wait()
             return not self._closed

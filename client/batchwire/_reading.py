@@ -9,11 +9,11 @@ from batchwire import _checks
 from batchwire._connection import Cancellation
 from batchwire._cursor import MOST_SEED, Cursor
 from batchwire._dataset import Dataset
-from batchwire._interleave import interleave
+from batchwire._interleave import Frame, interleave
 from batchwire._meter import Meter
 from batchwire._mixture import Mixture
 from batchwire._mixture_cursor import MixtureCursor
-from batchwire._receive import Received, Receiver
+from batchwire._receive import Receiver
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import nesting
 from batchwire_proto.errors import OptionError, choices
@@ -52,7 +52,7 @@ class Reading:
         window_bytes: int,
         cancellation: Cancellation,
         meter: Meter,
-    ) -> Generator[Received, None, None]:
+    ) -> Generator[Frame, None, None]:
         mixed = isinstance(cursor, MixtureCursor)
         window = max(FRAME_BYTES // 4, window_bytes // len(self.sources))
         receivers = []

@@ -17,16 +17,14 @@ from batchwire_proto.steps import Runs
 
 
 class Received(NamedTuple):
-    """One record batch: an IPC message and its schema, or no message and the batch itself."""
+    """One record batch, as its IPC message."""
 
     rows: int
-    body: memoryview | None
-    source: pa.Schema | pa.RecordBatch
+    body: memoryview
+    schema: pa.Schema
 
     def batch(self) -> pa.RecordBatch:
-        if self.body is None:
-            return self.source
-        return pa.ipc.read_record_batch(pa.py_buffer(self.body), self.source)
+        return pa.ipc.read_record_batch(pa.py_buffer(self.body), self.schema)
 
 
 @dataclass

@@ -39,7 +39,7 @@ def client_options(window_bytes: int, timeout: float) -> Options:
         ("grpc.http2.bdp_probe", 0),
         ("grpc.experimental.tcp_read_chunk_size", FRAME_BYTES),
         ("grpc.experimental.tcp_min_read_chunk_size", FRAME_BYTES // 4),
-        ("grpc.experimental.tcp_max_read_chunk_size", 4 * FRAME_BYTES),
+        ("grpc.experimental.tcp_max_read_chunk_size", FRAME_BYTES),
         ("grpc.keepalive_time_ms", ping_ms),
         ("grpc.keepalive_timeout_ms", ping_ms),
         ("grpc.http2.ping_timeout_ms", ping_ms),

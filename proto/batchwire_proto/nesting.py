@@ -153,7 +153,10 @@ def join_spans(data: pa.Buffer, starts: Indices, sizes: Indices) -> pa.Buffer:
     spans = pa.Array.from_buffers(
         pa.large_binary(), len(offsets) - 1, [None, pa.py_buffer(offsets), data]
     )
-    return spans.take(np.arange(1, len(spans), 2)).buffers()[2]
+    odd = pa.Array.from_buffers(
+        pa.int64(), len(starts), [None, pa.py_buffer(np.arange(1, len(spans), 2))]
+    )
+    return pc.call_function("array_take", [spans, odd]).buffers()[2]
 
 
 def offsets_of(lengths: Array, dtype: type[np.integer[Any]] = np.int64) -> Array:

@@ -26,6 +26,9 @@ class Documents:
         self.offsets, self.tokens = table.spans(settings.column)
         kind = table.schema.field(settings.column).type.value_type
         self.dtype = np.dtype(kind.to_pandas_dtype())
+        row_size = self.length * self.dtype.itemsize
+        whole = np.frombuffer(self.tokens, np.uint8, len(self.tokens) // row_size * row_size)
+        self.whole_rows = whole.reshape(-1, row_size)
         self.counting = np.arange(
             self.length, dtype=np.uint16 if self.length <= 2**16 else np.int32
         )
@@ -48,6 +51,7 @@ class Packed:
         )
         self._row_size = documents.length * documents.dtype.itemsize
         self.rows = -(-int(self._starts[-1]) // self._row_size)
+        self._missing = -int(self._starts[-1]) % self._row_size // documents.dtype.itemsize
         self.fields = [documents.schema.field(name) for name in names]
         self.dense_bytes = [documents.length * f.type.value_type.byte_width for f in self.fields]
         self.row_bytes = sum(self.dense_bytes)
@@ -68,22 +72,30 @@ class Packed:
     def take_into(self, rows: Indices, targets: Sequence[Array]) -> None:
         documents = self._documents
         sources, sizes = self._pieces(rows)
-        # Only the last row can be short. It is filled with end tokens, each at position 0.
-        missing = (self.rows * self._row_size - int(self._starts[-1])) // documents.dtype.itemsize
-        short = np.flatnonzero(rows == self.rows - 1) if missing else rows[:0]
-        gaps = np.repeat(
-            (short + 1) * documents.length - missing * np.arange(1, len(short) + 1), missing
-        )
+        gaps = self._gaps(rows)
         for field, target in zip(self.fields, targets, strict=False):
             if field.name == POSITIONS:
                 dtype, filler = documents.counting.dtype, 0
                 counts = sizes // documents.dtype.itemsize * dtype.itemsize
                 joined = nesting.join_spans(pa.py_buffer(documents.counting), 0 * counts, counts)
+            elif self._chosen is None and gaps is None:
+                # With every document chosen, the rows lie in the cache as they are.
+                documents.whole_rows.take(
+                    rows, 0, target.reshape(len(rows), self._row_size), "clip"
+                )
+                continue
             else:
                 dtype, filler = documents.dtype, documents.end_token
                 joined = nesting.join_spans(documents.tokens, sources, sizes)
             values = np.frombuffer(joined, dtype)
-            target.view(dtype)[:] = np.insert(values, gaps, filler) if len(gaps) else values
+            target.view(dtype)[:] = values if gaps is None else np.insert(values, gaps, filler)
+
+    def _gaps(self, rows: Indices) -> Indices | None:
+        """Only the last row can be short. It is filled with end tokens, each at position 0."""
+        if not self._missing or not len(short := np.flatnonzero(rows == self.rows - 1)):
+            return None
+        ends = (short + 1) * self._documents.length - self._missing * np.arange(1, len(short) + 1)
+        return np.repeat(ends, self._missing)
 
     def _pieces(self, rows: Indices) -> tuple[Indices, Indices]:
         """Where in the cache each piece of a document lies, and its size, in bytes."""

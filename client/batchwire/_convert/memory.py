@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import mmap
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -44,7 +45,7 @@ class Pool:
                 if len(block) == size:
                     return block
                 self._idle.appendleft(block)
-        return np.empty(size, np.uint8)
+        return _fresh(size)
 
     @staticmethod
     def _give(owner: "weakref.ref[Pool]", block: Array) -> None:
@@ -53,6 +54,19 @@ class Pool:
             with contextlib.suppress(IndexError):
                 while len(pool._idle) > 2 and sum(map(len, pool._idle.copy())) > _IDLE_BYTES:
                     pool._idle.popleft()
+
+
+def _fresh(size: int) -> Array:
+    """Straight from the kernel, since malloc would keep freed blocks in each thread's own arena."""
+    if not hasattr(mmap, "MADV_HUGEPAGE"):
+        return np.empty(size, np.uint8)
+    try:
+        block = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"Cannot allocate {size} bytes for a batch.") from error
+    with contextlib.suppress(OSError):
+        block.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(block, np.uint8)
 
 
 class Memory:

@@ -54,6 +54,8 @@ class Objects:
 class _Numeric:
     """What the options make of one key: its dtype, its fill and its mask."""
 
+    ragged = False
+
     def __init__(self, path: Path, dtype: DType, gaps: bool, options: Options) -> None:
         self.name = ".".join(path)
         self._dtype = options.dtypes.get(self.name, dtype)
@@ -103,9 +105,9 @@ class Tensor(_Numeric):
     def __init__(self, leaf: Leaf, options: Options) -> None:
         self._leaf = leaf = _limited(leaf, options)
         levels = leaf.levels
-        self._ragged = any(level.shape is None for level in levels)
+        self.ragged = any(level.shape is None for level in levels)
         dtype = np.dtype(np.int64 if leaf.int64 else leaf.dtype)
-        super().__init__(leaf.path, dtype, self._ragged or leaf.nulls, options)
+        super().__init__(leaf.path, dtype, self.ragged or leaf.nulls, options)
         # Innermost levels that are always full are just the shape of each value.
         inner: tuple[int, ...] = ()
         while levels and levels[-1].shape is not None and not leaf.nulls:
@@ -114,7 +116,7 @@ class Tensor(_Numeric):
             levels=levels,
             inner=inner,
             dtype=self._dtype,
-            fill=self._pad_fill if self._ragged else self._null_fill,
+            fill=self._pad_fill if self.ragged else self._null_fill,
             masked=self._mask_key is not None,
             left=options.pad_left,
             multiple=options.multiple,
@@ -133,7 +135,7 @@ class Tensor(_Numeric):
             self._emit(values, valid, into)
             return
         lists = Lists(lengths[:depth], values, valid)
-        if self._ragged:
+        if self.ragged:
             into.ragged.append((self._key, self._mask_key, padding, lists))
         else:
             self._emit(*padding([lists], Memory(np.asarray)), into)

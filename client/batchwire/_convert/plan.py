@@ -31,6 +31,9 @@ class Plan:
         paths = [path for output in self._outputs for path in output.paths]
         _refuse_collisions(paths)
         self._blank: dict[Key, Any] = dict.fromkeys(map(key_of, paths))
+        self.dense = not any(
+            isinstance(output, Objects) or output.ragged for output in self._outputs
+        )
         self._nested = any(len(path) > 1 for path in paths)
 
     def decode(self, frame: pa.RecordBatch) -> Decoded:

@@ -13,6 +13,7 @@ from batchwire._convert.dtypes import DType
 from batchwire._convert.memory import Shape
 from batchwire._convert.outputs import Decoded, Key
 from batchwire._convert.plan import Plan
+from batchwire._interleave import Frame, Mixed
 from batchwire._receive import Received
 
 _View = tuple[Key, Shape, DType, int, DType]
@@ -25,11 +26,38 @@ class Decoder:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._layouts: dict[bytes, list[_View]] = {}
+        # The frame of each of a mixture's sources that is being dealt.
+        self._current: dict[int, tuple[Received, Decoded]] = {}
 
-    def __call__(self, frame: Received) -> Decoded:
+    def __call__(self, frame: Frame) -> Decoded:
+        if not isinstance(frame, Mixed):
+            return self._received(frame)
+        return (
+            self._mixed(frame)
+            if frame.alike and self._plan.dense
+            else self._plan.decode(frame.batch())
+        )
+
+    def _mixed(self, frame: Mixed) -> Decoded:
+        """Deals the sources' decoded rows, with no Arrow array in between."""
+        parts, done = [], 0
+        for source, received, start, stop in frame.pieces:
+            if source not in self._current or self._current[source][0] is not received:
+                self._current[source] = received, self._received(received)
+            places = frame.places[done : done + stop - start]
+            parts.append((self._current[source][1].dense, start, stop, places))
+            done += stop - start
+        dense = []
+        for index, (key, first, dtype) in enumerate(parts[0][0]):
+            same = all(arrays[index][1].dtype == first.dtype for arrays, *_ in parts)
+            dealt = np.empty((frame.rows, *first.shape[1:]), first.dtype if same else dtype)
+            for arrays, start, stop, places in parts:
+                dealt[places] = arrays[index][1][start:stop]
+            dense.append((key, dealt, dtype))
+        return Decoded(dense)
+
+    def _received(self, frame: Received) -> Decoded:
         body = frame.body
-        if body is None:
-            return self._plan.decode(frame.batch())
         metadata = bytes(body[: 8 + struct.unpack_from("<i", body, 4)[0]])
         if layout := self._layouts.get(metadata):
             return Decoded(

@@ -1,6 +1,7 @@
 """Parquet and Arrow files, which may share a folder, with their Hugging Face features."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 
 import pyarrow as pa
@@ -27,7 +28,7 @@ class Columnar(FileReader):
     def read(self, file: SourceFile, columns: Sequence[str]) -> Iterator[Chunk]:
         module = self._module(file)
         media = huggingface.media_columns(module.schema(file))
-        for batch, done in module.read(file, columns):
+        for batch, done in _one_ahead(module.read(file, columns)):
             yield huggingface.unwrap(batch, media), done
 
     def _module(self, file: SourceFile) -> ModuleType:
@@ -36,3 +37,12 @@ class Columnar(FileReader):
         is_arrow = magic.startswith(arrow.MAGIC)
         named_arrow = file.relative.lower().endswith((".arrow", ".arrows", ".feather", ".ipc"))
         return arrow if is_arrow or (named_arrow and not magic.startswith(b"PAR1")) else parquet
+
+
+def _one_ahead(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+    """Decodes the next chunk while this one is written."""
+    with ThreadPoolExecutor(1, "batchwire-read") as pool:
+        coming = pool.submit(next, chunks, None)
+        while (chunk := coming.result()) is not None:
+            coming = pool.submit(next, chunks, None)
+            yield chunk
