@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Generator, Iterator, Sequence
+from itertools import accumulate, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from batchwire_proto.steps import Runs
 # A rank's share of a source is irregular, so it is asked for run by run, this many to a call.
 _RUNS_IN_CALL = 2048
 _MOST_FRAME_ROWS = 65_536
+_ROWS_AT_ONCE = 16_384
 
 
 class Mixed(NamedTuple):
@@ -90,15 +92,29 @@ def interleave(
             )
             for source, receiver in enumerate(receivers)
         ]
-        for starts, lengths in steps.blocks(runs, frame_rows, steps.MOST_RUNS_IN_FRAME):
-            slots = blend.slots(nesting.expand(starts, lengths))
+        for slots in _slots_by_frame(blend, runs, frame_rows):
             pieces = [
-                p
+                piece
                 for supply, own in zip(supplies, slots, strict=True)
-                for p in supply.take(len(own))
+                for piece in supply.take(len(own))
             ]
             places = np.concatenate(slots)
             yield Mixed(len(places), pieces, places, schema, alike)
+
+
+def _slots_by_frame(blend: Blend, runs: list[Runs], frame_rows: int) -> Iterator[list[Indices]]:
+    """For each frame, which of its rows each source fills. Several are worked out at once."""
+    frames = steps.blocks(runs, frame_rows, steps.MOST_RUNS_IN_FRAME)
+    while several := list(islice(frames, max(1, min(32, _ROWS_AT_ONCE // frame_rows)))):
+        starts, lengths = (np.concatenate(part) for part in zip(*several, strict=True))
+        slots = blend.slots(nesting.expand(starts, lengths))
+        edges = list(accumulate((int(sizes.sum()) for _, sizes in several), initial=0))
+        bounds = [own.searchsorted(edges).tolist() for own in slots]
+        for index, first in enumerate(edges[:-1]):
+            yield [
+                own[at[index] : at[index + 1]] - first
+                for own, at in zip(slots, bounds, strict=True)
+            ]
 
 
 def _stream(

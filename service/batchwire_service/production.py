@@ -54,7 +54,7 @@ def staged(
     try:
         while cut is not None or pending:
             began = time.perf_counter()
-            while cut is not None and len(pending) <= view.source.workers + 1:
+            while cut is not None and len(pending) < 2 * view.source.workers:
                 claimed = 2 * cut.size if pending else _beyond_own(cut.size)
                 if not pending:
                     budget.take(claimed, f"Row {cut.rows[0]} of {view.name!r}")

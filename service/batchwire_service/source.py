@@ -35,7 +35,8 @@ class Source:
         self.stored = self.schema = self.documents.schema if self.documents else table.schema
         self.image = ImageStage(table, settings.image, budget) if settings.image else None
         self.transform: TransformStage | None = None
-        self.workers = settings.transform_workers or machine.cores()
+        # One more than the cores keeps them busy while a worker waits for the GIL.
+        self.workers = settings.transform_workers or machine.cores() + 1
         self.pool = None
         if self.image:
             self.schema = self.schema.set(

@@ -15,6 +15,7 @@ from batchwire._convert.outputs import Decoded, Key
 from batchwire._convert.plan import Plan
 from batchwire._interleave import Frame, Mixed
 from batchwire._receive import Received
+from batchwire_proto.nesting import Array, Indices
 
 _View = tuple[Key, Shape, DType, int, DType]
 
@@ -52,7 +53,7 @@ class Decoder:
             same = all(arrays[index][1].dtype == first.dtype for arrays, *_ in parts)
             dealt = np.empty((frame.rows, *first.shape[1:]), first.dtype if same else dtype)
             for arrays, start, stop, places in parts:
-                dealt[places] = arrays[index][1][start:stop]
+                _scatter(arrays[index][1][start:stop], dealt, places)
             dense.append((key, dealt, dtype))
         return Decoded(dense)
 
@@ -70,6 +71,17 @@ class Decoder:
         if not decoded.objects and not decoded.ragged and len(self._layouts) < _MOST_LAYOUTS:
             self._layouts[metadata] = _layout(decoded, body)
         return decoded
+
+
+def _scatter(rows: Array, into: Array, places: Indices) -> None:
+    if rows.ndim > 1 and rows.size and rows.dtype == into.dtype and rows.flags.c_contiguous:
+        # NumPy moves a row fastest as one opaque item.
+        whole = np.dtype((np.void, rows.nbytes // len(rows)))
+        rows, into = (
+            np.frombuffer(rows.view(np.uint8), whole),
+            np.frombuffer(into.view(np.uint8), whole),
+        )
+    into[places] = rows
 
 
 def _layout(decoded: Decoded, body: memoryview) -> list[_View]:
