@@ -58,6 +58,8 @@ class Catalog:
 
     def view(self, selection: pb.Selection, wait: float) -> View:
         """Raises `PreparingError` until the dataset is prepared and its rows are selected."""
+        if self.stopping.is_set():
+            raise NotReadyError("The server is stopping.")
         item = self.find(selection.dataset)
         source = item.require()
         offsets = source.documents.offsets if source.documents else None

@@ -28,8 +28,7 @@ def main() -> None:
         server = _make_server(path, given)
         threading.Thread(target=_stop_with_parent, args=(server,), daemon=True).start()
         with console.progress_bars() as watch:
-            url = f"http://{server.http_address}"
-            server.run(watch, lambda: answer(address=server.address, url=url))
+            server.run(watch, lambda: answer(address=server.address, url=server.url))
     except BatchwireError as error:
         answer(error=str(error))
 

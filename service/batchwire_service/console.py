@@ -1,9 +1,11 @@
 """What a server shows on standard error: its log and a progress bar for each dataset."""
 
 import contextlib
+import json
 import logging
 import time
 from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
 
 from rich.console import Console
 from rich.markup import escape
@@ -25,23 +27,36 @@ class _Handler(logging.Handler):
         stderr.print(self.format(record))
 
 
-def start_logging(level: int) -> None:
-    logging.basicConfig(
-        format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S", handlers=[_Handler()]
-    )
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        moment = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        line = {"time": moment, "level": record.levelname, "logger": record.name}
+        line["message"] = record.getMessage()
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        return json.dumps(line)
+
+
+def start_logging(level: int, form: str = "text") -> None:
+    handler = _Handler()
+    text = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S")
+    handler.setFormatter(_Json() if form == "json" else text)
+    logging.basicConfig(handlers=[handler])
+    logging.captureWarnings(True)
     logging.getLogger("batchwire_service").setLevel(level)
 
 
 @contextlib.contextmanager
-def progress_bars() -> Iterator[Callable[[Item], None]]:
+def progress_bars(*, wanted: bool = True) -> Iterator[Callable[[Item], None]]:
     """Yields the function to call as a dataset gets on. Without a terminal it logs instead."""
-    bars = Progress(console=stderr, transient=True, disable=not stderr.is_terminal)
+    shown = wanted and stderr.is_terminal
+    bars = Progress(console=stderr, transient=True, disable=not shown)
     tasks: dict[str, TaskID] = {}
     logged = time.monotonic()
 
     def watch(item: Item) -> None:
         nonlocal logged
-        if not stderr.is_terminal:
+        if not shown:
             if item.state == "preparing" and time.monotonic() - logged > _LOG_EVERY_SECONDS:
                 logged = time.monotonic()
                 log.info("Preparing %r: %.0f%%", item.name, 100 * item.progress)

@@ -2,15 +2,18 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
 
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import channel
 from batchwire_proto.errors import BatchwireError, OptionError
+from batchwire_service.access import Access
 from batchwire_service.catalog import Catalog
 from batchwire_service.errors import (
     DataError,
@@ -19,7 +22,7 @@ from batchwire_service.errors import (
     NotReadyError,
     PreparingError,
 )
-from batchwire_service.streams import MOST_STREAMS, Streams
+from batchwire_service.streams import Streams
 from batchwire_service.trainers import Trainers
 
 log = logging.getLogger(__name__)
@@ -34,7 +37,7 @@ _CODES = {
 # A selection that takes longer is reported as being prepared, and the client asks again.
 _SELECTING_SECONDS = 0.5
 # A stream holds a thread for as long as it is open. These are left for short calls.
-_SPARE_THREADS = 16
+_SPARE_THREADS = 64
 # The message travels in a header, and a client drops headers past 8 KiB.
 _LONGEST_MESSAGE_BYTES = 2000
 
@@ -95,23 +98,57 @@ def _translating(context: grpc.ServicerContext) -> Iterator[None]:
     context.abort(code, encoded[:_LONGEST_MESSAGE_BYTES].decode(errors="ignore"))
 
 
-def make_server(catalog: Catalog, streams: Streams, trainers: Trainers) -> grpc.Server:
+class _TokenCheck(grpc.ServerInterceptor):
+    """Refuses a call before its request is read. Health stays open, for probes."""
+
+    def __init__(self, access: Access) -> None:
+        self._access = access
+
+    def intercept_service(self, continuation: Any, details: grpc.HandlerCallDetails) -> Any:
+        header = dict(details.invocation_metadata).get("authorization", "")
+        scheme, _, token = str(header).partition(" ")
+        is_probe = details.method == f"/{health.SERVICE_NAME}/Check"
+        if is_probe or self._access.accepts(token.encode() if scheme.lower() == "bearer" else b""):
+            return continuation(details)
+        problem = "The server refused the token" if header else "The server needs a token"
+        return grpc.stream_stream_rpc_method_handler(
+            lambda _, context: context.abort(
+                grpc.StatusCode.UNAUTHENTICATED, f"{problem}. Pass token=, or set BATCHWIRE_TOKEN."
+            )
+        )
+
+
+def make_server(
+    catalog: Catalog, streams: Streams, trainers: Trainers, access: Access, most_streams: int
+) -> tuple[grpc.Server, Callable[[bool], None]]:
+    """The server, and the function that sets what its health service answers."""
     service = _Service(catalog, streams, trainers)
+    unary = grpc.unary_unary_rpc_method_handler
     handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-        "List": grpc.unary_unary_rpc_method_handler(
-            service.list, pb.ListRequest.FromString, pb.ListResponse.SerializeToString
-        ),
-        "Describe": grpc.unary_unary_rpc_method_handler(
+        "List": unary(service.list, pb.ListRequest.FromString, pb.ListResponse.SerializeToString),
+        "Describe": unary(
             service.describe, pb.Selection.FromString, pb.Description.SerializeToString
         ),
-        "Report": grpc.unary_unary_rpc_method_handler(
+        "Report": unary(
             service.report, pb.TrainerReport.FromString, pb.ReportResponse.SerializeToString
         ),
         # Frames are serialized already.
         "Read": grpc.unary_stream_rpc_method_handler(service.read, pb.ReadRequest.FromString),
     }
-    return grpc.server(
-        ThreadPoolExecutor(MOST_STREAMS + _SPARE_THREADS, "batchwire-rpc"),
+    server = grpc.server(
+        ThreadPoolExecutor(most_streams + _SPARE_THREADS, "batchwire-rpc"),
         [grpc.method_handlers_generic_handler(channel.SERVICE, handlers)],
-        options=channel.server_options(),
+        [_TokenCheck(access)],
+        channel.server_options(),
     )
+    status = health.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(status, server)
+    names = channel.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME
+    reflection.enable_server_reflection(names, server)
+
+    def set_ready(ready: bool) -> None:
+        answers = health_pb2.HealthCheckResponse
+        status.set(channel.SERVICE, answers.SERVING if ready else answers.NOT_SERVING)
+
+    set_ready(False)
+    return server, set_ready

@@ -6,13 +6,13 @@ import os
 import signal
 import socket
 import threading
+import time
 from collections.abc import Callable, Mapping
-
-import uvicorn
 
 from batchwire_proto import channel
 from batchwire_proto.errors import OptionError
 from batchwire_service import rpc
+from batchwire_service.access import Access
 from batchwire_service.budget import Budget
 from batchwire_service.cache.store import Store
 from batchwire_service.catalog import Catalog, Item
@@ -21,12 +21,13 @@ from batchwire_service.errors import DataError
 from batchwire_service.settings import Settings
 from batchwire_service.streams import Streams
 from batchwire_service.trainers import Trainers
+from batchwire_service.web import serving
 from batchwire_service.web.app import make_app
 
 log = logging.getLogger(__name__)
 
 # Time to say goodbye to idle connections, whose clients would otherwise log an error.
-_GRACE_SECONDS = 0.5
+_GRACE_SECONDS = 1
 
 
 class Server:
@@ -40,33 +41,46 @@ class Server:
         channel.keep_freed_memory()
         budget = Budget(settings.memory_limit)
         self.catalog = Catalog(datasets, Store(settings.cache_dir, settings.cache_limit), budget)
-        streams, trainers = Streams(budget), Trainers()
+        streams, trainers = Streams(budget, settings, self.catalog.stopping), Trainers()
+        access = Access.of(settings)
 
-        self._socket = _listen(settings.host, settings.http_port, "--http-port")
-        self.http_address = channel.host_port(settings.host, self._socket.getsockname()[1])
-        app = make_app(settings, self.catalog, budget, streams, trainers)
-        self._http = uvicorn.Server(
-            uvicorn.Config(app, log_config=None, log_level="warning", timeout_graceful_shutdown=1)
+        self._socket = _listen(settings, settings.http_port, "--http-port", access)
+        self.url = f"{'https' if access.cert else 'http'}://" + channel.host_port(
+            settings.host, self._socket.getsockname()[1]
         )
+        app = make_app(settings, self.catalog, budget, streams, trainers)
+        self._http = serving.make_server(app, access)
 
         # gRPC reports a failure to bind without its cause, and none if one of two addresses works.
-        _listen(settings.host, settings.port, "--port").close()
-        self._grpc = rpc.make_server(self.catalog, streams, trainers)
+        _listen(settings, settings.port, "--port", access).close()
+        self._grpc, self._set_ready = rpc.make_server(
+            self.catalog, streams, trainers, access, settings.max_streams
+        )
+        target, tls = channel.host_port(settings.host, settings.port), access.grpc_credentials()
         try:
-            port = self._grpc.add_insecure_port(channel.host_port(settings.host, settings.port))
+            port = (
+                self._grpc.add_secure_port(target, tls)
+                if tls
+                else self._grpc.add_insecure_port(target)
+            )
         except RuntimeError:
             raise OptionError(f"Cannot listen on port {settings.port}. Change --port.") from None
         self.address = channel.host_port(settings.host, port)
 
-    def run(self, watch: Callable[[Item], None], on_ready: Callable[[], None]) -> None:
-        """Prepare and serve until SIGINT, SIGTERM or `stop`. Call it on the main thread."""
+    def run(
+        self, watch: Callable[[Item], None], on_ready: Callable[[], None], *, linger: bool = False
+    ) -> None:
+        """Prepare and serve until SIGINT, SIGTERM or `stop`. Call it on the main thread.
+
+        With `linger`, `/ready` says for a moment that the server is stopping.
+        """
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: self.stop())
         http = threading.Thread(target=self._http.run, args=([self._socket],), daemon=True)
         http.start()
         self._grpc.start()
         try:
-            log.info("Listening on %s (gRPC) and http://%s", self.address, self.http_address)
+            log.info("Listening on %s (gRPC) and %s", self.address, self.url)
             self.catalog.prepare_all(watch)
             failures = self.catalog.failures()
             if len(failures) == len(self.catalog.items):
@@ -74,13 +88,21 @@ class Server:
             for failure in failures:
                 log.error("%s", failure)
             if not self.catalog.stopping.is_set():
+                self._set_ready(True)
                 on_ready()
             # Python runs signal handlers on this thread, but the kernel may wake another.
             while not self.catalog.stopping.wait(0.2):
                 pass
         finally:
+            # Each stream ends at its next frame, and its client asks another replica for the rest.
+            self.catalog.stopping.set()
+            self._set_ready(False)
+            stopped = self._grpc.stop(_GRACE_SECONDS)
+            if linger:
+                log.info("Stopping.")
+                time.sleep(_GRACE_SECONDS)
+            stopped.wait()
             self._http.should_exit = True
-            self._grpc.stop(_GRACE_SECONDS).wait()
             self.catalog.close()
             http.join()
 
@@ -89,9 +111,11 @@ class Server:
         threading.Thread(target=self.catalog.stopping.set).start()
 
 
-def _listen(host: str, port: int, flag: str) -> socket.socket:
+def _listen(settings: Settings, port: int, flag: str, access: Access) -> socket.socket:
+    host = settings.host
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        access.refuse_open(str(address[0]), settings)
         listener = socket.create_server(address, family=family, dualstack_ipv6=host == "::")
     except (OSError, UnicodeError) as error:
         number = getattr(error, "errno", None) or 0

@@ -7,14 +7,14 @@ import sys
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import platformdirs
-from pydantic import BaseModel, ByteSize, Field, ValidationError
+from pydantic import BaseModel, ByteSize, Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from batchwire_proto.errors import OptionError, choices
-from batchwire_service import sources
+from batchwire_service import machine, sources
 from batchwire_service.dataset_settings import (
     DatasetSettings,
     ImageSettings,
@@ -24,8 +24,15 @@ from batchwire_service.dataset_settings import (
 )
 
 DEFAULT_CONFIG = Path("batchwire.toml")
+_PATHS = ("cache_dir", "token_file", "tls_cert", "tls_key", "tls_client_ca")
 
 Port = Annotated[int, Field(ge=0, le=65535)]
+
+
+def _default_memory_limit() -> ByteSize:
+    """The other half of a container is for Python itself, preparing and the cache's pages."""
+    limit = machine.cgroup_limit()
+    return ByteSize(limit // 2 if limit else 2 * 2**30)
 
 
 class Settings(BaseSettings):
@@ -38,7 +45,16 @@ class Settings(BaseSettings):
     http_port: Port = 8000
     cache_dir: Path = Field(default_factory=lambda: platformdirs.user_cache_path("batchwire"))
     cache_limit: Size = ByteSize(100 * 2**30)
-    memory_limit: Size = ByteSize(2 * 2**30)
+    memory_limit: Size = Field(default_factory=_default_memory_limit)
+    max_streams: Annotated[int, Field(gt=0, le=16_384)] = 256
+    max_batch_size: Annotated[int, Field(gt=0)] = 2**24
+    token: SecretStr | None = None
+    token_file: Path | None = None
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    tls_client_ca: Path | None = None
+    no_auth: bool = False
+    log_format: Literal["text", "json"] = "text"
 
 
 def load(
@@ -102,7 +118,9 @@ def _explain(error: ValidationError, where: str, known: list[str]) -> str:
         return f"Unknown setting {where}. {choices(str(problem['loc'][-1]), known)}"
     if problem["type"] == "missing":
         return f"The setting {where} is required."
-    message = f"Bad value {problem['input']!r} for {where}: {problem['msg']}."
+    # With no place, the input is a whole table.
+    shown = "" if problem["loc"] in ((), ("token",)) else f" {problem['input']!r}"
+    message = f"Bad value{shown} for {where}: {problem['msg']}."
     if problem["type"].startswith("byte_size"):
         message += " Write a size such as 512MiB or 2GiB."
     if str(problem["input"]).startswith("tcp://"):
@@ -126,7 +144,10 @@ def _read(config: Path) -> dict[str, Any]:
         raise OptionError(
             f"In {config}, write each dataset as a [datasets.NAME] table with a path."
         )
-    for owner, key in [(table, "cache_dir"), *((dataset, "path") for dataset in datasets.values())]:
+    for owner, key in [
+        *((table, key) for key in _PATHS),
+        *((dataset, "path") for dataset in datasets.values()),
+    ]:
         if isinstance(owner.get(key), str) and owner[key]:
             owner[key] = str(config.parent / Path(owner[key]).expanduser())
     for dataset in datasets.values():

@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -15,10 +16,9 @@ from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.steps import Runs
 from batchwire_service import framing, production
 from batchwire_service.budget import Budget
-from batchwire_service.errors import LimitError
+from batchwire_service.errors import LimitError, NotReadyError
+from batchwire_service.settings import Settings
 from batchwire_service.view import View
-
-MOST_STREAMS = 256
 
 
 @dataclass
@@ -35,8 +35,20 @@ class Stream:
     bytes_sent: int = 0
 
 
+@dataclass
+class Totals:
+    """Of one dataset, since the server started."""
+
+    streams: int = 0
+    rows: int = 0
+    bytes: int = 0
+
+
 class Streams:
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: Budget, settings: Settings, stopping: threading.Event) -> None:
+        self.totals: defaultdict[str, Totals] = defaultdict(Totals)
+        self._settings = settings
+        self._stopping = stopping
         self._budget = budget
         self._open: dict[int, Stream] = {}
         self._ids = itertools.count(1)
@@ -49,6 +61,11 @@ class Streams:
     def serve(self, view: View, request: pb.ReadRequest, peer: str) -> Iterator[bytes]:
         runs = [Runs(r.start, r.length, r.stride, r.count) for r in request.runs]
         framing.check(runs, view.rows, run_on=request.order.run_on)
+        if request.batch_size > self._settings.max_batch_size:
+            raise LimitError(
+                f"batch_size is {request.batch_size}, but the server allows "
+                f"{self._settings.max_batch_size}. Lower it, or raise --max-batch-size."
+            )
         sequence = view.sequence(request.order)
         cuts = framing.cut(view, sequence, runs)
         if view.staged and view.source.pool:
@@ -58,10 +75,16 @@ class Streams:
         # Sorting a quarter of a group takes five arrays of int64.
         own = production.STREAM_BYTES + 10 * min(request.order.group_rows, view.rows)
         stream = self._admit(view, request, peer)
+        totals = self.totals[view.name]
         try:
             with self._budget.claim(own, "A new stream"), contextlib.closing(made):
                 for frame, rows in made:
+                    if self._stopping.is_set():
+                        raise NotReadyError("The server is stopping.")
                     yield frame
+                    with self._lock:
+                        totals.rows += rows
+                        totals.bytes += len(frame)
                     stream.rows_sent += rows
                     stream.bytes_sent += len(frame)
         finally:
@@ -71,9 +94,10 @@ class Streams:
     def _admit(self, view: View, request: pb.ReadRequest, peer: str) -> Stream:
         who = request.trainer
         with self._lock:
-            if len(self._open) >= MOST_STREAMS:
+            if len(self._open) >= self._settings.max_streams:
                 raise LimitError(
-                    f"The server is at its {MOST_STREAMS} streams. Close loaders or add a server."
+                    f"The server is at its {self._settings.max_streams} streams. "
+                    "Close loaders, add a replica or raise --max-streams."
                 )
             stream = Stream(
                 id=next(self._ids),
@@ -86,4 +110,5 @@ class Streams:
                 started=time.time(),
             )
             self._open[stream.id] = stream
+            self.totals[view.name].streams += 1
         return stream

@@ -59,7 +59,19 @@ def serve(
     ] = None,
     cache_dir: CacheDir = None,
     cache_limit: Annotated[str | None, _option("SIZE", "Disk for the cache.", "100GiB")] = None,
-    memory_limit: Annotated[str | None, _option("SIZE", "Memory for buffers.", "2GiB")] = None,
+    memory_limit: Annotated[
+        str | None, _option("SIZE", "Memory for buffers.", "half the cgroup's, or 2GiB")
+    ] = None,
+    max_streams: Annotated[str | None, _option("N", "Streams open at once.", "256")] = None,
+    max_batch_size: Annotated[str | None, _option("N", "Rows in a batch.", "16777216")] = None,
+    token_file: Annotated[str | None, _option("FILE", "The token.", "BATCHWIRE_TOKEN")] = None,
+    tls_cert: Annotated[str | None, _option("FILE", "A PEM certificate.", "no TLS")] = None,
+    tls_key: Annotated[str | None, _option("FILE", "Its private key.", "no TLS")] = None,
+    tls_client_ca: Annotated[
+        str | None, _option("FILE", "Require clients' certificates.", "off")
+    ] = None,
+    no_auth: Annotated[bool | None, typer.Option("--no-auth", help="Let anyone connect.")] = None,
+    log_format: Annotated[str | None, _option("text|json", "The log's format.", "text")] = None,
 ) -> None:
     """Prepare datasets and serve them.
 
@@ -69,10 +81,11 @@ def serve(
     from batchwire_service import console, settings
     from batchwire_service.server import Server
 
-    server = Server(*settings.load(paths or [], config, flags))
-    console.start_logging(logging.INFO)
-    with console.progress_bars() as watch:
-        server.run(watch, lambda: logging.getLogger(__name__).info("Ready."))
+    options, datasets = settings.load(paths or [], config, flags)
+    server = Server(options, datasets)
+    console.start_logging(logging.INFO, options.log_format)
+    with console.progress_bars(wanted=options.log_format == "text") as watch:
+        server.run(watch, lambda: logging.getLogger(__name__).info("Ready."), linger=True)
 
 
 @app.command()
