@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto proto/batchwire_proto/batchwire.proto
 
-.PHONY: demo test lint proto bench gpu-check
+.PHONY: demo test lint proto bench gpu-check fault-check image-check
 
 demo: $(INSTALLED)
 	$(BIN)/batchwire demo
@@ -32,6 +32,11 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/preparing.py
 	$(BIN)/python benchmarks/jpeg.py
 	$(BIN)/python benchmarks/features.py
+	$(BIN)/python benchmarks/load.py
+	$(BIN)/python benchmarks/replicas.py
+
+fault-check: $(INSTALLED)
+	BATCHWIRE_TEST_FAULTS=100 $(BIN)/pytest tests/test_faults.py
 
 # Installs nothing, so that it runs with the torch that a GPU machine already has.
 GPU_PYTHON ?= $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
@@ -39,6 +44,10 @@ gpu-check: export PYTHONPATH := $(CURDIR)/proto:$(CURDIR)/service:$(CURDIR)/clie
 gpu-check:
 	$(GPU_PYTHON) -m unittest discover --verbose --start-directory tests/gpu
 	$(GPU_PYTHON) benchmarks/transfer.py
+
+# Needs root, buildah and debootstrap. SUITE and MIRROR default to the host's.
+image-check: $(INSTALLED)
+	$(BIN)/python deploy/check_image.py $(if $(SUITE),--suite $(SUITE)) $(if $(MIRROR),--mirror $(MIRROR))
 
 $(INSTALLED): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv

@@ -27,7 +27,7 @@ SIZES = [0, 1, 2, 5, 16, 17, 23, 100, 4096, 4097, 8192, 8193]
 
 @pytest.fixture(autouse=True)
 def no_launcher(monkeypatch):
-    for name in ("RANK", "WORLD_SIZE"):
+    for name in ("RANK", "WORLD_SIZE", "BATCHWIRE_TOKEN", "BATCHWIRE_TOKEN_FILE"):
         monkeypatch.delenv(name, raising=False)
 
 

@@ -149,12 +149,12 @@ def test_a_slow_trainer_holds_the_server_back(server, wide, collate_fn):
     def sent():
         return streams(server)[0]["bytes_sent"]
 
-    batches = iter(Loader(wide, 4, prefetch_bytes=16 * MIB, collate_fn=collate_fn))
+    batches = iter(Loader(wide, 16, prefetch_bytes=16 * MIB, collate_fn=collate_fn))
     next(batches)
     eventually(lambda: sent() > 12 * MIB)
     eventually(lambda: len({sent() for _ in range(10)}) == 1)
-    assert sent() < 21 * MIB
-    assert ids(batches) == list(range(4, 3200))
+    assert sent() < 22 * MIB
+    assert ids(batches) == list(range(16, 3200))
 
 
 @pytest.mark.parametrize("batch_size", [2, 100])

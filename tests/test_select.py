@@ -53,7 +53,7 @@ def test_an_encoded_column_is_filtered_by_class_or_by_code(get_dataset, conditio
         ({"filters": [("input_ids", "=", 1)]}, "single values"),
         ({"filters": [("kind", "=", "dog")]}, "no class 'dog'"),
         ({"filters": "id > 1"}, "filters must be like"),
-        ({"filters": [("id", "in", range(400_000))]}, "over 2 MiB"),
+        ({"filters": [("id", "in", range(350_000))]}, "over 2 MiB"),
         ({"filters": [[("id", "=", i)] for i in range(300)]}, "over 256 conditions"),
         ({"split": (0.9, 0.1)}, "split must be"),
         ({"split": "train"}, "split must be"),

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from batchwire import Dataset, Loader, Tensors, memory_stats
-from batchwire._connection import Connection
+from batchwire._net.replicas import Replicas
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_service.trainers import Trainers
 from support import FREE_PORTS, eventually, get, ids, save, serve, succeed
@@ -138,7 +138,7 @@ def test_memory_lists_each_rank(server, wide):
 
 def test_a_failed_report_does_not_disturb_training(counting, monkeypatch):
     tried = []
-    monkeypatch.setattr(Connection, "report", lambda *_: tried.append(True) or throw())
+    monkeypatch.setattr(Replicas, "report", lambda *_: tried.append(True) or throw())
     batches = iter(Loader(counting[5], 1))
     next(batches)
     eventually(lambda: tried)

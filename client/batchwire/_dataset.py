@@ -8,7 +8,9 @@ from typing import Any
 import pyarrow as pa
 
 from batchwire import _checks
-from batchwire._connection import Connection, Patience
+from batchwire._net.patience import Patience
+from batchwire._net.replicas import Replicas
+from batchwire._net.security import Security, Tls
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import facts
 from batchwire_proto import filters as filter_form
@@ -21,19 +23,23 @@ class Dataset:
     It connects when it is made, and waits for a server that is starting or preparing.
 
     Args:
-        address: The server's gRPC address, as `host:port`.
+        address: The server's gRPC address, as `host:port`, or a list of them. The loader reads
+            from all at once, and from every address that a name resolves to.
         name: The dataset's name. Optional if the server has only one.
         columns: The columns to send, in this order. The default is all.
         filters: Keep the rows that pass these, in the tuple form of `pyarrow.parquet`.
         split: Keep a stable random part: `(0.0, 0.9)` is nine tenths, and `(0.9, 1.0)` the rest.
         row_ids: Add an int64 `row_id`: the index in the unfiltered dataset, or of the packed row.
         augment: Apply the server's random steps, such as crops and flips.
+        token: The server's token. Defaults to that in `BATCHWIRE_TOKEN_FILE` or `BATCHWIRE_TOKEN`.
+        tls: True to trust the public authorities, the path of a CA certificate, or for mutual TLS
+            a dict of the paths `ca`, `cert` and `key`.
         timeout: Seconds to keep trying a server that does not answer, now or in an epoch.
     """
 
     def __init__(
         self,
-        address: str,
+        address: str | Sequence[str],
         name: str | None = None,
         *,
         columns: Sequence[str] | None = None,
@@ -41,6 +47,8 @@ class Dataset:
         split: tuple[float, float] | None = None,
         row_ids: bool = False,
         augment: bool = False,
+        token: str | None = None,
+        tls: Tls = None,
         timeout: float = 60,
     ) -> None:
         if not isinstance(name, str | None) or not (name or "").isprintable():
@@ -48,7 +56,6 @@ class Dataset:
         wanted = None if columns is None else _checks.names("columns", columns)
         if wanted == []:
             raise OptionError("columns is empty. Name at least one, or leave it out to get all.")
-        self._connection = Connection(address, timeout)
         self._selection = pb.Selection(
             dataset=name,
             columns=wanted,
@@ -57,7 +64,8 @@ class Dataset:
             row_ids=_checks.flag("row_ids", row_ids),
             augment=_checks.flag("augment", augment),
         )
-        self._description = self._connection.describe(self._selection, Patience(timeout))
+        self._replicas = Replicas(address, Security(token, tls), timeout, self._selection)
+        self._description = self._replicas.connect(Patience(timeout))
         self._selection.dataset = self._description.dataset
         self._wire_schema = pa.ipc.read_schema(pa.py_buffer(self._description.schema))
         self._schema = facts.widened(self._wire_schema)
@@ -94,9 +102,7 @@ class Dataset:
         return self._description.rows
 
     def __repr__(self) -> str:
-        return (
-            f"<Dataset {self._selection.dataset!r} at {self._connection.address}, {len(self)} rows>"
-        )
+        return f"<Dataset {self._selection.dataset!r} at {self._replicas}, {len(self)} rows>"
 
 
 def _split(given: Any) -> pb.Split | None:
@@ -109,5 +115,5 @@ def _split(given: Any) -> pb.Split | None:
     raise OptionError(f"split must be a range within 0 to 1, such as (0.0, 0.9), not {given!r}.")
 
 
-def served_names(address: str, timeout: float) -> list[str]:
-    return Connection(address, timeout).names()
+def served_names(address: str, tls: Tls, timeout: float) -> list[str]:
+    return Replicas(address, Security(None, tls), timeout, pb.Selection()).names()

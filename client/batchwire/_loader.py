@@ -12,12 +12,13 @@ from typing import Any, Literal, NoReturn, Self
 
 from batchwire import _checks, _frameworks, _pipeline, _ranks
 from batchwire._collate import Arrays, Converter, Tensors
-from batchwire._connection import Cancellation, refuse_fork
 from batchwire._convert.memory import Pool
 from batchwire._dataset import Dataset
 from batchwire._device.placement import DeviceOptions
 from batchwire._meter import Meter
 from batchwire._mixture import Mixture
+from batchwire._net.endpoint import refuse_fork
+from batchwire._net.patience import Cancellation
 from batchwire._normalize import Normalize
 from batchwire._pipeline import Collate, Pipeline
 from batchwire._reading import Reading
@@ -286,10 +287,11 @@ class Loader:
         data, cancellation = self._reading.data, Cancellation()
         placement = self._devices.place(self._batch_size * data._row_bytes)
         meter = Meter(placement.device, pinned=placement.pinner is not None)
-        window = _pipeline.window_bytes(self._prefetch_bytes)
-        limit = max(0, self._prefetch_bytes - window)
+        buffers = self._reading.buffers(self._prefetch_bytes)
+        limit = max(0, self._prefetch_bytes - sum(buffers))
+        common = pb.ReadRequest(trainer=trainer, batch_size=min(self._batch_size, len(data)))
         frames = self._reading.frames(
-            self._cursor, epoch, runs, trainer, window, cancellation, meter
+            self._cursor, epoch, runs, common, buffers, cancellation, meter
         )
         chunks = _pipeline.assemble(
             frames, lengths(runs), data, self._collate, placement, self._pool, limit

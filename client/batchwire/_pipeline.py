@@ -27,11 +27,6 @@ Collate = Callable[[pa.RecordBatch], Any]
 _MOST_CHUNK_BYTES = 4 * FRAME_BYTES
 
 
-def window_bytes(prefetch_bytes: int) -> int:
-    """The part of the prefetch budget that gRPC buffers."""
-    return min(max(prefetch_bytes // 32, FRAME_BYTES // 4), 16 * FRAME_BYTES)
-
-
 def built_in(collate: Collate) -> Converter | None:
     """A subclass may override `__call__`, so it is called like any other function."""
     return (

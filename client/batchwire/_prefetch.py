@@ -15,8 +15,8 @@ from collections.abc import Callable, Generator
 from typing import Any
 
 from batchwire._assemble import Chunk
-from batchwire._connection import CancelledError
 from batchwire._meter import Meter
+from batchwire._net.patience import CancelledError
 
 # A `collate_fn` cannot be interrupted. If it takes longer, its thread ends once it returns.
 _JOIN_SECONDS = 1

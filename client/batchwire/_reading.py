@@ -6,14 +6,14 @@ from typing import Any
 import pyarrow as pa
 
 from batchwire import _checks
-from batchwire._connection import Cancellation
 from batchwire._cursor import MOST_SEED, Cursor
 from batchwire._dataset import Dataset
 from batchwire._interleave import Frame, interleave
 from batchwire._meter import Meter
 from batchwire._mixture import Mixture
 from batchwire._mixture_cursor import MixtureCursor
-from batchwire._receive import Receiver
+from batchwire._net.patience import Cancellation
+from batchwire._receive import Buffers, Receiver
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import nesting
 from batchwire_proto.errors import OptionError, choices
@@ -43,18 +43,25 @@ class Reading:
             return MixtureCursor(data, self._selection, seed)
         return Cursor(len(data), data.fingerprint, self._selection | data._stored_selection, seed)
 
+    def buffers(self, prefetch_bytes: int) -> Buffers:
+        """The parts of the prefetch budget that hold rows before they are decoded."""
+        window = min(max(prefetch_bytes // 32, FRAME_BYTES // 4), 16 * FRAME_BYTES)
+        several = any(source._replicas.may_be_several for source in self.sources)
+        return Buffers(window, prefetch_bytes // 4 if several else 0)
+
     def frames(
         self,
         cursor: Cursor,
         epoch: int,
         runs: list[Runs],
-        trainer: pb.Trainer,
-        window_bytes: int,
+        common: pb.ReadRequest,
+        buffers: Buffers,
         cancellation: Cancellation,
         meter: Meter,
     ) -> Generator[Frame, None, None]:
         mixed = isinstance(cursor, MixtureCursor)
-        window = max(FRAME_BYTES // 4, window_bytes // len(self.sources))
+        count = len(self.sources)
+        share = Buffers(max(FRAME_BYTES // 4, buffers.window // count), buffers.spread // count)
         receivers = []
         for index, source in enumerate(self.sources):
             order = pb.Order(
@@ -66,7 +73,11 @@ class Reading:
                 group_by=self._selection.get("group_by_length"),
                 group_rows=self._selection.get("group_rows"),
             )
-            receivers.append(Receiver(source, order, trainer, window, cancellation, meter))
+            request = pb.ReadRequest(
+                selection=source._selection, fingerprint=source.fingerprint, order=order
+            )
+            request.MergeFrom(common)
+            receivers.append(Receiver(source, request, share, cancellation, meter))
         if isinstance(self.data, Mixture) and isinstance(cursor, MixtureCursor):
             shifted = [run._replace(start=run.start + epoch * len(self.data)) for run in runs]
             return interleave(self.data, receivers, cursor.blend, shifted)

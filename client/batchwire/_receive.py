@@ -1,19 +1,25 @@
-"""Receiving the rows of some runs as record batches, across lost connections."""
+"""Receiving the rows of some runs, each exactly once, across lost connections and replicas."""
 
+import contextlib
 import time
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import pyarrow as pa
 
-from batchwire._connection import Cancellation, Patience, UnavailableError
 from batchwire._dataset import Dataset
 from batchwire._meter import Meter
+from batchwire._net.endpoint import Endpoint, UnavailableError
+from batchwire._net.patience import Cancellation, Patience
+from batchwire._net.spread import LANES, Spread
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import frames, steps
 from batchwire_proto.errors import BatchwireError
 from batchwire_proto.steps import Runs
+
+# Enough to hide the cost of a call, and little to wait for when a replica fails.
+_TASK_BYTES = 4 * frames.FRAME_BYTES
 
 
 class Received(NamedTuple):
@@ -22,65 +28,118 @@ class Received(NamedTuple):
     rows: int
     body: memoryview
     schema: pa.Schema
+    server_seconds: float
 
     def batch(self) -> pa.RecordBatch:
         return pa.ipc.read_record_batch(pa.py_buffer(self.body), self.schema)
 
 
+class Buffers(NamedTuple):
+    """The bytes that gRPC may hold for a stream, and that several replicas may send ahead."""
+
+    window: int
+    spread: int
+
+
 @dataclass
 class Receiver:
+    """`request` has all but the runs."""
+
     dataset: Dataset
-    order: pb.Order
-    trainer: pb.Trainer
-    window_bytes: int
+    request: pb.ReadRequest
+    buffers: Buffers
     cancellation: Cancellation
     meter: Meter
 
     def receive(self, runs: list[Runs]) -> Generator[Received, None, None]:
-        """Each row of `runs` exactly once. After a failure it asks again from the next row."""
-        connection = self.dataset._connection
-        patience = Patience(connection.timeout, self.cancellation)
-        expected, received = sum(group.length * group.repeats for group in runs), 0
+        replicas, waited = self.dataset._replicas, self.meter.receiving
+        patience = Patience(replicas.timeout, self.cancellation)
+        expected, received = steps.total(runs), 0
         while received < expected:
-            request = self._request(steps.skip(runs, received))
-            try:
-                call = connection.read(request, self.window_bytes, self.cancellation)
-                for frame in self._decode(call):
-                    received += frame.rows
-                    self.meter.received_rows += frame.rows
-                    patience.reset()
-                    yield frame
-            except UnavailableError as error:
+            began = time.perf_counter()
+            if not replicas.live:
+                replicas.connect(patience)
+                waited.server += time.perf_counter() - began
                 began = time.perf_counter()
-                connection.wait_after(error, patience)
-                connection.describe(request.selection, patience)
-                self.meter.receiving.server += time.perf_counter() - began
-            else:
-                if received != expected:
-                    raise BatchwireError(f"The server sent {received} rows, not {expected}.")
+            before, live = received, replicas.live
+            left = steps.skip(runs, received)
+            source = self._alone(live[0], left) if len(live) == 1 else self._spread(left, len(live))
+            failure = "every replica failed"
+            try:
+                with contextlib.closing(source):
+                    for frame in source:
+                        seconds = time.perf_counter() - began
+                        waited.server += min(seconds, frame.server_seconds)
+                        waited.network += max(0, seconds - frame.server_seconds)
+                        self.meter.received_bytes += len(frame.body)
+                        self.meter.received_rows += frame.rows
+                        received += frame.rows
+                        yield frame
+                        began = time.perf_counter()
+            except UnavailableError as error:
+                failure = str(error)
+            if received > before:
+                patience.reset()
+            elif not replicas.live:
+                replicas.wait_after(failure, patience)
+            waited.network += time.perf_counter() - began
 
-    def _request(self, runs: list[Runs]) -> pb.ReadRequest:
-        return pb.ReadRequest(
-            selection=self.dataset._selection,
-            fingerprint=self.dataset.fingerprint,
-            order=self.order,
-            runs=[pb.Runs(start=a, length=b, stride=c, count=d) for a, b, c, d in runs],
-            trainer=self.trainer,
+    def _alone(self, endpoint: Endpoint, runs: list[Runs]) -> Generator[Received, None, None]:
+        """One call for everything, until other replicas appear."""
+        replicas = self.dataset._replicas
+        try:
+            with contextlib.closing(self._read(endpoint, runs, self.cancellation)) as source:
+                for frame in source:
+                    yield frame
+                    replicas.poke()
+                    if replicas.live != (endpoint,):
+                        return
+        except UnavailableError as error:
+            self.cancellation.check()
+            replicas.lose(endpoint, error)
+            raise
+        except BatchwireError:
+            if not replicas.is_at_fault(endpoint, self.cancellation):
+                raise
+
+    def _spread(self, runs: list[Runs], count: int) -> Generator[Received, None, None]:
+        lanes, row_bytes = LANES * max(1, count), max(1, self.dataset._row_bytes)
+        size = min(_TASK_BYTES, max(frames.FRAME_BYTES, self.buffers.spread // (2 * lanes)))
+        rows = self.dataset._description.rows_at_once or int(size / row_bytes)
+        rows = max(
+            1,
+            min(
+                rows,
+                -(-steps.total(runs) // lanes),
+                int(max(size, self.buffers.spread / lanes) / row_bytes),
+            ),
+        )
+        most = max(2, int(self.buffers.spread / (rows * row_bytes)))
+        return Spread(self.dataset._replicas, self._read, runs, rows, most).frames(
+            self.cancellation
         )
 
-    def _decode(self, messages: Iterable[bytes]) -> Iterator[Received]:
+    def _read(
+        self, endpoint: Endpoint, runs: list[Runs], cancellation: Cancellation
+    ) -> Generator[Received, None, None]:
+        request = pb.ReadRequest(
+            runs=[pb.Runs(start=a, length=b, stride=c, count=d) for a, b, c, d in runs]
+        )
+        request.MergeFrom(self.request)
         pieces: list[memoryview] = []
-        began = time.perf_counter()
-        for message in messages:
-            waited = time.perf_counter() - began
-            frame = frames.decode(message)
-            on_server = min(waited, frame.server_seconds)
-            self.meter.received_bytes += len(message)
-            self.meter.receiving.server += on_server
-            self.meter.receiving.network += waited - on_server
-            pieces.append(frame.body)
-            if not frame.remaining_bytes:
-                body = frame.body if len(pieces) == 1 else memoryview(b"".join(pieces))
-                pieces.clear()
-                yield Received(frame.rows, body, self.dataset._wire_schema)
-            began = time.perf_counter()
+        rows, seconds = 0, 0.0
+        with contextlib.closing(
+            endpoint.read(request, self.buffers.window, cancellation)
+        ) as messages:
+            for message in messages:
+                frame = frames.decode(message)
+                pieces.append(frame.body)
+                seconds += frame.server_seconds
+                if not frame.remaining_bytes:
+                    body = frame.body if len(pieces) == 1 else memoryview(b"".join(pieces))
+                    pieces.clear()
+                    rows += frame.rows
+                    yield Received(frame.rows, body, self.dataset._wire_schema, seconds)
+                    seconds = 0.0
+        if rows != steps.total(runs):
+            raise BatchwireError(f"{endpoint} sent {rows} rows, not {steps.total(runs)}.")

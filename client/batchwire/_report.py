@@ -49,7 +49,7 @@ class Reporter:
         try:
             report = _report(who, meter)
             report.dataset = " + ".join(each._selection.dataset for each in self._sources)
-            source._connection.report(report)
+            source._replicas.report(report)
         except Exception:
             log.debug("A report to the server failed.", exc_info=True)
 

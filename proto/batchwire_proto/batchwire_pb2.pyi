@@ -41,20 +41,24 @@ class Split(_message.Message):
     def __init__(self, start: _Optional[float] = ..., stop: _Optional[float] = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("dataset", "preparing", "schema", "rows", "fingerprint", "row_bytes")
+    __slots__ = ("dataset", "preparing", "schema", "rows", "fingerprint", "row_bytes", "server_id", "rows_at_once")
     DATASET_FIELD_NUMBER: _ClassVar[int]
     PREPARING_FIELD_NUMBER: _ClassVar[int]
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     ROW_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SERVER_ID_FIELD_NUMBER: _ClassVar[int]
+    ROWS_AT_ONCE_FIELD_NUMBER: _ClassVar[int]
     dataset: str
     preparing: Progress
     schema: bytes
     rows: int
     fingerprint: str
     row_bytes: float
-    def __init__(self, dataset: _Optional[str] = ..., preparing: _Optional[_Union[Progress, _Mapping]] = ..., schema: _Optional[bytes] = ..., rows: _Optional[int] = ..., fingerprint: _Optional[str] = ..., row_bytes: _Optional[float] = ...) -> None: ...
+    server_id: str
+    rows_at_once: int
+    def __init__(self, dataset: _Optional[str] = ..., preparing: _Optional[_Union[Progress, _Mapping]] = ..., schema: _Optional[bytes] = ..., rows: _Optional[int] = ..., fingerprint: _Optional[str] = ..., row_bytes: _Optional[float] = ..., server_id: _Optional[str] = ..., rows_at_once: _Optional[int] = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("fraction", "ticks")

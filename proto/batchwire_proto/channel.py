@@ -51,6 +51,8 @@ def client_options(window_bytes: int, timeout: float) -> Options:
         ("grpc.min_reconnect_backoff_ms", ping_ms),
         ("grpc.initial_reconnect_backoff_ms", 100),
         ("grpc.max_reconnect_backoff_ms", 1000),
+        # Names are resolved before gRPC sees them, so `no_proxy` could not exempt any.
+        ("grpc.enable_http_proxy", 0),
         ("grpc.use_local_subchannel_pool", 1),
         # The client retries by itself, from the exact row.
         ("grpc.enable_retries", 0),

@@ -97,6 +97,23 @@ def blocks(runs: Iterable[Runs], rows: int, most_runs: int) -> Iterator[tuple[In
         yield np.array(starts), np.array(sizes)
 
 
+def total(runs: Iterable[Runs]) -> int:
+    return sum(group.length * group.repeats for group in runs)
+
+
+def first(runs: Iterable[Runs], rows: int) -> list[Runs]:
+    """At most the first `rows` positions of `runs`: whole runs, unless the first is too long."""
+    taken: list[Runs] = []
+    for group in runs:
+        repeats = min(group.repeats, rows // group.length)
+        if repeats:
+            taken.append(group._replace(repeats=repeats))
+        if repeats < group.repeats:
+            return taken or [Runs(group.start, rows)]
+        rows -= repeats * group.length
+    return taken
+
+
 def skip(runs: Iterable[Runs], rows: int) -> list[Runs]:
     """What is left of `runs` after their first `rows` positions."""
     left = []

@@ -38,8 +38,8 @@ class Access:
         guarded = self.token or self.client_ca or settings.no_auth
         if not guarded and not ipaddress.ip_address(address).is_loopback:
             raise OptionError(
-                f"Anyone who can reach {settings.host} could read this data. Set BATCHWIRE_TOKEN or "
-                "--token-file, use mutual TLS with --tls-client-ca, or allow it with --no-auth."
+                f"Anyone who can reach {settings.host} could read this data. Set BATCHWIRE_TOKEN "
+                "or --token-file, use mutual TLS with --tls-client-ca, or allow it with --no-auth."
             )
 
     def accepts(self, token: bytes) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -47,6 +48,7 @@ class _Service:
         self._catalog = catalog
         self._streams = streams
         self._trainers = trainers
+        self._id = uuid.uuid4().hex
 
     def list(self, request: pb.ListRequest, context: grpc.ServicerContext) -> pb.ListResponse:
         return pb.ListResponse(names=self._catalog.items)
@@ -65,6 +67,8 @@ class _Service:
                 rows=view.rows,
                 fingerprint=view.source.fingerprint,
                 row_bytes=view.row_bytes,
+                server_id=self._id,
+                rows_at_once=view.rows_at_once,
             )
 
     def report(self, report: pb.TrainerReport, context: grpc.ServicerContext) -> pb.ReportResponse:

@@ -46,10 +46,11 @@ class View:
         )
         self.staged = bool(decoded or source.transform)
         self.row_bytes = self._gather.row_bytes + 8 * self._row_ids
-        self._least_bytes = 0
+        self._least_bytes = self.rows_at_once = 0
         if self.staged:
             self.row_bytes = source.transform.row_bytes if source.transform else decoded
             self._least_bytes = int(max(self.row_bytes, decoded, FRAME_BYTES // _MOST_STAGED_ROWS))
+            self.rows_at_once = source.workers * max(1, FRAME_BYTES // self._least_bytes)
         dense = None if self.staged else self._gather.dense_bytes
         self.dense_bytes = dense and dense + [8] * self._row_ids
 

@@ -25,6 +25,14 @@ def _option(metavar: str, text: str, default: str) -> Any:
 
 CacheDir = Annotated[str | None, _option("DIR", "Where prepared data is kept.", "the user's cache")]
 Timeout = Annotated[float, typer.Option(help="Seconds to wait for a server.")]
+TlsCa = Annotated[Path | None, typer.Option(help="Connect with TLS, trusting this certificate.")]
+TlsCert = Annotated[Path | None, typer.Option(help="This client's certificate, for mutual TLS.")]
+TlsKey = Annotated[Path | None, typer.Option(help="Its private key.")]
+
+
+def _tls(ca: Path | None, cert: Path | None, key: Path | None) -> dict[str, Path] | None:
+    given = {"ca": ca, "cert": cert, "key": key}
+    return {name: path for name, path in given.items() if path} or None
 
 
 def _print_version(asked: bool) -> None:
@@ -94,12 +102,37 @@ def inspect(
     rows: Annotated[int, typer.Option(min=0, help="How many rows to show.")] = 5,
     json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     cache_dir: CacheDir = None,
+    tls_ca: TlsCa = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
     timeout: Timeout = 5,
 ) -> None:
     """Show the columns, the tensors that they become and the first rows."""
     from batchwire_service.cli import inspection
 
-    inspection.run(source, rows, json, cache_dir, timeout)
+    inspection.run(source, rows, json, cache_dir, _tls(tls_ca, tls_cert, tls_key), timeout)
+
+
+@app.command()
+def bench(
+    address: Annotated[str, typer.Argument(help="A server, or several with commas between them.")],
+    name: Annotated[str | None, typer.Argument(help="The dataset, if there are several.")] = None,
+    batch_size: Annotated[int, typer.Option(min=1, help="Rows in a batch.")] = 256,
+    seconds: Annotated[float, typer.Option(min=0, help="How long to read.")] = 5,
+    json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    tls_ca: TlsCa = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    timeout: Timeout = 5,
+) -> None:
+    """Measure what this machine can pull from a server."""
+    import batchwire
+    from batchwire_service.cli import benchmark
+
+    logging.getLogger("batchwire").setLevel(logging.ERROR)
+    tls = _tls(tls_ca, tls_cert, tls_key)
+    dataset = batchwire.Dataset(address.split(","), name, augment=True, tls=tls, timeout=timeout)
+    benchmark.run(dataset, batch_size, seconds, json)
 
 
 @app.command()

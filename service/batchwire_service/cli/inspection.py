@@ -13,6 +13,7 @@ from rich.table import Table
 
 import batchwire
 from batchwire._dataset import served_names
+from batchwire._net.security import Tls
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import facts
 from batchwire_service import console, preview, settings, sources
@@ -26,10 +27,12 @@ Report = dict[str, Any]
 _LONGEST_CELL = 60
 
 
-def run(source: str, rows: int, as_json: bool, cache_dir: str | None, timeout: float) -> None:
+def run(
+    source: str, rows: int, as_json: bool, cache_dir: str | None, tls: Tls, timeout: float
+) -> None:
     if re.fullmatch(r"[^/\\]+:[0-9]+", source) and not sources.exists(source):
         logging.getLogger("batchwire").setLevel(logging.ERROR)
-        reports = list(_from_server(source, rows, timeout))
+        reports = list(_from_server(source, rows, tls, timeout))
     else:
         reports = list(_from_path(source, rows, cache_dir))
     if all("error" in report for report in reports):
@@ -60,10 +63,10 @@ def _from_path(path: str, rows: int, cache_dir: str | None) -> Iterator[Report]:
             yield _report(item.name, view.rows, item.source.fingerprint, head, rows)
 
 
-def _from_server(address: str, rows: int, timeout: float) -> Iterator[Report]:
-    for name in served_names(address, timeout):
+def _from_server(address: str, rows: int, tls: Tls, timeout: float) -> Iterator[Report]:
+    for name in served_names(address, tls, timeout):
         try:
-            dataset = batchwire.Dataset(address, name, timeout=timeout)
+            dataset = batchwire.Dataset(address, name, tls=tls, timeout=timeout)
         except batchwire.BatchwireError as error:
             yield {"name": name, "error": str(error)}
             continue

@@ -1,0 +1,1 @@
+"""Getting rows from one server or several, whatever happens to them."""

@@ -1,0 +1,261 @@
+"""The servers behind a dataset's addresses, and which of them can be read from now.
+
+A server is live once it has described the selection with the expected fingerprint, and until a
+call to it fails. Nothing runs between passes: a reader calls `poke`, which looks again when due.
+"""
+
+import contextlib
+import ipaddress
+import logging
+import queue
+import re
+import socket
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from batchwire import _checks
+from batchwire._net.endpoint import Endpoint, UnavailableError, refuse_fork
+from batchwire._net.patience import Cancellation, CancelledError, Patience
+from batchwire._net.security import Security
+from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto import channel
+from batchwire_proto.errors import BatchwireError, OptionError
+
+log = logging.getLogger("batchwire")
+
+_LOOK_EVERY_SECONDS = 1
+# How long an answer may take, and how long the others get once one has come.
+_ANSWER_SECONDS, _STRAGGLER_SECONDS = 10, 1
+
+Answer = pb.Description | BatchwireError
+
+
+class Replicas:
+    """
+    Attributes:
+        live: Replaced whole when it changes, so any thread may read it.
+    """
+
+    def __init__(
+        self, addresses: Any, security: Security, timeout: float, selection: pb.Selection
+    ) -> None:
+        self._addresses = _checks.names("address", addresses)
+        self._hosts = [_split(address) for address in self._addresses or [""]]
+        if not isinstance(timeout, int | float) or not 0 < timeout < float("inf"):
+            raise OptionError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+        self.timeout = timeout
+        self.may_be_several = len(self._hosts) > 1 or not _is_ip(self._hosts[0][0])
+        self.live: tuple[Endpoint, ...] = ()
+        self.fingerprint = ""
+        self._security = security
+        self._selection = selection
+        self._known: dict[str, Endpoint] = {}
+        self._server_ids: dict[Endpoint, str] = {}
+        self._problems: dict[Endpoint, str] = {}
+        self._lock = threading.Lock()
+        self._next_look = 0.0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        arguments = self._addresses, self._security, self.timeout, self._selection
+        return Replicas, arguments, {"fingerprint": self.fingerprint}
+
+    def __str__(self) -> str:
+        return ", ".join(self._addresses)
+
+    def connect(self, patience: Patience) -> pb.Description:
+        """Waits until some server is live, and while one that is preparing gets on."""
+        ticks = None
+        while True:
+            seconds = min(max(patience.left(), 0.2), _ANSWER_SECONDS)
+            answers, unresolved = self._look(seconds, patience.cancellation, everyone=True)
+            described = [a for a in answers if isinstance(a, pb.Description)]
+            if ready := [a for a in described if not a.HasField("preparing")]:
+                return ready[0]
+            if described:
+                if ticks != (ticks := sum(answer.preparing.ticks for answer in described)):
+                    patience.reset()
+                patience.wait(
+                    f"The server at {self} is still preparing {described[0].dataset!r}",
+                    f"{max(answer.preparing.fraction for answer in described):.0%} done",
+                    "It made no progress in that time: see its log, or raise timeout=.",
+                )
+                continue
+            failures = [a for a in answers if isinstance(a, BatchwireError)]
+            lasting = [error for error in failures if not isinstance(error, UnavailableError)]
+            # Once there has been data, a server that is down may come back with it.
+            if lasting and (not self.fingerprint or len(lasting) == len(failures)):
+                raise lasting[0]
+            self.wait_after(str([*lasting, *failures, *unresolved][0]), patience)
+
+    def wait_after(self, failure: str, patience: Patience) -> None:
+        patience.wait(
+            f"Cannot reach a batchwire server at {self}",
+            failure,
+            "Check that `batchwire serve` runs there, that this is its gRPC port, "
+            "and that tls= fits it.",
+        )
+
+    def poke(self) -> None:
+        """Now and then, look on another thread for servers that have come or gone."""
+        if self.may_be_several and time.monotonic() >= self._next_look:
+            self._next_look = float("inf")
+            threading.Thread(target=self._look_again, name="batchwire-look", daemon=True).start()
+
+    def lose(self, endpoint: Endpoint, error: BatchwireError) -> None:
+        with self._lock:
+            was_live = endpoint in self.live
+            self.live = tuple(each for each in self.live if each is not endpoint)
+        if was_live and self.live:
+            log.warning("Lost the replica %s (%s). Reading from the others.", endpoint, error)
+
+    def is_at_fault(self, endpoint: Endpoint, cancellation: Cancellation) -> bool:
+        """After a refusal: whether the server has changed, so that another may do better."""
+        ((_, answer),) = self._ask([endpoint], _ANSWER_SECONDS, cancellation)
+        self._judge(endpoint, answer)
+        return endpoint not in self.live
+
+    def report(self, report: pb.TrainerReport) -> None:
+        for _, answer in [each.start("Report", report, 1, Cancellation()) for each in self.live]:
+            with contextlib.suppress(BatchwireError):
+                answer()
+
+    def names(self) -> list[str]:
+        patience = Patience(self.timeout)
+        while True:
+            endpoints, failures = self._resolve()
+            for endpoint in endpoints:
+                try:
+                    _, answer = endpoint.start(
+                        "List", pb.ListRequest(), self.timeout, Cancellation()
+                    )
+                    return list(pb.ListResponse.FromString(answer()).names)
+                except UnavailableError as error:
+                    failures.append(str(error))
+            self.wait_after(failures[0], patience)
+
+    def _look_again(self) -> None:
+        try:
+            self._look(min(self.timeout, 3), Cancellation(), everyone=False)
+        except (BatchwireError, RuntimeError, ValueError):  # The last two: Python is exiting.
+            log.debug("Looking for replicas failed.", exc_info=True)
+        finally:
+            self._next_look = time.monotonic() + _LOOK_EVERY_SECONDS
+
+    def _look(
+        self, seconds: float, cancellation: Cancellation, *, everyone: bool
+    ) -> tuple[list[Answer], list[str]]:
+        """The answers of the servers that were asked, and what could not be resolved."""
+        endpoints, unresolved = self._resolve()
+        with self._lock:
+            if not unresolved:
+                self.live = tuple(each for each in self.live if each in endpoints)
+        asked = [each for each in endpoints if everyone or each not in self.live]
+        answers = list(self._ask(asked, seconds, cancellation))
+        if not self.fingerprint:
+            self._agree(answers)
+        judged = [self._judge(endpoint, answer) for endpoint, answer in answers]
+        for (endpoint, _), answer in zip(answers, judged, strict=True):
+            lasting = isinstance(answer, BatchwireError) and not isinstance(
+                answer, UnavailableError
+            )
+            if lasting and self.live and self._problems.get(endpoint) != str(answer):
+                self._problems[endpoint] = str(answer)
+                log.warning("Not reading from the replica %s. %s", endpoint, answer)
+        return judged, unresolved
+
+    def _resolve(self) -> tuple[list[Endpoint], list[str]]:
+        refuse_fork()
+        found: dict[str, Endpoint] = {}
+        unresolved = []
+        for name, (host, port) in zip(self._addresses, self._hosts, strict=True):
+            try:
+                records = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+            except (OSError, UnicodeError) as error:
+                unresolved.append(f"cannot resolve {host}: {error}")
+                continue
+            for record in records:
+                target = channel.host_port(str(record[4][0]), port)
+                fresh = Endpoint(target, name, self._security, self.timeout)
+                found.setdefault(target, self._known.get(target, fresh))
+        # While a name does not resolve, the servers that it last gave are still worth trying.
+        self._known = {**self._known, **found} if unresolved else found
+        return list(self._known.values()), unresolved
+
+    def _ask(
+        self, endpoints: Sequence[Endpoint], seconds: float, cancellation: Cancellation
+    ) -> Iterator[tuple[Endpoint, Answer]]:
+        done: queue.SimpleQueue[Endpoint] = queue.SimpleQueue()
+        calls = {
+            each: each.start("Describe", self._selection, seconds, cancellation)
+            for each in endpoints
+        }
+        for endpoint, (call, _) in calls.items():
+            call.add_done_callback(lambda _, endpoint=endpoint: done.put(endpoint))
+        wait = seconds + 1
+        while calls:
+            try:
+                endpoint = done.get(timeout=wait)
+            except queue.Empty:
+                break
+            answer: Answer
+            try:
+                answer = pb.Description.FromString(calls.pop(endpoint)[1]())
+                wait = _STRAGGLER_SECONDS
+            except CancelledError:
+                raise
+            except BatchwireError as error:
+                answer = error
+            yield endpoint, answer
+        for endpoint, (call, _) in calls.items():
+            call.cancel()
+            yield endpoint, UnavailableError("no answer")
+
+    def _agree(self, answers: list[tuple[Endpoint, Answer]]) -> None:
+        """At first nothing says which of two replicas is right, so neither is trusted."""
+        prints = {
+            a.fingerprint: e for e, a in answers if isinstance(a, pb.Description) and a.fingerprint
+        }
+        if len(prints) > 1:
+            held = ", ".join(f"{endpoint} has {found}" for found, endpoint in prints.items())
+            raise BatchwireError(
+                f"The replicas have different data, by their fingerprints: {held}. "
+                "Serve the same files with the same settings on each."
+            )
+        self.fingerprint = next(iter(prints), "")
+
+    def _judge(self, endpoint: Endpoint, answer: Answer) -> Answer:
+        if isinstance(answer, pb.Description) and answer.fingerprint not in ("", self.fingerprint):
+            answer = BatchwireError(
+                f"Dataset {answer.dataset!r} at {endpoint} is different data: its fingerprint is "
+                f"{answer.fingerprint}, not {self.fingerprint}. Serve the same files there, "
+                "or make a new Dataset."
+            )
+        with self._lock:
+            others = tuple(each for each in self.live if each is not endpoint)
+            if isinstance(answer, pb.Description) and answer.fingerprint:
+                # A name such as localhost leads to one server by two addresses.
+                self._server_ids = {each: self._server_ids[each] for each in others}
+                if answer.server_id not in self._server_ids.values():
+                    self._server_ids[endpoint] = answer.server_id
+                    others = (*others, endpoint)
+            self.live = others
+        return answer
+
+
+def _split(address: str) -> tuple[str, int]:
+    match = re.fullmatch(r"(?:\[([^\]]+)\]|([^\s:/@]+)):([0-9]{1,5})", address)
+    if not match or not 0 < int(match[3]) < 65536:
+        raise OptionError(
+            f"address must be like 'data-host:50051', or a list of such, not {address!r}."
+        )
+    return match[1] or match[2], int(match[3])
+
+
+def _is_ip(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,41 @@
+"""`batchwire bench`."""
+
+import json
+import time
+from typing import Any
+
+import batchwire
+from batchwire_service.sizes import human
+
+
+def run(dataset: batchwire.Dataset, batch_size: int, seconds: float, as_json: bool) -> None:
+    """Shuffled epochs into NumPy arrays, as fast as they come, for about `seconds`."""
+    if not len(dataset):
+        raise batchwire.BatchwireError("The dataset is empty, so there is nothing to measure.")
+    loader = batchwire.Loader(
+        dataset, batch_size, shuffle=True, world_size=1, collate_fn=batchwire.Arrays()
+    )
+    rows = size = 0
+    first: float | None = None
+    began, cpu = time.perf_counter(), time.process_time()
+    while first is None or time.perf_counter() - began < seconds:
+        for _ in loader:
+            first = first or time.perf_counter() - began
+            if time.perf_counter() - began >= seconds:
+                break
+        stats = loader.stats()
+        rows, size = rows + stats["rows"], size + stats["bytes"]
+    taken = time.perf_counter() - began
+    result: dict[str, Any] = {
+        "rows_per_second": rows / taken,
+        "bytes_per_second": size / taken,
+        "first_batch_seconds": first,
+        "cpu_cores": (time.process_time() - cpu) / taken,
+        "verdict": stats["verdict"],
+    }
+    if as_json:
+        print(json.dumps(result, indent=2))
+        return
+    print(f"{rows / taken:,.0f} rows/s, {human(size / taken)}/s, at batch size {batch_size}")
+    print(f"First batch after {1000 * first:.0f} ms, using {result['cpu_cores']:.1f} cores here")
+    print(stats["verdict"])
