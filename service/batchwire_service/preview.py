@@ -1,14 +1,31 @@
 """Rows as JSON, for people to look at."""
 
 import base64
+import json
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from batchwire_proto import nesting
 from batchwire_proto.facts import Facts
+from batchwire_proto.nesting import Indices
+from batchwire_service.sizes import human
+
+# A value's weight is about its length as JSON: text counts its bytes, and anything else this.
+_ITEM_WEIGHT = 8
+_SUMMARY_WEIGHT = 256
+_HEAD_ITEMS, _HEAD_CHARACTERS = 8, 120
+
+
+class Abridged(NamedTuple):
+    """Rows, the (row, column) of each value that is only described, and the weight of it all."""
+
+    rows: list[dict[str, Any]]
+    summarised: list[tuple[int, str]]
+    weight: int
 
 
 def rows(batch: pa.RecordBatch) -> list[dict[str, Any]]:
@@ -18,6 +35,77 @@ def rows(batch: pa.RecordBatch) -> list[dict[str, Any]]:
         for field, column in zip(batch.schema, batch.columns, strict=True)
     }
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def abridged(batch: pa.RecordBatch, most_value: int, most_total: int) -> Abridged:
+    """Like `rows`, but a value that weighs over `most_value` becomes a sentence about it.
+
+    Rows end with the one that passes `most_total`. Nothing heavy is ever made a Python object.
+    """
+    heavy, totals = [], np.zeros(len(batch), np.int64)
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        weights = np.broadcast_to(_weights(column), len(batch))
+        heavy.append(weights > most_value)
+        totals += np.where(heavy[-1], _SUMMARY_WEIGHT + len(name), weights) + len(name)
+    count = min(len(batch), int(np.cumsum(totals).searchsorted(most_total)) + 1)
+    found: list[dict[str, Any]] = [{} for _ in range(count)]
+    summarised = []
+    for field, column, flags in zip(batch.schema, batch.columns, heavy, strict=True):
+        light = nesting.take(nesting.plain(column), np.flatnonzero(~flags[:count]))
+        facts = Facts.of(field)
+        values = iter(_values(light, facts))
+        for index, row in enumerate(found):
+            if flags[index] and column[index].is_valid:
+                row[field.name] = _summary(column.slice(index, 1), facts)
+                summarised.append((index, field.name))
+            else:
+                row[field.name] = None if flags[index] else next(values)
+    summarised.sort(key=lambda place: place[0])
+    return Abridged(found, summarised, int(totals[:count].sum()))
+
+
+def _weights(array: pa.Array) -> Indices | int:
+    """Of each value, or of any if all weigh the same."""
+    array = nesting.plain(array)
+    weights: Indices | int = _ITEM_WEIGHT
+    if nesting.is_list(array.type):
+        lengths, items = nesting.unnest(array)
+        each = _weights(items)
+        if isinstance(each, int):
+            return weights + lengths * each
+        return weights + np.diff(nesting.offsets_of(each)[nesting.offsets_of(lengths)])
+    if pa.types.is_struct(array.type):
+        for name, member in zip(array.type.names, array.flatten(), strict=True):
+            weights = weights + len(name) + _weights(member)
+    elif pa.types.is_fixed_size_binary(array.type):
+        weights += array.type.byte_width
+    elif nesting.is_text(array.type) or nesting.is_bytes(array.type):
+        sizes = pc.binary_length(array.cast(pa.large_binary()))
+        weights += sizes.fill_null(0).to_numpy()
+    return weights
+
+
+def _summary(one: pa.Array, facts: Facts | None) -> str:
+    """What the only value of `one` is, and how it begins."""
+    shape = getattr(one.type, "shape", None)
+    one = nesting.plain(one)
+    if pa.types.is_struct(one.type):
+        return f"a struct of {one.type.num_fields:,} fields, {human(one.nbytes)}"
+    if not nesting.is_list(one.type):
+        if not hasattr(one[0], "as_buffer"):
+            return f"one {one.type}"
+        data = one[0].as_buffer()
+        if not nesting.is_text(one.type):
+            return f"{data.size:,} bytes, starting {data[:_HEAD_ITEMS].to_pybytes().hex(' ')}"
+        start = data[:_HEAD_CHARACTERS].to_pybytes().decode(errors="ignore")
+        return f"{data.size:,} bytes of text, starting: {start}"
+    items = nesting.unnest(one)[1]
+    what = f"a tensor of shape {list(shape)}" if shape else f"a list of length {len(items):,}"
+    head = items.slice(0, _HEAD_ITEMS)
+    if np.max(_weights(head), initial=0) > _SUMMARY_WEIGHT // _HEAD_ITEMS:
+        return what
+    first = _values(head, facts.children[0] if facts else None)
+    return f"{what}, starting {json.dumps(first, ensure_ascii=False)[1:-1]}"
 
 
 def _values(array: pa.Array, facts: Facts | None) -> list[Any]:

@@ -2,13 +2,17 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from batchwire_proto import facts
 from batchwire_service.catalog import Item, State
 from batchwire_service.machine import ProcessMemory
 from batchwire_service.streams import Stream
 from batchwire_service.trainers import Trainer
+
+
+class Problem(BaseModel):
+    detail: str
 
 
 class Health(BaseModel):
@@ -40,15 +44,32 @@ class DatasetInfo(BaseModel):
     classes: dict[str, list[Any]] | None = None
 
     @classmethod
-    def of(cls, item: Item) -> Self:
+    def of(cls, item: Item, *, schema: bool = True) -> Self:
         info = cls(name=item.name, state=item.state, progress=item.progress, error=item.error)
         if source := item.source:
             info.rows, info.fingerprint = source.rows, source.fingerprint
             info.cache_bytes, info.skipped_rows = source.table.cache_bytes, source.table.skipped
-            schema = facts.widened(source.schema)
-            info.columns = [ColumnInfo(name=f.name, type=str(f.type)) for f in schema]
-            info.classes = facts.classes(schema)
+        if source and schema:
+            fields = facts.widened(source.schema)
+            info.columns = [ColumnInfo(name=f.name, type=str(f.type)) for f in fields]
+            info.classes = facts.classes(fields)
         return info
+
+
+class Place(BaseModel):
+    row: int = Field(description="An index into `rows`.")
+    column: str
+
+
+class Batch(BaseModel):
+    dataset: str
+    fingerprint: str
+    steps: int = Field(description="The steps in an epoch.")
+    row_ids: list[int] = Field(description="Of every row in the batch, in order.")
+    repeated: bool = Field(description="The step had fewer rows than ranks, and this is a repeat.")
+    rows: list[dict[str, Any]] = Field(description="The values of the first rows.")
+    omitted_rows: int = Field(description="How many rows have an id here, but no values.")
+    summarised: list[Place] = Field(description="The values in `rows` that are only described.")
 
 
 class BudgetMemory(BaseModel):

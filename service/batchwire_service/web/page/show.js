@@ -1,0 +1,68 @@
+// Figures as text, and elements from text. A string only ever becomes a text node.
+
+const MOST_TABLE_ROWS = 200;
+const UNKNOWN = "–";
+
+export function element(tag, className, ...children) {
+  const made = document.createElement(tag);
+  if (className) made.className = className;
+  made.append(...children);
+  return made;
+}
+
+export function bytes(size) {
+  if (size == null) return UNKNOWN;
+  const units = ["B", "KiB", "MiB", "GiB", "TiB"];
+  const power = Math.min(4, Math.floor(Math.log2(Math.max(1, size)) / 10));
+  const value = size / 1024 ** power;
+  return `${value >= 100 ? Math.round(value) : Number(value.toPrecision(3))} ${units[power]}`;
+}
+
+export function count(number) {
+  return number == null ? UNKNOWN : Math.round(number).toLocaleString("en");
+}
+
+export function percent(share) {
+  return share == null ? UNKNOWN : `${Math.round(share * 100)}%`;
+}
+
+export function meter(share, label, className = "") {
+  if (share == null) return label;
+  const bar = element("progress", className);
+  bar.value = share;
+  return element("span", "meter", bar, label);
+}
+
+// `columns` are [heading, function from an item to its cell, class].
+// `remark` gives a line of text to go under an item's row.
+export function table(columns, items, whenEmpty, remark = () => "") {
+  if (!items.length) return element("p", "faint", whenEmpty);
+  const head = element("tr", "", ...columns.map(([title, , kind]) => element("th", kind, title)));
+  const rows = items.slice(0, MOST_TABLE_ROWS).map((item) => {
+    const cells = columns.map(([, cell, kind]) => element("td", kind, cell(item)));
+    const below = element("td", "remark faint", remark(item));
+    below.colSpan = columns.length;
+    const group = element("tbody", "", element("tr", "", ...cells));
+    if (below.textContent) group.append(element("tr", "", below));
+    return group;
+  });
+  const whole = element("table", "", element("thead", "", head), ...rows);
+  if (items.length > rows.length) {
+    whole.createCaption().textContent = `The first ${rows.length} of ${count(items.length)}.`;
+  }
+  return whole;
+}
+
+// An unchanged element stays, and with it the reader's selection.
+export function fill(parent, child) {
+  if (!parent.firstChild?.isEqualNode(child)) parent.replaceChildren(child);
+}
+
+export async function fetchJson(route) {
+  // Not the document's own URL, which may hold a password that `fetch` would refuse.
+  const url = new URL(route, location.origin + location.pathname);
+  const answer = await fetch(url, { signal: AbortSignal.timeout(30_000) });
+  if (answer.ok) return answer.json();
+  const problem = await answer.json().catch(() => ({}));
+  throw new Error(problem.detail ?? `It answered with status ${answer.status}.`);
+}
