@@ -136,7 +136,7 @@ def serve(folder, *arguments, env=None, ready=True, command=BATCHWIRE):
         )
     served = Served(process, log_path)
     try:
-        served.address, served.url = served.wait_for(r"on (\S+) \(gRPC\) and (\S+)").groups()
+        served.address, served.url = served.wait_for(r"on (\S+) \(gRPC\) and ([^\s\"]+)").groups()
         if ready:
             served.wait_for("Ready")
         yield served

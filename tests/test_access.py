@@ -50,7 +50,6 @@ def guarded(folder):
     with serve(
         folder, "private.parquet", *FREE_PORTS, "--token-file", "token", "--log-format", "json"
     ) as server:
-        server.url = server.url.rstrip('"}')
         yield server
 
 

@@ -24,6 +24,21 @@ def test_hive_partitions(tmp_path, prepared):
     assert contents(prepared(tmp_path / "d", columns=["year"])) == {"year": [2024, 2024, 2025]}
 
 
+def test_partition_values_that_are_spelt_apart_stay_apart(tmp_path, prepared):
+    for code in ("01", "02"):
+        save(tmp_path / f"d/code={code}/0.parquet", {"x": [0]})
+    assert contents(prepared(tmp_path / "d"))["code"] == [1, 2]
+    assert contents(prepared(tmp_path / "d", types={"code": "string"}))["code"] == ["01", "02"]
+    save(tmp_path / "d/code=1/0.parquet", {"x": [0]})
+    assert contents(prepared(tmp_path / "d"))["code"] == ["01", "1", "02"]
+
+
+def test_data_with_a_common_name_is_not_clutter(tmp_path, prepared):
+    for name in ("city", "state"):
+        (tmp_path / f"{name}.json").write_text(f'{{"x": "{name}"}}')
+    assert contents(prepared(tmp_path)) == {"x": ["city", "state"]}
+
+
 @pytest.fixture(scope="module")
 def hub():
     def split(labels, tokens, score):
@@ -67,7 +82,9 @@ def as_on_the_hub(hub, folder):
 @pytest.mark.parametrize("write", [to_disk, as_on_the_hub])
 def test_a_hugging_face_folder(tmp_path, hub, write):
     write(hub, tmp_path / "zoo")
-    (tmp_path / "batchwire.toml").write_text('[datasets.zoo]\npath = "zoo"\nencode = ["source"]')
+    (tmp_path / "batchwire.toml").write_text(
+        '[datasets.zoo]\npath = "zoo"\nencode = ["source", "label"]'
+    )
     with serve(tmp_path, *FREE_PORTS) as server:
         listed = {info["name"]: info["rows"] for info in get(server, "/datasets").json()}
         assert listed == {"zoo/train": 3, "zoo/test": 1}

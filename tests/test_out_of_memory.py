@@ -140,6 +140,13 @@ def test_the_search_and_rewind_together(counting):
     assert loader.batch_size < 16
 
 
+def test_a_loop_that_ran_to_its_end_has_nothing_to_take_back(counting):
+    loader = Loader(counting[5], 2)
+    list(loader)
+    loader.rewind(batch_size=1)
+    assert (loader.epoch, loader.state_dict()["position"]) == (0, 5)
+
+
 def test_only_one_batch_can_be_taken_back(counting):
     loader = Loader(counting[100], 10)
     with pytest.raises(BatchwireError, match="no batch to take back"):

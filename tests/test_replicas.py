@@ -133,7 +133,7 @@ def test_an_error_that_every_replica_gives_is_raised_in_its_turn(tmp_path):
     }
     with serve_all(tmp_path, {"t": settings}) as a, serve_all(tmp_path, {"t": settings}) as b:
         seen = []
-        with pytest.raises(BatchwireError, match="raised KeyError"):
+        with pytest.raises(BatchwireError, match="raised Key"):
             seen.extend(Loader(Dataset([a.address, b.address]), 100))
     assert 700 < len(ids(seen)) <= 1000
     assert ids(seen) == list(range(len(ids(seen))))

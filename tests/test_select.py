@@ -52,6 +52,7 @@ def test_an_encoded_column_is_filtered_by_class_or_by_code(get_dataset, conditio
         ({"filters": [("id", "in", 1)]}, "needs a list"),
         ({"filters": [("input_ids", "=", 1)]}, "single values"),
         ({"filters": [("kind", "=", "dog")]}, "no class 'dog'"),
+        ({"filters": [("day", "=", np.datetime64(1001, "ns"))]}, "microseconds"),
         ({"filters": "id > 1"}, "filters must be like"),
         ({"filters": [("id", "in", range(350_000))]}, "over 2 MiB"),
         ({"filters": [[("id", "=", i)] for i in range(300)]}, "over 256 conditions"),
@@ -146,3 +147,27 @@ def test_grouping_cuts_padding_and_stays_random(ragged, global_batch):
 def test_a_bad_grouping_is_named(get_dataset, name, column, message):
     with pytest.raises(BatchwireError, match=message):
         list(Loader(get_dataset(name), 2, group_by_length=column))
+
+
+def test_filters_treat_the_null_code_as_null(tmp_path):
+    columns = {
+        "c": ["a", "b", None, "c"],
+        "plain": list("wxyz"),
+        "half": np.arange(4, dtype=np.float16),
+    }
+    cases = [
+        (("c", "not in", ["a"]), [1, 2, 3]),
+        (("c", "!=", 0), [1, 3]),
+        (("c", "!=", "a"), [1, 3]),
+        (("c", "<", 1), [0]),
+        (("c", ">", "a"), [1, 3]),
+        (("c", "in", ["a", None]), [0, 2]),
+        (("plain", "in", []), []),
+        (("half", ">", 2), [3]),
+    ]
+    with batchwire_service.local(save(tmp_path / "t.arrow", columns), encode="c") as server:
+        for condition, rows in cases:
+            assert (
+                ids(Loader(Dataset(server.address, filters=[condition], row_ids=True), 9), "row_id")
+                == rows
+            )

@@ -43,6 +43,18 @@ def test_rename_columns_types_and_shape(tmp_path):
     assert (str(batch["image"].dtype), batch["word"]) == ("torch.uint8", ["1", "300"])
 
 
+def test_rename_joins_columns_that_files_name_apart(tmp_path, prepared):
+    save(tmp_path / "0.parquet", {"lab": [0]})
+    save(tmp_path / "1.parquet", {"label": [1]})
+    assert contents(prepared(tmp_path, rename={"lab": "label"})) == {"label": [0, 1]}
+
+
+def test_skipping_every_row_is_an_error(tmp_path, prepared):
+    path = save(tmp_path / "t.parquet", {"image": [b"no image"]})
+    with pytest.raises(BatchwireError, match=r"Every row of .* is malformed"):
+        prepared(path, image=True, rename={"image": "pixels"}, on_error="skip")
+
+
 def test_types_settles_a_conflict_between_files(tmp_path, prepared):
     save(tmp_path / "0.parquet", {"x": ["a"]})
     save(tmp_path / "1.parquet", {"x": [1]})
@@ -56,6 +68,7 @@ def test_types_settles_a_conflict_between_files(tmp_path, prepared):
         ({"types": {"a": "bool"}}, "'a' in .*300 does not fit bool"),
         ({"types": {"big": "float32"}}, "'big' in .*does not fit float"),
         ({"types": {"when": "date"}}, "'when' in .*does not fit date32"),
+        ({"types": {"when": "time64[us]"}}, "would drop the date"),
         ({"types": {"word": "int64"}}, "'word' in .*'x'"),
         ({"types": {"a": "integer"}}, "'types' of dataset.*such as string"),
         ({"types": {"wrod": "int64"}}, "`types` names no column 'wrod'. Did you mean 'word'"),

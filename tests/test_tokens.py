@@ -138,6 +138,7 @@ def test_raw_tokens_with_no_end_are_cut_into_documents(tmp_path, prepared, monke
         ({"pack": {"length": 8, "end_token": 0, "column": "text"}}, "also set `tokenize`"),
         ({"pack": {"length": 8, "column": "ids"}}, "`pack.column`"),
         ({"pack": {"length": 8, "end": 0}}, "Unknown setting 'pack.end'"),
+        ({"pack": {"length": 8, "end_token": 0}, "shape": {"input_ids": [2]}}, "out of `shape`"),
         ({"pack": 0}, "'pack.length'"),
     ],
 )

@@ -63,6 +63,7 @@ def test_it_sees_decoded_images_and_its_result_is_what_columns_selects(transform
 @pytest.mark.parametrize(
     ("row", "message"),
     [
+        (1000, "raised KeyboardInterrupt"),
         (1001, "raised KeyError: 'no such thing'"),
         (1002, "returned 0 rows for 1"),
         (1003, "returned a list"),

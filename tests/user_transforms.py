@@ -27,10 +27,12 @@ def slow(batch, seeds):
 
 
 def faulty(batch, seeds):
-    """Each row from 1,001 to 1,007 goes wrong in its own way. No sample holds them."""
+    """Each row from 1,000 to 1,007 goes wrong in its own way. No sample holds them."""
     ids = batch["id"].to_pylist()
     if 1001 in ids:
         raise KeyError("no such thing")
+    if 1000 in ids:
+        raise KeyboardInterrupt
     if 1002 in ids:
         return batch.slice(0, 0)
     if 1003 in ids:

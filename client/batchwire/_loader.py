@@ -174,6 +174,7 @@ class Loader:
                     if self._pipeline is not pipeline:
                         break
                 else:
+                    cursor.before = None
                     return
                 # After `rewind` or `load_state_dict`, the same loop goes on from the cursor.
                 if self._pass is this_pass and cursor.position == rows:
@@ -219,7 +220,8 @@ class Loader:
     def rewind(self, batch_size: int | None = None) -> None:
         """Take back the last batch, so that its rows come again. Call it on every rank.
 
-        The loop under way goes on from there. If it has been left, the next one does.
+        The loop under way goes on from there. If it was left early, the next one does. Once a loop
+        has asked for the next batch, or run to its end, the last batch counts as done.
 
         Args:
             batch_size: The size of all later batches. If it is given and there is no batch to take

@@ -70,7 +70,9 @@ def _encode_condition(column: str, operator: Any, value: Any) -> list[Any]:
 
 def _encode_value(column: str, value: Any) -> Any:
     if isinstance(value, np.datetime64) and np.datetime_data(value.dtype)[0] != "D":
-        value = value.astype("datetime64[us]")
+        exact, value = value, value.astype("datetime64[us]")
+        if exact != value:
+            raise OptionError(f"The filter on {column!r} has {exact}. Round it to microseconds.")
     value = value.item() if isinstance(value, np.generic) else value
     value = value.as_py() if isinstance(value, pa.Scalar) else value
     if isinstance(value, int | str | None) or (isinstance(value, float) and math.isfinite(value)):

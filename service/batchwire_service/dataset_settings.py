@@ -140,6 +140,10 @@ class DatasetSettings(_Table):
 
     @model_validator(mode="after")
     def _compatible(self) -> Self:
+        for key in ("image", "tokenize", "pack"):
+            step = getattr(self, key)
+            if step and step.column in self.rename and step.column not in self.rename.values():
+                vars(self)[key] = step.model_copy(update={"column": self.rename[step.column]})
         if self.pack and self.image:
             raise ValueError("packed rows have only tokens, so set either `pack` or `image`")
         return self

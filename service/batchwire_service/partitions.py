@@ -8,20 +8,23 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from batchwire_service.readers.base import Chunk, Part
+from batchwire_service.readers.base import Chunk, Context, Part
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 # A value such as 007 stays text. Months and days, such as 01, are numbers.
 _INTEGER = re.compile(r"0[0-9]?|-?[1-9][0-9]{0,17}")
 
 
-def add_columns(parts: Sequence[Part]) -> list[Part]:
+def add_columns(parts: Sequence[Part], context: Context) -> list[Part]:
     found = [_values(part.file.relative) for part in parts]
+    spellings: dict[str, set[str]] = {}
+    for values in found:
+        for key, value in values.items():
+            spellings.setdefault(key, set()).update(() if value is None else [value])
     texts = {
-        k
-        for values in found
-        for k, v in values.items()
-        if v is not None and not _INTEGER.fullmatch(v)
+        key
+        for key, seen in spellings.items()
+        if context.declared_type(key) or not _are_numbers(seen)
     }
     extended = []
     for part, values in zip(parts, found, strict=True):
@@ -34,6 +37,11 @@ def add_columns(parts: Sequence[Part]) -> list[Part]:
         read = partial(_read, part, scalars) if scalars else part.read
         extended.append(dataclasses.replace(part, schema=schema, read=read))
     return extended
+
+
+def _are_numbers(values: set[str]) -> bool:
+    """Not if 01 stands beside 1, since those would become one."""
+    return all(map(_INTEGER.fullmatch, values)) and len(set(map(int, values))) == len(values)
 
 
 def _values(relative: str) -> dict[str, str | None]:

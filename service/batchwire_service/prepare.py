@@ -19,6 +19,7 @@ from batchwire_service.encode import Encoder
 from batchwire_service.errors import DataError
 from batchwire_service.readers.base import Context, Part, Reader, SchemaRevisedError
 from batchwire_service.readers.images import Images
+from batchwire_service.readers.tokens import Tokens
 from batchwire_service.reshape import reshaped
 from batchwire_service.scan import Scan
 from batchwire_service.steps import tokenize
@@ -104,8 +105,8 @@ class _Job:
 
     def _write(self, reader: Reader) -> Layout:
         parts = reader.parts()
-        if not isinstance(reader, Images):
-            parts = partitions.add_columns(parts)
+        if not isinstance(reader, Images | Tokens):
+            parts = partitions.add_columns(parts, self._context)
         scan = Scan(parts, self._context)
         encoders = self._encoders(scan, parts, reader)
         steps = self._steps(scan.schema)
@@ -123,6 +124,10 @@ class _Job:
                             )
                     writer.end_chunk()
             skipped.append(self._context.skipped)
+            if skipped[-1] and not writer.rows:
+                raise DataError(
+                    f"Every row of {self._settings.path} is malformed. The log names the first."
+                )
         notes = {key: value for step in steps for key, value in step.notes.items()}
         return {
             name: writer.finish(writers) | {"skipped": count, "notes": notes}
@@ -157,6 +162,12 @@ class _Job:
         given = {name: None for name in implied if name in scan.schema.names} | {
             scan.resolve(name, "encode"): words for name, words in self._settings.encode.items()
         }
+        for name in list(given):
+            known = (Facts.of(scan.schema.field(name)) or Facts()).classes
+            if known is not None and given.pop(name) not in (None, list(known)):
+                raise DataError(
+                    f"Column {name!r} has its classes already. Take it out of `encode`."
+                )
         encoders = {name: Encoder(scan.schema.field(name), words) for name, words in given.items()}
         if learning := [name for name, words in given.items() if words is None]:
             # Which rows are skipped depends on all their columns.
@@ -174,6 +185,12 @@ class _Job:
         shapes = {
             scan.resolve(name, "shape"): shape for name, shape in self._settings.shape.items()
         }
+        changed = set(scan.schema.names) - set(schema.names)
+        changed |= {self._settings.pack.column} if self._settings.pack else set()
+        for name in changed & {*shapes, *encoders}:
+            raise DataError(
+                f"Column {name!r} is tokenized or packed. Take it out of `shape` and `encode`."
+            )
         fields = []
         for field in schema:
             if field.name in shapes:

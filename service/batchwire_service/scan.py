@@ -28,13 +28,9 @@ class Scan:
         stored = dict.fromkeys(name for part in parts for name in part.schema.names)
         for name in settings.rename.keys() - stored.keys():
             raise DataError(f"`rename` names no column {name!r}. {choices(name, stored)}")
-        self._stored: dict[str, str] = {}
-        for name in stored:
-            new = settings.rename.get(name, name)
-            if self._stored.setdefault(new, name) != name:
-                raise DataError(f"`rename` leaves two columns named {new!r}. Rename the other too.")
-        wanted = dict.fromkeys(self.resolve(n, "columns") for n in settings.columns or self._stored)
-        self._stored = {name: self._stored[name] for name in wanted}
+        self._names = dict.fromkeys(settings.rename.get(name, name) for name in stored)
+        wanted = dict.fromkeys(self.resolve(n, "columns") for n in settings.columns or self._names)
+        self._names = wanted
         self._types = {self.resolve(n, "types"): arrow_type(t) for n, t in settings.types.items()}
         if not wanted:
             raise DataError(f"{parts[0].file} has no columns. Is it empty?")
@@ -45,21 +41,24 @@ class Scan:
 
     def resolve(self, name: str, setting: str) -> str:
         """A column's served name. A setting may also call it by its name in the file."""
-        found = name if name in self._stored else self._context.settings.rename.get(name, name)
-        if found not in self._stored:
-            raise DataError(f"`{setting}` names no column {name!r}. {choices(name, self._stored)}")
+        found = name if name in self._names else self._context.settings.rename.get(name, name)
+        if found not in self._names:
+            raise DataError(f"`{setting}` names no column {name!r}. {choices(name, self._names)}")
         return found
 
     def read(
         self, part: Part, columns: Sequence[str], progress: Callable[[int], None]
     ) -> Iterator[Rows]:
         """The chunks of `part`. `progress` is told how many more of its bytes have been read."""
-        held = {field.name: field for field in part.schema}
-        asked = [self._stored[name] for name in columns if self._stored[name] in held]
+        held = {
+            self._context.settings.rename.get(field.name, field.name): field
+            for field in part.schema
+        }
+        asked = [held[name].name for name in columns if name in held]
         before = first = 0
         with blaming(part.file):
             # A file with none of the columns still has rows, which are null.
-            for batch, done in part.read(asked or list(held)[:1]) if held else ():
+            for batch, done in part.read(asked or part.schema.names[:1]) if held else ():
                 self._check_rows(batch, part)
                 arrays = {name: self._column(batch, name, held) for name in columns}
                 yield Rows(arrays, partial(_origin, part, batch, first))
@@ -67,20 +66,26 @@ class Scan:
                 before, first = int(done * part.size), first + len(batch)
 
     def _schema_of(self, part: Part) -> pa.Schema:
-        fields = []
+        fields, rename = [], self._context.settings.rename
+        for old, new in rename.items():
+            if (
+                old in part.schema.names
+                and sum(rename.get(n, n) == new for n in part.schema.names) > 1
+            ):
+                raise DataError(f"`rename` leaves two columns named {new!r}. Rename the other too.")
         for field in part.schema:
             name = self._context.settings.rename.get(field.name, field.name)
             if name in self._types:
                 hint = Facts.of(field)
                 field = field.with_type(_with_leaves(field.type, self._types[name]))
                 field = field.remove_metadata() if hint and hint.bfloat16 else field
-            if name in self._stored:
+            if name in self._names:
                 fields.append(field.with_name(name))
         _check_size(fields, part.file)
         return pa.schema(fields)
 
     def _column(self, batch: pa.RecordBatch, name: str, held: dict[str, pa.Field]) -> pa.Array:
-        field = held.get(self._stored[name])
+        field = held.get(name)
         if field is None:
             return pa.nulls(len(batch))
         array = batch.column(field.name)

@@ -4,13 +4,14 @@ import operator
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from batchwire_proto import batchwire_pb2 as pb
@@ -31,7 +32,7 @@ MOST_CONDITIONS = 256
 _MOST_KEPT = 1024
 _CHUNK_BYTES, _MOST_CHUNK_ROWS = 4 * 2**20, 2**17
 _SPLIT_KEY = order.keys("split")
-_COMPARISONS = {"=": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
+_ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
 
 @dataclass(eq=False)
@@ -154,7 +155,7 @@ def _columns(groups: list[list[Condition]]) -> list[str]:
 def _matching(projection: Projection, rows: Indices, groups: list[list[Condition]]) -> Array:
     """Columns go by number here, so that no name can be mistaken for a path or for the index."""
     numbers = {name: str(number) for number, name in enumerate(_columns(groups))}
-    arrays = map(nesting.plain, projection.take(rows))
+    arrays = map(_comparable, projection.fields, projection.take(rows))
     chunk = pa.table([*arrays, np.arange(len(rows))], names=[*numbers.values(), "index"])
     renamed = [[(numbers[column], op, value) for column, op, value in group] for group in groups]
     kept = np.zeros(len(rows), np.bool_)
@@ -167,6 +168,13 @@ def _matching(projection: Projection, rows: Indices, groups: list[list[Condition
             f"A filter's value does not fit its column ({kinds}): {reason}."
         ) from error
     return kept
+
+
+def _comparable(column: pa.Field, array: pa.Array) -> pa.Array:
+    array, facts = nesting.plain(array), Facts.of(column)
+    if facts and facts.classes is not None:
+        return pc.if_else(pc.equal(array, -1), pa.scalar(None, array.type), array)
+    return array.cast(pa.float32()) if pa.types.is_float16(array.type) else array
 
 
 def _parse(text: str, table: Table) -> list[list[Condition]]:
@@ -195,19 +203,17 @@ def _with_codes(condition: Condition, schema: pa.Schema) -> Condition:
     column, op, value = condition
     facts = Facts.of(schema.field(column))
     values = value if isinstance(value, list) else [value]
-    if (
-        not facts
-        or not facts.classes
-        or not values
-        or {type(v) for v in values} not in ({str}, {bool})
-    ):
+    names = [name for name in values if name is not None]
+    if not values:
+        return column, op, pa.array([], nesting.plain_type(schema.field(column).type))
+    if not facts or not facts.classes or {type(name) for name in names} not in ({str}, {bool}):
         return condition
-    test: Callable[[Any], bool]
-    if op in ("<", "<=", ">", ">="):
-        test = lambda name: getattr(operator, _COMPARISONS[op])(str(name), str(value))  # noqa: E731
-    else:
-        for missing in set(values) - set(facts.classes):
-            known = choices(str(missing), map(str, facts.classes))
-            raise OptionError(f"Column {column!r} has no class {missing!r}. {known}")
-        test = lambda name: (name in values) == (op in ("=", "in"))  # noqa: E731
-    return column, "in", [code for code, name in enumerate(facts.classes) if test(name)] or [-2]
+    if op in _ORDERINGS:
+        kept = [i for i, name in enumerate(facts.classes) if _ORDERINGS[op](str(name), str(value))]
+        return column, "in", pa.array(kept, pa.int64())
+    codes: dict[Any, int | None] = {name: code for code, name in enumerate(facts.classes)}
+    for missing in set(names) - codes.keys():
+        known = choices(str(missing), map(str, facts.classes))
+        raise OptionError(f"Column {column!r} has no class {missing!r}. {known}")
+    found = [codes.get(name) for name in values]
+    return column, op, found if isinstance(value, list) else found[0]

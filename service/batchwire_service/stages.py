@@ -1,6 +1,7 @@
 """What is done to rows each time that they are served: decoding images, then the transform."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -72,7 +73,7 @@ class TransformStage:
             raise transform.failure("returned no columns, or two with one name", rows)
         self.row_bytes = result.nbytes / max(1, len(result))
         self._facts = [
-            Facts.of(f) or observe(c) for f, c in zip(result.schema, result.columns, strict=True)
+            _facts(f, c, sample.schema) for f, c in zip(result.schema, result.columns, strict=True)
         ]
         fields = (_without_dictionary(field) for field in result.schema)
         self.schema = pa.schema(map(Facts.attach, self._facts, fields))
@@ -92,9 +93,20 @@ class TransformStage:
                 problem = f"returned {field.name!r} as {array.type}, but at first as {field.type}"
                 raise self.transform.failure(problem, rows) from None
             if not _holds(facts, arrays[-1]):
-                problem = f"gave {field.name!r} a null or a length that it had not at first"
+                problem = (
+                    f"gave {field.name!r} a null or a length that it had not at first. Fill it"
+                )
                 raise self.transform.failure(problem, rows)
         return pa.RecordBatch.from_arrays(arrays, schema=self.schema)
+
+
+def _facts(field: pa.Field, array: pa.Array, given: pa.Schema) -> Facts:
+    """A column that was rebuilt under its own name may have the nulls that it had."""
+    if kept := Facts.of(field):
+        return kept
+    before = Facts.of(given.field(field.name)) if field.name in given.names else None
+    seen = observe(array)
+    return replace(seen, nulls=True) if before and before.nulls else seen
 
 
 def _holds(facts: Facts, array: pa.Array) -> bool:

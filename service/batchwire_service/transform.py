@@ -113,7 +113,7 @@ def _run(
     function, takes_augment = _load(name)
     try:
         result = function(batch, seeds, **({"augment": augment} if takes_augment else {}))
-    except (Exception, SystemExit) as error:
+    except BaseException as error:
         return f"raised {type(error).__name__}: {error}", traceback.format_exc()
     if not isinstance(result, pa.RecordBatch):
         return f"returned a {type(result).__name__}, not a pyarrow.RecordBatch", ""

@@ -42,6 +42,10 @@ class TableWriter:
             for index, field in enumerate(schema)
         ]
 
+    @property
+    def rows(self) -> int:
+        return self._columns[0].count
+
     def append(self, column: int, array: pa.Array) -> None:
         self._columns[column].append(array)
 
@@ -66,7 +70,7 @@ class TableWriter:
         return {
             "stored": schema([self]),
             "served": schema(splits),
-            "rows": self._columns[0].count,
+            "rows": self.rows,
             "fingerprint": xxhash.xxh3_128_hexdigest(json.dumps(content).encode()),
         }
 
@@ -267,7 +271,9 @@ class _Struct(_Node):
 
 
 def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
-    """Arrow refuses the casts that change a value, except to infinity, to a date and to bool."""
+    """Arrow refuses the casts that change a value, except to infinity, a time, a date or bool."""
+    if pa.types.is_timestamp(array.type) and pa.types.is_time(kind):
+        raise pa.ArrowInvalid(f"{kind} would drop the date")
     cast = array.cast(kind)
     if pa.types.is_floating(kind) and pa.types.is_floating(array.type):
         changed = pc.and_(

@@ -38,9 +38,8 @@ FORMATS: dict[str, tuple[type[Reader], str]] = {
 _BY_SUFFIX = {suffix: name for name, (_, known) in FORMATS.items() for suffix in known.split()}
 _BY_MAGIC = {b"PAR1": "parquet"} | dict.fromkeys(arrow.MAGIC, "arrow")
 _NOTES = re.compile(
-    r"(readme|licen[cs]e|copying|notice|changelog|citation)(\.(md|txt|rst|cff))?"
-    r"|(dataset_infos?|dataset_dict|state)\.json",
-    re.IGNORECASE,
+    r"((?i:readme|licen[cs]e)|COPYING|NOTICE|CHANGELOG|CITATION)(?i:\.(md|txt|rst|cff))?"
+    r"|dataset_infos?\.json"
 )
 # These often lie beside data as notes, statistics or an index. Each yields to those after it.
 _WEAK = ("tokens", "text", "json")

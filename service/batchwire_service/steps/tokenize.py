@@ -24,6 +24,10 @@ def load(name: str) -> Any:
     """A `tokenizers.Tokenizer`, from a file, a folder with a tokenizer.json, or the Hub."""
     with missing_extra("text", "tokenize"):
         from tokenizers import Tokenizer
+    if not hasattr(Tokenizer, "no_padding"):
+        raise DataError(
+            "`tokenize` needs tokenizers below 1.0. Run `pip install 'batchwire[text]'`."
+        )
     path = Path(name).expanduser()
     path = path / "tokenizer.json" if path.is_dir() else path
     is_local = path.exists() or name.endswith(".json") or name.startswith(("/", ".", "~"))
