@@ -5,6 +5,7 @@ import datetime
 import json
 import math
 
+import grpc
 import httpx
 import numpy as np
 import pyarrow as pa
@@ -16,6 +17,8 @@ from prometheus_client.parser import text_string_to_metric_families
 import corpus
 from batchwire import Dataset, Loader
 from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto.channel import SERVICE
+from batchwire_proto.steps import ORDER_VERSION
 from batchwire_service import preview
 from batchwire_service.budget import Budget
 from batchwire_service.cache.store import Store
@@ -223,12 +226,18 @@ def test_abridging_changes_only_the_values_that_it_lists(values, most):
 def test_metrics_count_what_was_sent(web):
     before = get(web, "/metrics")
     assert by_dataset(before, "sent_rows_total")["tokenized"] == 0
-    list(Loader(Dataset(web.address, "tokenized"), 8, collate_fn=as_is))
+    request = pb.ReadRequest(
+        selection=pb.Selection(dataset="tokenized"),
+        order=pb.Order(version=ORDER_VERSION),
+        runs=[pb.Runs(length=corpus.ROWS, count=1)],
+    )
+    with grpc.insecure_channel(web.address) as channel:
+        frames = list(channel.unary_stream(f"/{SERVICE}/Read")(request.SerializeToString()))
     eventually(lambda: by_dataset(get(web, "/metrics"), "open_streams")["tokenized"] == 0)
     after = get(web, "/metrics")
     assert after.headers["content-type"].startswith("text/plain; version=0.0.4")
     assert by_dataset(after, "sent_rows_total")["tokenized"] == corpus.ROWS
-    assert by_dataset(after, "sent_bytes_total")["tokenized"] > 0
+    assert by_dataset(after, "sent_bytes_total")["tokenized"] == sum(map(len, frames))
     assert by_dataset(after, "streams_total")["tokenized"] == 1
     assert by_dataset(after, "dataset_rows")["few"] == 7
     assert by_dataset(after, "dataset_skipped_rows")["few"] == 0
