@@ -59,9 +59,7 @@ def main():
         time.sleep(start - time.time())
         times = health_ms(server.url, start + SECONDS)
         rows = [count for job in jobs for count in job.result()]
-    print(
-        f"Server's peak: {peaks.mib[server.pid]:.0f} MiB, against {LIMIT_MIB} + {idle:.0f} idle."
-    )
+    print(f"Server's peak: {peaks.mib[server.pid]:.0f} MiB, against {LIMIT_MIB} + {idle:.0f} idle.")
     print(
         f"/health: {np.median(times):.0f} ms at the median, {np.percentile(times, 99):.0f} at p99."
     )

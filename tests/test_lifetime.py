@@ -153,7 +153,7 @@ def test_a_slow_trainer_holds_the_server_back(server, wide, collate_fn):
     next(batches)
     eventually(lambda: sent() > 12 * MIB)
     eventually(lambda: len({sent() for _ in range(10)}) == 1)
-    assert sent() < 22 * MIB
+    assert sent() < 23 * MIB
     assert ids(batches) == list(range(16, 3200))
 
 

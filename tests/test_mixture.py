@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from batchwire import BatchwireError, Dataset, Loader, Mixture
+from batchwire import BatchwireError, Dataset, Loader, Mixture, Tensors
 from batchwire._blend import Blend, whole_weights
 from support import ids, save, serve_all
 
@@ -112,10 +112,30 @@ def test_a_state_of_other_sources_is_refused(sources):
 
 
 def test_large_batches_and_many_calls(server, wide):
-    loader = Loader(Mixture([(wide, 1), (wide, 2)], rows_per_epoch=300), 100, shuffle=True)
-    assert all(torch.equal(batch["image"][:, -1].long(), batch["id"]) for batch in loader)
+    for batch_size in (3, 100):
+        loader = Loader(
+            Mixture([(wide, 1), (wide, 2)], rows_per_epoch=300), batch_size, shuffle=True
+        )
+        assert all((batch["image"] == batch["id"][:, None]).all() for batch in loader)
     mixture = Mixture([(Dataset(server.address, name), 1) for name in ("n8193", "n4097")])
     assert ids(Loader(mixture, 1, rank=1, world_size=2)) == ids(Loader(mixture, 9999))[1::2]
+
+
+@pytest.mark.parametrize("width", [1, 9, 600])
+def test_tensors_are_dealt_as_record_batches_are(tmp_path, width):
+    rows = np.arange(3000)
+    columns = {
+        "x": list(rows.repeat(width).reshape(-1, width)),
+        "gap": [None, *rows[1:]],
+        "on": rows % 3 == 0,
+    }
+    with serve_all(tmp_path, {"t": save(tmp_path / "t.arrow", columns)}) as server:
+        mixture = Mixture([(Dataset(server.address), weight) for weight in (5, 1, 2)])
+        tensors = Tensors(dtypes={"gap": "float32"})
+        quick, plain = (
+            Loader(mixture, 77, shuffle=True, collate_fn=f) for f in (tensors, lambda b: tensors(b))
+        )
+        torch.testing.assert_close(list(quick), list(plain), rtol=0, atol=0, equal_nan=True)
 
 
 def test_schemas_are_joined_or_refused(tmp_path):

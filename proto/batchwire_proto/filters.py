@@ -44,6 +44,7 @@ def decode(text: str) -> list[list[Condition]]:
     try:
         groups = [[(c, op, _decode_value(v)) for c, op, v in group] for group in json.loads(text)]
         encode(groups)
+        json.dumps(groups, ensure_ascii=False, default=str).encode()
     except (TypeError, ValueError, KeyError, ArithmeticError, RecursionError) as error:
         raise OptionError(f"The filters are malformed: {error}") from error
     return groups

@@ -149,10 +149,11 @@ def join_spans(data: pa.Buffer, starts: Indices, sizes: Indices) -> pa.Buffer:
     """
     offsets = np.zeros(2 * len(starts) + 2, np.int64)
     offsets[1:-1:2], offsets[2::2] = starts, starts + sizes
-    offsets[-1] = min(len(data), 2 * int(sizes.sum()))
     spans = pa.Array.from_buffers(
         pa.large_binary(), len(offsets) - 1, [None, pa.py_buffer(offsets), data]
     )
+    # Set only now, since it may lie past the data. A guess that falls short would cost a copy.
+    offsets[-1] = int(sizes.sum()) * len(spans) // max(1, len(starts)) + len(spans)
     odd = pa.Array.from_buffers(
         pa.int64(), len(starts), [None, pa.py_buffer(np.arange(1, len(spans), 2))]
     )

@@ -81,12 +81,12 @@ class Streams:
                 for frame, rows in made:
                     if self._stopping.is_set():
                         raise NotReadyError("The server is stopping.")
-                    yield frame
                     with self._lock:
                         totals.rows += rows
                         totals.bytes += len(frame)
                     stream.rows_sent += rows
                     stream.bytes_sent += len(frame)
+                    yield frame
         finally:
             with self._lock:
                 del self._open[stream.id]

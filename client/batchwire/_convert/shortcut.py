@@ -9,13 +9,13 @@ import struct
 
 import numpy as np
 
+from batchwire._convert.dealing import Dealer
 from batchwire._convert.dtypes import DType
 from batchwire._convert.memory import Shape
 from batchwire._convert.outputs import Decoded, Key
 from batchwire._convert.plan import Plan
 from batchwire._interleave import Frame, Mixed
 from batchwire._receive import Received
-from batchwire_proto.nesting import Array, Indices
 
 _View = tuple[Key, Shape, DType, int, DType]
 
@@ -41,21 +41,24 @@ class Decoder:
 
     def _mixed(self, frame: Mixed) -> Decoded:
         """Deals the sources' decoded rows, with no Arrow array in between."""
-        parts, done = [], 0
+        parts, places, done = [], [], 0
         for source, received, start, stop in frame.pieces:
             if source not in self._current or self._current[source][0] is not received:
                 self._current[source] = received, self._received(received)
-            places = frame.places[done : done + stop - start]
-            parts.append((self._current[source][1].dense, start, stop, places))
+            parts.append((self._current[source][1].dense, start, stop))
+            places.append(frame.places[done : done + stop - start])
             done += stop - start
-        dense = []
-        for index, (key, first, dtype) in enumerate(parts[0][0]):
-            same = all(arrays[index][1].dtype == first.dtype for arrays, *_ in parts)
-            dealt = np.empty((frame.rows, *first.shape[1:]), first.dtype if same else dtype)
-            for arrays, start, stop, places in parts:
-                _scatter(arrays[index][1][start:stop], dealt, places)
-            dense.append((key, dealt, dtype))
-        return Decoded(dense)
+        deal = Dealer(places)
+        return Decoded(
+            [
+                (
+                    key,
+                    deal([dense[index][1][start:stop] for dense, start, stop in parts], dtype),
+                    dtype,
+                )
+                for index, (key, _, dtype) in enumerate(parts[0][0])
+            ]
+        )
 
     def _received(self, frame: Received) -> Decoded:
         body = frame.body
@@ -71,17 +74,6 @@ class Decoder:
         if not decoded.objects and not decoded.ragged and len(self._layouts) < _MOST_LAYOUTS:
             self._layouts[metadata] = _layout(decoded, body)
         return decoded
-
-
-def _scatter(rows: Array, into: Array, places: Indices) -> None:
-    if rows.ndim > 1 and rows.size and rows.dtype == into.dtype and rows.flags.c_contiguous:
-        # NumPy moves a row fastest as one opaque item.
-        whole = np.dtype((np.void, rows.nbytes // len(rows)))
-        rows, into = (
-            np.frombuffer(rows.view(np.uint8), whole),
-            np.frombuffer(into.view(np.uint8), whole),
-        )
-    into[places] = rows
 
 
 def _layout(decoded: Decoded, body: memoryview) -> list[_View]:

@@ -175,15 +175,8 @@ class _Struct(Column):
 
 
 def column(kind: pa.DataType, facts: Facts, name: str, entry: Entry) -> Column:
-    plain = nesting.plain_type(kind)
-    node: type[Column] = Fixed if layout.width(plain) else _Bytes
-    if pa.types.is_null(plain):
-        node = Column
-    elif pa.types.is_struct(plain):
-        node = _Struct
-    elif nesting.is_list(plain):
-        node = _List
-    return node(kind, facts, name, entry)
+    nodes = {"null": Column, "struct": _Struct, "list": _List, "fixed": Fixed, "bytes": _Bytes}
+    return nodes[layout.family(kind)](kind, facts, name, entry)
 
 
 def _take_runs(values: Array, rows: Indices, run: int) -> Array:

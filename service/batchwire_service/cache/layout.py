@@ -12,6 +12,8 @@ Narrow top-level columns have no values file. They lie side by side, row by row,
 that a shuffled row costs one cache miss and not one for each column.
 """
 
+from typing import Literal
+
 import pyarrow as pa
 
 from batchwire_proto import nesting
@@ -38,3 +40,12 @@ def groups(schema: pa.Schema) -> list[tuple[int, list[int]]]:
         for start in range(0, len(members), _MOST_IN_GROUP):
             found.append((size, members[start : start + _MOST_IN_GROUP]))
     return found
+
+
+def family(kind: pa.DataType) -> Literal["null", "struct", "list", "fixed", "bytes"]:
+    kind = nesting.plain_type(kind)
+    if pa.types.is_null(kind):
+        return "null"
+    if pa.types.is_struct(kind):
+        return "struct"
+    return "list" if nesting.is_list(kind) else "fixed" if width(kind) else "bytes"

@@ -291,12 +291,5 @@ def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
 
 
 def _node(kind: pa.DataType, name: str, folder: FolderWriter) -> _Node:
-    plain = nesting.plain_type(kind)
-    node: type[_Node] = _Fixed if layout.width(plain) else _Bytes
-    if pa.types.is_null(plain):
-        node = _Node
-    elif pa.types.is_struct(plain):
-        node = _Struct
-    elif nesting.is_list(plain):
-        node = _List
-    return node(kind, name, folder)
+    nodes = {"null": _Node, "struct": _Struct, "list": _List, "fixed": _Fixed, "bytes": _Bytes}
+    return nodes[layout.family(kind)](kind, name, folder)
