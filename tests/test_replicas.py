@@ -222,6 +222,20 @@ def test_servers_that_start_together_build_a_shared_cache_once(start):
     assert all(ids(Loader(Dataset(server.address), 500)) == list(range(ROWS)) for server in servers)
 
 
+def test_a_cache_that_is_damaged_in_an_epoch_is_rebuilt_and_never_served(start, tmp_path):
+    server = start()
+    batches = iter(Loader(Dataset(server.address), 10, prefetch_bytes=0))
+    seen = [next(batches)]
+    (values,) = tmp_path.glob(".cache/*.entry/*.values")
+    with values.open("r+b") as file:
+        file.seek(-(2**22), 2)
+        file.write(bytes(2**22))
+    seen += batches
+    assert ids(seen) == list(range(ROWS))
+    assert all((batch["x"] == batch["id"][:, None]).all() for batch in seen)
+    assert server.log.count("Prepared") == 2
+
+
 def test_stalled_trainers_starve_nobody_and_limits_refuse_at_once(start):
     server = start("--memory-limit", "64MiB", "--max-batch-size", 500)
     dataset = Dataset(server.address)

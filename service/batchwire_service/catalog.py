@@ -27,7 +27,10 @@ State = Literal["preparing", "ready", "failed"]
 
 @dataclass
 class Item:
+    """`root` is the name that was given to the dataset, of which this may be one split."""
+
     name: str
+    root: str
     settings: DatasetSettings
     progress: float = 0.0
     source: Source | None = None
@@ -49,18 +52,21 @@ class Catalog:
     def __init__(
         self, datasets: Mapping[str, DatasetSettings], store: Store, budget: Budget
     ) -> None:
-        self.items = {name: Item(name, settings) for name, settings in datasets.items()}
+        self.items = {name: Item(name, name, settings) for name, settings in datasets.items()}
         self.ticks = 0
         self.stopping = threading.Event()
         self.selections = Selections(budget, self.stopping)
         self._store = store
         self._budget = budget
+        self._changing = threading.Lock()
 
     def view(self, selection: pb.Selection, wait: float) -> View:
         """Raises `PreparingError` until the dataset is prepared and its rows are selected."""
         if self.stopping.is_set():
             raise NotReadyError("The server is stopping.")
         item = self.find(selection.dataset)
+        if item.source and not item.source.table.seal.is_intact():
+            item = self._rebuild(item)
         source = item.require()
         offsets = source.documents.offsets if source.documents else None
         job = self.selections.find(source.table, selection, offsets)
@@ -100,17 +106,41 @@ class Catalog:
     def prepare_all(self, watch: Callable[[Item], None]) -> None:
         """Prepare each dataset in turn. One that fails does not stop the others."""
         for item in list(self.items.values()):
-            try:
-                self._prepare(item, watch)
-            except NotReadyError:
-                return
-            except BatchwireError as error:
-                item.error = f"Dataset {item.name!r} cannot be served. {error}"
-            except Exception as error:
-                log.exception("Preparing %r failed unexpectedly.", item.name)
-                item.error = f"Dataset {item.name!r} cannot be served. Unexpected {error!r}."
-            pa.default_memory_pool().release_unused()
-            watch(item)
+            self._try_preparing(item, watch)
+
+    def _rebuild(self, damaged: Item) -> Item:
+        fresh = Item(damaged.root, damaged.root, damaged.settings)
+        if self._replace(damaged, {fresh.name: fresh}):
+            log.warning("The cache of %r was written to while it was served.", fresh.name)
+            threading.Thread(target=self._try_preparing, args=(fresh, lambda _: None)).start()
+        return fresh
+
+    def _replace(self, item: Item, new: dict[str, Item]) -> bool:
+        """Puts `new` in place of all of a dataset's items, unless another thread has done so."""
+        with self._changing:
+            if self.items.get(item.name) is not item:
+                return False
+            items: dict[str, Item] = {}
+            for old in self.items.values():
+                items |= new if old.root == item.root else {old.name: old}
+                if old.root == item.root and old.source:
+                    old.source.close()
+            # Replaced whole, since other threads are reading it.
+            self.items = items
+        return True
+
+    def _try_preparing(self, item: Item, watch: Callable[[Item], None]) -> None:
+        try:
+            self._prepare(item, watch)
+        except NotReadyError:
+            return
+        except BatchwireError as error:
+            item.error = f"Dataset {item.name!r} cannot be served. {error}"
+        except Exception as error:
+            log.exception("Preparing %r failed unexpectedly.", item.name)
+            item.error = f"Dataset {item.name!r} cannot be served. Unexpected {error!r}."
+        pa.default_memory_pool().release_unused()
+        watch(item)
 
     def _prepare(self, item: Item, watch: Callable[[Item], None]) -> None:
         def progress(fraction: float) -> None:
@@ -127,7 +157,11 @@ class Catalog:
             if split and name in self.items:
                 raise DataError(f"Its split {name!r} has the name of another dataset. Rename one.")
             ready[name] = Item(
-                name, item.settings, 1.0, source := Source(table, item.settings, self._budget)
+                name,
+                item.root,
+                item.settings,
+                1.0,
+                source := Source(table, item.settings, self._budget),
             )
             verb = "Reused the cache of" if table.reused else "Prepared"
             skipped = f", {table.skipped:,} skipped" if table.skipped else ""
@@ -139,10 +173,5 @@ class Catalog:
                 skipped,
                 human(table.cache_bytes),
             )
-        # Replaced whole, since other threads are reading it.
-        self.items = {
-            name: each
-            for old in self.items.values()
-            for name, each in (ready if old is item else {old.name: old}).items()
-        }
+        self._replace(item, ready)
         item.progress, item.source = 1.0, source

@@ -2,8 +2,9 @@
 
 import time
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import CancelledError, Executor, Future
+from functools import partial
 
 from batchwire_proto import frames
 from batchwire_service.budget import Budget
@@ -60,7 +61,7 @@ def staged(
                     budget.take(claimed, f"Row {cut.rows[0]} of {view.name!r}")
                 elif not budget.take_spare(claimed):
                     break
-                pending.append((pool.submit(make, cut), len(cut.rows), claimed))
+                pending.append((_submit(pool, partial(make, cut)), len(cut.rows), claimed))
                 cut = next(cuts, None)
             future, count, claimed = pending[0]
             try:
@@ -75,6 +76,16 @@ def staged(
         for future, _, claimed in pending:
             future.cancel()
             future.add_done_callback(lambda _, size=claimed: budget.give(size))  # type: ignore[misc]
+
+
+def _submit(pool: Executor, work: Callable[[], object]) -> Future[object]:
+    """A pool that has been shut down cancels new work, as it did what was waiting."""
+    try:
+        return pool.submit(work)
+    except RuntimeError:
+        refused = Future[object]()
+        refused.cancel()
+        return refused
 
 
 def _beyond_own(size: int) -> int:

@@ -81,6 +81,8 @@ class Streams:
                 for frame, rows in made:
                     if self._stopping.is_set():
                         raise NotReadyError("The server is stopping.")
+                    if not view.source.table.seal.is_intact():
+                        raise NotReadyError("The cache was damaged, and will be rebuilt.")
                     with self._lock:
                         totals.rows += rows
                         totals.bytes += len(frame)

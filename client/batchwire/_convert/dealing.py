@@ -37,9 +37,15 @@ class Dealer:
         # NumPy moves a row fastest as one opaque item.
         item = np.dtype((np.void, row_bytes))
         rows = [np.frombuffer(np.ascontiguousarray(piece).view(np.uint8), item) for piece in pieces]
-        parts = [(row, at, at.tolist()) for row, at in zip(rows, self._places, strict=True)]
-        dealt = _Undealt(parts, 0, (self._rows, *first.shape[1:]), pieces[0].dtype)
-        return dealt if row_bytes >= _WIDE_ROW_BYTES else dealt.astype(dealt.dtype)
+        shape, pairs = (self._rows, *first.shape[1:]), zip(rows, self._places, strict=True)
+        if row_bytes >= _WIDE_ROW_BYTES:
+            return _Undealt(
+                [(own, at, at.tolist()) for own, at in pairs], 0, shape, pieces[0].dtype
+            )
+        dealt = np.empty(self._rows, item)
+        for own, at in pairs:
+            dealt[at] = own
+        return dealt.view(pieces[0].dtype).reshape(shape)
 
 
 class _Undealt:

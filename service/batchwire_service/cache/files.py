@@ -1,7 +1,9 @@
 """The files of one cache entry: appended to with a checksum, then verified and mapped."""
 
 import copy
-from collections.abc import Callable
+import os
+import time
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,8 @@ from batchwire_proto.nesting import Array
 
 # File name to size and checksum.
 Checksums = dict[str, tuple[int, str]]
+
+_FEW_FILES = 8
 
 
 class FolderWriter:
@@ -69,6 +73,31 @@ def is_intact(path: Path, checksums: Checksums, progress: Callable[[float], None
     return True
 
 
+class Seal:
+    """Notices a write to files that are mapped. One that was deleted or replaced does no harm."""
+
+    def __init__(self, files: Iterable[Path]) -> None:
+        self._stats = {str(file): file.stat() for file in files}
+        self._intact = True
+        self._next_look = 0.0
+
+    def is_intact(self) -> bool:
+        """Looks each time if there are a few files, and otherwise for a fiftieth of the time."""
+        began = time.perf_counter()
+        if self._intact and (len(self._stats) <= _FEW_FILES or began >= self._next_look):
+            self._intact &= not any(map(self._was_written, self._stats))
+            self._next_look = began + 50 * (time.perf_counter() - began)
+        return self._intact
+
+    def _was_written(self, file: str) -> bool:
+        try:
+            old, new = self._stats[file], os.stat(file)  # noqa: PTH116 (it runs for every frame)
+        except OSError:
+            return False
+        same = os.path.samestat(old, new)
+        return same and (old.st_size, old.st_mtime_ns) != (new.st_size, new.st_mtime_ns)
+
+
 @dataclass(frozen=True)
 class Entry:
     """A whole entry, mapped. It stays readable if its files are deleted."""
@@ -76,6 +105,7 @@ class Entry:
     layout: dict[str, Any]
     buffers: dict[str, pa.Buffer]
     reused: bool
+    seal: Seal
 
     @property
     def size(self) -> int:
@@ -85,7 +115,7 @@ class Entry:
         buffers = {
             n.removeprefix(prefix): b for n, b in self.buffers.items() if n.startswith(prefix)
         }
-        return Entry(layout, buffers, self.reused)
+        return Entry(layout, buffers, self.reused, self.seal)
 
     def buffer(self, name: str) -> pa.Buffer:
         return self.buffers.get(name, pa.py_buffer(b""))

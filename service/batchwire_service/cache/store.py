@@ -54,7 +54,9 @@ class Store:
                 reused = manifest is not None
                 manifest = manifest or self._build(path, version, build)
                 self._serving[path] = sum(size for size, _ in manifest["files"].values())
-                return Entry(manifest["layout"], files.map_files(path, manifest["files"]), reused)
+                buffers = files.map_files(path, manifest["files"])
+                seal = files.Seal(path / name for name in buffers)
+                return Entry(manifest["layout"], buffers, reused, seal)
         except OSError as error:
             raise DataError(
                 f"Cannot write the cache in {self._root}: {error.strerror or error}. "
@@ -82,6 +84,7 @@ class Store:
         self, path: Path, version: str, build: Callable[[FolderWriter], dict[str, Any]]
     ) -> dict[str, Any]:
         shutil.rmtree(path, ignore_errors=True)
+        self._serving.pop(path, None)
         path.mkdir()
         room = written = 0
 

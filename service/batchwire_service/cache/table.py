@@ -26,6 +26,7 @@ class Table:
         self.fingerprint: str = entry.layout["fingerprint"]
         self.cache_bytes = entry.size
         self.reused = entry.reused
+        self.seal = entry.seal
         self.columns = [
             columns.column(field.type, Facts.of(field) or Facts(), str(index), entry)
             for index, field in enumerate(stored)

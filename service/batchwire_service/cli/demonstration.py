@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import tempfile
 import time
 from pathlib import Path
@@ -24,6 +25,9 @@ _LEARNING_RATE = 0.002
 def run() -> None:
     with tempfile.TemporaryDirectory() as folder:
         print(f"Generating {_ROWS['train']:,} noisy points in {_CLASSES} classes, sorted by class.")
+        # The demo is its own server and client, whatever these are set to for real ones.
+        for name in [name for name in os.environ if name.startswith("BATCHWIRE_")]:
+            del os.environ[name]
         with local(_generate(Path(folder)), cache_dir=Path(folder, "cache")) as server:
             print(f"Serving them from process {server.pid} at {server.address}.\n")
             _train(server.address)

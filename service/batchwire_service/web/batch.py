@@ -122,12 +122,7 @@ def _filters(text: str | None) -> str | None:
     with contextlib.suppress(ValueError, TypeError, LookupError, RecursionError):
         is_flat = isinstance(json.loads(text)[0][0], str)
         text = f"[{text}]" if is_flat else text
-    groups = filters.decode(text)
-    try:
-        json.dumps(groups, ensure_ascii=False, default=str).encode()
-    except UnicodeEncodeError:
-        raise OptionError("The filters hold text that is not valid Unicode.") from None
-    return filters.encode(groups)
+    return filters.encode(filters.decode(text))
 
 
 def _split(text: str | None) -> pb.Split | None:
