@@ -66,7 +66,10 @@ def seconds(function, path):
 
 
 def side_by_side(path):
-    rounds = [[seconds(f, path) for f in (with_batchwire, with_pyarrow)] for _ in range(4)]
+    rounds = [
+        [seconds(f, path) for f in (with_batchwire, with_pyarrow)]
+        for _ in range(8 if path.suffix == ".parquet" else 4)
+    ]
     return [statistics.median(column) for column in zip(*rounds[1:], strict=True)]
 
 

@@ -56,12 +56,12 @@ def main():
         print(
             f"| {name} | {batch_size} | {steps} | {1000 * step:.1f} | {share:.1%} | {later:.1%} |"
         )
-    peaks = in_fresh_process(memory)
-    first, last = peaks[0], statistics.median(peaks[-5:])
-    print(
-        f"\nThe trainer's peak: {first:.1f} MiB in epoch 1, {last:.1f} MiB in epochs 46 to 50 "
-        f"({last / first - 1:+.1%}), {max(peaks):.1f} MiB at most ({max(peaks) / first - 1:+.1%})."
-    )
+    print("\n| Trainer's peak, MiB | Epoch 1 | Epochs 46 to 50 | Growth |\n|---|---|---|---|")
+    for label, variables in (("Default", {}), ("MALLOC_ARENA_MAX=1", {"MALLOC_ARENA_MAX": "1"})):
+        os.environ.update(variables)
+        peaks = in_fresh_process(memory)
+        first, last = peaks[0], statistics.median(peaks[-5:])
+        print(f"| {label} | {first:.0f} | {last:.0f} | {last / first - 1:+.1%} |")
 
 
 if __name__ == "__main__":

@@ -91,12 +91,10 @@ def _facts(nodes: Sequence["_Node"], hint: Facts) -> Facts:
 
 def _side_by_side(columns: list[Array]) -> Array:
     matrix = np.empty((len(columns[0]), len(columns)), columns[0].dtype)
-    # In blocks that fit the processor's cache, since every column writes to every line.
+    # In blocks that fit the processor's cache, and so are quick to transpose.
     rows = 4 * _BLOCK_BYTES // (matrix.itemsize * len(columns))
     for start in range(0, len(matrix), rows):
-        block = matrix[start : start + rows]
-        for index, column in enumerate(columns):
-            block[:, index] = column[start : start + rows]
+        matrix[start : start + rows] = np.array([c[start : start + rows] for c in columns]).T
     return matrix
 
 

@@ -43,7 +43,7 @@ def read(file: SourceFile, columns: Sequence[str]) -> Iterator[Chunk]:
                 yield batch, done / max(total, done, 1)
                 # The footer's sizes are of encoded pages, which may decode to far more.
                 fitting = CHUNK_BYTES * len(batch) // (batch.get_total_buffer_size() + 1)
-                rows = max(1, min(16 * rows, most, fitting))
+                rows = max(1, min(64 * rows, most, fitting))
                 parquet.reader.set_batch_size(rows)
         if done != total:
             raise pa.ArrowInvalid(f"its footer counts {total} rows but it holds {done}")
