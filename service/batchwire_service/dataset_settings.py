@@ -106,6 +106,8 @@ class DatasetSettings(_Table):
     path: Annotated[str, Field(min_length=1)]
     format: Format | None = None
     on_error: Literal["error", "skip"] = "error"
+    mode: Literal["prepare", "stream"] = "prepare"
+    window: Size = ByteSize(2**30)
 
     rename: dict[str, str] = {}
     columns: Annotated[list[str], Field(min_length=1)] | None = None
@@ -144,6 +146,8 @@ class DatasetSettings(_Table):
             step = getattr(self, key)
             if step and step.column in self.rename and step.column not in self.rename.values():
                 vars(self)[key] = step.model_copy(update={"column": self.rename[step.column]})
+        if "window" in self.model_fields_set and self.mode != "stream":
+            raise ValueError('`window` has no effect without mode = "stream"')
         if self.pack and self.image:
             raise ValueError("packed rows have only tokens, so set either `pack` or `image`")
         return self

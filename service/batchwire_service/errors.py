@@ -3,6 +3,7 @@
 BatchwireError
 |-- OptionError      a request or setting is wrong
 |-- DataError        a dataset's files cannot be served
+|   `-- UnreachableError    their store does not answer, which may pass
 |-- NotFoundError    no such dataset
 |-- NotReadyError    the server is stopping
 |   `-- PreparingError    the dataset or selection is being prepared
@@ -34,6 +35,10 @@ _DAMAGE = (
 
 
 class DataError(BatchwireError):
+    pass
+
+
+class UnreachableError(DataError):
     pass
 
 

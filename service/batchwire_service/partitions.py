@@ -52,7 +52,7 @@ def _values(relative: str) -> dict[str, str | None]:
 
 
 def _read(part: Part, scalars: dict[str, pa.Scalar], columns: Sequence[str]) -> Iterator[Chunk]:
-    stored = [name for name in columns if name not in scalars] or part.schema.names[:1]
+    stored = [name for name in columns if name not in scalars] or [part.narrow_column]
     for batch, done in part.read(stored):
         for key in scalars.keys() & set(columns):
             batch = batch.append_column(key, pa.repeat(scalars[key], len(batch)))

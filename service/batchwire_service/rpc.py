@@ -22,6 +22,7 @@ from batchwire_service.errors import (
     NotFoundError,
     NotReadyError,
     PreparingError,
+    UnreachableError,
 )
 from batchwire_service.streams import Streams
 from batchwire_service.trainers import Trainers
@@ -33,6 +34,7 @@ _CODES = {
     NotFoundError: grpc.StatusCode.NOT_FOUND,
     NotReadyError: grpc.StatusCode.UNAVAILABLE,
     PreparingError: grpc.StatusCode.UNAVAILABLE,
+    UnreachableError: grpc.StatusCode.UNAVAILABLE,
     LimitError: grpc.StatusCode.RESOURCE_EXHAUSTED,
 }
 # A selection that takes longer is reported as being prepared, and the client asks again.

@@ -58,7 +58,7 @@ class Scan:
         before = first = 0
         with blaming(part.file):
             # A file with none of the columns still has rows, which are null.
-            for batch, done in part.read(asked or part.schema.names[:1]) if held else ():
+            for batch, done in part.read(asked or [part.narrow_column]) if held else ():
                 self._check_rows(batch, part)
                 arrays = {name: self._column(batch, name, held) for name in columns}
                 yield Rows(arrays, partial(_origin, part, batch, first))

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from glob import iglob
 from itertools import takewhile
@@ -12,7 +12,7 @@ from typing import Literal
 
 import pyarrow as pa
 
-from batchwire_service.errors import DataError
+from batchwire_service.errors import DataError, blaming
 
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|snappy|sz)$", re.IGNORECASE)
 
@@ -30,6 +30,18 @@ class SourceFile:
 
     def open(self) -> pa.NativeFile:
         return pa.OSFile(os.fsencode(self.path))
+
+    def read(self, ranges: Sequence[tuple[int, int]]) -> list[pa.Buffer]:
+        """The bytes at each (start, size), all from the file as it was when it was found."""
+        with blaming(self), self.open() as file:
+            buffers = []
+            for start, size in ranges:
+                file.seek(start)
+                buffers.append(file.read_buffer(size))
+            stat = os.fstat(file.fileno())
+        if (stat.st_size, stat.st_mtime_ns) != (self.size, self.times[0]):
+            raise DataError(f"{self} changed while it was read. Start the server again.")
+        return buffers
 
     def mapped(self) -> pa.Buffer:
         with pa.memory_map(os.fsencode(self.path)) as file:

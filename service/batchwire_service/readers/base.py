@@ -45,6 +45,11 @@ class Part:
     schema: pa.Schema
     read: Callable[[Sequence[str]], Iterator[Chunk]]
 
+    @property
+    def narrow_column(self) -> str:
+        """One that is cheap to read, when only the number of rows is needed."""
+        return str(min(self.schema, key=lambda field: not pa.types.is_primitive(field.type)).name)
+
 
 class SchemaRevisedError(Exception):
     """Rows have contradicted a schema that was guessed from a sample.
