@@ -8,9 +8,11 @@ from hypothesis import HealthCheck, settings
 
 import batchwire
 import corpus
+import object_store
 from batchwire_service.cache.store import Store
 from batchwire_service.prepare import prepare
 from batchwire_service.settings import dataset_settings
+from store_proxy import StoreProxy
 from support import save, serve_all
 
 settings.register_profile(
@@ -77,3 +79,29 @@ def replicas(tmp_path_factory):
 @pytest.fixture(scope="session")
 def get_dataset(replicas):
     return functools.partial(batchwire.Dataset, replicas[0].address)
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    try:
+        object_store.installed()
+    except object_store.UnavailableError as error:
+        pytest.skip(f"There is no S3 server: {error}")
+    with object_store.running(tmp_path_factory.mktemp("s3")) as store:
+        yield store
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    """The session's store, with its variables set for this process and those that it starts."""
+    for name, value in s3_server.env.items():
+        monkeypatch.setenv(name, value)
+    return s3_server
+
+
+@pytest.fixture
+def s3_proxy(s3, monkeypatch):
+    """A proxy through which batchwire reaches `s3`. Uploads go round it."""
+    with StoreProxy(s3.endpoint) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        yield proxy

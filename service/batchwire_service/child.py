@@ -39,7 +39,7 @@ def local(path: _Path | Mapping[str, _Path], **settings: Any) -> Iterator[LocalS
     The block starts once the data is prepared. The server also stops if this process dies.
 
     Args:
-        path: A file, folder or glob, or a dict of several by name.
+        path: A file, folder, glob or `s3://` URL, or a dict of several by name.
         **settings: Any options of `batchwire serve` and any dataset settings, by their names in
             `batchwire.toml`. Without `cache_dir`, the cache is temporary.
     """

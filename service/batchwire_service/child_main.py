@@ -8,8 +8,9 @@ import threading
 from typing import Any
 
 from batchwire_proto.errors import BatchwireError
-from batchwire_service import console, settings, sources
+from batchwire_service import console, settings
 from batchwire_service.server import Server
+from batchwire_service.storage import retries, urls
 
 
 def main() -> None:
@@ -26,6 +27,7 @@ def main() -> None:
     console.start_logging(logging.WARNING)
     try:
         server = _make_server(path, given)
+        retries.give_up_when(server.catalog.stopping)
         threading.Thread(target=_stop_with_parent, args=(server,), daemon=True).start()
         with console.progress_bars() as watch:
             server.run(watch, lambda: answer(address=server.address, url=server.url))
@@ -35,8 +37,13 @@ def main() -> None:
 
 def _make_server(path: str | dict[str, str], given: dict[str, Any]) -> Server:
     flags = {key: given.pop(key) for key in settings.Settings.model_fields if key in given}
-    paths = path if isinstance(path, dict) else {sources.default_name(path): path}
-    datasets = {n: settings.dataset_settings(n, {**given, "path": p}) for n, p in paths.items()}
+    paths = path if isinstance(path, dict) else {settings.default_name(path): path}
+    tables = {name: {**given, "path": path} for name, path in paths.items()}
+    # The settings are given once for all datasets, of which only some may be in a store.
+    on_disk = [table for table in tables.values() if urls.scheme(table["path"]) != "s3"]
+    for table in on_disk if len(on_disk) < len(tables) else ():
+        table.pop("endpoint", None)
+    datasets = {name: settings.dataset_settings(name, table) for name, table in tables.items()}
     return Server(settings.server_settings(flags), datasets)
 
 

@@ -15,6 +15,8 @@ from pydantic import (
     model_validator,
 )
 
+from batchwire_service.storage import urls
+
 Size = Annotated[ByteSize, Field(gt=0)]
 Count = Annotated[int, Field(gt=0)]
 Side = Annotated[int, Field(gt=0, le=16_384)]
@@ -103,7 +105,8 @@ class PackSettings(_Table):
 
 
 class DatasetSettings(_Table):
-    path: Annotated[str, Field(min_length=1)]
+    path: Annotated[str, Field(min_length=1), AfterValidator(urls.checked_path)]
+    endpoint: Annotated[str, AfterValidator(urls.checked_endpoint)] | None = None
     format: Format | None = None
     on_error: Literal["error", "skip"] = "error"
     mode: Literal["prepare", "stream"] = "prepare"
@@ -148,6 +151,8 @@ class DatasetSettings(_Table):
                 vars(self)[key] = step.model_copy(update={"column": self.rename[step.column]})
         if "window" in self.model_fields_set and self.mode != "stream":
             raise ValueError('`window` has no effect without mode = "stream"')
+        if self.endpoint and urls.scheme(self.path) != "s3":
+            raise ValueError("`endpoint` has no effect unless the path begins with s3://")
         if self.pack and self.image:
             raise ValueError("packed rows have only tokens, so set either `pack` or `image`")
         return self

@@ -41,7 +41,7 @@ class Found:
 
 
 def discover(settings: DatasetSettings) -> Found:
-    files, kind = sources.find(settings.path)
+    files, kind = sources.find(settings.path, settings.endpoint)
     if (
         kind == "folder"
         and settings.format in (None, "arrow")

@@ -22,6 +22,7 @@ from batchwire_service.dataset_settings import (
     Size,
     TokenizeSettings,
 )
+from batchwire_service.storage import urls
 
 DEFAULT_CONFIG = Path("batchwire.toml")
 _PATHS = ("cache_dir", "token_file", "tls_cert", "tls_key", "tls_client_ca")
@@ -118,8 +119,9 @@ def _explain(error: ValidationError, where: str, known: list[str]) -> str:
         return f"Unknown setting {where}. {choices(str(problem['loc'][-1]), known)}"
     if problem["type"] == "missing":
         return f"The setting {where} is required."
-    # With no place, the input is a whole table.
-    shown = "" if problem["loc"] in ((), ("token",)) else f" {problem['input']!r}"
+    # With no place, the input is a whole table. The others may hold a secret.
+    hidden = ((), ("token",), ("path",), ("endpoint",))
+    shown = "" if problem["loc"] in hidden else f" {problem['input']!r}"
     message = f"Bad value{shown} for {where}: {problem['msg']}."
     if problem["type"].startswith("byte_size"):
         message += " Write a size such as 512MiB or 2GiB."
@@ -148,7 +150,11 @@ def _read(config: Path) -> dict[str, Any]:
         *((table, key) for key in _PATHS),
         *((dataset, "path") for dataset in datasets.values()),
     ]:
-        if isinstance(owner.get(key), str) and owner[key]:
+        if (
+            isinstance(owner.get(key), str)
+            and owner[key]
+            and not (key == "path" and urls.scheme(owner[key]))
+        ):
             owner[key] = str(config.parent / Path(owner[key]).expanduser())
     for dataset in datasets.values():
         _anchor_code(dataset, config.parent)
@@ -165,6 +171,19 @@ def _anchor_code(dataset: dict[str, Any], folder: Path) -> None:
         sys.path.append(str(folder.absolute()))
 
 
+def default_name(path: str) -> str:
+    # Errors show the name, which could otherwise be a piece of a secret.
+    _check_url(path)
+    return sources.default_name(path)
+
+
+def _check_url(path: str) -> None:
+    try:
+        urls.checked_path(path)
+    except ValueError as error:
+        raise OptionError(f"Bad path: {error}.") from None
+
+
 def _name_paths(arguments: Sequence[str]) -> dict[str, str]:
     named: dict[str, str] = {}
     for argument in arguments:
@@ -176,8 +195,9 @@ def _name_paths(arguments: Sequence[str]) -> dict[str, str]:
             and ("/" not in split[1] or sources.exists(split[2]))
         ):
             name, path = split.groups()
+            _check_url(path)
         else:
-            name, path = sources.default_name(argument), argument
+            name, path = default_name(argument), argument
         if name in named:
             raise OptionError(
                 f"{named[name]} and {path} would both be named {name!r}. "

@@ -78,6 +78,6 @@ def _split_of(path: PurePosixPath) -> tuple[str, str] | None:
 
 
 def _field(file: SourceFile, key: str) -> Any:
-    with blaming(file), file.open() as opened:
-        content = json.loads(opened.read())
+    with blaming(file):
+        content = json.loads(file.head(file.size))
     return content.get(key) if isinstance(content, dict) else None

@@ -54,7 +54,9 @@ def root(
 def serve(
     paths: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[NAME=]PATH...", help="Files, folders or quoted globs."),
+        typer.Argument(
+            metavar="[NAME=]PATH...", help="Files, folders, quoted globs or s3:// URLs."
+        ),
     ] = None,
     config: Annotated[
         Path | None,
@@ -88,9 +90,11 @@ def serve(
     flags = {key: value for key, value in locals().items() if key not in ("paths", "config")}
     from batchwire_service import console, settings
     from batchwire_service.server import Server
+    from batchwire_service.storage import retries
 
     options, datasets = settings.load(paths or [], config, flags)
     server = Server(options, datasets)
+    retries.give_up_when(server.catalog.stopping)
     console.start_logging(logging.INFO, options.log_format)
     with console.progress_bars(wanted=options.log_format == "text") as watch:
         server.run(watch, lambda: logging.getLogger(__name__).info("Ready."), linger=True)
@@ -98,7 +102,9 @@ def serve(
 
 @app.command()
 def inspect(
-    source: Annotated[str, typer.Argument(metavar="PATH|ADDRESS", help="Data, or a server.")],
+    source: Annotated[
+        str, typer.Argument(metavar="PATH|ADDRESS", help="A path, an s3:// URL or a server.")
+    ],
     rows: Annotated[int, typer.Option(min=0, help="How many rows to show.")] = 5,
     json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     cache_dir: CacheDir = None,

@@ -20,6 +20,7 @@ from batchwire_service import console, preview, settings, sources
 from batchwire_service.budget import Budget
 from batchwire_service.cache.store import Store
 from batchwire_service.catalog import Catalog
+from batchwire_service.storage import retries
 from batchwire_service.view import View
 
 Report = dict[str, Any]
@@ -47,19 +48,24 @@ def run(
 
 def _from_path(path: str, rows: int, cache_dir: str | None) -> Iterator[Report]:
     options = settings.server_settings({"cache_dir": cache_dir})
-    name = sources.default_name(path)
+    name = settings.default_name(path)
     datasets = {name: settings.dataset_settings(name, {"path": path})}
     catalog = Catalog(
         datasets, Store(options.cache_dir, options.cache_limit), Budget(options.memory_limit)
     )
-    with console.progress_bars() as watch:
-        catalog.prepare_all(watch)
+    retries.give_up_when(catalog.stopping)
+    try:
+        with console.progress_bars() as watch:
+            catalog.prepare_all(watch)
+    except KeyboardInterrupt:
+        catalog.stopping.set()
+        raise
     for item in catalog.items.values():
         if item.source is None:
             yield {"name": item.name, "error": item.error}
         else:
             view = View(item.name, item.source, pb.Selection())
-            head = view.take(np.arange(min(max(rows, 1), view.rows)))
+            head = view.head(max(rows, 1))
             yield _report(item.name, view.rows, item.source.fingerprint, head, rows)
 
 

@@ -11,20 +11,10 @@ from batchwire_service.sources import SourceFile
 MAGIC = (b"ARROW1\0\0", b"FEA1", b"\xff\xff\xff\xff")
 
 
-def is_empty(file: SourceFile) -> bool:
-    with pa.BufferReader(file.mapped()) as source:
-        return not any(len(batch) for batch, _ in _open(source)[1])
-
-
-def schema(file: SourceFile) -> pa.Schema:
-    with pa.BufferReader(file.mapped()) as source:
-        return _open(source)[0]
-
-
 def read(file: SourceFile, columns: Sequence[str]) -> Iterator[Chunk]:
     with pa.BufferReader(file.mapped()) as source:
         before = 0.0
-        for stored, after in _open(source)[1]:
+        for stored, after in opened(source)[1]:
             batch = stored.select(columns)
             # The offsets come straight from the file. Damaged ones would crash the server.
             batch.validate(full=True)
@@ -35,7 +25,7 @@ def read(file: SourceFile, columns: Sequence[str]) -> Iterator[Chunk]:
             before = after
 
 
-def _open(source: pa.BufferReader) -> tuple[pa.Schema, Iterator[Chunk]]:
+def opened(source: pa.BufferReader) -> tuple[pa.Schema, Iterator[Chunk]]:
     magic = source.read(6)
     source.seek(0)
     if magic == b"ARROW1":

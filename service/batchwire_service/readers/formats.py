@@ -4,8 +4,9 @@ import re
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
+from batchwire_service import sources
 from batchwire_service.dataset_settings import DatasetSettings
-from batchwire_service.errors import DataError, blaming
+from batchwire_service.errors import DataError
 from batchwire_service.readers import arrow, compression
 from batchwire_service.readers.base import Reader
 from batchwire_service.readers.columnar import Columnar
@@ -59,8 +60,11 @@ def detect(
         )
     kept = [file for file in files if named or not _is_clutter(file)]
     found: dict[str | None, list[SourceFile]] = {}
-    for file in kept:
-        found.setdefault(_format_of(file), []).append(file)
+    names = [_by_name(file) for file in kept]
+    unnamed = [file for file, name in zip(kept, names, strict=True) if not name]
+    by_content = iter(sources.each(_by_content, unnamed))
+    for file, name in zip(kept, names, strict=True):
+        found.setdefault(name or next(by_content), []).append(file)
     wanted = settings.format or ("tokens" if settings.dtype else None)
     reader = FORMATS[wanted][0] if wanted else _choose(found, settings.path)
     mine = {f for name in filter(None, found) if FORMATS[name][0] is reader for f in found[name]}
@@ -92,13 +96,16 @@ def _is_clutter(file: SourceFile) -> bool:
     )
 
 
-def _format_of(file: SourceFile) -> str | None:
+def _by_name(file: SourceFile) -> str | None:
     if name := _BY_SUFFIX.get(suffix(file)):
         return name
     if file.relative.lower().endswith((".snappy", ".sz")) and not suffix(file):
         return "safetensors"
-    with blaming(file), file.open() as opened:
-        start = opened.read(8)
+    return None
+
+
+def _by_content(file: SourceFile) -> str | None:
+    start = file.head(8)
     return next((name for magic, name in _BY_MAGIC.items() if start.startswith(magic)), None)
 
 

@@ -1,10 +1,11 @@
 """Image folders. Each file is a row, and its folder's path is its label."""
 
 from collections.abc import Iterator, Sequence
+from operator import methodcaller
 
 import pyarrow as pa
 
-from batchwire_service.errors import blaming
+from batchwire_service import sources
 from batchwire_service.readers.base import CHUNK_BYTES, ORIGIN, Chunk, Part, Reader
 from batchwire_service.sources import SourceFile
 
@@ -35,10 +36,6 @@ class Images(Reader):
             ),
         }
         if "image" in columns:
-            batch["image"] = pa.array(map(_content, files), pa.large_binary())
+            contents = sources.each(methodcaller("content"), files)
+            batch["image"] = pa.array(list(contents), pa.large_binary())
         return pa.record_batch(batch)
-
-
-def _content(file: SourceFile) -> bytes:
-    with blaming(file), file.open() as opened:
-        return bytes(opened.read())

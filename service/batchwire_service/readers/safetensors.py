@@ -17,6 +17,8 @@ from batchwire_service.errors import DataError
 from batchwire_service.readers import arrays, spool
 from batchwire_service.readers.base import Chunk, FileReader
 from batchwire_service.sources import SourceFile
+from batchwire_service.storage.objects import RemoteFile
+from batchwire_service.storage.staging import BLOCK_BYTES
 
 _DTYPES = {"BOOL": "?", "BF16": "<u2"} | {
     f"{kind.upper()}{8 * size}": f"<{kind}{size}"
@@ -28,22 +30,21 @@ _LONGEST_HEADER = 100_000_000
 
 class Safetensors(FileReader):
     def schema(self, file: SourceFile) -> pa.Schema:
-        tensors, halves = self._load(file)
+        tensors, halves = self._load(file, _header_alone(file) or spool.content(file, self.context))
         return pa.schema(
             Facts(bfloat16=True).attach(field) if field.name in halves else field
             for field in arrays.schema_of(tensors, file, self.context)
         )
 
     def read(self, file: SourceFile, columns: Sequence[str]) -> Iterator[Chunk]:
-        tensors, _ = self._load(file)
+        tensors, _ = self._load(file, spool.content(file, self.context))
         return arrays.chunks({name: tensors[name] for name in columns})
 
-    def _load(self, file: SourceFile) -> tuple[dict[str, Array], set[str]]:
+    def _load(self, file: SourceFile, content: pa.Buffer) -> tuple[dict[str, Array], set[str]]:
         """The tensors by name, and the names of those that are bfloat16."""
-        content = spool.content(file, self.context)
-        if _header_end(content) is None:
+        if _header_end(content, len(content)) is None:
             content = spool.snappy_block(content, file, self.context)
-        if (end := _header_end(content)) is None:
+        if (end := _header_end(content, len(content))) is None:
             raise ValueError("it has no safetensors header")
         header = json.loads(content[8:end].to_pybytes())
         header.pop("__metadata__", None)
@@ -62,12 +63,19 @@ class Safetensors(FileReader):
         return tensors, {name for name in tensors if header[name]["dtype"] == "BF16"}
 
 
-def _header_end(content: pa.Buffer) -> int | None:
+def _header_alone(file: SourceFile) -> pa.Buffer | None:
+    """A large, plain file in a store, with zeros for its tensors, so that it is fetched once."""
+    if not isinstance(file, RemoteFile) or file.size <= BLOCK_BYTES:
+        return None
+    with file.open() as opened:
+        end = _header_end(opened.read_buffer(9), file.size)
+    return file.staging.sparse(file, [(0, end)]) if end else None
+
+
+def _header_end(content: pa.Buffer, file_size: int) -> int | None:
     start = bytes(memoryview(content)[:9])
     size = int.from_bytes(start[:8], "little")
-    return (
-        8 + size if start[8:] == b"{" and size <= min(_LONGEST_HEADER, len(content) - 8) else None
-    )
+    return 8 + size if start[8:] == b"{" and size <= min(_LONGEST_HEADER, file_size - 8) else None
 
 
 def _tensor(

@@ -18,13 +18,14 @@ _SNAPPY_STEP_BYTES = 2**20
 
 def content(file: SourceFile, context: Context) -> pa.Buffer:
     """The file itself, or a temporary copy if it is gzip, zstd or a Snappy stream."""
-    stored = file.mapped()
-    if stored[: min(len(stored), len(_SNAPPY_STREAM))].to_pybytes() == _SNAPPY_STREAM:
-        return _snappy_stream(stored, file, context)
+    with file.open() as opened:
+        start = opened.read(len(_SNAPPY_STREAM))
+    if start == _SNAPPY_STREAM:
+        return _snappy_stream(file.mapped(), file, context)
     if file.relative.lower().endswith((".gz", ".gzip", ".zst", ".zstd")):
         with compression.decompressed(file, context) as stream:
             return spooled(stream, context)
-    return stored
+    return file.mapped()
 
 
 def spooled(stream: Any, context: Context) -> pa.Buffer:

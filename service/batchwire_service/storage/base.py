@@ -1,0 +1,41 @@
+"""What a reader may ask of a file, wherever it lies."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+# A start and a size.
+Range = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class SourceFile(ABC):
+    """
+    Attributes:
+        times: With the size, they tell this version of the file from any other.
+    """
+
+    relative: str
+    size: int
+    times: tuple[int, ...]
+
+    @abstractmethod
+    def open(self) -> pa.NativeFile:
+        """For reading mostly in order."""
+
+    @abstractmethod
+    def read(self, ranges: Sequence[Range]) -> list[pa.Buffer]:
+        """The bytes in each range, all from the file as it was when it was found. Thread-safe."""
+
+    @abstractmethod
+    def content(self) -> bytes:
+        """All of a small file, by the cheapest way, which may not notice that it has changed."""
+
+    @abstractmethod
+    def mapped(self) -> pa.Buffer:
+        """All of a file of any size, at no cost in RAM."""
+
+    def head(self, size: int) -> bytes:
+        return bytes(self.read([(0, size)])[0])

@@ -1,0 +1,95 @@
+"""The objects that a URL names: one, all under a prefix, or those that match a glob."""
+
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future, wait
+from fnmatch import fnmatchcase
+from functools import partial
+from itertools import takewhile
+from urllib.parse import unquote
+
+from pyarrow.fs import FileInfo, FileType
+
+from batchwire_service.errors import DataError
+from batchwire_service.storage import retries, threads, urls
+from batchwire_service.storage.names import Kind, is_glob, is_ignored
+from batchwire_service.storage.objects import RemoteFile
+from batchwire_service.storage.remote import Remote
+from batchwire_service.storage.s3 import S3
+from batchwire_service.storage.staging import Staging
+
+
+def find(url: str, endpoint: str | None) -> tuple[list[RemoteFile], Kind]:
+    parts = url.rstrip("/").split("/")
+    plain = list(takewhile(lambda part: not is_glob(part), parts))
+    pattern = parts[len(plain) :]
+    if urls.scheme(url) == "s3":
+        remote: Remote = S3("/".join(plain), endpoint)
+    else:
+        remote, pattern = Remote("/".join(plain) + "/"), list(map(unquote, pattern))
+    # As on disk, a name that exists is no glob, whatever characters it has.
+    root = "/".join([remote.root, *pattern])
+    named = retries.retried(partial(remote.info, root))
+    kind: Kind = "folder"
+    if named.type == FileType.NotFound and pattern:
+        kind, root, infos = "glob", remote.root, _glob(remote, pattern)
+    elif named.type == FileType.NotFound:
+        raise remote.missing(url)
+    elif not named.is_file:
+        infos = _children(remote, root, recursive=True)
+    # Some tools mark a folder with an empty object of its name.
+    elif named.size or not (isinstance(remote, S3) and (infos := _children(remote, root))):
+        kind, root, infos = "file", root.rpartition("/")[0], [named]
+
+    staging, folders = Staging(), {info.path.rpartition("/")[0] for info in infos}
+    files = []
+    for info in infos:
+        relative = info.path.removeprefix(f"{root}/")
+        is_marker = not info.size and (info.path in folders or relative.endswith("_$folder$"))
+        is_clutter = is_marker or any(map(is_ignored, relative.split("/")))
+        if info.is_file and (kind == "file" or not is_clutter):
+            files.append(RemoteFile.listed(info, relative, remote, staging))
+    if kind == "glob" and not files:
+        if retries.retried(partial(remote.info, root)).type == FileType.NotFound:
+            raise remote.missing(remote.url)
+        raise DataError(f"{url} matches no file. Check the path.")
+    return files, kind
+
+
+def _glob(remote: Remote, pattern: Sequence[str]) -> list[FileInfo]:
+    """Lists only the folders that match the first part, since a bucket may hold much else."""
+    infos = _children(remote, remote.root, recursive=pattern[0] == "**")
+    if pattern[0] != "**":
+        infos = [info for info in infos if fnmatchcase(info.base_name, pattern[0])]
+        folders = [info.path for info in infos if info.type == FileType.Directory]
+        for inner in threads.in_order(
+            threads.tasks, partial(_children, remote), folders, threads.TASKS
+        ):
+            infos += inner
+    start = len(remote.root) + 1
+    return [info for info in infos if _matches(info.path[start:].split("/"), pattern)]
+
+
+def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
+    """A folder that matches brings all that is in it."""
+    if not pattern or not parts:
+        return not pattern
+    if pattern[0] == "**":
+        return _matches(parts, pattern[1:]) or _matches(parts[1:], pattern)
+    return fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
+
+
+def _children(remote: Remote, path: str, *, recursive: bool = True) -> list[FileInfo]:
+    """Millions of keys take minutes, in one call, which a stopping server leaves to its thread."""
+    result: Future[list[FileInfo]] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(retries.retried(partial(remote.children, path, recursive=recursive)))
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, name="batchwire-list", daemon=True).start()
+    while not wait([result], 0.2).done:
+        retries.pause(0)
+    return result.result()

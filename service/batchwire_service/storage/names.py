@@ -1,0 +1,13 @@
+"""What the name of a file means, on disk and in a store alike."""
+
+from typing import Literal
+
+Kind = Literal["file", "folder", "glob"]
+
+
+def is_ignored(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "__pycache__")
+
+
+def is_glob(text: str) -> bool:
+    return any(character in text for character in "*?[")

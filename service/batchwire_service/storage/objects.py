@@ -1,0 +1,161 @@
+"""One object in a store, read by ranges.
+
+Pyarrow cannot make a read conditional on a version, so the version is asked for after the bytes
+have come: if it is still the first one, they are all of it. A listing has no ETags, only sizes and
+times, and a time is in whole seconds. So an object is not read until the second of its listed time
+has passed. Any write from then on shows a later time, to this check and to the cache's stamp.
+"""
+
+import time
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Self
+
+import pyarrow as pa
+
+from batchwire_service.errors import DataError, UnreachableError
+from batchwire_service.storage import retries, threads
+from batchwire_service.storage.base import Range, SourceFile
+
+if TYPE_CHECKING:
+    from pyarrow.fs import FileInfo
+
+    from batchwire_service.storage.remote import Remote
+    from batchwire_service.storage.staging import Staging
+
+# Large enough that a request's latency is a small part of its time.
+PIECE_BYTES = 8 * 2**20
+# How far the store's clock may be behind this machine's.
+_SKEW_SECONDS = 2
+
+
+@dataclass(slots=True)
+class _Known:
+    """What the first look at an object has shown. Its handle saves later reads a request."""
+
+    etag: bytes | None = None
+    handle: pa.NativeFile | None = None
+
+
+@dataclass(frozen=True)
+class RemoteFile(SourceFile):
+    path: str
+    remote: "Remote" = field(compare=False, repr=False)
+    staging: "Staging" = field(compare=False, repr=False)
+    _settled_at: float = field(compare=False, repr=False)
+    _known: _Known = field(compare=False, repr=False, default_factory=_Known)
+
+    @classmethod
+    def listed(cls, info: "FileInfo", relative: str, remote: "Remote", staging: "Staging") -> Self:
+        modified, tick = info.mtime_ns or 0, remote.resolution_ns
+        over = (modified // tick + 1) * tick / 1e9
+        # Whatever the clocks say, the listed second is over one second after the listing.
+        wait = min(tick / 1e9, over + _SKEW_SECONDS - time.time())
+        return cls(
+            relative, info.size, (modified,), info.path, remote, staging, time.monotonic() + wait
+        )
+
+    def __str__(self) -> str:
+        return self.remote.url_of(self.path)
+
+    def open(self) -> pa.NativeFile:
+        return self.staging.open(self)
+
+    def mapped(self) -> pa.Buffer:
+        return self.staging.mapped(self)
+
+    def read(self, ranges: Sequence[Range]) -> list[pa.Buffer]:
+        """Ranges that touch are fetched together, and share one allocation."""
+        ranges = [(start, max(0, min(size, self.size - start))) for start, size in ranges]
+        spans = joined(ranges)
+        buffers = self.fetch(spans)
+        if spans:
+            self.check()
+        starts, found = [start for start, _ in spans], []
+        for start, size in ranges:
+            i = bisect_right(starts, start) - 1
+            found.append(buffers[i].slice(start - starts[i], size) if size else pa.py_buffer(b""))
+        return found
+
+    def content(self) -> bytes:
+        (whole,) = self.fetch([(0, self.size)])
+        # There may be millions of such files.
+        self._known.handle = None
+        return bytes(whole)
+
+    def fetch(self, ranges: Sequence[Range]) -> list[pa.Buffer]:
+        """The bytes of whichever version is there. Call `check` before they are trusted."""
+        handle = self.handle() if ranges else None
+        buffers = [pa.allocate_buffer(size) for _, size in ranges]
+        requests = [
+            partial(self._fill, handle, memoryview(buffer)[at - whole[0] :][:size], at)
+            for whole, buffer in zip(ranges, buffers, strict=True)
+            for at, size in pieces([whole])
+        ]
+        if len(requests) == 1:
+            retries.retried(requests[0])
+        else:
+            list(threads.in_order(threads.requests, retries.retried, requests, threads.CONNECTIONS))
+        return buffers
+
+    def handle(self) -> pa.NativeFile:
+        if (handle := self._known.handle) is None:
+            retries.pause(self._settled_at - time.monotonic())
+            handle = retries.retried(self._check_once)
+            self._known.handle = handle if self.remote.keeps_handles else None
+        return handle
+
+    def check(self) -> None:
+        retries.retried(self._check_once)
+
+    def _fill(self, handle: pa.NativeFile, target: memoryview, start: int) -> None:
+        try:
+            count = self.remote.read_into(target, handle, self.path, start)
+        except DataError as error:
+            # The client writes a store's explanation into `target`, and loses it if it is longer.
+            if not isinstance(error, UnreachableError) or "flush response" in str(error):
+                self._check_once()
+            raise
+        if count != len(target):
+            self._check_once()
+            raise UnreachableError(f"Cannot read {self}: its bytes came short. Check the store.")
+
+    def _check_once(self) -> pa.NativeFile:
+        """Opens the object anew, and raises unless it is the one that was first seen."""
+        now, tick = self.remote.open(self.path), self.remote.resolution_ns
+        if now is None:
+            raise DataError(
+                f"{self} was deleted while it was read. Put it back, or start the server again."
+            )
+        # Once the ETag is known, it lets the same bytes be uploaded again.
+        if self._known.etag:
+            same = now.etag == self._known.etag
+        else:
+            same = now.modified_ns // tick == self.times[0] // tick
+        if not same or now.size != self.size:
+            raise DataError(f"{self} changed while it was read. Start the server again.")
+        self._known.etag = now.etag
+        return now.handle
+
+
+def joined(ranges: Iterable[Range], gap: int = 0) -> list[Range]:
+    """In order, with those that are at most `gap` apart made one, and without empty ones."""
+    spans: list[Range] = []
+    for start, size in sorted(ranges):
+        if spans and size > 0 and start <= sum(spans[-1]) + gap:
+            spans[-1] = spans[-1][0], max(spans[-1][1], start + size - spans[-1][0])
+        elif size > 0:
+            spans.append((start, size))
+    return spans
+
+
+def pieces(ranges: Iterable[Range]) -> list[Range]:
+    """Each range in equal pieces of at most `PIECE_BYTES`."""
+    found = []
+    for start, size in ranges:
+        count = -(-size // PIECE_BYTES)
+        for i in range(count):
+            found.append((start + size * i // count, size * (i + 1) // count - size * i // count))
+    return found

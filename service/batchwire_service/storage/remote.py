@@ -1,0 +1,92 @@
+"""The requests made of a `pyarrow.fs` filesystem, each one attempt, and their errors."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+from urllib.parse import quote, unquote
+
+import pyarrow as pa
+import pyarrow.fs
+
+from batchwire_service.errors import DataError
+
+
+class Opened(NamedTuple):
+    handle: pa.NativeFile
+    size: int
+    modified_ns: int
+    etag: bytes | None
+
+
+class Remote:
+    """Any scheme but S3. Those filesystems retry by themselves, and read their own variables.
+
+    Attributes:
+        root: The filesystem's path for the URL that this was made with.
+        resolution_ns: Two writes that are closer than this may show the same time.
+        keeps_handles: Whether an open file holds nothing scarce, such as a descriptor.
+    """
+
+    keeps_handles = False
+
+    def __init__(self, url: str) -> None:
+        self.url = url.rstrip("/")
+        try:
+            self._filesystem, root = pyarrow.fs.FileSystem.from_uri(quote(unquote(url), "/:@"))
+        except (OSError, ValueError, ImportError, pa.ArrowException) as error:
+            raise DataError(
+                f"Cannot open {url}: {one_line(error)}. Use a local path, or a scheme that "
+                "pyarrow.fs knows, such as s3://."
+            ) from None
+        self.root: str = root.rstrip("/")
+        self.resolution_ns = 1 if self._filesystem.type_name == "local" else 10**9
+
+    def url_of(self, path: str) -> str:
+        if path.startswith(self.root):
+            return self.url + path.removeprefix(self.root)
+        return f"{self.url.partition('://')[0]}://{path}"
+
+    def info(self, path: str) -> pyarrow.fs.FileInfo:
+        with self._asking(path):
+            return self._filesystem.get_file_info(path)
+
+    def children(self, path: str, *, recursive: bool) -> list[pyarrow.fs.FileInfo]:
+        selector = pyarrow.fs.FileSelector(path, allow_not_found=True, recursive=recursive)
+        with self._asking(path):
+            return list(self._lister().get_file_info(selector))
+
+    def open(self, path: str) -> Opened | None:
+        """None if there is no such file."""
+        with self._asking(path), contextlib.suppress(FileNotFoundError):
+            handle = self._filesystem.open_input_file(path)
+            return Opened(handle, handle.size(), *self._version(handle, path))
+        return None
+
+    def read_into(self, target: memoryview, handle: pa.NativeFile, path: str, start: int) -> int:
+        """Gives how many bytes came. Threads may share the handle."""
+        with self._asking(path):
+            return int(handle.get_stream(start, len(target)).readinto(target))
+
+    def missing(self, url: str) -> DataError:
+        return DataError(f"{url} does not exist. Check the path.")
+
+    def _version(self, handle: pa.NativeFile, path: str) -> tuple[int, bytes | None]:
+        return self._filesystem.get_file_info(path).mtime_ns or 0, None
+
+    def _lister(self) -> pyarrow.fs.FileSystem:
+        return self._filesystem
+
+    def _explain(self, reason: str, url: str) -> DataError:
+        return DataError(f"Cannot read {url}: {reason}. Check the path, and the access to it.")
+
+    @contextlib.contextmanager
+    def _asking(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, pa.ArrowException) as error:
+            # Not chained, since only the explanation has been cleared of credentials.
+            raise self._explain(one_line(error), self.url_of(path)) from None
+
+
+def one_line(error: Exception) -> str:
+    return " ".join(str(error).split()).rstrip(".")

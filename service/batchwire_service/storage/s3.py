@@ -1,0 +1,137 @@
+"""S3 and the stores that speak its protocol: connecting, and what their errors mean."""
+
+import contextlib
+import os
+import re
+from datetime import datetime
+
+import pyarrow as pa
+import pyarrow.fs
+
+from batchwire_service.errors import DataError, UnreachableError
+from batchwire_service.storage import retries, threads, urls
+from batchwire_service.storage.remote import Remote
+
+# A request cannot be interrupted, so these are also how long a stopping server may have to wait.
+_CONNECT_SECONDS, _SILENCE_SECONDS = 4, 8
+_ATTEMPTS_FOR_A_PAGE = 3
+
+_SECRETS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_ELSEWHERE = re.compile(r"the bucket is located in '([\w-]+)'")
+# Pyarrow raises a bare OSError for everything, so the text is all that there is to go by.
+_PASSING = re.compile(
+    r"AWS Error (NETWORK_CONNECTION|SLOW_DOWN|THROTTLING|SERVICE_UNAVAILABLE|INTERNAL_FAILURE"
+    r"|REQUEST_TIMEOUT|\w+ \(HTTP status (5\d\d|408|429)\))"
+)
+_TLS = re.compile(r"curlCode: (60|77)\b|wrong version number")
+_REFUSED = re.compile(
+    r"AWS Error (ACCESS_DENIED|INVALID_ACCESS_KEY_ID|SIGNATURE_DOES_NOT_MATCH"
+    r"|\w+ \(HTTP status 40[13]\))|ExpiredToken|InvalidToken"
+)
+
+
+def endpoint_of(setting: str | None) -> str | None:
+    """None is AWS itself."""
+    for name in () if setting else ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"):
+        if value := os.environ.get(name):
+            try:
+                return urls.checked_endpoint(value)
+            except ValueError as error:
+                raise DataError(f"Bad value for {name}: {error}.") from None
+    return setting
+
+
+class S3(Remote):
+    """Keys are taken as they are written, with no percent-decoding, as the AWS tools take them."""
+
+    keeps_handles = True
+
+    def __init__(self, url: str, endpoint: str | None) -> None:
+        self.url = url.rstrip("/")
+        self.root = self.url.partition("://")[2]
+        self.resolution_ns = 10**9
+        self._bucket = self.root.partition("/")[0]
+        self._endpoint = endpoint_of(endpoint)
+        region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+        # With no region, the client would ask the cloud's metadata service for one.
+        self._connect(region or ("us-east-1" if self._endpoint else None))
+
+    def info(self, path: str) -> pyarrow.fs.FileInfo:
+        """This is always the first request, so it is the one to learn the bucket's region."""
+        with self._asking(path):
+            try:
+                return self._filesystem.get_file_info(path)
+            except OSError as error:
+                if not (elsewhere := _ELSEWHERE.search(str(error))):
+                    raise
+            self._connect(elsewhere[1])
+            return self._filesystem.get_file_info(path)
+
+    def missing(self, url: str) -> DataError:
+        # Credentials may be good for one prefix and not for the bucket.
+        with contextlib.suppress(DataError):
+            if self.info(self._bucket).type == pyarrow.fs.FileType.NotFound:
+                return self._explain("NO_SUCH_BUCKET", url)
+        return super().missing(url)
+
+    def _connect(self, region: str | None) -> None:
+        # A client has as many connections as Arrow has I/O threads, which start only when used.
+        pa.set_io_thread_count(max(pa.io_thread_count(), threads.CONNECTIONS))
+        bundle = os.environ.get("AWS_CA_BUNDLE")
+        self._filesystem, self._paging = (
+            pyarrow.fs.S3FileSystem(
+                region=region,
+                endpoint_override=self._endpoint,
+                connect_timeout=_CONNECT_SECONDS,
+                request_timeout=_SILENCE_SECONDS,
+                retry_strategy=pyarrow.fs.AwsStandardS3RetryStrategy(attempts),
+                **({"tls_ca_file_path": bundle} if bundle else {}),
+            )
+            for attempts in (1, min(_ATTEMPTS_FOR_A_PAGE, retries.attempts()))
+        )
+
+    def _version(self, handle: pa.NativeFile, path: str) -> tuple[int, bytes | None]:
+        """Opening is a HEAD request, whose answer the handle keeps."""
+        headers = handle.metadata()
+        modified = datetime.fromisoformat(headers["Last-Modified"].decode())
+        return int(modified.timestamp()) * 10**9, headers.get("ETag")
+
+    def _lister(self) -> pyarrow.fs.FileSystem:
+        """Only the client can repeat one page. From outside, the whole listing starts again."""
+        return self._paging
+
+    def _explain(self, reason: str, url: str) -> DataError:
+        store = self._endpoint or "AWS"
+        said = re.sub(r".*? operation: ?(curlCode: \d+, )?|; Details.*| \(Request ID.*", "", reason)
+        # Some answers, such as those to HEAD, have only a status.
+        code = re.search("AWS Error (.*?) during", reason)
+        if code and said in ("", "No response body"):
+            said = code[1].removeprefix("UNKNOWN ").strip("()")
+        for secret in filter(None, map(os.environ.get, _SECRETS)):
+            said = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "...", said)
+        said = said.rstrip(".")
+        if "NO_SUCH_BUCKET" in reason:
+            return DataError(
+                f"Cannot read {url}: {store} has no bucket {self._bucket!r}. "
+                "Check its name, and the dataset setting `endpoint`."
+            )
+        if _REFUSED.search(reason):
+            return DataError(
+                f"Cannot read {url}: {store} refused access ({said}). Check AWS_ACCESS_KEY_ID and "
+                "AWS_SECRET_ACCESS_KEY, or the profile or role in use, which needs s3:ListBucket "
+                "and s3:GetObject."
+            )
+        if _TLS.search(reason):
+            return DataError(
+                f"Cannot read {url}: TLS with {store} failed ({said}). Check the endpoint's "
+                "scheme, or name the store's certificate authority in AWS_CA_BUNDLE."
+            )
+        if _PASSING.search(reason):
+            return UnreachableError(
+                f"Cannot read {url}: {store} is unreachable or failing ({said}). Check the store, "
+                "the network, and the dataset setting `endpoint` or AWS_ENDPOINT_URL."
+            )
+        return DataError(
+            f"Cannot read {url} from {store}: {said}. "
+            "Check the URL, the credentials, AWS_REGION and the dataset setting `endpoint`."
+        )

@@ -1,0 +1,186 @@
+"""Making objects look like local files while a dataset is prepared.
+
+A file that is read in order comes in blocks, which are fetched ahead, into the next files too, and
+kept for a while, because readers look at a file's start several times. One that is mapped is copied
+to a temporary file beside the cache. Memory holds at most `_KEPT_BYTES` of blocks, and
+`_PIECES_AHEAD` pieces for each copy under way.
+"""
+
+import contextlib
+import io
+import mmap
+import tempfile
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from batchwire_service.storage import objects, threads
+from batchwire_service.storage.base import Range
+from batchwire_service.storage.objects import RemoteFile
+
+BLOCK_BYTES = 4 * 2**20
+_BLOCKS_AHEAD = 10
+_PIECES_AHEAD = 6
+_FILES_AHEAD, _BYTES_IN_FILES_AHEAD = 16, 16 * 2**20
+_KEPT_BYTES = 80 * 2**20
+# So that the count of tiny blocks is bounded too.
+_LEAST_BLOCK_COST = 2**14
+
+
+class Staging:
+    """Shared by the files of one dataset."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._blocks: OrderedDict[tuple[RemoteFile, int], Future[list[pa.Buffer]]] = OrderedDict()
+        self._kept = 0
+        self._latest: tuple[RemoteFile, pa.Buffer] | None = None
+        self._files: Sequence[RemoteFile] = ()
+        self._places: dict[RemoteFile, int] = {}
+        self._scratch: Path | None = None
+        self._tick: Callable[[], None] = lambda: None
+
+    @contextlib.contextmanager
+    def preparing(
+        self, files: Sequence[RemoteFile], scratch: Path, tick: Callable[[], None]
+    ) -> Iterator[None]:
+        """Says in which order files will be read and where copies go. At its end, all is let go."""
+        self._files, self._scratch, self._tick = files, scratch, tick
+        self._places = {file: place for place, file in enumerate(files)}
+        try:
+            yield
+        finally:
+            self._reset()
+
+    def following(self, file: RemoteFile, each: int, total: int) -> list[RemoteFile]:
+        """The next few files: as many as fit in `total` bytes, if none counts for over `each`."""
+        start, found = self._places.get(file, len(self._files)) + 1, []
+        for later in self._files[start : start + _FILES_AHEAD]:
+            if (total := total - min(later.size, each)) < 0:
+                break
+            found.append(later)
+        return found
+
+    def open(self, file: RemoteFile) -> pa.NativeFile:
+        return pa.PythonFile(io.BufferedReader(_Stream(file, self)), "r")
+
+    def mapped(self, file: RemoteFile) -> pa.Buffer:
+        if file.size <= BLOCK_BYTES:
+            return self.block(file, 0, 0)
+        # The latest copy is kept, since a reader may map a file for its schema and for its rows.
+        latest = self._latest
+        if latest is None or latest[0] != file:
+            latest = self._latest = None
+            # Its first block is likely to be here already, from a look at its start.
+            first = self.block(file, 0, 0)
+            rest = [(BLOCK_BYTES, file.size - BLOCK_BYTES)]
+            latest = self._latest = file, self.sparse(file, rest, first, self._tick)
+        return latest[1]
+
+    def sparse(
+        self,
+        file: RemoteFile,
+        ranges: Sequence[Range],
+        head: pa.Buffer | bytes = b"",
+        tick: Callable[[], None] = lambda: None,
+    ) -> pa.Buffer:
+        """A mapped copy of `head` and `ranges`. The rest is zeros, which take no disk."""
+        pieces = objects.pieces(ranges)
+        # Opened here, or each piece would do so.
+        file.handle()
+        ahead = _PIECES_AHEAD * objects.PIECE_BYTES // max((n for _, n in pieces), default=1)
+        fetched = threads.in_order(
+            threads.requests,
+            lambda piece: file.fetch([piece])[0],
+            pieces,
+            min(ahead, threads.CONNECTIONS),
+        )
+        with tempfile.TemporaryFile(dir=self._scratch) as copy:
+            copy.write(head)
+            for (start, _), piece in zip(pieces, fetched, strict=True):
+                copy.seek(start)
+                copy.write(piece)
+                tick()
+            if pieces:
+                file.check()
+            copy.truncate(file.size)
+            copy.flush()
+            return pa.py_buffer(mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ))
+
+    def block(self, file: RemoteFile, index: int, ahead: int) -> pa.Buffer:
+        """Also begins to fetch the `ahead` blocks after it, and the start of the next files."""
+        last = max(0, file.size - 1) // BLOCK_BYTES
+        stop = min(index + min(ahead, _BLOCKS_AHEAD), last)
+        with self._lock:
+            wanted = self._begin(file, index)
+            for later in range(index + 1, stop + 1):
+                self._begin(file, later)
+            if index == 0 or stop == last:
+                for other in self.following(file, BLOCK_BYTES, _BYTES_IN_FILES_AHEAD):
+                    self._begin(other, 0)
+            while self._kept > _KEPT_BYTES:
+                self._kept -= _cost(*self._blocks.popitem(last=False)[0])
+        return wanted.result()[0]
+
+    def _begin(self, file: RemoteFile, index: int) -> Future[list[pa.Buffer]]:
+        if (file, index) not in self._blocks:
+            ranges = [(index * BLOCK_BYTES, BLOCK_BYTES)]
+            self._blocks[file, index] = threads.tasks.submit(file.read, ranges)
+            self._kept += _cost(file, index)
+        self._blocks.move_to_end((file, index))
+        return self._blocks[file, index]
+
+    def _reset(self) -> None:
+        with self._lock:
+            for future in self._blocks.values():
+                future.cancel()
+            self._blocks.clear()
+            self._kept = 0
+        self._latest, self._files, self._places = None, (), {}
+        self._scratch, self._tick = None, lambda: None
+
+
+def _cost(file: RemoteFile, index: int) -> int:
+    return max(_LEAST_BLOCK_COST, min(BLOCK_BYTES, file.size - index * BLOCK_BYTES))
+
+
+class _Stream(io.RawIOBase):
+    """Reads further ahead the longer it is read in order, so that a mere look stays cheap."""
+
+    def __init__(self, file: RemoteFile, staging: Staging) -> None:
+        self._file = file
+        self._staging = staging
+        self._position = self._run = 0
+        self._index: int | None = None
+        self._block = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._file.size)[whence]
+        if position < 0:
+            raise OSError("it is too short")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        if self._position >= self._file.size:
+            return 0
+        index, start = divmod(self._position, BLOCK_BYTES)
+        if index != self._index:
+            self._run = self._run + 1 if index - 1 == self._index else 0
+            block = self._staging.block(self._file, index, 4 * self._run)
+            self._index, self._block = index, memoryview(block).cast("B")
+        data = self._block[start : start + len(buffer)]
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
