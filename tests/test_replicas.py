@@ -8,6 +8,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
+from types import SimpleNamespace
 
 import grpc
 import numpy as np
@@ -16,6 +17,9 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from batchwire import BatchwireError, Dataset, Loader, Mixture
+from batchwire._net.patience import Cancellation
+from batchwire._net.spread import Spread
+from batchwire_proto.steps import Runs
 from links import Link
 from support import FREE_PORTS, as_is, eventually, free_port, get, ids, save, serve, serve_all
 
@@ -255,3 +259,50 @@ def test_stalled_trainers_starve_nobody_and_limits_refuse_at_once(start):
         list(Loader(dataset, 501))
     with pytest.raises(BatchwireError, match="request is too large"):
         Dataset(server.address, filters=[("id", "=", "x" * 2**23)])
+
+
+@pytest.mark.parametrize("limit", [("--max-streams", 1), ("--memory-limit", "6MiB")])
+def test_loaders_take_turns_at_busy_replicas(tmp_path, limit):
+    path = save(tmp_path / "t.arrow", {"id": np.arange(8)})
+    datasets = {"t": {"path": path, "transform": "user_transforms:slow"}}
+    with (
+        serve_all(tmp_path, datasets, *limit) as a,
+        serve_all(tmp_path, datasets, *limit) as b,
+        ThreadPoolExecutor() as pool,
+    ):
+        loaders = [Loader(Dataset([a.address, b.address]), 1) for _ in range(2)]
+        assert list(pool.map(ids, loaders)) == [list(range(8))] * 2
+
+
+def test_replicas_that_stay_full_are_given_up_on(start, caplog):
+    servers = [start("--max-streams", 1) for _ in range(2)]
+    holders = [iter(Loader(Dataset(each.address), 1, prefetch_bytes=0)) for each in servers]
+    for holder in holders:
+        next(holder)
+    loader = Loader(Dataset([each.address for each in servers], timeout=2), 100)
+    with pytest.raises(BatchwireError, match=r"Every replica .* full for 2 s.*--max-streams"):
+        list(loader)
+    assert caplog.text.count("Waiting for room") == 1
+
+
+def test_a_frozen_replica_that_holds_every_task_loses_them(start, caplog):
+    servers = [start(), start()]
+    dataset = Dataset([server.address for server in servers], timeout=600)
+    for server in servers:
+        server.process.send_signal(signal.SIGSTOP)
+        batch = Loader(dataset, 1, prefetch_bytes=0).batch_at(7)
+        server.process.send_signal(signal.SIGCONT)
+        assert ids([batch]) == [7]
+    assert "Lost the replica" not in caplog.text
+
+
+def test_lanes_that_are_idle_when_the_rows_end_go_too(replicas):
+    """A loader closes its frames at the last row. A long mixture reads them to their end."""
+
+    def read(endpoint, runs, cancellation):
+        yield SimpleNamespace(rows=1)
+
+    servers = Dataset([server.address for server in replicas], "few")._replicas
+    for _ in Spread(servers, read, [Runs(0, 2)], 1, 2).frames(Cancellation()):
+        threading.Event().wait(0.2)
+    eventually(lambda: not any(t.name.startswith("batchwire-lane") for t in threading.enumerate()))

@@ -24,12 +24,18 @@ _BAD_CERTIFICATE = (
     "is not in peer certificate",
     "Hostname Verification",
 )
+# Of the server's limits, these lift when another stream ends.
+_FULL = ("--max-streams", "A new stream needs")
 
 _grpc_process: int | None = None
 
 
 class UnavailableError(BatchwireError):
     """A failure that may pass, such as a server that is restarting."""
+
+
+class FullError(BatchwireError):
+    """The server has no room for another stream now."""
 
 
 class Endpoint:
@@ -108,6 +114,8 @@ class Endpoint:
             return BatchwireError(f"{self} answers gRPC, but is not a batchwire server.")
         if "message larger than max" in details:
             return BatchwireError(f"The request is too large ({reason}). Use fewer filter values.")
+        if code == grpc.StatusCode.RESOURCE_EXHAUSTED and any(text in details for text in _FULL):
+            return FullError(details)
         return (OptionError if code == grpc.StatusCode.INVALID_ARGUMENT else BatchwireError)(
             details
         )

@@ -4,9 +4,13 @@ The rows are cut into consecutive tasks. Each replica has two lanes, so that it 
 calls, and a lane takes the earliest task that is free. Frames are passed on in task order, so the
 result does not depend on who sent what. A fast replica simply takes more tasks. One that holds up
 the rest loses its task, from the exact row, and is rested.
+
+Each task is a stream of its own, so a busy replica may be full at any point of a pass. Its lanes
+then back off, and only `timeout` seconds without room anywhere are an error.
 """
 
 import contextlib
+import logging
 import statistics
 import threading
 import time
@@ -15,19 +19,24 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
-from batchwire._net.endpoint import Endpoint, UnavailableError
+from batchwire._net.endpoint import Endpoint, FullError, UnavailableError
 from batchwire._net.patience import Cancellation
 from batchwire._net.replicas import Replicas
 from batchwire_proto import steps
 from batchwire_proto.errors import BatchwireError
 from batchwire_proto.steps import Runs
 
+log = logging.getLogger("batchwire")
+
 LANES = 2
 
 _TICK_SECONDS = 0.05
 # A task is late after this many times the usual duration, and at the least after this long.
 _LATE_FACTOR, _LATE_SECONDS = 3, 0.1
+# Until some task has finished there is no usual duration.
+_LATE_AT_FIRST_SECONDS = 2
 _FIRST_REST, _LONGEST_REST = 0.5, 30
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25
 
 
 class Sized(Protocol):
@@ -47,6 +56,8 @@ class _Task(Generic[F]):
     began: float = 0.0
     takeovers: int = 0
     refusals: dict[Endpoint, Exception] = field(default_factory=dict)
+    # The replicas that had no room for it since its last frame.
+    full: dict[Endpoint, FullError] = field(default_factory=dict)
 
 
 class Spread(Generic[F]):
@@ -69,6 +80,7 @@ class Spread(Generic[F]):
         # When each slow replica may work again, and how long its next rest is.
         self._rests: dict[Endpoint, tuple[float, float]] = {}
         self._closed = False
+        self._warned = False
         self._changed = threading.Condition()
 
     def frames(self, cancellation: Cancellation) -> Generator[F, None, None]:
@@ -81,8 +93,10 @@ class Spread(Generic[F]):
                 self._closed = True
                 for task in self._tasks:
                     self._release(task)
+                self._changed.notify_all()
 
     def _next(self, cancellation: Cancellation) -> F | None:
+        began = time.monotonic()
         with self._changed:
             while True:
                 cancellation.check()
@@ -98,7 +112,19 @@ class Spread(Generic[F]):
                 head = self._tasks[0]
                 if all(endpoint in head.refusals for endpoint in live):
                     raise head.refusals[live[0]]
+                if head.holder is None and {*head.full, *head.refusals}.issuperset(live):
+                    self._wait_for_room(next(iter(head.full.values())), began)
                 self._changed.wait(_TICK_SECONDS)
+
+    def _wait_for_room(self, error: FullError, began: float) -> None:
+        replicas = self._replicas
+        if time.monotonic() - began > replicas.timeout:
+            raise BatchwireError(
+                f"Every replica at {replicas} was full for {replicas.timeout:g} s. {error}"
+            ) from error
+        if not self._warned:
+            self._warned = True
+            log.warning("Every replica at %s is full. Waiting for room. %s", replicas, error)
 
     def _supply(self, live: tuple[Endpoint, ...]) -> None:
         while self._uncut and len(self._tasks) < min(self._most_tasks, 2 * LANES * len(live) + 1):
@@ -114,10 +140,19 @@ class Spread(Generic[F]):
                 ).start()
 
     def _lane(self, endpoint: Endpoint) -> None:
+        pause = _FIRST_PAUSE
         while work := self._take(endpoint):
             task, attempt, runs = work
             try:
                 self._fetch(endpoint, task, attempt, runs)
+                pause = _FIRST_PAUSE
+            except FullError as error:
+                with self._changed:
+                    if task.attempt is attempt:
+                        task.full[endpoint] = error
+                        self._release(task)
+                    self._changed.wait_for(lambda: self._closed, pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
             except UnavailableError as error:
                 if task.attempt is attempt:
                     self._replicas.lose(endpoint, error)
@@ -138,6 +173,7 @@ class Spread(Generic[F]):
                     if task.attempt is not attempt:
                         return
                     task.frames.append(frame)
+                    task.full.clear()
                     task.left = steps.skip(task.left, frame.rows)
                     if not task.left:
                         self._durations.append(time.monotonic() - task.began)
@@ -168,10 +204,14 @@ class Spread(Generic[F]):
             open_tasks = [task for task in open_tasks if task.refusals]
         if free := next((task for task in open_tasks if task.holder is None), None):
             return free
-        usual = statistics.median(self._durations) if self._durations else float("inf")
+        late = (
+            max(_LATE_SECONDS, _LATE_FACTOR * statistics.median(self._durations))
+            if self._durations
+            else _LATE_AT_FIRST_SECONDS
+        )
         for task in open_tasks:
             # Each takeover doubles the allowance, since the task itself may be the slow thing.
-            allowed = max(_LATE_SECONDS, _LATE_FACTOR * usual) * 2**task.takeovers
+            allowed = late * 2**task.takeovers
             if task.holder not in (None, endpoint) and task.holder and now - task.began > allowed:
                 if task.holder not in resting:
                     until, rest = self._rests.get(task.holder, (0, _FIRST_REST))
