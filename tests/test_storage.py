@@ -220,7 +220,7 @@ def test_passing_errors_are_retried(local, s3, s3_proxy, prepared, fault):
             return fault
         return None
 
-    s3_proxy.fault = the_first_time
+    s3_proxy.fault, s3_proxy.delay = the_first_time, 0.005
     for name in ("parquet", "text"):
         assert as_arrow(prepared(s3.url(f"formats/{name}"))) == as_arrow(prepared(local / name))
 
@@ -238,6 +238,19 @@ def test_retries_run_out(local, s3, s3_proxy, monkeypatch):
         file.read([(0, 1)])
     s3_proxy.fault = lambda _: None
     assert len(file.read([(0, 1)])[0]) == 1
+
+
+@pytest.mark.parametrize(
+    "name", ["parquet", "arrow", "csv", "jsonl", "npz", "images", "webdataset"]
+)
+def test_an_outage_is_not_taken_for_damage(local, s3, s3_proxy, prepared, monkeypatch, name):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    # Headers and footers can be read, so it fails deep inside a reader.
+    s3_proxy.fault = lambda r: (
+        "cut" if r.range and (name == "images" or (r.range[0] and r.range[1] > 2**16)) else None
+    )
+    with pytest.raises(UnreachableError):
+        prepared(s3.url(f"formats/{name}"), on_error="skip")
 
 
 def test_a_bucket_in_another_region_is_followed(local, s3, s3_proxy, monkeypatch):

@@ -19,7 +19,7 @@ from batchwire_service.storage.objects import RemoteFile
 
 _RUN_BYTES = 64 * 2**20
 # Fetching this much that is not wanted is quicker than another request.
-_GAP_BYTES = 2**16
+_GAP_BYTES, _WHOLE_BYTES = 2**16, 2**18
 
 
 class Run(NamedTuple):
@@ -58,7 +58,8 @@ class Fetcher:
 
 
 def _first_run(file: RemoteFile, columns: Sequence[str]) -> Run:
-    (end,) = file.read([(max(0, file.size - outline.END_BYTES), outline.END_BYTES)])
+    size = file.size if file.size <= _WHOLE_BYTES else outline.END_BYTES
+    (end,) = file.read([(file.size - size, size)])
     footer = pq.read_metadata(pa.BufferReader(outline.with_footer(file, bytes(end), b"PAR1")))
     if len(end) == file.size:
         return Run(footer, 0, footer.num_row_groups, end)

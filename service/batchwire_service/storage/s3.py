@@ -14,7 +14,7 @@ from batchwire_service.storage.remote import Remote
 
 # A request cannot be interrupted, so these are also how long a stopping server may have to wait.
 _CONNECT_SECONDS, _SILENCE_SECONDS = 4, 8
-_ATTEMPTS_FOR_A_PAGE = 3
+_ATTEMPTS_FOR_A_PAGE = 2
 
 _SECRETS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _ELSEWHERE = re.compile(r"the bucket is located in '([\w-]+)'")
