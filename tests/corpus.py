@@ -5,6 +5,7 @@ import io
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -53,6 +54,9 @@ def datasets(folder):
     images = save(
         folder / "images.parquet", {"id": range(ROWS), "image": list(map(png, range(ROWS)))}
     )
+    grouped = save(folder / "grouped.parquet", table(), row_group_size=4)
+    pictures = save(folder / "pictures.parquet", pq.read_table(images), row_group_size=5)
+    streamed = {"path": grouped, "mode": "stream", "window": 1500}
     tokenize = tokenizer(folder / "tokenizer.json")
     return {
         "plain": plain,
@@ -62,4 +66,8 @@ def datasets(folder):
         "packed": {"path": text, "tokenize": tokenize, "pack": 16},
         "images": {"path": images, "image": {"random_resized_crop": 4, "flip": True}},
         "noisy": {"path": plain, "transform": "user_transforms:noisy"},
+        "streamed": streamed,
+        "streamed noisy": streamed | {"transform": "user_transforms:noisy"},
+        "streamed images": streamed
+        | {"path": pictures, "window": 8000, "image": {"random_resized_crop": 4, "flip": True}},
     }

@@ -43,6 +43,17 @@ CASES = {
         ),
         {},
     ),
+    "streamed": (lambda d: d("streamed"), {}),
+    "streamed in order and grouped": (lambda d: d("streamed"), {**GROUPED, "shuffle": False}),
+    "streamed and augmented": (lambda d: d("streamed images", augment=True), {}),
+    "streamed, selected, grouped and transformed": (
+        lambda d: d("streamed noisy", augment=True, **SELECTED),
+        GROUPED,
+    ),
+    "streamed and mixed": (
+        lambda d: Mixture([(d("streamed", split=(0, 0.3)), 3), (d("few"), 1), (d("streamed"), 1)]),
+        {},
+    ),
 }
 
 # Stored states resume into these orders, so they may never change: the first row ids of epoch 1,
@@ -61,6 +72,11 @@ VECTORS = {
     "mixed, selected and grouped": ([6, 53, 3, 60, 18], "1955d740d895"),
     "mixed and packed": ([39, 3, 1, 0, 8], "e8d1e3098014"),
     "mixed and augmented": ([55, 0, 5, 14, 16], "958b128c8853"),
+    "streamed": ([16, 4, 7, 5, 9], "72be7deac53a"),
+    "streamed in order and grouped": ([3, 2, 1, 0, 7], "55f4f3d76ff7"),
+    "streamed and augmented": ([13, 5, 8, 6, 10], "335351163469"),
+    "streamed, selected, grouped and transformed": ([5, 35, 9, 6, 18], "1a1e614de955"),
+    "streamed and mixed": ([28, 40, 19, 0, 32], "83aeed87759b"),
 }
 
 

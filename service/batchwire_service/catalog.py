@@ -15,9 +15,12 @@ from batchwire_service.cache.store import Store
 from batchwire_service.dataset_settings import DatasetSettings
 from batchwire_service.errors import DataError, NotFoundError, NotReadyError, PreparingError
 from batchwire_service.prepare import prepare
-from batchwire_service.selections import Selections
+from batchwire_service.selections import AnyTable, Selections
 from batchwire_service.sizes import human
 from batchwire_service.source import Source
+from batchwire_service.streaming.opening import open_streamed
+from batchwire_service.streaming.table import StreamedTable
+from batchwire_service.streaming.windows import Windows
 from batchwire_service.view import View
 
 log = logging.getLogger(__name__)
@@ -56,6 +59,7 @@ class Catalog:
         self.ticks = 0
         self.stopping = threading.Event()
         self.selections = Selections(budget, self.stopping)
+        self._windows = Windows(store, self.stopping)
         self._store = store
         self._budget = budget
         self._changing = threading.Lock()
@@ -79,6 +83,7 @@ class Catalog:
         for item in self.items.values():
             if item.source:
                 item.source.close()
+        self._store.close()
 
     def find(self, name: str) -> Item:
         """A dataset's own name finds its only split. A split is its dataset until that is ready."""
@@ -104,8 +109,11 @@ class Catalog:
         return [item.error for item in self.items.values() if item.error]
 
     def prepare_all(self, watch: Callable[[Item], None]) -> None:
-        """Prepare each dataset in turn. One that fails does not stop the others."""
-        for item in list(self.items.values()):
+        """Prepare each dataset in turn. One that fails does not stop the others.
+
+        Streamed ones come last, since their windows take the cache that the others leave.
+        """
+        for item in sorted(self.items.values(), key=lambda item: item.settings.mode == "stream"):
             self._try_preparing(item, watch)
 
     def _rebuild(self, damaged: Item) -> Item:
@@ -150,7 +158,13 @@ class Catalog:
             self.ticks += 1
             watch(item)
 
-        tables = prepare(item.settings, self._store, progress)
+        tables: Mapping[str, AnyTable]
+        if item.settings.mode == "stream":
+            tables = open_streamed(
+                item.settings, self._store, self._windows, self._budget, progress
+            )
+        else:
+            tables = prepare(item.settings, self._store, progress)
         ready = {}
         for split, table in tables.items():
             name = f"{item.name}/{split}" if split else item.name
@@ -163,15 +177,16 @@ class Catalog:
                 1.0,
                 source := Source(table, item.settings, self._budget),
             )
-            verb = "Reused the cache of" if table.reused else "Prepared"
-            skipped = f", {table.skipped:,} skipped" if table.skipped else ""
-            log.info(
-                "%s %r: %s rows%s, %s.",
-                verb,
-                name,
-                f"{source.rows:,}",
-                skipped,
-                human(table.cache_bytes),
-            )
+            _announce(name, source)
         self._replace(item, ready)
         item.progress, item.source = 1.0, source
+
+
+def _announce(name: str, source: Source) -> None:
+    table, rows = source.table, f"{source.rows:,} rows"
+    if isinstance(table, StreamedTable):
+        log.info("Streaming %r: %s in %s row groups.", name, rows, f"{len(table.groups.weights):,}")
+    else:
+        verb = "Reused the cache of" if table.reused else "Prepared"
+        skipped = f", {table.skipped:,} skipped" if table.skipped else ""
+        log.info("%s %r: %s%s, %s.", verb, name, rows, skipped, human(table.cache_bytes))

@@ -2,11 +2,11 @@
 
 Many small runs share a frame, and a large run is spread evenly over several. No frame mixes the
 end of one run with part of the next, so the client can cut a small batch from a single frame.
+A streamed dataset's frames also end where its windows do.
 """
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,18 +16,10 @@ from batchwire_proto.frames import FRAME_BYTES
 from batchwire_proto.nesting import Indices
 from batchwire_proto.steps import Runs
 from batchwire_service.sequence import Sequence
-from batchwire_service.view import View
+from batchwire_service.view import Cut, View
 
 # Positions become rows a block at a time, which spreads the permutation's fixed cost.
 _BLOCK_ROWS = (8192, 65_536)
-
-
-class Cut(NamedTuple):
-    """The rows of one frame, their positions, and about how many bytes they are."""
-
-    rows: Indices
-    positions: Indices
-    size: int
 
 
 def check(runs: Iterable[Runs], rows: int, *, run_on: bool) -> None:
@@ -43,13 +35,15 @@ def check(runs: Iterable[Runs], rows: int, *, run_on: bool) -> None:
 def cut(view: View, sequence: Sequence, runs: Iterable[Runs]) -> Iterator[Cut]:
     block_rows = int(np.clip(2 * FRAME_BYTES / max(1, view.row_bytes), *_BLOCK_ROWS))
     for starts, lengths in steps.blocks(runs, block_rows, block_rows):
-        positions = nesting.expand(starts, lengths)
-        rows = view.rows_at(sequence(positions))
-        filled = nesting.offsets_of(np.broadcast_to(view.sizes(rows), len(rows)))
-        start = 0
-        for stop in _stops(filled, np.cumsum(lengths)):
-            yield Cut(rows[start:stop], positions[start:stop], int(filled[stop] - filled[start]))
-            start = stop
+        positions, ends = nesting.expand(starts, lengths), np.cumsum(lengths)
+        for rows, gather in view.locate(sequence, positions):
+            sizes = view.sizes(gather, rows)
+            filled, start = nesting.offsets_of(np.broadcast_to(sizes, len(rows))), 0
+            for stop in _stops(filled, np.append(ends[ends < len(rows)], len(rows))):
+                size = int(filled[stop] - filled[start])
+                yield Cut(rows[start:stop], positions[start:stop], size, gather)
+                start = stop
+            positions, ends = positions[len(rows) :], ends[ends > len(rows)] - len(rows)
 
 
 def _stops(filled: Indices, ends: Indices) -> Iterator[int]:

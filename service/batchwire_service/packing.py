@@ -12,6 +12,7 @@ import pyarrow as pa
 from batchwire_proto import nesting
 from batchwire_proto.facts import Facts
 from batchwire_proto.nesting import Array, Indices
+from batchwire_service.cache import pages
 from batchwire_service.cache.table import Table
 from batchwire_service.dataset_settings import PackSettings
 from batchwire_service.selections import Chosen
@@ -22,6 +23,7 @@ POSITIONS = "position_ids"
 class Documents:
     def __init__(self, table: Table, settings: PackSettings) -> None:
         self.length = settings.length
+        self.piece = table.piece
         self.end_token: int = table.notes["end_token"]
         self.offsets, self.tokens = table.spans(settings.column)
         kind = table.schema.field(settings.column).type.value_type
@@ -58,6 +60,11 @@ class Packed:
 
     def sizes(self, rows: Indices) -> int:
         return self.row_bytes
+
+    def request(self, rows: Indices) -> None:
+        sources, sizes = self._pieces(rows)
+        tokens = np.frombuffer(self._documents.tokens, np.uint8)
+        pages.request([pages.spans(tokens, sources, sources + sizes)], self._documents.piece)
 
     def take(self, rows: Indices) -> list[pa.Array]:
         targets = [np.empty(len(rows) * size, np.uint8) for size in self.dense_bytes]

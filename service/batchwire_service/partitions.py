@@ -9,6 +9,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from batchwire_service.readers.base import Chunk, Context, Part
+from batchwire_service.sources import SourceFile
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 # A value such as 007 stays text. Months and days, such as 01, are numbers.
@@ -16,27 +17,29 @@ _INTEGER = re.compile(r"0[0-9]?|-?[1-9][0-9]{0,17}")
 
 
 def add_columns(parts: Sequence[Part], context: Context) -> list[Part]:
-    found = [_values(part.file.relative) for part in parts]
+    return list(map(extended, parts, values([part.file for part in parts], context)))
+
+
+def values(files: Sequence[SourceFile], context: Context) -> list[dict[str, pa.Scalar]]:
+    """Each file's value of each key. A key has one type in all of them."""
+    found = [_spelled(file.relative) for file in files]
     spellings: dict[str, set[str]] = {}
-    for values in found:
-        for key, value in values.items():
+    for pairs in found:
+        for key, value in pairs.items():
             spellings.setdefault(key, set()).update(() if value is None else [value])
-    texts = {
-        key
+    kinds = {
+        key: pa.string() if context.declared_type(key) or not _are_numbers(seen) else pa.int64()
         for key, seen in spellings.items()
-        if context.declared_type(key) or not _are_numbers(seen)
     }
-    extended = []
-    for part, values in zip(parts, found, strict=True):
-        scalars = {
-            key: pa.scalar(value, pa.string()).cast(pa.string() if key in texts else pa.int64())
-            for key, value in values.items()
-            if key not in part.schema.names
-        }
-        schema = pa.schema([*part.schema, *((key, value.type) for key, value in scalars.items())])
-        read = partial(_read, part, scalars) if scalars else part.read
-        extended.append(dataclasses.replace(part, schema=schema, read=read))
-    return extended
+    return [{k: pa.scalar(v, pa.string()).cast(kinds[k]) for k, v in p.items()} for p in found]
+
+
+def extended(part: Part, given: dict[str, pa.Scalar]) -> Part:
+    scalars = {key: value for key, value in given.items() if key not in part.schema.names}
+    if not scalars:
+        return part
+    schema = pa.schema([*part.schema, *((key, value.type) for key, value in scalars.items())])
+    return dataclasses.replace(part, schema=schema, read=partial(_read, part, scalars))
 
 
 def _are_numbers(values: set[str]) -> bool:
@@ -44,7 +47,7 @@ def _are_numbers(values: set[str]) -> bool:
     return all(map(_INTEGER.fullmatch, values)) and len(set(map(int, values))) == len(values)
 
 
-def _values(relative: str) -> dict[str, str | None]:
+def _spelled(relative: str) -> dict[str, str | None]:
     pairs = (folder.partition("=") for folder in relative.split("/")[:-1])
     return {
         unquote(k): None if v == _NULL else unquote(v) for k, equals, v in pairs if k and equals

@@ -1,13 +1,11 @@
 """From a dataset's files to its cache entry, in bounded memory."""
 
-import contextlib
 import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
 
-from batchwire_proto.facts import Facts
 from batchwire_service import partitions, sources
 from batchwire_service.cache.files import FolderWriter
 from batchwire_service.cache.store import Store
@@ -15,13 +13,12 @@ from batchwire_service.cache.table import Table
 from batchwire_service.cache.writer import TableWriter
 from batchwire_service.dataset_settings import DatasetSettings
 from batchwire_service.discovery import Found, discover
-from batchwire_service.encode import Encoder
 from batchwire_service.errors import DataError
 from batchwire_service.readers.base import Context, Part, Reader, SchemaRevisedError
 from batchwire_service.readers.images import Images
 from batchwire_service.readers.tokens import Tokens
-from batchwire_service.reshape import reshaped
 from batchwire_service.scan import Scan
+from batchwire_service.shaping import Shaping, naming
 from batchwire_service.steps import tokenize
 from batchwire_service.steps.base import Step
 from batchwire_service.steps.documents import documents
@@ -36,8 +33,10 @@ Layout = dict[str, object]
 # These change nothing in the cache, so changing them does not rebuild it.
 _SERVING_ONLY: dict[str, Any] = {
     **dict.fromkeys(
-        ["path", "transform", "transform_version", "transform_workers", "transform_processes"], True
+        ["transform", "transform_version", "transform_workers", "transform_processes"], True
     ),
+    "path": True,
+    "endpoint": True,
     "pack": {"length"},
     "image": {"flip", "scale", "ratio"},
 }
@@ -50,14 +49,22 @@ def prepare(settings: DatasetSettings, store: Store, progress: Progress) -> dict
     tokenizer = tokenize.load(settings.tokenize.tokenizer) if settings.tokenize else None
 
     def build(folder: FolderWriter) -> Layout:
-        layout = _Job(found, settings, tokenizer, folder, progress).run()
+        share = 0.0
+
+        def advance(done: float) -> None:
+            nonlocal share
+            progress(share := done)
+
+        with sources.preparing(found.files, folder.path, lambda: progress(share)):
+            layout = _Job(found, settings, tokenizer, folder, advance).run()
         if discover(settings).splits != found.splits:
             raise DataError(
                 f"{settings.path} changed while it was read. Start again once it rests."
             )
         return layout
 
-    identity = [sources.absolute(settings.path), settings.model_dump(exclude=_SERVING_ONLY)]
+    where = sources.location(settings.path, settings.endpoint)
+    identity = [where, settings.model_dump(exclude=_SERVING_ONLY)]
     stamp = {
         name: [(f.relative, f.size, f.times) for f in files] for name, files in found.splits.items()
     }
@@ -108,9 +115,10 @@ class _Job:
         if not isinstance(reader, Images | Tokens):
             parts = partitions.add_columns(parts, self._context)
         scan = Scan(parts, self._context)
-        encoders = self._encoders(scan, parts, reader)
+        shaping = Shaping(scan, self._settings, reader.encoded)
+        self._learn(shaping, scan, parts)
         steps = self._steps(scan.schema)
-        schema = self._served_schema(scan, steps[-1].schema if steps else scan.schema, encoders)
+        schema = shaping.schema(steps[-1].schema if steps else scan.schema)
         writers, skipped = [], []
         for index, files in enumerate(self._found.splits.values()):
             writers.append(writer := TableWriter(schema, self._folder.within(f"{index}-")))
@@ -118,10 +126,8 @@ class _Job:
             for part in (part for part in parts if part.file in mine):
                 for arrays in self._chunks(scan, part, steps):
                     for column, (name, array) in enumerate(arrays.items()):
-                        with _naming(name, part):
-                            writer.append(
-                                column, encoders[name](array) if name in encoders else array
-                            )
+                        with naming(name, part):
+                            writer.append(column, shaping.encoded(name, array, part))
                     writer.end_chunk()
             skipped.append(self._context.skipped)
             if skipped[-1] and not writer.rows:
@@ -156,58 +162,12 @@ class _Job:
             )
         return steps
 
-    def _encoders(self, scan: Scan, parts: Sequence[Part], reader: Reader) -> dict[str, Encoder]:
+    def _learn(self, shaping: Shaping, scan: Scan, parts: Sequence[Part]) -> None:
         """Vocabularies that are not given take one more pass, over all splits."""
-        implied = (self._settings.rename.get(name, name) for name in reader.encoded)
-        given = {name: None for name in implied if name in scan.schema.names} | {
-            scan.resolve(name, "encode"): words for name, words in self._settings.encode.items()
-        }
-        for name in list(given):
-            known = (Facts.of(scan.schema.field(name)) or Facts()).classes
-            if known is not None and given.pop(name) not in (None, list(known)):
-                raise DataError(
-                    f"Column {name!r} has its classes already. Take it out of `encode`."
-                )
-        encoders = {name: Encoder(scan.schema.field(name), words) for name, words in given.items()}
-        if learning := [name for name, words in given.items() if words is None]:
-            # Which rows are skipped depends on all their columns.
-            columns = scan.schema.names if self._settings.on_error == "skip" else learning
-            for part in parts:
-                for rows in scan.read(part, columns, lambda _: self._advance(0)):
-                    for name in learning:
-                        with _naming(name, part):
-                            encoders[name].learn(rows.arrays[name])
-        return encoders
-
-    def _served_schema(
-        self, scan: Scan, schema: pa.Schema, encoders: dict[str, Encoder]
-    ) -> pa.Schema:
-        shapes = {
-            scan.resolve(name, "shape"): shape for name, shape in self._settings.shape.items()
-        }
-        changed = set(scan.schema.names) - set(schema.names)
-        changed |= {self._settings.pack.column} if self._settings.pack else set()
-        for name in changed & {*shapes, *encoders}:
-            raise DataError(
-                f"Column {name!r} is tokenized or packed. Take it out of `shape` and `encode`."
-            )
-        fields = []
-        for field in schema:
-            if field.name in shapes:
-                field = reshaped(field, shapes[field.name])
-            if field.name in encoders:
-                hint = Facts(classes=encoders[field.name].classes)
-                field = hint.attach(field.with_type(pa.int64()))
-            fields.append(field)
-        return pa.schema(fields)
-
-
-@contextlib.contextmanager
-def _naming(column: str, part: Part) -> Iterator[None]:
-    try:
-        yield
-    except pa.ArrowException as error:
-        raise DataError(
-            f"Column {column!r} in {part.file} cannot be served: {error}. "
-            "Change its settings, such as `types`, or leave it out with `columns`."
-        ) from error
+        # Which rows are skipped depends on all their columns.
+        columns = scan.schema.names if self._settings.on_error == "skip" else shaping.unlearned
+        for part in parts if shaping.unlearned else ():
+            for rows in scan.read(part, columns, lambda _: self._advance(0)):
+                for name in shaping.unlearned:
+                    with naming(name, part):
+                        shaping.encoders[name].learn(rows.arrays[name])

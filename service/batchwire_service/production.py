@@ -8,18 +8,34 @@ from functools import partial
 
 from batchwire_proto import frames
 from batchwire_service.budget import Budget
+from batchwire_service.cache import pages
 from batchwire_service.errors import NotReadyError
-from batchwire_service.framing import Cut
 from batchwire_service.refill import Refiller
 from batchwire_service.sequence import Sequence
-from batchwire_service.view import View
+from batchwire_service.source import Source
+from batchwire_service.view import Cut, View
 
 # A frame exists as gathered arrays, as one message and in gRPC's buffers.
 _COPIES = 3
+_FRAMES_AHEAD = 4
 STREAM_BYTES = _COPIES * frames.LARGEST_BODY
 
 # A serialized frame, and the rows that it begins.
 Made = tuple[bytes, int]
+
+
+def read_ahead(cuts: Iterator[Cut], source: Source) -> Iterator[Cut]:
+    """While the source's rows are not in memory, asks the disk for them a few frames early."""
+    coming: deque[Cut] = deque()
+    for count, cut in enumerate(cuts):
+        before = pages.disk_reads()
+        coming.append(cut)
+        if source.is_cold:
+            cut.gather.request(cut.rows)
+        while len(coming) > min(_FRAMES_AHEAD, count // 2) * source.is_cold:
+            yield coming.popleft()
+        source.warmth = 0 if pages.disk_reads() != before else source.warmth + 1
+    yield from coming
 
 
 def gathered(view: View, cuts: Iterator[Cut], budget: Budget) -> Generator[Made, None, None]:
@@ -27,11 +43,11 @@ def gathered(view: View, cuts: Iterator[Cut], budget: Budget) -> Generator[Made,
     began = time.perf_counter()
     for cut in cuts:
         count = len(cut.rows)
-        if refiller and (frame := refiller.make(cut.rows, began)):
+        if refiller and (frame := refiller.make(cut, began)):
             yield frame, count
         else:
             with budget.claim(_beyond_own(cut.size), f"Row {cut.rows[0]} of {view.name!r}"):
-                message = view.take(cut.rows).serialize()
+                message = view.take(cut).serialize()
                 pieces = frames.encode([message], count, time.perf_counter() - began)
                 whole = len(message) <= frames.LARGEST_BODY
                 del message
@@ -48,7 +64,7 @@ def staged(
     """The stream's own claim covers the next frame. Later ones are made only with spare memory."""
 
     def make(cut: Cut) -> object:
-        return view.take(cut.rows, view.seeds(sequence, cut.positions, cut.rows)).serialize()
+        return view.take(cut, view.seeds(sequence, cut.positions, cut.rows)).serialize()
 
     pending: deque[tuple[Future[object], int, int]] = deque()
     cut = next(cuts, None)

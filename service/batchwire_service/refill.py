@@ -16,8 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire_proto import frames
-from batchwire_proto.nesting import Indices
-from batchwire_service.view import View
+from batchwire_service.view import Cut, View
 
 # gRPC holds a frame until it has the next, and a run's frames come in two sizes.
 _KEPT = 3
@@ -50,14 +49,15 @@ class Refiller:
             self._last = _Spare(rows, io.BytesIO(frame), spans)
             self._spares.append(self._last)
 
-    def make(self, rows: Indices, began: float) -> bytes | None:
-        """The frame of `rows`, if there is a spare one of that size."""
-        spare = next((s for s in self._spares if s.rows == len(rows) and s is not self._last), None)
+    def make(self, cut: Cut, began: float) -> bytes | None:
+        """The frame of `cut`, if there is a spare one of that size."""
+        rows = len(cut.rows)
+        spare = next((s for s in self._spares if s.rows == rows and s is not self._last), None)
         if spare is None:
             return None
         with spare.frame.getbuffer() as memory:
             whole = np.frombuffer(memory, np.uint8)
-            self._view.take_into(rows, [whole[span] for span in spare.spans])
+            self._view.take_into(cut, [whole[span] for span in spare.spans])
             del whole
             frames.stamp(memory, time.perf_counter() - began)
         self._last = spare

@@ -86,7 +86,7 @@ class _Service:
                     f"{view.source.fingerprint}, not {request.fingerprint}. Serve the same files "
                     "again, or make a new Dataset."
                 )
-            yield from self._streams.serve(view, request, context.peer())
+            yield from self._streams.serve(view, request, context.peer(), context.is_active)
 
 
 @contextlib.contextmanager

@@ -22,13 +22,18 @@ from batchwire_proto.filters import Condition
 from batchwire_proto.nesting import Array, Indices
 from batchwire_service import order
 from batchwire_service.budget import Budget
-from batchwire_service.cache.table import Projection, Table
+from batchwire_service.cache.table import Gather, Table
 from batchwire_service.errors import LimitError, NotReadyError
 from batchwire_service.sizes import human
+from batchwire_service.streaming.bitmap import Bitmap
+from batchwire_service.streaming.table import StreamedTable
 
 MOST_FILTER_BYTES = 2 * 2**20
 MOST_CONDITIONS = 256
 
+AnyTable = Table | StreamedTable
+
+_PURPOSE = "This selection"
 _MOST_KEPT = 1024
 _CHUNK_BYTES, _MOST_CHUNK_ROWS = 4 * 2**20, 2**17
 _SPLIT_KEY = order.keys("split")
@@ -44,7 +49,7 @@ class Chosen:
         starts: For packing, where each one's tokens begin once they are joined, in bytes.
     """
 
-    rows: Array
+    rows: Array | Bitmap
     starts: Indices | None
 
 
@@ -70,7 +75,7 @@ class Selections:
         self._workers = ThreadPoolExecutor(2, "batchwire-select")
         budget.reclaim = self._evict
 
-    def find(self, table: Table, selection: pb.Selection, offsets: Indices | None) -> Job | None:
+    def find(self, table: AnyTable, selection: pb.Selection, offsets: Indices | None) -> Job | None:
         """None if every row is kept. `offsets` bound the documents of a packed dataset."""
         split = (
             (selection.split.start, selection.split.stop) if selection.HasField("split") else None
@@ -100,69 +105,93 @@ class Selections:
     def _compute(
         self,
         job: Job,
-        table: Table,
+        table: AnyTable,
         groups: list[list[Condition]] | None,
         split: tuple[float, float] | None,
         offsets: Indices | None,
     ) -> Chosen:
-        purpose = "This selection"
-        with self._budget.claim(table.rows // 8 + _CHUNK_BYTES, purpose):
-            packed, count = [], 0
+        def chunks() -> Iterator[tuple[int, Array]]:
             for start, kept in _kept(table, groups, split):
                 if self._stopping.is_set():
                     raise NotReadyError("The server is stopping.")
-                packed.append((start, np.packbits(kept)))
-                count += int(np.count_nonzero(kept))
+                yield start, kept
                 job.progress, self.ticks = start / table.rows, self.ticks + 1
-            dtype = np.dtype(np.uint32 if table.rows <= 2**32 else np.int64)
-            size = count * (dtype.itemsize + 8 * (offsets is not None))
-            self._budget.take(size, purpose)
-            chosen = Chosen(
-                np.empty(count, dtype), None if offsets is None else np.zeros(count + 1, np.int64)
-            )
-            weakref.finalize(chosen, self._budget.give, size)
-            at = 0
-            for start, bits in packed:
-                rows = np.flatnonzero(np.unpackbits(bits)) + start
-                chosen.rows[at : at + len(rows)] = rows
-                if offsets is not None and chosen.starts is not None:
-                    ends = np.cumsum(offsets[rows + 1] - offsets[rows]) + chosen.starts[at]
-                    chosen.starts[at + 1 : at + 1 + len(rows)] = ends
-                at += len(rows)
+
+        if isinstance(table, Table):
+            with self._budget.claim(table.rows // 8 + _CHUNK_BYTES, _PURPOSE):
+                return self._listed(table.rows, chunks(), offsets)
+        size = Bitmap.size(table.rows)
+        self._budget.take(size, _PURPOSE)
+        try:
+            with self._budget.claim(table.rows // 8 + _CHUNK_BYTES, _PURPOSE):
+                chosen = Chosen(Bitmap(table.rows, chunks()), None)
+        except BaseException:
+            self._budget.give(size)
+            raise
+        weakref.finalize(chosen, self._budget.give, size)
+        return chosen
+
+    def _listed(
+        self, total: int, chunks: Iterator[tuple[int, Array]], offsets: Indices | None
+    ) -> Chosen:
+        packed, count = [], 0
+        for start, kept in chunks:
+            packed.append((start, np.packbits(kept)))
+            count += int(np.count_nonzero(kept))
+        dtype = np.dtype(np.uint32 if total <= 2**32 else np.int64)
+        size = count * (dtype.itemsize + 8 * (offsets is not None))
+        self._budget.take(size, _PURPOSE)
+        listed = np.empty(count, dtype)
+        chosen = Chosen(listed, None if offsets is None else np.zeros(count + 1, np.int64))
+        weakref.finalize(chosen, self._budget.give, size)
+        at = 0
+        for start, bits in packed:
+            rows = np.flatnonzero(np.unpackbits(bits)) + start
+            listed[at : at + len(rows)] = rows
+            if offsets is not None and chosen.starts is not None:
+                ends = np.cumsum(offsets[rows + 1] - offsets[rows]) + chosen.starts[at]
+                chosen.starts[at + 1 : at + 1 + len(rows)] = ends
+            at += len(rows)
         return chosen
 
 
 def _kept(
-    table: Table, groups: list[list[Condition]] | None, split: tuple[float, float] | None
+    table: AnyTable, groups: list[list[Condition]] | None, split: tuple[float, float] | None
 ) -> Iterator[tuple[int, Array]]:
     """For each chunk of rows: its first, and which are kept."""
-    projection = Projection(table, _columns(groups or []))
-    step = int(np.clip(_CHUNK_BYTES / 4 / max(1, projection.row_bytes), 1, _MOST_CHUNK_ROWS))
-    for start in range(0, table.rows, step):
-        rows = np.arange(start, min(start + step, table.rows))
-        kept = _matching(projection, rows, groups) if groups else np.ones(len(rows), np.bool_)
-        if split:
-            # Membership is part of the stored order, and may never change.
-            place = (order.hash64(_SPLIT_KEY, rows) >> np.uint64(11)) / 2**53
-            kept &= (split[0] <= place) & (place < split[1])
-        yield start, kept
+    names = _columns(groups or [])
+    selected = table.select(names)
+    step = int(np.clip(_CHUNK_BYTES / 4 / max(1, selected.row_bytes), 1, _MOST_CHUNK_ROWS))
+    for first, end, gather in table.in_order(names):
+        for start in range(first, end, step):
+            rows = np.arange(start, min(start + step, end))
+            kept = np.ones(len(rows), np.bool_)
+            if groups:
+                kept = _matching(selected.fields, gather, rows, groups)
+            if split:
+                # Membership is part of the stored order, and may never change.
+                place = (order.hash64(_SPLIT_KEY, rows) >> np.uint64(11)) / 2**53
+                kept &= (split[0] <= place) & (place < split[1])
+            yield start, kept
 
 
 def _columns(groups: list[list[Condition]]) -> list[str]:
     return list(dict.fromkeys(column for group in groups for column, _, _ in group))
 
 
-def _matching(projection: Projection, rows: Indices, groups: list[list[Condition]]) -> Array:
+def _matching(
+    fields: list[pa.Field], gather: Gather, rows: Indices, groups: list[list[Condition]]
+) -> Array:
     """Columns go by number here, so that no name can be mistaken for a path or for the index."""
     numbers = {name: str(number) for number, name in enumerate(_columns(groups))}
-    arrays = map(_comparable, projection.fields, projection.take(rows))
+    arrays = map(_comparable, fields, gather.take(rows))
     chunk = pa.table([*arrays, np.arange(len(rows))], names=[*numbers.values(), "index"])
     renamed = [[(numbers[column], op, value) for column, op, value in group] for group in groups]
     kept = np.zeros(len(rows), np.bool_)
     try:
         kept[chunk.filter(pq.filters_to_expression(renamed))["index"].to_numpy()] = True
     except (pa.ArrowException, TypeError, OverflowError) as error:
-        kinds = ", ".join(f"{field.name!r} is {field.type}" for field in projection.fields)
+        kinds = ", ".join(f"{field.name!r} is {field.type}" for field in fields)
         reason = str(error).splitlines()[0]
         raise OptionError(
             f"A filter's value does not fit its column ({kinds}): {reason}."
@@ -177,7 +206,7 @@ def _comparable(column: pa.Field, array: pa.Array) -> pa.Array:
     return array.cast(pa.float32()) if pa.types.is_float16(array.type) else array
 
 
-def _parse(text: str, table: Table) -> list[list[Condition]]:
+def _parse(text: str, table: AnyTable) -> list[list[Condition]]:
     if len(text) > MOST_FILTER_BYTES:
         raise LimitError(
             f"The filters take over {human(MOST_FILTER_BYTES)}. Filter on a flag column."

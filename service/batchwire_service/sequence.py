@@ -30,7 +30,7 @@ class Sequence:
                 f"This server knows order version {ORDER_VERSION}, not {asked.version}. "
                 "Upgrade the server."
             )
-        if lengths and not 0 < asked.group_rows <= MOST_GROUP_ROWS:
+        if asked.group_by and not 0 < asked.group_rows <= MOST_GROUP_ROWS:
             raise OptionError(f"group_rows must be from 1 to {MOST_GROUP_ROWS}.")
         self._size = size
         self._asked = asked

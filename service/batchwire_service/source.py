@@ -14,11 +14,13 @@ from batchwire_service.budget import Budget
 from batchwire_service.cache.table import Projection, Table
 from batchwire_service.dataset_settings import DatasetSettings
 from batchwire_service.packing import Documents, Packed
-from batchwire_service.selections import Chosen
+from batchwire_service.selections import AnyTable, Chosen
 from batchwire_service.stages import ImageStage, Seeds, TransformStage
+from batchwire_service.streaming.table import StreamedColumns, StreamedTable
 from batchwire_service.transform import Transform
 
 _SAMPLE_ROWS = 32
+_WARM_FRAMES = 8
 
 
 class Source:
@@ -26,18 +28,23 @@ class Source:
     Attributes:
         schema: The columns that a client can ask for.
         pool: Runs the stages, if there are any.
+        warmth: How many frames in a row have been gathered without the disk.
     """
 
-    def __init__(self, table: Table, settings: DatasetSettings, budget: Budget) -> None:
+    def __init__(self, table: AnyTable, settings: DatasetSettings, budget: Budget) -> None:
         self.table = table
         self.fingerprint = _fingerprint(table, settings)
-        self.documents = Documents(table, settings.pack) if settings.pack else None
+        streamed = isinstance(table, StreamedTable)
+        self.documents = None
+        if settings.pack and isinstance(table, Table):
+            self.documents = Documents(table, settings.pack)
         self.stored = self.schema = self.documents.schema if self.documents else table.schema
         self.image = ImageStage(table, settings.image, budget) if settings.image else None
         self.transform: TransformStage | None = None
         # One more than the cores keeps them busy while a worker waits for the GIL.
         self.workers = settings.transform_workers or machine.cores() + 1
         self.pool = None
+        self.warmth = 0
         if self.image:
             self.schema = self.schema.set(
                 self.schema.get_field_index(self.image.field.name), self.image.field
@@ -45,7 +52,8 @@ class Source:
         gather = self.gather(None, self.stored.names)
         self.rows = gather.rows
         if settings.transform:
-            rows = np.linspace(0, self.rows - 1, min(self.rows, _SAMPLE_ROWS)).astype(np.int64)
+            count = min(self.rows, _SAMPLE_ROWS)
+            rows = np.linspace(0, (count if streamed else self.rows) - 1, count).astype(np.int64)
             seeds = fixed_seeds(rows)
             sample = self.finish(
                 pa.record_batch(gather.take(rows), schema=self.stored), seeds, rows
@@ -56,15 +64,17 @@ class Source:
         if self.image or self.transform:
             self.pool = ThreadPoolExecutor(self.workers, "batchwire-stage")
 
-    def gather(self, chosen: Chosen | None, names: Sequence[str]) -> Projection | Packed:
-        return (
-            Packed(self.documents, chosen, names)
-            if self.documents
-            else Projection(self.table, names)
-        )
+    @property
+    def is_cold(self) -> bool:
+        return self.warmth < _WARM_FRAMES
+
+    def gather(
+        self, chosen: Chosen | None, names: Sequence[str]
+    ) -> Projection | Packed | StreamedColumns:
+        return Packed(self.documents, chosen, names) if self.documents else self.table.select(names)
 
     def finish(self, batch: pa.RecordBatch, seeds: Seeds, rows: Indices) -> pa.RecordBatch:
-        batch = self.image(batch, seeds) if self.image else batch
+        batch = self.image(batch, seeds, rows) if self.image else batch
         return self.transform(batch, seeds, rows) if self.transform else batch
 
     def close(self) -> None:
@@ -79,7 +89,7 @@ def fixed_seeds(rows: Indices) -> Seeds:
     return Seeds(seeds, seeds, augment=False)
 
 
-def _fingerprint(table: Table, settings: DatasetSettings) -> str:
+def _fingerprint(table: AnyTable, settings: DatasetSettings) -> str:
     """Stored in loader states. A setting that is added later may count only when it is set."""
     changes: dict[str, object] = {}
     if settings.pack:

@@ -11,9 +11,11 @@ from batchwire_proto import nesting
 from batchwire_proto.facts import Facts, observe
 from batchwire_proto.nesting import Array, Indices
 from batchwire_service.budget import Budget
-from batchwire_service.cache.table import Table
 from batchwire_service.dataset_settings import ImageSettings
 from batchwire_service.errors import DataError, missing_extra
+from batchwire_service.images.errors import BadImageError
+from batchwire_service.selections import AnyTable
+from batchwire_service.streaming.table import StreamedTable
 from batchwire_service.transform import Transform
 
 # Reading each image's header again, to claim just what it needs, pays only above this.
@@ -31,12 +33,14 @@ class Seeds(NamedTuple):
 
 
 class ImageStage:
-    def __init__(self, table: Table, settings: ImageSettings, budget: Budget) -> None:
+    def __init__(self, table: AnyTable, settings: ImageSettings, budget: Budget) -> None:
         with missing_extra("images", "image"):
             from batchwire_service.images.decoder import Decoder
-        self._decoder = Decoder(settings)
+        # A streamed dataset's images are first seen here. Others were checked while preparing.
+        self._origin = table.groups.origin if isinstance(table, StreamedTable) else None
+        self._decoder = Decoder(settings, checked=self._origin is None)
         self._budget = budget
-        self._working: int = table.notes["image_working_bytes"]
+        self._working: float = table.notes["image_working_bytes"]
         self._shape = (self._decoder.channels, *(table.notes["image_size"] or (1, 1)))
         self.row_bytes = math.prod(self._shape)
         facts = Facts(length=self.row_bytes, children=(Facts(),))
@@ -44,18 +48,30 @@ class ImageStage:
             pa.field(settings.column, pa.fixed_shape_tensor(pa.uint8(), self._shape))
         )
 
-    def __call__(self, batch: pa.RecordBatch, seeds: Seeds) -> pa.RecordBatch:
+    def __call__(self, batch: pa.RecordBatch, seeds: Seeds, rows: Indices) -> pa.RecordBatch:
         index = batch.schema.get_field_index(self.field.name)
         if index < 0:
             return batch
-        images = [memoryview(image.as_buffer()).cast("B") for image in batch.column(index)]
-        working = self._working
-        if working > _SMALL_WORKING_BYTES:
-            working = max(map(self._decoder.working_bytes, images), default=0)
+        images = [image.as_buffer() for image in batch.column(index)]
         pixels = np.empty((len(images), *self._shape), np.uint8)
-        with self._budget.claim(working, "Decoding an image", _WAIT_SECONDS):
-            for image, seed, out in zip(images, seeds.image.tolist(), pixels, strict=True):
-                self._decoder.decode_into(image, seed if seeds.augment else None, out)
+        at, working = 0, self._working
+        try:
+            if working > _SMALL_WORKING_BYTES:
+                working = 0
+                for at, image in enumerate(images):  # noqa: B007 (an error names it)
+                    if image is None:
+                        raise BadImageError("it is null")
+                    working = max(working, self._decoder.working_bytes(memoryview(image)))
+            with self._budget.claim(int(working), "Decoding an image", _WAIT_SECONDS):
+                for at, seed in enumerate(seeds.image.tolist()):
+                    chosen = seed if seeds.augment else None
+                    self._decoder.decode_into(memoryview(images[at]), chosen, pixels[at])
+        except BadImageError as error:
+            where = self._origin(int(rows[at])) if self._origin else f"Row {rows[at]}"
+            raise DataError(
+                f"{where}: the image cannot be used, as {error}. Correct it, or keep it out "
+                "with `filters`."
+            ) from error
         values = pa.Array.from_buffers(pa.uint8(), pixels.size, [None, pa.py_buffer(pixels)])
         lists = pa.FixedSizeListArray.from_arrays(values, self.row_bytes)
         return batch.set_column(index, self.field, self.field.type.wrap_array(lists))

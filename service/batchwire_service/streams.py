@@ -9,7 +9,7 @@ import itertools
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from batchwire_proto import batchwire_pb2 as pb
@@ -58,7 +58,13 @@ class Streams:
         with self._lock:
             return list(self._open.values())
 
-    def serve(self, view: View, request: pb.ReadRequest, peer: str) -> Iterator[bytes]:
+    def serve(
+        self, view: View, request: pb.ReadRequest, peer: str, is_active: Callable[[], bool]
+    ) -> Iterator[bytes]:
+        def check() -> None:
+            if self._stopping.is_set() or not is_active():
+                raise NotReadyError("The server is stopping.")
+
         runs = [Runs(r.start, r.length, r.stride, r.count) for r in request.runs]
         framing.check(runs, view.rows, run_on=request.order.run_on)
         if request.batch_size > self._settings.max_batch_size:
@@ -66,8 +72,8 @@ class Streams:
                 f"batch_size is {request.batch_size}, but the server allows "
                 f"{self._settings.max_batch_size}. Lower it, or raise --max-batch-size."
             )
-        sequence = view.sequence(request.order)
-        cuts = framing.cut(view, sequence, runs)
+        sequence = view.sequence(request.order, check)
+        cuts = production.read_ahead(framing.cut(view, sequence, runs), view.source)
         if view.staged and view.source.pool:
             made = production.staged(view, sequence, cuts, self._budget, view.source.pool)
         else:

@@ -1,25 +1,40 @@
 """A selection of a dataset: its schema, its size and the row at each position."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto import nesting
 from batchwire_proto.errors import OptionError, choices
 from batchwire_proto.facts import Facts
 from batchwire_proto.frames import FRAME_BYTES
 from batchwire_proto.nesting import Array, Indices
+from batchwire_service.cache.table import Gather, Table
 from batchwire_service.selections import Chosen
 from batchwire_service.sequence import Sequence
 from batchwire_service.source import Source, fixed_seeds
 from batchwire_service.stages import Seeds
+from batchwire_service.streaming.bitmap import Bitmap
+from batchwire_service.streaming.table import StreamedTable
+from batchwire_service.streaming.walk import Walk
 
 ROW_ID = Facts().attach(pa.field("row_id", pa.int64(), nullable=False))
 
 # However small its rows, a frame of a slow transform must come soon, and leave work for others.
 _MOST_STAGED_ROWS = 256
+
+
+class Cut(NamedTuple):
+    """The rows of one frame, their positions, about how many bytes they are, and where."""
+
+    rows: Indices
+    positions: Indices
+    size: int
+    gather: Gather
 
 
 class View:
@@ -54,16 +69,36 @@ class View:
         dense = None if self.staged else self._gather.dense_bytes
         self.dense_bytes = dense and dense + [8] * self._row_ids
 
-    def sequence(self, asked: pb.Order) -> Sequence:
-        return Sequence(self.rows, asked, self._lengths(asked.group_by) if asked.group_by else None)
+    def sequence(self, asked: pb.Order, check: Callable[[], None] = lambda: None) -> Sequence:
+        """`check` is called while rows are awaited, and may raise to give up."""
+        table, column = self.source.table, asked.group_by
+        if column:
+            self._check_grouping(column)
+        if isinstance(table, StreamedTable):
+            kept = self._chosen.rows if self._chosen else None
+            bitmap = kept if isinstance(kept, Bitmap) else None
+            return Walk(table, bitmap, self._stored.names, asked, check)
+        return Sequence(self.rows, asked, self._lengths(table, column) if column else None)
+
+    def locate(self, sequence: Sequence, positions: Indices) -> Iterator[tuple[Indices, Gather]]:
+        """The rows at these positions, in consecutive pieces that each have one gather."""
+        if isinstance(sequence, Walk):
+            for indices, gather in sequence.pieces(positions):
+                yield self.rows_at(indices), gather
+        else:
+            yield self.rows_at(sequence(positions)), self._gather
+
+    def head(self, rows: int) -> pa.RecordBatch:
+        first = self.rows_at(np.arange(min(rows, self.rows)))
+        return self.take(Cut(first, first, 0, self._gather))
 
     def rows_at(self, indices: Indices) -> Indices:
         """From indices among the selected rows to those in the whole dataset."""
         return self._chosen.rows[indices].astype(np.int64) if self._chosen else indices
 
-    def sizes(self, rows: Indices) -> Indices | int:
+    def sizes(self, gather: Gather, rows: Indices) -> Indices | int:
         """The bytes of each row, at its largest on the way."""
-        sizes = self._gather.sizes(rows) + 8 * self._row_ids
+        sizes = gather.sizes(rows) + 8 * self._row_ids
         return np.maximum(sizes, self._least_bytes) if self.staged else sizes
 
     def seeds(self, sequence: Sequence, positions: Indices, rows: Indices) -> Seeds | None:
@@ -74,13 +109,13 @@ class View:
         )
         return Seeds(image, transform, augment=True)
 
-    def take_into(self, rows: Indices, targets: list[Array]) -> None:
-        self._gather.take_into(rows, targets)
+    def take_into(self, cut: Cut, targets: list[Array]) -> None:
+        cut.gather.take_into(cut.rows, targets)
         if self._row_ids:
-            targets[-1].view(rows.dtype)[:] = rows
+            targets[-1].view(np.int64)[:] = cut.rows
 
-    def take(self, rows: Indices, seeds: Seeds | None = None) -> pa.RecordBatch:
-        arrays = self._gather.take(rows)
+    def take(self, cut: Cut, seeds: Seeds | None = None) -> pa.RecordBatch:
+        rows, arrays = cut.rows, cut.gather.take(cut.rows)
         if self.staged:
             batch = pa.RecordBatch.from_arrays(arrays, schema=self._stored)
             arrays = (
@@ -92,7 +127,7 @@ class View:
             arrays.append(pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(rows)]))
         return pa.RecordBatch.from_arrays(arrays, schema=self.schema)
 
-    def _lengths(self, column: str) -> Callable[[Indices], Indices]:
+    def _check_grouping(self, column: str) -> None:
         table = self.source.table
         if self.source.documents:
             raise OptionError(
@@ -101,11 +136,15 @@ class View:
         if column not in table.schema.names:
             known = choices(column, table.schema.names)
             raise OptionError(f"group_by_length names no stored column {column!r}. {known}")
-        offsets, _ = table.spans(column)
-        if len(offsets) != table.rows + 1:
+        kind = nesting.plain_type(table.schema.field(column).type)
+        is_ragged = nesting.is_list(kind) and not pa.types.is_fixed_size_list(kind)
+        if not (is_ragged or nesting.is_text(kind) or nesting.is_bytes(kind)):
             raise OptionError(
                 f"group_by_length takes ragged lists or text, which {column!r} is not."
             )
+
+    def _lengths(self, table: Table, column: str) -> Callable[[Indices], Indices]:
+        offsets, _ = table.spans(column)
 
         def lengths(indices: Indices) -> Indices:
             rows = self.rows_at(indices)

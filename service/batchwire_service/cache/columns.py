@@ -1,12 +1,14 @@
 """Gathering any rows of one cached column into an Arrow array, with one memory copy a row."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import pyarrow as pa
 
 from batchwire_proto import nesting
 from batchwire_proto.facts import Facts
 from batchwire_proto.nesting import Array, Indices
-from batchwire_service.cache import layout
+from batchwire_service.cache import layout, pages
 from batchwire_service.cache.files import Entry
 
 
@@ -38,6 +40,15 @@ class Column:
         """The size of each of these ranges of values."""
         return (stops - starts) * (self.fixed_bytes or 0)
 
+    def spans(self, starts: Indices, stops: Indices) -> Iterator[pages.Spans]:
+        """The memory that gathering these ranges of values will touch."""
+        if self._valid is not None:
+            yield pages.spans(self._valid, starts, stops)
+        yield from self._spans(starts, stops)
+
+    def _spans(self, starts: Indices, stops: Indices) -> Iterator[pages.Spans]:
+        yield from ()
+
     def _open(self, facts: Facts, name: str, entry: Entry) -> None:
         pass
 
@@ -62,6 +73,10 @@ class Fixed(Column):
 
     def dense(self) -> tuple[Array, int] | None:
         return None if self._valid is not None or self._is_bool else (self._values, self._width)
+
+    def _spans(self, starts: Indices, stops: Indices) -> Iterator[pages.Spans]:
+        if len(self._values):
+            yield pages.spans(self._values, starts * self._width, stops * self._width)
 
     def wrap(self, values: Array, rows: Indices, run: int = 1) -> pa.Array:
         """The array of `rows`, whose values have been gathered already."""
@@ -96,7 +111,11 @@ class _Spans(Column):
 class _Bytes(_Spans):
     def _open(self, facts: Facts, name: str, entry: Entry) -> None:
         super()._open(facts, name, entry)
+        self._values = entry.array(f"{name}.values", np.uint8)
         self._binary = self._as_binary(entry.buffer(f"{name}.values"))
+
+    def _spans(self, starts: Indices, stops: Indices) -> Iterator[pages.Spans]:
+        yield pages.spans(self._values, self._offsets[starts], self._offsets[stops])
 
     def take(self, rows: Indices, run: int = 1) -> pa.Array:
         rows = _singly(rows, run)
@@ -147,14 +166,18 @@ class _List(_Spans):
         items = self._items.dense() if self._length and self._valid is None else None
         return items and (items[0], items[1] * (self._length or 0))
 
+    def _spans(self, starts: Indices, stops: Indices) -> Iterator[pages.Spans]:
+        return self._items.spans(*self._inside(starts, stops))
+
+    def _inside(self, starts: Indices, stops: Indices) -> tuple[Indices, Indices]:
+        if self._length is not None:
+            return starts * self._length, stops * self._length
+        return self._offsets[starts] // self._scale, self._offsets[stops] // self._scale
+
     def bytes_between(self, starts: Indices, stops: Indices) -> Indices:
         if self.fixed_bytes is not None:
             return super().bytes_between(starts, stops)
-        if self._length is not None:
-            inside = self._items.bytes_between(starts * self._length, stops * self._length)
-            return inside + 8 * (stops - starts)
-        first, last = self._offsets[starts] // self._scale, self._offsets[stops] // self._scale
-        return self._items.bytes_between(first, last) + 8 * (stops - starts)
+        return self._items.bytes_between(*self._inside(starts, stops)) + 8 * (stops - starts)
 
 
 class _Struct(Column):
@@ -172,6 +195,10 @@ class _Struct(Column):
     def bytes_between(self, starts: Indices, stops: Indices) -> Indices:
         sizes = (member.bytes_between(starts, stops) for member in self._members)
         return sum(sizes, np.zeros_like(starts))
+
+    def _spans(self, starts: Indices, stops: Indices) -> Iterator[pages.Spans]:
+        for member in self._members:
+            yield from member.spans(starts, stops)
 
 
 def column(kind: pa.DataType, facts: Facts, name: str, entry: Entry) -> Column:

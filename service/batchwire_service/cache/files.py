@@ -13,6 +13,7 @@ import pyarrow as pa
 import xxhash
 
 from batchwire_proto.nesting import Array
+from batchwire_service.errors import DataError
 
 # File name to size and checksum.
 Checksums = dict[str, tuple[int, str]]
@@ -122,6 +123,13 @@ class Entry:
 
     def array(self, name: str, dtype: Any) -> Array:
         return np.frombuffer(self.buffer(name), dtype)
+
+
+def unwritable(root: Path, error: OSError) -> DataError:
+    return DataError(
+        f"Cannot write the cache in {root}: {error.strerror or error}. "
+        "Make room there, or choose another folder with --cache-dir."
+    )
 
 
 def map_files(path: Path, checksums: Checksums) -> dict[str, pa.Buffer]:

@@ -9,6 +9,7 @@ import contextlib
 import json
 import logging
 import shutil
+import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ import xxhash
 
 from batchwire_service.cache import files
 from batchwire_service.cache.files import Entry, FolderWriter
-from batchwire_service.errors import DataError, LimitError
+from batchwire_service.errors import LimitError
 from batchwire_service.sizes import human
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 FORMAT = 3
 
 _MANIFEST = "manifest"
-_SUFFIX = ".entry"
+_SUFFIX, _SCRATCH = ".entry", ".scratch"
 
 
 class Store:
@@ -36,6 +37,8 @@ class Store:
         self._limit = limit
         # The size of each entry that this server uses, and so never evicts.
         self._serving: dict[Path, int] = {}
+        self._scratch: Path | None = None
+        self._cleanup = contextlib.ExitStack()
 
     def open(
         self,
@@ -58,10 +61,31 @@ class Store:
                 seal = files.Seal(path / name for name in buffers)
                 return Entry(manifest["layout"], buffers, reused, seal)
         except OSError as error:
-            raise DataError(
-                f"Cannot write the cache in {self._root}: {error.strerror or error}. "
-                "Make room there, or choose another folder with --cache-dir."
-            ) from error
+            raise files.unwritable(self._root, error) from error
+
+    def scratch(self) -> Path:
+        """A folder of this server's own. It is deleted on `close`, or else by the next server."""
+        if self._scratch is None:
+            path = self._root / (uuid.uuid4().hex + _SCRATCH)
+            try:
+                self._root.mkdir(parents=True, exist_ok=True)
+                for other in self._root.glob(f"*{_SCRATCH}"):
+                    with contextlib.suppress(filelock.Timeout), _lock(other).acquire(timeout=0):
+                        _remove_scratch(other)
+                self._cleanup.enter_context(_lock(path))
+                self._cleanup.callback(_remove_scratch, path)
+                path.mkdir()
+            except OSError as error:
+                raise files.unwritable(self._root, error) from error
+            self._scratch = path
+        return self._scratch
+
+    def hold(self, size: int) -> None:
+        """Counts bytes that stay in the scratch folder against the limit."""
+        self._serving[self.scratch()] = self._serving.get(self.scratch(), 0) + size
+
+    def close(self) -> None:
+        self._cleanup.close()
 
     def _reusable(
         self, path: Path, version: str, progress: Callable[[float], None]
@@ -92,7 +116,13 @@ class Store:
             nonlocal room, written
             written += size
             if written > room:
-                room = self._make_room(written, path)
+                room = self.room(written, path)
+            if written > room:
+                raise LimitError(
+                    f"It does not fit the cache limit of {human(self._limit)}. If it is Parquet, "
+                    'serve it with the dataset setting mode = "stream". Otherwise raise '
+                    "--cache-limit, or keep fewer columns with `columns`."
+                )
 
         try:
             folder = FolderWriter(path, claim)
@@ -104,7 +134,7 @@ class Store:
             raise
         return manifest
 
-    def _make_room(self, needed: int, building: Path) -> int:
+    def room(self, needed: int, building: Path | None = None) -> int:
         """Evict the entries used longest ago until `needed` fits. Returns the room there is."""
         paths = set(self._root.glob(f"*{_SUFFIX}")) - {building, *self._serving}
         others = {path: _usage(path) for path in paths}
@@ -116,11 +146,6 @@ class Store:
                     if used or not (path / _MANIFEST).exists():
                         shutil.rmtree(path, ignore_errors=True)
                         room += size
-        if room < needed:
-            raise LimitError(
-                f"It does not fit the cache limit of {human(self._limit)}. Raise --cache-limit, "
-                "or keep fewer columns with the dataset setting `columns`."
-            )
         return room
 
 
@@ -134,7 +159,13 @@ def _usage(path: Path) -> tuple[float, int]:
 
 
 def _lock(path: Path) -> filelock.BaseFileLock:
-    return filelock.FileLock(path.with_suffix(".lock"))
+    return filelock.FileLock(path.with_suffix(".lock"), thread_local=False)
+
+
+def _remove_scratch(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        path.with_suffix(".lock").unlink()
 
 
 @contextlib.contextmanager

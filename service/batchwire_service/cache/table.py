@@ -1,24 +1,38 @@
 """A prepared dataset, from which any rows can be gathered."""
 
 import base64
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
 
 from batchwire_proto.facts import Facts
 from batchwire_proto.nesting import Array, Indices
-from batchwire_service.cache import columns, layout
+from batchwire_service.cache import columns, layout, pages
 from batchwire_service.cache.files import Entry
+
+
+class Gather(Protocol):
+    """Some columns, of any rows that are at hand."""
+
+    def sizes(self, rows: Indices) -> Indices | int: ...
+
+    def take(self, rows: Indices) -> list[pa.Array]: ...
+
+    def take_into(self, rows: Indices, targets: Sequence[Array]) -> None: ...
+
+    def request(self, rows: Indices) -> None:
+        """Starts reading these rows from the disk."""
+
+
+def schema_in(encoded: str) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(encoded)))
 
 
 class Table:
     def __init__(self, entry: Entry) -> None:
-        stored, self.schema = (
-            pa.ipc.read_schema(pa.py_buffer(base64.b64decode(entry.layout[key])))
-            for key in ("stored", "served")
-        )
+        stored, self.schema = schema_in(entry.layout["stored"]), schema_in(entry.layout["served"])
         self._entry = entry
         self.notes: dict[str, Any] = entry.layout["notes"]
         self.skipped: int = entry.layout["skipped"]
@@ -27,6 +41,7 @@ class Table:
         self.cache_bytes = entry.size
         self.reused = entry.reused
         self.seal = entry.seal
+        self.piece = pages.piece_for(entry.size)
         self.columns = [
             columns.column(field.type, Facts.of(field) or Facts(), str(index), entry)
             for index, field in enumerate(stored)
@@ -43,6 +58,13 @@ class Table:
             f"{index}.0.values"
         )
 
+    def in_order(self, names: Sequence[str]) -> Iterator[tuple[int, int, Gather]]:
+        """Ranges of rows that cover the table, each with the means to gather it."""
+        yield 0, self.rows, self.select(names)
+
+    def select(self, names: Sequence[str]) -> "Projection":
+        return Projection(self, names)
+
 
 class Projection:
     """Some of a table's columns, in a given order."""
@@ -50,9 +72,11 @@ class Projection:
     def __init__(self, table: Table, names: Sequence[str]) -> None:
         indices = [table.schema.get_field_index(name) for name in names]
         self.rows = table.rows
+        self._piece = table.piece
         self.fields = [table.schema.field(index) for index in indices]
         self._columns = [table.columns[index] for index in indices]
         self._varying = [column for column in self._columns if column.fixed_bytes is None]
+        self.varies = bool(self._varying)
         self._fixed_bytes = sum(column.fixed_bytes or 0 for column in self._columns)
         slots = {index: slot for slot, index in enumerate(indices)}
         self._groups = [
@@ -79,6 +103,13 @@ class Projection:
         for column in self._varying:
             total = total + column.bytes_between(rows, rows + 1)
         return total
+
+    def request(self, rows: Indices) -> None:
+        pages.request(
+            (pages.spans(group[0], rows, rows + 1) for group in self._groups), self._piece
+        )
+        for column in self._columns:
+            pages.request(column.spans(rows, rows + 1), self._piece)
 
     def take(self, rows: Indices) -> list[pa.Array]:
         gathered: dict[int, Array] = {}

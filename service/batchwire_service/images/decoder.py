@@ -26,7 +26,9 @@ _OUTPUT_BYTES = 12
 class Decoder:
     """Holds nothing but its settings, so any number of threads may share one."""
 
-    def __init__(self, settings: ImageSettings) -> None:
+    def __init__(self, settings: ImageSettings, *, checked: bool = True) -> None:
+        """`checked` says that `check` has passed every image that will be decoded."""
+        self._checked = checked
         self._settings = settings
         self.channels = len(settings.mode)
 
@@ -54,16 +56,15 @@ class Decoder:
         return len(data) + each * height * width + _OUTPUT_BYTES * rows * columns
 
     def decode_into(self, data: memoryview, seed: int | None, out: NDArray[np.uint8]) -> None:
-        """Fills `out`, which is [C, H, W]. A seed of None leaves the random steps out.
-
-        Part of a JPEG may go unread, so only `check` is sure to notice damage.
-        """
+        """Fills `out`, which is [C, H, W]. A seed of None leaves the random steps out."""
         data = data.cast("B")  # Arrow's buffers are signed.
         mode, decoded = self._settings.mode, None
         if header := self._jpeg_header(data):
             orientation = header.orientation
             cut = self._stored_cut(header.size, orientation, seed)
-            decoded = jpeg.decode(data, header, cut, gray=mode == "L")
+            decoded = jpeg.decode(data, header, cut, gray=mode == "L", checked=self._checked)
+            if not decoded and not self._checked:
+                jpeg.is_sound(data)
         if decoded:
             pixels, shrink = decoded
         else:

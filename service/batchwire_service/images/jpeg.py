@@ -76,7 +76,7 @@ def is_sound(data: memoryview) -> bool:
 
 
 def decode(
-    data: memoryview, header: Header, cut: Cut, gray: bool
+    data: memoryview, header: Header, cut: Cut, *, gray: bool, checked: bool
 ) -> tuple[NDArray[np.uint8], int] | None:
     """The image down to the end of the cut, as [H, W, 1 or 4], and by what factor it is shrunk."""
     height, width = header.size
@@ -84,8 +84,8 @@ def decode(
     # Chroma is interpolated, so the last rows need the ones below them.
     needed = max(math.ceil(cut.window.bottom) + 4 * shrink, _LEAST_SCALED_SIDE * (shrink > 1))
     # Told that the image ends sooner, libjpeg skips the rest with a warning. Ignoring warnings
-    # would also hide a truncation, so this is only for files that end properly.
-    shortened = needed < height and data[-2:] == _END
+    # would also hide damage, so this is only for files that were checked and end properly.
+    shortened = checked and needed < height and data[-2:] == _END
     if shortened:
         height, at = needed, header.height_offset
         data = memoryview(b"".join((data[:at], height.to_bytes(2), data[at + 2 :])))

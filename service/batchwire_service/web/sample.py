@@ -13,6 +13,7 @@ from batchwire_proto.steps import ORDER_VERSION, Runs
 from batchwire_service import preview
 from batchwire_service.budget import Budget
 from batchwire_service.catalog import Catalog
+from batchwire_service.sequence import Sequence
 from batchwire_service.web import taking, thumbnails
 from batchwire_service.web.models import ColumnInfo
 
@@ -38,7 +39,8 @@ class Sample(BaseModel):
 def as_json(catalog: Catalog, budget: Budget, name: str) -> str:
     names = catalog.find(name).require().schema.names
     view = catalog.view(pb.Selection(dataset=name, columns=names[:_MOST_COLUMNS]), 0)
-    sequence = view.sequence(pb.Order(version=ORDER_VERSION))
+    # Unlike the view's own, this does not make a streamed dataset read a whole window.
+    sequence = Sequence(view.rows, pb.Order(version=ORDER_VERSION), None)
     sample = Sample(
         columns=[ColumnInfo(name=f.name, type=_type(f.type)) for f in facts.widened(view.schema)],
         omitted_columns=len(names) - len(view.schema),

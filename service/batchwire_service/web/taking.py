@@ -12,7 +12,7 @@ from batchwire_service.budget import Budget
 from batchwire_service.errors import NotReadyError
 from batchwire_service.sequence import Sequence
 from batchwire_service.stages import Seeds
-from batchwire_service.view import View
+from batchwire_service.view import Cut, View
 
 # Rows exist as they are gathered, and twice more while their small values are picked out.
 _COPIES = 3
@@ -31,13 +31,13 @@ def pieces(
     return contextlib.closing(generate())
 
 
-def _take(view: View, cut: framing.Cut, seeds: Seeds | None) -> pa.RecordBatch:
+def _take(view: View, cut: Cut, seeds: Seeds | None) -> pa.RecordBatch:
     """Stages run on their own pool, whose size is what a transform was promised."""
     if not (view.staged and view.source.pool):
-        return view.take(cut.rows, seeds)
+        return view.take(cut, seeds)
     # A pool that has shut down refuses with RuntimeError.
     try:
-        future = view.source.pool.submit(view.take, cut.rows, seeds)
+        future = view.source.pool.submit(view.take, cut, seeds)
     except RuntimeError:
         raise NotReadyError("The server is stopping.") from None
     try:

@@ -1,0 +1,1 @@
+"""`mode = "stream"`: Parquet served a window of row groups at a time, with no preparing step."""

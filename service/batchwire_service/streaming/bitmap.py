@@ -1,0 +1,46 @@
+"""The rows that a selection keeps, at two bits for each row of the dataset."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from batchwire_proto import nesting
+from batchwire_proto.nesting import Array, Indices
+
+
+class Bitmap:
+    """Stands in for the sorted array of the kept rows' numbers."""
+
+    def __init__(self, rows: int, chunks: Iterable[tuple[int, Array]]) -> None:
+        """`chunks` are consecutive: the first row of each, and which of its rows are kept."""
+        self._words = np.zeros(rows // 64 + 1, "<u8")
+        octets = self._words.view(np.uint8)
+        for start, kept in chunks:
+            bits = np.packbits(np.pad(kept, (start % 8, 0)), bitorder="little")
+            octets[start // 8 : start // 8 + len(bits)] |= bits
+        self._before = nesting.offsets_of(np.bitwise_count(self._words))
+
+    @staticmethod
+    def size(rows: int) -> int:
+        return rows // 4 + 24
+
+    def __len__(self) -> int:
+        return int(self._before[-1])
+
+    def __getitem__(self, indices: Indices) -> Indices:
+        words = self._before.searchsorted(indices, "right") - 1
+        bits, left, rows = self._words[words], indices - self._before[words], words * 64
+        for half in (32, 16, 8, 4, 2, 1):
+            below = np.bitwise_count(bits & np.uint64(2**half - 1))
+            above = left >= below
+            left -= below * above
+            bits >>= above * np.uint64(half)
+            rows += above * half
+        return rows
+
+    def searchsorted(self, rows: Indices) -> Indices:
+        """How many kept rows come before each of these."""
+        words, places = np.divmod(rows, 64)
+        lower = (np.uint64(1) << places.astype(np.uint64)) - np.uint64(1)
+        counts: Indices = self._before[words] + np.bitwise_count(self._words[words] & lower)
+        return counts

@@ -1,0 +1,89 @@
+"""From a dataset's files to its streamed tables, reading only the footers."""
+
+import math
+import uuid
+from typing import Any
+
+from batchwire_service.budget import Budget
+from batchwire_service.cache import files
+from batchwire_service.cache.store import Store
+from batchwire_service.dataset_settings import DatasetSettings
+from batchwire_service.discovery import discover
+from batchwire_service.errors import DataError, LimitError
+from batchwire_service.prepare import Progress
+from batchwire_service.readers.base import Context
+from batchwire_service.sizes import human
+from batchwire_service.steps.image_check import ImageCheck
+from batchwire_service.streaming.footers import Footer, Footers
+from batchwire_service.streaming.groups import Columns, Groups
+from batchwire_service.streaming.table import StreamedTable
+from batchwire_service.streaming.windows import Windows
+
+
+def open_streamed(
+    settings: DatasetSettings, store: Store, windows: Windows, budget: Budget, progress: Progress
+) -> dict[str, StreamedTable]:
+    """The table of each split."""
+    _refuse_full_passes(settings)
+    found = discover(settings)
+    found.warn(settings.path)
+    context, listed = Context(settings, store.scratch(), lambda: None), found.files
+    footers = Footers(store.scratch() / f"{uuid.uuid4().hex}.footers", context, store.hold)
+    read: list[Footer] = []
+    try:
+        for footer in footers.read(listed):
+            read.append(footer)
+            progress(len(read) / len(listed))
+    except OSError as error:
+        raise files.unwritable(store.scratch().parent, error) from error
+    columns, by_file = Columns(read, context), {footer.file: footer for footer in read}
+    notes = _image_notes(columns, context)
+    tables = {}
+    for name, own in found.splits.items():
+        groups = Groups([by_file[file] for file in own], footers, columns)
+        _check_room(groups, settings, store)
+        tables[name] = StreamedTable(groups, columns, notes, windows, budget)
+    windows.measure_room()
+    return tables
+
+
+def _refuse_full_passes(settings: DatasetSettings) -> None:
+    refusals = [
+        (settings.tokenize, "`tokenize`", "Tokenize in a `transform`"),
+        (settings.pack, "`pack`", "Store rows that are packed already"),
+        (settings.on_error == "skip", 'on_error = "skip"', "Remove the damaged rows"),
+    ]
+    for is_set, setting, alternative in refusals:
+        if is_set:
+            raise DataError(
+                f'{setting} takes a full pass, which mode = "stream" never makes. '
+                f"{alternative}, or leave `mode` out to prepare the dataset."
+            )
+
+
+def _image_notes(columns: Columns, context: Context) -> dict[str, Any]:
+    """No image is seen in advance, so the settings must give the size."""
+    image = context.settings.image
+    if image is None:
+        return {}
+    ImageCheck(columns.schema, image, context)
+    size = image.center_crop or image.random_resized_crop or image.resize
+    if size is None:
+        raise DataError(
+            'mode = "stream" needs the size of the images. Give it, as with '
+            "image = { resize = 224 }, or leave `mode` out."
+        )
+    sides = (size, size) if isinstance(size, int) else size
+    return {"image_size": sides, "image_working_bytes": math.inf}
+
+
+def _check_room(groups: Groups, settings: DatasetSettings, store: Store) -> None:
+    """One window is read while the next is filled."""
+    total, largest = int(groups.weights.sum()), int(groups.weights.max(initial=0))
+    needed = total if total <= settings.window else 2 * max(settings.window, largest)
+    if needed > (room := store.room(needed)):
+        remedy = "write smaller row groups" if largest > settings.window else "lower `window`"
+        raise LimitError(
+            f"Its windows need {human(needed)} of cache, but there is room for {human(room)}. "
+            f"Raise --cache-limit, or {remedy}."
+        )

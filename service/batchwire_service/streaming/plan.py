@@ -1,0 +1,76 @@
+"""Which row groups share a window, and which positions each window holds. No I/O.
+
+Saved loader states resume into this order, so **no value computed here may ever change**.
+docs/streaming.md specifies it, and fixed vectors in the tests pin it.
+"""
+
+import functools
+
+import numpy as np
+
+from batchwire_proto import nesting
+from batchwire_proto.nesting import Indices
+from batchwire_service import order
+
+# A seed and an epoch, or None for the stored order.
+Shuffle = tuple[int, int] | None
+
+_PLANS_KEPT = 8
+
+
+class Plan:
+    """One epoch's windows. They are of about equal weight, so that the last one mixes as well.
+
+    Attributes:
+        starts: Each window's first position, and then the epoch's end.
+    """
+
+    def __init__(self, weights: Indices, firsts: Indices, window: int, shuffle: Shuffle) -> None:
+        self._firsts = firsts
+        self._shuffle = shuffle
+        groups = np.arange(len(weights))
+        if shuffle:
+            groups = order.Permutation(len(groups), order.keys("row groups", *shuffle))(groups)
+        before = nesting.offsets_of(weights[groups])
+        total = max(1, int(before[-1]))
+        share = -(-total // -(-total // window))
+        counts = np.diff(firsts)[groups]
+        # A selection may leave a group empty. It keeps its weight, but is never read.
+        numbers, self._groups = before[:-1][counts > 0] // share, groups[counts > 0]
+        self._bounds = np.append(np.flatnonzero(np.diff(numbers, prepend=-1)), len(numbers))
+        self.starts = nesting.offsets_of(counts[counts > 0])[self._bounds]
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
+    def groups(self, window: int) -> Indices:
+        return np.sort(self._groups[self._bounds[window] : self._bounds[window + 1]])
+
+    def seed(self, window: int) -> int:
+        """Within a window, rows take the ordinary order of so many rows, with this seed."""
+        key = order.keys("window", *(self._shuffle or (0, 0)), window)
+        return int.from_bytes(key[:8], "little")
+
+    def indices(self, window: int) -> "Shifts":
+        """From a row's place in its window, before shuffling, to its index in the selection."""
+        groups = self.groups(window)
+        firsts = self._firsts[groups]
+        return Shifts(nesting.offsets_of(self._firsts[groups + 1] - firsts)[:-1], firsts)
+
+
+class Shifts:
+    """Maps consecutive numbers from each of `starts`, which rise, to those from its `targets`."""
+
+    def __init__(self, starts: Indices, targets: Indices) -> None:
+        self._later = starts[1:]
+        self._shifts = targets - starts
+
+    def __call__(self, numbers: Indices) -> Indices:
+        return numbers + self._shifts[self._later.searchsorted(numbers, "right")]
+
+
+class Plans:
+    """The latest plans of one selection. Group g has its rows from `firsts[g]` to `firsts[g+1]`."""
+
+    def __init__(self, weights: Indices, firsts: Indices, window: int) -> None:
+        self.of = functools.lru_cache(_PLANS_KEPT)(functools.partial(Plan, weights, firsts, window))

@@ -1,0 +1,95 @@
+"""One stream's way through the windows: the row at each position, and where to gather it."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto.nesting import Indices
+from batchwire_service.sequence import Sequence
+from batchwire_service.streaming.bitmap import Bitmap
+from batchwire_service.streaming.plan import Plan, Shifts
+from batchwire_service.streaming.table import StreamedTable, WindowRows
+from batchwire_service.streaming.windows import Key
+
+
+class _Visit(NamedTuple):
+    place: tuple[int, int]
+    first: int
+    within: Sequence
+    indices: Shifts
+    gather: WindowRows
+
+
+class Walk(Sequence):
+    """`check` is called while it waits for a window, and may raise to give up."""
+
+    def __init__(
+        self,
+        table: StreamedTable,
+        kept: Bitmap | None,
+        names: list[str],
+        asked: pb.Order,
+        check: Callable[[], None],
+    ) -> None:
+        super().__init__(table.rows if kept is None else len(kept), asked, None)
+        self._table = table
+        self._kept = kept
+        self._plans = table.plans(kept)
+        self._names = tuple(names)
+        self._check = check
+        self._visit: _Visit | None = None
+        self._lease = table.windows.lease()
+        weakref.finalize(self, self._lease.end)
+
+    def __call__(self, positions: Indices) -> Indices:
+        return np.concatenate([indices for indices, _ in self.pieces(positions)])
+
+    def pieces(self, positions: Indices) -> Iterator[tuple[Indices, WindowRows]]:
+        """The indices at these positions, cut wherever the window changes."""
+        laps, positions = np.divmod(positions, self._size)
+        for lap, in_lap in _runs(laps, positions):
+            epoch = self._asked.epoch + lap
+            windows = self._plan(epoch).starts.searchsorted(in_lap, "right") - 1
+            for window, some in _runs(windows, in_lap):
+                visit = self._enter(epoch, window)
+                yield visit.indices(visit.within(some - visit.first)), visit.gather
+
+    def _plan(self, epoch: int) -> Plan:
+        return self._plans.of((self._asked.seed, epoch % 2**64) if self._asked.shuffle else None)
+
+    def _key(self, epoch: int, window: int) -> Key:
+        """The window after an epoch's last is the next epoch's first."""
+        plan = self._plan(epoch)
+        groups = plan.groups(window) if window < len(plan) else self._plan(epoch + 1).groups(0)
+        return self._table.key(groups, [*self._names, *filter(None, [self._asked.group_by])])
+
+    def _enter(self, epoch: int, window: int) -> _Visit:
+        if self._visit is None or self._visit.place != (epoch, window):
+            plan, kept, column = self._plan(epoch), self._kept, self._asked.group_by
+            key, following = self._lease.keys = (
+                self._key(epoch, window),
+                self._key(epoch, window + 1),
+            )
+            gather = WindowRows(self._table, key, self._names, following, self._check)
+            first, end = plan.starts[window : window + 2].tolist()
+            indices = plan.indices(window)
+
+            def lengths(places: Indices) -> Indices:
+                found = indices(places)
+                return gather.lengths(column, found if kept is None else kept[found])
+
+            inner = pb.Order()
+            inner.CopyFrom(self._asked)
+            inner.seed, inner.epoch, inner.run_on = plan.seed(window), 0, False
+            within = Sequence(end - first, inner, lengths if column else None)
+            self._visit = _Visit((epoch, window), first, within, indices, gather)
+        return self._visit
+
+
+def _runs(keys: Indices, values: Indices) -> Iterator[tuple[int, Indices]]:
+    bounds = [0, *(np.flatnonzero(keys[1:] != keys[:-1]) + 1).tolist(), len(keys)]
+    return ((int(keys[start]), values[start:stop]) for start, stop in pairwise(bounds))
