@@ -64,40 +64,51 @@ def count(batches):
     return sum(len(next(iter(batch.values()))) for batch in batches)
 
 
+def timed(epoch, *pids):
+    """Rows a second, and then the CPU seconds of each process."""
+
+    def cpu():
+        return np.array([sum(psutil.Process(pid).cpu_times()[:2]) for pid in pids])
+
+    before, began = cpu(), time.perf_counter()
+    rows = epoch()
+    return rows / (time.perf_counter() - began), *(cpu() - before)
+
+
 def with_batchwire(store, proxy, name):
     """The footers are read first, but the wait for the first window counts."""
     with serve(store, proxy, name) as server:
         loader = batchwire.Loader(batchwire.Dataset(server.address), BATCH[name], shuffle=True)
-        process = psutil.Process(server.pid)
-        before, began = sum(process.cpu_times()[:2]), time.perf_counter()
-        rate = count(loader) / (time.perf_counter() - began)
-        return rate, sum(process.cpu_times()[:2]) - before
+        return timed(lambda: count(loader), store.pid, server.pid, os.getpid())
 
 
-def with_pyarrow(store, proxy, name):
-    """Its dataset scanner, with as many requests under way as batchwire has."""
-    pa.set_io_thread_count(16)
+def with_pyarrow(store, proxy, name, threads, files):
+    pa.set_io_thread_count(threads)
     dataset = ds.dataset(f"{store.bucket}/{name}", filesystem=store.connect(proxy.endpoint))
-    began = time.perf_counter()
-    rows = sum(map(len, dataset.to_batches(fragment_readahead=16)))
-    return rows / (time.perf_counter() - began)
+    batches = dataset.to_batches(fragment_readahead=files)
+    return timed(lambda: sum(map(len, batches)), store.pid, os.getpid())
 
 
 def rates(store, rounds):
-    print("| Data | Delay, ms | batchwire, rows/s | pyarrow, rows/s | Share | Server CPU, s/GB |")
-    print("|---" * 6 + "|")
+    """Pyarrow's scanner runs with as many requests under way as batchwire, and as it comes."""
+    print(
+        "| Data | Delay, ms | batchwire, rows/s | Of pyarrow, tuned | Of pyarrow, default "
+        "| CPU s/GB: store, server, trainer | CPU s/GB: store, pyarrow |\n" + "|---" * 7 + "|"
+    )
     for name, rows in FILE_ROWS.items():
         upload(store, name)
-        size = FILES * pa.table(WORKLOADS[name].make(np.random.default_rng(), rows)).nbytes
+        size = FILES * pa.table(WORKLOADS[name].make(np.random.default_rng(), rows)).nbytes / 1e9
         for delay in (0, 30):
             with StoreProxy(store.endpoint, delay / 1000) as proxy:
-                arguments = store, proxy, name
+                same = store, proxy, name
                 runs = [
-                    (*with_batchwire(*arguments), with_pyarrow(*arguments)) for _ in range(rounds)
+                    (with_batchwire(*same), with_pyarrow(*same, 16, 16), with_pyarrow(*same, 8, 4))
+                    for _ in range(rounds)
                 ]
-            ours, cpu, theirs = map(statistics.median, zip(*runs, strict=True))
-            cells = f"{ours:,.0f} | {theirs:,.0f} | {ours / theirs:.0%} | {cpu / size * 1e9:.1f}"
-            print(f"| {name} | {delay} | {cells} |", flush=True)
+            ours, tuned, default = (np.median(each, axis=0) for each in zip(*runs, strict=True))
+            cells = [f"{ours[0]:,.0f}", *(f"{ours[0] / peer[0]:.0%}" for peer in (tuned, default))]
+            cells += [", ".join(f"{cpu / size:.1f}" for cpu in run[1:]) for run in (ours, tuned)]
+            print(f"| {name} | {delay} | {' | '.join(cells)} |", flush=True)
 
 
 @contextlib.contextmanager
@@ -132,8 +143,8 @@ def eight_ranks(store, _):
             rows = sum(map(count, zip(*ranks, strict=True)))
         assert rows == len(dataset)
     print(
-        f"Eight ranks, {rows * 4096 / MIB:,.0f} MiB decoded: fetched {proxy.body_bytes / size:.3f}x "
-        f"the objects; disk {most['disk'] / MIB:.0f} of {CACHE_LIMIT / MIB:.0f} MiB; anonymous "
+        f"Eight ranks, {rows * 4096 / MIB:,.0f} MiB decoded: fetched {proxy.body_bytes / size:.3f}x"
+        f" the objects; disk {most['disk'] / MIB:.0f} of {CACHE_LIMIT / MIB:.0f} MiB; anonymous "
         f"memory {most['memory'] / MIB:.0f} of {MEMORY_LIMIT / MIB:.0f} MiB."
     )
 

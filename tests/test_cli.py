@@ -6,11 +6,24 @@ import pty
 import re
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from support import BATCHWIRE, FREE_PORTS, free_port, get, run, save, serve, succeed
+import batchwire
+from support import (
+    BATCHWIRE,
+    FREE_PORTS,
+    eventually,
+    free_port,
+    get,
+    run,
+    save,
+    serve,
+    serve_all,
+    succeed,
+)
 
 
 @pytest.fixture
@@ -151,3 +164,29 @@ def test_the_demo_learns(folder):
     assert accuracies[-1] > 85
     assert "rows/s" in shown
     assert '"rss_bytes"' in shown
+
+
+def test_a_transform_that_hangs_does_not_hold_up_the_exit(tmp_path):
+    stuck = {"path": save(tmp_path / "a.parquet", {"x": [1]}), "transform": "user_transforms:stuck"}
+    with serve_all(tmp_path, {"a": stuck}) as server, ThreadPoolExecutor(1) as pool:
+        loader = batchwire.Loader(batchwire.Dataset(server.address, augment=True, timeout=1), 1)
+        reading = pool.submit(list, loader)
+        eventually(lambda: get(server, "/memory").json()["streams"])
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+        assert isinstance(reading.exception(), batchwire.BatchwireError)
+
+
+def test_a_fatal_error_is_json_too(tmp_path):
+    options = *FREE_PORTS, "--log-format", "json"
+    done = run(*BATCHWIRE, "serve", "nope.parquet", *options, cwd=tmp_path)
+    last = [json.loads(line) for line in done.stderr.splitlines()][-1]
+    assert (done.returncode, last["level"]) == (1, "CRITICAL")
+    assert "nope.parquet does not exist" in last["message"]
+
+
+def test_the_token_variable_overrules_a_token_file_in_the_config(tmp_path):
+    (tmp_path / "batchwire.toml").write_text('token_file = "absent"')
+    path, token = save(tmp_path / "a.parquet", {"x": [1]}), "from-the-variable-0123456789"
+    with serve(tmp_path, path, *FREE_PORTS, env={"BATCHWIRE_TOKEN": token}) as server:
+        assert len(batchwire.Dataset(server.address, token=token)) == 1

@@ -47,3 +47,8 @@ def faulty(batch, seeds):
         Path("crashed").touch()
         os._exit(1)
     return batch
+
+
+def stuck(batch, seeds, augment):
+    time.sleep(600 * augment)
+    return batch

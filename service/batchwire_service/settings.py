@@ -78,6 +78,8 @@ def server_settings(
 ) -> Settings:
     given = {key: value for key, value in flags.items() if value is not None}
     filed = {key: value for key, value in (in_file or {}).items() if not _variable(key)}
+    if _variable("token"):
+        filed.pop("token_file", None)
     try:
         return Settings(**{**filed, **given})
     except ValidationError as error:

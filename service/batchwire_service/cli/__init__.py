@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import threading
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +11,8 @@ import typer
 
 from batchwire_proto import VERSION
 from batchwire_proto.errors import BatchwireError
+
+_EXIT_SECONDS = 2
 
 app = typer.Typer(
     add_completion=False,
@@ -93,11 +96,24 @@ def serve(
     from batchwire_service.storage import retries
 
     options, datasets = settings.load(paths or [], config, flags)
-    server = Server(options, datasets)
-    retries.give_up_when(server.catalog.stopping)
     console.start_logging(logging.INFO, options.log_format)
-    with console.progress_bars(wanted=options.log_format == "text") as watch:
-        server.run(watch, lambda: logging.getLogger(__name__).info("Ready."), linger=True)
+    log, status = logging.getLogger(__name__), 1
+    try:
+        server = Server(options, datasets)
+        retries.give_up_when(server.catalog.stopping)
+        with console.progress_bars(wanted=options.log_format == "text") as watch:
+            server.run(watch, lambda: log.info("Ready."), linger=True)
+        status = 0
+    except BatchwireError as error:
+        if options.log_format == "text":
+            raise
+        log.critical("%s", error)
+        sys.exit(status)
+    finally:
+        # Python waits for every worker at exit, even one in a transform or a request that hangs.
+        last_resort = threading.Timer(_EXIT_SECONDS, os._exit, [status])
+        last_resort.daemon = True
+        last_resort.start()
 
 
 @app.command()

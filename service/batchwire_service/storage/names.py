@@ -6,7 +6,7 @@ Kind = Literal["file", "folder", "glob"]
 
 
 def is_ignored(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "__pycache__")
+    return name.startswith(".") or name in ("__MACOSX", "__pycache__", "lost+found")
 
 
 def is_glob(text: str) -> bool:

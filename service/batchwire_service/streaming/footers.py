@@ -17,7 +17,7 @@ from batchwire_service.readers import huggingface
 from batchwire_service.readers.base import Context
 from batchwire_service.sources import SourceFile
 
-_THREADS = 32
+_THREADS = 64
 _FIRST_TAIL_BYTES = 4096
 _TRAILER_BYTES = 8
 _MOST_PARSED_BYTES = 8 * 2**20
