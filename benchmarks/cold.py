@@ -47,7 +47,7 @@ def measure(workload):
 def main():
     print("| Workload | Cold, rows/s | Warm, rows/s | First batch, ms | Read from disk, MiB |")
     print("|---" * 5 + "|")
-    for name in sys.argv[1:] or WORKLOADS:
+    for name in sys.argv[1:] or [name for name in WORKLOADS if name != "jpeg"]:
         rounds = [measure(WORKLOADS[name]) for _ in range(ROUNDS)]
         cells = (f"{statistics.median(values):,.0f}" for values in zip(*rounds, strict=True))
         print(f"| {name} | {' | '.join(cells)} |", flush=True)

@@ -48,6 +48,14 @@ def pixels(random, rows):
     }
 
 
+def jpeg(random, rows):
+    """Each contender decodes, crops at random to 224x224 and flips. No two labels are equal."""
+    from photographs import photograph
+
+    images = [photograph(random) for _ in range(rows)]
+    return {"image": images, "label": random.integers(2**62, size=rows)}
+
+
 @dataclass(frozen=True)
 class Workload:
     make: Callable
@@ -87,5 +95,6 @@ WORKLOADS = {
         Workload(tokens, 262_144, 32, 8192),
         Workload(ragged, 262_144, 64, 32_768),
         Workload(pixels, 6144, 256, 128),
+        Workload(jpeg, 3072, 64, 256),
     )
 }

@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import pyarrow as pa
 
@@ -15,6 +15,7 @@ from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import facts
 from batchwire_proto import filters as filter_form
 from batchwire_proto.errors import OptionError
+from batchwire_proto.frames import CODECS
 
 
 class Dataset:
@@ -34,6 +35,7 @@ class Dataset:
         token: The server's token. Defaults to that in `BATCHWIRE_TOKEN_FILE` or `BATCHWIRE_TOKEN`.
         tls: True to trust the public authorities, the path of a CA certificate, or for mutual TLS
             a dict of the paths `ca`, `cert` and `key`.
+        compression: "lz4" or "zstd", for a link that is slower than the server.
         timeout: Seconds to keep trying a server that does not answer, now or in an epoch.
     """
 
@@ -49,8 +51,12 @@ class Dataset:
         augment: bool = False,
         token: str | None = None,
         tls: Tls = None,
+        compression: Literal["lz4", "zstd"] | None = None,
         timeout: float = 60,
     ) -> None:
+        if compression is not None and compression not in CODECS:
+            raise OptionError(f"compression must be 'lz4', 'zstd' or None, not {compression!r}.")
+        self._compression = compression
         if not isinstance(name, str | None) or not (name or "").isprintable():
             raise OptionError(f"name must be a dataset's name, not {name!r}.")
         wanted = None if columns is None else _checks.names("columns", columns)

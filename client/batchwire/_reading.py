@@ -74,7 +74,10 @@ class Reading:
                 group_rows=self._selection.get("group_rows"),
             )
             request = pb.ReadRequest(
-                selection=source._selection, fingerprint=source.fingerprint, order=order
+                selection=source._selection,
+                fingerprint=source.fingerprint,
+                order=order,
+                compression=source._compression,
             )
             request.MergeFrom(common)
             receivers.append(Receiver(source, request, share, cancellation, meter))

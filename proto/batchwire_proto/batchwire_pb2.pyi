@@ -111,20 +111,22 @@ class Trainer(_message.Message):
     def __init__(self, id: _Optional[str] = ..., host: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ...) -> None: ...
 
 class ReadRequest(_message.Message):
-    __slots__ = ("selection", "fingerprint", "order", "runs", "trainer", "batch_size")
+    __slots__ = ("selection", "fingerprint", "order", "runs", "trainer", "batch_size", "compression")
     SELECTION_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     ORDER_FIELD_NUMBER: _ClassVar[int]
     RUNS_FIELD_NUMBER: _ClassVar[int]
     TRAINER_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
+    COMPRESSION_FIELD_NUMBER: _ClassVar[int]
     selection: Selection
     fingerprint: str
     order: Order
     runs: _containers.RepeatedCompositeFieldContainer[Runs]
     trainer: Trainer
     batch_size: int
-    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., fingerprint: _Optional[str] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., runs: _Optional[_Iterable[_Union[Runs, _Mapping]]] = ..., trainer: _Optional[_Union[Trainer, _Mapping]] = ..., batch_size: _Optional[int] = ...) -> None: ...
+    compression: str
+    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., fingerprint: _Optional[str] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., runs: _Optional[_Iterable[_Union[Runs, _Mapping]]] = ..., trainer: _Optional[_Union[Trainer, _Mapping]] = ..., batch_size: _Optional[int] = ..., compression: _Optional[str] = ...) -> None: ...
 
 class Frame(_message.Message):
     __slots__ = ("rows", "remaining_bytes", "server_seconds", "body")

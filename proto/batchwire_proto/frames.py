@@ -13,6 +13,7 @@ from batchwire_proto import batchwire_pb2 as pb
 # gRPC moves 4 KiB messages about 40 times slower than these, and 32 MiB ones 3 times slower.
 FRAME_BYTES = 2**20
 LARGEST_BODY = 2 * FRAME_BYTES
+CODECS = ("lz4", "zstd")
 
 _HEADER = struct.Struct("<BQBQBdB4s")
 _TAGS = (0x09, 0x11, 0x19, 0x22)

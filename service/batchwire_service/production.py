@@ -9,6 +9,7 @@ from functools import partial
 from batchwire_proto import frames
 from batchwire_service.budget import Budget
 from batchwire_service.cache import pages
+from batchwire_service.compressing import serializer
 from batchwire_service.errors import NotReadyError
 from batchwire_service.refill import Refiller
 from batchwire_service.sequence import Sequence
@@ -38,8 +39,11 @@ def read_ahead(cuts: Iterator[Cut], source: Source) -> Iterator[Cut]:
     yield from coming
 
 
-def gathered(view: View, cuts: Iterator[Cut], budget: Budget) -> Generator[Made, None, None]:
-    refiller = Refiller(view) if view.dense_bytes else None
+def gathered(
+    view: View, cuts: Iterator[Cut], budget: Budget, codec: str
+) -> Generator[Made, None, None]:
+    serialize = serializer(view.schema, codec)
+    refiller = Refiller(view) if view.dense_bytes and not codec else None
     began = time.perf_counter()
     for cut in cuts:
         count = len(cut.rows)
@@ -47,7 +51,7 @@ def gathered(view: View, cuts: Iterator[Cut], budget: Budget) -> Generator[Made,
             yield frame, count
         else:
             with budget.claim(_beyond_own(cut.size), f"Row {cut.rows[0]} of {view.name!r}"):
-                message = view.take(cut).serialize()
+                message = serialize(view.take(cut))
                 pieces = frames.encode([message], count, time.perf_counter() - began)
                 whole = len(message) <= frames.LARGEST_BODY
                 del message
@@ -59,12 +63,13 @@ def gathered(view: View, cuts: Iterator[Cut], budget: Budget) -> Generator[Made,
 
 
 def staged(
-    view: View, sequence: Sequence, cuts: Iterator[Cut], budget: Budget, pool: Executor
+    view: View, sequence: Sequence, cuts: Iterator[Cut], budget: Budget, pool: Executor, codec: str
 ) -> Generator[Made, None, None]:
     """The stream's own claim covers the next frame. Later ones are made only with spare memory."""
+    serialize = serializer(view.schema, codec)
 
     def make(cut: Cut) -> object:
-        return view.take(cut, view.seeds(sequence, cut.positions, cut.rows)).serialize()
+        return serialize(view.take(cut, view.seeds(sequence, cut.positions, cut.rows)))
 
     pending: deque[tuple[Future[object], int, int]] = deque()
     cut = next(cuts, None)

@@ -74,10 +74,11 @@ class Streams:
             )
         sequence = view.sequence(request.order, check)
         cuts = production.read_ahead(framing.cut(view, sequence, runs), view.source)
+        codec = request.compression
         if view.staged and view.source.pool:
-            made = production.staged(view, sequence, cuts, self._budget, view.source.pool)
+            made = production.staged(view, sequence, cuts, self._budget, view.source.pool, codec)
         else:
-            made = production.gathered(view, cuts, self._budget)
+            made = production.gathered(view, cuts, self._budget, codec)
         # Sorting a quarter of a group takes five arrays of int64.
         own = production.STREAM_BYTES + 10 * min(request.order.group_rows, view.rows)
         stream = self._admit(view, request, peer)

@@ -1,0 +1,164 @@
+"""Many trainers, distance, a busy trainer, TLS and slow links, each beside the plain case."""
+
+import argparse
+import contextlib
+import multiprocessing
+import statistics
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import trustme
+
+import batchwire_service
+from batchwire import Dataset, Loader
+from link import link
+from workloads import CACHE, WORKLOADS
+
+NAMES = "small", "tabular", "tokens", "pixels"
+ROUNDS, SECONDS = 5, 1.5
+
+
+def serve(name, **settings):
+    return batchwire_service.local(WORKLOADS[name].parquet(), cache_dir=CACHE, **settings)
+
+
+def loader(name, address, seed=0, **options):
+    dataset = Dataset(address, **options)
+    return Loader(dataset, WORKLOADS[name].batch_size, shuffle=True, seed=seed, device="cpu")
+
+
+def rate(batches, start=None, seconds=SECONDS):
+    """Over whole and part epochs, from `start` on."""
+    rows, start = 0, start or time.time()
+    while True:
+        for batch in batches:
+            if (now := time.time()) > start + seconds:
+                return rows / seconds
+            rows += next(iter(batch.values())).shape[0] * (now > start)
+
+
+def compare(label, plain, *others):
+    rounds = [[run() for run in (plain, *others)] for _ in range(ROUNDS)]
+    cells = [f"{statistics.median(each[0] for each in rounds):,.0f}"]
+    for index in range(1, len(others) + 1):
+        cells.append(f"{statistics.median(each[index] / each[0] for each in rounds):.0%}")
+    print(f"| {label} | {' | '.join(cells)} |", flush=True)
+
+
+def heading(*cells):
+    print(f"\n| {' | '.join(cells)} |\n" + "|---" * len(cells) + "|")
+
+
+def train(name, address, seed, start):
+    """It reads for a while before `start`, so that all trainers are under way."""
+    return rate(loader(name, address, seed), start, 2 * SECONDS) if name else time.sleep(2)
+
+
+def trainers(names):
+    heading("Workload", "One trainer, rows/s", "Eight together")
+    with ProcessPoolExecutor(
+        8, multiprocessing.get_context("spawn"), __import__, ["torch"]
+    ) as pool:
+
+        def together(count, name, address):
+            start = time.time() + 0.7
+            jobs = [pool.submit(train, name, address, seed, start) for seed in range(count)]
+            return sum(job.result() or 0 for job in jobs)
+
+        for _ in range(3):
+            together(8, None, None)
+        for name in names:
+            with serve(name) as server:
+                compare(name, *(partial(together, n, name, server.address) for n in (1, 8)))
+
+
+def distance(names):
+    heading("Workload", "No delay, rows/s", "20 ms round trip")
+    for name in names:
+        with serve(name) as server, link(server.address) as near, link(server.address, 0.02) as far:
+            compare(name, *(partial(rate, loader(name, address)) for address in (near, far)))
+
+
+def spin(count):
+    """Pure Python, which gives the GIL up only when it is made to."""
+    for _ in range(count):
+        pass
+
+
+def busy(names):
+    heading("Workload", "Step, ms", "Python alone, steps/s", "With loading")
+    began = time.perf_counter()
+    spin(10**7)
+    per_second = 10**7 / (time.perf_counter() - began)
+
+    def steps(batches, count):
+        done, began = 0, time.perf_counter()
+        for done, _ in enumerate(batches, 1):  # noqa: B007 (it is the result)
+            spin(count)
+            if time.perf_counter() - began > SECONDS:
+                break
+        return done / (time.perf_counter() - began)
+
+    for name in names:
+        with serve(name) as server:
+            batches = loader(name, server.address)
+            # The trainer asks for a quarter of what the loader can deliver.
+            step = 4 * batches.batch_size / rate(batches)
+            runs = (
+                partial(steps, each, int(step * per_second)) for each in (range(10**9), batches)
+            )
+            compare(f"{name} | {1000 * step:.2f}", *runs)
+
+
+def tls(names):
+    heading("Workload", "Plain, rows/s", "TLS")
+    with tempfile.TemporaryDirectory() as folder:
+        authority, (ca, pair) = trustme.CA(), (Path(folder, name) for name in ("ca", "pair"))
+        authority.cert_pem.write_to_path(ca)
+        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pair)
+        for name in names:
+            with serve(name) as plain, serve(name, tls_cert=pair, tls_key=pair) as secure:
+                loaders = loader(name, plain.address), loader(name, secure.address, tls=ca)
+                compare(name, *(partial(rate, each) for each in loaders))
+
+
+def compression(names):
+    heading("Workload", "Link", "Uncompressed, rows/s", "lz4", "zstd")
+    for name in names:
+        for label, bits in (("100 Mbit/s", 1e8), ("1 Gbit/s", 1e9), ("loopback", 0)):
+            with contextlib.ExitStack() as stack:
+                address = stack.enter_context(serve(name)).address
+                address = stack.enter_context(link(address, 0, bits)) if bits else address
+                loaders = [loader(name, address, compression=c) for c in (None, "lz4", "zstd")]
+                compare(f"{name} | {label}", *(partial(after_first, each) for each in loaders))
+
+
+def after_first(batches):
+    """From one batch to another. A slow link delivers few, and first drains the last call."""
+    rows, began, iterator = 0, None, iter(batches)
+    for batch in iterator:
+        rows += next(iter(batch.values())).shape[0] * bool(began)
+        began = began or time.perf_counter()
+        if time.perf_counter() - began > 1:
+            break
+    spent = time.perf_counter() - began
+    iterator.close()
+    time.sleep(0.3)
+    return rows / spent
+
+
+def main():
+    parts = {part.__name__: part for part in (trainers, distance, busy, tls, compression)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--workloads", nargs="*")
+    given = parser.parse_args()
+    for part in given.parts:
+        parts[part](given.workloads or (("tabular", "ragged") if part == "compression" else NAMES))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+"""How the peers make tensors, and how any contender's rows are recognised."""
+
+import functools
+import warnings
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from photographs import augmented
+
+# The peers are spared the copy that would make their tensors writable and independent.
+warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+
+
+def padded(name, values, lengths):
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    rectangle = np.zeros(mask.shape, values.dtype)
+    rectangle[mask] = values
+    return {name: torch.from_numpy(rectangle), f"{name}_mask": torch.from_numpy(mask)}
+
+
+def from_arrow(table):
+    batch = {}
+    for name, array in zip(table.column_names, table.columns, strict=True):
+        if isinstance(array, pa.ChunkedArray):
+            array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+        if isinstance(array, pa.FixedShapeTensorArray):
+            batch[name] = torch.from_numpy(array.to_numpy_ndarray())
+        elif isinstance(array, pa.FixedSizeListArray):
+            batch[name] = torch.from_numpy(array.flatten().to_numpy().reshape(len(array), -1))
+        elif isinstance(array, pa.ListArray):
+            batch |= padded(name, array.flatten().to_numpy(), np.diff(array.offsets))
+        elif isinstance(array, pa.BinaryArray):
+            batch[name] = decoded(array.to_pylist())
+        else:
+            batch[name] = torch.from_numpy(array.to_numpy())
+    return batch
+
+
+def from_columns(columns):
+    """From what `datasets` gives in its NumPy or torch format."""
+    batch = {}
+    for name, column in columns.items():
+        if isinstance(column[0], bytes):
+            batch[name] = decoded(column)
+        elif isinstance(column, list) or column.dtype == object:
+            batch |= padded(name, np.concatenate(column), np.array(list(map(len, column))))
+        else:
+            batch[name] = torch.as_tensor(column)
+    return batch
+
+
+def decoded(files):
+    return torch.from_numpy(np.stack([augmented(file) for file in files]))
+
+
+def row_hashes(batch, names):
+    """Of each row's bytes in these columns. Padding with zeros does not change it."""
+    total = 0
+    for index, name in enumerate(names):
+        words = batch[name].contiguous().numpy().reshape(len(batch[name]), -1).view(np.uint32)
+        total = total + np.einsum("ij,j->i", words, _factors(index)[: words.shape[1]])
+    return total
+
+
+@functools.cache
+def _factors(column):
+    return np.random.default_rng(column).integers(2**63, size=2**16, dtype=np.uint64) * 2 + 1
