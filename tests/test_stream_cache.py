@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
@@ -79,12 +80,10 @@ def test_eight_ranks_share_one_read_of_ten_times_the_cache(start, stored, tmp_pa
     server, proxy = start("4MiB")
     assert proxy.body_bytes < stored[1] / 100
     dataset, seen = Dataset(server.address), []
-    # Eight ranks must not hold more than the cache between them, to stay in step.
-    options = {"shuffle": True, "world_size": 8, "prefetch_bytes": 0}
-    for step in zip(
-        *(checked(Loader(dataset, 16, rank=r, **options)) for r in range(8)), strict=True
-    ):
-        seen += ids(step)
+    loaders = [Loader(dataset, 32, shuffle=True, rank=rank, world_size=8) for rank in range(8)]
+    # Ranks that iterate may be further apart, in gRPC's buffers alone, than this cache is large.
+    for step in range(len(loaders[0])):
+        seen += ids(checked(loader.batch_at(step) for loader in loaders))
         assert get(server, "/memory").json()["cache"]["used_bytes"] <= 4 * MIB
     assert sorted(seen) == list(range(ROWS)) != seen
     assert proxy.body_bytes <= 1.1 * stored[1]
@@ -104,6 +103,13 @@ def test_the_next_window_is_read_ahead(start):
     proxy.reset()
     Loader(Dataset(server.address), 256, shuffle=True).batch_at(0)
     eventually(lambda: proxy.body_bytes > 3.5 * MIB)
+
+
+def test_a_sparse_selection_is_read_ahead_too(start):
+    server, proxy = start("8MiB", "2MiB")
+    proxy.reset()
+    Loader(Dataset(server.address, split=(0, 0.02)), 8, shuffle=True).batch_at(0)
+    eventually(lambda: proxy.body_bytes > 3 * MIB)
 
 
 def test_only_the_requested_columns_are_fetched(start, stored):
@@ -227,12 +233,57 @@ def test_what_does_not_fit_is_told_what_to_do(files, tmp_path):
         "prepared": files,
         "streamed": {"path": files, "mode": "stream", "window": "3MiB"},
         "fits": {"path": files, "mode": "stream", "window": "1MiB"},
+        "one group": {
+            "path": write(tmp_path / "a.parquet", np.arange(4096), 4096),
+            "mode": "stream",
+        },
     }
     with serve_all(tmp_path, datasets, "--cache-limit", "4MiB") as server:
         with pytest.raises(BatchwireError, match='mode = "stream"'):
             Dataset(server.address, "prepared")
         with pytest.raises(BatchwireError, match=r"need 6.* MiB.*--cache-limit, or lower `window`"):
             Dataset(server.address, "streamed")
+        with pytest.raises(BatchwireError, match="write smaller row groups"):
+            Dataset(server.address, "one group")
+
+
+ON_A_SMALL_DISK = """
+import contextlib, pathlib, runpy, shutil, types
+
+def disk_usage(path):
+    free = 6 * 2**20
+    for file in pathlib.Path(path).glob("*/*"):
+        with contextlib.suppress(OSError):
+            free -= file.stat().st_size
+    return types.SimpleNamespace(free=free)
+
+shutil.disk_usage = disk_usage
+runpy.run_module("batchwire_service", run_name="__main__")
+"""
+
+
+def test_a_disk_that_is_smaller_than_the_cache_limit(files, tmp_path):
+    (tmp_path / "batchwire.toml").write_text(
+        f"[datasets.fits]\npath = '{files}'\nmode = 'stream'\nwindow = '2MiB'\n"
+        f"[datasets.large]\npath = '{files}'\nmode = 'stream'"
+    )
+    with serve(tmp_path, *FREE_PORTS, command=[sys.executable, "-c", ON_A_SMALL_DISK]) as server:
+        batches = checked(Loader(Dataset(server.address, "fits"), 512, shuffle=True))
+        assert sorted(ids(batches)) == list(range(ROWS))
+        assert disk(tmp_path) <= 6 * MIB
+        with pytest.raises(BatchwireError, match=r"room on the cache's disk.*`window`"):
+            list(Loader(Dataset(server.address, "large"), 512))
+
+
+def test_datasets_with_the_same_footers_do_not_share_a_selection(tmp_path):
+    flags = {"a": [0, 1, 0, 1], "b": [0, 1, 1, 0]}
+    for name, flag in flags.items():
+        save(tmp_path / name / "0.parquet", {"id": range(4), "flag": flag}, compression="none")
+    datasets = {name: {"path": tmp_path / name, "mode": "stream"} for name in flags}
+    with serve_all(tmp_path, datasets) as server:
+        a, b = (Dataset(server.address, name, filters=[("flag", "==", 1)]) for name in flags)
+        assert a.fingerprint == b.fingerprint
+        assert (ids(Loader(a, 4)), ids(Loader(b, 4))) == ([1, 3], [1, 2])
 
 
 def test_a_window_that_decodes_to_more_than_the_cache(tmp_path):

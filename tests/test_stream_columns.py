@@ -50,6 +50,7 @@ def streaming(tmp_path_factory):
     pictures = save(folder / "pictures.parquet", pictures, row_group_size=1)
     cut = save(folder / "cut.parquet", MIXED)
     cut.write_bytes(cut.read_bytes()[:-20])
+    uuids = {"x": pa.array([bytes(16)], pa.uuid())}
     datasets = {
         "mixed": {"path": mixed, "window": 1},
         "other window": {"path": mixed, "window": 2},
@@ -58,6 +59,7 @@ def streaming(tmp_path_factory):
             "window": 1,
         },
         "no counts": {"path": save(folder / "bare.parquet", {"x": [1]}, write_statistics=False)},
+        "uuid": {"path": save(folder / "uuid.parquet", uuids, store_schema=False)},
         "empty": {"path": save(folder / "empty.parquet", MIXED.slice(0, 0))},
         "parts": {"path": folder / "parts"},
         "hub": {"path": folder / "hub"},
@@ -97,6 +99,10 @@ def test_keys_come_from_all_footers_and_values_are_exact(streaming):
 def test_a_column_without_counts_gets_a_mask(streaming):
     (batch,) = Loader(Dataset(streaming.address, "no counts"), 1)
     assert batch["x_mask"].tolist() == [True]
+
+
+def test_logical_types_need_no_arrow_schema_in_the_file(streaming):
+    assert Dataset(streaming.address, "uuid").schema.types == [pa.uuid()]
 
 
 def test_partitions_and_files_that_differ(streaming):

@@ -85,7 +85,9 @@ class Selections:
         if split and not 0 <= split[0] <= split[1] <= 1:
             raise OptionError(f"split must lie within (0.0, 1.0), not {split}.")
         groups = _parse(selection.filters, table) if selection.filters else None
-        key = table.fingerprint, order.keys(selection.filters), split, offsets is None
+        # A streamed table's fingerprint does not cover its values, so two may have the same one.
+        content = table.fingerprint if isinstance(table, Table) else table
+        key = content, order.keys(selection.filters), split, offsets is None
         with self._lock:
             job = self._jobs.get(key)
             if job is None or job.reported:

@@ -10,14 +10,14 @@ from batchwire_service.readers.parquet_fetch import Fetcher
 from batchwire_service.sources import SourceFile
 from batchwire_service.storage.objects import RemoteFile
 
-_FIRST_ROWS = 16
+FIRST_ROWS = 16
 _MOST_ROWS = 131_072
 # A buffer size makes it read page by page, so a huge row group is never held whole.
-_OPTIONS = {"buffer_size": 2**18, "pre_buffer": False, "page_checksum_verification": True}
+BUFFER_BYTES = 2**18
 
 
 def read(file: SourceFile, columns: Sequence[str], fetcher: Fetcher) -> Iterator[Chunk]:
-    done, total, rows = 0, 0, _FIRST_ROWS
+    done, total, rows = 0, 0, FIRST_ROWS
     for parquet, indices in _opened(file, columns, fetcher):
         footer = parquet.metadata
         total = total or sum(footer.row_group(i).num_rows for i in range(footer.num_row_groups))
@@ -28,12 +28,29 @@ def read(file: SourceFile, columns: Sequence[str], fetcher: Fetcher) -> Iterator
             for batch in parquet.iter_batches(rows, [index], list(columns)):
                 done += len(batch)
                 yield batch, done / max(total, done, 1)
-                # The footer's sizes are of encoded pages, which may decode to far more.
-                fitting = CHUNK_BYTES * len(batch) // (batch.get_total_buffer_size() + 1)
-                rows = max(1, min(64 * rows, most, fitting))
-                parquet.reader.set_batch_size(rows)
+                rows = resize(parquet, batch, rows, most)
     if done != total:
         raise pa.ArrowInvalid(f"its footer counts {total} rows but it holds {done}")
+
+
+def reader(
+    source: object, footer: pq.FileMetaData | None = None, buffer: int = BUFFER_BYTES
+) -> pq.ParquetFile:
+    return pq.ParquetFile(
+        source,
+        metadata=footer,
+        buffer_size=buffer,
+        pre_buffer=False,
+        page_checksum_verification=True,
+    )
+
+
+def resize(parquet: pq.ParquetFile, last: pa.RecordBatch, rows: int, most: int) -> int:
+    """Sets the rows of the next batch by the last, as pages may decode to far more than stored."""
+    fitting: int = CHUNK_BYTES * len(last) // (last.get_total_buffer_size() + 1)
+    rows = max(1, min(64 * rows, most, fitting))
+    parquet.reader.set_batch_size(rows)
+    return rows
 
 
 def _opened(
@@ -42,9 +59,8 @@ def _opened(
     """Readers, each with the row groups that it is good for."""
     if isinstance(file, RemoteFile):
         for run in fetcher.runs(file, columns):
-            source = pa.BufferReader(run.content)
-            with pq.ParquetFile(source, metadata=run.footer, **_OPTIONS) as parquet:
+            with reader(pa.BufferReader(run.content), run.footer) as parquet:
                 yield parquet, range(run.start, run.stop)
     else:
-        with file.open() as source, pq.ParquetFile(source, **_OPTIONS) as parquet:
+        with file.open() as source, reader(source) as parquet:
             yield parquet, range(parquet.num_row_groups)

@@ -76,13 +76,13 @@ def _run(file: RemoteFile, columns: Sequence[str], footer: pq.FileMetaData, star
     while stop < footer.num_row_groups and size < _RUN_BYTES:
         group = footer.row_group(stop)
         for leaf in leaves if group.num_rows else ():
-            ranges.append(_range_of(group.column(leaf), file.size))
+            ranges.append(range_of(group.column(leaf), file.size))
             size += ranges[-1][1]
         stop += 1
     return Run(footer, start, stop, file.staging.sparse(file, objects.joined(ranges, _GAP_BYTES)))
 
 
-def _range_of(chunk: pq.ColumnChunkMetaData, file_size: int) -> Range:
+def range_of(chunk: pq.ColumnChunkMetaData, file_size: int) -> Range:
     start = chunk.data_page_offset
     if 0 < (chunk.dictionary_page_offset or 0) < start:
         start = chunk.dictionary_page_offset

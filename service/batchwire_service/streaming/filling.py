@@ -39,7 +39,6 @@ class Filling:
         self._budget = budget
         self._schema = pa.schema(f for f in groups.schema if f.name in window.key.columns)
         self._places: list[tuple[int, int]] = []
-        self._written = 0
         self._failed = self._uneven = False
         self._writing = threading.Lock()
         self._cores = threading.Semaphore(machine.cores())
@@ -63,9 +62,10 @@ class Filling:
         return Content(table, Shifts(starts, targets), len(buffers))
 
     def _claim(self, size: int) -> None:
-        self._written += size
-        if self._written > self._window.size:
-            self._windows.reserve(self._window, self._written)
+        window = self._window
+        if window.written + size > window.size:
+            self._windows.reserve(window, window.written + size)
+        window.written += size
 
     def _add_all(self) -> None:
         """One group is always under way. More are started only with spare memory."""

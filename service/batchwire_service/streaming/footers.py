@@ -13,7 +13,7 @@ import xxhash
 
 from batchwire_proto import nesting
 from batchwire_service.errors import DataError, blaming
-from batchwire_service.readers import huggingface
+from batchwire_service.readers import huggingface, parquet
 from batchwire_service.readers.base import Context
 from batchwire_service.sources import SourceFile
 
@@ -72,10 +72,9 @@ class Footers:
     def read(self, files: Sequence[SourceFile]) -> Iterator[Footer]:
         with self._path.open("ab") as spool:
             for file, raw in zip(files, self._fetch_all(files), strict=True):
-                with blaming(file):
-                    metadata = pq.read_metadata(pa.BufferReader(raw))
-                    form = self._form(metadata)
-                    groups = self._weigh(metadata, form)
+                with blaming(file), parquet.reader(pa.BufferReader(raw)) as opened:
+                    form = self._form(opened.schema_arrow)
+                    groups = self._weigh(opened.metadata, form)
                 self._claim(len(raw))
                 place = spool.tell(), len(raw)
                 spool.write(raw)
@@ -125,10 +124,8 @@ class Footers:
             tail = file.read([(file.size - size, size - guess)])[0].to_pybytes() + tail
         return tail[-size:]
 
-    def _form(self, metadata: pq.FileMetaData) -> Form:
-        stored = metadata.schema.to_arrow_schema()
-        if embedded := (metadata.metadata or {}).get(b"huggingface"):
-            stored = stored.with_metadata({b"huggingface": embedded})
+    def _form(self, stored: pa.Schema) -> Form:
+        embedded = (stored.metadata or {}).get(b"huggingface")
         key = stored.remove_metadata().serialize().to_pybytes(), embedded
         if key not in self._forms:
             owners = [f.name for f in stored for _ in range(_count_leaves(f.type))]

@@ -82,7 +82,7 @@ def _check_room(groups: Groups, settings: DatasetSettings, store: Store) -> None
     total, largest = int(groups.weights.sum()), int(groups.weights.max(initial=0))
     needed = total if total <= settings.window else 2 * max(settings.window, largest)
     if needed > (room := store.room(needed)):
-        remedy = "write smaller row groups" if largest > settings.window else "lower `window`"
+        remedy = "write smaller row groups" if 2 * largest > room else "lower `window`"
         raise LimitError(
             f"Its windows need {human(needed)} of cache, but there is room for {human(room)}. "
             f"Raise --cache-limit, or {remedy}."

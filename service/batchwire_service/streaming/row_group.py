@@ -7,15 +7,15 @@ from collections.abc import Collection, Iterator, Sequence
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from batchwire_service.readers import huggingface
+from batchwire_service.readers import huggingface, parquet
 from batchwire_service.readers.base import CHUNK_BYTES, Chunk
+from batchwire_service.readers.parquet_fetch import range_of
 from batchwire_service.sources import SourceFile
+from batchwire_service.storage.objects import joined
 from batchwire_service.streaming.footers import Footer
 
 # Two ranges this close are cheaper to fetch as one.
 _GAP_BYTES = 4096
-_LEAST_BUFFER_BYTES = 2**18
-_FIRST_ROWS = 16
 
 
 class RowGroup:
@@ -39,13 +39,13 @@ class RowGroup:
         group = metadata.row_group(number)
         self._rows: int = group.num_rows
         chunks = [group.column(i) for i, owner in enumerate(footer.form.owners) if owner in names]
-        self._ranges = _joined(sorted(map(_range, chunks)))
+        self._ranges = joined((range_of(chunk, footer.file.size) for chunk in chunks), _GAP_BYTES)
         self._values = sum(8 * c.num_values if _is_wide(c) else 4 * c.num_values for c in chunks)
         self._has_text = any(chunk.physical_type.endswith("BYTE_ARRAY") for chunk in chunks)
         self._source = _Source(footer.file)
         size = sum(size for _, size in self._ranges)
         self.is_whole = size <= most
-        self._buffer = 0 if self.is_whole else max(_LEAST_BUFFER_BYTES, most // 2 // len(chunks))
+        self._buffer = 0 if self.is_whole else max(parquet.BUFFER_BYTES, most // 2 // len(chunks))
         self.stored_bytes = size if self.is_whole else self._buffer * len(chunks)
 
     def fetch(self) -> None:
@@ -55,22 +55,14 @@ class RowGroup:
     def read(self, columns: Sequence[str]) -> Iterator[Chunk]:
         most = max(1, CHUNK_BYTES * self._rows // (self._values + 1))
         # Text may decode to far more than a footer suggests, so its chunks start small.
-        rows, done = min(most, _FIRST_ROWS) if self._has_text else most, 0
-        with pq.ParquetFile(
-            self._source,
-            metadata=self._metadata,
-            buffer_size=self._buffer,
-            pre_buffer=False,
-            page_checksum_verification=True,
-        ) as parquet:
-            for batch in parquet.iter_batches(rows, [self._number], list(columns), False):
+        rows, done = min(most, parquet.FIRST_ROWS) if self._has_text else most, 0
+        with parquet.reader(self._source, self._metadata, self._buffer) as file:
+            for batch in file.iter_batches(rows, [self._number], list(columns), False):
                 done += len(batch)
                 if done > self._rows:
                     break
                 yield huggingface.unwrap(batch, self._footer.form.media), 1.0
-                fitting = CHUNK_BYTES * len(batch) // (batch.get_total_buffer_size() + 1)
-                rows = max(1, min(64 * rows, most, fitting))
-                parquet.reader.set_batch_size(rows)
+                rows = parquet.resize(file, batch, rows, most)
         if done != self._rows:
             raise pa.ArrowInvalid(f"its footer counts {self._rows} rows in a group that has {done}")
 
@@ -109,19 +101,3 @@ class _Source(io.RawIOBase):
 
 def _is_wide(chunk: pq.ColumnChunkMetaData) -> bool:
     return chunk.physical_type not in ("BOOLEAN", "INT32", "FLOAT")
-
-
-def _range(chunk: pq.ColumnChunkMetaData) -> tuple[int, int]:
-    start = min(chunk.data_page_offset, chunk.dictionary_page_offset or chunk.data_page_offset)
-    return start, chunk.total_compressed_size
-
-
-def _joined(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    joined = ranges[:1]
-    for start, size in ranges[1:]:
-        first, length = joined[-1]
-        if start - first - length <= _GAP_BYTES:
-            joined[-1] = first, max(length, start + size - first)
-        else:
-            joined.append((start, size))
-    return joined

@@ -85,12 +85,17 @@ class StreamedTable:
 
 @dataclass(frozen=True)
 class WindowRows:
-    """Gathers from one window. It holds no part of it, and has it filled again if it is evicted."""
+    """Gathers from one window. It holds no part of it, and has it filled again if it is evicted.
+
+    Attributes:
+        selected: How many of its rows are to be served before those of `following`.
+    """
 
     table: StreamedTable
     key: Key
     names: tuple[str, ...]
     following: Key | None = None
+    selected: int = 0
     check: Callable[[], None] = lambda: None
 
     def sizes(self, rows: Indices) -> Indices | int:
@@ -109,17 +114,17 @@ class WindowRows:
 
     def take(self, rows: Indices) -> list[pa.Array]:
         with self.table.windows.pinned(self.key, self.check) as (window, content):
-            self._count(window, content, len(rows))
+            self._count(window, len(rows))
             return content.projection(self.names).take(content.local(rows))
 
     def take_into(self, rows: Indices, targets: Sequence[Array]) -> None:
         with self.table.windows.pinned(self.key, self.check) as (window, content):
-            self._count(window, content, len(rows))
+            self._count(window, len(rows))
             content.projection(self.names).take_into(content.local(rows), targets)
 
-    def _count(self, window: Window, content: Content, rows: int) -> None:
+    def _count(self, window: Window, rows: int) -> None:
         window.served_rows += rows
-        if self.following and window.served_rows >= _READ_AHEAD_FROM * content.table.rows:
+        if self.following and window.served_rows >= _READ_AHEAD_FROM * self.selected:
             self.table.windows.read_ahead(self.following)
 
 

@@ -74,8 +74,8 @@ class Walk(Sequence):
                 self._key(epoch, window),
                 self._key(epoch, window + 1),
             )
-            gather = WindowRows(self._table, key, self._names, following, self._check)
             first, end = plan.starts[window : window + 2].tolist()
+            gather = WindowRows(self._table, key, self._names, following, end - first, self._check)
             indices = plan.indices(window)
 
             def lengths(places: Indices) -> Indices:

@@ -34,6 +34,8 @@ _LINGER_SECONDS = 1
 _IDLE_SECONDS, _PATIENCE_SECONDS = 2, 5
 # Each file is a mapping, of which Linux allows a process 65,530.
 _MOST_FILES = 16_384
+# Of the disk that windows could have. The rest is left for logs and other programs.
+_DISK_SHARE = 0.9
 
 
 class Filler(Protocol):
@@ -71,7 +73,7 @@ class Content:
 class Window:
     """
     Attributes:
-        size: The disk that is reserved for it.
+        size: The disk that is reserved for it, of which it has taken `written`.
         own: Its groups that no later window has copied.
     """
 
@@ -81,6 +83,7 @@ class Window:
     own: set[int]
     used: float = field(default_factory=time.monotonic)
     size: int = 0
+    written: int = 0
     pins: int = 0
     served_rows: int = 0
     content: Content | None = None
@@ -186,11 +189,18 @@ class Windows:
                 self.check(window)
                 others = [w for w in (*self._windows.values(), *self._leaving) if w is not window]
                 needed = size + sum(other.size for other in others)
-                if needed <= self._room:
+                disk = self._disk_room([window, *others])
+                if needed <= min(self._room, disk):
                     window.size = size
                 elif spare := self._victim(window, others, 0):
                     self._evict(spare)
-                elif (room := self._store.room(needed)) >= needed:
+                elif size > disk:
+                    raise LimitError(
+                        f"A window decodes to over {human(disk)}, the room on the cache's disk. "
+                        "Make room there, choose another folder with --cache-dir, or lower the "
+                        "dataset setting `window`."
+                    )
+                elif min(room := self._store.room(needed), disk) >= needed:
                     self._room = room
                 elif size > room:
                     raise LimitError(
@@ -205,6 +215,14 @@ class Windows:
         with self._changed:
             self._room = self._store.room(0)
 
+    def _disk_room(self, windows: list[Window]) -> float:
+        """The disk may be smaller than --cache-limit, and others may fill it at any time."""
+        try:
+            free = shutil.disk_usage(self._store.scratch()).free
+        except OSError:
+            return math.inf
+        return _DISK_SHARE * (free + sum(window.written for window in windows))
+
     def _press(self, window: Window, others: list[Window], waited: float) -> None:
         urgency = 0 if not window.pins else 2 if waited > _PATIENCE_SECONDS else 1
         if victim := self._victim(window, others, urgency):
@@ -212,7 +230,7 @@ class Windows:
                 self._warned = True
                 log.warning(
                     "Trainers need more windows at once than the cache holds, so some are read "
-                    "again and again. Raise --cache-limit."
+                    "again and again. Raise --cache-limit, or make room on its disk."
                 )
             self._evict(victim)
         elif not window.pins and window.key not in self._leased():
@@ -282,7 +300,7 @@ class Windows:
                         other.own -= window.own if other.content else set()
             else:
                 shutil.rmtree(window.path, ignore_errors=True)
-                window.size = 0
+                window.size = window.written = 0
                 self._leaving.discard(window)
             self._changed.notify_all()
 
