@@ -41,7 +41,7 @@ class LocalFile(SourceFile):
             for start, size in ranges:
                 file.seek(start)
                 buffers.append(file.read_buffer(size))
-            stat = os.fstat(file.fileno())
+            stat = self.path.stat()
         if (stat.st_size, stat.st_mtime_ns) != (self.size, self.times[0]):
             raise DataError(f"{self} changed while it was read. Start the server again.")
         return buffers

@@ -1,0 +1,75 @@
+"""Runs one page's Python examples in order: `manual.py PAGE ADDRESS ADDRESS`."""
+
+import re
+import sys
+from pathlib import Path
+
+COMMON = """
+from pathlib import Path
+import torch, batchwire
+dataset = web = code = batchwire.Dataset(address)
+loader = batchwire.Loader(dataset, 64)
+model, total, device = torch.nn.Linear(1, 1), 0, "cpu"
+x, y = torch.zeros(9, 2), torch.zeros(9)
+def step(*batch): pass
+"""
+
+# What an example takes for granted, by a word that it holds.
+GIVEN = {
+    "dist.get_world_size": """
+import torch.distributed as dist
+dist.init_process_group("gloo", "file://" + str(Path("group").absolute()), world_size=1, rank=0)
+GLOBAL_BATCH, checkpoint = 64, Path("saved.pt")
+torch.save({"loader": batchwire.Loader(dataset, 8, shuffle=True).state_dict()}, checkpoint)
+""",
+    "accelerator.prepare": """
+import accelerate
+dist.destroy_process_group()
+accelerator, optimizer = accelerate.Accelerator(), torch.optim.SGD(model.parameters())
+""",
+    "trainer.fit": """
+import lightning
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(1))
+    def training_step(self, batch): return (self.weight * batch["x"]).mean()
+    def validation_step(self, batch): pass
+    def configure_optimizers(self): return torch.optim.SGD(self.parameters())
+model, trainer = Model(), lightning.Trainer(max_epochs=1, logger=False)
+train_loader, validation_loader = (batchwire.Loader(dataset, 64) for _ in range(2))
+""",
+    "batchwire.huggingface": """
+import transformers
+sizes = {"vocab_size": 8, "n_embd": 4, "n_layer": 1, "n_head": 1}
+model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
+args = transformers.TrainingArguments("out", max_steps=2, report_to=[])
+dataset = batchwire.Dataset(address, columns=["input_ids"])
+""",
+}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def main(page, address, replica):
+    names = {"address": address}
+    exec(COMMON, names)
+    for block in blocks(Path(page), "python"):
+        for word in filter(block.__contains__, GIVEN):
+            exec(GIVEN[word], names)
+        block = re.sub(r"[\w.-]+:50051", address, block.replace("data-1:50051", replica))
+        exec(compile(block, page, "exec"), names)
+        # An example that only defines these has not yet shown that they work.
+        if "def collate" in block:
+            batchwire = names["batchwire"]
+            assert "labels" in batchwire.Loader(
+                names["web"], 4, collate_fn=names["collate"]
+            ).batch_at(0)
+        if "loader = " in block:
+            assert names["loader"].batch_at(0)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
