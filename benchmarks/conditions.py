@@ -95,22 +95,24 @@ def busy(names):
     per_second = 10**7 / (time.perf_counter() - began)
 
     def steps(batches, count):
-        done, began = 0, time.perf_counter()
-        for done, _ in enumerate(batches, 1):  # noqa: B007 (it is the result)
-            spin(count)
-            if time.perf_counter() - began > SECONDS:
+        """From the first batch on."""
+        times = []
+        for _ in batches:
+            times.append(time.perf_counter())
+            if times[-1] - times[0] > SECONDS:
                 break
-        return done / (time.perf_counter() - began)
+            spin(count)
+        return (len(times) - 1) / (times[-1] - times[0])
 
     for name in names:
         with serve(name) as server:
             batches = loader(name, server.address)
             # The trainer asks for a quarter of what the loader can deliver.
-            step = 4 * batches.batch_size / rate(batches)
-            runs = (
-                partial(steps, each, int(step * per_second)) for each in (range(10**9), batches)
+            step = 4 * batches.batch_size / max(rate(batches), rate(batches))
+            alone, loading = (
+                partial(steps, b, int(step * per_second)) for b in (range(10**9), batches)
             )
-            compare(f"{name} | {1000 * step:.2f}", *runs)
+            compare(f"{name} | {1000 * step:.2f}", alone, loading)
 
 
 def tls(names):

@@ -72,6 +72,7 @@ class Dataset:
         )
         self._replicas = Replicas(address, Security(token, tls), timeout, self._selection)
         self._description = self._replicas.connect(Patience(timeout))
+        self._round_trip = self._replicas.round_trip()
         self._selection.dataset = self._description.dataset
         self._wire_schema = pa.ipc.read_schema(pa.py_buffer(self._description.schema))
         self._schema = facts.widened(self._wire_schema)

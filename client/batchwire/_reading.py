@@ -23,6 +23,8 @@ from batchwire_proto.steps import MOST_GROUP_ROWS, ORDER_VERSION, Runs
 
 # Source i of a mixture is shuffled with the seed plus i times this. It may never change.
 _SEED_STEP = 0x9E3779B97F4A7C15
+# A window is sent once for each round trip, so this many bytes a second need a large one far away.
+_WINDOW_RATE = 2e9
 
 
 class Reading:
@@ -46,6 +48,8 @@ class Reading:
     def buffers(self, prefetch_bytes: int) -> Buffers:
         """The parts of the prefetch budget that hold rows before they are decoded."""
         window = min(max(prefetch_bytes // 32, FRAME_BYTES // 4), 16 * FRAME_BYTES)
+        on_the_way = int(_WINDOW_RATE * max(source._round_trip for source in self.sources))
+        window = max(window, min(on_the_way, prefetch_bytes // 4))
         several = any(source._replicas.may_be_several for source in self.sources)
         return Buffers(window, prefetch_bytes // 4 if several else 0)
 

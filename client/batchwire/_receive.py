@@ -104,7 +104,8 @@ class Receiver:
 
     def _spread(self, runs: list[Runs], count: int) -> Generator[Received, None, None]:
         lanes, row_bytes = LANES * max(1, count), max(1, self.dataset._row_bytes)
-        size = min(_TASK_BYTES, max(frames.FRAME_BYTES, self.buffers.spread // (2 * lanes)))
+        largest = max(_TASK_BYTES, self.buffers.window // LANES)
+        size = min(largest, max(frames.FRAME_BYTES, self.buffers.spread // (2 * lanes)))
         rows = self.dataset._description.rows_at_once or int(size / row_bytes)
         rows = max(
             1,

@@ -13,6 +13,8 @@ from batchwire_proto import batchwire_pb2 as pb
 # gRPC moves 4 KiB messages about 40 times slower than these, and 32 MiB ones 3 times slower.
 FRAME_BYTES = 2**20
 LARGEST_BODY = 2 * FRAME_BYTES
+# A batch that needs several frames anyway moves a little faster in the largest that stay whole.
+LARGE_FRAME_BYTES = LARGEST_BODY * 15 // 16
 CODECS = ("lz4", "zstd")
 
 _HEADER = struct.Struct("<BQBQBdB4s")

@@ -12,7 +12,7 @@ import numpy as np
 
 from batchwire_proto import nesting, steps
 from batchwire_proto.errors import OptionError
-from batchwire_proto.frames import FRAME_BYTES
+from batchwire_proto.frames import FRAME_BYTES, LARGE_FRAME_BYTES
 from batchwire_proto.nesting import Indices
 from batchwire_proto.steps import Runs
 from batchwire_service.sequence import Sequence
@@ -53,7 +53,7 @@ def _stops(filled: Indices, ends: Indices) -> Iterator[int]:
     while run < len(ends):
         before = int(filled[start])
         left = filled_at_ends[run] - before
-        pieces = round(left / FRAME_BYTES)
+        pieces = -(-left // LARGE_FRAME_BYTES)
         if pieces > 1:
             start = max(start + 1, int(filled.searchsorted(before + left // pieces, "right")) - 1)
             run += start == stops[run]

@@ -11,7 +11,7 @@ from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import nesting
 from batchwire_proto.errors import OptionError, choices
 from batchwire_proto.facts import Facts
-from batchwire_proto.frames import FRAME_BYTES
+from batchwire_proto.frames import LARGE_FRAME_BYTES
 from batchwire_proto.nesting import Array, Indices
 from batchwire_service.cache.table import Gather, Table
 from batchwire_service.selections import Chosen
@@ -64,8 +64,10 @@ class View:
         self._least_bytes = self.rows_at_once = 0
         if self.staged:
             self.row_bytes = source.transform.row_bytes if source.transform else decoded
-            self._least_bytes = int(max(self.row_bytes, decoded, FRAME_BYTES // _MOST_STAGED_ROWS))
-            self.rows_at_once = source.workers * max(1, FRAME_BYTES // self._least_bytes)
+            self._least_bytes = int(
+                max(self.row_bytes, decoded, LARGE_FRAME_BYTES // _MOST_STAGED_ROWS)
+            )
+            self.rows_at_once = source.workers * max(1, LARGE_FRAME_BYTES // self._least_bytes)
         dense = None if self.staged else self._gather.dense_bytes
         self.dense_bytes = dense and dense + [8] * self._row_ids
 

@@ -121,6 +121,16 @@ class Replicas:
             with contextlib.suppress(BatchwireError):
                 answer()
 
+    def round_trip(self) -> float:
+        """Seconds to a live server and back, or 0 if it cannot be told."""
+        times = []
+        with contextlib.suppress(BatchwireError):
+            for endpoint in self.live[:1] * 2:
+                began = time.perf_counter()
+                endpoint.start("List", pb.ListRequest(), 1, Cancellation())[1]()
+                times.append(time.perf_counter() - began)
+        return min(times, default=0)
+
     def names(self) -> list[str]:
         patience = Patience(self.timeout)
         while True:
