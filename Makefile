@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+PEERS := .venv/peers
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto proto/batchwire_proto/batchwire.proto
 
-.PHONY: demo test lint proto bench gpu-check fault-check image-check
+.PHONY: demo test lint proto bench bench-all gpu-check fault-check image-check
 
 demo: $(INSTALLED)
 	$(BIN)/batchwire demo
@@ -25,15 +26,13 @@ lint: $(INSTALLED)
 proto: $(INSTALLED)
 	$(PROTOC) --python_out=proto --pyi_out=proto
 
-bench: $(INSTALLED)
-	$(BIN)/python benchmarks/throughput.py
-	$(BIN)/python benchmarks/scaling.py
-	$(BIN)/python benchmarks/waiting.py
-	$(BIN)/python benchmarks/preparing.py
-	$(BIN)/python benchmarks/jpeg.py
-	$(BIN)/python benchmarks/features.py
-	$(BIN)/python benchmarks/load.py
-	$(BIN)/python benchmarks/replicas.py
+bench: $(PEERS)
+	$(BIN)/python benchmarks/compare.py
+
+bench-all: bench
+	for name in conditions scaling waiting preparing features load replicas cold streaming; do \
+		$(BIN)/python benchmarks/$$name.py || exit; \
+	done
 
 fault-check: $(INSTALLED)
 	BATCHWIRE_TEST_FAULTS=100 $(BIN)/pytest tests/test_faults.py
@@ -53,4 +52,8 @@ $(INSTALLED): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements-dev.txt
 	$(BIN)/pip install --quiet --no-build-isolation --editable .
+	touch $@
+
+$(PEERS): $(INSTALLED) benchmarks/requirements.txt
+	$(BIN)/pip install --quiet --constraint requirements-dev.txt -r benchmarks/requirements.txt
 	touch $@

@@ -108,6 +108,8 @@ def show(workload, results):
             f"{result['cold_seconds']:.1f}",
             f"{result['warm_seconds']:.1f}",
         ]
+        # Raw TCP loads nothing, so its memory and its start say nothing.
+        cells[5:] = [""] * 4 if name == "raw TCP" else cells[5:]
         print(f"| {' | '.join(cells)} |", flush=True)
     target, reference = TARGETS[workload]
     if reference in results:

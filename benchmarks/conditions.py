@@ -10,6 +10,8 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+import psutil
 import trustme
 
 import batchwire_service
@@ -17,7 +19,7 @@ from batchwire import Dataset, Loader
 from link import link
 from workloads import CACHE, WORKLOADS
 
-NAMES = "small", "tabular", "tokens", "pixels"
+NAMES = "small", "tokens", "pixels"
 ROUNDS, SECONDS = 5, 1.5
 
 
@@ -53,26 +55,36 @@ def heading(*cells):
 
 
 def train(name, address, seed, start):
-    """It reads for a while before `start`, so that all trainers are under way."""
-    return rate(loader(name, address, seed), start, 2 * SECONDS) if name else time.sleep(2)
+    """Rows a second, and CPU seconds. It begins before `start`, so that all are under way."""
+    batches, before = loader(name, address, seed), time.process_time()
+    return rate(batches, start, 2 * SECONDS), time.process_time() - before
 
 
 def trainers(names):
-    heading("Workload", "One trainer, rows/s", "Eight together")
+    heading("Workload", "One trainer, rows/s", "Eight together", "CPU a row: server", "Trainers")
     with ProcessPoolExecutor(
         8, multiprocessing.get_context("spawn"), __import__, ["torch"]
     ) as pool:
 
-        def together(count, name, address):
-            start = time.time() + 0.7
-            jobs = [pool.submit(train, name, address, seed, start) for seed in range(count)]
-            return sum(job.result() or 0 for job in jobs)
+        def together(count, name, server):
+            start, process = time.time() + 0.7, psutil.Process(server.pid)
+            before = sum(process.cpu_times()[:2])
+            jobs = [pool.submit(train, name, server.address, seed, start) for seed in range(count)]
+            rows, cpu = np.sum([job.result() for job in jobs], axis=0)
+            return np.array([rows, (sum(process.cpu_times()[:2]) - before) / rows, cpu / rows])
 
-        for _ in range(3):
-            together(8, None, None)
+        list(pool.map(time.sleep, [2] * 24))
         for name in names:
             with serve(name) as server:
-                compare(name, *(partial(together, n, name, server.address) for n in (1, 8)))
+                rounds = [[together(n, name, server) for n in (1, 8)] for _ in range(ROUNDS + 1)][
+                    1:
+                ]
+            one = statistics.median(alone[0] for alone, _ in rounds)
+            share, *costs = np.median([eight / alone for alone, eight in rounds], axis=0)
+            print(
+                f"| {name} | {one:,.0f} | {share:.0%} | {costs[0]:.2f}x | {costs[1]:.2f}x |",
+                flush=True,
+            )
 
 
 def distance(names):
