@@ -20,7 +20,9 @@ def draw(report, path):
     workloads = report["workloads"]
     lines = -(-len(workloads) // 3)
     figure = Figure((10, 0.4 + 2.1 * lines), layout="constrained")
-    figure.suptitle("Rows a second, shuffled, as torch tensors. Pale bars are limits, not loaders.")
+    figure.suptitle(
+        "Rows a second, shuffled, as torch tensors. Pale bars are references, not loaders."
+    )
     for number, (workload, results) in enumerate(workloads.items(), 1):
         axes = figure.add_subplot(lines, 3, number)
         rates = {name: result["rows_per_second"] for name, result in results.items()}

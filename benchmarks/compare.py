@@ -32,14 +32,21 @@ TRIAL_SECONDS, CHECK_SECONDS = 1, 4
 
 
 def best_settings(name, workload, folder):
-    """The fastest, and its seconds to the first batch from an empty folder. Its files stay."""
-    trials = []
-    for settings in CONTENDERS[name][1]:
-        shutil.rmtree(folder)
-        folder.mkdir()
-        with trainer.started(name, workload, folder, settings) as (call, cold):
-            trials.append((call("run", TRIAL_SECONDS)[0], settings, cold))
-    return max(trials, key=lambda trial: trial[0])[1:]
+    def rate(settings):
+        with trainer.started(name, workload, folder, settings) as (call, _):
+            call("run", TRIAL_SECONDS / 2)
+            return call("run", TRIAL_SECONDS)[0]
+
+    choices = CONTENDERS[name][1]
+    return max(choices, key=rate) if len(choices) > 1 else choices[0]
+
+
+def cold_seconds(name, workload, folder, settings):
+    """To the first batch from the Parquet file alone. What it converts stays in `folder`."""
+    shutil.rmtree(folder)
+    folder.mkdir()
+    with trainer.started(name, workload, folder, settings) as (_, seconds):
+        return seconds
 
 
 def expected_rows(workload):
@@ -73,7 +80,8 @@ def measure(workload, names, rounds, seconds):
     with contextlib.ExitStack() as stack:
         for name in names:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=DATA)))
-            settings, cold = best_settings(name, workload, folder)
+            settings = best_settings(name, workload, folder)
+            cold = None if name == "raw TCP" else cold_seconds(name, workload, folder, settings)
             calls[name], warm = stack.enter_context(
                 trainer.started(name, workload, folder, settings)
             )
@@ -83,7 +91,7 @@ def measure(workload, names, rounds, seconds):
         runs = [{name: call("run", seconds) for name, call in calls.items()} for _ in range(rounds)]
         for name, result in results.items():
             result["rows_per_second"] = spread([run[name][0] for run in runs])
-            result["cpu_seconds_per_gb"] = spread([run[name][1] / row_gigabytes for run in runs])
+            result["trainer_cpu_s_per_gb"] = spread([run[name][1] / row_gigabytes for run in runs])
             result["batchwire_ratio"] = spread([run["batchwire"][0] / run[name][0] for run in runs])
             result["rows_checked"] = 0 if name == "raw TCP" else check(name, calls[name], *rows)
     return results
@@ -91,8 +99,8 @@ def measure(workload, names, rounds, seconds):
 
 def show(workload, results):
     print(
-        f"\n| {workload} | Rows/s | Spread | batchwire is | CPU, s/GB | Trainer, MiB | Server, MiB "
-        "| Cold, s | Warm, s |\n" + "|---" * 9 + "|"
+        f"\n| {workload} | Rows/s | Spread | batchwire is | Trainer CPU, s/GB | Trainer, MiB "
+        "| Server, MiB | Cold, s | Warm, s |\n" + "|---" * 9 + "|"
     )
     for name, result in results.items():
         rate, settings = result["rows_per_second"], result["settings"]
@@ -102,10 +110,10 @@ def show(workload, results):
             f"{rate['median']:,.0f}",
             f"±{(rate['most'] - rate['least']) / 2 / rate['median']:.0%}",
             f"{result['batchwire_ratio']['median']:.2f}x",
-            f"{result['cpu_seconds_per_gb']['median']:.2f}",
+            f"{result['trainer_cpu_s_per_gb']['median']:.2f}",
             f"{result['trainer_mib']:,.0f}",
             f"{result['server_mib']:,.0f}" if result["server_mib"] else "",
-            f"{result['cold_seconds']:.1f}",
+            f"{result['cold_seconds'] or 0:.1f}",
             f"{result['warm_seconds']:.1f}",
         ]
         # Raw TCP loads nothing, so its memory and its start say nothing.
@@ -138,9 +146,9 @@ def main():
         )
         report["workloads"][name] = results
         show(name, results)
-    given.out.mkdir(parents=True, exist_ok=True)
-    (given.out / "compare.json").write_text(json.dumps(report, indent=1))
-    chart.draw(report, given.out / "compare.svg")
+        given.out.mkdir(parents=True, exist_ok=True)
+        (given.out / "compare.json").write_text(json.dumps(report, indent=1))
+        chart.draw(report, given.out / "compare.svg")
 
 
 if __name__ == "__main__":

@@ -43,7 +43,10 @@ class Epochs:
 
 def in_ram(workload):
     columns = tensors.from_arrow(pq.read_table(workload.parquet()))
-    columns = {name: column.clone() for name, column in columns.items()}
+    columns = {
+        name: column.clone(memory_format=torch.contiguous_format)
+        for name, column in columns.items()
+    }
     pa.default_memory_pool().release_unused()
     return columns
 
@@ -106,7 +109,10 @@ def wire_bytes(workload):
     """An epoch as batchwire sends it: decoded, but not padded."""
     if workload.name == "jpeg":
         return workload.rows * (3 * SIDE * SIDE + 8)
-    return sum(table.nbytes for table in peers.groups(workload))
+    if workload.name == "ragged":
+        return sum(table.nbytes for table in peers.groups(workload))
+    first = next(peers.groups(workload))
+    return first.nbytes // len(first) * workload.rows
 
 
 def send(listener, size):

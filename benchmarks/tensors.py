@@ -7,7 +7,9 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from photographs import augmented
+from photographs import SIDE, augmented
+
+_IMAGE = (3, SIDE, SIDE), torch.uint8
 
 # The peers are spared the copy that would make their tensors writable and independent.
 warnings.filterwarnings("ignore", "The given NumPy array is not writable")
@@ -53,6 +55,14 @@ def from_columns(columns):
 
 def decoded(files):
     return torch.from_numpy(np.stack([augmented(file) for file in files]))
+
+
+def check_form(batch):
+    """What the hashes do not cover. No real token is 0."""
+    if "image" in batch and (batch["image"].shape[1:], batch["image"].dtype) != _IMAGE:
+        raise ValueError("The images have the wrong shape or type.")
+    if "input_ids_mask" in batch and not batch["input_ids_mask"].equal(batch["input_ids"] != 0):
+        raise ValueError("The mask is wrong.")
 
 
 def row_hashes(batch, names):

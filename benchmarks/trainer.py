@@ -32,24 +32,31 @@ class _Trainer:
     def start(self, name, workload, folder, settings):
         """The seconds to the first batch."""
         self._idle, began = anonymous_mib("self"), time.perf_counter()
-        self._stack = contextlib.ExitStack()
+        self._stack, self._rows = contextlib.ExitStack(), workload.rows
         contender = CONTENDERS[name][0](workload, folder, **settings)
         self._loader, self._server = self._stack.enter_context(contender)
         next(iter(self._loader))
         return time.perf_counter() - began
 
     def run(self, seconds):
-        """Epochs, for about so long: rows a second, and the CPU seconds for each row."""
-        own, rows = self._processes(), 0
+        """Epochs, for about so long: rows a second, and the CPU seconds for each row.
+
+        Whoever reads only a part of an epoch pays only that part of the wait for its first batch.
+        """
+        own, rows, first = self._processes(), 0, None
         before, began = self._cpu(own), time.perf_counter()
         while (spent := time.perf_counter() - began) < seconds:
             for batch in self._loader:
                 rows += batch if type(batch) is float else next(iter(batch.values())).shape[0]
-                if time.perf_counter() - began > seconds:
+                spent = time.perf_counter() - began
+                if first is None:
+                    first = rows, spent
+                elif spent > seconds:
                     break
         used = self._cpu(own) - before
         self._settle(own)
-        return rows / spent, used / rows
+        unread = max(0, 1 - rows / self._rows)
+        return (rows - unread * first[0]) / (spent - unread * first[1]), used / rows
 
     def peaks(self, seconds):
         """MiB of the trainer and its workers, beyond an idle torch, and of the server."""
@@ -70,6 +77,7 @@ class _Trainer:
         """The hashes of an epoch's rows, and whether it ended in time."""
         hashes, began = [], time.perf_counter()
         for batch in self._loader:
+            tensors.check_form(batch)
             hashes.append(tensors.row_hashes(batch, names))
             if time.perf_counter() - began > seconds:
                 return np.concatenate(hashes), False
