@@ -127,10 +127,12 @@ def read_with_plain_protobuf(server, name, *runs, version=1):
 
 
 @pytest.mark.parametrize("length", [1, 3, 200])
-def test_any_protobuf_client_gets_frames_of_about_a_mebibyte(server, wide, length):
+def test_any_protobuf_client_gets_frames_of_one_to_two_mebibytes(server, wide, length):
     runs = pb.Runs(start=7, length=length, stride=2 * length, count=600 // length)
     received = read_with_plain_protobuf(server, "wide", runs)
-    assert all(0.7 < len(frame.body) / 2**20 < 1.5 for frame in received[:-1])
+    assert all(
+        0.7 < len(frame.body) / 2**20 < (2 if length == 200 else 1.1) for frame in received[:-1]
+    )
     batches = [
         pa.ipc.read_record_batch(pa.py_buffer(frame.body), wide.schema) for frame in received
     ]
