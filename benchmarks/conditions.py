@@ -17,19 +17,28 @@ import trustme
 import batchwire_service
 from batchwire import Dataset, Loader
 from link import link
-from workloads import CACHE, WORKLOADS
+from workloads import CACHE, WORKLOADS, Workload, dense
 
 NAMES = "small", "tokens", "pixels"
+COMPRESSED = "tabular", "ragged", "sparse"
 ROUNDS, SECONDS = 5, 1.5
 
 
+def sparse(random, rows):
+    values = random.random((rows, 256), np.float32)
+    return {"x": dense(values * (values > 0.95))}
+
+
+CASES = WORKLOADS | {"sparse": Workload(sparse, 262_144, 256, 32_768)}
+
+
 def serve(name, **settings):
-    return batchwire_service.local(WORKLOADS[name].parquet(), cache_dir=CACHE, **settings)
+    return batchwire_service.local(CASES[name].parquet(), cache_dir=CACHE, **settings)
 
 
 def loader(name, address, seed=0, **options):
     dataset = Dataset(address, **options)
-    return Loader(dataset, WORKLOADS[name].batch_size, shuffle=True, seed=seed, device="cpu")
+    return Loader(dataset, CASES[name].batch_size, shuffle=True, seed=seed, device="cpu")
 
 
 def rate(batches, start=None, seconds=SECONDS):
@@ -171,7 +180,7 @@ def main():
     parser.add_argument("--workloads", nargs="*")
     given = parser.parse_args()
     for part in given.parts:
-        parts[part](given.workloads or (("tabular", "ragged") if part == "compression" else NAMES))
+        parts[part](given.workloads or (COMPRESSED if part == "compression" else NAMES))
 
 
 if __name__ == "__main__":

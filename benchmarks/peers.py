@@ -47,7 +47,7 @@ class FromDatasets(Batches):
 
     def read(self, *order):
         convert = tensors.from_arrow if self.form == "arrow" else tensors.from_columns
-        return (convert(self.source[rows]) for rows in shuffled(*order))
+        return (tensors.unflattened(convert(self.source[rows])) for rows in shuffled(*order))
 
 
 class FromLance(Batches):

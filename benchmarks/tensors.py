@@ -53,6 +53,11 @@ def from_columns(columns):
     return batch
 
 
+def unflattened(batch):
+    """`datasets` holds pixels as flat lists."""
+    return batch | {"image": batch["image"].view(-1, *_IMAGE[0])} if "image" in batch else batch
+
+
 def decoded(files):
     return torch.from_numpy(np.stack([augmented(file) for file in files]))
 

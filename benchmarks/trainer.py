@@ -55,7 +55,8 @@ class _Trainer:
                     break
         used = self._cpu(own) - before
         self._settle(own)
-        unread = max(0, 1 - rows / self._rows)
+        # Among a few batches that would mislead, as workers deliver their first ones together.
+        unread = max(0, 1 - rows / self._rows) if rows >= 10 * first[0] else 0
         return (rows - unread * first[0]) / (spent - unread * first[1]), used / rows
 
     def peaks(self, seconds):
