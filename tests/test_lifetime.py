@@ -69,7 +69,9 @@ def test_an_error_in_collate_fn_arrives_in_its_turn(server, wide):
 
 
 TRAINER = """
-import sys, batchwire
+import signal, sys, batchwire
+# A shell starts background jobs, such as these tests may be, with SIGINT ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 dataset = batchwire.Dataset(sys.argv[1], sys.argv[2])
 batches = iter(batchwire.Loader(dataset, 4, prefetch_bytes=2**22, collate_fn=batchwire.Arrays()))
 next(batches)
