@@ -4,7 +4,8 @@ Like `order`, on which it builds, **nothing computed here may ever change**.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import pairwise
 
 import numpy as np
 
@@ -88,8 +89,9 @@ class Sequence:
 
 def by_key(keys: Indices, values: Indices, function: Callable[[int, Indices], Indices]) -> Indices:
     """Applies `function` to each run of `values` that has one key."""
-    starts = [0, *(np.flatnonzero(keys[1:] != keys[:-1]) + 1).tolist()]
-    runs = np.split(values, starts[1:])
-    return np.concatenate(
-        [function(int(keys[at]), run) for at, run in zip(starts, runs, strict=True)]
-    )
+    return np.concatenate([function(key, run) for key, run in keyed_runs(keys, values)])
+
+
+def keyed_runs(keys: Indices, values: Indices) -> Iterator[tuple[int, Indices]]:
+    bounds = [0, *(np.flatnonzero(keys[1:] != keys[:-1]) + 1).tolist(), len(keys)]
+    return ((int(keys[start]), values[start:stop]) for start, stop in pairwise(bounds))

@@ -10,6 +10,7 @@ from batchwire_service.cache.store import Store
 from batchwire_service.dataset_settings import DatasetSettings
 from batchwire_service.discovery import discover
 from batchwire_service.errors import DataError, LimitError
+from batchwire_service.images.geometry import output_size
 from batchwire_service.prepare import Progress
 from batchwire_service.readers.base import Context
 from batchwire_service.sizes import human
@@ -18,6 +19,8 @@ from batchwire_service.streaming.footers import Footer, Footers
 from batchwire_service.streaming.groups import Columns, Groups
 from batchwire_service.streaming.table import StreamedTable
 from batchwire_service.streaming.windows import Windows
+
+_UNSEEN = 0, 0
 
 
 def open_streamed(
@@ -67,14 +70,13 @@ def _image_notes(columns: Columns, context: Context) -> dict[str, Any]:
     if image is None:
         return {}
     ImageCheck(columns.schema, image, context)
-    size = image.center_crop or image.random_resized_crop or image.resize
-    if size is None:
+    size = output_size(image, _UNSEEN)
+    if size == _UNSEEN:
         raise DataError(
             'mode = "stream" needs the size of the images. Give it, as with '
             "image = { resize = 224 }, or leave `mode` out."
         )
-    sides = (size, size) if isinstance(size, int) else size
-    return {"image_size": sides, "image_working_bytes": math.inf}
+    return {"image_size": size, "image_working_bytes": math.inf}
 
 
 def _check_room(groups: Groups, settings: DatasetSettings, store: Store) -> None:

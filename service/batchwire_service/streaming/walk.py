@@ -2,14 +2,13 @@
 
 import weakref
 from collections.abc import Callable, Iterator
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.nesting import Indices
-from batchwire_service.sequence import Sequence
+from batchwire_service.sequence import Sequence, keyed_runs
 from batchwire_service.streaming.bitmap import Bitmap
 from batchwire_service.streaming.plan import Plan, Shifts
 from batchwire_service.streaming.table import StreamedTable, WindowRows
@@ -51,10 +50,10 @@ class Walk(Sequence):
     def pieces(self, positions: Indices) -> Iterator[tuple[Indices, WindowRows]]:
         """The indices at these positions, cut wherever the window changes."""
         laps, positions = np.divmod(positions, self._size)
-        for lap, in_lap in _runs(laps, positions):
+        for lap, in_lap in keyed_runs(laps, positions):
             epoch = self._asked.epoch + lap
             windows = self._plan(epoch).starts.searchsorted(in_lap, "right") - 1
-            for window, some in _runs(windows, in_lap):
+            for window, some in keyed_runs(windows, in_lap):
                 visit = self._enter(epoch, window)
                 yield visit.indices(visit.within(some - visit.first)), visit.gather
 
@@ -88,8 +87,3 @@ class Walk(Sequence):
             within = Sequence(end - first, inner, lengths if column else None)
             self._visit = _Visit((epoch, window), first, within, indices, gather)
         return self._visit
-
-
-def _runs(keys: Indices, values: Indices) -> Iterator[tuple[int, Indices]]:
-    bounds = [0, *(np.flatnonzero(keys[1:] != keys[:-1]) + 1).tolist(), len(keys)]
-    return ((int(keys[start]), values[start:stop]) for start, stop in pairwise(bounds))
