@@ -34,23 +34,31 @@ def no_launcher(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def server(tmp_path_factory):
-    """Serves `n0`, `n1` and so on, whose `id` counts their rows, and 200 MiB as `wide`."""
+def numbered_files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     datasets = {f"n{n}": save(folder / f"n{n}.parquet", {"id": np.arange(n)}) for n in SIZES}
     rows = np.arange(3200)
     image = pa.FixedSizeListArray.from_arrays(np.repeat(rows.astype(np.int32), 2**14), 2**14)
     datasets["wide"] = save(folder / "wide.arrow", {"id": rows, "image": image})
-    with serve_all(folder, datasets) as served:
+    return folder, datasets
+
+
+@pytest.fixture(scope="module")
+def server(numbered_files):
+    """Serves `n0`, `n1` and so on, whose `id` counts their rows, and 200 MiB as `wide`.
+
+    Each module gets a new process, so that `/memory` shows nothing that another left there.
+    """
+    with serve_all(*numbered_files) as served:
         yield served
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def counting(server):
     return {n: batchwire.Dataset(server.address, f"n{n}") for n in SIZES}
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def wide(server):
     return batchwire.Dataset(server.address, "wide")
 
