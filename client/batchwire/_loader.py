@@ -8,6 +8,7 @@ and open another at its cursor.
 import socket
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal, NoReturn, Self
 
 from batchwire import _checks, _frameworks, _pipeline, _ranks
@@ -15,6 +16,7 @@ from batchwire._collate import Arrays, Converter, Tensors
 from batchwire._convert.memory import Pool
 from batchwire._dataset import Dataset
 from batchwire._device.placement import DeviceOptions
+from batchwire._head_start import HeadStart
 from batchwire._meter import Meter
 from batchwire._mixture import Mixture
 from batchwire._net.endpoint import refuse_fork
@@ -25,6 +27,7 @@ from batchwire._reading import Reading
 from batchwire._report import Reporter
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.errors import BatchwireError, OptionError
+from batchwire_proto.frames import LARGEST_BODY
 from batchwire_proto.steps import Runs, Steps, lengths
 
 
@@ -97,6 +100,7 @@ class Loader:
     def _reset_runtime(self) -> None:
         self._id = uuid.uuid4().hex
         self._pool = Pool()
+        self._head_start = HeadStart()
         self._meter = Meter()
         self._reporter = Reporter(self._reading.sources)
         self._pipeline: Pipeline | None = None
@@ -105,7 +109,7 @@ class Loader:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the same arguments, goes on from the same position and connects by itself."""
-        runtime = ("_id", "_pool", "_meter", "_reporter", "_pipeline", "_pass")
+        runtime = ("_id", "_pool", "_head_start", "_meter", "_reporter", "_pipeline", "_pass")
         state = {key: value for key, value in vars(self).items() if key not in runtime}
         return state | {"_cursor": self._cursor.resumed()}
 
@@ -154,7 +158,7 @@ class Loader:
                 if last < 0:
                     cursor.position = rows
                     return
-                self._pipeline = pipeline = self._open(epoch, steps.runs(), reported=True)
+                self._pipeline = pipeline = self._open(epoch, steps.runs(), is_pass=True)
                 meter = pipeline.meter
                 for step, size in enumerate(lengths(steps.runs())):
                     # The trainer is done with the last batch, even if this one fails.
@@ -216,6 +220,7 @@ class Loader:
         """
         self._cursor.load(state)
         self._drop_pipeline()
+        self._head_start = HeadStart()
 
     def rewind(self, batch_size: int | None = None) -> None:
         """Take back the last batch, so that its rows come again. Call it on every rank.
@@ -253,7 +258,7 @@ class Loader:
             raise OptionError(f"There is no step {step!r}: this loader's epochs are empty.")
         run = steps.run(_checks.integer("step", step, 0, len(steps) - 1))
         epoch = self.epoch if epoch is None else _checks.integer("epoch", epoch, 0)
-        pipeline = self._open(epoch, [run], reported=False)
+        pipeline = self._open(epoch, [run], is_pass=False)
         try:
             return pipeline.next()
         finally:
@@ -263,7 +268,7 @@ class Loader:
         """End the pass under way and free its stream and buffers. Another may begin later."""
         self._pass = None
         self._drop_pipeline()
-        self._pool = Pool()
+        self._pool, self._head_start = Pool(), HeadStart()
 
     def __enter__(self) -> Self:
         return self
@@ -280,7 +285,7 @@ class Loader:
             len(self._reading.data), self._batch_size, rank, world_size, self._drop_last, start
         )
 
-    def _open(self, epoch: int, runs: list[Runs], *, reported: bool) -> Pipeline:
+    def _open(self, epoch: int, runs: list[Runs], *, is_pass: bool) -> Pipeline:
         refuse_fork()
         rank, world_size = _ranks.resolve(*self._ranks)
         trainer = pb.Trainer(
@@ -292,16 +297,22 @@ class Loader:
         buffers = self._reading.buffers(self._prefetch_bytes)
         limit = max(0, self._prefetch_bytes - sum(buffers))
         common = pb.ReadRequest(trainer=trainer, batch_size=min(self._batch_size, len(data)))
-        frames = self._reading.frames(
-            self._cursor, epoch, runs, common, buffers, cancellation, meter
-        )
+        receive = partial(self._reading.frames, self._cursor, common, buffers, cancellation)
+        head_start = self._head_start if is_pass else HeadStart()
+        frames = head_start.frames(receive, epoch, runs, meter)
         chunks = _pipeline.assemble(
             frames, lengths(runs), data, self._collate, placement, self._pool, limit
         )
+        rows = max(self._batch_size, int(LARGEST_BODY / max(1, data._row_bytes)))
+        # The last pass shows that this loader makes several, and whether it has time to spare.
+        has_time = self._meter.batches and self._meter.wait_fraction < 0.5
+        if is_pass and has_time and rows * data._row_bytes <= limit:
+            following = partial(head_start.gain, receive, epoch + 1, self._steps(0).runs(), rows)
+            chunks = _pipeline.followed_by(chunks, following)
         pipeline = Pipeline(chunks, cancellation.cancel, limit, placement, meter)
         if self._normalize:
             pipeline.finish_with(self._normalize)
-        if reported:
+        if is_pass:
             self._meter = meter
             pipeline.on_close(
                 self._reporter.start(pb.TrainerReport(trainer=trainer, epoch=epoch), meter)

@@ -47,11 +47,19 @@ class Meter:
     def stop(self) -> None:
         self._ended = self._ended or time.perf_counter()
 
+    @property
+    def seconds(self) -> float:
+        return (self._ended or time.perf_counter()) - self._began
+
+    @property
+    def wait_fraction(self) -> float:
+        seconds = self.seconds
+        return min(1.0, sum(asdict(self.waits).values()) / seconds) if seconds else 0.0
+
     def stats(self) -> dict[str, Any]:
-        seconds = (self._ended or time.perf_counter()) - self._began
+        seconds, share = self.seconds, self.wait_fraction
         size = self.received_bytes * self.rows // max(1, self.received_rows)
         waits = asdict(self.waits)
-        share = min(1.0, sum(waits.values()) / seconds) if seconds else 0.0
         allocated = memory_stats(self.device)["allocated_bytes"]
         return {
             "batches": self.batches,

@@ -98,6 +98,13 @@ def _send_blocking(batch: Any, placement: Placement, meter: Meter) -> Any:
     return batch
 
 
+def followed_by(
+    chunks: Generator[Chunk, None, None], work: Callable[[], None]
+) -> Generator[Chunk, None, None]:
+    yield from chunks
+    work()
+
+
 def assemble(
     frames: Generator[Frame, None, None],
     sizes: Iterable[int],

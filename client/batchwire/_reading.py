@@ -56,11 +56,11 @@ class Reading:
     def frames(
         self,
         cursor: Cursor,
-        epoch: int,
-        runs: list[Runs],
         common: pb.ReadRequest,
         buffers: Buffers,
         cancellation: Cancellation,
+        epoch: int,
+        runs: list[Runs],
         meter: Meter,
     ) -> Generator[Frame, None, None]:
         mixed = isinstance(cursor, MixtureCursor)
