@@ -49,7 +49,9 @@ class Blend:
 
     def slots(self, indices: Indices) -> list[Indices]:
         """For each source, which of `indices` draw from it."""
-        rest = (indices - self.since) % sum(self.weights)
+        rest, total = indices - self.since, sum(self.weights)
+        # NumPy vectorises division by a constant, but not the remainder.
+        rest -= rest // total * total
         return list(_slots(self.weights, rest, np.arange(len(indices))))
 
 
@@ -73,7 +75,11 @@ def _slots(weights: Sequence[int], rows: Indices, slots: Indices) -> Iterator[In
     else:
         left = _left(weights, rows)
         goes_left = _left(weights, rows + 1) > left
-        yield from _slots(weights[: len(weights) // 2], left[goes_left], slots[goes_left])
-        yield from _slots(
-            weights[len(weights) // 2 :], (rows - left)[~goes_left], slots[~goes_left]
-        )
+        half = len(weights) // 2
+        for part, counts, goes in (
+            (weights[:half], left, goes_left),
+            (weights[half:], rows - left, ~goes_left),
+        ):
+            # Several times quicker than indexing by an irregular mask.
+            at = np.flatnonzero(goes)
+            yield from _slots(part, counts.take(at), slots.take(at))

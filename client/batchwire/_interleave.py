@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Generator, Iterator, Sequence
-from itertools import accumulate, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -19,8 +18,7 @@ from batchwire_proto.steps import Runs
 
 # A rank's share of a source is irregular, so it is asked for run by run, this many to a call.
 _RUNS_IN_CALL = 2048
-_MOST_FRAME_ROWS = 65_536
-_ROWS_AT_ONCE = 16_384
+_MOST_FRAME_ROWS, _MOST_FRAME_BYTES = 65_536, 4 * FRAME_BYTES
 
 
 class Mixed(NamedTuple):
@@ -83,7 +81,7 @@ def interleave(
         (source._wire_schema.names, source._wire_schema.types) == (schema.names, schema.types)
         for source in mixture._sources
     )
-    frame_rows = int(np.clip(FRAME_BYTES / max(1, mixture._row_bytes), 1, _MOST_FRAME_ROWS))
+    frame_rows = _frame_rows(mixture, receivers)
     with contextlib.ExitStack() as stack:
         supplies = [
             _Supply(
@@ -92,7 +90,8 @@ def interleave(
             )
             for source, receiver in enumerate(receivers)
         ]
-        for slots in _slots_by_frame(blend, runs, frame_rows):
+        for block in steps.blocks(runs, frame_rows, steps.MOST_RUNS_IN_FRAME):
+            slots = blend.slots(nesting.expand(*block))
             pieces = [
                 piece
                 for supply, own in zip(supplies, slots, strict=True)
@@ -102,19 +101,13 @@ def interleave(
             yield Mixed(len(places), pieces, places, schema, alike)
 
 
-def _slots_by_frame(blend: Blend, runs: list[Runs], frame_rows: int) -> Iterator[list[Indices]]:
-    """For each frame, which of its rows each source fills. Several are worked out at once."""
-    frames = steps.blocks(runs, frame_rows, steps.MOST_RUNS_IN_FRAME)
-    while several := list(islice(frames, max(1, min(32, _ROWS_AT_ONCE // frame_rows)))):
-        starts, lengths = (np.concatenate(part) for part in zip(*several, strict=True))
-        slots = blend.slots(nesting.expand(starts, lengths))
-        edges = list(accumulate((int(sizes.sum()) for _, sizes in several), initial=0))
-        bounds = [own.searchsorted(edges).tolist() for own in slots]
-        for index, first in enumerate(edges[:-1]):
-            yield [
-                own[at[index] : at[index + 1]] - first
-                for own, at in zip(slots, bounds, strict=True)
-            ]
+def _frame_rows(mixture: Mixture, receivers: Sequence[Receiver]) -> int:
+    """Dealing has a cost for each frame, so frames grow with the prefetch budget."""
+    windows = sum(receiver.buffers.window for receiver in receivers)
+    size = np.clip(windows // 2, FRAME_BYTES, _MOST_FRAME_BYTES)
+    # Rows that the server decodes or transforms may be slow, however small they are.
+    staged = filter(None, (source._description.rows_at_once for source in mixture._sources))
+    return max(1, min(int(size / max(1, mixture._row_bytes)), _MOST_FRAME_ROWS, *staged))
 
 
 def _stream(
