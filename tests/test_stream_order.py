@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from batchwire_proto.nesting import offsets_of
 from batchwire_service import order
 from batchwire_service.streaming.bitmap import Bitmap
-from batchwire_service.streaming.plan import Plan
+from batchwire_service.streaming.plan import Plan, Shifts
 
 
 def epoch_of(weights, counts, window, shuffle):
@@ -75,3 +75,12 @@ def test_a_bitmap_stands_in_for_the_kept_rows(chunks):
     assert bitmap[np.arange(len(bitmap))].tolist() == kept.tolist()
     every = np.arange(starts[-1] + 1)
     assert bitmap.searchsorted(every).tolist() == kept.searchsorted(every).tolist()
+
+
+@given(st.lists(st.integers(0, 40) | st.just(2**40), min_size=1, max_size=9), st.integers(0, 99))
+def test_shifts_map_each_piece_to_its_target(gaps, first):
+    starts = first + offsets_of(np.array(gaps))[:-1]
+    targets = np.arange(len(gaps))[::-1] * 2**41
+    for start, gap, target in zip(starts, gaps, targets, strict=True):
+        within = np.array([*range(min(gap, 40)), gap - 1] if gap else [], int)
+        assert Shifts(starts, targets)(start + within).tolist() == (target + within).tolist()

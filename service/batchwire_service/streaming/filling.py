@@ -41,7 +41,9 @@ class Filling:
         self._places: list[tuple[int, int]] = []
         self._failed = self._uneven = False
         self._writing = threading.Lock()
-        self._cores = threading.Semaphore(machine.cores())
+        # Each thread has its own heap. Few that decode can reuse their memory, where many would
+        # each fault in more.
+        self._decoders = ThreadPoolExecutor(machine.cores(), "batchwire-decode")
 
     def run(self) -> Content:
         path = self._window.path
@@ -78,7 +80,7 @@ class Filling:
                 del pending[future]
                 future.result()
 
-        with ThreadPoolExecutor(_THREADS, "batchwire-fill") as pool:
+        with self._decoders, ThreadPoolExecutor(_THREADS, "batchwire-fill") as pool:
             try:
                 for group in self._window.key.groups.tolist():
                     reading = self._groups.reading(group, self._schema.names, most // 8)
@@ -109,8 +111,11 @@ class Filling:
         if copied < end and not self._failed:
             self._windows.check(self._window)
             reading.fetch()
-            with self._cores if reading.is_whole else nullcontext():
-                self._append(copied, _after(reading.chunks(), copied - first), reading)
+            rest = copied, _after(reading.chunks(), copied - first), reading
+            if reading.is_whole:
+                self._decoders.submit(self._append, *rest).result()
+            else:
+                self._append(*rest)
 
     def _copies(self, donor: Window, first: int, end: int) -> Iterator[list[pa.Array]]:
         """Ends early if the donor is evicted."""

@@ -16,6 +16,7 @@ from batchwire_service import order
 Shuffle = tuple[int, int] | None
 
 _PLANS_KEPT = 8
+_MOST_BUCKETS = 2**16
 
 
 class Plan:
@@ -62,11 +63,23 @@ class Shifts:
     """Maps consecutive numbers from each of `starts`, which rise, to those from its `targets`."""
 
     def __init__(self, starts: Indices, targets: Indices) -> None:
-        self._later = starts[1:]
+        self._later = np.append(starts[1:], np.iinfo(np.int64).max)
         self._shifts = targets - starts
+        # Searching for shuffled numbers is slow. If no bucket of numbers holds two starts, a
+        # table of the buckets and one comparison do instead.
+        shortest = int(np.diff(starts).min(initial=2**62))
+        self._bits = max(0, shortest.bit_length() - 1)
+        self._buckets: Indices | None = None
+        if shortest and (count := (int(starts[-1]) >> self._bits) + 1) <= _MOST_BUCKETS:
+            self._buckets = self._later.searchsorted(np.arange(count) << self._bits, "right")
 
     def __call__(self, numbers: Indices) -> Indices:
-        return numbers + self._shifts[self._later.searchsorted(numbers, "right")]
+        if self._buckets is None:
+            pieces = self._later.searchsorted(numbers, "right")
+        else:
+            pieces = self._buckets.take(numbers >> self._bits, mode="clip")
+            pieces += numbers >= self._later.take(pieces)
+        return numbers + self._shifts.take(pieces)
 
 
 class Plans:
