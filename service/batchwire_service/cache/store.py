@@ -10,14 +10,14 @@ import json
 import logging
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import filelock
 import xxhash
 
-from batchwire_service.cache import files
+from batchwire_service.cache import files, locks
 from batchwire_service.cache.files import Entry, FolderWriter
 from batchwire_service.errors import LimitError
 from batchwire_service.sizes import human
@@ -52,7 +52,7 @@ class Store:
         version = _digest([FORMAT, stamp])
         try:
             self._root.mkdir(parents=True, exist_ok=True)
-            with _locked(path, progress):
+            with locks.held(path, lambda: progress(0)):
                 manifest = self._reusable(path, version, progress)
                 reused = manifest is not None
                 manifest = manifest or self._build(path, version, build)
@@ -70,9 +70,12 @@ class Store:
             try:
                 self._root.mkdir(parents=True, exist_ok=True)
                 for other in self._root.glob(f"*{_SCRATCH}"):
-                    with contextlib.suppress(filelock.Timeout), _lock(other).acquire(timeout=0):
+                    with (
+                        contextlib.suppress(filelock.Timeout),
+                        locks.lock(other).acquire(timeout=0),
+                    ):
                         _remove_scratch(other)
-                self._cleanup.enter_context(_lock(path))
+                self._cleanup.enter_context(locks.lock(path))
                 self._cleanup.callback(_remove_scratch, path)
                 path.mkdir()
             except OSError as error:
@@ -142,7 +145,7 @@ class Store:
         for path, (used, size) in sorted(others.items(), key=lambda item: item[1]):
             # What a killed server left half-written goes even if there is room.
             if room < needed or not used:
-                with contextlib.suppress(filelock.Timeout), _lock(path).acquire(timeout=0):
+                with contextlib.suppress(filelock.Timeout), locks.lock(path).acquire(timeout=0):
                     if used or not (path / _MANIFEST).exists():
                         shutil.rmtree(path, ignore_errors=True)
                         room += size
@@ -158,27 +161,10 @@ def _usage(path: Path) -> tuple[float, int]:
     return used, size
 
 
-def _lock(path: Path) -> filelock.BaseFileLock:
-    return filelock.FileLock(path.with_suffix(".lock"), thread_local=False)
-
-
 def _remove_scratch(path: Path) -> None:
     shutil.rmtree(path, ignore_errors=True)
     with contextlib.suppress(OSError):
         path.with_suffix(".lock").unlink()
-
-
-@contextlib.contextmanager
-def _locked(path: Path, progress: Callable[[float], None]) -> Iterator[None]:
-    lock = _lock(path)
-    while not lock.is_locked:
-        progress(0)
-        with contextlib.suppress(filelock.Timeout):
-            lock.acquire(timeout=0.5)
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _digest(value: object) -> str:
