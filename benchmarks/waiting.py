@@ -36,9 +36,8 @@ def waiting(name, batch_size):
     return len(loader), step, *shares
 
 
-def memory():
-    workload = dataclasses.replace(WORKLOADS["tokens"], rows=32_768)
-    with batchwire_service.local(workload.parquet(), cache_dir=CACHE) as server:
+def memory(path):
+    with batchwire_service.local(path, cache_dir=CACHE) as server:
         loader = batchwire.Loader(batchwire.Dataset(server.address), 512, shuffle=True)
         step, peaks = 0.004, []
         for _ in range(50):
@@ -56,12 +55,18 @@ def main():
         print(
             f"| {name} | {batch_size} | {steps} | {1000 * step:.1f} | {share:.1%} | {later:.1%} |"
         )
-    print("\n| Trainer's peak, MiB | Epoch 1 | Epochs 46 to 50 | Growth |\n|---|---|---|---|")
-    for label, variables in (("Default", {}), ("MALLOC_ARENA_MAX=1", {"MALLOC_ARENA_MAX": "1"})):
-        os.environ.update(variables)
-        peaks = in_fresh_process(memory)
+    print(
+        "\n| Tokens, rows | Arenas | Epoch 1, MiB | Epochs 46 to 50 | Growth |\n" + "|---" * 5 + "|"
+    )
+    for rows, arenas in ((262_144, None), (32_768, None), (32_768, "1")):
+        os.environ.update({"MALLOC_ARENA_MAX": arenas} if arenas else {})
+        path = dataclasses.replace(WORKLOADS["tokens"], rows=rows).parquet()
+        peaks = in_fresh_process(memory, path)
         first, last = peaks[0], statistics.median(peaks[-5:])
-        print(f"| {label} | {first:.0f} | {last:.0f} | {last / first - 1:+.1%} |")
+        print(
+            f"| {rows:,} | {arenas or 'default'} | {first:.0f} | {last:.0f} "
+            f"| {last / first - 1:+.1%} |"
+        )
 
 
 if __name__ == "__main__":
