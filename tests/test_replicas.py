@@ -21,7 +21,18 @@ from batchwire._net.patience import Cancellation
 from batchwire._net.spread import Spread
 from batchwire_proto.steps import Runs
 from links import Link
-from support import FREE_PORTS, as_is, eventually, free_port, get, ids, save, serve, serve_all
+from support import (
+    FREE_PORTS,
+    as_is,
+    eventually,
+    free_port,
+    get,
+    ids,
+    read_table,
+    save,
+    serve,
+    serve_all,
+)
 
 ROWS = 6000
 
@@ -119,6 +130,26 @@ def test_a_replica_with_other_data_is_refused(start, tmp_path, caplog):
     assert rows_sent(other) == 0
     with pytest.raises(BatchwireError, match=f"replicas have different data.*{other.address}"):
         Dataset(addresses)
+
+
+def test_equal_content_in_other_arrow_types_is_never_misread(tmp_path, caplog):
+    lists = [[row] * (row % 3) for row in range(100)]
+    for name, kind in (("small", pa.list_), ("large", pa.large_list)):
+        save(tmp_path / name / "t.arrow", {"x": pa.array(lists, kind(pa.int32()))})
+    ports = ["--port", free_port(), "--http-port", 0]
+
+    def read(dataset):
+        return read_table(dataset, 7)["x"].to_pylist()
+
+    with serve(tmp_path, "small/t.arrow", *ports) as first:
+        dataset = Dataset(first.address)
+    with serve(tmp_path, "large/t.arrow", *ports) as large:
+        assert Dataset(large.address).fingerprint == dataset.fingerprint
+        with pytest.raises(BatchwireError, match="other Arrow types"):
+            read(dataset)
+        with serve(tmp_path, "small/t.arrow", *FREE_PORTS) as small:
+            assert read(Dataset([small.address, large.address])) == lists
+            assert "other Arrow types" in caplog.text
 
 
 def test_a_full_replica_is_passed_over(start):

@@ -80,6 +80,7 @@ class Reading:
             request = pb.ReadRequest(
                 selection=source._selection,
                 fingerprint=source.fingerprint,
+                types=source._description.types,
                 order=order,
                 compression=source._compression,
             )

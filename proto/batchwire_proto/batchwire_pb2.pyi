@@ -41,7 +41,7 @@ class Split(_message.Message):
     def __init__(self, start: _Optional[float] = ..., stop: _Optional[float] = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("dataset", "preparing", "schema", "rows", "fingerprint", "row_bytes", "server_id", "rows_at_once")
+    __slots__ = ("dataset", "preparing", "schema", "rows", "fingerprint", "row_bytes", "server_id", "rows_at_once", "types")
     DATASET_FIELD_NUMBER: _ClassVar[int]
     PREPARING_FIELD_NUMBER: _ClassVar[int]
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
@@ -50,6 +50,7 @@ class Description(_message.Message):
     ROW_BYTES_FIELD_NUMBER: _ClassVar[int]
     SERVER_ID_FIELD_NUMBER: _ClassVar[int]
     ROWS_AT_ONCE_FIELD_NUMBER: _ClassVar[int]
+    TYPES_FIELD_NUMBER: _ClassVar[int]
     dataset: str
     preparing: Progress
     schema: bytes
@@ -58,7 +59,8 @@ class Description(_message.Message):
     row_bytes: float
     server_id: str
     rows_at_once: int
-    def __init__(self, dataset: _Optional[str] = ..., preparing: _Optional[_Union[Progress, _Mapping]] = ..., schema: _Optional[bytes] = ..., rows: _Optional[int] = ..., fingerprint: _Optional[str] = ..., row_bytes: _Optional[float] = ..., server_id: _Optional[str] = ..., rows_at_once: _Optional[int] = ...) -> None: ...
+    types: str
+    def __init__(self, dataset: _Optional[str] = ..., preparing: _Optional[_Union[Progress, _Mapping]] = ..., schema: _Optional[bytes] = ..., rows: _Optional[int] = ..., fingerprint: _Optional[str] = ..., row_bytes: _Optional[float] = ..., server_id: _Optional[str] = ..., rows_at_once: _Optional[int] = ..., types: _Optional[str] = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("fraction", "ticks")
@@ -111,7 +113,7 @@ class Trainer(_message.Message):
     def __init__(self, id: _Optional[str] = ..., host: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ...) -> None: ...
 
 class ReadRequest(_message.Message):
-    __slots__ = ("selection", "fingerprint", "order", "runs", "trainer", "batch_size", "compression")
+    __slots__ = ("selection", "fingerprint", "order", "runs", "trainer", "batch_size", "compression", "types")
     SELECTION_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     ORDER_FIELD_NUMBER: _ClassVar[int]
@@ -119,6 +121,7 @@ class ReadRequest(_message.Message):
     TRAINER_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     COMPRESSION_FIELD_NUMBER: _ClassVar[int]
+    TYPES_FIELD_NUMBER: _ClassVar[int]
     selection: Selection
     fingerprint: str
     order: Order
@@ -126,7 +129,8 @@ class ReadRequest(_message.Message):
     trainer: Trainer
     batch_size: int
     compression: str
-    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., fingerprint: _Optional[str] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., runs: _Optional[_Iterable[_Union[Runs, _Mapping]]] = ..., trainer: _Optional[_Union[Trainer, _Mapping]] = ..., batch_size: _Optional[int] = ..., compression: _Optional[str] = ...) -> None: ...
+    types: str
+    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., fingerprint: _Optional[str] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., runs: _Optional[_Iterable[_Union[Runs, _Mapping]]] = ..., trainer: _Optional[_Union[Trainer, _Mapping]] = ..., batch_size: _Optional[int] = ..., compression: _Optional[str] = ..., types: _Optional[str] = ...) -> None: ...
 
 class Frame(_message.Message):
     __slots__ = ("rows", "remaining_bytes", "server_seconds", "body")

@@ -71,6 +71,7 @@ class _Service:
                 row_bytes=view.row_bytes,
                 server_id=self._id,
                 rows_at_once=view.rows_at_once,
+                types=view.types,
             )
 
     def report(self, report: pb.TrainerReport, context: grpc.ServicerContext) -> pb.ReportResponse:
@@ -85,6 +86,11 @@ class _Service:
                     f"Dataset {view.name!r} is now different data: its fingerprint is "
                     f"{view.source.fingerprint}, not {request.fingerprint}. Serve the same files "
                     "again, or make a new Dataset."
+                )
+            if request.types not in ("", view.types):
+                raise DataError(
+                    f"Dataset {view.name!r} now has other Arrow types. Serve the same files again, "
+                    "or make a new Dataset."
                 )
             yield from self._streams.serve(view, request, context.peer(), context.is_active)
 

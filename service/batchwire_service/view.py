@@ -1,11 +1,13 @@
 """A selection of a dataset: its schema, its size and the row at each position."""
 
+import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import nesting
@@ -70,6 +72,12 @@ class View:
             self.rows_at_once = source.workers * max(1, LARGE_FRAME_BYTES // self._least_bytes)
         dense = None if self.staged else self._gather.dense_bytes
         self.dense_bytes = dense and dense + [8] * self._row_ids
+
+    @property
+    def types(self) -> str:
+        """A hash of all that decoding a frame depends on."""
+        columns = [(field.name, _layout(field.type)) for field in self.schema]
+        return xxhash.xxh3_64_hexdigest(json.dumps(columns).encode())
 
     def sequence(self, asked: pb.Order, check: Callable[[], None] = lambda: None) -> Sequence:
         """`check` is called while rows are awaited, and may raise to give up."""
@@ -153,6 +161,13 @@ class View:
             return offsets[rows + 1] - offsets[rows]
 
         return lengths
+
+
+def _layout(kind: pa.DataType) -> list[object]:
+    """Leaves out what differs between writers and means nothing, such as the name of an item."""
+    kind = nesting.plain_type(kind)
+    children = [_layout(kind.field(index).type) for index in range(kind.num_fields)]
+    return [str(kind).partition("<")[0], getattr(kind, "list_size", None), children]
 
 
 def _columns(name: str, schema: pa.Schema, selection: pb.Selection) -> list[str]:

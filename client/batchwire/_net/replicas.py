@@ -48,7 +48,7 @@ class Replicas:
         self.timeout = timeout
         self.may_be_several = len(self._hosts) > 1 or not _is_ip(self._hosts[0][0])
         self.live: tuple[Endpoint, ...] = ()
-        self.fingerprint = ""
+        self.fingerprint = self.types = ""
         self._security = security
         self._selection = selection
         self._known: dict[str, Endpoint] = {}
@@ -59,7 +59,7 @@ class Replicas:
 
     def __reduce__(self) -> tuple[Any, ...]:
         arguments = self._addresses, self._security, self.timeout, self._selection
-        return Replicas, arguments, {"fingerprint": self.fingerprint}
+        return Replicas, arguments, {"fingerprint": self.fingerprint, "types": self.types}
 
     def __str__(self) -> str:
         return ", ".join(self._addresses)
@@ -224,16 +224,16 @@ class Replicas:
 
     def _agree(self, answers: list[tuple[Endpoint, Answer]]) -> None:
         """At first nothing says which of two replicas is right, so neither is trusted."""
-        prints = {
-            a.fingerprint: e for e, a in answers if isinstance(a, pb.Description) and a.fingerprint
-        }
+        ready = {e: a for e, a in answers if isinstance(a, pb.Description) and a.fingerprint}
+        prints = {answer.fingerprint: endpoint for endpoint, answer in ready.items()}
         if len(prints) > 1:
             held = ", ".join(f"{endpoint} has {found}" for found, endpoint in prints.items())
             raise BatchwireError(
                 f"The replicas have different data, by their fingerprints: {held}. "
                 "Serve the same files with the same settings on each."
             )
-        self.fingerprint = next(iter(prints), "")
+        if first := next(iter(ready.values()), None):
+            self.fingerprint, self.types = first.fingerprint, first.types
 
     def _judge(self, endpoint: Endpoint, answer: Answer) -> Answer:
         if isinstance(answer, pb.Description) and answer.fingerprint not in ("", self.fingerprint):
@@ -241,6 +241,11 @@ class Replicas:
                 f"Dataset {answer.dataset!r} at {endpoint} is different data: its fingerprint is "
                 f"{answer.fingerprint}, not {self.fingerprint}. Serve the same files there, "
                 "or make a new Dataset."
+            )
+        elif isinstance(answer, pb.Description) and answer.types not in ("", self.types):
+            answer = BatchwireError(
+                f"Dataset {answer.dataset!r} at {endpoint} has the same content in other Arrow "
+                "types. Serve the same files there, or make a new Dataset."
             )
         with self._lock:
             others = tuple(each for each in self.live if each is not endpoint)
