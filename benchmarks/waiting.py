@@ -1,4 +1,4 @@
-"""How long a trainer waits at half of the loader's top rate, and its memory over 50 epochs."""
+"""How long a trainer waits at half of the loader's top rate, and its memory over many epochs."""
 
 import dataclasses
 import os
@@ -29,10 +29,13 @@ def epoch(loader, step_seconds):
 
 def waiting(name, batch_size):
     with batchwire_service.local(WORKLOADS[name].parquet(), cache_dir=CACHE) as server:
-        loader = batchwire.Loader(batchwire.Dataset(server.address), batch_size, shuffle=True)
-        step = 2 * statistics.median(epoch(loader, 0)[0] for _ in range(3)) / len(loader)
-        epochs = [epoch(loader, step) for _ in range(3)]
-    shares = [statistics.median(sum(w[skip:]) / total for total, w in epochs) for skip in (0, 1)]
+        dataset = batchwire.Dataset(server.address)
+        with batchwire.Loader(dataset, batch_size, shuffle=True) as loader:
+            step = 2 * statistics.median(epoch(loader, 0)[0] for _ in range(3)) / len(loader)
+        with batchwire.Loader(dataset, batch_size, shuffle=True) as loader:
+            epochs = [epoch(loader, step) for _ in range(10)]
+    total = sum(seconds for seconds, _ in epochs)
+    shares = [sum(sum(waits[skip:]) for _, waits in epochs) / total for skip in (0, 1)]
     return len(loader), step, *shares
 
 
@@ -40,7 +43,7 @@ def memory(path):
     with batchwire_service.local(path, cache_dir=CACHE) as server:
         loader = batchwire.Loader(batchwire.Dataset(server.address), 512, shuffle=True)
         step, peaks = 0.004, []
-        for _ in range(50):
+        for _ in range(200):
             with Peaks(os.getpid()) as sampled:
                 epoch(loader, step)
             peaks.append(sampled.mib[os.getpid()])
@@ -55,17 +58,15 @@ def main():
         print(
             f"| {name} | {batch_size} | {steps} | {1000 * step:.1f} | {share:.1%} | {later:.1%} |"
         )
-    print(
-        "\n| Tokens, rows | Arenas | Epoch 1, MiB | Epochs 46 to 50 | Growth |\n" + "|---" * 5 + "|"
-    )
-    for rows, arenas in ((262_144, None), (32_768, None), (32_768, "1")):
-        os.environ.update({"MALLOC_ARENA_MAX": arenas} if arenas else {})
-        path = dataclasses.replace(WORKLOADS["tokens"], rows=rows).parquet()
+    print("\n| Peak MiB | Epoch 1 | To 50 | Growth | To 100 | To 200 |\n" + "|---" * 6 + "|")
+    path = dataclasses.replace(WORKLOADS["tokens"], rows=32_768).parquet()
+    for label, variables in (("Default", {}), ("MALLOC_ARENA_MAX=1", {"MALLOC_ARENA_MAX": "1"})):
+        os.environ.update(variables)
         peaks = in_fresh_process(memory, path)
-        first, last = peaks[0], statistics.median(peaks[-5:])
+        first, later = peaks[0], [statistics.median(peaks[n - 5 : n]) for n in (50, 100, 200)]
         print(
-            f"| {rows:,} | {arenas or 'default'} | {first:.0f} | {last:.0f} "
-            f"| {last / first - 1:+.1%} |"
+            f"| {label} | {first:.0f} | {later[0]:.0f} | {later[0] / first - 1:+.1%} "
+            f"| {later[1]:.0f} | {later[2]:.0f} |"
         )
 
 
