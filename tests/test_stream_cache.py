@@ -185,6 +185,18 @@ def test_an_object_that_is_replaced_is_named(s3_server, tmp_path):
             list(Loader(Dataset(server.address), 4))
 
 
+def test_an_outage_of_the_store_is_named_and_outlived(s3, s3_proxy, tmp_path):
+    url = s3.upload(write(tmp_path / "a.parquet", np.arange(10)), "outage/a.parquet")
+    (tmp_path / "batchwire.toml").write_text(f'[datasets.a]\npath = "{url}"\nmode = "stream"')
+    with serve(tmp_path, *FREE_PORTS, env={"AWS_MAX_ATTEMPTS": "1"}) as server:
+        loader = Loader(Dataset(server.address, timeout=2), 4)
+        s3_proxy.fault = lambda _: "503"
+        with pytest.raises(BatchwireError, match=r"Reading from .* failed.*outage/a.*unreachable"):
+            list(loader)
+        s3_proxy.fault = lambda _: None
+        assert ids(loader) == list(range(10))
+
+
 def test_a_local_file_that_changes_is_named(tmp_path):
     path = write(tmp_path / "a.parquet", np.arange(10))
     with serve_all(tmp_path, {"a": {"path": path, "mode": "stream"}}) as server:

@@ -81,7 +81,8 @@ class Receiver:
             if received > before:
                 patience.reset()
             elif not replicas.live:
-                replicas.wait_after(failure, patience)
+                # The server may well answer, while its own source of data does not.
+                patience.wait(f"Reading from {replicas} failed", failure, "See the server's log.")
             waited.network += time.perf_counter() - began
 
     def _alone(self, endpoint: Endpoint, runs: list[Runs]) -> Generator[Received, None, None]:

@@ -87,9 +87,9 @@ class Replicas:
             # Once there has been data, a server that is down may come back with it.
             if lasting and (not self.fingerprint or len(lasting) == len(failures)):
                 raise lasting[0]
-            self.wait_after(str([*lasting, *failures, *unresolved][0]), patience)
+            self._wait_after(str([*lasting, *failures, *unresolved][0]), patience)
 
-    def wait_after(self, failure: str, patience: Patience) -> None:
+    def _wait_after(self, failure: str, patience: Patience) -> None:
         patience.wait(
             f"Cannot reach a batchwire server at {self}",
             failure,
@@ -143,7 +143,7 @@ class Replicas:
                     return list(pb.ListResponse.FromString(answer()).names)
                 except UnavailableError as error:
                     failures.append(str(error))
-            self.wait_after(failures[0], patience)
+            self._wait_after(failures[0], patience)
 
     def _look_again(self) -> None:
         try:
