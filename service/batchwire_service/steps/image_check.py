@@ -13,18 +13,21 @@ from batchwire_service.readers.base import Context
 from batchwire_service.steps.base import Rows, Step, column_of
 
 
+def image_column(schema: pa.Schema, settings: ImageSettings) -> str:
+    """The name of the column to decode. Raises unless it holds bytes."""
+    field = column_of(schema, settings.column, "image")
+    if not nesting.is_bytes(nesting.plain_type(field.type)):
+        raise DataError(f"`image` takes encoded bytes, but column {field.name!r} is {field.type}.")
+    return str(field.name)
+
+
 class ImageCheck(Step):
     def __init__(self, schema: pa.Schema, settings: ImageSettings, context: Context) -> None:
         super().__init__()
         with missing_extra("images", "image"):
             from batchwire_service.images.decoder import BadImageError, Decoder
-        field = column_of(schema, settings.column, "image")
-        if not nesting.is_bytes(nesting.plain_type(field.type)):
-            raise DataError(
-                f"`image` takes encoded bytes, but column {field.name!r} is {field.type}."
-            )
         self.schema = schema
-        self._name = field.name
+        self._name = image_column(schema, settings)
         self._decoder = Decoder(settings)
         self._bad = BadImageError
         self._context = context

@@ -14,7 +14,7 @@ from batchwire_service.images.geometry import output_size
 from batchwire_service.prepare import Progress
 from batchwire_service.readers.base import Context
 from batchwire_service.sizes import human
-from batchwire_service.steps.image_check import ImageCheck
+from batchwire_service.steps.image_check import image_column
 from batchwire_service.streaming.footers import Footer, Footers
 from batchwire_service.streaming.groups import Columns, Groups
 from batchwire_service.streaming.table import StreamedTable
@@ -40,7 +40,7 @@ def open_streamed(
     except OSError as error:
         raise files.unwritable(store.scratch().parent, error) from error
     columns, by_file = Columns(read, context), {footer.file: footer for footer in read}
-    notes = _image_notes(columns, context)
+    notes = _image_notes(columns)
     tables = {}
     for name, own in found.splits.items():
         groups = Groups([by_file[file] for file in own], footers, columns)
@@ -64,12 +64,12 @@ def _refuse_full_passes(settings: DatasetSettings) -> None:
             )
 
 
-def _image_notes(columns: Columns, context: Context) -> dict[str, Any]:
+def _image_notes(columns: Columns) -> dict[str, Any]:
     """No image is seen in advance, so the settings must give the size."""
-    image = context.settings.image
+    image = columns.settings.image
     if image is None:
         return {}
-    ImageCheck(columns.schema, image, context)
+    image_column(columns.schema, image)
     size = output_size(image, _UNSEEN)
     if size == _UNSEEN:
         raise DataError(
