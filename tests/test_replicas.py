@@ -148,8 +148,47 @@ def test_equal_content_in_other_arrow_types_is_never_misread(tmp_path, caplog):
         with pytest.raises(BatchwireError, match="other Arrow types"):
             read(dataset)
         with serve(tmp_path, "small/t.arrow", *FREE_PORTS) as small:
-            assert read(Dataset([small.address, large.address])) == lists
-            assert "other Arrow types" in caplog.text
+            with pytest.raises(BatchwireError, match=f"{small.address}.*other Arrow types"):
+                Dataset([small.address, large.address])
+            large.process.kill()
+            large.process.wait()
+            both = Dataset([small.address, large.address])
+            with serve(tmp_path, "large/t.arrow", *ports):
+                eventually(lambda: read(both) == lists and "other Arrow types" in caplog.text)
+
+
+def test_a_struct_whose_members_have_changed_places_is_refused(tmp_path):
+    path = save(tmp_path / "t.arrow", {"id": np.arange(10)})
+    settings = {"t": {"path": path, "transform": "user_transforms:bounds"}}
+    with (
+        serve_all(tmp_path, settings) as first,
+        serve(tmp_path, *FREE_PORTS, env={"BOUNDS": "high,low"}) as second,
+    ):
+        addresses = [first.address, second.address]
+        assert len({Dataset(address).fingerprint for address in addresses}) == 1
+        with pytest.raises(BatchwireError, match="other Arrow types"):
+            Dataset(addresses)
+
+
+def test_replicas_that_would_give_other_masks_are_refused(start, tmp_path):
+    for name, held_out in (("whole", [1]), ("gaps", [1, None])):
+        save(tmp_path / name / "train.parquet", {"id": [1, 2]})
+        save(tmp_path / name / "test.parquet", {"id": held_out})
+    with pytest.raises(BatchwireError, match="other masks"):
+        Dataset([start(path=f"d={name}").address for name in ("whole", "gaps")], "d/train")
+
+
+def test_a_loader_that_has_read_waits_for_its_place(start, caplog):
+    server = start("--max-streams", 1)
+    known, other = (Loader(Dataset(server.address), 100, prefetch_bytes=0) for _ in range(2))
+    assert ids(known) == list(range(ROWS))
+    eventually(lambda: not get(server, "/memory").json()["streams"])
+    next(holder := iter(other))
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(ids, known)
+        eventually(lambda: "is full" in caplog.text or waiting.done())
+        holder.close()
+        assert waiting.result() == list(range(ROWS))
 
 
 def test_a_full_replica_is_passed_over(start):

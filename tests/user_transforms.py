@@ -52,3 +52,9 @@ def faulty(batch, seeds):
 def stuck(batch, seeds, augment):
     time.sleep(600 * augment)
     return batch
+
+
+def bounds(batch, seeds):
+    members = {"low": batch["id"], "high": pa.array(batch["id"].to_numpy() + 1)}
+    names = os.environ.get("BOUNDS", "low,high").split(",")
+    return pa.record_batch({"s": pa.StructArray.from_arrays(list(map(members.get, names)), names)})

@@ -77,6 +77,8 @@ class Dataset:
         self._wire_schema = pa.ipc.read_schema(pa.py_buffer(self._description.schema))
         self._schema = facts.widened(self._wire_schema)
         self._row_bytes = self._description.row_bytes
+        # Set if the server decodes or transforms rows, which may be slow however small they are.
+        self._rows_at_once = self._description.rows_at_once
 
     @property
     def _stored_selection(self) -> dict[str, Any]:

@@ -8,10 +8,13 @@ import contextlib
 from collections import deque
 from collections.abc import Callable, Generator
 
+from batchwire._dataset import Dataset
 from batchwire._interleave import Frame
 from batchwire._meter import Meter
+from batchwire._mixture import Mixture
 from batchwire_proto import steps
 from batchwire_proto.errors import BatchwireError
+from batchwire_proto.frames import LARGEST_BODY
 from batchwire_proto.steps import Runs
 
 # Gives the frames of some runs of an epoch, and counts them in the meter.
@@ -21,14 +24,24 @@ Receive = Callable[[int, list[Runs], Meter], Generator[Frame, None, None]]
 class HeadStart:
     """Holds for one seed and one blend, so a loader that loads a state takes a new one."""
 
-    def __init__(self) -> None:
+    def __init__(self, data: Dataset | Mixture) -> None:
+        self._row_bytes = max(1, data._row_bytes)
+        self._least_rows = data._rows_at_once or int(LARGEST_BODY / self._row_bytes)
         self._kept: tuple[int, list[Runs], deque[Frame], Meter] | None = None
 
-    def gain(self, receive: Receive, epoch: int, runs: list[Runs], rows: int) -> None:
-        """Keeps about the first `rows` of `runs`. A failure is left for that epoch to meet."""
-        meter = Meter()
-        with contextlib.suppress(BatchwireError):
-            self._kept = epoch, runs, deque(receive(epoch, steps.first(runs, rows), meter)), meter
+    def gain(self, receive: Receive, epoch: int, runs: list[Runs], limit: int) -> None:
+        """Keeps the first batch, or a frame of small ones, as far as it comes and fits `limit`.
+
+        A failure is left for that epoch to meet.
+        """
+        rows, meter, frames = max(runs[0].length, self._least_rows), Meter(), deque[Frame]()
+        # The first rows may be far larger than the mean.
+        most = min(limit, 2 * rows * self._row_bytes)
+        coming = receive(epoch, steps.first(runs, rows), meter)
+        with contextlib.suppress(BatchwireError), contextlib.closing(coming):
+            while meter.received_bytes < most and (frame := next(coming, None)) is not None:
+                frames.append(frame)
+        self._kept = (epoch, runs, frames, meter) if frames else None
 
     def frames(
         self, receive: Receive, epoch: int, runs: list[Runs], meter: Meter

@@ -105,9 +105,8 @@ def _frame_rows(mixture: Mixture, receivers: Sequence[Receiver]) -> int:
     """Dealing has a cost for each frame, so frames grow with the prefetch budget."""
     windows = sum(receiver.buffers.window for receiver in receivers)
     size = np.clip(windows // 2, FRAME_BYTES, _MOST_FRAME_BYTES)
-    # Rows that the server decodes or transforms may be slow, however small they are.
-    staged = filter(None, (source._description.rows_at_once for source in mixture._sources))
-    return max(1, min(int(size / max(1, mixture._row_bytes)), _MOST_FRAME_ROWS, *staged))
+    rows = min(int(size / max(1, mixture._row_bytes)), mixture._rows_at_once or _MOST_FRAME_ROWS)
+    return max(1, rows)
 
 
 def _stream(

@@ -27,7 +27,6 @@ from batchwire._reading import Reading
 from batchwire._report import Reporter
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.errors import BatchwireError, OptionError
-from batchwire_proto.frames import LARGEST_BODY
 from batchwire_proto.steps import Runs, Steps, lengths
 
 
@@ -100,7 +99,7 @@ class Loader:
     def _reset_runtime(self) -> None:
         self._id = uuid.uuid4().hex
         self._pool = Pool()
-        self._head_start = HeadStart()
+        self._head_start = HeadStart(self._reading.data)
         self._meter = Meter()
         self._reporter = Reporter(self._reading.sources)
         self._pipeline: Pipeline | None = None
@@ -220,7 +219,7 @@ class Loader:
         """
         self._cursor.load(state)
         self._drop_pipeline()
-        self._head_start = HeadStart()
+        self._head_start = HeadStart(self._reading.data)
 
     def rewind(self, batch_size: int | None = None) -> None:
         """Take back the last batch, so that its rows come again. Call it on every rank.
@@ -268,7 +267,7 @@ class Loader:
         """End the pass under way and free its stream and buffers. Another may begin later."""
         self._pass = None
         self._drop_pipeline()
-        self._pool, self._head_start = Pool(), HeadStart()
+        self._pool, self._head_start = Pool(), HeadStart(self._reading.data)
 
     def __enter__(self) -> Self:
         return self
@@ -298,16 +297,14 @@ class Loader:
         limit = max(0, self._prefetch_bytes - sum(buffers))
         common = pb.ReadRequest(trainer=trainer, batch_size=min(self._batch_size, len(data)))
         receive = partial(self._reading.frames, self._cursor, common, buffers, cancellation)
-        head_start = self._head_start if is_pass else HeadStart()
+        head_start = self._head_start if is_pass else HeadStart(data)
         frames = head_start.frames(receive, epoch, runs, meter)
         chunks = _pipeline.assemble(
             frames, lengths(runs), data, self._collate, placement, self._pool, limit
         )
-        rows = max(self._batch_size, int(LARGEST_BODY / max(1, data._row_bytes)))
         # The last pass shows that this loader makes several, and whether it has time to spare.
-        has_time = self._meter.batches and self._meter.wait_fraction < 0.5
-        if is_pass and has_time and rows * data._row_bytes <= limit:
-            following = partial(head_start.gain, receive, epoch + 1, self._steps(0).runs(), rows)
+        if is_pass and self._meter.batches and self._meter.wait_fraction < 0.5:
+            following = partial(head_start.gain, receive, epoch + 1, self._steps(0).runs(), limit)
             chunks = _pipeline.followed_by(chunks, following)
         pipeline = Pipeline(chunks, cancellation.cancel, limit, placement, meter)
         if self._normalize:

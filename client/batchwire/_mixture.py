@@ -50,6 +50,7 @@ class Mixture:
         self._schema = facts.widened(self._wire_schema)
         sizes = [dataset._row_bytes for dataset in self._sources]
         self._row_bytes = float(np.average(sizes, weights=self._weights))
+        self._rows_at_once = min(filter(None, (d._rows_at_once for d in self._sources)), default=0)
 
     @property
     def schema(self) -> pa.Schema:

@@ -13,7 +13,7 @@ from batchwire._meter import Meter
 from batchwire._mixture import Mixture
 from batchwire._mixture_cursor import MixtureCursor
 from batchwire._net.patience import Cancellation
-from batchwire._receive import Buffers, Receiver
+from batchwire._receive import Admission, Buffers, Receiver
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import nesting
 from batchwire_proto.errors import OptionError, choices
@@ -32,6 +32,7 @@ class Reading:
         if not isinstance(data, Dataset | Mixture):
             raise OptionError(f"dataset must be a batchwire.Dataset or Mixture, not {data!r}.")
         self.data = data
+        self._admission = Admission()
         self.sources = data._sources if isinstance(data, Mixture) else [data]
         self._selection: dict[str, Any] = {"shuffle": _checks.flag("shuffle", shuffle)}
         group_rows = _checks.integer("group_rows", group_rows, 1, MOST_GROUP_ROWS)
@@ -85,7 +86,7 @@ class Reading:
                 compression=source._compression,
             )
             request.MergeFrom(common)
-            receivers.append(Receiver(source, request, share, cancellation, meter))
+            receivers.append(Receiver(source, request, share, cancellation, meter, self._admission))
         if isinstance(self.data, Mixture) and isinstance(cursor, MixtureCursor):
             shifted = [run._replace(start=run.start + epoch * len(self.data)) for run in runs]
             return interleave(self.data, receivers, cursor.blend, shifted)

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from batchwire._dataset import Dataset
 from batchwire._meter import Meter
-from batchwire._net.endpoint import Endpoint, UnavailableError
+from batchwire._net.endpoint import Endpoint, FullError, UnavailableError
 from batchwire._net.patience import Cancellation, Patience
 from batchwire._net.spread import LANES, Spread
 from batchwire_proto import batchwire_pb2 as pb
@@ -20,6 +20,8 @@ from batchwire_proto.steps import Runs
 
 # Enough to hide the cost of a call, and little to wait for when a replica fails.
 _TASK_BYTES = 4 * frames.FRAME_BYTES
+# A server takes a moment to free a cancelled stream, so a loader can find its own place taken.
+_CROWDED_SECONDS = 10
 
 
 class Received(NamedTuple):
@@ -42,6 +44,13 @@ class Buffers(NamedTuple):
 
 
 @dataclass
+class Admission:
+    """Whether a loader has received any row. If so, it waits a while for a server that is full."""
+
+    granted: bool = False
+
+
+@dataclass
 class Receiver:
     """`request` has all but the runs."""
 
@@ -50,10 +59,12 @@ class Receiver:
     buffers: Buffers
     cancellation: Cancellation
     meter: Meter
+    admission: Admission
 
     def receive(self, runs: list[Runs]) -> Generator[Received, None, None]:
         replicas, waited = self.dataset._replicas, self.meter.receiving
         patience = Patience(replicas.timeout, self.cancellation)
+        crowding = Patience(min(replicas.timeout, _CROWDED_SECONDS), self.cancellation)
         expected, received = steps.total(runs), 0
         while received < expected:
             began = time.perf_counter()
@@ -73,13 +84,19 @@ class Receiver:
                         waited.network += max(0, seconds - frame.server_seconds)
                         self.meter.received_bytes += len(frame.body)
                         self.meter.received_rows += frame.rows
+                        self.admission.granted = True
                         received += frame.rows
                         yield frame
                         began = time.perf_counter()
             except UnavailableError as error:
                 failure = str(error)
+            except FullError as error:
+                if len(live) > 1 or not self.admission.granted:
+                    raise
+                crowding.wait(f"The server at {replicas} is full", str(error), "See its /memory.")
             if received > before:
                 patience.reset()
+                crowding.reset()
             elif not replicas.live:
                 # The server may well answer, while its own source of data does not.
                 patience.wait(f"Reading from {replicas} failed", failure, "See the server's log.")
@@ -91,8 +108,8 @@ class Receiver:
         try:
             with contextlib.closing(self._read(endpoint, runs, self.cancellation)) as source:
                 for frame in source:
-                    yield frame
                     replicas.poke()
+                    yield frame
                     if replicas.live != (endpoint,):
                         return
         except UnavailableError as error:
@@ -107,7 +124,7 @@ class Receiver:
         lanes, row_bytes = LANES * max(1, count), max(1, self.dataset._row_bytes)
         largest = max(_TASK_BYTES, self.buffers.window // LANES)
         size = min(largest, max(frames.FRAME_BYTES, self.buffers.spread // (2 * lanes)))
-        rows = self.dataset._description.rows_at_once or int(size / row_bytes)
+        rows = self.dataset._rows_at_once or int(size / row_bytes)
         rows = max(
             1,
             min(

@@ -1,5 +1,6 @@
 """A dataset as it is served: its cached table, and what its settings do to each row."""
 
+import functools
 import json
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from batchwire_proto import nesting
 from batchwire_proto.nesting import Indices
 from batchwire_service import machine, order
 from batchwire_service.budget import Budget
@@ -64,6 +66,11 @@ class Source:
         if self.image or self.transform:
             self.pool = ThreadPoolExecutor(self.workers, "batchwire-stage")
 
+    @functools.cached_property
+    def layouts(self) -> dict[str, str]:
+        """For each served column, all that decoding it from a frame depends on."""
+        return {field.name: json.dumps([field.name, _layout(field.type)]) for field in self.schema}
+
     @property
     def is_cold(self) -> bool:
         return self.warmth < _WARM_FRAMES
@@ -87,6 +94,16 @@ class Source:
 def fixed_seeds(rows: Indices) -> Seeds:
     seeds = order.hash64(order.keys("transform"), rows)
     return Seeds(seeds, seeds, augment=False)
+
+
+def _layout(kind: pa.DataType) -> list[object]:
+    """Leaves out what differs between writers and means nothing, such as the name of an item."""
+    kind = nesting.plain_type(kind)
+    fields = [kind.field(index) for index in range(kind.num_fields)]
+    if pa.types.is_map(kind):
+        fields = [kind.key_field, kind.item_field]
+    members = kind.names if pa.types.is_struct(kind) else getattr(kind, "list_size", None)
+    return [str(kind).partition("<")[0], members, [_layout(field.type) for field in fields]]
 
 
 def _fingerprint(table: AnyTable, settings: DatasetSettings) -> str:

@@ -76,8 +76,8 @@ class View:
     @property
     def types(self) -> str:
         """A hash of all that decoding a frame depends on."""
-        columns = [(field.name, _layout(field.type)) for field in self.schema]
-        return xxhash.xxh3_64_hexdigest(json.dumps(columns).encode())
+        layouts = [self.source.layouts[name] for name in self._names]
+        return xxhash.xxh3_64_hexdigest(json.dumps([layouts, self._row_ids]).encode())
 
     def sequence(self, asked: pb.Order, check: Callable[[], None] = lambda: None) -> Sequence:
         """`check` is called while rows are awaited, and may raise to give up."""
@@ -161,13 +161,6 @@ class View:
             return offsets[rows + 1] - offsets[rows]
 
         return lengths
-
-
-def _layout(kind: pa.DataType) -> list[object]:
-    """Leaves out what differs between writers and means nothing, such as the name of an item."""
-    kind = nesting.plain_type(kind)
-    children = [_layout(kind.field(index).type) for index in range(kind.num_fields)]
-    return [str(kind).partition("<")[0], getattr(kind, "list_size", None), children]
 
 
 def _columns(name: str, schema: pa.Schema, selection: pb.Selection) -> list[str]:

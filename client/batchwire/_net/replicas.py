@@ -15,6 +15,8 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import pyarrow as pa
+
 from batchwire import _checks
 from batchwire._net.endpoint import Endpoint, UnavailableError, refuse_fork
 from batchwire._net.patience import Cancellation, CancelledError, Patience
@@ -22,6 +24,7 @@ from batchwire._net.security import Security
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import channel
 from batchwire_proto.errors import BatchwireError, OptionError
+from batchwire_proto.facts import Facts
 
 log = logging.getLogger("batchwire")
 
@@ -232,6 +235,11 @@ class Replicas:
                 f"The replicas have different data, by their fingerprints: {held}. "
                 "Serve the same files with the same settings on each."
             )
+        if len({(answer.types, _facts(answer)) for answer in ready.values()}) > 1:
+            raise BatchwireError(
+                f"The replicas {', '.join(map(str, ready))} have the same content in other Arrow "
+                "types, or with other masks. Serve the same files on each, in every split."
+            )
         if first := next(iter(ready.values()), None):
             self.fingerprint, self.types = first.fingerprint, first.types
 
@@ -257,6 +265,12 @@ class Replicas:
                     others = (*others, endpoint)
             self.live = others
         return answer
+
+
+def _facts(description: pb.Description) -> str:
+    """They decide a batch's keys and shapes, and follow the dataset's other splits too."""
+    schema = pa.ipc.read_schema(pa.py_buffer(description.schema))
+    return repr([Facts.of(field) for field in schema])
 
 
 def _split(address: str) -> tuple[str, int]:

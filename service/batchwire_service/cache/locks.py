@@ -24,8 +24,7 @@ def held(path: Path, waiting: Callable[[], None]) -> Iterator[None]:
     """Waits for as long as the holder shows life. A frozen process would keep its lock for ever."""
     own, pulse = lock(path), path.with_suffix(".pulse")
     beat, heard = b"", time.monotonic()
-    while not own.is_locked:
-        waiting()
+    while not _acquired(own, waiting):
         with contextlib.suppress(OSError):
             if beat != (beat := pulse.read_bytes()):
                 heard = time.monotonic()
@@ -35,17 +34,21 @@ def held(path: Path, waiting: Callable[[], None]) -> Iterator[None]:
                 f"{_SILENCE_SECONDS:g} s. End it and start this one again, or give this one its "
                 "own --cache-dir."
             )
-        with contextlib.suppress(filelock.Timeout):
-            own.acquire(timeout=_BEAT_SECONDS)
     done = threading.Event()
     beating = threading.Thread(target=_beat, args=(pulse, done), name="batchwire-pulse")
-    try:
+    with contextlib.ExitStack() as stack:
+        stack.callback(own.release)
         beating.start()
+        stack.callback(beating.join)
+        stack.callback(done.set)
         yield
-    finally:
-        done.set()
-        beating.join()
-        own.release()
+
+
+def _acquired(own: filelock.BaseFileLock, waiting: Callable[[], None]) -> bool:
+    waiting()
+    with contextlib.suppress(filelock.Timeout):
+        own.acquire(timeout=_BEAT_SECONDS)
+    return own.is_locked
 
 
 def _beat(pulse: Path, done: threading.Event) -> None:
