@@ -9,7 +9,9 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto proto/batchwire_proto/batchw
 demo: $(INSTALLED)
 	$(BIN)/batchwire demo
 
+# The tests start hundreds of processes, which may be told not to write bytecode.
 test: lint
+	$(BIN)/python -m compileall -q proto service client
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(INSTALLED)
