@@ -297,8 +297,9 @@ class Loader:
         limit = max(0, self._prefetch_bytes - sum(buffers))
         common = pb.ReadRequest(trainer=trainer, batch_size=min(self._batch_size, len(data)))
         receive = partial(self._reading.frames, self._cursor, common, buffers, cancellation)
-        head_start = self._head_start if is_pass else HeadStart(data)
-        frames = head_start.frames(receive, epoch, runs, meter)
+        head_start = self._head_start
+        read = partial(head_start.frames, receive) if is_pass else receive
+        frames = read(epoch, runs, meter)
         chunks = _pipeline.assemble(
             frames, lengths(runs), data, self._collate, placement, self._pool, limit
         )

@@ -235,7 +235,7 @@ class Replicas:
                 f"The replicas have different data, by their fingerprints: {held}. "
                 "Serve the same files with the same settings on each."
             )
-        if len({(answer.types, _facts(answer)) for answer in ready.values()}) > 1:
+        if len(ready) > 1 and len({(a.types, _facts(a)) for a in ready.values()}) > 1:
             raise BatchwireError(
                 f"The replicas {', '.join(map(str, ready))} have the same content in other Arrow "
                 "types, or with other masks. Serve the same files on each, in every split."
