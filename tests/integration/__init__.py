@@ -1,0 +1,1 @@
+"""Client and server together: the order, faults, frameworks, the manual and past releases."""
