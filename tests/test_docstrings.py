@@ -9,7 +9,7 @@ import batchwire
 import batchwire_service
 from support import ROOT
 
-MANUAL = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+MANUAL = "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
 
 
 def callables():

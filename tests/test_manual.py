@@ -16,7 +16,7 @@ from batchwire_service import settings
 from manual import blocks
 from support import FREE_PORTS, ROOT, save, serve, succeed
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 ROWS = range(2048)
 TRAIN = {
     "x": np.linspace(0, 1, len(ROWS)),
@@ -27,9 +27,13 @@ TRAIN = {
 }
 
 
+def path_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
 def with_blocks(language):
     pages = [page for page in PAGES if blocks(page, language)]
-    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+    return pytest.mark.parametrize("page", pages, ids=path_of)
 
 
 def commands(program):
@@ -91,7 +95,7 @@ def test_curl_examples_are_answered(command, tmp_path):
 
 
 def test_the_transform_example_is_served(tmp_path):
-    page = ROOT / "docs/transforms.md"
+    page = ROOT / "docs/data/transforms.md"
     (tmp_path / "noise.py").write_text(blocks(page, "python")[0])
     (tmp_path / "batchwire.toml").write_text(blocks(page, "toml")[0])
     save(tmp_path / "train.parquet", {"x": np.zeros(8)})
@@ -101,7 +105,7 @@ def test_the_transform_example_is_served(tmp_path):
         assert noisy.batch_at(0)["x"].all()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=path_of)
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", page.read_text()):
         target = page.parent / name if name else page
@@ -112,13 +116,16 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert [p.name for p in PAGES[1:] if f"docs/{p.name}" not in PAGES[0].read_text()] == []
+    table = PAGES[0].read_text().partition("\n## Documentation\n")[2]
+    assert PAGES[1:]
+    assert [path for path in map(path_of, PAGES[1:]) if f"]({path})" not in table] == []
 
 
 def test_troubleshooting_quotes_real_messages():
     sources = [file for part in ("client", "service") for file in (ROOT / part).rglob("*.py")]
     nodes = (node for file in sources for node in ast.walk(ast.parse(file.read_text())))
     texts = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
-    quotes = re.findall(r"^### `(.+)`$", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
+    page = ROOT / "docs/operating/troubleshooting.md"
+    quotes = re.findall(r"^### `(.+)`$", page.read_text(), re.M)
     assert quotes
     assert [quote for quote in quotes if quote not in texts] == []
