@@ -95,9 +95,10 @@ def test_curl_examples_are_answered(command, tmp_path):
 
 
 def test_the_transform_example_is_served(tmp_path):
-    page = ROOT / "docs/data/transforms.md"
-    (tmp_path / "noise.py").write_text(blocks(page, "python")[0])
-    (tmp_path / "batchwire.toml").write_text(blocks(page, "toml")[0])
+    page = ROOT / "docs/data/preprocessing.md"
+    for name, language in ("noise.py", "python"), ("batchwire.toml", "toml"):
+        [example] = (block for block in blocks(page, language) if "add_noise" in block)
+        (tmp_path / name).write_text(example)
     save(tmp_path / "train.parquet", {"x": np.zeros(8)})
     with serve(tmp_path, *FREE_PORTS) as server:
         plain, noisy = (Loader(Dataset(server.address, augment=on), 8) for on in (False, True))
