@@ -20,14 +20,6 @@ import trainer
 from contenders import CONTENDERS, wire_bytes
 from workloads import DATA, WORKLOADS
 
-TARGETS = {
-    "small": (7, "DataLoader"),
-    "tabular": (1.5, "index_select"),
-    "tokens": (1.1, "DataLoader"),
-    "ragged": (2.5, "DataLoader"),
-    "pixels": (0.55, "raw TCP"),
-    "jpeg": (1.8, "DataLoader"),
-}
 TRIAL_SECONDS, CHECK_SECONDS = 1, 4
 
 
@@ -119,10 +111,6 @@ def show(workload, results):
         # Raw TCP loads nothing, so its memory and its start say nothing.
         cells[5:] = [""] * 4 if name == "raw TCP" else cells[5:]
         print(f"| {' | '.join(cells)} |", flush=True)
-    target, reference = TARGETS[workload]
-    if reference in results:
-        ratio = results[reference]["batchwire_ratio"]["median"]
-        print(f"\n{ratio:.2f}x {reference}, against a target of {target}x.", flush=True)
 
 
 def main():
