@@ -49,7 +49,7 @@ def commands(program):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("manual")
-    for name in ("train", "data/train", "data/test", "data/val/0"):
+    for name in ("train", "points", "data/train", "data/test", "data/val/0"):
         save(folder / f"{name}.parquet", TRAIN)
     save(folder / "shards/part-0.arrow", TRAIN)
     (folder / "reviews.jsonl").write_text('{"id": 1}\n')
