@@ -147,7 +147,7 @@ def test_ports_are_the_servers_own():
 
 def test_every_variable_is_a_setting():
     known = {f"BATCHWIRE_{name.upper()}" for name in [*Settings.model_fields, "paths", "config"]}
-    for path in [ROOT / "Dockerfile", ROOT / "docs/deploy.md", *DEPLOY.rglob("*.*")]:
+    for path in [ROOT / "Dockerfile", ROOT / "docs/operating/deploy.md", *DEPLOY.rglob("*.*")]:
         if path.suffix != ".pyc":
             assert set(re.findall(r"BATCHWIRE_[A-Z_]+", path.read_text())) <= known, path
 
@@ -175,7 +175,10 @@ def test_both_sides_read_one_secret_and_no_token_is_committed():
     name, key = secret["secretName"], secret["items"][0]["key"]
     source = named(container_of(JOB)["env"])["BATCHWIRE_TOKEN"]["valueFrom"]
     assert source == {"secretKeyRef": {"name": name, "key": key}}
-    assert f"secret generic {name} --from-file={key}=" in (ROOT / "docs/deploy.md").read_text()
+    assert (
+        f"secret generic {name} --from-file={key}="
+        in (ROOT / "docs/operating/deploy.md").read_text()
+    )
     assert "Secret" not in MANIFESTS
     assert "secretGenerator" not in KUSTOMIZATION
     assert COMPOSE["environment"]["BATCHWIRE_TOKEN"].startswith("${BATCHWIRE_TOKEN:?")

@@ -1,4 +1,4 @@
-"""The table of docs/types.md, and the options of `Tensors`."""
+"""The table of docs/reference/types.md, and the options of `Tensors`."""
 
 import datetime
 from decimal import Decimal

@@ -1,5 +1,5 @@
 # The namespace must already hold the Secret batchwire-token and the claim batchwire-data.
-# docs/deploy.md shows how to make them.
+# docs/operating/deploy.md shows how to make them.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

@@ -1,4 +1,4 @@
-"""One `[datasets.NAME]` table. docs/formats.md explains each key."""
+"""One `[datasets.NAME]` table. docs/data/formats.md explains each key."""
 
 import codecs
 from typing import Annotated, Any, Literal, Self

@@ -1,8 +1,8 @@
 """The mapping from an epoch's positions to rows. Pure functions with no I/O.
 
 Saved loader states resume into this order, so **no value computed here may ever change**. It uses
-only SHA-256 and wrapping integer arithmetic, none of NumPy's generators. docs/order.md specifies
-it, and fixed vectors in the tests pin it.
+only SHA-256 and wrapping integer arithmetic, none of NumPy's generators. docs/training/order.md
+specifies it, and fixed vectors in the tests pin it.
 """
 
 import hashlib

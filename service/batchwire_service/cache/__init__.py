@@ -1,1 +1,1 @@
-"""Datasets on disk, laid out for random access. docs/architecture.md shows the layout."""
+"""Datasets on disk, laid out for random access. docs/reference/architecture.md shows the layout."""

@@ -1,7 +1,7 @@
 """Which row groups share a window, and which positions each window holds. No I/O.
 
 Saved loader states resume into this order, so **no value computed here may ever change**.
-docs/streaming.md specifies it, and fixed vectors in the tests pin it.
+docs/data/streaming.md specifies it, and fixed vectors in the tests pin it.
 """
 
 import functools

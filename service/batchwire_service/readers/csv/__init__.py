@@ -1,4 +1,4 @@
-"""CSV and TSV files. docs/csv.md gives the rules.
+"""CSV and TSV files. docs/data/csv.md gives the rules.
 
 `dialect` finds a file's delimiter and header, `records` cuts it into blocks, and `fields` splits
 those into columns. `values` says what text looks like and converts it, `types` turns what was seen
