@@ -37,7 +37,7 @@ bench-all: bench
 	done
 
 fault-check: $(INSTALLED)
-	BATCHWIRE_TEST_FAULTS=100 $(BIN)/pytest tests/test_faults.py
+	BATCHWIRE_TEST_FAULTS=100 $(BIN)/pytest tests/integration/test_faults.py
 
 # Installs nothing, so that it runs with the torch that a GPU machine already has.
 GPU_PYTHON ?= $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))

@@ -11,7 +11,7 @@ import batchwire
 import batchwire_service
 from workloads import CACHE, WORKLOADS
 
-ROUNDS, MOST_SECONDS = 3, 5
+ROUNDS, MAX_SECONDS = 3, 5
 
 
 def drop_pages():
@@ -28,7 +28,7 @@ def epoch(loader):
     for batch in loader:
         first = first or time.perf_counter() - began
         rows += len(next(iter(batch.values())))
-        if time.perf_counter() - began > MOST_SECONDS:
+        if time.perf_counter() - began > MAX_SECONDS:
             break
     return rows / (time.perf_counter() - began), first
 

@@ -9,13 +9,13 @@ import time
 
 _READ_BYTES = 2**20
 # The bytes on the way. As on a real network, the sender waits once that many are.
-_MOST_BYTES = 64 * 2**20
+_MAX_BYTES = 64 * 2**20
 
 
 def _carry(source, sink, delay, rate):
     size = _READ_BYTES // 16 if rate else _READ_BYTES
     arriving, spare = queue.SimpleQueue(), queue.LifoQueue()
-    for _ in range(4 if rate else _MOST_BYTES // size):
+    for _ in range(4 if rate else _MAX_BYTES // size):
         spare.put(bytearray(size))
 
     def deliver():

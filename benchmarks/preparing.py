@@ -13,9 +13,9 @@ import pyarrow.csv
 import pyarrow.json
 import pyarrow.parquet as pq
 
-from batchwire_service.cache.store import Store
-from batchwire_service.dataset_settings import DatasetSettings
-from batchwire_service.prepare import prepare
+from batchwire_service.cache.store import CacheStore
+from batchwire_service.config.dataset import DatasetSettings
+from batchwire_service.ingest.prepare import prepare
 from scaling import Peaks, in_fresh_process
 from workloads import DATA, tabular
 
@@ -49,7 +49,7 @@ def source(kind, rows):
 
 
 def with_batchwire(path, folder):
-    prepare(DatasetSettings(path=str(path)), Store(folder, 2**40), lambda _: None)
+    prepare(DatasetSettings(path=str(path)), CacheStore(folder, 2**40), lambda _: None)
 
 
 def with_pyarrow(path, folder):

@@ -23,8 +23,8 @@ import batchwire_service
 from workloads import CACHE, DATA, WORKLOADS
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
-import object_store
-from store_proxy import StoreProxy
+from support import object_store
+from support.store_proxy import StoreProxy
 
 MIB = 2**20
 FILES, WINDOW, CACHE_LIMIT, MEMORY_LIMIT = 1000, 100 * MIB, 390 * MIB, 512 * MIB

@@ -18,13 +18,13 @@ MODES = {
     "pageable, overlapped": {"pin_memory": False, "non_blocking": True},
     "pageable, blocking": {"pin_memory": False, "non_blocking": False},
 }
-MOST_STEPS = 500
+MAX_STEPS = 500
 
 
 def rows_per_second(loader, weights):
     """Each step does a fixed amount of work on the device and reads its result, as a loss is."""
     rows, began = 0, time.perf_counter()
-    for batch in islice(loader, MOST_STEPS):
+    for batch in islice(loader, MAX_STEPS):
         ids = batch["input_ids"]
         (ids.float() @ weights).sum().item()
         rows += len(ids)

@@ -7,13 +7,13 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import batchwire
-import corpus
-import object_store
-from batchwire_service.cache.store import Store
-from batchwire_service.prepare import prepare
-from batchwire_service.settings import dataset_settings
-from store_proxy import StoreProxy
-from support import save, serve_all
+from batchwire_service.cache.store import CacheStore
+from batchwire_service.config.loading import dataset_settings
+from batchwire_service.ingest.prepare import prepare
+from support import corpus, object_store
+from support.rows import save
+from support.servers import serve_all
+from support.store_proxy import StoreProxy
 
 settings.register_profile(
     "seeded",
@@ -69,7 +69,7 @@ def prepared(tmp_path):
 
     def prepared(path, limit=2**40, progress=lambda _: None, split="", **settings):
         options = dataset_settings("data", {"path": str(path), **settings})
-        return prepare(options, Store(tmp_path / ".cache", limit), progress)[split]
+        return prepare(options, CacheStore(tmp_path / ".cache", limit), progress)[split]
 
     return prepared
 

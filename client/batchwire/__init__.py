@@ -1,12 +1,12 @@
 """Iterate over a batchwire server's data as batches of tensors, in a reproducible order."""
 
-from batchwire._collate import Arrays, Tensors
-from batchwire._dataset import Dataset
-from batchwire._device.memory import memory_stats
+from batchwire._convert.collate import Arrays, Tensors
+from batchwire._core.memory_stats import memory_stats
+from batchwire._data.dataset import Dataset
+from batchwire._data.mixture import Mixture
 from batchwire._device.send import send_to_device
-from batchwire._loader import Loader
-from batchwire._mixture import Mixture
-from batchwire._out_of_memory import find_executable_batch_size
+from batchwire._loader.loader import Loader
+from batchwire._loader.out_of_memory import find_executable_batch_size
 from batchwire_proto.errors import BatchwireError
 
 __all__ = [

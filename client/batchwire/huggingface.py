@@ -5,7 +5,7 @@ import copy
 from collections.abc import Iterator
 from typing import Any, cast
 
-from batchwire._loader import Loader
+from batchwire._loader.loader import Loader
 from batchwire_proto.errors import BatchwireError, OptionError
 
 try:

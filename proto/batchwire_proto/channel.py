@@ -8,7 +8,7 @@ from batchwire_proto.frames import FRAME_BYTES
 
 SERVICE = "batchwire.v1.Batchwire"
 
-MOST_REQUEST_BYTES = 4 * 2**20
+MAX_REQUEST_BYTES = 4 * 2**20
 
 Options = list[tuple[str, int | str]]
 
@@ -20,7 +20,7 @@ def server_options() -> Options:
     return [
         # On by default, which lets two servers share a port without a word.
         ("grpc.so_reuseport", 0),
-        ("grpc.max_receive_message_length", MOST_REQUEST_BYTES),
+        ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
         # Pings find a trainer that vanished. One that only pauses still answers them.
         ("grpc.keepalive_time_ms", _PING_MS),
         ("grpc.keepalive_timeout_ms", _PING_MS),

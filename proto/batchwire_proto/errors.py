@@ -7,7 +7,7 @@ BatchwireError       the only public one
 import difflib
 from collections.abc import Iterable
 
-_MOST_NAMES_SHOWN = 20
+_MAX_NAMES_SHOWN = 20
 
 
 class BatchwireError(Exception):
@@ -21,8 +21,8 @@ class OptionError(BatchwireError, ValueError):
 def choices(wrong: str, known: Iterable[str]) -> str:
     """The sentence that follows "there is no such name": the nearest name, and the rest."""
     names = list(known)
-    shown = ", ".join(map(repr, names[:_MOST_NAMES_SHOWN])) or "nothing"
-    if len(names) > _MOST_NAMES_SHOWN:
-        shown += f" and {len(names) - _MOST_NAMES_SHOWN} more"
+    shown = ", ".join(map(repr, names[:_MAX_NAMES_SHOWN])) or "nothing"
+    if len(names) > _MAX_NAMES_SHOWN:
+        shown += f" and {len(names) - _MAX_NAMES_SHOWN} more"
     nearest = difflib.get_close_matches(wrong, names, n=1)
     return (f"Did you mean {nearest[0]!r}? " if nearest else "") + f"Choose from {shown}."

@@ -11,9 +11,9 @@ from batchwire_proto.nesting import Indices
 
 # Names this arithmetic together with the server's mapping from positions to rows.
 ORDER_VERSION = 1
-MOST_GROUP_ROWS = 2**22
+MAX_GROUP_ROWS = 2**22
 # Each run becomes Python objects in the trainer, which outweigh very small rows.
-MOST_RUNS_IN_FRAME = 256
+MAX_RUNS_IN_FRAME = 256
 
 
 class Runs(NamedTuple):
@@ -79,7 +79,7 @@ def lengths(runs: Iterable[Runs]) -> Iterator[int]:
     return chain.from_iterable(repeat(group.length, group.repeats) for group in runs)
 
 
-def blocks(runs: Iterable[Runs], rows: int, most_runs: int) -> Iterator[tuple[Indices, Indices]]:
+def blocks(runs: Iterable[Runs], rows: int, max_runs: int) -> Iterator[tuple[Indices, Indices]]:
     """The starts and lengths of about `rows` positions at a time. Only longer runs are cut."""
     starts: list[int] = []
     sizes: list[int] = []
@@ -90,7 +90,7 @@ def blocks(runs: Iterable[Runs], rows: int, most_runs: int) -> Iterator[tuple[In
                 starts.append(first + index * stride + within)
                 sizes.append(min(rows, length - within))
                 held += sizes[-1]
-                if held >= rows or len(starts) == most_runs:
+                if held >= rows or len(starts) == max_runs:
                     yield np.array(starts), np.array(sizes)
                     starts, sizes, held = [], [], 0
     if held:

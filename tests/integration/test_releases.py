@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from releases import RELEASES, Code, NoHistoryError
-from support import ROOT
+from support.processes import ROOT
+from support.releases import RELEASES, Code, NoHistoryError
 
 TODAY = Code(ROOT)
 

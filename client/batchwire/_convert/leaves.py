@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from batchwire._convert import dtypes
 from batchwire_proto import nesting
+from batchwire_proto.column_stats import ColumnStats
 from batchwire_proto.errors import BatchwireError
-from batchwire_proto.facts import Facts
 from batchwire_proto.nesting import Array, Indices
 
 Path = tuple[str, ...]
@@ -112,36 +112,40 @@ class Leaf:
         )
 
 
-def leaves(field: pa.Field, column: int, facts: Facts) -> Iterator[Leaf]:
+def leaves(field: pa.Field, column: int, stats: ColumnStats) -> Iterator[Leaf]:
     def walk(
-        kind: pa.DataType, facts: Facts, path: Path, steps: tuple[Level | int, ...], nulls: bool
+        kind: pa.DataType,
+        stats: ColumnStats,
+        path: Path,
+        steps: tuple[Level | int, ...],
+        nulls: bool,
     ) -> Iterator[Leaf]:
-        plain, nulls = nesting.plain_type(kind), nulls or facts.nulls
+        plain, nulls = nesting.plain_type(kind), nulls or stats.nulls
         if pa.types.is_map(plain):
             entries = pa.struct([("keys", plain.key_type), ("values", plain.item_type)])
-            yield from walk(entries, facts.children[0], path, (*steps, _level(kind, facts)), nulls)
+            yield from walk(entries, stats.children[0], path, (*steps, _level(kind, stats)), nulls)
         elif nesting.is_list(plain):
-            below = (*steps, _level(kind, facts))
-            yield from walk(plain.value_type, facts.children[0], path, below, nulls)
+            below = (*steps, _level(kind, stats))
+            yield from walk(plain.value_type, stats.children[0], path, below, nulls)
         elif pa.types.is_struct(plain) and plain.num_fields:
-            for index, (member, known) in enumerate(zip(plain, facts.children, strict=True)):
+            for index, (member, known) in enumerate(zip(plain, stats.children, strict=True)):
                 yield from walk(member.type, known, (*path, member.name), (*steps, index), nulls)
         else:
             yield Leaf(
                 path,
                 column,
                 steps,
-                dtypes.of(kind, facts.bfloat16),
+                dtypes.of(kind, stats.bfloat16),
                 nulls,
-                facts.int64 and pa.types.is_integer(kind),
+                stats.int64 and pa.types.is_integer(kind),
             )
 
-    return walk(field.type, facts, (field.name,), (), False)
+    return walk(field.type, stats, (field.name,), (), False)
 
 
-def _level(kind: pa.DataType, facts: Facts) -> Level:
+def _level(kind: pa.DataType, stats: ColumnStats) -> Level:
     if not isinstance(kind, pa.FixedShapeTensorType):
-        return Level(None if facts.length is None else (facts.length,))
+        return Level(None if stats.length is None else (stats.length,))
     axes = tuple(kind.permutation or ())
     if axes == tuple(sorted(axes)):
         return Level(tuple(kind.shape))

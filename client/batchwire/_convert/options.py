@@ -4,8 +4,8 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from batchwire import _checks
 from batchwire._convert import dtypes as dtype_table
+from batchwire._core import checks
 from batchwire_proto.errors import OptionError
 
 
@@ -22,7 +22,7 @@ class Options:
     ) -> None:
         self.dtypes = {k: dtype_table.parse(k, v) for k, v in _by_key("dtypes", dtypes).items()}
         self.stack = {
-            k: _checks.names(f"stack[{k!r}]", v) for k, v in _by_key("stack", stack).items()
+            k: checks.names(f"stack[{k!r}]", v) for k, v in _by_key("stack", stack).items()
         }
         for key, members in self.stack.items():
             if not members:
@@ -39,15 +39,15 @@ class Options:
         self.max_length, self.max_lengths = None, {}
         if isinstance(max_length, Mapping):
             self.max_lengths = {
-                k: _checks.integer(f"max_length[{k!r}]", v, 1) for k, v in max_length.items()
+                k: checks.integer(f"max_length[{k!r}]", v, 1) for k, v in max_length.items()
             }
         elif max_length is not None:
-            self.max_length = _checks.integer("max_length", max_length, 1)
+            self.max_length = checks.integer("max_length", max_length, 1)
         if pad_side not in ("left", "right"):
             raise OptionError(f"pad_side must be 'left' or 'right', not {pad_side!r}.")
         self.pad_left = pad_side == "left"
         multiple = 1 if pad_to_multiple is None else pad_to_multiple
-        self.multiple = _checks.integer("pad_to_multiple", multiple, 1)
+        self.multiple = checks.integer("pad_to_multiple", multiple, 1)
 
     def by_key(self) -> dict[str, Mapping[str, Any]]:
         """The options whose keys must name tensors."""

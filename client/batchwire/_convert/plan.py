@@ -11,15 +11,15 @@ from batchwire._convert.memory import Memory
 from batchwire._convert.options import Options
 from batchwire._convert.outputs import Decoded, Key, Objects, Stack, Tensor, key_of
 from batchwire._convert.padding import Lists
+from batchwire_proto.column_stats import ColumnStats
 from batchwire_proto.errors import OptionError, choices
-from batchwire_proto.facts import Facts
 
 Batch = dict[Any, Any]
 
 
-class Plan:
-    def __init__(self, schema: pa.Schema, facts: Sequence[Facts], options: Options) -> None:
-        found = [leaf for i, field in enumerate(schema) for leaf in leaves(field, i, facts[i])]
+class Conversion:
+    def __init__(self, schema: pa.Schema, stats: Sequence[ColumnStats], options: Options) -> None:
+        found = [leaf for i, field in enumerate(schema) for leaf in leaves(field, i, stats[i])]
         self._outputs = list(_outputs(found, options))
         numeric = [output.name for output in self._outputs if not isinstance(output, Objects)]
         for option, given in options.by_key().items():

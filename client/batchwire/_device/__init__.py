@@ -1,1 +1,1 @@
-"""Getting batches onto the trainer's device."""
+"""Getting batches onto the trainer's device: pinning, transfer and normalizing."""

@@ -2,7 +2,7 @@
 
 from typing import Any, Protocol
 
-from batchwire import _torch
+from batchwire._core import lazy_torch
 
 
 class Event(Protocol):
@@ -43,7 +43,7 @@ class TorchBackend:
     """CUDA, ROCm, XPU and any other device whose module has streams."""
 
     def __init__(self, device: Any) -> None:
-        self._torch = _torch.load()
+        self._torch = lazy_torch.load()
         self._module = self._torch.get_device_module(device.type)
         self._device = device
         self._side: Any = None

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from batchwire import _checks, _torch
 from batchwire._convert.dtypes import DType
 from batchwire._convert.memory import Shape
+from batchwire._core import checks, lazy_torch
+from batchwire._core.structure import map_leaves
 from batchwire._device.backend import Backend, TorchBackend
-from batchwire._structure import map_leaves
 from batchwire_proto.errors import OptionError
 from batchwire_proto.nesting import Array
 
@@ -39,12 +39,12 @@ class Placement:
     skip_keys: Collection[str]
 
     def pinned_empty(self, shape: Shape, dtype: DType) -> tuple[Array, Any]:
-        tensor = self._pinner.pinned_empty(shape, getattr(_torch.load(), np.dtype(dtype).name))
-        return _torch.as_array(tensor), tensor
+        tensor = self._pinner.pinned_empty(shape, getattr(lazy_torch.load(), np.dtype(dtype).name))
+        return lazy_torch.as_array(tensor), tensor
 
     def pin(self, batch: Any) -> Any:
         """Pin what a user's `collate_fn` made, which takes a second copy."""
-        torch, pinner = _torch.load(), self._pinner
+        torch, pinner = lazy_torch.load(), self._pinner
 
         def pin(leaf: Any) -> Any:
             plain = type(leaf) is torch.Tensor and leaf.is_cpu and leaf.layout == torch.strided
@@ -70,9 +70,9 @@ class DeviceOptions:
         if pin_memory not in ("auto", True, False):
             raise OptionError(f"pin_memory must be 'auto', True or False, not {pin_memory!r}.")
         self._pin_memory = pin_memory
-        self._non_blocking = _checks.flag("non_blocking", non_blocking)
+        self._non_blocking = checks.flag("non_blocking", non_blocking)
         self._skip_keys = frozenset(
-            () if skip_keys is None else _checks.names("skip_keys", skip_keys)
+            () if skip_keys is None else checks.names("skip_keys", skip_keys)
         )
         on_host = device is None or str(device) == "cpu"
         if numpy and not on_host and device != "auto":
@@ -109,12 +109,12 @@ class DeviceOptions:
 
 
 def accelerator() -> Any:
-    torch = _torch.load()
+    torch = lazy_torch.load()
     return torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
 
 
 def parse(device: Any) -> Any:
-    torch = _torch.load()
+    torch = lazy_torch.load()
     try:
         parsed = torch.device(device)
     except (RuntimeError, TypeError) as error:
@@ -133,7 +133,7 @@ def parse(device: Any) -> Any:
 
 
 def indexed(device: Any) -> Any:
-    torch = _torch.load()
+    torch = lazy_torch.load()
     current = getattr(getattr(torch, device.type, None), "current_device", None)
     if device.index is None and current is not None and device.type != "cpu":
         return torch.device(device.type, current())
@@ -143,5 +143,5 @@ def indexed(device: Any) -> Any:
 @functools.cache
 def backend_for(device: Any) -> Backend | None:
     """None for a device that has no streams, such as MPS, to which copies block."""
-    module = getattr(_torch.load(), device.type, None)
+    module = getattr(lazy_torch.load(), device.type, None)
     return TorchBackend(device) if hasattr(module, "Stream") else None

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Sequence
 from typing import Any, TypeVar
 
-from batchwire import _checks
+from batchwire._core import checks
+from batchwire._core.structure import map_leaves
 from batchwire._device.placement import accelerator, parse
-from batchwire._structure import map_leaves
 from batchwire_proto.errors import BatchwireError
 
 T = TypeVar("T")
@@ -26,10 +26,10 @@ def send_to_device(
             and unwritten, and do not read results on the host.
         skip_keys: A key or field name, or a list of them, to leave as it is at any depth.
     """
-    skipped = () if skip_keys is None else _checks.names("skip_keys", skip_keys)
+    skipped = () if skip_keys is None else checks.names("skip_keys", skip_keys)
     auto = isinstance(device, str) and device == "auto"
     target = (accelerator() or parse("cpu")) if auto else parse(device)
-    moved: T = send(data, target, _checks.flag("non_blocking", non_blocking), skipped)
+    moved: T = send(data, target, checks.flag("non_blocking", non_blocking), skipped)
     return moved
 
 

@@ -20,12 +20,12 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from batchwire import _torch
+from batchwire._core import lazy_torch
+from batchwire._core.meter import WaitTimes
+from batchwire._core.structure import map_leaves
 from batchwire._device.backend import Backend, Event
 from batchwire._device.placement import Placement
 from batchwire._device.send import send
-from batchwire._meter import Causes
-from batchwire._structure import map_leaves
 
 
 class Feed(Protocol):
@@ -44,12 +44,14 @@ class _Copy:
 
 
 class Transfer:
-    def __init__(self, feed: Feed, placement: Placement, backend: Backend, waits: Causes) -> None:
+    def __init__(
+        self, feed: Feed, placement: Placement, backend: Backend, waits: WaitTimes
+    ) -> None:
         self._feed = feed
         self._placement = placement
         self._backend = backend
         self._waits = waits
-        self._tensor_type = _torch.load().Tensor
+        self._tensor_type = lazy_torch.load().Tensor
         self._stream = backend.side_stream()
         self._ahead: _Copy | Exception | None = None
         self._held: deque[tuple[Event, list[Any]]] = deque()
@@ -127,6 +129,6 @@ class Transfer:
         """Whether `record_stream` covers all of its memory."""
         return (
             type(leaf) is self._tensor_type
-            and leaf.layout == _torch.load().strided
+            and leaf.layout == lazy_torch.load().strided
             and not leaf.is_nested
         )

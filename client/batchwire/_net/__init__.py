@@ -1,1 +1,1 @@
-"""Getting rows from one server or several, whatever happens to them."""
+"""Getting frames from servers: the `Transport` protocol, replicas, scheduling and backoff."""

@@ -6,14 +6,14 @@ from typing import Any
 
 import grpc
 
-from batchwire._net.patience import Cancellation, CancelledError
+from batchwire._net.backoff import Cancellation, CancelledError
 from batchwire._net.security import Security
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import channel
 from batchwire_proto.errors import BatchwireError, OptionError
 from batchwire_proto.frames import FRAME_BYTES
 
-_PASSING = (
+_TRANSIENT = (
     grpc.StatusCode.UNAVAILABLE,
     grpc.StatusCode.DEADLINE_EXCEEDED,
     grpc.StatusCode.CANCELLED,
@@ -103,12 +103,12 @@ class Endpoint:
     def _translate(self, error: grpc.RpcError) -> BatchwireError:
         code, details = error.code(), error.details() or error.code().name
         reason = details.rpartition("last error: ")[2].rstrip(".")
-        if code in _PASSING and any(text in details for text in _BAD_CERTIFICATE):
+        if code in _TRANSIENT and any(text in details for text in _BAD_CERTIFICATE):
             return BatchwireError(
                 f"The certificate of {self} was refused ({reason}). "
                 "Give its CA with tls=, and connect by a name that it holds."
             )
-        if code in _PASSING:
+        if code in _TRANSIENT:
             return UnavailableError(reason)
         if code == grpc.StatusCode.UNIMPLEMENTED:
             return BatchwireError(f"{self} answers gRPC, but is not a batchwire server.")

@@ -17,14 +17,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from batchwire import _checks
+from batchwire._core import checks
+from batchwire._net.backoff import Backoff, Cancellation, CancelledError
 from batchwire._net.endpoint import Endpoint, UnavailableError, refuse_fork
-from batchwire._net.patience import Cancellation, CancelledError, Patience
 from batchwire._net.security import Security
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import channel
+from batchwire_proto.column_stats import ColumnStats
 from batchwire_proto.errors import BatchwireError, OptionError
-from batchwire_proto.facts import Facts
 
 log = logging.getLogger("batchwire")
 
@@ -44,7 +44,7 @@ class Replicas:
     def __init__(
         self, addresses: Any, security: Security, timeout: float, selection: pb.Selection
     ) -> None:
-        self._addresses = _checks.names("address", addresses)
+        self._addresses = checks.names("address", addresses)
         self._hosts = [_split(address) for address in self._addresses or [""]]
         if not isinstance(timeout, int | float) or not 0 < timeout < float("inf"):
             raise OptionError(f"timeout must be a positive number of seconds, not {timeout!r}.")
@@ -67,7 +67,7 @@ class Replicas:
     def __str__(self) -> str:
         return ", ".join(self._addresses)
 
-    def connect(self, patience: Patience) -> pb.Description:
+    def connect(self, patience: Backoff) -> pb.Description:
         """Waits until some server is live, and while one that is preparing gets on."""
         ticks = None
         while True:
@@ -92,7 +92,7 @@ class Replicas:
                 raise lasting[0]
             self._wait_after(str([*lasting, *failures, *unresolved][0]), patience)
 
-    def _wait_after(self, failure: str, patience: Patience) -> None:
+    def _wait_after(self, failure: str, patience: Backoff) -> None:
         patience.wait(
             f"Cannot reach a batchwire server at {self}",
             failure,
@@ -135,7 +135,7 @@ class Replicas:
         return min(times, default=0)
 
     def names(self) -> list[str]:
-        patience = Patience(self.timeout)
+        patience = Backoff(self.timeout)
         while True:
             endpoints, failures = self._resolve()
             for endpoint in endpoints:
@@ -235,7 +235,7 @@ class Replicas:
                 f"The replicas have different data, by their fingerprints: {held}. "
                 "Serve the same files with the same settings on each."
             )
-        if len(ready) > 1 and len({(a.types, _facts(a)) for a in ready.values()}) > 1:
+        if len(ready) > 1 and len({(a.types, _stats(a)) for a in ready.values()}) > 1:
             raise BatchwireError(
                 f"The replicas {', '.join(map(str, ready))} have the same content in other Arrow "
                 "types, or with other masks. Serve the same files on each, in every split."
@@ -267,10 +267,10 @@ class Replicas:
         return answer
 
 
-def _facts(description: pb.Description) -> str:
+def _stats(description: pb.Description) -> str:
     """They decide a batch's keys and shapes, and follow the dataset's other splits too."""
     schema = pa.ipc.read_schema(pa.py_buffer(description.schema))
-    return repr([Facts.of(field) for field in schema])
+    return repr([ColumnStats.of(field) for field in schema])
 
 
 def _split(address: str) -> tuple[str, int]:

@@ -1,1 +1,1 @@
-"""Datasets on disk, laid out for random access. docs/reference/architecture.md shows the layout."""
+"""Prepared rows on disk, laid out for random access."""

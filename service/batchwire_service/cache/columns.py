@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire_proto import nesting
-from batchwire_proto.facts import Facts
+from batchwire_proto.column_stats import ColumnStats
 from batchwire_proto.nesting import Array, Indices
 from batchwire_service.cache import layout, pages
-from batchwire_service.cache.files import Entry
+from batchwire_service.cache.files import CacheEntry
 
 
 class Column:
@@ -22,12 +22,12 @@ class Column:
     # The bytes of each value, if that is the same for all.
     fixed_bytes: int | None = 0
 
-    def __init__(self, kind: pa.DataType, facts: Facts, name: str, entry: Entry) -> None:
+    def __init__(self, kind: pa.DataType, stats: ColumnStats, name: str, entry: CacheEntry) -> None:
         self._declared = kind
         self._kind = nesting.plain_type(kind)
         self._is_extension = isinstance(kind, pa.BaseExtensionType)
-        self._valid = entry.array(f"{name}.valid", np.bool_) if facts.nulls else None
-        self._open(facts, name, entry)
+        self._valid = entry.array(f"{name}.valid", np.bool_) if stats.nulls else None
+        self._open(stats, name, entry)
 
     def take(self, rows: Indices, run: int = 1) -> pa.Array:
         return pa.nulls(len(rows) * run, self._declared)
@@ -49,7 +49,7 @@ class Column:
     def _spans(self, starts: Indices, stops: Indices) -> Iterator[pages.Spans]:
         yield from ()
 
-    def _open(self, facts: Facts, name: str, entry: Entry) -> None:
+    def _open(self, stats: ColumnStats, name: str, entry: CacheEntry) -> None:
         pass
 
     def _assemble(
@@ -63,7 +63,7 @@ class Column:
 
 
 class Fixed(Column):
-    def _open(self, facts: Facts, name: str, entry: Entry) -> None:
+    def _open(self, stats: ColumnStats, name: str, entry: CacheEntry) -> None:
         self._width = self.fixed_bytes = layout.width(self._kind) or 0
         self._is_bool = pa.types.is_boolean(self._kind)
         self._values = entry.array(f"{name}.values", np.uint8)
@@ -88,7 +88,7 @@ class _Spans(Column):
 
     fixed_bytes: int | None = None
 
-    def _open(self, facts: Facts, name: str, entry: Entry) -> None:
+    def _open(self, stats: ColumnStats, name: str, entry: CacheEntry) -> None:
         self._offsets = entry.array(f"{name}.offsets", np.int64)
         large = pa.types.is_large_list(self._kind) or self._kind in (
             pa.large_string(),
@@ -109,8 +109,8 @@ class _Spans(Column):
 
 
 class _Bytes(_Spans):
-    def _open(self, facts: Facts, name: str, entry: Entry) -> None:
-        super()._open(facts, name, entry)
+    def _open(self, stats: ColumnStats, name: str, entry: CacheEntry) -> None:
+        super()._open(stats, name, entry)
         self._values = entry.array(f"{name}.values", np.uint8)
         self._binary = self._as_binary(entry.buffer(f"{name}.values"))
 
@@ -129,18 +129,18 @@ class _Bytes(_Spans):
 
 
 class _List(_Spans):
-    def _open(self, facts: Facts, name: str, entry: Entry) -> None:
-        super()._open(facts, name, entry)
-        item, item_facts = self._kind.field(0).type, facts.children[0]
-        self._items = column(item, item_facts, f"{name}.0", entry)
+    def _open(self, stats: ColumnStats, name: str, entry: CacheEntry) -> None:
+        super()._open(stats, name, entry)
+        item, item_stats = self._kind.field(0).type, stats.children[0]
+        self._items = column(item, item_stats, f"{name}.0", entry)
         self._scale = layout.width(item) or 1
         self._is_sized = pa.types.is_fixed_size_list(self._kind)
-        self._length = facts.length if self._is_sized or not facts.nulls else None
+        self._length = stats.length if self._is_sized or not stats.nulls else None
         if self._length is not None and self._items.fixed_bytes is not None:
             self.fixed_bytes = self._length * self._items.fixed_bytes + 4 * (not self._is_sized)
         self._binary = (
             self._as_binary(entry.buffer(f"{name}.0.values"))
-            if (isinstance(self._items, Fixed) and not item_facts.nulls)
+            if (isinstance(self._items, Fixed) and not item_stats.nulls)
             else None
         )
 
@@ -181,9 +181,9 @@ class _List(_Spans):
 
 
 class _Struct(Column):
-    def _open(self, facts: Facts, name: str, entry: Entry) -> None:
+    def _open(self, stats: ColumnStats, name: str, entry: CacheEntry) -> None:
         self._members = [
-            column(field.type, facts.children[i], f"{name}.{i}", entry)
+            column(field.type, stats.children[i], f"{name}.{i}", entry)
             for i, field in enumerate(self._kind)
         ]
         sizes = [member.fixed_bytes for member in self._members]
@@ -201,9 +201,9 @@ class _Struct(Column):
             yield from member.spans(starts, stops)
 
 
-def column(kind: pa.DataType, facts: Facts, name: str, entry: Entry) -> Column:
+def column(kind: pa.DataType, stats: ColumnStats, name: str, entry: CacheEntry) -> Column:
     nodes = {"null": Column, "struct": _Struct, "list": _List, "fixed": Fixed, "bytes": _Bytes}
-    return nodes[layout.family(kind)](kind, facts, name, entry)
+    return nodes[layout.family(kind)](kind, stats, name, entry)
 
 
 def _take_runs(values: Array, rows: Indices, run: int) -> Array:

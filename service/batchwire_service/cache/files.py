@@ -13,7 +13,7 @@ import pyarrow as pa
 import xxhash
 
 from batchwire_proto.nesting import Array
-from batchwire_service.errors import DataError
+from batchwire_service.core.errors import DataError
 
 # File name to size and checksum.
 Checksums = dict[str, tuple[int, str]]
@@ -74,7 +74,7 @@ def is_intact(path: Path, checksums: Checksums, progress: Callable[[float], None
     return True
 
 
-class Seal:
+class ModificationCheck:
     """Notices a write to files that are mapped. One that was deleted or replaced does no harm."""
 
     def __init__(self, files: Iterable[Path]) -> None:
@@ -100,23 +100,23 @@ class Seal:
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     """A whole entry, mapped. It stays readable if its files are deleted."""
 
     layout: dict[str, Any]
     buffers: dict[str, pa.Buffer]
     reused: bool
-    seal: Seal
+    seal: ModificationCheck
 
     @property
     def size(self) -> int:
         return sum(buffer.size for buffer in self.buffers.values())
 
-    def within(self, prefix: str, layout: dict[str, Any]) -> "Entry":
+    def within(self, prefix: str, layout: dict[str, Any]) -> "CacheEntry":
         buffers = {
             n.removeprefix(prefix): b for n, b in self.buffers.items() if n.startswith(prefix)
         }
-        return Entry(layout, buffers, self.reused, self.seal)
+        return CacheEntry(layout, buffers, self.reused, self.seal)
 
     def buffer(self, name: str) -> pa.Buffer:
         return self.buffers.get(name, pa.py_buffer(b""))

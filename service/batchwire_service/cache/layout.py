@@ -19,7 +19,7 @@ import pyarrow as pa
 from batchwire_proto import nesting
 
 # Selecting one column still reads its whole group.
-_MOST_IN_GROUP = 64
+_MAX_IN_GROUP = 64
 
 
 def width(kind: pa.DataType) -> int | None:
@@ -37,8 +37,8 @@ def groups(schema: pa.Schema) -> list[tuple[int, list[int]]]:
     found = []
     for size in (1, 2, 4, 8):
         members = [index for index, field in enumerate(schema) if width(field.type) == size]
-        for start in range(0, len(members), _MOST_IN_GROUP):
-            found.append((size, members[start : start + _MOST_IN_GROUP]))
+        for start in range(0, len(members), _MAX_IN_GROUP):
+            found.append((size, members[start : start + _MAX_IN_GROUP]))
     return found
 
 

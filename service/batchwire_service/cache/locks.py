@@ -9,7 +9,7 @@ from pathlib import Path
 
 import filelock
 
-from batchwire_service.errors import DataError
+from batchwire_service.core.errors import DataError
 
 _BEAT_SECONDS = 0.5
 _SILENCE_SECONDS = 60.0

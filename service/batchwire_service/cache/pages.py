@@ -14,7 +14,7 @@ import psutil
 
 from batchwire_proto import nesting
 from batchwire_proto.nesting import Array, Indices
-from batchwire_service import machine
+from batchwire_service.core import machine
 
 # The addresses at which some spans of memory begin and end.
 Spans = tuple[Indices, Indices]

@@ -18,9 +18,9 @@ import filelock
 import xxhash
 
 from batchwire_service.cache import files, locks
-from batchwire_service.cache.files import Entry, FolderWriter
-from batchwire_service.errors import LimitError
-from batchwire_service.sizes import human
+from batchwire_service.cache.files import CacheEntry, FolderWriter
+from batchwire_service.core.errors import LimitError
+from batchwire_service.core.sizes import human
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ _MANIFEST = "manifest"
 _SUFFIX, _SCRATCH = ".entry", ".scratch"
 
 
-class Store:
+class CacheStore:
     def __init__(self, root: Path, limit: int) -> None:
         self._root = root.expanduser()
         self._limit = limit
@@ -46,7 +46,7 @@ class Store:
         stamp: object,
         build: Callable[[FolderWriter], dict[str, Any]],
         progress: Callable[[float], None],
-    ) -> Entry:
+    ) -> CacheEntry:
         """The entry for `identity`, built anew unless it was last built with this `stamp`."""
         path = self._root / (_digest(identity) + _SUFFIX)
         version = _digest([FORMAT, stamp])
@@ -58,8 +58,8 @@ class Store:
                 manifest = manifest or self._build(path, version, build)
                 self._serving[path] = sum(size for size, _ in manifest["files"].values())
                 buffers = files.map_files(path, manifest["files"])
-                seal = files.Seal(path / name for name in buffers)
-                return Entry(manifest["layout"], buffers, reused, seal)
+                seal = files.ModificationCheck(path / name for name in buffers)
+                return CacheEntry(manifest["layout"], buffers, reused, seal)
         except OSError as error:
             raise files.unwritable(self._root, error) from error
 

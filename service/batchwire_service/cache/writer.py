@@ -1,4 +1,4 @@
-"""Appending rows to a cache entry, while learning the dataset's facts and fingerprint.
+"""Appending rows to a cache entry, while learning the dataset's stats and fingerprint.
 
 Loader states hold the fingerprint, so **it may never change for the same content**. It hashes each
 node's values, lengths and null positions as three streams. How the rows were split into files and
@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from batchwire_proto import nesting
-from batchwire_proto.facts import Facts
+from batchwire_proto.column_stats import ColumnStats, stats_of
 from batchwire_proto.nesting import Array, Indices
 from batchwire_service.cache import layout
 from batchwire_service.cache.files import FolderWriter
@@ -55,12 +55,12 @@ class TableWriter:
             self._folder.append(f"group-{number}", _side_by_side(columns))
 
     def finish(self, splits: Sequence["TableWriter"]) -> dict[str, Any]:
-        """The table's layout. It is served with the facts of all `splits`, itself among them."""
-        hints = [Facts.of(field) or Facts() for field in self._schema]
+        """The table's layout. It is served with the stats of all `splits`, itself among them."""
+        hints = [stats_of(field) for field in self._schema]
 
         def schema(writers: Sequence[TableWriter]) -> str:
             nodes = zip(*(writer._columns for writer in writers), strict=True)
-            fields = map(Facts.attach, map(_facts, nodes, hints), self._schema)
+            fields = map(ColumnStats.attach, map(_stats, nodes, hints), self._schema)
             return base64.b64encode(pa.schema(fields).serialize()).decode()
 
         content = [
@@ -75,14 +75,14 @@ class TableWriter:
         }
 
 
-def _facts(nodes: Sequence["_Node"], hint: Facts) -> Facts:
+def _stats(nodes: Sequence["_Node"], hint: ColumnStats) -> ColumnStats:
     """What holds of one node in all these tables."""
     below = zip(*(node.children for node in nodes), strict=True)
     lengths = set[int]().union(*(node.lengths for node in nodes))
-    return Facts(
+    return ColumnStats(
         nulls=any(node.has_nulls for node in nodes),
         length=lengths.pop() if len(lengths) == 1 else None,
-        children=tuple(_facts(peers, replace(hint, classes=None)) for peers in below),
+        children=tuple(_stats(peers, replace(hint, classes=None)) for peers in below),
         bfloat16=hint.bfloat16 and not nodes[0].children,
         classes=hint.classes,
         int64=hint.int64 and not nodes[0].children,

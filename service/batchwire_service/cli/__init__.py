@@ -91,11 +91,12 @@ def serve(
     Each option is also a BATCHWIRE_* variable and a key in the TOML file.
     """
     flags = {key: value for key, value in locals().items() if key not in ("paths", "config")}
-    from batchwire_service import console, settings
-    from batchwire_service.server import Server
+    from batchwire_service.app import console
+    from batchwire_service.app.server import Server
+    from batchwire_service.config import loading
     from batchwire_service.storage import retries
 
-    options, datasets = settings.load(paths or [], config, flags)
+    options, datasets = loading.load(paths or [], config, flags)
     console.start_logging(logging.INFO, options.log_format)
     log, status = logging.getLogger(__name__), 1
     try:

@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 import batchwire
-from batchwire_service.sizes import human
+from batchwire_service.core.sizes import human
 
 
 def run(dataset: batchwire.Dataset, batch_size: int, seconds: float, as_json: bool) -> None:

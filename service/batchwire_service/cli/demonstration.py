@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 import batchwire
 from batchwire_proto.nesting import Array
-from batchwire_service.child import local
+from batchwire_service.app.local import local
 
 _FEATURES, _CLASSES = 64, 10
 _ROWS = {"train": 200_000, "test": 10_000}

@@ -12,20 +12,22 @@ from rich.console import Console
 from rich.table import Table
 
 import batchwire
-from batchwire._dataset import served_names
+from batchwire._data.dataset import served_names
 from batchwire._net.security import Tls
 from batchwire_proto import batchwire_pb2 as pb
-from batchwire_proto import facts
-from batchwire_service import console, preview, settings, sources
-from batchwire_service.budget import Budget
-from batchwire_service.cache.store import Store
-from batchwire_service.catalog import Catalog
-from batchwire_service.storage import retries
-from batchwire_service.view import View
+from batchwire_proto import column_stats
+from batchwire_service.api import preview
+from batchwire_service.app import console
+from batchwire_service.cache.store import CacheStore
+from batchwire_service.config import loading
+from batchwire_service.core.budget import Budget
+from batchwire_service.datasets.catalog import Catalog
+from batchwire_service.datasets.view import View
+from batchwire_service.storage import retries, sources
 
 Report = dict[str, Any]
 
-_LONGEST_CELL = 60
+_MAX_CELL = 60
 
 
 def run(
@@ -47,11 +49,11 @@ def run(
 
 
 def _from_path(path: str, rows: int, cache_dir: str | None) -> Iterator[Report]:
-    options = settings.server_settings({"cache_dir": cache_dir})
-    name = settings.default_name(path)
-    datasets = {name: settings.dataset_settings(name, {"path": path})}
+    options = loading.server_settings({"cache_dir": cache_dir})
+    name = loading.default_name(path)
+    datasets = {name: loading.dataset_settings(name, {"path": path})}
     catalog = Catalog(
-        datasets, Store(options.cache_dir, options.cache_limit), Budget(options.memory_limit)
+        datasets, CacheStore(options.cache_dir, options.cache_limit), Budget(options.memory_limit)
     )
     retries.give_up_when(catalog.stopping)
     try:
@@ -94,7 +96,7 @@ def _report(name: str, total: int, fingerprint: str, head: pa.RecordBatch, rows:
             {"name": f.name, "type": str(f.type), "tensors": list(_tensors(head.select([f.name])))}
             for f in head.schema
         ],
-        "classes": facts.classes(head.schema),
+        "classes": column_stats.classes(head.schema),
         "first_rows": preview.rows(head.slice(0, rows)),
     }
 
@@ -136,7 +138,7 @@ def _print(report: Report, out: Console) -> None:
         values = [
             json.dumps(row[column["name"]], ensure_ascii=False) for row in report["first_rows"]
         ]
-        shown = ("\n" if sum(map(len, values)) > _LONGEST_CELL else ", ").join(map(_clip, values))
+        shown = ("\n" if sum(map(len, values)) > _MAX_CELL else ", ").join(map(_clip, values))
         table.add_row(_clip(column["name"]), _clip(column["type"]), "\n".join(becomes), shown)
     out.print(table)
 
@@ -150,5 +152,5 @@ def _describe(tensor: Report, column: str) -> str:
 
 def _clip(text: str) -> str:
     """Short, and with no control character that a terminal would obey."""
-    text = text if len(text) <= _LONGEST_CELL else text[: _LONGEST_CELL - 3] + "..."
+    text = text if len(text) <= _MAX_CELL else text[: _MAX_CELL - 3] + "..."
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

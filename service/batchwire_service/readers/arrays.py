@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire_proto.nesting import Array
-from batchwire_service.errors import DataError
+from batchwire_service.core.errors import DataError
 from batchwire_service.readers.base import CHUNK_BYTES, Chunk, Context
 
 

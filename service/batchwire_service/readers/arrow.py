@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.feather
 
 from batchwire_service.readers.base import CHUNK_BYTES, Chunk
-from batchwire_service.sources import SourceFile
+from batchwire_service.storage.base import SourceFile
 
 MAGIC = (b"ARROW1\0\0", b"FEA1", b"\xff\xff\xff\xff")
 

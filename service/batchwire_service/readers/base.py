@@ -10,19 +10,19 @@ from typing import ClassVar
 
 import pyarrow as pa
 
-from batchwire_service.dataset_settings import DatasetSettings, arrow_type
-from batchwire_service.errors import DataError, LimitError, blaming
-from batchwire_service.sizes import human
-from batchwire_service.sources import SourceFile
+from batchwire_service.config.dataset import DatasetSettings, arrow_type
+from batchwire_service.core.errors import DataError, LimitError, file_errors
+from batchwire_service.core.sizes import human
+from batchwire_service.storage.base import SourceFile
 
 log = logging.getLogger(__name__)
 
 # Large enough to hide the cost of each column's Python calls, small enough to stay in cache.
 CHUNK_BYTES = 8 * 2**20
-MOST_COLUMNS = 20_000
-MOST_DEPTH = 32
+MAX_COLUMNS = 20_000
+MAX_DEPTH = 32
 
-_MOST_SKIPS_LOGGED = 10
+_MAX_SKIPS_LOGGED = 10
 
 # A chunk may have this column, to say where each row is better than its number does.
 ORIGIN = "__origin__"
@@ -79,7 +79,7 @@ class Context:
                 f'{where}: {problem}. Correct it, or drop such rows with on_error = "skip".'
             )
         self.skipped += 1
-        if len(self._logged) < _MOST_SKIPS_LOGGED and where not in self._logged:
+        if len(self._logged) < _MAX_SKIPS_LOGGED and where not in self._logged:
             self._logged.add(where)
             log.warning("Skipping %s: %s.", where, problem)
 
@@ -125,7 +125,7 @@ class FileReader(Reader):
         parts = []
         for file in self.files:
             self.context.tick()
-            with blaming(file):
+            with file_errors(file):
                 parts.append(Part(file, file.size, self.schema(file), partial(self.read, file)))
         return parts
 

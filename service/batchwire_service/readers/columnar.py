@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from batchwire_service import sources
-from batchwire_service.errors import blaming
-from batchwire_service.readers import arrow, huggingface, outline, parquet
+from batchwire_service.core.errors import file_errors
+from batchwire_service.readers import arrow, huggingface, metadata, parquet
 from batchwire_service.readers.base import Chunk, Part, Reader
 from batchwire_service.readers.parquet_fetch import Fetcher
-from batchwire_service.sources import SourceFile
+from batchwire_service.storage import sources
+from batchwire_service.storage.base import SourceFile
 
 
 class Columnar(Reader):
@@ -17,9 +17,9 @@ class Columnar(Reader):
         """A file with no rows has no say in the types, since its writer had to guess them."""
         read_parquet = partial(parquet.read, fetcher=Fetcher(self.context.tick))
         parts, filled = [], []
-        for file, found in zip(self.files, sources.each(outline.of, self.files), strict=True):
+        for file, found in zip(self.files, sources.each(metadata.of, self.files), strict=True):
             self.context.tick()
-            with blaming(file):
+            with file_errors(file):
                 schema = huggingface.with_features(found.schema)
                 media = huggingface.media_columns(found.schema)
             read = partial(_read, arrow.read if found.is_arrow else read_parquet, file, media)

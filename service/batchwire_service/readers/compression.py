@@ -7,20 +7,20 @@ from typing import Any
 
 import pyarrow as pa
 
-from batchwire_service.errors import LimitError
+from batchwire_service.core.errors import LimitError
+from batchwire_service.core.sizes import human
 from batchwire_service.readers.base import Context
-from batchwire_service.sizes import human
-from batchwire_service.sources import SourceFile
+from batchwire_service.storage.base import SourceFile
 
 SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".snappy", ".sz")
 
 _CODECS = {b"\x1f\x8b\x08": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 # Text shrinks to a tenth or so. Small files may shrink by any amount.
-_MOST_RATIO, _ALWAYS_ALLOWED = 200, 2**30
+_MAX_RATIO, _ALWAYS_ALLOWED = 200, 2**30
 
 
 def check_size(size: int, file: SourceFile, context: Context) -> None:
-    limit = context.settings.max_decompressed_size or max(_ALWAYS_ALLOWED, _MOST_RATIO * file.size)
+    limit = context.settings.max_decompressed_size or max(_ALWAYS_ALLOWED, _MAX_RATIO * file.size)
     if size > limit:
         raise LimitError(
             f"{file} decompresses to over {human(limit)}. "

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchwire_service.errors import DataError
+from batchwire_service.core.errors import DataError
 from batchwire_service.readers.base import Context
 from batchwire_service.readers.compression import decompressed
-from batchwire_service.sources import SourceFile
+from batchwire_service.storage.base import SourceFile
 
 BLOCK_BYTES = 4 * 2**20
 

@@ -4,9 +4,8 @@ import re
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
-from batchwire_service import sources
-from batchwire_service.dataset_settings import DatasetSettings
-from batchwire_service.errors import DataError
+from batchwire_service.config.dataset import DatasetSettings
+from batchwire_service.core.errors import DataError
 from batchwire_service.readers import arrow, compression
 from batchwire_service.readers.base import Reader
 from batchwire_service.readers.columnar import Columnar
@@ -18,7 +17,8 @@ from batchwire_service.readers.safetensors import Safetensors
 from batchwire_service.readers.text import Text
 from batchwire_service.readers.tokens import Tokens
 from batchwire_service.readers.webdataset import WebDataset
-from batchwire_service.sources import SourceFile
+from batchwire_service.storage import sources
+from batchwire_service.storage.base import SourceFile
 
 # Each format's reader and suffixes. Formats that have one reader can share a folder.
 FORMATS: dict[str, tuple[type[Reader], str]] = {

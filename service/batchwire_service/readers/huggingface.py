@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from batchwire_proto import nesting
-from batchwire_proto.facts import Facts
+from batchwire_proto.column_stats import ColumnStats
 
 _MEDIA = ("Image", "Audio", "Video", "Pdf")
 
@@ -25,7 +25,7 @@ def with_features(schema: pa.Schema) -> pa.Schema:
         if field.name in media:
             field = field.with_type(_unwrapped_type(field.type))
         elif feature.get("_type") == "ClassLabel" and isinstance(feature.get("names"), list):
-            field = Facts(classes=tuple(feature["names"])).attach(field)
+            field = ColumnStats(classes=tuple(feature["names"])).attach(field)
         fields.append(field)
     return pa.schema(fields)
 

@@ -5,9 +5,9 @@ from operator import methodcaller
 
 import pyarrow as pa
 
-from batchwire_service import sources
 from batchwire_service.readers.base import CHUNK_BYTES, ORIGIN, Chunk, Part, Reader
-from batchwire_service.sources import SourceFile
+from batchwire_service.storage import sources
+from batchwire_service.storage.base import SourceFile
 
 
 class Images(Reader):

@@ -13,10 +13,10 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire_proto.nesting import Array
-from batchwire_service.errors import DataError, blaming
+from batchwire_service.core.errors import DataError, file_errors
 from batchwire_service.readers import arrays, compression, spool
 from batchwire_service.readers.base import Chunk, Part, Reader
-from batchwire_service.sources import SourceFile
+from batchwire_service.storage.base import SourceFile
 
 
 class Numpy(Reader):
@@ -29,7 +29,7 @@ class Numpy(Reader):
     def _part(self, files: list[SourceFile]) -> Part:
         outlines: dict[str, Array] = {}
         for file in files:
-            with blaming(file):
+            with file_errors(file):
                 outlines |= self._load(file, None)
         where = files[0] if len(files) == 1 else f"the folder of {files[0]}"
         schema = arrays.schema_of(outlines, where, self.context)
@@ -38,7 +38,7 @@ class Numpy(Reader):
     def _read(self, files: list[SourceFile], columns: Sequence[str]) -> Iterator[Chunk]:
         loaded: dict[str, Array] = {}
         for file in files:
-            with blaming(file):
+            with file_errors(file):
                 loaded |= self._load(file, columns)
         return arrays.chunks({name: loaded[name] for name in columns})
 
@@ -96,5 +96,5 @@ def _refuse_objects(dtype: np.dtype[np.generic], where: object) -> None:
 
 
 def _is_archive(file: SourceFile) -> bool:
-    with blaming(file), file.open() as opened:
+    with file_errors(file), file.open() as opened:
         return bool(opened.read(2) == b"PK")

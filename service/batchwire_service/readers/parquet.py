@@ -7,11 +7,11 @@ import pyarrow.parquet as pq
 
 from batchwire_service.readers.base import CHUNK_BYTES, Chunk
 from batchwire_service.readers.parquet_fetch import Fetcher
-from batchwire_service.sources import SourceFile
+from batchwire_service.storage.base import SourceFile
 from batchwire_service.storage.objects import RemoteFile
 
 FIRST_ROWS = 16
-_MOST_ROWS = 131_072
+_MAX_ROWS = 131_072
 # A buffer size makes it read page by page, so a huge row group is never held whole.
 BUFFER_BYTES = 2**18
 
@@ -23,7 +23,7 @@ def read(file: SourceFile, columns: Sequence[str], fetcher: Fetcher) -> Iterator
         total = total or sum(footer.row_group(i).num_rows for i in range(footer.num_row_groups))
         for index in indices:
             group = footer.row_group(index)
-            most = min(_MOST_ROWS, CHUNK_BYTES * group.num_rows // (group.total_byte_size + 1))
+            most = min(_MAX_ROWS, CHUNK_BYTES * group.num_rows // (group.total_byte_size + 1))
             rows = max(1, min(rows, most))
             for batch in parquet.iter_batches(rows, [index], list(columns)):
                 done += len(batch)

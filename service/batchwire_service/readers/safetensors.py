@@ -11,12 +11,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from batchwire_proto.facts import Facts
+from batchwire_proto.column_stats import ColumnStats
 from batchwire_proto.nesting import Array
-from batchwire_service.errors import DataError
+from batchwire_service.core.errors import DataError
 from batchwire_service.readers import arrays, spool
 from batchwire_service.readers.base import Chunk, FileReader
-from batchwire_service.sources import SourceFile
+from batchwire_service.storage.base import SourceFile
 from batchwire_service.storage.objects import RemoteFile
 from batchwire_service.storage.staging import BLOCK_BYTES
 
@@ -25,14 +25,14 @@ _DTYPES = {"BOOL": "?", "BF16": "<u2"} | {
     for kind, sizes in (("u", (1, 2, 4, 8)), ("i", (1, 2, 4, 8)), ("f", (2, 4, 8)))
     for size in sizes
 }
-_LONGEST_HEADER = 100_000_000
+_MAX_HEADER = 100_000_000
 
 
 class Safetensors(FileReader):
     def schema(self, file: SourceFile) -> pa.Schema:
         tensors, halves = self._load(file, _header_alone(file) or spool.content(file, self.context))
         return pa.schema(
-            Facts(bfloat16=True).attach(field) if field.name in halves else field
+            ColumnStats(bfloat16=True).attach(field) if field.name in halves else field
             for field in arrays.schema_of(tensors, file, self.context)
         )
 
@@ -75,7 +75,7 @@ def _header_alone(file: SourceFile) -> pa.Buffer | None:
 def _header_end(content: pa.Buffer, file_size: int) -> int | None:
     start = bytes(memoryview(content)[:9])
     size = int.from_bytes(start[:8], "little")
-    return 8 + size if start[8:] == b"{" and size <= min(_LONGEST_HEADER, file_size - 8) else None
+    return 8 + size if start[8:] == b"{" and size <= min(_MAX_HEADER, file_size - 8) else None
 
 
 def _tensor(

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from batchwire_service.readers import compression
 from batchwire_service.readers.base import Context
-from batchwire_service.sources import SourceFile
+from batchwire_service.storage.base import SourceFile
 
 _SNAPPY_STREAM = b"\xff\x06\x00\x00sNaPpY"
 _SNAPPY_STEP_BYTES = 2**20

@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 
 from batchwire_service.readers import decoding
 from batchwire_service.readers.base import Chunk, FileReader
-from batchwire_service.sources import SourceFile
+from batchwire_service.storage.base import SourceFile
 
 
 class Text(FileReader):

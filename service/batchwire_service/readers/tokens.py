@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire_proto.nesting import Array
-from batchwire_service.errors import DataError
+from batchwire_service.core.errors import DataError
 from batchwire_service.readers import arrays, spool
 from batchwire_service.readers.base import Chunk, FileReader
-from batchwire_service.sources import SourceFile
+from batchwire_service.storage.base import SourceFile
 
 COLUMN = "input_ids"
 

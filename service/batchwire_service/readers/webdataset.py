@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from batchwire_service.errors import blaming
+from batchwire_service.core.errors import file_errors
 from batchwire_service.readers import arrays, compression, numpy
 from batchwire_service.readers.base import CHUNK_BYTES, ORIGIN, Chunk, Part, Reader
-from batchwire_service.sources import SourceFile
+from batchwire_service.storage.base import SourceFile
 
 KEY = "__key__"
 
@@ -29,7 +29,7 @@ class WebDataset(Reader):
         """Reads every header: a field that only late samples have is missing from the rest."""
         self._kinds: dict[str, pa.DataType] = {}
         for file in self.files:
-            with blaming(file):
+            with file_errors(file):
                 for _, field, content, _ in self._members(file):
                     if field not in self._kinds and self.context.is_wanted(field):
                         with contextlib.suppress(ValueError):

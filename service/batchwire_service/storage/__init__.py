@@ -1,1 +1,1 @@
-"""Files behind a URL: S3, and whatever else `pyarrow.fs` opens."""
+"""Local files and object stores behind one interface, and finding a dataset's files."""

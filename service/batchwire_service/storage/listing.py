@@ -10,16 +10,16 @@ from urllib.parse import unquote
 
 from pyarrow.fs import FileInfo, FileType
 
-from batchwire_service.errors import DataError
+from batchwire_service.core.errors import DataError
 from batchwire_service.storage import retries, threads, urls
-from batchwire_service.storage.names import Kind, is_glob, is_ignored
+from batchwire_service.storage.names import PathKind, is_glob, is_ignored
 from batchwire_service.storage.objects import RemoteFile
 from batchwire_service.storage.remote import Remote
 from batchwire_service.storage.s3 import S3
 from batchwire_service.storage.staging import Staging
 
 
-def find(url: str, endpoint: str | None) -> tuple[list[RemoteFile], Kind]:
+def find(url: str, endpoint: str | None) -> tuple[list[RemoteFile], PathKind]:
     parts = url.rstrip("/").split("/")
     plain = list(takewhile(lambda part: not is_glob(part), parts))
     pattern = parts[len(plain) :]
@@ -30,7 +30,7 @@ def find(url: str, endpoint: str | None) -> tuple[list[RemoteFile], Kind]:
     # As on disk, a name that exists is no glob, whatever characters it has.
     root = "/".join([remote.root, *pattern])
     named = retries.retried(partial(remote.info, root))
-    kind: Kind = "folder"
+    kind: PathKind = "folder"
     if named.type == FileType.NotFound and pattern:
         kind, root, infos = "glob", remote.root, _glob(remote, pattern)
     elif named.type == FileType.NotFound:

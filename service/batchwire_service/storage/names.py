@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-Kind = Literal["file", "folder", "glob"]
+PathKind = Literal["file", "folder", "glob"]
 
 
 def is_ignored(name: str) -> bool:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Self
 
 import pyarrow as pa
 
-from batchwire_service.errors import DataError, UnreachableError
+from batchwire_service.core.errors import DataError, UnreachableError
 from batchwire_service.storage import retries, threads
 from batchwire_service.storage.base import Range, SourceFile
 

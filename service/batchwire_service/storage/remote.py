@@ -8,7 +8,7 @@ from urllib.parse import quote, unquote
 import pyarrow as pa
 import pyarrow.fs
 
-from batchwire_service.errors import DataError
+from batchwire_service.core.errors import DataError
 
 
 class Opened(NamedTuple):

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from itertools import count
 from typing import TypeVar
 
-from batchwire_service.errors import NotReadyError, UnreachableError
+from batchwire_service.core.errors import NotReadyError, UnreachableError
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 # The pauses between ten attempts add up to about 16 s, which outlasts a store's restart.
 _ATTEMPTS = 10
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 5
+_FIRST_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 0.1, 5
 # A few 503s are a store's normal way to pace its clients, and not worth a line in the log.
 _QUIET_ATTEMPTS = 3
 _SECONDS_BETWEEN_WARNINGS = 10
@@ -57,7 +57,7 @@ def retried(request: Callable[[], T]) -> T:
                 _warn(error)
         # Requests that failed together must not all come back together.
         pause(seconds * random.uniform(0.5, 1))
-        seconds = min(2 * seconds, _LONGEST_PAUSE_SECONDS)
+        seconds = min(2 * seconds, _MAX_PAUSE_SECONDS)
     return result
 
 

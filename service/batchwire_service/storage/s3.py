@@ -8,7 +8,7 @@ from datetime import datetime
 import pyarrow as pa
 import pyarrow.fs
 
-from batchwire_service.errors import DataError, UnreachableError
+from batchwire_service.core.errors import DataError, UnreachableError
 from batchwire_service.storage import retries, threads, urls
 from batchwire_service.storage.remote import Remote
 
@@ -19,7 +19,7 @@ _ATTEMPTS_FOR_A_PAGE = 2
 _SECRETS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _ELSEWHERE = re.compile(r"the bucket is located in '([\w-]+)'")
 # Pyarrow raises a bare OSError for everything, so the text is all that there is to go by.
-_PASSING = re.compile(
+_TRANSIENT = re.compile(
     r"AWS Error (NETWORK_CONNECTION|SLOW_DOWN|THROTTLING|SERVICE_UNAVAILABLE|INTERNAL_FAILURE"
     r"|REQUEST_TIMEOUT|\w+ \(HTTP status (5\d\d|408|429)\))"
 )
@@ -126,7 +126,7 @@ class S3(Remote):
                 f"Cannot read {url}: TLS with {store} failed ({said}). Check the endpoint's "
                 "scheme, or name the store's certificate authority in AWS_CA_BUNDLE."
             )
-        if _PASSING.search(reason):
+        if _TRANSIENT.search(reason):
             return UnreachableError(
                 f"Cannot read {url}: {store} is unreachable or failing ({said}). Check the store, "
                 "the network, and the dataset setting `endpoint` or AWS_ENDPOINT_URL."

@@ -29,7 +29,7 @@ _PIECES_AHEAD = 6
 _FILES_AHEAD, _BYTES_IN_FILES_AHEAD = 16, 16 * 2**20
 _KEPT_BYTES = 80 * 2**20
 # So that the count of tiny blocks is bounded too.
-_LEAST_BLOCK_COST = 2**14
+_MIN_BLOCK_COST = 2**14
 
 
 class Staging:
@@ -146,7 +146,7 @@ class Staging:
 
 
 def _cost(file: RemoteFile, index: int) -> int:
-    return max(_LEAST_BLOCK_COST, min(BLOCK_BYTES, file.size - index * BLOCK_BYTES))
+    return max(_MIN_BLOCK_COST, min(BLOCK_BYTES, file.size - index * BLOCK_BYTES))
 
 
 class _Stream(io.RawIOBase):

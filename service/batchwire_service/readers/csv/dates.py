@@ -37,7 +37,7 @@ PATTERN = f"(?:{_FORMS}){_TIME}".replace("(?P<", "(?:(?#").replace(">", ")")
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 
-class Moments(NamedTuple):
+class ParsedDates(NamedTuple):
     """For each value: whether it is a real date, when it is in UTC, and what it states."""
 
     valid: Flags
@@ -58,7 +58,7 @@ class Moments(NamedTuple):
         return pa.array(self.seconds * scale + ticks, kind, mask=~fits)
 
 
-def iso_moments(text: pa.Array) -> Moments | None:
+def iso_moments(text: pa.Array) -> ParsedDates | None:
     """The quick way, if all values are timestamps as programs write them."""
     for zone, kind in (("", pa.timestamp("us")), (_ISO_ZONE, pa.timestamp("us", "UTC"))):
         if pc.match_substring_regex(text, f"^{_ISO}{zone}$").true_count == len(text):
@@ -68,11 +68,11 @@ def iso_moments(text: pa.Array) -> Moments | None:
                 return None
             seconds, fraction = np.divmod(ticks, 10**6)
             every = np.ones(len(text), np.bool_)
-            return Moments(every, seconds, fraction * 1000, every, every & bool(zone))
+            return ParsedDates(every, seconds, fraction * 1000, every, every & bool(zone))
     return None
 
 
-def moments(text: pa.Array, day_first: bool) -> Moments:
+def moments(text: pa.Array, day_first: bool) -> ParsedDates:
     if quick := iso_moments(text):
         return quick
     kinds: list[Any] = [np.bool_, np.int64, np.int64, np.bool_, np.bool_]
@@ -85,10 +85,10 @@ def moments(text: pa.Array, day_first: bool) -> Moments:
         if matched.any():
             for whole, some in zip(found, _assemble(parts.drop_null()), strict=True):
                 whole[matched] = some
-    return Moments(*found)
+    return ParsedDates(*found)
 
 
-def _assemble(parts: pa.StructArray) -> Moments:
+def _assemble(parts: pa.StructArray) -> ParsedDates:
     def number(digits: pa.Array) -> Any:
         return pc.utf8_lpad(digits, 1, "0").cast(pa.int64()).to_numpy()
 
@@ -111,4 +111,4 @@ def _assemble(parts: pa.StructArray) -> Moments:
     offset = (zone_hours * 60 + zone_minutes) * np.where(says("sign", "-"), -60, 60)
     seconds = (first + day - 1) * 86400 + hour * 3600 + minute * 60 + second - offset
     fraction = number(pc.utf8_rpad(parts.field("f"), 9, "0"))
-    return Moments(valid, seconds, fraction, ~says("h", ""), ~says("zone", ""))
+    return ParsedDates(valid, seconds, fraction, ~says("h", ""), ~says("zone", ""))

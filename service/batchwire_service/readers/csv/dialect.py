@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchwire_service.errors import DataError, LimitError
-from batchwire_service.readers.base import MOST_COLUMNS, Context
+from batchwire_service.core.errors import DataError, LimitError
+from batchwire_service.readers.base import MAX_COLUMNS, Context
 from batchwire_service.readers.csv.records import cut
 from batchwire_service.readers.csv.values import SPACES, is_data
 from batchwire_service.readers.decoding import Block, lines
-from batchwire_service.sources import SourceFile
+from batchwire_service.storage.base import SourceFile
 
 # In a tie the first wins, since it is the least likely to be part of a value.
 _DELIMITERS = "\t;,|"
@@ -112,12 +112,12 @@ def _rows(head: bytes, delimiter: str, line: int, whole: bool, file: SourceFile)
     widths = np.diff(found.delimiters.searchsorted(found.bounds)) + 1
     rows: list[_Row] = []
     for index, number in enumerate(found.lines().tolist()):
-        if not rows and widths[index] > MOST_COLUMNS:
+        if not rows and widths[index] > MAX_COLUMNS:
             raise LimitError(
-                f"{file} has over {MOST_COLUMNS:,} columns. "
+                f"{file} has over {MAX_COLUMNS:,} columns. "
                 "Store them as one list, in a format such as Parquet or npy."
             )
-        cells = [_text(cell) for cell in found.cells(index)[: MOST_COLUMNS + 1]]
+        cells = [_text(cell) for cell in found.cells(index)[: MAX_COLUMNS + 1]]
         while cells and not cells[-1]:
             cells.pop()
         if cells:

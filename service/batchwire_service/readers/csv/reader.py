@@ -8,13 +8,13 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from batchwire_service.errors import DataError, blaming
+from batchwire_service.core.errors import DataError, file_errors
 from batchwire_service.readers.base import Chunk, Context, Part, Reader, SchemaRevisedError
 from batchwire_service.readers.csv import dialect, types, values
 from batchwire_service.readers.csv.fields import Columns, split_any, split_clean
 from batchwire_service.readers.csv.records import Records, records
-from batchwire_service.readers.csv.values import Look, Reading
-from batchwire_service.sources import SourceFile
+from batchwire_service.readers.csv.values import Notation, Pattern
+from batchwire_service.storage.base import SourceFile
 
 BLOCK_BYTES = 4 * 2**20
 SAMPLE_BYTES = 2**18
@@ -27,29 +27,29 @@ class Csv(Reader):
     def __init__(self, files: Sequence[SourceFile], context: Context) -> None:
         super().__init__(files, context)
         self._dialects: dict[SourceFile, dialect.Dialect] = {}
-        self._seen: dict[SourceFile, types.Seen] = {}
-        self._plan = types.Plan({})
+        self._seen: dict[SourceFile, types.FilePatterns] = {}
+        self._plan = types.InferredTypes({})
         self._has_seen_all = False
 
     def parts(self) -> list[Part]:
         if not self._dialects:
             for file in self.files:
-                with blaming(file):
+                with file_errors(file):
                     self._sample(file)
-            self._plan = types.plan(self._seen.values(), self.context)
+            self._plan = types.infer(self._seen.values(), self.context)
             if not self._plan.firm:
                 self._survey()
         return [Part(f, f.size, self._schema(f), partial(self._read, f)) for f in self.files]
 
     def _schema(self, file: SourceFile) -> pa.Schema:
-        readings, text = self._plan.readings[file], Reading(pa.string())
+        readings, text = self._plan.readings[file], Notation(pa.string())
         names = filter(None, self._dialects[file].names)
         return pa.schema([(name, readings.get(name, text).type) for name in names])
 
     def _sample(self, file: SourceFile) -> None:
         found = self._dialects[file] = dialect.detect(file, self.context)
         wanted = filter(self.context.is_wanted, filter(None, found.names))
-        self._seen[file] = types.Seen(file, found.delimiter, {name: {} for name in wanted})
+        self._seen[file] = types.FilePatterns(file, found.delimiter, {name: {} for name in wanted})
         for block in self._blocks(file, SAMPLE_BYTES):
             self._observe(file, self._as_text(file, block))
             break
@@ -57,10 +57,10 @@ class Csv(Reader):
     def _survey(self) -> None:
         """Looks at all rows of all files."""
         for file in self.files:
-            with blaming(file):
+            with file_errors(file):
                 for block in self._blocks(file, BLOCK_BYTES):
                     self._observe(file, self._as_text(file, block), thorough=len(self.files) > 1)
-        self._plan, self._has_seen_all = types.plan(self._seen.values(), self.context), True
+        self._plan, self._has_seen_all = types.infer(self._seen.values(), self.context), True
         if self._plan.doubts:
             raise DataError(self._plan.doubts[0])
 
@@ -103,10 +103,10 @@ class Csv(Reader):
         for index, name in self._wanted(file).items():
             seen, declared = self._seen[file].columns[name], self.context.declared_type(name)
             is_settled = types.is_text(seen) if declared is None else declared == pa.string()
-            if thorough and declared is None and seen.keys() <= {Look.WORD, Look.MISSING}:
+            if thorough and declared is None and seen.keys() <= {Pattern.WORD, Pattern.MISSING}:
                 is_settled = False
             if not is_settled and columns[index].type == pa.string():
-                for look, example in values.looks(columns[index]).items():
+                for look, example in values.patterns(columns[index]).items():
                     news |= look not in seen
                     seen.setdefault(look, example)
         return news
@@ -114,7 +114,7 @@ class Csv(Reader):
     def _check(self, file: SourceFile, columns: Columns) -> None:
         if self._has_seen_all or not self._observe(file, columns):
             return
-        now = types.plan(self._seen.values(), self.context)
+        now = types.infer(self._seen.values(), self.context)
         if now.readings != self._plan.readings or not now.firm:
             self._revise()
 
@@ -132,7 +132,7 @@ class Csv(Reader):
         asked = {places[name]: name for name in names}
         # Which rows are malformed must not depend on the columns that one pass asks for.
         used = self._wanted(file) | asked
-        plan = {i: readings.get(name, Reading(pa.string())) for i, name in used.items()}
+        plan = {i: readings.get(name, Notation(pa.string())) for i, name in used.items()}
         marks = {reading.decimal for reading in plan.values() if reading.type in _FLOATS}
         decimal = max(marks, default=".")
         direct = {i: _direct_type(reading, decimal) for i, reading in plan.items()}
@@ -159,7 +159,7 @@ class Csv(Reader):
                 yield batch, block.done
 
     def _convert(
-        self, columns: Columns, plan: dict[int, Reading], names: dict[int, str]
+        self, columns: Columns, plan: dict[int, Notation], names: dict[int, str]
     ) -> tuple[Columns, dict[int, str]]:
         """The typed columns, and what is wrong with each row that has a value they cannot hold."""
         arrays, failed = dict(columns), dict[int, str]()
@@ -182,7 +182,7 @@ class Csv(Reader):
         return arrays, failed
 
 
-def _direct_type(reading: Reading, decimal: str) -> pa.DataType:
+def _direct_type(reading: Notation, decimal: str) -> pa.DataType:
     """What Arrow may convert a column to by itself."""
     if pa.types.is_integer(reading.type):
         return pa.int64()

@@ -10,7 +10,7 @@ import numpy.typing as npt
 
 from batchwire_service.readers.base import Context
 from batchwire_service.readers.decoding import Block, count_lines
-from batchwire_service.sources import SourceFile
+from batchwire_service.storage.base import SourceFile
 
 Positions = npt.NDArray[np.intp]
 # A line, and what is wrong with the row that starts there.

@@ -10,56 +10,56 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 
 from batchwire_service.readers.base import Context
-from batchwire_service.readers.csv.values import Look, Looks, Reading
-from batchwire_service.sources import SourceFile
+from batchwire_service.readers.csv.values import Notation, Pattern, Patterns
+from batchwire_service.storage.base import SourceFile
 
-_POINT = {Look.POINT_DECIMAL, Look.COMMA_THOUSANDS}
-_COMMA = {Look.COMMA_DECIMAL, Look.POINT_THOUSANDS, Look.ADDRESS}
-_EITHER = {Look.POINT_EITHER, Look.COMMA_EITHER}
-_NUMBERS = {Look.INTEGER, Look.LONG, Look.REAL, Look.GROUPS} | _POINT | _COMMA | _EITHER
-_DATES = {Look.DATE, Look.DAY_FIRST, Look.MONTH_FIRST, Look.EITHER_FIRST}
-_DATES |= {Look.TIME, Look.ZONED_TIME, Look.NANOSECONDS}
+_POINT = {Pattern.POINT_DECIMAL, Pattern.COMMA_THOUSANDS}
+_COMMA = {Pattern.COMMA_DECIMAL, Pattern.POINT_THOUSANDS, Pattern.ADDRESS}
+_EITHER = {Pattern.POINT_EITHER, Pattern.COMMA_EITHER}
+_NUMBERS = {Pattern.INTEGER, Pattern.LONG, Pattern.REAL, Pattern.GROUPS} | _POINT | _COMMA | _EITHER
+_DATES = {Pattern.DATE, Pattern.DAY_FIRST, Pattern.MONTH_FIRST, Pattern.EITHER_FIRST}
+_DATES |= {Pattern.TIME, Pattern.ZONED_TIME, Pattern.NANOSECONDS}
 
 
 @dataclass
-class Seen:
+class FilePatterns:
     """The looks of one file's columns."""
 
     file: SourceFile
     delimiter: str
-    columns: dict[str, Looks]
+    columns: dict[str, Patterns]
 
 
 @dataclass
-class Plan:
+class InferredTypes:
     """
     Attributes:
         doubts: Errors, if the looks came from all rows.
         firm: False if more rows could change the plan without contradicting any column's type.
     """
 
-    readings: dict[SourceFile, dict[str, Reading]]
+    readings: dict[SourceFile, dict[str, Notation]]
     doubts: list[str] = field(default_factory=list)
     firm: bool = True
 
 
-def plan(files: Iterable[Seen], context: Context) -> Plan:
-    holders: dict[str, list[Seen]] = {}
-    result = Plan({})
+def infer(files: Iterable[FilePatterns], context: Context) -> InferredTypes:
+    holders: dict[str, list[FilePatterns]] = {}
+    result = InferredTypes({})
     for seen in files:
         result.readings[seen.file] = {}
         for name in seen.columns:
             holders.setdefault(name, []).append(seen)
     for name, group in holders.items():
         own = [_reading(name, seen, group, context, result) for seen in group]
-        looks = [seen.columns[name].keys() - {Look.MISSING} for seen in group]
+        looks = [seen.columns[name].keys() - {Pattern.MISSING} for seen in group]
         kinds = {reading.type for reading in own}
         if context.declared_type(name) is None:
-            if {Look.WORD} in looks and kinds & {pa.int64(), pa.float64()}:
+            if {Pattern.WORD} in looks and kinds & {pa.int64(), pa.float64()}:
                 # Each file keeps its own type, so that the error can name them.
                 result.firm = False
             else:
-                kind = _shared(kinds, set[Look]().union(*(s.columns[name] for s in group)))
+                kind = _shared(kinds, set[Pattern]().union(*(s.columns[name] for s in group)))
                 own = [reading._replace(type=kind) for reading in own]
         for seen, reading in zip(group, own, strict=True):
             result.readings[seen.file][name] = reading
@@ -68,36 +68,44 @@ def plan(files: Iterable[Seen], context: Context) -> Plan:
     return result
 
 
-def _shared(kinds: set[pa.DataType], looks: Set[Look]) -> pa.DataType:
+def _shared(kinds: set[pa.DataType], looks: Set[Pattern]) -> pa.DataType:
     kinds = kinds - {pa.null()}
     if not kinds:
         return pa.string() if looks else pa.null()
-    if kinds == {pa.int64(), pa.float64()} and Look.LONG not in looks:
+    if kinds == {pa.int64(), pa.float64()} and Pattern.LONG not in looks:
         return pa.float64()
     if all(map(pa.types.is_temporal, kinds)):
         return _temporal(looks)
     return kinds.pop() if len(kinds) == 1 else pa.string()
 
 
-def _reading(name: str, seen: Seen, group: list[Seen], context: Context, result: Plan) -> Reading:
+def _reading(
+    name: str,
+    seen: FilePatterns,
+    group: list[FilePatterns],
+    context: Context,
+    result: InferredTypes,
+) -> Notation:
     """As if the file were alone, except that others may show what its notation means."""
     settings, declared = context.settings, context.declared_type(name)
     examples = seen.columns[name]
-    looks = examples.keys() - {Look.MISSING}
+    looks = examples.keys() - {Pattern.MISSING}
     if declared is not None:
         numeric = pa.types.is_integer(declared) or pa.types.is_floating(declared)
         looks &= _NUMBERS if numeric else _DATES if pa.types.is_temporal(declared) else set()
-    text = Reading(pa.string() if declared is None else declared)
+    text = Notation(pa.string() if declared is None else declared)
 
-    def side(yes: Set[Look], no: Set[Look], family: Set[Look]) -> bool | None:
+    def side(yes: Set[Pattern], no: Set[Pattern], family: Set[Pattern]) -> bool | None:
         """What the file's other columns show, or else this column in other files."""
         for others in (seen.columns.values(), (other.columns[name] for other in group)):
-            shown = set[Look]().union(*(o for o in others if o.keys() <= family | {Look.MISSING}))
+            shown = set[Pattern]().union(
+                *(o for o in others if o.keys() <= family | {Pattern.MISSING})
+            )
             if bool(shown & yes) != bool(shown & no):
                 return bool(shown & yes)
         return None
 
-    def doubt(either: Set[Look], question: str, remedy: str) -> None:
+    def doubt(either: Set[Pattern], question: str, remedy: str) -> None:
         result.firm = False
         # A column that is text in another file is not converted, so nothing is in doubt.
         if declared is not None or not any(is_text(s.columns[name]) for s in group):
@@ -108,55 +116,55 @@ def _reading(name: str, seen: Seen, group: list[Seen], context: Context, result:
             )
 
     if not looks:
-        return Reading(pa.null() if declared is None else declared, settings.decimal or ".")
-    if looks == {Look.BOOL}:
-        return Reading(pa.bool_())
+        return Notation(pa.null() if declared is None else declared, settings.decimal or ".")
+    if looks == {Pattern.BOOL}:
+        return Notation(pa.bool_())
     if looks <= _DATES:
         day_first = settings.day_first
-        if day_first is None and looks & {Look.DAY_FIRST, Look.MONTH_FIRST}:
-            day_first = Look.DAY_FIRST in looks
-            if looks >= {Look.DAY_FIRST, Look.MONTH_FIRST}:
-                question = f"how that agrees with {examples[Look.MONTH_FIRST]!r}"
-                doubt({Look.DAY_FIRST}, question, "`day_first`, or `types` to keep the text")
-        elif day_first is None and Look.EITHER_FIRST in looks:
-            day_first, result.firm = side({Look.DAY_FIRST}, {Look.MONTH_FIRST}, _DATES), False
+        if day_first is None and looks & {Pattern.DAY_FIRST, Pattern.MONTH_FIRST}:
+            day_first = Pattern.DAY_FIRST in looks
+            if looks >= {Pattern.DAY_FIRST, Pattern.MONTH_FIRST}:
+                question = f"how that agrees with {examples[Pattern.MONTH_FIRST]!r}"
+                doubt({Pattern.DAY_FIRST}, question, "`day_first`, or `types` to keep the text")
+        elif day_first is None and Pattern.EITHER_FIRST in looks:
+            day_first, result.firm = side({Pattern.DAY_FIRST}, {Pattern.MONTH_FIRST}, _DATES), False
             if day_first is None:
                 question = "whether the day or the month comes first"
-                doubt({Look.EITHER_FIRST}, question, "`day_first` to true or false")
-        return Reading(_temporal(looks) if declared is None else declared, ".", bool(day_first))
-    if not looks <= _NUMBERS or (declared is None and looks <= {Look.GROUPS, Look.ADDRESS}):
+                doubt({Pattern.EITHER_FIRST}, question, "`day_first` to true or false")
+        return Notation(_temporal(looks) if declared is None else declared, ".", bool(day_first))
+    if not looks <= _NUMBERS or (declared is None and looks <= {Pattern.GROUPS, Pattern.ADDRESS}):
         return text
     comma = None if settings.decimal is None else settings.decimal == ","
     if comma is None and looks & (_POINT | _COMMA):
         comma = not looks & _POINT
     elif comma is None and looks & _EITHER:
         comma = side(_COMMA, _POINT, _NUMBERS)
-        if not comma and Look.COMMA_EITHER not in looks and seen.delimiter != ";":
+        if not comma and Pattern.COMMA_EITHER not in looks and seen.delimiter != ";":
             comma = False
-        elif comma is None or (comma and seen.delimiter == "," and Look.POINT_EITHER in looks):
+        elif comma is None or (comma and seen.delimiter == "," and Pattern.POINT_EITHER in looks):
             question = "whether that mark sets off decimals or thousands"
             doubt(_EITHER, question, '`decimal` to "." or ","')
         else:
             result.firm = False
     decimal = "," if comma else "."
     if declared is not None:
-        return Reading(declared, decimal)
-    fractions = {Look.REAL, Look.POINT_DECIMAL, Look.COMMA_DECIMAL}
-    is_float = looks & {*fractions, Look.COMMA_EITHER if comma else Look.POINT_EITHER}
-    if looks & (_POINT if comma else _COMMA) or (is_float and Look.LONG in looks):
+        return Notation(declared, decimal)
+    fractions = {Pattern.REAL, Pattern.POINT_DECIMAL, Pattern.COMMA_DECIMAL}
+    is_float = looks & {*fractions, Pattern.COMMA_EITHER if comma else Pattern.POINT_EITHER}
+    if looks & (_POINT if comma else _COMMA) or (is_float and Pattern.LONG in looks):
         return text
-    return Reading(pa.float64() if is_float else pa.int64(), decimal)
+    return Notation(pa.float64() if is_float else pa.int64(), decimal)
 
 
-def is_text(looks: Mapping[Look, str]) -> bool:
+def is_text(looks: Mapping[Pattern, str]) -> bool:
     """Whether no further value can make the column anything else."""
-    return Look.WORD in looks or Look.CODE in looks
+    return Pattern.WORD in looks or Pattern.CODE in looks
 
 
-def _temporal(looks: Set[Look]) -> pa.DataType:
-    zoned = Look.ZONED_TIME in looks
-    if Look.TIME not in looks and not zoned:
+def _temporal(looks: Set[Pattern]) -> pa.DataType:
+    zoned = Pattern.ZONED_TIME in looks
+    if Pattern.TIME not in looks and not zoned:
         return pa.date32()
-    if Look.TIME in looks and zoned:
+    if Pattern.TIME in looks and zoned:
         return pa.string()
-    return pa.timestamp("ns" if Look.NANOSECONDS in looks else "us", "UTC" if zoned else None)
+    return pa.timestamp("ns" if Pattern.NANOSECONDS in looks else "us", "UTC" if zoned else None)

@@ -17,7 +17,7 @@ NULLS += ["null", "NULL", "Null", "None", "#DIV/0!", "#NUM!", "#REF!", "#VALUE!"
 EXACT = 2**53
 
 
-class Look(Enum):
+class Pattern(Enum):
     MISSING = auto()
     WORD = auto()
     # Digits that a number would not keep: 00123, 0x1F, +4930123456, or beyond int64.
@@ -48,10 +48,10 @@ class Look(Enum):
 
 
 # What has been seen in a column, with an example of each.
-Looks = dict[Look, str]
+Patterns = dict[Pattern, str]
 
 
-class Reading(NamedTuple):
+class Notation(NamedTuple):
     """How a column's text becomes values."""
 
     type: pa.DataType
@@ -71,24 +71,24 @@ def _decimal(mark: str, other: str) -> str:
 
 # The first that matches counts.
 _PATTERNS = {
-    Look.INTEGER: r"-?(?:0|[1-9]\d{0,14})|\+(?:0|[1-9]\d{0,5})|"
+    Pattern.INTEGER: r"-?(?:0|[1-9]\d{0,14})|\+(?:0|[1-9]\d{0,5})|"
     + rf"{_LEAD}(?:{_GAP.replace(' ', '')}\d{{3}}){{1,4}}",
-    Look.POINT_EITHER: rf"{_LEAD}\.\d{{3}}",
-    Look.POINT_DECIMAL: _decimal(r"\.", ","),
-    Look.MISSING: "|".join(map(re.escape, NULLS)),
-    Look.COMMA_EITHER: rf"{_LEAD},\d{{3}}",
-    Look.COMMA_DECIMAL: _decimal(",", r"\."),
-    Look.LONG: r"-?[1-9]\d{15,18}",
-    Look.CODE: r"[+-]?(?:\d+|0\d+[.,]\d*|0[xX][0-9a-fA-F]+)",
-    Look.REAL: rf"{_WHOLE}{_EXPONENT}|[+-]?(?i:inf|infinity)",
-    Look.BOOL: "(?i:true|false)",
-    Look.ADDRESS: r"[1-9]\d{0,2}(?:\.[0-2]\d\d){3}",
-    Look.POINT_THOUSANDS: rf"{_LEAD}(?:\.\d{{3}}){{2,4}}",
-    Look.COMMA_THOUSANDS: rf"{_LEAD}(?:,\d{{3}}){{2,4}}",
-    Look.GROUPS: rf"{_LEAD}(?: \d{{3}}){{1,4}}",
+    Pattern.POINT_EITHER: rf"{_LEAD}\.\d{{3}}",
+    Pattern.POINT_DECIMAL: _decimal(r"\.", ","),
+    Pattern.MISSING: "|".join(map(re.escape, NULLS)),
+    Pattern.COMMA_EITHER: rf"{_LEAD},\d{{3}}",
+    Pattern.COMMA_DECIMAL: _decimal(",", r"\."),
+    Pattern.LONG: r"-?[1-9]\d{15,18}",
+    Pattern.CODE: r"[+-]?(?:\d+|0\d+[.,]\d*|0[xX][0-9a-fA-F]+)",
+    Pattern.REAL: rf"{_WHOLE}{_EXPONENT}|[+-]?(?i:inf|infinity)",
+    Pattern.BOOL: "(?i:true|false)",
+    Pattern.ADDRESS: r"[1-9]\d{0,2}(?:\.[0-2]\d\d){3}",
+    Pattern.POINT_THOUSANDS: rf"{_LEAD}(?:\.\d{{3}}){{2,4}}",
+    Pattern.COMMA_THOUSANDS: rf"{_LEAD}(?:,\d{{3}}){{2,4}}",
+    Pattern.GROUPS: rf"{_LEAD}(?: \d{{3}}){{1,4}}",
 }
 _DATA = re.compile(
-    "|".join([*(p for look, p in _PATTERNS.items() if look is not Look.MISSING), dates.PATTERN]),
+    "|".join([*(p for look, p in _PATTERNS.items() if look is not Pattern.MISSING), dates.PATTERN]),
     re.IGNORECASE,
 )
 _TRUE, _FALSE = ["true", "t", "yes", "y", "1"], ["false", "f", "no", "n", "0"]
@@ -103,25 +103,25 @@ def trimmed(text: pa.Array) -> pa.Array:
     return _without_empty(pc.utf8_trim(text, SPACES))
 
 
-def looks(text: pa.Array) -> Looks:
-    found: Looks = {}
+def patterns(text: pa.Array) -> Patterns:
+    found: Patterns = {}
     rest = pc.unique(_signed(trimmed(text))).drop_null()
     if len(rest) and dates.iso_moments(rest[:1]) and (iso := dates.iso_moments(rest)):
-        return {Look.DATE: "", Look.ZONED_TIME if iso.zoned[0] else Look.TIME: ""}
+        return {Pattern.DATE: "", Pattern.ZONED_TIME if iso.zoned[0] else Pattern.TIME: ""}
     for look, pattern in _PATTERNS.items():
         if not len(rest):
             return found
         matches = _matches(rest, pattern)
         if matches.true_count:
             these, rest = rest.filter(matches), rest.filter(pc.invert(matches))
-            if look is Look.LONG:
+            if look is Pattern.LONG:
                 found |= _long_looks(these)
             else:
                 found[look] = these[0].as_py()
     return found | _date_looks(rest) if len(rest) else found
 
 
-def convert(text: pa.Array, reading: Reading) -> pa.Array:
+def convert(text: pa.Array, reading: Notation) -> pa.Array:
     """Values that cannot be read become null; `failures` tells them from the true nulls."""
     kind = reading.type
     if kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
@@ -176,16 +176,16 @@ def _cast_each(text: pa.Array, kind: pa.DataType) -> pa.Array:
         return pa.concat_arrays([_cast_each(text[:half], kind), _cast_each(text[half:], kind)])
 
 
-def _long_looks(digits: pa.Array) -> Looks:
+def _long_looks(digits: pa.Array) -> Patterns:
     values = digits.cast(pa.decimal128(20, 0))
     found = {}
     for bound in pc.min_max(values).as_py().values():
-        look = Look.LONG if -(2**63) <= bound < 2**63 else Look.CODE
-        found[Look.INTEGER if abs(bound) <= EXACT else look] = str(bound)
+        look = Pattern.LONG if -(2**63) <= bound < 2**63 else Pattern.CODE
+        found[Pattern.INTEGER if abs(bound) <= EXACT else look] = str(bound)
     return found
 
 
-def _date_looks(text: pa.Array) -> Looks:
+def _date_looks(text: pa.Array) -> Patterns:
     by_day = by_month = dates.moments(text, day_first=True)
     if pc.match_substring_regex(text, r"^\d\d?[-/.]\d").true_count:
         by_month = dates.moments(text, day_first=False)
@@ -195,14 +195,14 @@ def _date_looks(text: pa.Array) -> Looks:
     )
     fine = nanoseconds % 1000 != 0
     flags = {
-        Look.WORD: ~valid | fine & (np.abs(seconds) > 9 * 10**9),
-        Look.DATE: valid,
-        Look.DAY_FIRST: by_day.valid & ~both,
-        Look.MONTH_FIRST: by_month.valid & ~both,
-        Look.EITHER_FIRST: both & (by_day.seconds != by_month.seconds),
-        Look.TIME: valid & timed & ~zoned,
-        Look.ZONED_TIME: valid & zoned,
-        Look.NANOSECONDS: valid & fine,
+        Pattern.WORD: ~valid | fine & (np.abs(seconds) > 9 * 10**9),
+        Pattern.DATE: valid,
+        Pattern.DAY_FIRST: by_day.valid & ~both,
+        Pattern.MONTH_FIRST: by_month.valid & ~both,
+        Pattern.EITHER_FIRST: both & (by_day.seconds != by_month.seconds),
+        Pattern.TIME: valid & timed & ~zoned,
+        Pattern.ZONED_TIME: valid & zoned,
+        Pattern.NANOSECONDS: valid & fine,
     }
     return {look: text[int(flag.argmax())].as_py() for look, flag in flags.items() if flag.any()}
 

@@ -11,14 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from batchwire_service.readers.json.shape import EXACT, Node, Shape
+from batchwire_service.readers.json.inference import EXACT, InferredSchema, Node
 
 _THREAD_BYTES = 2**18
 # Long integers, which Arrow rounds in a float column, and words that only Arrow takes for floats.
 _SUSPECT = re.compile(rb"[:,\[]\s*(-?\d{16,}\s*[,\]}]|-?Inf(?!inity)|-NaN)")
 
 
-def parse(texts: pa.LargeStringArray, shape: Shape) -> pa.Table | None:
+def parse(texts: pa.LargeStringArray, shape: InferredSchema) -> pa.Table | None:
     """None if the rows must be looked at one by one."""
     if pc.starts_with(texts, "{").false_count or pc.ends_with(texts, "}").false_count:
         return None

@@ -10,11 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchwire_proto.nesting import Array
-from batchwire_service.errors import DataError
+from batchwire_service.core.errors import DataError
 from batchwire_service.readers import decoding
 from batchwire_service.readers.base import Context
 from batchwire_service.readers.json.syntax import starts_well
-from batchwire_service.sources import SourceFile
+from batchwire_service.storage.base import SourceFile
 
 _HEAD_BYTES = 2**16
 _SPACE = " \t\r\n"
@@ -22,7 +22,7 @@ _TOKENS = bytes(byte in b'"{}[],\n' for byte in range(256))
 _STEPS = np.array([(byte in b"{[") - (byte in b"}]") for byte in range(256)], np.int8)
 
 
-class Rows(NamedTuple):
+class RowTexts(NamedTuple):
     """
     Attributes:
         texts: Each row's text, trimmed and not empty.
@@ -35,11 +35,13 @@ class Rows(NamedTuple):
     done: float
     unclosed: int | None = None
 
-    def part(self, start: int, count: int) -> "Rows":
-        return Rows(self.texts.slice(start, count), self.lines[start : start + count], self.done)
+    def part(self, start: int, count: int) -> "RowTexts":
+        return RowTexts(
+            self.texts.slice(start, count), self.lines[start : start + count], self.done
+        )
 
 
-def rows(file: SourceFile, context: Context, size: int) -> Iterator[Rows]:
+def rows(file: SourceFile, context: Context, size: int) -> Iterator[RowTexts]:
     head = _head(file, context)
     blocks = _lines(file, context, size) if _is_lines(head) else _values(file, context, size, head)
     for block in blocks:
@@ -71,15 +73,15 @@ def _is_lines(head: bytes) -> bool:
     return not head.lstrip().startswith(b"{") or whole >= partial
 
 
-def _lines(file: SourceFile, context: Context, size: int) -> Iterator[Rows]:
+def _lines(file: SourceFile, context: Context, size: int) -> Iterator[RowTexts]:
     for data, line, done in decoding.lines(file, context, size):
         ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1
         ends = ends if data.endswith(b"\n") else np.append(ends, len(data))
         texts = pc.ascii_trim(_segments(data, ends), _SPACE)
-        yield _without(Rows(texts, np.arange(line, line + len(ends)), done), "")
+        yield _without(RowTexts(texts, np.arange(line, line + len(ends)), done), "")
 
 
-def _values(file: SourceFile, context: Context, size: int, head: bytes) -> Iterator[Rows]:
+def _values(file: SourceFile, context: Context, size: int, head: bytes) -> Iterator[RowTexts]:
     """The items of an array, or values that span lines."""
     opening = unclosed = head.lstrip().startswith(b"[")
     cutter = _Cutter(head)
@@ -177,11 +179,11 @@ def _structure(data: bytes) -> tuple[Array, Array]:
     return at[outside], tokens[outside]
 
 
-def _located(data: bytes, ends: Array, line: int, done: float) -> Rows:
+def _located(data: bytes, ends: Array, line: int, done: float) -> RowTexts:
     texts = pc.ascii_ltrim(_segments(data, ends), _SPACE + ",")
     breaks = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
     lines = line + np.searchsorted(breaks, ends - pc.binary_length(texts).to_numpy())
-    return Rows(pc.ascii_rtrim(texts, _SPACE + ","), lines, done)
+    return RowTexts(pc.ascii_rtrim(texts, _SPACE + ","), lines, done)
 
 
 def _segments(data: bytes, ends: Array) -> pa.LargeStringArray:
@@ -189,9 +191,9 @@ def _segments(data: bytes, ends: Array) -> pa.LargeStringArray:
     return pa.LargeStringArray.from_buffers(len(ends), offsets, pa.py_buffer(data))
 
 
-def _without(found: Rows, text: str) -> Rows:
+def _without(found: RowTexts, text: str) -> RowTexts:
     kept = pc.not_equal(found.texts, text)
     if not kept.false_count:
         return found
     lines = found.lines[kept.to_numpy(zero_copy_only=False)]
-    return Rows(found.texts.filter(kept), lines, found.done)
+    return RowTexts(found.texts.filter(kept), lines, found.done)

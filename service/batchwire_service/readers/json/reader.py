@@ -7,20 +7,20 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from batchwire_service.errors import DataError, LimitError, blaming
+from batchwire_service.core.errors import DataError, LimitError, file_errors
 from batchwire_service.readers.base import Chunk, Context, Part, Reader, SchemaRevisedError
 from batchwire_service.readers.decoding import BLOCK_BYTES
 from batchwire_service.readers.json import fast, framing, syntax
-from batchwire_service.readers.json.framing import Rows
-from batchwire_service.readers.json.shape import Shape, TooLargeError, too_deep
-from batchwire_service.sources import SourceFile
+from batchwire_service.readers.json.framing import RowTexts
+from batchwire_service.readers.json.inference import InferredSchema, TooLargeError, too_deep
+from batchwire_service.storage.base import SourceFile
 
 SAMPLE_ROWS = 500
 _SAMPLE_BYTES = 2**17
 # Rows that Arrow refuses are offered again in pieces of this size, so one bad row costs little.
 _RETRY_BYTES = 2**16
 # A key that a row lacks still takes a cell, so sparse rows can be far larger than their text.
-_MOST_CELLS = 2**22
+_MAX_CELLS = 2**22
 _FEW_FIELDS = 64
 
 
@@ -114,7 +114,7 @@ class _File:
 
     def __init__(self, source: SourceFile, context: Context) -> None:
         self.source = source
-        self.shape = Shape(context)
+        self.shape = InferredSchema(context)
         self.schema = pa.schema([])
         self.first_problem: tuple[int, str] | None = None
         self._context = context
@@ -129,7 +129,7 @@ class _File:
         return bool(self.shape.schema() != self.schema)
 
     def sample(self) -> None:
-        with blaming(self.source):
+        with file_errors(self.source):
             for rows in framing.rows(self.source, self._context, _SAMPLE_BYTES):
                 if len(rows.texts):
                     self._one_by_one(rows.part(0, SAMPLE_ROWS))
@@ -139,7 +139,7 @@ class _File:
 
     def settle(self) -> None:
         if not self._complete:
-            with blaming(self.source):
+            with file_errors(self.source):
                 for _ in self.pieces():
                     pass
 
@@ -153,11 +153,11 @@ class _File:
                 yield _Piece([], [problem], rows.done)
         self._complete = True
 
-    def _parsed(self, rows: Rows) -> Iterator[_Piece]:
+    def _parsed(self, rows: RowTexts) -> Iterator[_Piece]:
         self._context.tick()
         count, shares = len(rows.texts), 1
         if count > 1:
-            shares += self._records(rows) * self.shape.fields // _MOST_CELLS
+            shares += self._records(rows) * self.shape.fields // _MAX_CELLS
         if shares == 1:
             if not self._growing and (table := fast.parse(rows.texts, self.shape)) is not None:
                 yield _Piece(table, [], rows.done)
@@ -170,14 +170,14 @@ class _File:
         for start in range(0, count, step):
             yield from self._parsed(rows.part(start, step))
 
-    def _records(self, rows: Rows) -> int:
+    def _records(self, rows: RowTexts) -> int:
         """The rows, and where there are many keys, about how many objects their lists hold."""
         if self.shape.fields <= _FEW_FIELDS:
             return len(rows.texts)
         items: int = pc.sum(pc.count_substring_regex(rows.texts, r"[\[,]\s*\{")).as_py()
         return len(rows.texts) + items
 
-    def _one_by_one(self, rows: Rows) -> _Piece:
+    def _one_by_one(self, rows: RowTexts) -> _Piece:
         good, problems, fields = [], [], self.shape.fields
         for text, line in zip(rows.texts.to_pylist(), rows.lines.tolist(), strict=True):
             try:

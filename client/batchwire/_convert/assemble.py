@@ -1,0 +1,117 @@
+"""Cutting received record batches into the trainer's batches."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import pyarrow as pa
+
+from batchwire._convert.decoder import FrameDecoder
+from batchwire._convert.memory import OBJECT_BYTES, Memory, pinned_size
+from batchwire._convert.plan import Conversion
+from batchwire._core.structure import map_leaves
+from batchwire._data.interleave import Frame
+from batchwire_proto.errors import BatchwireError
+
+T = TypeVar("T")
+
+
+class Chunk(NamedTuple):
+    """Batches that cross to the trainer's thread together, and the memory that they hold."""
+
+    batches: list[Any]
+    size: int
+
+
+class _Rows(Generic[T]):
+    """A reading position in a series of frames, each decoded when it is reached."""
+
+    def __init__(self, frames: Iterator[Frame], decode: Callable[[Frame], T]):
+        self._frames = frames
+        self._decode = decode
+        self.frame: T
+        self.start = self.end = 0
+
+    def advance(self) -> None:
+        if self.start == self.end:
+            frame = next(self._frames)
+            self.frame, self.start, self.end = self._decode(frame), 0, frame.rows
+
+    def pieces(self, rows: int) -> Iterator[tuple[T, int, int]]:
+        while rows:
+            self.advance()
+            start, self.start = self.start, min(self.end, self.start + rows)
+            rows -= self.start - start
+            yield self.frame, start, self.start
+
+
+def convert(
+    frames: Iterator[Frame], sizes: Iterable[int], plan: Conversion, memory: Memory, most: int
+) -> Iterator[Chunk]:
+    """Batches by a built-in `collate_fn`. A chunk ends with its frame, or at `most` bytes."""
+    rows = _Rows(frames, FrameDecoder(plan))
+    batches: list[Any] = []
+    memory.used = 0
+    for size in sizes:
+        rows.advance()
+        if (stop := rows.start + size) <= rows.end:
+            batches.append(plan.cut(rows.frame, rows.start, stop, memory))
+            rows.start = stop
+        else:
+            batches.append(plan.join(size, rows.pieces(size), memory))
+        if rows.start == rows.end or memory.used >= most:
+            yield Chunk(batches, memory.used)
+            batches, memory.used = [], 0
+
+
+def collate(
+    frames: Iterator[Frame],
+    sizes: Iterable[int],
+    schema: pa.Schema,
+    function: Callable[[pa.RecordBatch], Any],
+    pin: Callable[[Any], Any] | None,
+) -> Iterator[Chunk]:
+    """Batches by the user's `collate_fn`, one to a chunk, since it may be slow."""
+
+    def decode(frame: Frame) -> tuple[pa.RecordBatch, float]:
+        batch = frame.batch()
+        batch = batch if batch.schema == schema else batch.cast(schema)
+        return batch, batch.get_total_buffer_size() / frame.rows
+
+    rows = _Rows(frames, decode)
+    for size in sizes:
+        pieces = list(rows.pieces(size))
+        received = sum(int(row_bytes * (stop - start)) for (_, row_bytes), start, stop in pieces)
+        batch = _join([frame.slice(start, stop - start) for (frame, _), start, stop in pieces])
+        del pieces
+        try:
+            batch = function(batch)
+        except StopIteration as error:
+            raise BatchwireError("collate_fn raised StopIteration.") from error
+        if pin:
+            batch = pin(batch)
+        yield Chunk([batch], max(received, _size(batch, pinned=bool(pin))) + OBJECT_BYTES)
+
+
+def _join(slices: list[pa.RecordBatch]) -> pa.RecordBatch:
+    try:
+        return slices[0] if len(slices) == 1 else pa.concat_batches(slices)
+    except pa.ArrowInvalid as error:
+        raise BatchwireError(
+            f"This batch does not fit one pyarrow.RecordBatch ({error}). Lower batch_size."
+        ) from error
+
+
+def _size(batch: Any, *, pinned: bool) -> int:
+    total = 0
+
+    def count(leaf: Any) -> Any:
+        nonlocal total
+        try:
+            size = int(leaf.nbytes)
+        except (AttributeError, RuntimeError, TypeError):  # A sparse tensor has no such size.
+            size = 0
+        total += (pinned_size(size) if pinned else size) + OBJECT_BYTES
+        return leaf
+
+    map_leaves(count, batch)
+    return total

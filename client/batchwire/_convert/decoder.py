@@ -1,0 +1,90 @@
+"""Decoding a frame without Arrow, when an earlier one had the same layout.
+
+An IPC message begins with metadata that gives the length and place of each buffer. If decoding one
+frame gave nothing but views of its bytes, a frame with equal metadata has its values in the same
+places.
+"""
+
+import struct
+
+import numpy as np
+
+from batchwire._convert.dtypes import DType
+from batchwire._convert.memory import Shape
+from batchwire._convert.outputs import Decoded, Key
+from batchwire._convert.plan import Conversion
+from batchwire._core.scatter import Scatter
+from batchwire._data.interleave import Frame, Mixed
+from batchwire._net.receiver import Received
+
+_View = tuple[Key, Shape, DType, int, DType]
+
+# A stream of dense rows has only a few frame sizes.
+_MAX_LAYOUTS = 16
+
+
+class FrameDecoder:
+    def __init__(self, plan: Conversion) -> None:
+        self._plan = plan
+        self._layouts: dict[bytes, list[_View]] = {}
+        # The frame of each of a mixture's sources that is being dealt.
+        self._current: dict[int, tuple[Received, Decoded]] = {}
+
+    def __call__(self, frame: Frame) -> Decoded:
+        if not isinstance(frame, Mixed):
+            return self._received(frame)
+        return (
+            self._mixed(frame)
+            if frame.alike and self._plan.dense
+            else self._plan.decode(frame.batch())
+        )
+
+    def _mixed(self, frame: Mixed) -> Decoded:
+        """Deals the sources' decoded rows, with no Arrow array in between."""
+        parts, places, done = [], [], 0
+        for source, received, start, stop in frame.pieces:
+            if source not in self._current or self._current[source][0] is not received:
+                self._current[source] = received, self._received(received)
+            parts.append((self._current[source][1].dense, start, stop))
+            places.append(frame.places[done : done + stop - start])
+            done += stop - start
+        deal = Scatter(places)
+        return Decoded(
+            [
+                (
+                    key,
+                    deal([dense[index][1][start:stop] for dense, start, stop in parts], dtype),
+                    dtype,
+                )
+                for index, (key, _, dtype) in enumerate(parts[0][0])
+            ]
+        )
+
+    def _received(self, frame: Received) -> Decoded:
+        body = frame.body
+        metadata = bytes(body[: 8 + struct.unpack_from("<i", body, 4)[0]])
+        if layout := self._layouts.get(metadata):
+            return Decoded(
+                [
+                    (key, np.ndarray(shape, held, body, at), to)
+                    for key, shape, held, at, to in layout
+                ]
+            )
+        decoded = self._plan.decode(frame.batch())
+        if not decoded.objects and not decoded.ragged and len(self._layouts) < _MAX_LAYOUTS:
+            self._layouts[metadata] = _layout(decoded, body)
+        return decoded
+
+
+def _layout(decoded: Decoded, body: memoryview) -> list[_View]:
+    """Empty unless each array is a view of `body` whose cast, if any, needs no check."""
+    start = np.frombuffer(body, np.uint8).ctypes.data
+    views = []
+    for key, array, dtype in decoded.dense:
+        offset = array.ctypes.data - start
+        if not (0 <= offset < len(body) and array.flags.c_contiguous):
+            return []
+        if not np.can_cast(array.dtype, dtype):
+            return []
+        views.append((key, array.shape, array.dtype, offset, dtype))
+    return views

@@ -1,0 +1,1 @@
+"""What a loader reads: `Dataset`, `Mixture`, the `Source` behind each, and cursors."""

@@ -1,0 +1,92 @@
+"""The `normalize` option. It runs after the transfer, so images cross the bus as uint8."""
+
+from collections.abc import Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+
+from batchwire._core import lazy_torch
+from batchwire_proto.errors import OptionError, choices
+from batchwire_proto.nesting import Array
+
+
+class Normalize:
+    def __init__(self, given: Any) -> None:
+        if not isinstance(given, Mapping):
+            raise OptionError(f"normalize must be like {{'image': (mean, std)}}, not {given!r}.")
+        self._moments = {key: _moments(key, pair) for key, pair in given.items()}
+        # Made once for a device, since each would otherwise be a blocking copy in every step.
+        self._constants: dict[object, Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_constants": {}}
+
+    def __call__(self, batch: Any) -> Any:
+        for key in self._moments:
+            owner, name = _find(batch, key)
+            owner[name] = self._apply(key, owner[name])
+        return batch
+
+    def _apply(self, key: str, value: Any) -> Any:
+        if not hasattr(value, "dtype"):
+            raise OptionError(
+                f"normalize names {key!r}, which is no tensor. Is `image` set on the server?"
+            )
+        kind = (
+            key,
+            value.dtype,
+            value.ndim,
+            value.shape[1:2] if self._moments[key].shape[1] > 1 else (),
+            value.device,
+        )
+        if kind not in self._constants:
+            self._constants[kind] = self._make_constants(key, value)
+        mean, std = self._constants[kind]
+        if isinstance(value, np.ndarray):
+            return (value.astype(mean.dtype) - mean) / std
+        return (value.to(mean.dtype) - mean).div_(std)
+
+    def _make_constants(self, key: str, value: Any) -> Any:
+        moments, name = self._moments[key], str(value.dtype).removeprefix("torch.")
+        channels = moments.shape[1]
+        if channels > 1 and tuple(value.shape[1:2]) != (channels,):
+            raise OptionError(
+                f"normalize gives {channels} values for {key!r}, of shape {list(value.shape)}. "
+                "Give one, or one for each index of its second dimension."
+            )
+        # Values of at most 1 are on the usual scale of 0 to 1. Larger ones are in pixel units.
+        if name == "uint8" and moments.max() <= 1:
+            moments = moments * 255
+        moments = moments.reshape(2, channels, *[1] * (value.ndim - 2))
+        is_float = "float" in name
+        if isinstance(value, np.ndarray):
+            return moments.astype(value.dtype if is_float else np.float32)
+        torch = lazy_torch.load()
+        return torch.tensor(
+            moments, dtype=value.dtype if is_float else torch.float32, device=value.device
+        )
+
+
+def _moments(key: str, pair: Any) -> Array:
+    try:
+        mean, std = pair
+        moments = np.stack(
+            np.broadcast_arrays(*(np.array(v, np.float64, ndmin=1) for v in (mean, std)))
+        )
+        if moments.ndim == 2 and np.isfinite(moments).all() and (moments[1] > 0).all():
+            return moments
+    except (TypeError, ValueError):
+        pass
+    raise OptionError(f"normalize[{key!r}] must be (mean, std) with std above 0, not {pair!r}.")
+
+
+def _find(batch: Any, key: str) -> tuple[Any, str]:
+    known = list(map(str, batch)) if isinstance(batch, MutableMapping) else []
+    head, _, rest = str(key).partition(".")
+    if key in known:
+        return batch, key
+    if rest and head in known:
+        return _find(batch[head], rest)
+    raise OptionError(
+        f"normalize names {key!r}, which is no key of the batch. {choices(str(key), known)}"
+    )

@@ -1,0 +1,59 @@
+"""Receiving the start of the next epoch while the trainer finishes this one.
+
+It is one short call that ends with the pass, so no stream outlives a loop. The frames are kept as
+they came: `collate_fn` never runs for an epoch that is not asked for.
+"""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Generator
+
+from batchwire._core.meter import Meter
+from batchwire._data.dataset import Dataset
+from batchwire._data.interleave import Frame
+from batchwire._data.mixture import Mixture
+from batchwire_proto import steps
+from batchwire_proto.errors import BatchwireError
+from batchwire_proto.frames import LARGEST_BODY
+from batchwire_proto.steps import Runs
+
+# Gives the frames of some runs of an epoch, and counts them in the meter.
+Receive = Callable[[int, list[Runs], Meter], Generator[Frame, None, None]]
+
+
+class HeadStart:
+    """Holds for one seed and one blend, so a loader that loads a state takes a new one."""
+
+    def __init__(self, data: Dataset | Mixture) -> None:
+        self._row_bytes = max(1, data._row_bytes)
+        self._min_rows = data._rows_at_once or int(LARGEST_BODY / self._row_bytes)
+        self._kept: tuple[int, list[Runs], deque[Frame], Meter] | None = None
+
+    def gain(self, receive: Receive, epoch: int, runs: list[Runs], limit: int) -> None:
+        """Keeps the first batch, or a frame of small ones, as far as it comes and fits `limit`.
+
+        A failure is left for that epoch to meet.
+        """
+        rows, meter, frames = max(runs[0].length, self._min_rows), Meter(), deque[Frame]()
+        # The first rows may be far larger than the mean.
+        most = min(limit, 2 * rows * self._row_bytes)
+        coming = receive(epoch, steps.first(runs, rows), meter)
+        with contextlib.suppress(BatchwireError), contextlib.closing(coming):
+            while meter.received_bytes < most and (frame := next(coming, None)) is not None:
+                frames.append(frame)
+        self._kept = (epoch, runs, frames, meter) if frames else None
+
+    def frames(
+        self, receive: Receive, epoch: int, runs: list[Runs], meter: Meter
+    ) -> Generator[Frame, None, None]:
+        """All the frames of `runs`, beginning with any that were kept for just these."""
+        kept, self._kept = self._kept, None
+        if kept and kept[:2] == (epoch, runs):
+            frames, counted = kept[2:]
+            meter.received_rows += counted.received_rows
+            meter.received_bytes += counted.received_bytes
+            runs = steps.skip(runs, sum(frame.rows for frame in frames))
+            while frames:
+                yield frames.popleft()
+        del kept
+        yield from receive(epoch, runs, meter)

@@ -1,0 +1,337 @@
+"""The loader holds the cursor. The server holds none.
+
+A batch is a pure function of the data, the seed, the epoch, the position, the batch size, the rank
+and the world size. So the loader can drop its pipeline at any time, with all that was prefetched,
+and open another at its cursor.
+"""
+
+import socket
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, NoReturn, Self
+
+from batchwire._convert.collate import Arrays, Converter, Tensors
+from batchwire._convert.memory import Pool
+from batchwire._core import checks, ranks
+from batchwire._core.meter import Meter
+from batchwire._data.dataset import Dataset
+from batchwire._data.mixture import Mixture
+from batchwire._data.source import Reading
+from batchwire._device.normalize import Normalize
+from batchwire._device.placement import DeviceOptions
+from batchwire._loader import frameworks
+from batchwire._loader.head_start import HeadStart
+from batchwire._loader.pipeline import Collate, Pipeline, built_in, followed_by, make_chunks
+from batchwire._loader.report import Reporter
+from batchwire._net.backoff import Cancellation
+from batchwire._net.endpoint import refuse_fork
+from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto.errors import BatchwireError, OptionError
+from batchwire_proto.steps import Runs, Steps, lengths
+
+
+class Loader:
+    """Iterates over a dataset in batches. Each `for` loop is the next epoch.
+
+    Args:
+        dataset: What to read.
+        batch_size: The rows in a batch, on each rank.
+        shuffle: Read each epoch in its own permutation of all rows.
+        seed: With the epoch, picks the permutation. Give every rank the same.
+        drop_last: Leave out the last step if it is short.
+        rank: This process's share of each step. Defaults to that of `torch.distributed`, then
+            `RANK`, then 0.
+        world_size: The number of shares. Defaults to that of `torch.distributed`, then
+            `WORLD_SIZE`, then 1.
+        collate_fn: Makes a batch from a `pyarrow.RecordBatch`, on a background thread. Defaults to
+            `Tensors()`.
+        device: Where batches go. "auto" is the iterating thread's current accelerator, or the CPU.
+        pin_memory: Whether to decode into pinned memory. "auto" does so for batches of 256 KiB or
+            more that go to a CUDA or XPU device.
+        non_blocking: Copy the next batch to the device while the trainer works on this one.
+        skip_keys: A key, or a list of them, to leave on the host, at any depth.
+        normalize: `(mean, std)` by key, each a number or one for each channel, applied on the
+            device. For uint8, values of at most 1 are on the scale of 0 to 1.
+        group_by_length: A list or text column. Rows of similar length in it share a step. True
+            means the only ragged column.
+        group_rows: How many consecutive positions are grouped among themselves.
+        prefetch_bytes: The host memory for batches made ahead of time.
+    """
+
+    # Lightning looks for this, and its validation loop fails without it.
+    batch_sampler = None
+
+    def __init__(
+        self,
+        dataset: Dataset | Mixture,
+        batch_size: int,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+        collate_fn: Collate | None = None,
+        device: Any = "auto",
+        pin_memory: bool | Literal["auto"] = "auto",
+        non_blocking: bool = True,
+        skip_keys: str | Sequence[str] | None = None,
+        normalize: Mapping[str, tuple[Any, Any]] | None = None,
+        group_by_length: str | bool | None = None,
+        group_rows: int = 65536,
+        prefetch_bytes: int = 256 * 2**20,
+    ) -> None:
+        self._reading = Reading(dataset, shuffle, group_by_length, group_rows)
+        self._batch_size = checks.integer("batch_size", batch_size, 1)
+        self._drop_last = checks.flag("drop_last", drop_last)
+        self._prefetch_bytes = checks.integer("prefetch_bytes", prefetch_bytes, 0)
+        # Resolved at each use, since frameworks start `torch.distributed` after making loaders.
+        self._ranks = rank, world_size
+        ranks.resolve(*self._ranks)
+        self._collate = _collate_function(collate_fn, dataset)
+        numpy = isinstance(self._collate, Arrays)
+        self._devices = DeviceOptions(device, pin_memory, non_blocking, skip_keys, numpy=numpy)
+        self._cursor = self._reading.cursor(seed)
+        self._normalize = None if normalize is None else Normalize(normalize)
+        self._repeated = False
+        self._reset_runtime()
+
+    def _reset_runtime(self) -> None:
+        self._id = uuid.uuid4().hex
+        self._pool = Pool()
+        self._head_start = HeadStart(self._reading.data)
+        self._meter = Meter()
+        self._reporter = Reporter(self._reading.sources)
+        self._pipeline: Pipeline | None = None
+        # Identifies the pass that may move the cursor.
+        self._pass: object = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the same arguments, goes on from the same position and connects by itself."""
+        runtime = ("_id", "_pool", "_head_start", "_meter", "_reporter", "_pipeline", "_pass")
+        state = {key: value for key, value in vars(self).items() if key not in runtime}
+        return state | {"_cursor": self._cursor.resumed()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._reset_runtime()
+
+    @property
+    def dataset(self) -> Dataset | Mixture:
+        return self._reading.data
+
+    @property
+    def batch_size(self) -> int:
+        return self._batch_size
+
+    @property
+    def sampler(self) -> frameworks.Sampler:
+        """Has only `set_epoch`, for frameworks that call it on a loader's sampler."""
+        return frameworks.Sampler(self.set_epoch)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch under way or last run, or the one that was named or loaded since."""
+        return self._cursor.epoch
+
+    @property
+    def repeated(self) -> bool:
+        """Whether the last batch only repeats a row, because its step had fewer rows than ranks."""
+        return self._repeated
+
+    def __len__(self) -> int:
+        """The steps in a whole epoch, which are the same on every rank."""
+        return len(self._steps(0))
+
+    def __iter__(self) -> Iterator[Any]:
+        frameworks.refuse_worker()
+        self._drop_pipeline()
+        self._pass = this_pass = object()
+        cursor, rows = self._cursor, len(self._reading.data)
+        try:
+            while self._pass is this_pass:
+                cursor.begin()
+                epoch, position = cursor.epoch, cursor.position
+                steps = self._steps(position)
+                last, stride = len(steps) - 1, steps.stride
+                if last < 0:
+                    cursor.position = rows
+                    return
+                self._pipeline = pipeline = self._open(epoch, steps.runs(), is_pass=True)
+                meter = pipeline.meter
+                for step, size in enumerate(lengths(steps.runs())):
+                    # The trainer is done with the last batch, even if this one fails.
+                    cursor.before = None
+                    held = [pipeline.next()]
+                    meter.batches += 1
+                    meter.rows += size
+                    cursor.before = epoch, position
+                    position = rows if step == last else position + stride
+                    cursor.epoch, cursor.position = epoch, position
+                    self._repeated = step == last and steps.repeats_last
+                    if step == last:
+                        # Some frameworks stop at `len()` and never ask for more.
+                        pipeline.close()
+                    # Popped, so that this frame does not keep the batch alive.
+                    yield held.pop()
+                    if self._pipeline is not pipeline:
+                        break
+                else:
+                    cursor.before = None
+                    return
+                # After `rewind` or `load_state_dict`, the same loop goes on from the cursor.
+                if self._pass is this_pass and cursor.position == rows:
+                    return
+            if position < rows:
+                raise BatchwireError(
+                    "This iterator was ended by close(), set_epoch() or another pass. "
+                    "Use one Loader for each loop that runs at the same time."
+                )
+        finally:
+            if self._pass is this_pass:
+                self._drop_pipeline()
+
+    def set_epoch(self, epoch: int, *, step: int | None = None) -> None:
+        """Name the epoch of the next pass. A pass that is under way ends.
+
+        Args:
+            epoch: The epoch. If it is the one that was just loaded, the loaded position is kept.
+            step: Begin at this step of it.
+        """
+        epoch, position = checks.integer("epoch", epoch, 0), None
+        if step is not None:
+            steps = self._steps(0)
+            step = checks.integer("step", step, 0, len(steps))
+            position = steps.rows if step and step == len(steps) else step * steps.stride
+        self._pass = None
+        self._drop_pipeline()
+        self._cursor.set_epoch(epoch, position)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A small JSON-safe dict, equal on all ranks, that counts the batches handed over."""
+        return self._cursor.state()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from a saved state, with its seed, at any batch size and world size.
+
+        Args:
+            state: What `state_dict` returned.
+        """
+        self._cursor.load(state)
+        self._drop_pipeline()
+        self._head_start = HeadStart(self._reading.data)
+
+    def rewind(self, batch_size: int | None = None) -> None:
+        """Take back the last batch, so that its rows come again. Call it on every rank.
+
+        The loop under way goes on from there. If it was left early, the next one does. Once a loop
+        has asked for the next batch, or run to its end, the last batch counts as done.
+
+        Args:
+            batch_size: The size of all later batches. If it is given and there is no batch to take
+                back, as before the first, only the size changes.
+        """
+        if batch_size is not None:
+            self._batch_size = checks.integer("batch_size", batch_size, 1)
+        elif self._cursor.before is None:
+            raise BatchwireError(
+                "There is no batch to take back. rewind() undoes only the last one, once. "
+                "To go further back, use load_state_dict()."
+            )
+        self._cursor.rewind()
+        self._drop_pipeline()
+
+    def stats(self) -> dict[str, Any]:
+        """The rates, memory and waiting of the pass under way, or else the last, with a verdict."""
+        return self._meter.stats()
+
+    def batch_at(self, step: int, epoch: int | None = None) -> Any:
+        """This rank's batch at any step. The loader does not move.
+
+        Args:
+            step: Counted from the start of the epoch.
+            epoch: Defaults to `self.epoch`.
+        """
+        steps = self._steps(0)
+        if not len(steps):
+            raise OptionError(f"There is no step {step!r}: this loader's epochs are empty.")
+        run = steps.run(checks.integer("step", step, 0, len(steps) - 1))
+        epoch = self.epoch if epoch is None else checks.integer("epoch", epoch, 0)
+        pipeline = self._open(epoch, [run], is_pass=False)
+        try:
+            return pipeline.next()
+        finally:
+            pipeline.close()
+
+    def close(self) -> None:
+        """End the pass under way and free its stream and buffers. Another may begin later."""
+        self._pass = None
+        self._drop_pipeline()
+        self._pool, self._head_start = Pool(), HeadStart(self._reading.data)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise OptionError(f"{frameworks.NO_DATALOADER} For one batch, use batch_at(step).")
+
+    def _steps(self, start: int) -> Steps:
+        rank, world_size = ranks.resolve(*self._ranks)
+        return Steps(
+            len(self._reading.data), self._batch_size, rank, world_size, self._drop_last, start
+        )
+
+    def _open(self, epoch: int, runs: list[Runs], *, is_pass: bool) -> Pipeline:
+        refuse_fork()
+        rank, world_size = ranks.resolve(*self._ranks)
+        trainer = pb.Trainer(
+            id=self._id, host=socket.gethostname(), rank=rank, world_size=world_size
+        )
+        data, cancellation = self._reading.data, Cancellation()
+        placement = self._devices.place(self._batch_size * data._row_bytes)
+        meter = Meter(placement.device, pinned=placement.pinner is not None)
+        buffers = self._reading.buffers(self._prefetch_bytes)
+        limit = max(0, self._prefetch_bytes - sum(buffers))
+        common = pb.ReadRequest(trainer=trainer, batch_size=min(self._batch_size, len(data)))
+        receive = partial(self._reading.frames, self._cursor, common, buffers, cancellation)
+        head_start = self._head_start
+        read = partial(head_start.frames, receive) if is_pass else receive
+        frames = read(epoch, runs, meter)
+        chunks = make_chunks(
+            frames, lengths(runs), data, self._collate, placement, self._pool, limit
+        )
+        # The last pass shows that this loader makes several, and whether it has time to spare.
+        if is_pass and self._meter.batches and self._meter.wait_fraction < 0.5:
+            following = partial(head_start.gain, receive, epoch + 1, self._steps(0).runs(), limit)
+            chunks = followed_by(chunks, following)
+        pipeline = Pipeline(chunks, cancellation.cancel, limit, placement, meter)
+        if self._normalize:
+            pipeline.finish_with(self._normalize)
+        if is_pass:
+            self._meter = meter
+            pipeline.on_close(
+                self._reporter.start(pb.TrainerReport(trainer=trainer, epoch=epoch), meter)
+            )
+        return pipeline
+
+    def _drop_pipeline(self) -> None:
+        pipeline, self._pipeline = self._pipeline, None
+        if pipeline is not None:
+            pipeline.close()
+
+
+def _collate_function(given: Collate | None, dataset: Dataset | Mixture) -> Collate:
+    collate = Tensors() if given is None else given
+    if (isinstance(collate, type) and issubclass(collate, Converter)) or not callable(collate):
+        raise OptionError(
+            f"collate_fn must be a function, or an instance like Tensors(), not {given!r}."
+        )
+    if converter := built_in(collate):
+        # Both fail now, and not on the background thread, for a wrong key or a missing torch.
+        converter._plan(dataset._wire_schema)
+        converter._wrapper()
+    return collate

@@ -1,0 +1,125 @@
+"""The background thread that keeps batches ready, bounded in bytes.
+
+In flight are gRPC's window, the frame being decoded, the queued chunks and the chunk that the
+trainer is taking from. The thread makes another chunk only if one like the last would fit, or if
+the queue is empty, so that a batch larger than the budget still gets through.
+"""
+
+import atexit
+import os
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Generator
+from typing import Any
+
+from batchwire._convert.assemble import Chunk
+from batchwire._core.meter import Meter
+from batchwire._net.backoff import CancelledError
+
+# A `collate_fn` cannot be interrupted. If it takes longer, its thread ends once it returns.
+_JOIN_SECONDS = 1
+# A deeper queue of small chunks covers little more delay. It only takes longer to level off, and
+# burdens the garbage collector. A budget above the default deepens it in proportion.
+_MAX_CHUNKS, _BYTES_FOR_A_CHUNK = 16, 16 * 2**20
+
+_running: "weakref.WeakSet[Prefetcher]" = weakref.WeakSet()
+
+
+class Prefetcher:
+    def __init__(
+        self,
+        chunks: Generator[Chunk, None, None],
+        cancel: Callable[[], None],
+        limit: int,
+        meter: Meter,
+    ) -> None:
+        self._cancel = cancel
+        self._limit = limit
+        self._max_chunks = max(_MAX_CHUNKS, limit // _BYTES_FOR_A_CHUNK)
+        self._meter = meter
+        # Each chunk comes with the shares of its making that the server and the network took.
+        self._queue: deque[tuple[Chunk, float, float]] = deque()
+        self._taken = 0
+        self._error: BaseException | None = None
+        self._closed = False
+        self._changed = threading.Condition()
+        self._process = os.getpid()
+        self._thread = threading.Thread(
+            target=self._fill, args=(chunks,), name="batchwire-prefetch", daemon=True
+        )
+        _running.add(self)
+        self._thread.start()
+
+    def ready(self) -> bool:
+        return bool(self._queue)
+
+    def take(self) -> list[Any]:
+        """The next chunk's batches. An error is raised in its turn, after the batches before it."""
+        with self._changed:
+            waited = 0.0
+            if not self._queue:
+                began = time.perf_counter()
+                self._changed.wait_for(lambda: self._queue or self._error or self._closed)
+                waited = time.perf_counter() - began
+            if not self._queue:
+                raise self._error or CancelledError("The loader was closed.")
+            chunk, server, network = self._queue.popleft()
+            self._meter.buffered_bytes -= self._taken
+            self._taken = chunk.size
+            self._changed.notify_all()
+        self._meter.waits.server += waited * server
+        self._meter.waits.network += waited * network
+        self._meter.waits.decode += waited * max(0, 1 - server - network)
+        return chunk.batches
+
+    def close(self) -> None:
+        if self._process != os.getpid():
+            return
+        with self._changed:
+            self._closed = True
+            self._queue.clear()
+            self._meter.buffered_bytes = 0
+            self._changed.notify_all()
+        self._cancel()
+        if self._thread is not threading.current_thread():
+            self._thread.join(_JOIN_SECONDS)
+
+    def _fill(self, chunks: Generator[Chunk, None, None]) -> None:
+        receiving = self._meter.receiving
+        try:
+            while True:
+                began = time.perf_counter()
+                server, network = receiving.server, receiving.network
+                chunk = next(chunks, None)
+                spent = time.perf_counter() - began + 1e-9
+                server, network = receiving.server - server, receiving.network - network
+                if chunk is None or not self._put(chunk, server / spent, network / spent):
+                    return
+        except BaseException as error:
+            with self._changed:
+                self._error = error
+                self._changed.notify_all()
+        finally:
+            chunks.close()
+
+    def _put(self, chunk: Chunk, server: float, network: float) -> bool:
+        with self._changed:
+            if not self._closed:
+                self._queue.append((chunk, server, network))
+                self._meter.buffered_bytes += chunk.size
+                self._changed.notify_all()
+            while self._queue and (
+                self._meter.buffered_bytes + chunk.size > self._limit
+                or len(self._queue) >= self._max_chunks
+            ):
+                self._changed.wait()
+            return not self._closed
+
+
+@atexit.register
+def _close_all() -> None:
+    """A daemon thread that is still inside gRPC or Arrow can abort the interpreter's exit."""
+    for prefetcher in list(_running):
+        prefetcher.close()

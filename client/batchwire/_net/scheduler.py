@@ -1,0 +1,229 @@
+"""Reading one stream of rows from several replicas at once.
+
+The rows are cut into consecutive tasks. Each replica has two lanes, so that it never idles between
+calls, and a lane takes the earliest task that is free. Frames are passed on in task order, so the
+result does not depend on who sent what. A fast replica simply takes more tasks. One that holds up
+the rest loses its task, from the exact row, and is rested.
+
+Each task is a stream of its own, so a busy replica may be full at any point of a pass. Its lanes
+then back off, and only `timeout` seconds without room anywhere are an error.
+"""
+
+import contextlib
+import logging
+import statistics
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
+from typing import Generic, Protocol, TypeVar
+
+from batchwire._net.backoff import Cancellation
+from batchwire._net.endpoint import Endpoint, FullError, UnavailableError
+from batchwire._net.replicas import Replicas
+from batchwire_proto import steps
+from batchwire_proto.errors import BatchwireError
+from batchwire_proto.steps import Runs
+
+log = logging.getLogger("batchwire")
+
+LANES = 2
+
+_TICK_SECONDS = 0.05
+# A task is late after this many times the usual duration, and at the least after this long.
+_LATE_FACTOR, _LATE_SECONDS = 3, 0.1
+# Until some task has finished there is no usual duration.
+_LATE_AT_FIRST_SECONDS = 2
+_FIRST_REST, _MAX_REST = 0.5, 30
+_FIRST_PAUSE, _MAX_PAUSE = 0.02, 0.25
+
+
+class Sized(Protocol):
+    @property
+    def rows(self) -> int: ...
+
+
+F = TypeVar("F", bound=Sized)
+
+
+@dataclass(eq=False)
+class _Task(Generic[F]):
+    left: list[Runs]
+    frames: deque[F] = field(default_factory=deque)
+    holder: Endpoint | None = None
+    attempt: Cancellation | None = None
+    began: float = 0.0
+    takeovers: int = 0
+    refusals: dict[Endpoint, Exception] = field(default_factory=dict)
+    # The replicas that had no room for it since its last frame.
+    full: dict[Endpoint, FullError] = field(default_factory=dict)
+
+
+class ReplicaScheduler(Generic[F]):
+    def __init__(
+        self,
+        replicas: Replicas,
+        read: Callable[[Endpoint, list[Runs], Cancellation], Generator[F, None, None]],
+        runs: list[Runs],
+        task_rows: int,
+        max_tasks: int,
+    ) -> None:
+        self._replicas = replicas
+        self._read = read
+        self._uncut = runs
+        self._task_rows = task_rows
+        self._max_tasks = max_tasks
+        self._tasks: deque[_Task[F]] = deque()
+        self._lanes: Counter[Endpoint] = Counter()
+        self._durations: deque[float] = deque(maxlen=15)
+        # When each slow replica may work again, and how long its next rest is.
+        self._rests: dict[Endpoint, tuple[float, float]] = {}
+        self._closed = False
+        self._warned = False
+        self._changed = threading.Condition()
+
+    def frames(self, cancellation: Cancellation) -> Generator[F, None, None]:
+        """Ends with the rows, or early if no replica is live."""
+        try:
+            while (frame := self._next(cancellation)) is not None:
+                yield frame
+        finally:
+            with self._changed:
+                self._closed = True
+                for task in self._tasks:
+                    self._release(task)
+                self._changed.notify_all()
+
+    def _next(self, cancellation: Cancellation) -> F | None:
+        began = time.monotonic()
+        with self._changed:
+            while True:
+                cancellation.check()
+                self._replicas.poke()
+                while self._tasks and not self._tasks[0].left and not self._tasks[0].frames:
+                    self._tasks.popleft()
+                live = self._replicas.live
+                self._supply(live)
+                if self._tasks and self._tasks[0].frames:
+                    return self._tasks[0].frames.popleft()
+                if not self._tasks or not live:
+                    return None
+                head = self._tasks[0]
+                if all(endpoint in head.refusals for endpoint in live):
+                    raise head.refusals[live[0]]
+                if head.holder is None and {*head.full, *head.refusals}.issuperset(live):
+                    self._wait_for_room(next(iter(head.full.values())), began)
+                self._changed.wait(_TICK_SECONDS)
+
+    def _wait_for_room(self, error: FullError, began: float) -> None:
+        replicas = self._replicas
+        if time.monotonic() - began > replicas.timeout:
+            raise BatchwireError(
+                f"Every replica at {replicas} was full for {replicas.timeout:g} s. {error}"
+            ) from error
+        if not self._warned:
+            self._warned = True
+            log.warning("Every replica at %s is full. Waiting for room. %s", replicas, error)
+
+    def _supply(self, live: tuple[Endpoint, ...]) -> None:
+        while self._uncut and len(self._tasks) < min(self._max_tasks, 2 * LANES * len(live) + 1):
+            first = steps.first(self._uncut, self._task_rows)
+            self._uncut = steps.skip(self._uncut, steps.total(first))
+            self._tasks.append(_Task(first))
+            self._changed.notify_all()
+        for endpoint in live:
+            while self._lanes[endpoint] < LANES:
+                self._lanes[endpoint] += 1
+                threading.Thread(
+                    target=self._lane, args=(endpoint,), name="batchwire-lane", daemon=True
+                ).start()
+
+    def _lane(self, endpoint: Endpoint) -> None:
+        pause = _FIRST_PAUSE
+        while work := self._take(endpoint):
+            task, attempt, runs = work
+            try:
+                self._fetch(endpoint, task, attempt, runs)
+                pause = _FIRST_PAUSE
+            except FullError as error:
+                with self._changed:
+                    if task.attempt is attempt:
+                        task.full[endpoint] = error
+                        self._release(task)
+                    self._changed.wait_for(lambda: self._closed, pause)
+                pause = min(2 * pause, _MAX_PAUSE)
+            except UnavailableError as error:
+                if task.attempt is attempt:
+                    self._replicas.lose(endpoint, error)
+            except Exception as error:
+                with contextlib.suppress(BatchwireError):
+                    if not self._replicas.is_at_fault(endpoint, attempt):
+                        task.refusals[endpoint] = error
+            with self._changed:
+                if task.attempt is attempt:
+                    self._release(task)
+
+    def _fetch(
+        self, endpoint: Endpoint, task: _Task[F], attempt: Cancellation, runs: list[Runs]
+    ) -> None:
+        with contextlib.closing(self._read(endpoint, runs, attempt)) as frames:
+            for frame in frames:
+                with self._changed:
+                    if task.attempt is not attempt:
+                        return
+                    task.frames.append(frame)
+                    task.full.clear()
+                    task.left = steps.skip(task.left, frame.rows)
+                    if not task.left:
+                        self._durations.append(time.monotonic() - task.began)
+                    self._changed.notify_all()
+
+    def _take(self, endpoint: Endpoint) -> tuple[_Task[F], Cancellation, list[Runs]] | None:
+        with self._changed:
+            while not self._closed and endpoint in self._replicas.live:
+                if task := self._choose(endpoint):
+                    task.holder, task.attempt, task.began = (
+                        endpoint,
+                        Cancellation(),
+                        time.monotonic(),
+                    )
+                    return task, task.attempt, task.left
+                # With nothing under way there is nothing to time, however long the trainer pauses.
+                self._changed.wait(
+                    _TICK_SECONDS if any(task.left for task in self._tasks) else None
+                )
+            self._lanes[endpoint] -= 1
+        return None
+
+    def _choose(self, endpoint: Endpoint) -> _Task[F] | None:
+        now = time.monotonic()
+        resting = {each for each, (until, _) in self._rests.items() if until > now}
+        open_tasks = [task for task in self._tasks if task.left and endpoint not in task.refusals]
+        if endpoint in resting and not resting.issuperset(self._replicas.live):
+            open_tasks = [task for task in open_tasks if task.refusals]
+        if free := next((task for task in open_tasks if task.holder is None), None):
+            return free
+        late = (
+            max(_LATE_SECONDS, _LATE_FACTOR * statistics.median(self._durations))
+            if self._durations
+            else _LATE_AT_FIRST_SECONDS
+        )
+        for task in open_tasks:
+            # Each takeover doubles the allowance, since the task itself may be the slow thing.
+            allowed = late * 2**task.takeovers
+            if task.holder not in (None, endpoint) and task.holder and now - task.began > allowed:
+                if task.holder not in resting:
+                    until, rest = self._rests.get(task.holder, (0, _FIRST_REST))
+                    rest = _FIRST_REST if now - until > _MAX_REST else rest
+                    self._rests[task.holder] = now + rest, min(2 * rest, _MAX_REST)
+                task.takeovers += 1
+                self._release(task)
+                return task
+        return None
+
+    def _release(self, task: _Task[F]) -> None:
+        attempt, task.attempt, task.holder = task.attempt, None, None
+        if attempt is not None:
+            attempt.cancel()
+        self._changed.notify_all()

@@ -1,0 +1,96 @@
+"""What is true of a column across its whole dataset.
+
+The client picks keys, dtypes and ranks from these stats, never from the rows of one batch. They
+travel as JSON in each top-level field's metadata, so they follow a column through `select` and
+`slice` and are dropped with it when it is replaced.
+"""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+import pyarrow as pa
+
+from batchwire_proto import nesting
+
+_KEY = b"batchwire"
+
+
+@dataclass(frozen=True)
+class ColumnStats:
+    """What holds of one node of a column's type in every row of the dataset.
+
+    Attributes:
+        nulls: Some value is null, or lies under a null struct or null fixed-size list.
+        length: The length of every list that is not null, if they all have one.
+        children: The stats of a list's items, a map's entries or a struct's fields.
+        bfloat16: The uint16 values are the bits of bfloat16 numbers.
+        classes: The int64 values are indices into this vocabulary.
+        int64: The integers travel in a narrower type, and are delivered as int64.
+    """
+
+    nulls: bool = False
+    length: int | None = None
+    children: tuple["ColumnStats", ...] = ()
+    bfloat16: bool = False
+    classes: tuple[Any, ...] | None = None
+    int64: bool = False
+
+    @classmethod
+    def of(cls, field: pa.Field) -> Self | None:
+        encoded = (field.metadata or {}).get(_KEY)
+        return None if encoded is None else cls._from_json(json.loads(encoded))
+
+    @classmethod
+    def _from_json(cls, node: dict[str, Any]) -> Self:
+        classes = node.get("classes")
+        return cls(
+            nulls=node.get("nulls", False),
+            length=node.get("length"),
+            children=tuple(map(cls._from_json, node.get("children", ()))),
+            bfloat16=node.get("bfloat16", False),
+            classes=None if classes is None else tuple(classes),
+            int64=node.get("int64", False),
+        )
+
+    def attach(self, field: pa.Field) -> pa.Field:
+        return field.with_metadata({_KEY: json.dumps(asdict(self), separators=(",", ":"))})
+
+
+def stats_of(field: pa.Field) -> ColumnStats:
+    """Like `ColumnStats.of`, but with the defaults for a field that has none."""
+    return ColumnStats.of(field) or ColumnStats()
+
+
+def classes(schema: pa.Schema) -> dict[str, list[Any]]:
+    """The vocabulary of each coded column."""
+    found = ((field.name, stats_of(field).classes) for field in schema)
+    return {name: list(values) for name, values in found if values is not None}
+
+
+def ragged(schema: pa.Schema) -> list[str]:
+    """The list columns whose lengths vary."""
+    return [f.name for f in schema if nesting.is_list(f.type) and stats_of(f).length is None]
+
+
+def observe(array: pa.Array) -> ColumnStats:
+    """The stats of a column that users' code made. Only a fixed-size list counts as dense."""
+    array = nesting.plain(array)
+    children = []
+    if nesting.is_list(array.type):
+        children = [nesting.unnest(array)[1]]
+    elif pa.types.is_struct(array.type):
+        children = array.flatten()
+    length = getattr(array.type, "list_size", None)
+    return ColumnStats(array.null_count > 0, length, tuple(map(observe, children)))
+
+
+def widened(schema: pa.Schema) -> pa.Schema:
+    """The schema that users see, from the one on the wire."""
+
+    def widen(kind: pa.DataType, stats: ColumnStats) -> pa.DataType:
+        if nesting.is_list(kind) and stats.children and stats.children[0].int64:
+            return pa.list_(pa.int64(), getattr(kind, "list_size", -1))
+        return kind
+
+    return pa.schema(f.with_type(widen(f.type, stats_of(f))) for f in schema)

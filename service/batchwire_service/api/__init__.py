@@ -1,0 +1,1 @@
+"""What clients talk to: access control, gRPC and HTTP."""

@@ -1,0 +1,105 @@
+"""The HTTP routes."""
+
+import functools
+from typing import Annotated
+
+from fastapi import FastAPI, HTTPException, Query, Response
+from fastapi.responses import PlainTextResponse
+from fastapi.routing import APIRoute
+from starlette.routing import Match
+from starlette.types import Scope
+
+from batchwire_proto import VERSION
+from batchwire_proto.errors import BatchwireError, OptionError
+from batchwire_service.api.http import batch, memory, metrics, models, problems, readiness, status
+from batchwire_service.api.http.history import History
+from batchwire_service.config.server import Settings
+from batchwire_service.core.budget import Budget
+from batchwire_service.datasets.catalog import Catalog
+from batchwire_service.serving.streams import StreamRegistry
+from batchwire_service.serving.trainers import TrainerRegistry
+
+
+def make_app(
+    settings: Settings,
+    catalog: Catalog,
+    budget: Budget,
+    streams: StreamRegistry,
+    trainers: TrainerRegistry,
+) -> FastAPI:
+    history = History(budget, streams)
+    measure = functools.partial(memory.read, settings, catalog, budget, streams, trainers)
+    exporter = metrics.Exporter(catalog, streams, measure)
+    app = FastAPI(
+        title="batchwire",
+        version=VERSION,
+        # FastAPI's own documentation pages load scripts from outside.
+        docs_url=None,
+        redoc_url=None,
+        lifespan=lambda _: history.recording(),
+    )
+    app.add_exception_handler(BatchwireError, problems.answer)
+
+    # The probes are async, so that they never queue for a thread behind slower routes.
+    @app.get("/health")
+    async def health() -> models.Health:
+        """Answers while the process works, also while it prepares data."""
+        return models.Health()
+
+    @app.get("/ready", responses={503: {"model": models.Readiness}})
+    async def ready(response: Response) -> models.Readiness:
+        """200 once preparing has ended and some dataset is served, else 503."""
+        answer = readiness.of(catalog)
+        response.status_code = 200 if answer.ready else 503
+        return answer
+
+    @app.get("/memory")
+    def read_memory() -> models.Memory:
+        """What the server and its trainers hold. A figure that cannot be read is null."""
+        return measure()
+
+    @app.get("/metrics", response_class=PlainTextResponse)
+    def read_metrics() -> Response:
+        """Prometheus metrics. A figure that cannot be read is left out."""
+        return Response(exporter.text(), media_type=metrics.MEDIA_TYPE)
+
+    @app.get("/datasets")
+    def datasets() -> list[models.DatasetInfo]:
+        """Every dataset, with those that failed."""
+        return [models.DatasetInfo.of(item) for item in catalog.items.values()]
+
+    def read_batch(name: str, query: Annotated[batch.Query, Query()]) -> Response:
+        """The rows that a `Loader` with these arguments gets at a step."""
+        return Response(batch.as_json(catalog, budget, name, query), media_type="application/json")
+
+    app.router.add_api_route(
+        "/datasets/{name:path}/batch",
+        read_batch,
+        response_model=models.Batch,
+        responses=problems.RESPONSES,
+        route_class_override=_unless_a_name(catalog),
+    )
+
+    @app.get("/datasets/{name:path}", responses={404: problems.RESPONSES[404]})
+    def dataset(name: str) -> models.DatasetInfo:
+        """One dataset."""
+        try:
+            return models.DatasetInfo.of(catalog.find(name))
+        except OptionError as error:
+            raise HTTPException(404, str(error)) from None
+
+    app.include_router(status.make_router(catalog, budget, history, measure))
+    return app
+
+
+def _unless_a_name(catalog: Catalog) -> type[APIRoute]:
+    """A dataset's own name may end in `/batch`. Without a query, that dataset is meant."""
+
+    class Route(APIRoute):
+        def matches(self, scope: Scope) -> tuple[Match, Scope]:
+            name = scope["path"].removeprefix("/datasets/")
+            if name in catalog.items and not scope.get("query_string"):
+                return Match.NONE, {}
+            return super().matches(scope)
+
+    return Route

@@ -1,0 +1,152 @@
+"""The batch that one rank gets at one step, worked out as a stream would."""
+
+import contextlib
+import json
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field
+
+from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto import filters, nesting
+from batchwire_proto.column_stats import stats_of
+from batchwire_proto.errors import OptionError, choices
+from batchwire_proto.steps import MAX_GROUP_ROWS, ORDER_VERSION, Runs, Steps
+from batchwire_service.api import preview
+from batchwire_service.api.http import taking
+from batchwire_service.api.http.models import Batch, Place
+from batchwire_service.core.budget import Budget
+from batchwire_service.datasets.catalog import Catalog
+from batchwire_service.datasets.view import View
+from batchwire_service.order.sequence import EpochOrder
+
+_MAX_BATCH_SIZE = 65_536
+# As `preview` weighs them: a byte of text is 1, and a number 8.
+_MAX_ANSWER, _MAX_VALUE, _MIN_VALUE = 2**19, 2**14, 64
+# The answer's values, and each of its ids, as Python objects and as JSON.
+_VALUES_BYTES, _ID_BYTES = 8 * 2**20, 128
+_SELECTING_SECONDS = 5
+
+
+class Query(BaseModel):
+    """The arguments of `Dataset` and `Loader`. A misspelt one would give another batch."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    batch_size: int = Field(ge=1, le=_MAX_BATCH_SIZE)
+    step: int = Field(0, ge=0)
+    epoch: int = Field(0, ge=0, lt=2**64)
+    seed: int = Field(0, ge=0, lt=2**64)
+    shuffle: bool = False
+    rank: int = Field(0, ge=0)
+    world_size: int = Field(1, ge=1, lt=2**32)
+    drop_last: bool = False
+    columns: list[str] = Field([], description="Repeat it for each column. The default is all.")
+    filters: str | None = Field(None, description='JSON, such as [["label", "in", [1, 2]]].')
+    split: str | None = Field(None, description="A start and a stop, such as 0,0.9.")
+    augment: bool = False
+    group_by_length: str | None = Field(None, description="A column, or true for the ragged one.")
+    group_rows: int = Field(65_536, ge=1, le=MAX_GROUP_ROWS)
+    limit: int = Field(16, ge=0, le=1024, description="The most rows to give values for.")
+
+
+def as_json(catalog: Catalog, budget: Budget, name: str, query: Query) -> str:
+    selection = pb.Selection(
+        dataset=name,
+        columns=query.columns,
+        filters=_filters(query.filters),
+        split=_split(query.split),
+        augment=query.augment,
+    )
+    view = catalog.view(selection, _SELECTING_SECONDS)
+    steps = _steps(view, query)
+    run = steps.run(query.step)
+    order = pb.Order(
+        version=ORDER_VERSION,
+        shuffle=query.shuffle,
+        seed=query.seed,
+        epoch=query.epoch,
+        group_by=_grouping_column(view, query.group_by_length),
+        group_rows=query.group_rows,
+    )
+    sequence = view.sequence(order)
+    # Sorting a quarter of a group takes five arrays of int64.
+    sorting = 10 * min(query.group_rows, view.rows) if order.group_by else 0
+    needed = sorting + _ID_BYTES * run.length + _VALUES_BYTES * bool(query.limit)
+    with budget.claim(needed, "Showing a batch"):
+        row_ids = view.rows_at(sequence(np.arange(run.start, run.start + run.length)))
+        shown = _values(view, sequence, Runs(run.start, min(run.length, query.limit)), budget)
+        return Batch(
+            dataset=view.name,
+            fingerprint=view.source.fingerprint,
+            steps=len(steps),
+            row_ids=row_ids.tolist(),
+            repeated=steps.repeats_last and query.step == steps.full,
+            rows=shown.rows,
+            omitted_rows=run.length - len(shown.rows),
+            summarised=[Place(row=row, column=column) for row, column in shown.summarised],
+        ).model_dump_json()
+
+
+def _values(view: View, sequence: EpochOrder, run: Runs, budget: Budget) -> preview.Abridged:
+    # However many columns there are, one row fits in the answer.
+    max_value = max(_MIN_VALUE, min(_MAX_VALUE, _MAX_ANSWER // len(view.schema)))
+    shown = preview.Abridged([], [], 0)
+    with taking.pieces(view, sequence, run, budget) as pieces:
+        for piece in pieces:
+            more = preview.abridged(piece, max_value, _MAX_ANSWER - shown.weight)
+            places = [(len(shown.rows) + row, column) for row, column in more.summarised]
+            shown = preview.Abridged(
+                shown.rows + more.rows, shown.summarised + places, shown.weight + more.weight
+            )
+            if shown.weight >= _MAX_ANSWER:
+                break
+    return shown
+
+
+def _steps(view: View, query: Query) -> Steps:
+    if query.rank >= query.world_size:
+        raise OptionError(f"rank is {query.rank}, but must be below world_size {query.world_size}.")
+    steps = Steps(view.rows, query.batch_size, query.rank, query.world_size, query.drop_last)
+    if query.step >= len(steps):
+        raise OptionError(
+            f"There is no step {query.step}: an epoch of these {view.rows:,} rows has "
+            f"{len(steps):,} steps, counted from 0."
+        )
+    return steps
+
+
+def _filters(text: str | None) -> str | None:
+    """In the form that a client sends, so that both share one computed selection."""
+    if text is None:
+        return None
+    with contextlib.suppress(ValueError, TypeError, LookupError, RecursionError):
+        is_flat = isinstance(json.loads(text)[0][0], str)
+        text = f"[{text}]" if is_flat else text
+    return filters.encode(filters.decode(text))
+
+
+def _split(text: str | None) -> pb.Split | None:
+    if text is None:
+        return None
+    with contextlib.suppress(ValueError):
+        start, stop = map(float, text.split(","))
+        if 0 <= start <= stop <= 1:
+            return None if (start, stop) == (0, 1) else pb.Split(start=start, stop=stop)
+    raise OptionError(f"split must be a range within 0 to 1, such as 0,0.9, not {text!r}.")
+
+
+def _grouping_column(view: View, given: str | None) -> str | None:
+    if given is None or given in view.source.stored.names:
+        return given
+    if given.lower() != "true":
+        return None if given.lower() == "false" else given
+    ragged: list[str] = [
+        field.name
+        for field in view.schema
+        if nesting.is_list(field.type) and stats_of(field).length is None
+    ]
+    if len(ragged) != 1:
+        raise OptionError(
+            f"group_by_length=true needs just one ragged column. {choices('', ragged)}"
+        )
+    return ragged[0]

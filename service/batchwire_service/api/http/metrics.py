@@ -1,0 +1,132 @@
+"""The server's figures for Prometheus, read afresh at each scrape."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client.registry import Collector
+
+from batchwire_service.api.http import readiness
+from batchwire_service.api.http.models import Memory
+from batchwire_service.datasets.catalog import Catalog, State
+from batchwire_service.serving.streams import StreamRegistry, Totals
+from batchwire_service.serving.trainers import Trainer
+
+MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+# By the field of `Trainer`.
+_TRAINER_HELP = {
+    "wait_fraction": "The share of its time for which a trainer waited for data.",
+    "rows_per_second": "The rate at which a trainer takes rows.",
+    "bytes_per_second": "The rate at which a trainer receives bytes.",
+    "host_rss_bytes": "A trainer's resident memory.",
+    "pinned_bytes": "A trainer's pinned memory.",
+    "buffered_bytes": "The batches that a trainer has made ahead of time.",
+    "device_allocated_bytes": "The memory in use on a trainer's device.",
+    "device_reserved_bytes": "The memory reserved on a trainer's device.",
+    "device_total_bytes": "The size of a trainer's device.",
+}
+
+Samples = Iterable[tuple[dict[str, str], float | None]]
+
+
+class Exporter(Collector):
+    def __init__(
+        self, catalog: Catalog, streams: StreamRegistry, measure: Callable[[], Memory]
+    ) -> None:
+        self._catalog = catalog
+        self._streams = streams
+        self._measure = measure
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+
+    def text(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        memory = self._measure()
+        families = (
+            *_server(memory, ready=readiness.of(self._catalog).ready),
+            *self._traffic(memory),
+            *self._datasets(memory),
+            *_trainers(memory.trainers),
+        )
+        return (family for family in families if family.samples)
+
+    def _traffic(self, memory: Memory) -> Iterator[Metric]:
+        # Counters start at 0, or `rate()` would miss a dataset's first stream.
+        totals = {name: self._streams.totals.get(name, Totals()) for name in self._catalog.items}
+        for name, field, meaning in (
+            ("sent_rows", "rows", "Rows sent to trainers."),
+            ("sent_bytes", "bytes", "Bytes of frames sent to trainers."),
+            ("streams", "streams", "Streams opened."),
+        ):
+            counts = {dataset: getattr(total, field) for dataset, total in totals.items()}
+            yield _family(name, meaning, _by_dataset(counts), "counter")
+        open_now = Counter(stream.dataset for stream in memory.streams)
+        counts = {name: open_now[name] for name in totals}
+        yield _family("open_streams", "Streams that are open.", _by_dataset(counts))
+
+    def _datasets(self, memory: Memory) -> Iterator[Metric]:
+        items = self._catalog.items
+        sources = {name: item.source for name, item in items.items() if item.source}
+        states = (
+            ({"dataset": name, "state": state}, item.state == state)
+            for name, item in items.items()
+            for state in get_args(State)
+        )
+        yield _family("dataset_state", "1 for the state that a dataset is in.", states)
+        progress = {name: item.progress for name, item in items.items()}
+        rows = {name: source.rows for name, source in sources.items()}
+        skipped = {name: source.table.skipped for name, source in sources.items()}
+        yield _family("dataset_progress", "The share that is prepared.", _by_dataset(progress))
+        yield _family("dataset_rows", "A dataset's rows.", _by_dataset(rows))
+        yield _family("dataset_skipped_rows", "Rows left out as damaged.", _by_dataset(skipped))
+        yield _family("cache_bytes", "A dataset's cache.", _by_dataset(memory.cache.datasets))
+
+
+def _server(memory: Memory, *, ready: bool) -> Iterator[Metric]:
+    process = memory.process
+    for name, value, meaning in (
+        ("ready", ready, "1 while /ready answers 200."),
+        ("budget_used_bytes", memory.budget.used_bytes, "What is claimed of --memory-limit."),
+        ("budget_limit_bytes", memory.budget.limit_bytes, "--memory-limit."),
+        ("process_rss_bytes", process.rss_bytes, "The server's resident memory."),
+        ("process_anonymous_bytes", process.anonymous_bytes, "The part that is really held."),
+        ("process_file_backed_bytes", process.file_backed_bytes, "The part that maps files."),
+        ("cgroup_limit_bytes", memory.cgroup.limit_bytes, "The container's memory limit."),
+        ("arrow_allocated_bytes", memory.arrow.allocated_bytes, "What Arrow's pool holds."),
+        ("arrow_peak_bytes", memory.arrow.peak_bytes, "The most that Arrow's pool has held."),
+        ("cache_limit_bytes", memory.cache.limit_bytes, "--cache-limit."),
+        ("trainers", len(memory.trainers), "Loaders that reported lately."),
+    ):
+        yield _family(name, meaning, [({}, value)])
+
+
+def _trainers(trainers: list[Trainer]) -> Iterator[Metric]:
+    labels = [
+        {
+            "trainer": t.id,
+            "host": t.host,
+            "rank": str(t.rank),
+            "dataset": t.dataset,
+            "device": t.device,
+        }
+        for t in trainers
+    ]
+    for field, meaning in _TRAINER_HELP.items():
+        values = (getattr(trainer, field) for trainer in trainers)
+        yield _family(f"trainer_{field}", meaning, zip(labels, values, strict=True))
+
+
+def _by_dataset(values: Mapping[str, float | None]) -> Samples:
+    return (({"dataset": name}, value) for name, value in values.items())
+
+
+def _family(name: str, meaning: str, samples: Samples, kind: str = "gauge") -> Metric:
+    family = Metric(f"batchwire_{name}", meaning, kind)
+    for labels, value in samples:
+        if value is not None:
+            family.add_sample(family.name + "_total" * (kind == "counter"), labels, float(value))
+    return family

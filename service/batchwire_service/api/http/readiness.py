@@ -1,0 +1,18 @@
+"""Whether the server should be sent trainers. Anyone may ask, so no name or path is told."""
+
+from batchwire_service.api.http.models import Readiness
+from batchwire_service.datasets.catalog import Catalog
+
+
+def of(catalog: Catalog) -> Readiness:
+    items = list(catalog.items.values())
+    states = {item.state for item in items}
+    progress = sum(item.progress if item.state == "preparing" else 1 for item in items) / len(items)
+    if catalog.stopping.is_set():
+        return Readiness(ready=False, status="stopping", progress=progress)
+    if "preparing" in states:
+        return Readiness(ready=False, status="preparing", progress=progress)
+    if "ready" not in states:
+        cause = "No dataset can be served. The server's log says why."
+        return Readiness(ready=False, status="failed", progress=progress, cause=cause)
+    return Readiness(ready=True, status="ready", progress=progress)

@@ -1,0 +1,86 @@
+"""The status page: its files, and the two answers that only it reads."""
+
+from collections.abc import Callable
+from importlib import resources
+
+from fastapi import APIRouter, HTTPException, Response
+from fastapi.responses import HTMLResponse
+from pydantic import BaseModel
+
+from batchwire_proto import VERSION
+from batchwire_service.api.http import readiness, sample
+from batchwire_service.api.http.history import History, Point
+from batchwire_service.api.http.models import DatasetInfo, Memory, Readiness
+from batchwire_service.core.budget import Budget
+from batchwire_service.datasets.catalog import Catalog
+
+_FILES = {
+    "page.css": "text/css",
+    "page.js": "text/javascript",
+    "chart.js": "text/javascript",
+    "datasets.js": "text/javascript",
+    "show.js": "text/javascript",
+}
+# Trusted types make the browser refuse any script that would turn text into markup.
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'"
+)
+_HEADERS = {
+    "Content-Security-Policy": _POLICY,
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
+
+
+class Status(BaseModel):
+    version: str
+    readiness: Readiness
+    memory: Memory
+    datasets: list[DatasetInfo]
+    history: list[Point]
+
+
+def make_router(
+    catalog: Catalog, budget: Budget, history: History, measure: Callable[[], Memory]
+) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/", response_class=HTMLResponse)
+    def page() -> Response:
+        """The status page."""
+        return _file("index.html", "text/html")
+
+    @router.get("/status/now", include_in_schema=False)
+    def now() -> Response:
+        status = Status(
+            version=VERSION,
+            readiness=readiness.of(catalog),
+            memory=measure(),
+            datasets=[DatasetInfo.of(item, schema=False) for item in catalog.items.values()],
+            history=history.snapshot(),
+        )
+        return _json(status.model_dump_json())
+
+    @router.get("/status/sample", include_in_schema=False)
+    def sample_rows(dataset: str) -> Response:
+        return _json(sample.as_json(catalog, budget, dataset))
+
+    @router.get("/status/{name}", include_in_schema=False)
+    def asset(name: str) -> Response:
+        if name not in _FILES:
+            raise HTTPException(404)
+        return _file(name, _FILES[name])
+
+    return router
+
+
+def _file(name: str, media_type: str) -> Response:
+    content = (resources.files("batchwire_service.api.http") / "page" / name).read_bytes()
+    return Response(content, headers=_HEADERS, media_type=media_type)
+
+
+def _json(text: str) -> Response:
+    return Response(text, headers=_HEADERS, media_type="application/json")

@@ -1,0 +1,110 @@
+"""Values that are pictures, as small `data:` URLs.
+
+The media type comes from a list of raster formats, never from the data, so no SVG or HTML is shown.
+"""
+
+import base64
+import math
+import re
+import struct
+import zlib
+
+import numpy as np
+import pyarrow as pa
+
+from batchwire_proto import nesting
+from batchwire_proto.nesting import Array
+from batchwire_service.config.dataset import ImageSettings
+from batchwire_service.core.budget import Budget
+from batchwire_service.core.errors import LimitError
+
+_SIDE = 96
+# A tensor with a shorter side is more likely a table of numbers.
+_MIN_SIDE = 4
+# A small file goes to the browser as it is, and so does a larger one that cannot be shrunk here.
+_SMALL_FILE_BYTES, _MAX_FILE_BYTES = 32 * 2**10, 2**20
+_BROWSER_FORMATS = {
+    "image/png": rb"\x89PNG\r\n\x1a\n",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a",
+    "image/webp": rb"RIFF.{4}WEBP",
+    "image/bmp": rb"BM.{4}\x00{4}",
+}
+# By the number of channels.
+_PNG_COLOR_TYPES = {1: 0, 3: 2, 4: 6}
+
+
+def of(one: pa.Array, budget: Budget) -> str | None:
+    """For the only value of `one`: a uint8 tensor, a file's bytes, or a struct with `bytes`."""
+    if one.null_count:
+        return None
+    if pa.types.is_struct(one.type) and "bytes" in one.type.names:
+        return of(one.field("bytes"), budget)
+    if nesting.is_bytes(one.type):
+        return _of_file(memoryview(one[0].as_buffer()).cast("B"), budget)
+    pixels = _pixels(one)
+    return None if pixels is None else _of_pixels(pixels)
+
+
+def _pixels(one: pa.Array) -> Array | None:
+    """As [H, W, C], from that, [C, H, W] or [H, W]."""
+    shape = list(one.type.shape) if isinstance(one.type, pa.FixedShapeTensorType) else None
+    sizes, items = [], nesting.plain(one)
+    while isinstance(items, pa.FixedSizeListArray) and not items.null_count:
+        sizes.append(items.type.list_size)
+        items = nesting.unnest(items)[1]
+    shape = shape or sizes
+    if items.type != pa.uint8() or len(shape) not in (2, 3):
+        return None
+    pixels = np.atleast_3d(nesting.values(items, np.dtype(np.uint8)).reshape(shape))
+    if len(shape) == 3 and shape[0] in _PNG_COLOR_TYPES:
+        pixels = pixels.transpose(1, 2, 0)
+    is_picture = pixels.shape[2] in _PNG_COLOR_TYPES and min(pixels.shape[:2]) >= _MIN_SIDE
+    return pixels if is_picture else None
+
+
+def _of_pixels(pixels: Array) -> str:
+    step = math.ceil(max(pixels.shape[:2]) / (2 * _SIDE))
+    pixels = pixels[::step, ::step]
+    height, width, channels = pixels.shape
+    # Each line of a PNG begins with its filter, and 0 is none.
+    lines = np.pad(pixels.reshape(height, -1), ((0, 0), (1, 0)))
+    png = b"\x89PNG\r\n\x1a\n"
+    for chunk in (
+        b"IHDR" + struct.pack(">IIBB3x", width, height, 8, _PNG_COLOR_TYPES[channels]),
+        b"IDAT" + zlib.compress(lines.tobytes()),
+        b"IEND",
+    ):
+        png += struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+    return _url("image/png", png)
+
+
+def _of_file(data: memoryview, budget: Budget) -> str | None:
+    start = bytes(data[:16])
+    kind = next((k for k, sign in _BROWSER_FORMATS.items() if re.match(sign, start, re.S)), None)
+    if not kind or len(data) > _SMALL_FILE_BYTES:
+        pixels = _shrunk(data, budget)
+        if pixels is not None:
+            return _of_pixels(pixels)
+    return _url(kind, data) if kind and len(data) <= _MAX_FILE_BYTES else None
+
+
+def _shrunk(data: memoryview, budget: Budget) -> Array | None:
+    """The middle square. None without the `images` extra, the memory or a sound image."""
+    try:
+        from batchwire_service.media.images.decoder import Decoder
+        from batchwire_service.media.images.errors import BadImageError
+    except ImportError:
+        return None
+    decoder = Decoder(ImageSettings(resize=_SIDE, center_crop=_SIDE))
+    planes = np.empty((decoder.channels, _SIDE, _SIDE), np.uint8)
+    try:
+        with budget.claim(decoder.working_bytes(data), "A thumbnail"):
+            decoder.decode_into(data, None, planes)
+    except (BadImageError, LimitError):
+        return None
+    return planes.transpose(1, 2, 0)
+
+
+def _url(kind: str, data: bytes | memoryview) -> str:
+    return f"data:{kind};base64,{base64.b64encode(data).decode()}"

@@ -1,0 +1,1 @@
+"""The server's life cycle, its console and `local()`."""

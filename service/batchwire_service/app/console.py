@@ -1,0 +1,76 @@
+"""What a server shows on standard error: its log and a progress bar for each dataset."""
+
+import contextlib
+import json
+import logging
+import time
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import Progress, TaskID
+
+from batchwire_service.datasets.catalog import CatalogEntry
+
+log = logging.getLogger(__name__)
+
+_LOG_EVERY_SECONDS = 5
+
+stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+class _Handler(logging.Handler):
+    """Prints through the console, which keeps log lines clear of the bars."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        stderr.print(self.format(record))
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        moment = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        line = {"time": moment, "level": record.levelname, "logger": record.name}
+        line["message"] = record.getMessage()
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        return json.dumps(line)
+
+
+def start_logging(level: int, form: str = "text") -> None:
+    handler = _Handler()
+    text = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S")
+    handler.setFormatter(_Json() if form == "json" else text)
+    logging.basicConfig(handlers=[handler])
+    logging.captureWarnings(True)
+    logging.getLogger("batchwire_service").setLevel(level)
+
+
+@contextlib.contextmanager
+def progress_bars(*, wanted: bool = True) -> Iterator[Callable[[CatalogEntry], None]]:
+    """Yields the function to call as a dataset gets on. Without a terminal it logs instead."""
+    shown = wanted and stderr.is_terminal
+    bars = Progress(console=stderr, transient=True, disable=not shown)
+    tasks: dict[str, TaskID] = {}
+    logged = time.monotonic()
+
+    def watch(item: CatalogEntry) -> None:
+        nonlocal logged
+        if not shown:
+            if item.state == "preparing" and time.monotonic() - logged > _LOG_EVERY_SECONDS:
+                logged = time.monotonic()
+                log.info("Preparing %r: %.0f%%", item.name, 100 * item.progress)
+        elif item.state == "preparing":
+            if item.name not in tasks:
+                tasks[item.name] = bars.add_task(f"Preparing {escape(item.name)}", total=1)
+                bars.start()
+            bars.update(tasks[item.name], completed=item.progress)
+        elif item.name in tasks:
+            bars.remove_task(tasks.pop(item.name))
+            bars.stop()
+
+    try:
+        yield watch
+    finally:
+        if tasks:
+            bars.stop()

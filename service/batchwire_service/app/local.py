@@ -1,0 +1,84 @@
+"""A server in a child process, for notebooks and tests."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from batchwire_proto.errors import BatchwireError, OptionError
+
+_Path = str | os.PathLike[str]
+
+_STOP_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class LocalServer:
+    """A running server.
+
+    Attributes:
+        address: The gRPC address, for `batchwire.Dataset`.
+        url: The root of the HTTP routes.
+        pid: The server's process id.
+    """
+
+    address: str
+    url: str
+    pid: int
+
+
+@contextlib.contextmanager
+def local(path: _Path | Mapping[str, _Path], **settings: Any) -> Iterator[LocalServer]:
+    """Serve `path` from a child process, on free loopback ports, for the length of a `with` block.
+
+    The block starts once the data is prepared. The server also stops if this process dies.
+
+    Args:
+        path: A file, folder, glob or `s3://` URL, or a dict of several by name.
+        **settings: Any options of `batchwire serve` and any dataset settings, by their names in
+            `batchwire.toml`. Without `cache_dir`, the cache is temporary.
+    """
+    with contextlib.ExitStack() as stack:
+        defaults: dict[str, Any] = {"host": "127.0.0.1", "port": 0, "http_port": 0}
+        if "cache_dir" not in settings and not os.environ.get("BATCHWIRE_CACHE_DIR"):
+            defaults["cache_dir"] = stack.enter_context(tempfile.TemporaryDirectory("-batchwire"))
+        order = json.dumps([path, {**defaults, **settings}, sys.path], default=_jsonable)
+        # A session of its own keeps Ctrl-C, as in a notebook cell, from stopping the server.
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "batchwire_service.app.local_main"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+        stack.enter_context(process)
+        stack.callback(_stop, process)
+        print(order, file=process.stdin, flush=True)
+        line = process.stdout.readline() if process.stdout else ""
+        if not line:
+            raise BatchwireError(f"The server exited with status {process.wait()} while starting.")
+        answer = json.loads(line)
+        if "error" in answer:
+            raise BatchwireError(answer["error"])
+        yield LocalServer(answer["address"], answer["url"], process.pid)
+
+
+def _jsonable(value: object) -> object:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise OptionError(f"local() takes paths and values that TOML can hold, not {value!r}.")
+
+
+def _stop(process: subprocess.Popen[str]) -> None:
+    process.terminate()
+    try:
+        process.wait(_STOP_SECONDS)
+    except subprocess.TimeoutExpired:
+        process.kill()

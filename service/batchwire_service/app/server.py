@@ -1,0 +1,141 @@
+"""One server process: gRPC, HTTP and preparing, started and stopped together."""
+
+import errno
+import logging
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Mapping
+
+from batchwire_proto import channel
+from batchwire_proto.errors import OptionError
+from batchwire_service.api import grpc
+from batchwire_service.api.access import Access
+from batchwire_service.api.http import server
+from batchwire_service.api.http.app import make_app
+from batchwire_service.cache.store import CacheStore
+from batchwire_service.config.dataset import DatasetSettings
+from batchwire_service.config.server import Settings
+from batchwire_service.core.budget import Budget
+from batchwire_service.core.errors import DataError
+from batchwire_service.datasets.catalog import Catalog, CatalogEntry
+from batchwire_service.serving.streams import StreamRegistry
+from batchwire_service.serving.trainers import TrainerRegistry
+
+log = logging.getLogger(__name__)
+
+# Time to say goodbye to idle connections, whose clients would otherwise log an error.
+_GRACE_SECONDS = 1
+
+
+class Server:
+    """Takes its ports when it is made, so that a taken one is found before any data is read."""
+
+    def __init__(self, settings: Settings, datasets: Mapping[str, DatasetSettings]) -> None:
+        if not datasets:
+            raise OptionError(
+                "Nothing to serve. Give a path, as in `batchwire serve train.parquet`."
+            )
+        channel.keep_freed_memory()
+        budget = Budget(settings.memory_limit)
+        self.catalog = Catalog(
+            datasets, CacheStore(settings.cache_dir, settings.cache_limit), budget
+        )
+        streams, trainers = (
+            StreamRegistry(budget, settings, self.catalog.stopping),
+            TrainerRegistry(),
+        )
+        access = Access.of(settings)
+
+        self._socket = _listen(settings, settings.http_port, "--http-port", access)
+        self.url = f"{'https' if access.cert else 'http'}://" + channel.host_port(
+            settings.host, self._socket.getsockname()[1]
+        )
+        app = make_app(settings, self.catalog, budget, streams, trainers)
+        self._http = server.make_server(app, access)
+
+        # gRPC reports a failure to bind without its cause, and none if one of two addresses works.
+        _listen(settings, settings.port, "--port", access).close()
+        self._grpc, self._set_ready = grpc.make_server(
+            self.catalog, streams, trainers, access, settings.max_streams
+        )
+        target, tls = channel.host_port(settings.host, settings.port), access.grpc_credentials()
+        try:
+            port = (
+                self._grpc.add_secure_port(target, tls)
+                if tls
+                else self._grpc.add_insecure_port(target)
+            )
+        except RuntimeError:
+            raise OptionError(f"Cannot listen on port {settings.port}. Change --port.") from None
+        self.address = channel.host_port(settings.host, port)
+
+    def run(
+        self,
+        watch: Callable[[CatalogEntry], None],
+        on_ready: Callable[[], None],
+        *,
+        linger: bool = False,
+    ) -> None:
+        """Prepare and serve until SIGINT, SIGTERM or `stop`. Call it on the main thread.
+
+        With `linger`, `/ready` says for a moment that the server is stopping.
+        """
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: self.stop())
+        http = threading.Thread(target=self._http.run, args=([self._socket],), daemon=True)
+        http.start()
+        self._grpc.start()
+        try:
+            log.info("Listening on %s (gRPC) and %s", self.address, self.url)
+            self.catalog.prepare_all(watch)
+            failures = self.catalog.failures()
+            if len(failures) == len(self.catalog.items):
+                raise DataError("\n".join(failures))
+            for failure in failures:
+                log.error("%s", failure)
+            if not self.catalog.stopping.is_set():
+                self._set_ready(True)
+                on_ready()
+            # Python runs signal handlers on this thread, but the kernel may wake another.
+            while not self.catalog.stopping.wait(0.2):
+                pass
+        finally:
+            # Each stream ends at its next frame, and its client asks another replica for the rest.
+            self.catalog.stopping.set()
+            self._set_ready(False)
+            stopped = self._grpc.stop(_GRACE_SECONDS)
+            if linger:
+                log.info("Stopping.")
+                time.sleep(_GRACE_SECONDS)
+            stopped.wait()
+            self._http.should_exit = True
+            self.catalog.close()
+            http.join()
+
+    def stop(self) -> None:
+        # From a signal handler, setting the event here could deadlock with the wait for it.
+        threading.Thread(target=self.catalog.stopping.set).start()
+
+
+def _listen(settings: Settings, port: int, flag: str, access: Access) -> socket.socket:
+    host = settings.host
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        access.refuse_open(str(address[0]), settings)
+        listener = socket.create_server(address, family=family, dualstack_ipv6=host == "::")
+    except (OSError, UnicodeError) as error:
+        number = getattr(error, "errno", None) or 0
+        if number == errno.EADDRINUSE:
+            raise OptionError(
+                f"Port {port} on {host} is already in use. Stop what holds it, or choose another "
+                f"with {flag} (0 picks a free one)."
+            ) from None
+        reason = os.strerror(number) if number > 0 else "no such host"
+        raise OptionError(
+            f"Cannot listen on {channel.host_port(host, port)}: {reason}. Check --host and {flag}."
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

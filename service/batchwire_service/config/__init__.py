@@ -1,0 +1,1 @@
+"""The server's and the datasets' settings, and loading them."""

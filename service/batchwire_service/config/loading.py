@@ -1,0 +1,176 @@
+"""Loading the settings. Flags overrule variables, which overrule `batchwire.toml`."""
+
+import os
+import re
+import shlex
+import sys
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from batchwire_proto.errors import OptionError, choices
+from batchwire_service.config.dataset import (
+    DatasetSettings,
+    ImageSettings,
+    PackSettings,
+    TokenizeSettings,
+)
+from batchwire_service.config.server import Settings
+from batchwire_service.storage import sources, urls
+
+DEFAULT_CONFIG = Path("batchwire.toml")
+_PATHS = ("cache_dir", "token_file", "tls_cert", "tls_key", "tls_client_ca")
+
+
+def load(
+    paths: Sequence[str], config: Path | None, flags: Mapping[str, Any]
+) -> tuple[Settings, dict[str, DatasetSettings]]:
+    """Join the command line, the environment and the file."""
+    config = config or (DEFAULT_CONFIG if DEFAULT_CONFIG.is_file() else None)
+    in_file = _read(config) if config else {}
+    tables = in_file.pop("datasets", {})
+    origin = f" in {config}" if config else ""
+    settings = server_settings(flags, in_file, origin)
+    named = _name_paths(paths or shlex.split(os.environ.get("BATCHWIRE_PATHS", "")))
+    for name, path in named.items():
+        tables[name] = {**tables.get(name, {}), "path": path}
+    return settings, {name: dataset_settings(name, table, origin) for name, table in tables.items()}
+
+
+def server_settings(
+    flags: Mapping[str, Any], in_file: Mapping[str, Any] | None = None, origin: str = ""
+) -> Settings:
+    given = {key: value for key, value in flags.items() if value is not None}
+    filed = {key: value for key, value in (in_file or {}).items() if not _variable(key)}
+    if _variable("token"):
+        filed.pop("token_file", None)
+    try:
+        return Settings(**{**filed, **given})
+    except ValidationError as error:
+        key = str(error.errors()[0]["loc"][0])
+        if key in given:
+            where = f"--{key.replace('_', '-')}"
+        else:
+            where = f"{key!r}{origin}" if key in filed else f"BATCHWIRE_{key.upper()}"
+        raise OptionError(_explain(error, where, [*Settings.model_fields, "datasets"])) from None
+
+
+def dataset_settings(name: str, table: Mapping[str, Any], origin: str = "") -> DatasetSettings:
+    if not name or not name.isprintable():
+        raise OptionError(f"{name!r} cannot name a dataset. Give one with NAME=PATH.")
+    try:
+        return DatasetSettings(**table)
+    except ValidationError as error:
+        place = [str(part) for part in error.errors()[0]["loc"]]
+        nested: dict[str, type[BaseModel]] = {
+            "image": ImageSettings,
+            "tokenize": TokenizeSettings,
+            "pack": PackSettings,
+        }
+        inner = nested.get(place[0]) if len(place) > 1 else None
+        key = ".".join(place[: 2 if inner else 1])
+        where = f"{key!r} of dataset {name!r}{origin}" if key else f"dataset {name!r}{origin}"
+        raise OptionError(
+            _explain(error, where, list((inner or DatasetSettings).model_fields))
+        ) from None
+
+
+def _variable(key: str) -> str | None:
+    return os.environ.get(f"BATCHWIRE_{key.upper()}") if key in Settings.model_fields else None
+
+
+def _explain(error: ValidationError, where: str, known: list[str]) -> str:
+    problem = error.errors()[0]
+    if problem["type"] == "extra_forbidden":
+        return f"Unknown setting {where}. {choices(str(problem['loc'][-1]), known)}"
+    if problem["type"] == "missing":
+        return f"The setting {where} is required."
+    # With no place, the input is a whole table. The others may hold a secret.
+    hidden = ((), ("token",), ("path",), ("endpoint",))
+    shown = "" if problem["loc"] in hidden else f" {problem['input']!r}"
+    message = f"Bad value{shown} for {where}: {problem['msg']}."
+    if problem["type"].startswith("byte_size"):
+        message += " Write a size such as 512MiB or 2GiB."
+    if str(problem["input"]).startswith("tcp://"):
+        message += (
+            " Kubernetes sets this variable when a Service is named batchwire:"
+            " set `enableServiceLinks: false` on the pod."
+        )
+    return message
+
+
+def _read(config: Path) -> dict[str, Any]:
+    """The file's settings, with its relative paths anchored at its own folder."""
+    try:
+        table = tomllib.loads(config.read_text("utf-8-sig"))
+    except OSError as error:
+        raise OptionError(f"Cannot read the config file {config}: {error.strerror}.") from None
+    except ValueError as error:
+        raise OptionError(f"{config} is not valid TOML: {error}.") from None
+    datasets = table.get("datasets", {})
+    if not isinstance(datasets, dict) or not all(isinstance(d, dict) for d in datasets.values()):
+        raise OptionError(
+            f"In {config}, write each dataset as a [datasets.NAME] table with a path."
+        )
+    for owner, key in [
+        *((table, key) for key in _PATHS),
+        *((dataset, "path") for dataset in datasets.values()),
+    ]:
+        if (
+            isinstance(owner.get(key), str)
+            and owner[key]
+            and not (key == "path" and urls.scheme(owner[key]))
+        ):
+            owner[key] = str(config.parent / Path(owner[key]).expanduser())
+    for dataset in datasets.values():
+        _anchor_code(dataset, config.parent)
+    return table
+
+
+def _anchor_code(dataset: dict[str, Any], folder: Path) -> None:
+    """A tokenizer's file and a transform's module may lie beside the config file."""
+    given = dataset.get("tokenize")
+    owner, key = (given, "tokenizer") if isinstance(given, dict) else (dataset, "tokenize")
+    if isinstance(owner.get(key), str) and (folder / owner[key]).exists():
+        owner[key] = str(folder / owner[key])
+    if "transform" in dataset:
+        sys.path.append(str(folder.absolute()))
+
+
+def default_name(path: str) -> str:
+    # Errors show the name, which could otherwise be a piece of a secret.
+    _check_url(path)
+    return sources.default_name(path)
+
+
+def _check_url(path: str) -> None:
+    try:
+        urls.checked_path(path)
+    except ValueError as error:
+        raise OptionError(f"Bad path: {error}.") from None
+
+
+def _name_paths(arguments: Sequence[str]) -> dict[str, str]:
+    named: dict[str, str] = {}
+    for argument in arguments:
+        split = re.fullmatch(r"([^=*?\[]+)=(.*)", argument, re.DOTALL)
+        # A folder such as year=2024 is a path, not a name.
+        if (
+            split
+            and not sources.exists(argument)
+            and ("/" not in split[1] or sources.exists(split[2]))
+        ):
+            name, path = split.groups()
+            _check_url(path)
+        else:
+            name, path = default_name(argument), argument
+        if name in named:
+            raise OptionError(
+                f"{named[name]} and {path} would both be named {name!r}. "
+                "Name them with NAME=PATH, or quote a glob to serve its files as one dataset."
+            )
+        named[name] = path
+    return named

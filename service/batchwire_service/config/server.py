@@ -1,0 +1,41 @@
+"""The server's own settings. docs/operating/server.md explains each."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import platformdirs
+from pydantic import ByteSize, Field, SecretStr
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from batchwire_service.config.dataset import Size
+from batchwire_service.core import machine
+
+Port = Annotated[int, Field(ge=0, le=65535)]
+
+
+def _default_memory_limit() -> ByteSize:
+    """The other half of a container is for Python itself, preparing and the cache's pages."""
+    limit = machine.cgroup_limit()
+    return ByteSize(limit // 2 if limit else 2 * 2**30)
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="BATCHWIRE_", env_ignore_empty=True, extra="forbid", frozen=True
+    )
+
+    host: str = "127.0.0.1"
+    port: Port = 50051
+    http_port: Port = 8000
+    cache_dir: Path = Field(default_factory=lambda: platformdirs.user_cache_path("batchwire"))
+    cache_limit: Size = ByteSize(100 * 2**30)
+    memory_limit: Size = Field(default_factory=_default_memory_limit)
+    max_streams: Annotated[int, Field(gt=0, le=16_384)] = 256
+    max_batch_size: Annotated[int, Field(gt=0)] = 2**24
+    token: SecretStr | None = None
+    token_file: Path | None = None
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    tls_client_ca: Path | None = None
+    no_auth: bool = False
+    log_format: Literal["text", "json"] = "text"

@@ -1,0 +1,1 @@
+"""From files to cached rows: discovery, splits, merging schemas, column settings, tokenizing."""

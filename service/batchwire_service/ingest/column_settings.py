@@ -1,0 +1,75 @@
+"""The `shape` and `encode` settings, which make the served columns from those that are read."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+import pyarrow as pa
+
+from batchwire_proto.column_stats import ColumnStats, stats_of
+from batchwire_service.config.dataset import DatasetSettings
+from batchwire_service.core.errors import DataError
+from batchwire_service.ingest.encode import Encoder
+from batchwire_service.ingest.reshape import reshaped
+from batchwire_service.ingest.scan import Scan
+from batchwire_service.readers.base import Part
+
+
+class ColumnSettings:
+    """`implied` columns are encoded as if the setting named them.
+
+    Attributes:
+        unlearned: The columns whose encoders have yet to learn their vocabularies.
+    """
+
+    def __init__(self, scan: Scan, settings: DatasetSettings, implied: Iterable[str] = ()) -> None:
+        self._scan = scan
+        self._settings = settings
+        renamed = (settings.rename.get(name, name) for name in implied)
+        given = {name: None for name in renamed if name in scan.schema.names} | {
+            scan.resolve(name, "encode"): words for name, words in settings.encode.items()
+        }
+        for name in list(given):
+            known = stats_of(scan.schema.field(name)).classes
+            if known is not None and given.pop(name) not in (None, list(known)):
+                raise DataError(
+                    f"Column {name!r} has its classes already. Take it out of `encode`."
+                )
+        self.encoders = {name: Encoder(scan.schema.field(name), v) for name, v in given.items()}
+        self.unlearned = [name for name, words in given.items() if words is None]
+
+    def schema(self, read: pa.Schema) -> pa.Schema:
+        """`read` is the scan's schema, after any steps."""
+        settings = self._settings
+        shapes = {self._scan.resolve(name, "shape"): s for name, s in settings.shape.items()}
+        changed = set(self._scan.schema.names) - set(read.names)
+        changed |= {settings.pack.column} if settings.pack else set()
+        for name in changed & {*shapes, *self.encoders}:
+            raise DataError(
+                f"Column {name!r} is tokenized or packed. Take it out of `shape` and `encode`."
+            )
+        fields = []
+        for field in read:
+            if field.name in shapes:
+                field = reshaped(field, shapes[field.name])
+            if field.name in self.encoders:
+                hint = ColumnStats(classes=self.encoders[field.name].classes)
+                field = hint.attach(field.with_type(pa.int64()))
+            fields.append(field)
+        return pa.schema(fields)
+
+    def encoded(self, name: str, array: pa.Array, part: Part) -> pa.Array:
+        if name not in self.encoders:
+            return array
+        with column_errors(name, part):
+            return self.encoders[name](array)
+
+
+@contextlib.contextmanager
+def column_errors(column: str, part: Part) -> Iterator[None]:
+    try:
+        yield
+    except pa.ArrowException as error:
+        raise DataError(
+            f"Column {column!r} in {part.file} cannot be served: {error}. "
+            "Change its settings, such as `types`, or leave it out with `columns`."
+        ) from error

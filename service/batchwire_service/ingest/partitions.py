@@ -1,0 +1,62 @@
+"""Hive partitions: each `key=value` folder on a file's path gives its rows a column."""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Sequence
+from functools import partial
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+from batchwire_service.readers.base import Chunk, Context, Part
+from batchwire_service.storage.base import SourceFile
+
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+# A value such as 007 stays text. Months and days, such as 01, are numbers.
+_INTEGER = re.compile(r"0[0-9]?|-?[1-9][0-9]{0,17}")
+
+
+def add_columns(parts: Sequence[Part], context: Context) -> list[Part]:
+    return list(map(extended, parts, values([part.file for part in parts], context)))
+
+
+def values(files: Sequence[SourceFile], context: Context) -> list[dict[str, pa.Scalar]]:
+    """Each file's value of each key. A key has one type in all of them."""
+    found = [_spelled(file.relative) for file in files]
+    spellings: dict[str, set[str]] = {}
+    for pairs in found:
+        for key, value in pairs.items():
+            spellings.setdefault(key, set()).update(() if value is None else [value])
+    kinds = {
+        key: pa.string() if context.declared_type(key) or not _are_numbers(seen) else pa.int64()
+        for key, seen in spellings.items()
+    }
+    return [{k: pa.scalar(v, pa.string()).cast(kinds[k]) for k, v in p.items()} for p in found]
+
+
+def extended(part: Part, given: dict[str, pa.Scalar]) -> Part:
+    scalars = {key: value for key, value in given.items() if key not in part.schema.names}
+    if not scalars:
+        return part
+    schema = pa.schema([*part.schema, *((key, value.type) for key, value in scalars.items())])
+    return dataclasses.replace(part, schema=schema, read=partial(_read, part, scalars))
+
+
+def _are_numbers(values: set[str]) -> bool:
+    """Not if 01 stands beside 1, since those would become one."""
+    return all(map(_INTEGER.fullmatch, values)) and len(set(map(int, values))) == len(values)
+
+
+def _spelled(relative: str) -> dict[str, str | None]:
+    pairs = (folder.partition("=") for folder in relative.split("/")[:-1])
+    return {
+        unquote(k): None if v == _NULL else unquote(v) for k, equals, v in pairs if k and equals
+    }
+
+
+def _read(part: Part, scalars: dict[str, pa.Scalar], columns: Sequence[str]) -> Iterator[Chunk]:
+    stored = [name for name in columns if name not in scalars] or [part.narrow_column]
+    for batch, done in part.read(stored):
+        for key in scalars.keys() & set(columns):
+            batch = batch.append_column(key, pa.repeat(scalars[key], len(batch)))
+        yield batch, done

@@ -1,0 +1,176 @@
+"""From a dataset's files to its cache entry, in bounded memory."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from batchwire_service.cache.files import FolderWriter
+from batchwire_service.cache.rows import CachedRows
+from batchwire_service.cache.store import CacheStore
+from batchwire_service.cache.writer import TableWriter
+from batchwire_service.config.dataset import DatasetSettings
+from batchwire_service.core.errors import DataError
+from batchwire_service.ingest import partitions
+from batchwire_service.ingest.column_settings import ColumnSettings, column_errors
+from batchwire_service.ingest.discovery import DatasetFiles, discover
+from batchwire_service.ingest.scan import Scan
+from batchwire_service.ingest.steps import tokenize
+from batchwire_service.ingest.steps.base import Step
+from batchwire_service.ingest.steps.documents import documents
+from batchwire_service.ingest.steps.image_check import ImageCheck
+from batchwire_service.ingest.steps.tokenize import Tokenize
+from batchwire_service.readers.base import Context, Part, Reader, SchemaRevisedError
+from batchwire_service.readers.images import Images
+from batchwire_service.readers.tokens import Tokens
+from batchwire_service.storage import sources
+
+# Takes the share done, from 0 to 1. It may raise to stop the work.
+Progress = Callable[[float], None]
+
+Layout = dict[str, object]
+
+# These change nothing in the cache, so changing them does not rebuild it.
+_SERVING_ONLY: dict[str, Any] = {
+    **dict.fromkeys(
+        ["transform", "transform_version", "transform_workers", "transform_processes"], True
+    ),
+    "path": True,
+    "endpoint": True,
+    "pack": {"length"},
+    "image": {"flip", "scale", "ratio"},
+}
+
+
+def prepare(
+    settings: DatasetSettings, store: CacheStore, progress: Progress
+) -> dict[str, CachedRows]:
+    """The table of each split: the cached ones if the files and settings are unchanged."""
+    found = discover(settings)
+    found.warn(settings.path)
+    tokenizer = tokenize.load(settings.tokenize.tokenizer) if settings.tokenize else None
+
+    def build(folder: FolderWriter) -> Layout:
+        share = 0.0
+
+        def advance(done: float) -> None:
+            nonlocal share
+            progress(share := done)
+
+        with sources.preparing(found.files, folder.path, lambda: progress(share)):
+            layout = _Job(found, settings, tokenizer, folder, advance).run()
+        if discover(settings).splits != found.splits:
+            raise DataError(
+                f"{settings.path} changed while it was read. Start again once it rests."
+            )
+        return layout
+
+    where = sources.location(settings.path, settings.endpoint)
+    identity = [where, settings.model_dump(exclude=_SERVING_ONLY)]
+    stamp = {
+        name: [(f.relative, f.size, f.times) for f in files] for name, files in found.splits.items()
+    }
+    entry = store.open(
+        identity,
+        [stamp, tokenizer and json.dumps(json.loads(tokenizer.to_str()), sort_keys=True)],
+        build,
+        progress,
+    )
+    return {
+        name: CachedRows(entry.within(f"{i}-", entry.layout[name]))
+        for i, name in enumerate(found.splits)
+    }
+
+
+class _Job:
+    def __init__(
+        self,
+        found: DatasetFiles,
+        settings: DatasetSettings,
+        tokenizer: Any,
+        folder: FolderWriter,
+        progress: Progress,
+    ) -> None:
+        self._found = found
+        self._settings = settings
+        self._tokenizer = tokenizer
+        self._folder = folder
+        self._progress = progress
+        self._context = Context(settings, folder.path, lambda: self._advance(0))
+        self._done, self._total = 0, sum(file.size for file in found.files) or 1
+
+    def run(self) -> Layout:
+        reader = self._found.reader(self._found.files, self._context)
+        while True:
+            try:
+                return self._write(reader)
+            except SchemaRevisedError:
+                self._folder.clear()
+                self._done = 0
+
+    def _advance(self, size: int) -> None:
+        self._done += size
+        self._progress(min(1, self._done / self._total))
+
+    def _write(self, reader: Reader) -> Layout:
+        parts = reader.parts()
+        if not isinstance(reader, Images | Tokens):
+            parts = partitions.add_columns(parts, self._context)
+        scan = Scan(parts, self._context)
+        shaping = ColumnSettings(scan, self._settings, reader.encoded)
+        self._learn(shaping, scan, parts)
+        steps = self._steps(scan.schema)
+        schema = shaping.schema(steps[-1].schema if steps else scan.schema)
+        writers, skipped = [], []
+        for index, files in enumerate(self._found.splits.values()):
+            writers.append(writer := TableWriter(schema, self._folder.within(f"{index}-")))
+            self._context.skipped, mine = 0, set(files)
+            for part in (part for part in parts if part.file in mine):
+                for arrays in self._chunks(scan, part, steps):
+                    for column, (name, array) in enumerate(arrays.items()):
+                        with column_errors(name, part):
+                            writer.append(column, shaping.encoded(name, array, part))
+                    writer.end_chunk()
+            skipped.append(self._context.skipped)
+            if skipped[-1] and not writer.rows:
+                raise DataError(
+                    f"Every row of {self._settings.path} is malformed. The log names the first."
+                )
+        notes = {key: value for step in steps for key, value in step.notes.items()}
+        return {
+            name: writer.finish(writers) | {"skipped": count, "notes": notes}
+            for name, writer, count in zip(self._found.splits, writers, skipped, strict=True)
+        }
+
+    def _chunks(
+        self, scan: Scan, part: Part, steps: Sequence[Step]
+    ) -> Iterator[dict[str, pa.Array]]:
+        for rows in scan.read(part, scan.schema.names, self._advance):
+            for step in steps:
+                rows = step(rows)
+            yield rows.arrays
+        if steps and (held := steps[-1].flush()):
+            yield held
+
+    def _steps(self, schema: pa.Schema) -> list[Step]:
+        settings, steps = self._settings, list[Step]()
+        if settings.image:
+            steps.append(ImageCheck(schema, settings.image, self._context))
+        if settings.tokenize:
+            steps.append(Tokenize(schema, settings.tokenize, self._tokenizer, self._context))
+        if settings.pack:
+            steps.append(
+                documents(steps[-1].schema if steps else schema, settings.pack, self._tokenizer)
+            )
+        return steps
+
+    def _learn(self, shaping: ColumnSettings, scan: Scan, parts: Sequence[Part]) -> None:
+        """Vocabularies that are not given take one more pass, over all splits."""
+        # Which rows are skipped depends on all their columns.
+        columns = scan.schema.names if self._settings.on_error == "skip" else shaping.unlearned
+        for part in parts if shaping.unlearned else ():
+            for rows in scan.read(part, columns, lambda _: self._advance(0)):
+                for name in shaping.unlearned:
+                    with column_errors(name, part):
+                        shaping.encoders[name].learn(rows.arrays[name])

@@ -1,0 +1,145 @@
+"""The rows of all of a dataset's parts under one schema, after `rename`, `columns` and `types`."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from batchwire_proto import nesting
+from batchwire_proto.column_stats import ColumnStats
+from batchwire_proto.errors import choices
+from batchwire_service.config.dataset import arrow_type
+from batchwire_service.core.errors import DataError, LimitError, file_errors
+from batchwire_service.ingest import schemas
+from batchwire_service.ingest.steps.base import Rows
+from batchwire_service.readers.base import MAX_COLUMNS, MAX_DEPTH, ORIGIN, Context, Part
+
+
+class Scan:
+    """
+    Attributes:
+        schema: A field's metadata holds what its reader knows: its classes, or that it is bfloat16.
+    """
+
+    def __init__(self, parts: Sequence[Part], context: Context) -> None:
+        self._context = context
+        settings = context.settings
+        stored = dict.fromkeys(name for part in parts for name in part.schema.names)
+        for name in settings.rename.keys() - stored.keys():
+            raise DataError(f"`rename` names no column {name!r}. {choices(name, stored)}")
+        self._names = dict.fromkeys(settings.rename.get(name, name) for name in stored)
+        wanted = dict.fromkeys(self.resolve(n, "columns") for n in settings.columns or self._names)
+        self._names = wanted
+        self._types = {self.resolve(n, "types"): arrow_type(t) for n, t in settings.types.items()}
+        if not wanted:
+            raise DataError(f"{parts[0].file} has no columns. Is it empty?")
+        self.schema = schemas.unify([(self._schema_of(part), str(part.file)) for part in parts])
+        _check_size(self.schema, settings.path)
+        if settings.columns:
+            self.schema = pa.schema(map(self.schema.field, wanted))
+
+    def resolve(self, name: str, setting: str) -> str:
+        """A column's served name. A setting may also call it by its name in the file."""
+        found = name if name in self._names else self._context.settings.rename.get(name, name)
+        if found not in self._names:
+            raise DataError(f"`{setting}` names no column {name!r}. {choices(name, self._names)}")
+        return found
+
+    def read(
+        self, part: Part, columns: Sequence[str], progress: Callable[[int], None]
+    ) -> Iterator[Rows]:
+        """The chunks of `part`. `progress` is told how many more of its bytes have been read."""
+        held = {
+            self._context.settings.rename.get(field.name, field.name): field
+            for field in part.schema
+        }
+        asked = [held[name].name for name in columns if name in held]
+        before = first = 0
+        with file_errors(part.file):
+            # A file with none of the columns still has rows, which are null.
+            for batch, done in part.read(asked or [part.narrow_column]) if held else ():
+                self._check_rows(batch, part)
+                arrays = {name: self._column(batch, name, held) for name in columns}
+                yield Rows(arrays, partial(_origin, part, batch, first))
+                progress(int(done * part.size) - before)
+                before, first = int(done * part.size), first + len(batch)
+
+    def _schema_of(self, part: Part) -> pa.Schema:
+        fields, rename = [], self._context.settings.rename
+        for old, new in rename.items():
+            if (
+                old in part.schema.names
+                and sum(rename.get(n, n) == new for n in part.schema.names) > 1
+            ):
+                raise DataError(f"`rename` leaves two columns named {new!r}. Rename the other too.")
+        for field in part.schema:
+            name = self._context.settings.rename.get(field.name, field.name)
+            if name in self._types:
+                hint = ColumnStats.of(field)
+                field = field.with_type(_with_leaves(field.type, self._types[name]))
+                field = field.remove_metadata() if hint and hint.bfloat16 else field
+            if name in self._names:
+                fields.append(field.with_name(name))
+        _check_size(fields, part.file)
+        return pa.schema(fields)
+
+    def _column(self, batch: pa.RecordBatch, name: str, held: dict[str, pa.Field]) -> pa.Array:
+        field = held.get(name)
+        if field is None:
+            return pa.nulls(len(batch))
+        array = batch.column(field.name)
+        if name in self._types and (hint := ColumnStats.of(field)) and hint.bfloat16:
+            return _widened(nesting.plain(array))
+        return array
+
+    def _check_rows(self, batch: pa.RecordBatch, part: Part) -> None:
+        """Halves a chunk until each half is within the limit, or is one row."""
+        limit = self._context.settings.max_row_size
+        if batch.get_total_buffer_size() > limit and (size := batch.nbytes) > limit:
+            if len(batch) <= 1:
+                self._context.check_row(size * len(batch), str(part.file))
+            else:
+                self._check_rows(batch.slice(0, len(batch) // 2), part)
+                self._check_rows(batch.slice(len(batch) // 2), part)
+
+
+def _origin(part: Part, batch: pa.RecordBatch, first: int, index: int) -> str:
+    if ORIGIN in batch.schema.names:
+        return str(batch.column(ORIGIN)[index])
+    return f"{part.file}, row {first + index}"
+
+
+def _with_leaves(kind: pa.DataType, leaf: pa.DataType) -> pa.DataType:
+    if isinstance(kind, pa.FixedShapeTensorType):
+        return pa.fixed_shape_tensor(leaf, kind.shape, kind.dim_names, kind.permutation)
+    kind = nesting.plain_type(kind)
+    if nesting.is_list(kind) and not pa.types.is_map(kind):
+        return pa.list_(_with_leaves(kind.value_type, leaf), getattr(kind, "list_size", -1))
+    return leaf
+
+
+def _widened(bits: pa.Array) -> pa.Array:
+    """bfloat16 is the upper half of a float32."""
+    if pa.types.is_fixed_size_list(bits.type):
+        return pa.FixedSizeListArray.from_arrays(_widened(bits.flatten()), bits.type.list_size)
+    return pa.array((bits.to_numpy().astype(np.uint32) << 16).view(np.float32))
+
+
+def _check_size(fields: Iterable[pa.Field], where: object) -> None:
+    if sum(_count_leaves(field.type, field.name, where, 0) for field in fields) > MAX_COLUMNS:
+        raise LimitError(
+            f"{where} has over {MAX_COLUMNS:,} columns. "
+            "Pick some with the dataset setting `columns`, or store them as one list."
+        )
+
+
+def _count_leaves(kind: pa.DataType, column: str, where: object, depth: int) -> int:
+    if depth > MAX_DEPTH:
+        raise LimitError(
+            f"Column {column!r} in {where} is nested over {MAX_DEPTH} deep. "
+            "Flatten it, or leave it out with the dataset setting `columns`."
+        )
+    kind = nesting.plain_type(kind)
+    members = (kind.field(index).type for index in range(kind.num_fields))
+    return sum(_count_leaves(member, column, where, depth + 1) for member in members) or 1

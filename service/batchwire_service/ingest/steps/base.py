@@ -1,0 +1,45 @@
+"""The interface of a preparing step."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from batchwire_proto.errors import choices
+from batchwire_service.core.errors import DataError
+
+
+class Rows(NamedTuple):
+    """A chunk. `origin` says where in the source files one of its rows is."""
+
+    arrays: dict[str, pa.Array]
+    origin: Callable[[int], str]
+
+
+class Step:
+    """
+    Attributes:
+        schema: Of the rows that it gives.
+        notes: What serving needs to know of this step. It is cached with the rows.
+    """
+
+    schema: pa.Schema
+
+    def __init__(self) -> None:
+        self.notes: dict[str, Any] = {}
+
+    def __call__(self, rows: Rows) -> Rows:
+        raise NotImplementedError
+
+    def flush(self) -> dict[str, pa.Array] | None:
+        """The rows that it still holds at the end of a file."""
+        return None
+
+
+def column_of(schema: pa.Schema, name: str, setting: str) -> pa.Field:
+    if name not in schema.names:
+        raise DataError(
+            f"`{setting}` works on the column {name!r}, which there is not. "
+            f"Name another with `{setting}.column`. {choices(name, schema.names)}"
+        )
+    return schema.field(name)

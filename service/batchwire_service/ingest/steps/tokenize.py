@@ -1,0 +1,91 @@
+"""The `tokenize` setting: a text column becomes `input_ids`, in the narrowest type that fits."""
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from batchwire_proto import nesting
+from batchwire_proto.column_stats import ColumnStats
+from batchwire_service.config.dataset import TokenizeSettings
+from batchwire_service.core.errors import DataError, missing_extra
+from batchwire_service.ingest.steps.base import Rows, Step, column_of
+from batchwire_service.readers.base import Context
+
+COLUMN = "input_ids"
+
+# The tokenizer's results take a few hundred times the size of their text.
+_TEXT_BYTES_AT_ONCE = 2**18
+
+
+def load(name: str) -> Any:
+    """A `tokenizers.Tokenizer`, from a file, a folder with a tokenizer.json, or the Hub."""
+    with missing_extra("text", "tokenize"):
+        from tokenizers import Tokenizer
+    if not hasattr(Tokenizer, "no_padding"):
+        raise DataError(
+            "`tokenize` needs tokenizers below 1.0. Run `pip install 'batchwire[text]'`."
+        )
+    path = Path(name).expanduser()
+    path = path / "tokenizer.json" if path.is_dir() else path
+    is_local = path.exists() or name.endswith(".json") or name.startswith(("/", ".", "~"))
+    try:
+        tokenizer = Tokenizer.from_file(str(path)) if is_local else Tokenizer.from_pretrained(name)
+    except Exception as error:  # The library raises plain exceptions.
+        raise DataError(
+            f"Cannot load the tokenizer {name!r}: {str(error).splitlines()[0].rstrip('.')}. "
+            "Give a tokenizer.json file, or the name of a model on the Hugging Face Hub."
+        ) from error
+    # A saved tokenizer may carry these, and would then cut or pad without a word.
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
+
+
+class Tokenize(Step):
+    def __init__(
+        self, schema: pa.Schema, settings: TokenizeSettings, tokenizer: Any, context: Context
+    ) -> None:
+        super().__init__()
+        field = column_of(schema, settings.column, "tokenize")
+        if not nesting.is_text(nesting.plain_type(field.type)):
+            raise DataError(f"`tokenize` takes text, but column {field.name!r} is {field.type}.")
+        if COLUMN in schema.names and field.name != COLUMN:
+            raise DataError(f"`tokenize` would replace the column {COLUMN!r}. Rename or drop it.")
+        if settings.max_length:
+            tokenizer.enable_truncation(settings.max_length)
+        self._settings = settings
+        self._tokenizer = tokenizer
+        self._context = context
+        most = max([*tokenizer.get_vocab().values(), *tokenizer.encode("").ids], default=0)
+        self._dtype = np.dtype(np.uint16 if most < 2**16 else np.uint32)
+        kind = pa.list_(pa.from_numpy_dtype(self._dtype))
+        tokens = ColumnStats(int64=True).attach(pa.field(COLUMN, kind))
+        self.schema = schema.set(schema.get_field_index(field.name), tokens)
+
+    def __call__(self, rows: Rows) -> Rows:
+        column = nesting.plain(rows.arrays[self._settings.column]).cast(pa.large_string())
+        step = max(1, _TEXT_BYTES_AT_ONCE * len(column) // (column.nbytes + 1))
+        pieces = [self._encode(column.slice(at, step)) for at in range(0, len(column) or 1, step)]
+        arrays = {**rows.arrays, COLUMN: pa.concat_arrays(pieces)}
+        return Rows({name: arrays[name] for name in self.schema.names}, rows.origin)
+
+    def _encode(self, texts: pa.Array) -> pa.Array:
+        self._context.tick()
+        try:
+            encodings = self._tokenizer.encode_batch_fast(
+                texts.drop_null().to_pylist(), add_special_tokens=self._settings.add_special_tokens
+            )
+        except Exception as error:
+            raise DataError(
+                f"The tokenizer failed on {self._settings.column!r}: {error}."
+            ) from error
+        ids = [encoding.ids for encoding in encodings]
+        lengths = np.zeros(len(texts), np.int64)
+        lengths[texts.is_valid().to_numpy(zero_copy_only=False)] = list(map(len, ids))
+        values = np.fromiter(itertools.chain.from_iterable(ids), self._dtype, int(lengths.sum()))
+        return pa.LargeListArray.from_arrays(
+            nesting.offsets_of(lengths), values, mask=texts.is_null()
+        )

@@ -1,0 +1,1 @@
+"""Decoding the media that rows hold."""

@@ -1,0 +1,103 @@
+"""Encoded images to uint8 [C, H, W], as one `image` setting asks.
+
+`geometry` plans a cut from the image's size and the seed, `jpeg` or `formats` decodes, and
+`resample` crops and resizes in one pass. Rotation and flip are strides of the final copy.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL.ImageFile import ImageFile
+
+from batchwire_service.config.dataset import ImageSettings
+from batchwire_service.media.images import formats, jpeg
+from batchwire_service.media.images.errors import BadImageError
+from batchwire_service.media.images.geometry import Crop, Size, output_size, plan_crop
+from batchwire_service.media.images.orientation import Orientation
+from batchwire_service.media.images.resample import resample, write_planes
+
+__all__ = ["BadImageError", "Decoder"]
+
+# Bytes for each pixel. The pixels and the resizer's two copies take four each; a progressive
+# JPEG also keeps its coefficients, and Pillow a converted image and a packed one.
+_JPEG_BYTES, _PROGRESSIVE_BYTES, _PILLOW_BYTES = 12, 14, 20
+_OUTPUT_BYTES = 12
+
+
+class Decoder:
+    """Holds nothing but its settings, so any number of threads may share one."""
+
+    def __init__(self, settings: ImageSettings, *, checked: bool = True) -> None:
+        """`checked` says that `check` has passed every image that will be decoded."""
+        self._checked = checked
+        self._settings = settings
+        self.channels = len(settings.mode)
+
+    def check(self, data: memoryview) -> tuple[int, int]:
+        """Proves that the whole image decodes, and returns the output's height and width."""
+        data = data.cast("B")
+        header = self._jpeg_header(data)
+        if header and jpeg.is_sound(data):
+            stored, orientation = header.size, header.orientation
+        else:
+            pixels, orientation = formats.load(self._open(data), self._settings.mode)
+            stored = _size(pixels)
+        return plan_crop(self._settings, orientation.turned(stored), None).size
+
+    def working_bytes(self, data: memoryview) -> int:
+        """About how much memory decoding takes, judged from the header."""
+        data = data.cast("B")
+        if header := self._jpeg_header(data):
+            height, width = header.size
+            each = _PROGRESSIVE_BYTES if header.progressive else _JPEG_BYTES
+        else:
+            width, height = self._open(data).size
+            each = _PILLOW_BYTES
+        rows, columns = output_size(self._settings, (height, width))
+        return len(data) + each * height * width + _OUTPUT_BYTES * rows * columns
+
+    def decode_into(self, data: memoryview, seed: int | None, out: NDArray[np.uint8]) -> None:
+        """Fills `out`, which is [C, H, W]. A seed of None leaves the random steps out."""
+        data = data.cast("B")  # Arrow's buffers are signed.
+        mode, decoded = self._settings.mode, None
+        if header := self._jpeg_header(data):
+            orientation = header.orientation
+            cut = self._stored_cut(header.size, orientation, seed)
+            decoded = jpeg.decode(data, header, cut, gray=mode == "L", checked=self._checked)
+            if not decoded and not self._checked:
+                jpeg.is_sound(data)
+        if decoded:
+            pixels, shrink = decoded
+        else:
+            pixels, orientation = formats.load(self._open(data), mode)
+            cut, shrink = self._stored_cut(_size(pixels), orientation, seed), 1
+        shape = (self.channels, *orientation.turned(cut.size))
+        if out.shape != shape:
+            raise BadImageError(f"it decodes to shape {shape}, not {out.shape}")
+        pixels = resample(pixels, cut, shrink, alpha=mode == "RGBA" and not decoded)
+        write_planes(orientation.upright(pixels, cut.flip), out)
+
+    def _stored_cut(self, stored: Size, orientation: Orientation, seed: int | None) -> Crop:
+        upright = orientation.turned(stored)
+        return orientation.stored_cut(plan_crop(self._settings, upright, seed), upright)
+
+    def _jpeg_header(self, data: memoryview) -> jpeg.Header | None:
+        header = jpeg.read_header(data)
+        if header:
+            self._refuse_oversized(*header.size)
+        return header
+
+    def _open(self, data: memoryview) -> ImageFile:
+        image = formats.open_image(data)
+        self._refuse_oversized(image.height, image.width)
+        return image
+
+    def _refuse_oversized(self, height: int, width: int) -> None:
+        if height * width > self._settings.max_pixels:
+            raise BadImageError(
+                f"it has {height * width:,} pixels, "
+                f"more than `max_pixels` ({self._settings.max_pixels:,})"
+            )
+
+
+def _size(pixels: NDArray[np.uint8]) -> Size:
+    return pixels.shape[0], pixels.shape[1]

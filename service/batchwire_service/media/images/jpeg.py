@@ -1,0 +1,109 @@
+"""The fast path: gray and colour JPEG through libjpeg-turbo, decoding no more than a cut needs.
+
+Whatever this module declines is left to Pillow.
+"""
+
+import math
+import struct
+from typing import NamedTuple
+
+import numpy as np
+import simplejpeg
+from numpy.typing import NDArray
+
+from batchwire_service.media.images.errors import CUT_SHORT, DAMAGED, BadImageError
+from batchwire_service.media.images.geometry import Crop, Size
+from batchwire_service.media.images.orientation import EXIF_PREFIX, Orientation, read_orientation
+
+_START, _END = b"\xff\xd8", b"\xff\xd9"
+_BASELINE, _EXTENDED, _PROGRESSIVE, _SCAN, _APP1 = 0xC0, 0xC1, 0xC2, 0xDA, 0xE1
+
+# Scaled decoding is sharper than the bilinear filter. Leaving the filter this much to shrink
+# keeps the result close to that of a full decode.
+_LEFT_TO_FILTER = 1.5
+# simplejpeg infers the scale from a size, which is ambiguous for a small image.
+_MIN_SCALED_SIDE = 64
+
+
+class Header(NamedTuple):
+    size: Size
+    orientation: Orientation
+    progressive: bool
+    height_offset: int
+
+
+def read_header(data: memoryview) -> Header | None:
+    """None unless this is a well-formed 8-bit JPEG with one or three components."""
+    if data[:2] != _START:
+        return None
+    position, frame, progressive, exif = 2, 0, False, b""
+    try:
+        while True:
+            lead, marker, length = struct.unpack_from(">BBH", data, position)
+            body = position + 4
+            if lead != 0xFF or marker == 0xFF:
+                return None
+            if marker == _SCAN:
+                break
+            if marker in (_BASELINE, _EXTENDED, _PROGRESSIVE) and not frame:
+                frame, progressive = body, marker == _PROGRESSIVE
+            elif marker == _APP1 and not exif and data[body : body + 6] == EXIF_PREFIX:
+                exif = bytes(data[body : body + length - 2])
+            position += 2 + length
+        bits, height, width, components = struct.unpack_from(">BHHB", data, frame)
+    except struct.error:
+        return None
+    if not (frame and height and width and bits == 8 and components in (1, 3)):
+        return None
+    return Header((height, width), read_orientation(exif), progressive, frame + 1)
+
+
+def is_sound(data: memoryview) -> bool:
+    """Reads every coefficient, but makes only a gray image of an eighth the size.
+
+    Lost pixels raise. False means some other complaint, which may be harmless.
+    """
+    try:
+        simplejpeg.decode_jpeg(data, "GRAY", min_height=1, min_width=1, min_factor=8)
+    except ValueError as error:
+        complaint = str(error).lower()
+        if "premature end of jpeg" in complaint:
+            raise BadImageError(CUT_SHORT) from error
+        if "corrupt" in complaint and "extraneous" not in complaint:
+            raise BadImageError(DAMAGED) from error
+        return False
+    return True
+
+
+def decode(
+    data: memoryview, header: Header, cut: Crop, *, gray: bool, checked: bool
+) -> tuple[NDArray[np.uint8], int] | None:
+    """The image down to the end of the cut, as [H, W, 1 or 4], and by what factor it is shrunk."""
+    height, width = header.size
+    shrink = _shrink(header.size, cut)
+    # Chroma is interpolated, so the last rows need the ones below them.
+    needed = max(math.ceil(cut.window.bottom) + 4 * shrink, _MIN_SCALED_SIDE * (shrink > 1))
+    # Told that the image ends sooner, libjpeg skips the rest with a warning. Ignoring warnings
+    # would also hide damage, so this is only for files that were checked and end properly.
+    shortened = checked and needed < height and data[-2:] == _END
+    if shortened:
+        height, at = needed, header.height_offset
+        data = memoryview(b"".join((data[:at], height.to_bytes(2), data[at + 2 :])))
+    try:
+        pixels = simplejpeg.decode_jpeg(
+            data,
+            "GRAY" if gray else "RGBA",
+            min_height=math.ceil(height / shrink) if shrink > 1 else 0,
+            min_width=math.ceil(width / shrink) if shrink > 1 else 0,
+            strict=not shortened,
+        )
+    except ValueError:
+        return None
+    return pixels, shrink
+
+
+def _shrink(image: Size, cut: Crop) -> int:
+    if min(image) < _MIN_SCALED_SIDE:
+        return 1
+    spare = min(cut.box.height / cut.size[0], cut.box.width / cut.size[1]) / _LEFT_TO_FILTER
+    return next((factor for factor in (8, 4, 2) if factor <= spare), 1)

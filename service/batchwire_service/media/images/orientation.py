@@ -1,0 +1,75 @@
+"""EXIF orientation. The cut is turned to fit the stored image, so only the output is rotated."""
+
+import struct
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwire_service.media.images.geometry import Box, Crop, Size
+
+EXIF_PREFIX = b"Exif\0\0"
+_TAG = 0x0112
+_LONG = 4
+
+
+class Orientation(NamedTuple):
+    """The steps, in order, that make a stored image upright."""
+
+    transpose: bool = False
+    reverse_rows: bool = False
+    reverse_columns: bool = False
+
+    def turned(self, size: Size) -> Size:
+        return (size[1], size[0]) if self.transpose else size
+
+    def stored_cut(self, cut: Crop, upright: Size) -> Crop:
+        if not any(self):
+            return cut
+        box, window = self._stored_box(cut.box, upright), self._stored_box(cut.window, upright)
+        return Crop(box, window, self.turned(cut.size), cut.flip)
+
+    def upright(self, pixels: NDArray[np.uint8], flip: bool) -> NDArray[np.uint8]:
+        """A view of stored [H, W, C] pixels, upright and then mirrored if `flip`."""
+        if self.transpose:
+            pixels = pixels.swapaxes(0, 1)
+        return pixels[
+            :: -1 if self.reverse_rows else 1, :: -1 if self.reverse_columns != flip else 1
+        ]
+
+    def _stored_box(self, box: Box, upright: Size) -> Box:
+        top, left, bottom, right = box
+        if self.reverse_rows:
+            top, bottom = upright[0] - bottom, upright[0] - top
+        if self.reverse_columns:
+            left, right = upright[1] - right, upright[1] - left
+        return Box(left, top, right, bottom) if self.transpose else Box(top, left, bottom, right)
+
+
+UPRIGHT = Orientation()
+_BY_VALUE = {
+    2: Orientation(reverse_columns=True),
+    3: Orientation(reverse_rows=True, reverse_columns=True),
+    4: Orientation(reverse_rows=True),
+    5: Orientation(transpose=True),
+    6: Orientation(transpose=True, reverse_columns=True),
+    7: Orientation(transpose=True, reverse_rows=True, reverse_columns=True),
+    8: Orientation(transpose=True, reverse_rows=True),
+}
+
+
+def read_orientation(exif: bytes) -> Orientation:
+    """Damaged EXIF is common in sound photographs, and counts as upright."""
+    exif = exif.removeprefix(EXIF_PREFIX)
+    order = "<" if exif.startswith(b"II") else ">"
+    try:
+        (directory,) = struct.unpack_from(order + "I", exif, 4)
+        (entries,) = struct.unpack_from(order + "H", exif, directory)
+        for entry in range(directory + 2, directory + 2 + 12 * entries, 12):
+            tag, kind = struct.unpack_from(order + "HH", exif, entry)
+            if tag == _TAG:
+                (value,) = struct.unpack_from(order + "HI"[kind == _LONG], exif, entry + 8)
+                return _BY_VALUE.get(value, UPRIGHT)
+    except struct.error:
+        pass
+    return UPRIGHT

@@ -1,0 +1,66 @@
+"""Antialiased bilinear resampling of [H, W, 1 or 4] pixels, and the move to channels first."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from batchwire_service.media.images.geometry import Box, Crop, Size
+
+try:
+    import cykooz_resizer as simd
+except ImportError:  # It has no wheel for some platforms. Pillow has the same filter.
+    HAS_SIMD = False
+else:
+    HAS_SIMD = True
+
+
+def resample(pixels: NDArray[np.uint8], cut: Crop, shrink: int, alpha: bool) -> NDArray[np.uint8]:
+    """`pixels` are `shrink` times smaller than the image that `cut` was planned for."""
+    top, left = int(cut.window.top / shrink), int(cut.window.left / shrink)
+    bottom, right = math.ceil(cut.window.bottom / shrink), math.ceil(cut.window.right / shrink)
+    window = pixels[top:bottom, left:right]
+    box = Box(
+        cut.box.top / shrink - top,
+        cut.box.left / shrink - left,
+        cut.box.bottom / shrink - top,
+        cut.box.right / shrink - left,
+    )
+    if window.shape[:2] == cut.size == (box.height, box.width):
+        return window
+    resized = (_with_simd if HAS_SIMD else _with_pillow)(window, box, cut.size, alpha)
+    return np.frombuffer(resized, np.uint8).reshape(*cut.size, -1)
+
+
+def _with_simd(window: NDArray[np.uint8], box: Box, size: Size, alpha: bool) -> bytes:
+    height, width, depth = window.shape
+    kind = simd.PixelType.U8 if depth == 1 else simd.PixelType.U8x4
+    options = simd.ResizeOptions(
+        simd.ResizeAlg.convolution(simd.FilterType.bilinear),
+        use_alpha=alpha,
+        crop_box=simd.CropBox(box.left, box.top, box.width, box.height),
+    )
+    resized = simd.ImageData(size[1], size[0], kind)
+    simd.Resizer().resize(simd.ImageData(width, height, kind, window.tobytes()), resized, options)
+    return bytes(resized.get_buffer())
+
+
+def _with_pillow(window: NDArray[np.uint8], box: Box, size: Size, alpha: bool) -> bytes:
+    height, width, depth = window.shape
+    mode = "L" if depth == 1 else "RGBA" if alpha else "RGBX"
+    image = Image.frombuffer(mode, (width, height), window.tobytes(), "raw", mode, 0, 1)
+    corners = (box.left, box.top, box.right, box.bottom)
+    return image.resize((size[1], size[0]), Image.Resampling.BILINEAR, corners).tobytes()
+
+
+def write_planes(pixels: NDArray[np.uint8], out: NDArray[np.uint8]) -> None:
+    """Copies the first channels of [H, W, 1 or 4] pixels, of any strides, to [C, H, W]."""
+    if pixels.shape[2] == 1:
+        out[0] = pixels[..., 0]
+        return
+    # NumPy vectorises narrowing a word to its low byte, but not copying every fourth byte.
+    words = np.ascontiguousarray(pixels.view("<u4")[..., 0])
+    np.copyto(out[0], words, casting="unsafe")
+    for channel in range(1, len(out)):
+        np.right_shift(words, 8 * channel, out=out[channel], casting="unsafe")

@@ -1,0 +1,99 @@
+"""The row at each position of a stream: shuffled, grouped by length, and run on across epochs.
+
+Like `order`, on which it builds, **nothing computed here may ever change**.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+
+import numpy as np
+
+from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto.errors import OptionError
+from batchwire_proto.nesting import Indices
+from batchwire_proto.steps import MAX_GROUP_ROWS, ORDER_VERSION
+from batchwire_service.order import permutation
+
+# Lengths rise and fall twice in a group. Fewer sweeps would tie length more closely to the step,
+# and more would widen the range of lengths in a batch.
+_SWEEPS = 4
+
+
+class EpochOrder:
+    """Maps positions to indices below `size`. `lengths` gives the length of the rows at some."""
+
+    def __init__(
+        self, size: int, asked: pb.Order, lengths: Callable[[Indices], Indices] | None
+    ) -> None:
+        if asked.version != ORDER_VERSION:
+            raise OptionError(
+                f"This server knows order version {ORDER_VERSION}, not {asked.version}. "
+                "Upgrade the server."
+            )
+        if asked.group_by and not 0 < asked.group_rows <= MAX_GROUP_ROWS:
+            raise OptionError(f"group_rows must be from 1 to {MAX_GROUP_ROWS}.")
+        self._size = size
+        self._asked = asked
+        self._lengths = lengths
+        # A stream moves forwards, so it needs only the latest of each.
+        self._shuffled: tuple[int, Callable[[Indices], Indices]] | None = None
+        self._sorted: tuple[tuple[int, int], Indices] | None = None
+
+    def __call__(self, positions: Indices) -> Indices:
+        if not self._asked.run_on:
+            return self._within(self._asked.epoch, positions)
+        laps, positions = np.divmod(positions, self._size)
+        return by_key(
+            laps, positions, lambda lap, some: self._within(self._asked.epoch + lap, some)
+        )
+
+    def seeds(self, purpose: str, positions: Indices, rows: Indices) -> Indices:
+        """A uint64 for each row, keyed by (seed, epoch, row)."""
+
+        def of_lap(lap: int, some: Indices) -> Indices:
+            key = permutation.keys(purpose, self._asked.seed, self._asked.epoch + lap)
+            return permutation.hash64(key, some).view(np.int64)
+
+        return by_key(positions // self._size, rows, of_lap).view(np.uint64)
+
+    def _within(self, epoch: int, positions: Indices) -> Indices:
+        if self._lengths is None:
+            return self._permute(epoch, positions)
+        groups, inside = np.divmod(positions, self._asked.group_rows)
+        sizes = np.minimum(self._asked.group_rows, self._size - groups * self._asked.group_rows)
+        sweeps = groups * _SWEEPS + inside * _SWEEPS // sizes
+        return by_key(sweeps, positions, functools.partial(self._from_sweep, epoch))
+
+    def _permute(self, epoch: int, positions: Indices) -> Indices:
+        if not self._asked.shuffle:
+            return positions
+        if self._shuffled is None or self._shuffled[0] != epoch:
+            self._shuffled = epoch, permutation.shuffled(self._size, self._asked.seed, epoch)
+        return self._shuffled[1](positions)
+
+    def _from_sweep(self, epoch: int, sweep: int, positions: Indices) -> Indices:
+        """Sweeps are sorted up and down in turn, so neighbours are alike across their ends too."""
+        group, part = divmod(sweep, _SWEEPS)
+        first = group * self._asked.group_rows
+        size = min(self._asked.group_rows, self._size - first)
+        start, stop = (first - (-size * end // _SWEEPS) for end in (part, part + 1))
+        if self._lengths and (self._sorted is None or self._sorted[0] != (epoch, sweep)):
+            indices = self._permute(epoch, np.arange(start, stop))
+            flipped = (
+                self._asked.shuffle and permutation.keys("group", self._asked.seed, epoch)[0] & 1
+            )
+            sign = 1 if (sweep + flipped) % 2 else -1
+            ranks = np.argsort(sign * self._lengths(indices), kind="stable")
+            self._sorted = (epoch, sweep), indices[ranks]
+        return self._sorted[1][positions - start] if self._sorted else positions
+
+
+def by_key(keys: Indices, values: Indices, function: Callable[[int, Indices], Indices]) -> Indices:
+    """Applies `function` to each run of `values` that has one key."""
+    return np.concatenate([function(key, run) for key, run in keyed_runs(keys, values)])
+
+
+def keyed_runs(keys: Indices, values: Indices) -> Iterator[tuple[int, Indices]]:
+    bounds = [0, *(np.flatnonzero(keys[1:] != keys[:-1]) + 1).tolist(), len(keys)]
+    return ((int(keys[start]), values[start:stop]) for start, stop in pairwise(bounds))

@@ -1,0 +1,78 @@
+"""What a Parquet or Arrow file says of itself, read from its two ends."""
+
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from batchwire_service.core.errors import file_errors
+from batchwire_service.readers import arrow
+from batchwire_service.storage.base import SourceFile
+from batchwire_service.storage.objects import RemoteFile
+
+# Most footers fit, and a request for this much takes no longer than one for less.
+END_BYTES = 2**16
+
+
+class FileMetadata(NamedTuple):
+    is_arrow: bool
+    schema: pa.Schema
+    is_empty: bool
+
+
+def of(file: SourceFile) -> FileMetadata:
+    with file_errors(file):
+        if not isinstance(file, RemoteFile):
+            if _is_arrow(file, file.head(8)):
+                return _of_arrow(file.mapped())
+            with file.open() as source:
+                return _of_parquet(source)
+        head, tail = file.read([(0, END_BYTES), (max(0, file.size - END_BYTES), END_BYTES)])
+        if _is_arrow(file, bytes(head)):
+            return _of_remote_arrow(file, bytes(head), bytes(tail))
+        return _of_parquet(pa.BufferReader(with_footer(file, bytes(tail), b"PAR1")))
+
+
+def with_footer(file: SourceFile, tail: bytes, magic: bytes) -> bytes:
+    """`tail`, made long enough to hold the footer, whose length stands before the last `magic`."""
+    if not tail.endswith(magic):
+        return tail
+    # Arrow wants room for the magic at a file's start too.
+    size = int.from_bytes(tail[-len(magic) - 4 : -len(magic)], "little") + len(magic) + 4 + 8
+    if not len(tail) < size <= file.size:
+        return tail
+    return bytes(file.read([(file.size - size, size - len(tail))])[0]) + tail
+
+
+def _is_arrow(file: SourceFile, head: bytes) -> bool:
+    named_arrow = file.relative.lower().endswith((".arrow", ".arrows", ".feather", ".ipc"))
+    return head.startswith(arrow.MAGIC) or (named_arrow and not head.startswith(b"PAR1"))
+
+
+def _of_parquet(source: pa.NativeFile) -> FileMetadata:
+    with pq.ParquetFile(source) as parquet:
+        footer = parquet.metadata
+        has_rows = any(footer.row_group(i).num_rows for i in range(footer.num_row_groups))
+        return FileMetadata(False, parquet.schema_arrow, not has_rows)
+
+
+def _of_arrow(content: pa.Buffer) -> FileMetadata:
+    with pa.BufferReader(content) as source:
+        schema, chunks = arrow.opened(source)
+        return FileMetadata(True, schema, not any(len(batch) for batch, _ in chunks))
+
+
+def _of_remote_arrow(file: RemoteFile, head: bytes, tail: bytes) -> FileMetadata:
+    """Only its batches count its rows, so a file that is far larger than its schema has some."""
+    if file.size <= len(head):
+        return _of_arrow(pa.py_buffer(head))
+    if head.startswith(b"ARROW1"):
+        tail = with_footer(file, tail, b"ARROW1")
+        if file.size > 4 * len(tail):
+            return FileMetadata(True, pa.ipc.open_file(tail).schema, False)
+    elif head.startswith(b"\xff\xff\xff\xff"):
+        size = 8 + int.from_bytes(head[4:8], "little")
+        if file.size > 4 * max(size, len(head)):
+            head = head if size <= len(head) else file.head(size)
+            return FileMetadata(True, pa.ipc.open_stream(head).schema, False)
+    return _of_arrow(file.staging.sparse(file, [(0, file.size)]))

@@ -1,0 +1,64 @@
+"""Cutting the requested runs of positions into the rows of each frame.
+
+Many small runs share a frame, and a large run is spread evenly over several. No frame mixes the
+end of one run with part of the next, so the client can cut a small batch from a single frame.
+A streamed dataset's frames also end where its windows do.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from batchwire_proto import nesting, steps
+from batchwire_proto.errors import OptionError
+from batchwire_proto.frames import FRAME_BYTES, LARGE_FRAME_BYTES
+from batchwire_proto.nesting import Indices
+from batchwire_proto.steps import Runs
+from batchwire_service.datasets.view import Cut, View
+from batchwire_service.order.sequence import EpochOrder
+
+# Positions become rows a block at a time, which spreads the permutation's fixed cost.
+_BLOCK_ROWS = (8192, 65_536)
+
+
+def check(runs: Iterable[Runs], rows: int, *, run_on: bool) -> None:
+    end = 2**62 if run_on and rows else rows
+    for start, length, stride, repeats in runs:
+        if not length or not repeats or start + (repeats - 1) * stride + length > end:
+            raise OptionError(
+                f"{repeats} runs of {length} from position {start}, {stride} apart, "
+                f"do not lie within the epoch's {rows} rows."
+            )
+
+
+def cut(view: View, sequence: EpochOrder, runs: Iterable[Runs]) -> Iterator[Cut]:
+    block_rows = int(np.clip(2 * FRAME_BYTES / max(1, view.row_bytes), *_BLOCK_ROWS))
+    for starts, lengths in steps.blocks(runs, block_rows, block_rows):
+        positions, ends = nesting.expand(starts, lengths), np.cumsum(lengths)
+        for rows, gather in view.locate(sequence, positions):
+            sizes = view.sizes(gather, rows)
+            filled, start = nesting.offsets_of(np.broadcast_to(sizes, len(rows))), 0
+            for stop in _stops(filled, np.append(ends[ends < len(rows)], len(rows))):
+                size = int(filled[stop] - filled[start])
+                yield Cut(rows[start:stop], positions[start:stop], size, gather)
+                start = stop
+            positions, ends = positions[len(rows) :], ends[ends > len(rows)] - len(rows)
+
+
+def _stops(filled: Indices, ends: Indices) -> Iterator[int]:
+    """Where frames end, given the bytes before each row and where the runs end."""
+    filled_at_ends, stops = filled[ends].tolist(), ends.tolist()
+    start = run = 0
+    while run < len(ends):
+        before = int(filled[start])
+        left = filled_at_ends[run] - before
+        pieces = -(-left // LARGE_FRAME_BYTES)
+        if pieces > 1:
+            start = max(start + 1, int(filled.searchsorted(before + left // pieces, "right")) - 1)
+            run += start == stops[run]
+        else:
+            fitting = bisect_right(filled_at_ends, before + FRAME_BYTES)
+            run = min(max(fitting, run + 1), run + steps.MAX_RUNS_IN_FRAME)
+            start = stops[run - 1]
+        yield start

@@ -1,0 +1,123 @@
+"""Serving the frames of a Read, and keeping track of those under way.
+
+A stream makes its next frame only when gRPC has taken the last, so it holds one frame however slow
+its trainer is. It claims that much of the budget when it opens, and cannot be starved later.
+"""
+
+import contextlib
+import itertools
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto.steps import Runs
+from batchwire_service.config.server import Settings
+from batchwire_service.core.budget import Budget
+from batchwire_service.core.errors import LimitError, NotReadyError
+from batchwire_service.datasets.view import View
+from batchwire_service.serving import framing, producer
+
+
+@dataclass
+class Stream:
+    id: int
+    dataset: str
+    peer: str
+    trainer: str
+    rank: int
+    world_size: int
+    epoch: int
+    started: float
+    rows_sent: int = 0
+    bytes_sent: int = 0
+
+
+@dataclass
+class Totals:
+    """Of one dataset, since the server started."""
+
+    streams: int = 0
+    rows: int = 0
+    bytes: int = 0
+
+
+class StreamRegistry:
+    def __init__(self, budget: Budget, settings: Settings, stopping: threading.Event) -> None:
+        self.totals: defaultdict[str, Totals] = defaultdict(Totals)
+        self._settings = settings
+        self._stopping = stopping
+        self._budget = budget
+        self._open: dict[int, Stream] = {}
+        self._ids = itertools.count(1)
+        self._lock = threading.Lock()
+
+    def snapshot(self) -> list[Stream]:
+        with self._lock:
+            return list(self._open.values())
+
+    def serve(
+        self, view: View, request: pb.ReadRequest, peer: str, is_active: Callable[[], bool]
+    ) -> Iterator[bytes]:
+        def check() -> None:
+            if self._stopping.is_set() or not is_active():
+                raise NotReadyError("The server is stopping.")
+
+        runs = [Runs(r.start, r.length, r.stride, r.count) for r in request.runs]
+        framing.check(runs, view.rows, run_on=request.order.run_on)
+        if request.batch_size > self._settings.max_batch_size:
+            raise LimitError(
+                f"batch_size is {request.batch_size}, but the server allows "
+                f"{self._settings.max_batch_size}. Lower it, or raise --max-batch-size."
+            )
+        sequence = view.sequence(request.order, check)
+        cuts = producer.read_ahead(framing.cut(view, sequence, runs), view.source)
+        codec = request.compression
+        if view.staged and view.source.pool:
+            made = producer.staged(view, sequence, cuts, self._budget, view.source.pool, codec)
+        else:
+            made = producer.gathered(view, cuts, self._budget, codec)
+        # Sorting a quarter of a group takes five arrays of int64.
+        own = producer.STREAM_BYTES + 10 * min(request.order.group_rows, view.rows)
+        stream = self._admit(view, request, peer)
+        totals = self.totals[view.name]
+        try:
+            with self._budget.claim(own, "A new stream"), contextlib.closing(made):
+                for frame, rows in made:
+                    if self._stopping.is_set():
+                        raise NotReadyError("The server is stopping.")
+                    if not view.source.table.seal.is_intact():
+                        raise NotReadyError("The cache was damaged, and will be rebuilt.")
+                    with self._lock:
+                        totals.rows += rows
+                        totals.bytes += len(frame)
+                    stream.rows_sent += rows
+                    stream.bytes_sent += len(frame)
+                    yield frame
+        finally:
+            with self._lock:
+                del self._open[stream.id]
+
+    def _admit(self, view: View, request: pb.ReadRequest, peer: str) -> Stream:
+        who = request.trainer
+        with self._lock:
+            if len(self._open) >= self._settings.max_streams:
+                raise LimitError(
+                    f"The server is at its {self._settings.max_streams} streams. "
+                    "Close loaders, add a replica or raise --max-streams."
+                )
+            stream = Stream(
+                id=next(self._ids),
+                dataset=view.name,
+                peer=peer,
+                trainer=who.id,
+                rank=who.rank,
+                world_size=who.world_size,
+                epoch=request.order.epoch,
+                started=time.time(),
+            )
+            self._open[stream.id] = stream
+            self.totals[view.name].streams += 1
+        return stream

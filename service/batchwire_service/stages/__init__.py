@@ -1,0 +1,1 @@
+"""The `Stage` protocol, its kinds, and the workers that run users' code."""

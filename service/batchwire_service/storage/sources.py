@@ -1,0 +1,180 @@
+"""Finding a dataset's files, in the order that numbers its rows."""
+
+import contextlib
+import os
+import re
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from glob import iglob
+from itertools import takewhile
+from pathlib import Path, PurePosixPath
+from typing import TypeVar
+
+import pyarrow as pa
+
+from batchwire_service.core.errors import DataError, file_errors
+from batchwire_service.storage import threads, urls
+from batchwire_service.storage.base import Range
+from batchwire_service.storage.base import SourceFile as SourceFile
+from batchwire_service.storage.names import PathKind, is_glob, is_ignored
+from batchwire_service.storage.objects import RemoteFile
+
+T = TypeVar("T")
+
+_COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|snappy|sz)$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class LocalFile(SourceFile):
+    path: Path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def open(self) -> pa.NativeFile:
+        return pa.OSFile(os.fsencode(self.path))
+
+    def read(self, ranges: Sequence[Range]) -> list[pa.Buffer]:
+        with file_errors(self), self.open() as file:
+            buffers = []
+            for start, size in ranges:
+                file.seek(start)
+                buffers.append(file.read_buffer(size))
+            stat = self.path.stat()
+        if (stat.st_size, stat.st_mtime_ns) != (self.size, self.times[0]):
+            raise DataError(f"{self} changed while it was read. Start the server again.")
+        return buffers
+
+    def content(self) -> bytes:
+        with file_errors(self), self.open() as file:
+            return bytes(file.read())
+
+    def mapped(self) -> pa.Buffer:
+        with pa.memory_map(os.fsencode(self.path)) as file:
+            return file.read_buffer()
+
+
+def find(pattern: str, endpoint: str | None = None) -> tuple[list[SourceFile], PathKind]:
+    """The files that a path or URL names, without hidden ones, and what kind of path it is."""
+    files, kind = _find_remote(pattern, endpoint) if urls.scheme(pattern) else _find_local(pattern)
+    return sorted(files, key=lambda file: natural_key(file.relative)), kind
+
+
+def each(work: Callable[[SourceFile], T], files: Sequence[SourceFile]) -> Iterable[T]:
+    """Like `map`, but for many files at once if they are remote, where each look is a wait."""
+    if not files or isinstance(files[0], LocalFile):
+        return map(work, files)
+    return threads.in_order(threads.tasks, work, files, 2 * threads.TASKS)
+
+
+def preparing(
+    files: Sequence[SourceFile], scratch: Path, tick: Callable[[], None]
+) -> contextlib.AbstractContextManager[None]:
+    """Within it, remote files are fetched ahead in this order, and may be copied to `scratch`."""
+    remote = [file for file in files if isinstance(file, RemoteFile)]
+    return (
+        remote[0].staging.preparing(remote, scratch, tick) if remote else contextlib.nullcontext()
+    )
+
+
+def location(pattern: str, endpoint: str | None) -> str:
+    """Where the data is. Two stores may each have a bucket of one name."""
+    if urls.scheme(pattern) != "s3":
+        return absolute(pattern)
+    from batchwire_service.storage.s3 import endpoint_of
+
+    return f"{pattern.rstrip('/')} at {endpoint_of(endpoint) or 'AWS'}"
+
+
+def _find_remote(url: str, endpoint: str | None) -> tuple[Sequence[SourceFile], PathKind]:
+    # Arrow's cloud clients take time and memory to load, which a server of local files is spared.
+    from batchwire_service.storage import listing
+
+    return listing.find(url, endpoint)
+
+
+def _find_local(pattern: str) -> tuple[Sequence[SourceFile], PathKind]:
+    path = Path(absolute(pattern))
+    try:
+        if path.is_file():
+            return [_describe(path, path.parent)], "file"
+        root, matches = (path, [path]) if path.exists() else (_glob_root(path), _glob(path))
+        if not matches:
+            problem = "matches no file" if is_glob(pattern) else "does not exist"
+            raise DataError(f"{pattern} {problem}. Check the path.")
+        files = [_describe(file, root) for file in set(_walk(matches))]
+    except OSError as error:
+        raise DataError(f"Cannot read {error.filename or pattern}: {error.strerror}.") from error
+    return files, "folder" if path.exists() else "glob"
+
+
+def absolute(pattern: str) -> str:
+    return pattern if urls.scheme(pattern) else str(Path(pattern).expanduser().absolute())
+
+
+def exists(pattern: str) -> bool:
+    """A URL is taken on trust."""
+    return bool(urls.scheme(pattern)) or os.path.lexists(pattern) or bool(_glob(Path(pattern)))
+
+
+def default_name(pattern: str) -> str:
+    if urls.scheme(pattern):
+        return _name_in_url(pattern)
+    path = Path(os.path.normpath(absolute(pattern)))
+    if is_glob(pattern) and not path.exists():
+        return _glob_root(path).name
+    return path.name if path.is_dir() else Path(_COMPRESSED.sub("", path.name)).stem
+
+
+def natural_key(relative: str) -> tuple[list[list[str | int]], str]:
+    """Sorts folder by folder, with `part-2` before `part-10`. Row numbers depend on this."""
+    return [
+        [int(piece) if i % 2 else piece for i, piece in enumerate(re.split(r"([0-9]+)", part))]
+        for part in relative.split("/")
+    ], relative
+
+
+def _name_in_url(url: str) -> str:
+    """The store is not asked: a suffix that begins with a letter is taken for a file's."""
+    parts = url.partition("://")[2].split("/")
+    plain = list(takewhile(lambda part: not is_glob(part), parts))
+    name = PurePosixPath(*plain).name
+    if plain != parts or len(parts) == 1 or not parts[-1]:
+        return name
+    return re.sub(r"(?<=.)\.[A-Za-z]\w*$", "", _COMPRESSED.sub("", name))
+
+
+def _glob_root(path: Path) -> Path:
+    return Path(*takewhile(lambda part: not is_glob(part), path.parts))
+
+
+def _glob(path: Path) -> list[Path]:
+    root = _glob_root(path)
+    matches = map(Path, iglob(str(path), recursive=True))  # noqa: PTH207 (the root is absolute)
+    return [match for match in matches if not any(map(is_ignored, match.relative_to(root).parts))]
+
+
+def _walk(paths: list[Path]) -> Iterator[Path]:
+    """Each folder is visited once, so that a link to one does not repeat its rows."""
+    seen: set[Path] = set()
+    pending = deque(sorted(paths, key=lambda path: (path.is_symlink(), path)))
+    while pending:
+        path = pending.popleft()
+        if not path.is_dir():
+            # Opening a pipe would hang. A broken link is kept, to be reported.
+            if path.is_file() or not path.exists():
+                yield path
+        elif (real := path.resolve()) not in seen:
+            seen.add(real)
+            for child in sorted(path.iterdir()):
+                if not is_ignored(child.name):
+                    # Links go last, so that a folder is found under its own name if it can be.
+                    pending.append(child) if child.is_symlink() else pending.appendleft(child)
+
+
+def _describe(path: Path, root: Path) -> SourceFile:
+    stat = path.stat()
+    relative = path.relative_to(root).as_posix()
+    # Tools such as `cp -p` restore the modification time, but none can restore the change time.
+    return LocalFile(relative, stat.st_size, (stat.st_mtime_ns, stat.st_ctime_ns), path)

@@ -1,0 +1,1 @@
+"""The `Table` protocol and its kinds: cached, packed and windowed."""

@@ -1,0 +1,328 @@
+"""The windows that are on disk or being filled, shared by all streams and bounded in bytes.
+
+A stream pins a window only while it gathers one frame, so a stalled trainer holds no disk. Between
+frames it has a lease, which keeps read-ahead from evicting its windows. A window that someone is
+waiting for may evict a leased one: at once if that is idle, otherwise after a while.
+"""
+
+import contextlib
+import itertools
+import logging
+import math
+import shutil
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from batchwire_proto.nesting import Indices
+from batchwire_service.cache.rows import CachedColumns, CachedRows
+from batchwire_service.cache.store import CacheStore
+from batchwire_service.core.errors import LimitError, NotReadyError
+from batchwire_service.core.sizes import human
+from batchwire_service.order.windows import RangeMap
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.05
+# A loader with several replicas makes many short calls. Each one's lease lasts until the next.
+_LINGER_SECONDS = 1
+_IDLE_SECONDS, _PATIENCE_SECONDS = 2, 5
+# Each file is a mapping, of which Linux allows a process 65,530.
+_MAX_FILES = 16_384
+# Of the disk that windows could have. The rest is left for logs and other programs.
+_DISK_SHARE = 0.9
+
+
+class Filler(Protocol):
+    def fill(self, window: "Window", windows: "WindowCache") -> "WindowContent": ...
+
+
+class WindowKey(NamedTuple):
+    """`packed` is the sorted numbers of the row groups, in a form that is quick to hash."""
+
+    filler: Filler
+    packed: bytes
+    columns: frozenset[str]
+
+    @property
+    def groups(self) -> Indices:
+        return np.frombuffer(self.packed, np.int64)
+
+
+@dataclass
+class WindowContent:
+    """`local` maps the dataset's row numbers to the table's."""
+
+    table: CachedRows
+    local: RangeMap
+    files: int
+    projections: dict[tuple[str, ...], CachedColumns] = field(default_factory=dict)
+
+    def projection(self, names: tuple[str, ...]) -> CachedColumns:
+        if names not in self.projections:
+            self.projections[names] = CachedColumns(self.table, names)
+        return self.projections[names]
+
+
+@dataclass(eq=False)
+class Window:
+    """
+    Attributes:
+        size: The disk that is reserved for it, of which it has taken `written`.
+        own: Its groups that no later window has copied.
+    """
+
+    key: WindowKey
+    number: int
+    path: Path
+    own: set[int]
+    used: float = field(default_factory=time.monotonic)
+    size: int = 0
+    written: int = 0
+    pins: int = 0
+    served_rows: int = 0
+    content: WindowContent | None = None
+    error: BaseException | None = None
+    evicted: bool = False
+
+
+@dataclass(eq=False)
+class Lease:
+    keys: tuple[WindowKey, ...] = ()
+    until: float = math.inf
+
+    def end(self) -> None:
+        self.until = time.monotonic() + _LINGER_SECONDS
+
+
+class _EvictedError(Exception):
+    """Ends the filling of a window that has had to give way."""
+
+
+class WindowCache:
+    def __init__(self, store: CacheStore, stopping: threading.Event) -> None:
+        self._store = store
+        self._stopping = stopping
+        self._room = 0
+        self._windows: dict[WindowKey, Window] = {}
+        # Evicted while being filled. Their disk is free only once their threads have noticed.
+        self._leaving: set[Window] = set()
+        self._leases: set[Lease] = set()
+        self._numbers = itertools.count()
+        self._warned = False
+        self._changed = threading.Condition()
+
+    def bytes_of(self, filler: Filler) -> int:
+        with self._changed:
+            return sum(w.size for w in self._windows.values() if w.key.filler is filler)
+
+    def lease(self) -> Lease:
+        with self._changed:
+            now = time.monotonic()
+            self._leases = {lease for lease in self._leases if lease.until > now}
+            self._leases.add(lease := Lease())
+        return lease
+
+    def read_ahead(self, key: WindowKey) -> None:
+        if key not in self._windows:
+            with self._changed:
+                if key not in self._windows:
+                    self._start(key)
+
+    @contextlib.contextmanager
+    def pinned(
+        self, key: WindowKey, check: Callable[[], None]
+    ) -> Iterator[tuple[Window, WindowContent]]:
+        """Waits for the window. `check` is called meanwhile, and may raise to give up."""
+        window, content = self._pin(key, check)
+        try:
+            yield window, content
+            if not content.table.seal.is_intact():
+                log.warning("The cache in %s was written to, and will be rebuilt.", window.path)
+                with self._changed:
+                    self._evict(window)
+                raise NotReadyError("The cache was damaged, and will be rebuilt.")
+        finally:
+            with self._changed:
+                window.pins -= 1
+                window.used = time.monotonic()
+
+    def donors(self, key: WindowKey) -> dict[int, Window]:
+        """For those of a window's groups that are cached already: where."""
+        wanted = set(key.groups.tolist())
+        with self._changed:
+            return {
+                group: window
+                for window in self._windows.values()
+                if window.content and window.key.filler is key.filler
+                if window.key.columns >= key.columns
+                for group in window.own & wanted
+            }
+
+    @contextlib.contextmanager
+    def borrowed(self, donor: Window) -> Iterator[WindowContent | None]:
+        """None if it has been evicted since. It is pinned for one chunk, and never waited on."""
+        with self._changed:
+            donor.pins += 1
+            content = donor.content
+        try:
+            yield content
+        finally:
+            with self._changed:
+                donor.pins -= 1
+
+    def check(self, window: Window) -> None:
+        """Raises if filling should stop."""
+        if self._stopping.is_set():
+            raise NotReadyError("The server is stopping.")
+        if window.evicted:
+            raise _EvictedError
+
+    def reserve(self, window: Window, size: int) -> None:
+        """Waits until `window` may take `size` bytes."""
+        began = time.monotonic()
+        with self._changed:
+            while size > window.size:
+                self.check(window)
+                others = [w for w in (*self._windows.values(), *self._leaving) if w is not window]
+                needed = size + sum(other.size for other in others)
+                disk = self._disk_room([window, *others])
+                if needed <= min(self._room, disk):
+                    window.size = size
+                elif spare := self._victim(window, others, 0):
+                    self._evict(spare)
+                elif size > disk:
+                    raise LimitError(
+                        f"A window decodes to over {human(disk)}, the room on the cache's disk. "
+                        "Make room there, choose another folder with --cache-dir, or lower the "
+                        "dataset setting `window`."
+                    )
+                elif min(room := self._store.room(needed), disk) >= needed:
+                    self._room = room
+                elif size > room:
+                    raise LimitError(
+                        f"A window decodes to over {human(room)}, the room under --cache-limit. "
+                        "Raise that, or lower the dataset setting `window`."
+                    )
+                else:
+                    self._room = room
+                    self._press(window, others, time.monotonic() - began)
+
+    def measure_room(self) -> None:
+        with self._changed:
+            self._room = self._store.room(0)
+
+    def _disk_room(self, windows: list[Window]) -> float:
+        """The disk may be smaller than --cache-limit, and others may fill it at any time."""
+        try:
+            free = shutil.disk_usage(self._store.scratch()).free
+        except OSError:
+            return math.inf
+        return _DISK_SHARE * (free + sum(window.written for window in windows))
+
+    def _press(self, window: Window, others: list[Window], waited: float) -> None:
+        urgency = 0 if not window.pins else 2 if waited > _PATIENCE_SECONDS else 1
+        if victim := self._victim(window, others, urgency):
+            if urgency == 2 and not self._warned:
+                self._warned = True
+                log.warning(
+                    "Trainers need more windows at once than the cache holds, so some are read "
+                    "again and again. Raise --cache-limit, or make room on its disk."
+                )
+            self._evict(victim)
+        elif not window.pins and window.key not in self._leased():
+            self._evict(window)
+        else:
+            self._changed.wait(_TICK_SECONDS)
+
+    def _victim(self, asker: Window, others: list[Window], urgency: int) -> Window | None:
+        leased, now = self._leased(), time.monotonic()
+
+        def resistance(window: Window) -> int:
+            if window.pins:
+                # Of two that are awaited and half filled, the older wins, so one always ends.
+                return 2 if not window.content and window.number > asker.number else 3
+            if window.key not in leased:
+                return 0
+            return 1 if not window.served_rows or now - window.used > _IDLE_SECONDS else 2
+
+        if self._leaving:
+            return None
+        able = [w for w in others if w.size and resistance(w) <= urgency]
+        return min(able, key=lambda w: (resistance(w), bool(w.own), w.used), default=None)
+
+    def _leased(self) -> set[WindowKey]:
+        now = time.monotonic()
+        return {key for lease in self._leases if lease.until > now for key in lease.keys}
+
+    def _pin(self, key: WindowKey, check: Callable[[], None]) -> tuple[Window, WindowContent]:
+        with self._changed:
+            while True:
+                window = self._windows.get(key)
+                # What failed earlier may work now.
+                if window is None or window.error:
+                    window = self._start(key)
+                window.pins += 1
+                try:
+                    while not (window.content or window.error or window.evicted):
+                        check()
+                        self._changed.wait(_TICK_SECONDS)
+                except BaseException:
+                    window.pins -= 1
+                    raise
+                if window.content:
+                    return window, window.content
+                if window.error:
+                    raise window.error
+
+    def _start(self, key: WindowKey) -> Window:
+        self._tidy()
+        number = next(self._numbers)
+        path = self._store.scratch() / str(number)
+        self._windows[key] = window = Window(key, number, path, set(key.groups.tolist()))
+        threading.Thread(target=self._fill, args=(window,), name="batchwire-window").start()
+        return window
+
+    def _fill(self, window: Window) -> None:
+        try:
+            content = window.key.filler.fill(window, self)
+        except BaseException as error:
+            content = None
+            window.error = None if isinstance(error, _EvictedError) else error
+        with self._changed:
+            if content and not window.evicted:
+                window.content, window.size = content, content.table.cache_bytes
+                for other in self._windows.values():
+                    if other is not window and other.key[::2] == window.key[::2]:
+                        other.own -= window.own if other.content else set()
+            else:
+                shutil.rmtree(window.path, ignore_errors=True)
+                window.size = window.written = 0
+                self._leaving.discard(window)
+            self._changed.notify_all()
+
+    def _tidy(self) -> None:
+        """Drops what has failed or been copied elsewhere, and keeps the files few enough."""
+        leased = self._leased()
+        files = sum(w.content.files for w in self._windows.values() if w.content)
+        for window in sorted(self._windows.values(), key=lambda w: w.used):
+            spare = window.content and not window.pins and (not window.own or files > _MAX_FILES)
+            if window.key not in leased and (window.error or spare):
+                files -= window.content.files if window.content else 0
+                self._evict(window)
+
+    def _evict(self, window: Window) -> None:
+        if self._windows.get(window.key) is window:
+            del self._windows[window.key]
+            window.evicted = True
+            if window.content or window.error:
+                window.content = None
+                shutil.rmtree(window.path, ignore_errors=True)
+            else:
+                self._leaving.add(window)
+            self._changed.notify_all()

@@ -1,0 +1,165 @@
+"""Reading every Parquet footer once, for the sizes, types and nulls of the row groups."""
+
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+from batchwire_proto import nesting
+from batchwire_service.core.errors import DataError, file_errors
+from batchwire_service.readers import huggingface, parquet
+from batchwire_service.readers.base import Context
+from batchwire_service.storage.base import SourceFile
+
+_THREADS = 64
+_FIRST_TAIL_BYTES = 4096
+_TRAILER_BYTES = 8
+_MAX_PARSED_BYTES = 8 * 2**20
+
+# Weights decide the windows, and so the order. These may never change.
+_WIDTHS = {"BOOLEAN": 1, "INT32": 4, "INT64": 8, "INT96": 12, "FLOAT": 4, "DOUBLE": 8}
+_NARROW = {"INT_8": 1, "UINT_8": 1, "INT_16": 2, "UINT_16": 2}
+_OFFSET_BYTES = 8
+
+
+@dataclass(eq=False)
+class FileSchema:
+    """What files with one schema have in common.
+
+    Attributes:
+        stored: The schema in the files. `schema` is the one that their Hugging Face features give.
+        owners: The column of each leaf. Parquet stores the leaves of nested columns apart.
+        nulls: For each leaf, whether any file may have a null in it or above it.
+    """
+
+    stored: pa.Schema
+    schema: pa.Schema
+    media: list[str]
+    owners: list[str]
+    nulls: list[bool]
+    weights: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass(frozen=True)
+class Footer:
+    """`groups` has the number, rows and weight of each row group that is not empty."""
+
+    file: SourceFile
+    form: FileSchema
+    digest: str
+    groups: list[tuple[int, int, int]]
+    place: tuple[int, int]
+
+
+class Footers:
+    """Keeps the footers themselves in a file, since together they may be larger than memory."""
+
+    def __init__(self, path: Path, context: Context, claim: Callable[[int], None]) -> None:
+        self._path = path
+        self._context = context
+        self._claim = claim
+        self._forms: dict[object, FileSchema] = {}
+        self._tail_bytes = _FIRST_TAIL_BYTES
+        self._parsed: dict[tuple[int, int], pq.FileMetaData] = {}
+        self._lock = threading.Lock()
+
+    def read(self, files: Sequence[SourceFile]) -> Iterator[Footer]:
+        with self._path.open("ab") as spool:
+            for file, raw in zip(files, self._fetch_all(files), strict=True):
+                with file_errors(file), parquet.reader(pa.BufferReader(raw)) as opened:
+                    form = self._form(opened.schema_arrow)
+                    groups = self._weigh(opened.metadata, form)
+                self._claim(len(raw))
+                place = spool.tell(), len(raw)
+                spool.write(raw)
+                yield Footer(file, form, xxhash.xxh3_128_hexdigest(raw), groups, place)
+
+    def metadata(self, footer: Footer) -> pq.FileMetaData:
+        with self._lock:
+            if footer.place not in self._parsed:
+                if sum(size for _, size in self._parsed) > _MAX_PARSED_BYTES:
+                    self._parsed.clear()
+                self._parsed[footer.place] = pq.read_metadata(pa.BufferReader(self._raw(footer)))
+            return self._parsed[footer.place]
+
+    def _raw(self, footer: Footer) -> bytes:
+        """From the source again if the copy has been deleted or damaged."""
+        start, size = footer.place
+        try:
+            with self._path.open("rb") as spool:
+                spool.seek(start)
+                raw = spool.read(size)
+        except OSError:
+            raw = b""
+        return raw if xxhash.xxh3_128_hexdigest(raw) == footer.digest else self._fetch(footer.file)
+
+    def _fetch_all(self, files: Sequence[SourceFile]) -> Iterator[bytes]:
+        pool, coming = ThreadPoolExecutor(_THREADS, "batchwire-footer"), deque[Future[bytes]]()
+        try:
+            for count, file in enumerate(files, 1):
+                coming.append(pool.submit(self._fetch, file))
+                while len(coming) > (2 * _THREADS if count < len(files) else 0):
+                    yield coming.popleft().result()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _fetch(self, file: SourceFile) -> bytes:
+        """One read is usually enough, as a footer is about as long as the last one."""
+        guess = min(file.size, self._tail_bytes)
+        tail: bytes = file.read([(file.size - guess, guess)])[0].to_pybytes() if guess else b""
+        size = int.from_bytes(tail[-_TRAILER_BYTES:-4], "little") + _TRAILER_BYTES
+        if not tail.endswith(b"PAR1") or size > file.size:
+            raise DataError(
+                f'{file} is not Parquet, or is cut short or encrypted. mode = "stream" reads only '
+                "Parquet: replace the file, or leave `mode` out to serve another format."
+            )
+        self._tail_bytes = size + size // 8
+        if size > guess:
+            tail = file.read([(file.size - size, size - guess)])[0].to_pybytes() + tail
+        return tail[-size:]
+
+    def _form(self, stored: pa.Schema) -> FileSchema:
+        embedded = (stored.metadata or {}).get(b"huggingface")
+        key = stored.remove_metadata().serialize().to_pybytes(), embedded
+        if key not in self._forms:
+            owners = [f.name for f in stored for _ in range(_count_leaves(f.type))]
+            schema, media = huggingface.with_features(stored), huggingface.media_columns(stored)
+            self._forms[key] = FileSchema(stored, schema, media, owners, [False] * len(owners))
+        return self._forms[key]
+
+    def _weigh(self, metadata: pq.FileMetaData, form: FileSchema) -> list[tuple[int, int, int]]:
+        """A weight is the decoded size, as far as a footer tells it."""
+        groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
+        filled = [(number, group) for number, group in enumerate(groups) if group.num_rows]
+        weights = [0] * len(filled)
+        for leaf, owner in enumerate(form.owners):
+            if not self._context.is_wanted(owner):
+                continue
+            column = metadata.schema.column(leaf)
+            kind, optional = column.physical_type, column.max_definition_level
+            width = _NARROW.get(column.converted_type) or _WIDTHS.get(kind) or column.length
+            for index, (_, group) in enumerate(filled):
+                chunk = group.column(leaf)
+                if kind == "BYTE_ARRAY":
+                    weight = chunk.total_uncompressed_size + _OFFSET_BYTES * chunk.num_values
+                else:
+                    weight = width * chunk.num_values
+                weights[index] += weight
+                form.weights[owner] += weight
+                if optional and not form.nulls[leaf]:
+                    form.nulls[leaf] = getattr(chunk.statistics, "null_count", None) != 0
+        return [
+            (number, group.num_rows, max(1, weight))
+            for (number, group), weight in zip(filled, weights, strict=True)
+        ]
+
+
+def _count_leaves(kind: pa.DataType) -> int:
+    kind = nesting.plain_type(kind)
+    return sum(_count_leaves(kind.field(index).type) for index in range(kind.num_fields)) or 1

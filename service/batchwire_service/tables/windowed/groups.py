@@ -1,0 +1,151 @@
+"""The row groups of a dataset or split, and their rows under the served schema."""
+
+import contextlib
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from batchwire_proto import nesting
+from batchwire_proto.column_stats import ColumnStats
+from batchwire_service.config.dataset import DatasetSettings
+from batchwire_service.core.errors import DataError, file_errors
+from batchwire_service.ingest import partitions
+from batchwire_service.ingest.column_settings import ColumnSettings, column_errors
+from batchwire_service.ingest.scan import Scan
+from batchwire_service.readers.base import CHUNK_BYTES, Context, Part
+from batchwire_service.tables.windowed import nulls
+from batchwire_service.tables.windowed.footers import Footer, Footers
+from batchwire_service.tables.windowed.row_group import RowGroup
+
+# Stored in loader states, through the fingerprint. A later setting may count only when it is set.
+_CONTENT_SETTINGS = {"rename", "columns", "types", "shape", "encode"}
+
+
+class MergedSchema:
+    """The schema of all splits together, fixed from the footers and the settings.
+
+    Attributes:
+        row_bytes: About how much of a row each column is.
+    """
+
+    def __init__(self, footers: Sequence[Footer], context: Context) -> None:
+        self.settings = context.settings
+        # A file with no rows has no say in the types, since its writer had to guess them.
+        footers = [footer for footer in footers if footer.groups] or footers
+        found = partitions.values([footer.file for footer in footers], context)
+        self._partitions = {f.file: values for f, values in zip(footers, found, strict=True)}
+        # One file stands for all that have its schema and partition keys.
+        examples = {
+            (footer.form, *((key, value.is_valid) for key, value in values.items())): footer
+            for footer, values in zip(footers, found, strict=True)
+        }
+        self.scan = Scan([self.part(footer) for footer in examples.values()], context)
+        self.shaping = ColumnSettings(self.scan, self.settings)
+        for name in self.shaping.unlearned:
+            raise DataError(
+                f'mode = "stream" cannot learn the classes of column {name!r}, which takes a full '
+                f"pass. List them, as in encode = {{ {name} = [...] }}, or leave `mode` out."
+            )
+        nodes = [self._nodes(footer) for footer in examples.values()]
+        self.schema = pa.schema(
+            self._with_stats(field, [each.get(field.name, nulls.ABSENT) for each in nodes])
+            for field in self.shaping.schema(self.scan.schema)
+        )
+        weights = sum((form.weights for form in {f.form for f in footers}), Counter[str]())
+        rows = sum(count for footer in footers for _, count, _ in footer.groups) or 1
+        self.row_bytes = dict.fromkeys(self.schema.names, 0.0)
+        for name, weight in weights.items():
+            if (served := self.served_name(name)) in self.row_bytes:
+                self.row_bytes[served] += weight / rows
+        self.row_bytes = {name: size or 8 for name, size in self.row_bytes.items()}
+
+    def served_name(self, stored: str) -> str:
+        return self.settings.rename.get(stored, stored)
+
+    def part(self, footer: Footer, group: RowGroup | None = None) -> Part:
+        read = group.read if group else lambda _: iter(())
+        part = Part(footer.file, 0, footer.form.schema, read)
+        return partitions.extended(part, self._partitions[footer.file])
+
+    def _nodes(self, footer: Footer) -> dict[str, nulls.Node]:
+        values = self._partitions[footer.file]
+        found = {key: nulls.Node(not value.is_valid, {}) for key, value in values.items()}
+        found |= nulls.columns(footer.form)
+        return {self.served_name(name): node for name, node in found.items()}
+
+    def _with_stats(self, field: pa.Field, nodes: list[nulls.Node]) -> pa.Field:
+        stats = (
+            ColumnStats() if field.name in self.shaping.encoders else nulls.stats(field.type, nodes)
+        )
+        return replace(stats, classes=(ColumnStats.of(field) or stats).classes).attach(field)
+
+
+@dataclass
+class RowGroupRead:
+    """Some columns of one row group. `memory` is what reading them takes."""
+
+    columns: MergedSchema
+    names: Sequence[str]
+    part: Part
+    group: RowGroup
+    memory: int
+
+    @property
+    def is_whole(self) -> bool:
+        return self.group.is_whole
+
+    def fetch(self) -> None:
+        self.group.fetch()
+
+    def chunks(self) -> Iterator[list[pa.Array]]:
+        for rows in self.columns.scan.read(self.part, self.names, lambda _: None):
+            yield [self.columns.shaping.encoded(*item, self.part) for item in rows.arrays.items()]
+
+    def column_errors(self, column: str) -> contextlib.AbstractContextManager[None]:
+        return column_errors(column, self.part)
+
+
+class RowGroups:
+    """
+    Attributes:
+        starts: Each group's first row, and then the number of rows.
+    """
+
+    def __init__(self, own: Sequence[Footer], footers: Footers, columns: MergedSchema) -> None:
+        self.schema = columns.schema
+        self.fingerprint = _fingerprint(own, columns.settings)
+        self._footers = footers
+        self._columns = columns
+        self._files = [footer for footer in own for _ in footer.groups]
+        listed = np.array([g for footer in own for g in footer.groups], np.int64).reshape(-1, 3)
+        self._numbers, counts, self.weights = listed.T
+        self.starts = nesting.offsets_of(counts)
+
+    def reading(self, group: int, names: Sequence[str], most: int) -> RowGroupRead:
+        """At most `most` stored bytes are fetched at once."""
+        footer, columns = self._files[group], self._columns
+        wanted = set(names)
+        stored = {name for name in footer.form.owners if columns.served_name(name) in wanted}
+        with file_errors(footer.file):
+            metadata = self._footers.metadata(footer)
+            source = RowGroup(footer, metadata, int(self._numbers[group]), stored, most)
+        memory = source.stored_bytes + 2 * min(CHUNK_BYTES, int(self.weights[group]))
+        return RowGroupRead(columns, names, columns.part(footer, source), source, memory)
+
+    def origin(self, row: int) -> str:
+        group = int(self.starts.searchsorted(row, "right")) - 1
+        footer, number = self._files[group], self._numbers[group]
+        before = sum(rows for each, rows, _ in footer.groups if each < number)
+        return f"{footer.file}, row {before + row - self.starts[group]}"
+
+
+def _fingerprint(footers: Sequence[Footer], settings: DatasetSettings) -> str:
+    files = [[footer.file.relative, footer.file.size, footer.digest] for footer in footers]
+    changes = settings.model_dump(include=_CONTENT_SETTINGS, exclude_defaults=True)
+    described = json.dumps(["stream", int(settings.window), changes, files], sort_keys=True)
+    return xxhash.xxh3_128_hexdigest(described.encode())

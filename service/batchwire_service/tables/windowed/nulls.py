@@ -1,0 +1,59 @@
+"""A column's stats, from the footers' null counts alone.
+
+A count does not say at which level a null is, and takes an empty list for one. Where that leaves
+doubt, or a writer gave no count, the column is taken to have nulls and gets a mask.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from batchwire_proto import nesting
+from batchwire_proto.column_stats import ColumnStats
+from batchwire_service.tables.windowed.footers import FileSchema
+
+
+class Node(NamedTuple):
+    """One node of a column in some files. Only the members of a struct go by name."""
+
+    nulls: bool
+    children: dict[str | int, "Node"]
+
+
+# Stands for a column or member that a file lacks.
+ABSENT = Node(True, {})
+
+
+def columns(form: FileSchema) -> dict[str, Node]:
+    leaves = iter(form.nulls)
+    return {field.name: _node(field.type, leaves) for field in form.stored}
+
+
+def stats(kind: pa.DataType, nodes: Sequence[Node]) -> ColumnStats:
+    kind = nesting.plain_type(kind)
+    children = [
+        stats(member, [node.children.get(name, ABSENT) for node in nodes])
+        for name, member in _members(kind)
+    ]
+    nulls = pa.types.is_null(kind) or any(node.nulls for node in nodes)
+    return ColumnStats(nulls, getattr(kind, "list_size", None), tuple(children))
+
+
+def covers(promised: ColumnStats, found: ColumnStats) -> bool:
+    """Whether every null that was found in some rows had been foreseen."""
+    return promised.nulls >= found.nulls and all(map(covers, promised.children, found.children))
+
+
+def _node(kind: pa.DataType, leaves: Iterator[bool]) -> Node:
+    children = {name: _node(member, leaves) for name, member in _members(nesting.plain_type(kind))}
+    # A null struct or list is a null in every leaf below it.
+    return Node(all(c.nulls for c in children.values()) if children else next(leaves), children)
+
+
+def _members(kind: pa.DataType) -> list[tuple[str | int, pa.DataType]]:
+    if pa.types.is_map(kind):
+        return [(0, pa.struct({"key": kind.key_type, "value": kind.item_type}))]
+    if pa.types.is_struct(kind):
+        return [(field.name, field.type) for field in kind]
+    return [(0, kind.value_type)] if nesting.is_list(kind) else []

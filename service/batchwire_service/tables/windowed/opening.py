@@ -1,0 +1,95 @@
+"""From a dataset's files to its streamed tables, reading only the footers."""
+
+import math
+import uuid
+from typing import Any
+
+from batchwire_service.cache import files
+from batchwire_service.cache.store import CacheStore
+from batchwire_service.config.dataset import DatasetSettings
+from batchwire_service.core.budget import Budget
+from batchwire_service.core.errors import DataError, LimitError
+from batchwire_service.core.sizes import human
+from batchwire_service.ingest.discovery import discover
+from batchwire_service.ingest.prepare import Progress
+from batchwire_service.ingest.steps.image_check import image_column
+from batchwire_service.media.images.geometry import output_size
+from batchwire_service.readers.base import Context
+from batchwire_service.tables.windowed.cache import WindowCache
+from batchwire_service.tables.windowed.footers import Footer, Footers
+from batchwire_service.tables.windowed.groups import MergedSchema, RowGroups
+from batchwire_service.tables.windowed.rows import StreamedRows
+
+_UNSEEN = 0, 0
+
+
+def open_streamed(
+    settings: DatasetSettings,
+    store: CacheStore,
+    windows: WindowCache,
+    budget: Budget,
+    progress: Progress,
+) -> dict[str, StreamedRows]:
+    """The table of each split."""
+    _refuse_full_passes(settings)
+    found = discover(settings)
+    found.warn(settings.path)
+    context, listed = Context(settings, store.scratch(), lambda: None), found.files
+    footers = Footers(store.scratch() / f"{uuid.uuid4().hex}.footers", context, store.hold)
+    read: list[Footer] = []
+    try:
+        for footer in footers.read(listed):
+            read.append(footer)
+            progress(len(read) / len(listed))
+    except OSError as error:
+        raise files.unwritable(store.scratch().parent, error) from error
+    columns, by_file = MergedSchema(read, context), {footer.file: footer for footer in read}
+    notes = _image_notes(columns)
+    tables = {}
+    for name, own in found.splits.items():
+        groups = RowGroups([by_file[file] for file in own], footers, columns)
+        _check_room(groups, settings, store)
+        tables[name] = StreamedRows(groups, columns, notes, windows, budget)
+    windows.measure_room()
+    return tables
+
+
+def _refuse_full_passes(settings: DatasetSettings) -> None:
+    refusals = [
+        (settings.tokenize, "`tokenize`", "Tokenize in a `transform`"),
+        (settings.pack, "`pack`", "Store rows that are packed already"),
+        (settings.on_error == "skip", 'on_error = "skip"', "Remove the damaged rows"),
+    ]
+    for is_set, setting, alternative in refusals:
+        if is_set:
+            raise DataError(
+                f'{setting} takes a full pass, which mode = "stream" never makes. '
+                f"{alternative}, or leave `mode` out to prepare the dataset."
+            )
+
+
+def _image_notes(columns: MergedSchema) -> dict[str, Any]:
+    """No image is seen in advance, so the settings must give the size."""
+    image = columns.settings.image
+    if image is None:
+        return {}
+    image_column(columns.schema, image)
+    size = output_size(image, _UNSEEN)
+    if size == _UNSEEN:
+        raise DataError(
+            'mode = "stream" needs the size of the images. Give it, as with '
+            "image = { resize = 224 }, or leave `mode` out."
+        )
+    return {"image_size": size, "image_working_bytes": math.inf}
+
+
+def _check_room(groups: RowGroups, settings: DatasetSettings, store: CacheStore) -> None:
+    """One window is read while the next is filled."""
+    total, largest = int(groups.weights.sum()), int(groups.weights.max(initial=0))
+    needed = total if total <= settings.window else 2 * max(settings.window, largest)
+    if needed > (room := store.room(needed)):
+        remedy = "write smaller row groups" if 2 * largest > room else "lower `window`"
+        raise LimitError(
+            f"Its windows need {human(needed)} of cache, but there is room for {human(room)}. "
+            f"Raise --cache-limit, or {remedy}."
+        )

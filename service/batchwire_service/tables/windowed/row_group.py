@@ -1,0 +1,103 @@
+"""Fetching and decoding some columns of one row group."""
+
+import io
+from bisect import bisect_right
+from collections.abc import Collection, Iterator, Sequence
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from batchwire_service.readers import huggingface, parquet
+from batchwire_service.readers.base import CHUNK_BYTES, Chunk
+from batchwire_service.readers.parquet_fetch import range_of
+from batchwire_service.storage.base import SourceFile
+from batchwire_service.storage.objects import joined
+from batchwire_service.tables.windowed.footers import Footer
+
+# Two ranges this close are cheaper to fetch as one.
+_GAP_BYTES = 4096
+
+
+class RowGroup:
+    """Up to `most` stored bytes are fetched at once. A larger group is read a block at a time.
+
+    Attributes:
+        stored_bytes: The memory that the undecoded pages take.
+    """
+
+    def __init__(
+        self,
+        footer: Footer,
+        metadata: pq.FileMetaData,
+        number: int,
+        names: Collection[str],
+        most: int,
+    ) -> None:
+        self._footer = footer
+        self._metadata = metadata
+        self._number = number
+        group = metadata.row_group(number)
+        self._rows: int = group.num_rows
+        chunks = [group.column(i) for i, owner in enumerate(footer.form.owners) if owner in names]
+        self._ranges = joined((range_of(chunk, footer.file.size) for chunk in chunks), _GAP_BYTES)
+        self._values = sum(8 * c.num_values if _is_wide(c) else 4 * c.num_values for c in chunks)
+        self._has_text = any(chunk.physical_type.endswith("BYTE_ARRAY") for chunk in chunks)
+        self._source = _Source(footer.file)
+        size = sum(size for _, size in self._ranges)
+        self.is_whole = size <= most
+        self._buffer = 0 if self.is_whole else max(parquet.BUFFER_BYTES, most // 2 // len(chunks))
+        self.stored_bytes = size if self.is_whole else self._buffer * len(chunks)
+
+    def fetch(self) -> None:
+        if self.is_whole:
+            self._source.fetch(self._ranges)
+
+    def read(self, columns: Sequence[str]) -> Iterator[Chunk]:
+        most = max(1, CHUNK_BYTES * self._rows // (self._values + 1))
+        # Text may decode to far more than a footer suggests, so its chunks start small.
+        rows, done = min(most, parquet.FIRST_ROWS) if self._has_text else most, 0
+        with parquet.reader(self._source, self._metadata, self._buffer) as file:
+            for batch in file.iter_batches(rows, [self._number], list(columns), False):
+                done += len(batch)
+                if done > self._rows:
+                    break
+                yield huggingface.unwrap(batch, self._footer.form.media), 1.0
+                rows = parquet.resize(file, batch, rows, most)
+        if done != self._rows:
+            raise pa.ArrowInvalid(f"its footer counts {self._rows} rows in a group that has {done}")
+
+
+class _Source(io.RawIOBase):
+    """A file for Arrow to read, which answers from the fetched ranges where it can."""
+
+    def __init__(self, file: SourceFile) -> None:
+        self._file = file
+        self._starts: list[int] = []
+        self._buffers: list[pa.Buffer] = []
+        self._at = 0
+
+    def fetch(self, ranges: list[tuple[int, int]]) -> None:
+        self._starts, self._buffers = [start for start, _ in ranges], self._file.read(ranges)
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = offset + (0, self._at, self._file.size)[whence]
+        return self._at
+
+    def read_buffer(self, size: int) -> pa.Buffer:
+        start, size = self._at, max(0, min(size, self._file.size - self._at))
+        self._at += size
+        if index := bisect_right(self._starts, start):
+            buffer, within = self._buffers[index - 1], start - self._starts[index - 1]
+            if within + size <= buffer.size:
+                return buffer.slice(within, size)
+        return self._file.read([(start, size)])[0]
+
+    def read(self, size: int = -1) -> memoryview:
+        return memoryview(self.read_buffer(size))
+
+
+def _is_wide(chunk: pq.ColumnChunkMetaData) -> bool:
+    return chunk.physical_type not in ("BOOLEAN", "INT32", "FLOAT")

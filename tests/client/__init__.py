@@ -1,0 +1,1 @@
+"""The loader, conversion and the device path."""

@@ -1,0 +1,1 @@
+"""The device path on real hardware, in `unittest`, which needs no install."""

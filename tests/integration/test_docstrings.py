@@ -1,0 +1,55 @@
+"""Every public parameter is documented, and no docstring names one that does not exist."""
+
+import inspect
+import re
+
+import pytest
+
+import batchwire
+import batchwire_service
+from support.processes import ROOT
+
+MANUAL = "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
+
+
+def callables():
+    for module in (batchwire, batchwire_service):
+        for name in module.__all__:
+            owner = getattr(module, name)
+            if inspect.isclass(owner) and issubclass(owner, Exception):
+                continue
+            yield pytest.param(owner, id=name)
+            for member, value in inspect.getmembers(owner if inspect.isclass(owner) else None):
+                if not member.startswith("_") and inspect.isfunction(value):
+                    yield pytest.param(value, id=f"{name}.{member}")
+
+
+def documented(target):
+    text = inspect.getdoc(target) or ""
+    if inspect.isclass(target) and "Args:" not in text:
+        text = inspect.getdoc(target.__init__)
+    section = re.search(r"^Args:\n((?:    .*\n?)*)", text, re.MULTILINE)
+    return re.findall(r"^    \**(\w+): \S", section[1], re.MULTILINE) if section else []
+
+
+def parameters(target):
+    return [name for name in inspect.signature(target).parameters if name != "self"]
+
+
+@pytest.mark.parametrize("target", list(callables()))
+def test_signature_docstring_and_manual_agree(target):
+    assert inspect.getdoc(target)
+    assert documented(target) == parameters(target)
+    for name in [target.__name__, *parameters(target)]:
+        assert re.search(rf"[`(., *]{name}[`(,=)]", MANUAL), name
+
+
+def test_a_disagreement_is_noticed():
+    def renamed(new):
+        """Does nothing.
+
+        Args:
+            old: What it was called.
+        """
+
+    assert (documented(renamed), parameters(renamed)) == (["old"], ["new"])

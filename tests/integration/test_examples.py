@@ -1,0 +1,32 @@
+import re
+import sys
+import zipfile
+
+from support.processes import ROOT, succeed
+from support.rows import public_data
+
+
+def last_accuracy(example, *arguments):
+    shown = succeed(sys.executable, ROOT / "examples" / example, *arguments)
+    return float(re.findall(r"accuracy ([\d.]+)%", shown)[-1])
+
+
+def test_digits():
+    assert last_accuracy("digits.py") > 90
+
+
+def test_penguins():
+    assert last_accuracy("penguins.py", public_data("penguins/penguins.csv")) > 90
+
+
+def test_omniglot(tmp_path):
+    with zipfile.ZipFile(public_data("omniglot/images_background_small1.zip")) as archive:
+        archive.extractall(tmp_path)
+    assert last_accuracy("omniglot.py", tmp_path) > 50
+
+
+def test_language_model():
+    shown = succeed(
+        sys.executable, ROOT / "examples/language_model.py", public_data("banking77/train.csv")
+    )
+    assert float(shown.split()[-1]) < 60

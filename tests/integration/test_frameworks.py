@@ -1,0 +1,215 @@
+"""Real training stacks, killed and resumed.
+
+The 241 training rows make 11 steps on two ranks, the last with a repeated row, and 21 on one.
+"""
+
+import runpy
+import shutil
+import sys
+
+import pyarrow.parquet as pq
+import pytest
+
+import batchwire
+from support.processes import ROOT, run, succeed
+from support.servers import free_port, serve_all
+from support.stacks import ENVIRONMENT, EXAMPLES, Run, fork_server, launch, rows_of
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    return runpy.run_path(EXAMPLES / "make_data.py")["save"](tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(scope="module")
+def address(files):
+    with serve_all(files["train"].parent, files) as served:
+        yield served.address
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frameworks():
+    with fork_server(
+        "support.stack_scenarios", "with_accelerate", "transformers.models.gpt2.modeling_gpt2"
+    ):
+        yield
+
+
+def epochs(address, column, global_batch, steps=None):
+    """The global batches of three epochs, as one plain loader gives them."""
+    dataset = batchwire.Dataset(address, "train", columns=[column])
+    loader = batchwire.Loader(dataset, global_batch, shuffle=True, device="cpu")
+    return [rows_of(batch) for _ in range(3) for batch in list(loader)[:steps]]
+
+
+def kill_and_resume(folder, target, address, *, kill_at, **options):
+    return (
+        launch(folder / "unbroken", target, address, folder / "other", **options),
+        launch(folder / "killed", target, address, folder / "saved", kill_at=kill_at, **options),
+        launch(folder / "resumed", target, address, folder / "saved", **options),
+    )
+
+
+def check(unbroken, killed, resumed, expected, *, saved_at):
+    assert unbroken.batches() == expected
+    assert saved_at < len(killed.batches()) < len(expected)
+    assert killed.batches()[:saved_at] + resumed.batches() == expected
+    assert resumed.result == unbroken.result
+
+
+def torchrun(ranks, *arguments):
+    return run(
+        *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks),
+        *("--rdzv-backend", "static", "--master-addr", "127.0.0.1", "--local-addr", "127.0.0.1"),
+        *("--master-port", free_port(), ROOT / "tests/support/stacks.py", *arguments),
+        env=ENVIRONMENT,
+    )
+
+
+@pytest.fixture(scope="module")
+def killed_torchrun(address, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("torchrun")
+    done = torchrun(2, address, folder, "unbroken", "killed")
+    assert "SIGKILL" in done.stderr, done.stderr
+    return folder
+
+
+@pytest.mark.parametrize("ranks", [2, 1, 3])
+def test_torchrun_resumes_on_any_number_of_ranks(address, killed_torchrun, tmp_path, ranks):
+    shutil.copytree(killed_torchrun / "killed-checkpoints", tmp_path / "resumed-checkpoints")
+    done = torchrun(ranks, address, tmp_path, "resumed")
+    assert done.returncode == 0, done.stderr
+    unbroken, killed = Run(killed_torchrun / "unbroken"), Run(killed_torchrun / "killed")
+    resumed, expected = Run(tmp_path / "resumed"), epochs(address, "x", 24)
+    assert len(resumed.results) == ranks
+    if ranks == 2:
+        check(unbroken, killed, resumed, expected, saved_at=15)
+    else:
+        assert resumed.batches() == expected[15:]
+        assert resumed.result == pytest.approx(unbroken.result, abs=1e-5)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_accelerate_resumes_and_does_not_shard_again(address, tmp_path, ranks):
+    runs = kill_and_resume(tmp_path, "with_accelerate.train", address, ranks=ranks, kill_at=30)
+    check(*runs, epochs(address, "x", 12 * ranks), saved_at=28)
+    assert "on 49 rows" in runs[-1].output
+
+
+@pytest.mark.parametrize(("ranks", "limit"), [(1, None), (1, 6), (2, None)])
+def test_lightning_resumes_and_does_not_shard_again(address, files, tmp_path, ranks, limit):
+    options = {"ranks": ranks, "devices": ranks, "limit_train_batches": limit}
+    runs = kill_and_resume(tmp_path, "with_lightning.train", address, kill_at=10, **options)
+    check(*runs, epochs(address, "x", 12 * ranks, limit), saved_at=8)
+    validated = [row for batch in runs[-1].batches("test") for row in batch]
+    assert validated[-98:] == 2 * pq.read_table(files["test"])["x"].to_pylist()
+
+
+@pytest.mark.parametrize("limit", [None, 6])
+@pytest.mark.parametrize("moment", ["epoch end", "last batch", "validation end", "mid-epoch check"])
+def test_lightning_resumes_from_every_kind_of_checkpoint(address, tmp_path, moment, limit):
+    steps = limit or 21
+    when, options, step = {
+        "epoch end": ({"save_on_train_epoch_end": True}, {}, steps),
+        "last batch": ({"every_n_train_steps": steps}, {}, steps),
+        "validation end": ({"save_on_train_epoch_end": False}, {}, steps),
+        "mid-epoch check": ({}, {"val_check_interval": 3}, steps + 3),
+    }[moment]
+    options["limit_train_batches"] = limit
+    arguments = "support.stack_scenarios.lightning_saving", address, tmp_path / "saved", when
+    unbroken = launch(tmp_path / "unbroken", *arguments, **options)
+    checkpoint = tmp_path / "saved" / f"step={step}.ckpt"
+    resumed = launch(tmp_path / "resumed", *arguments, checkpoint, **options)
+    assert resumed.batches() == epochs(address, "x", 12, limit)[step:]
+    assert resumed.result == unbroken.result
+
+
+def test_lightning_validation_counts_no_repeated_row(address, tmp_path):
+    target = "support.stack_scenarios.lightning_accuracy"
+    logged, exact = launch(tmp_path / "run", target, address, tmp_path, ranks=2, devices=2).result
+    assert logged == pytest.approx(exact)
+
+
+@pytest.mark.parametrize(("ranks", "kill_at", "saved_at"), [(1, 31, 29), (2, 19, 17), (2, 13, 11)])
+def test_huggingface_resumes_and_does_not_shard_again(address, tmp_path, ranks, kill_at, saved_at):
+    target = "with_huggingface.train"
+    runs = kill_and_resume(tmp_path, target, address, ranks=ranks, kill_at=kill_at)
+    check(*runs, epochs(address, "input_ids", 12 * ranks), saved_at=saved_at)
+
+
+@pytest.fixture(scope="module")
+def saving_every_step(address, tmp_path_factory):
+    """Six steps an epoch: five of four batches, and one of a single batch."""
+    folder = tmp_path_factory.mktemp("huggingface")
+    options = {"gradient_accumulation_steps": 4, "save_steps": 1}
+    return launch(folder / "run", "support.stack_scenarios.huggingface", address, folder, **options)
+
+
+@pytest.mark.parametrize(("step", "batches"), [(1, 4), (5, 20), (6, 21), (7, 25), (17, 62)])
+def test_huggingface_resumes_around_an_epochs_end(
+    address, saving_every_step, tmp_path, step, batches
+):
+    checkpoint = saving_every_step.folder.parent / f"checkpoint-{step}"
+    resumed = launch(
+        *(tmp_path / "run", "support.stack_scenarios.huggingface", address, tmp_path, checkpoint),
+        gradient_accumulation_steps=4,
+        restore_callback_states_from_checkpoint=step == 7,
+    )
+    assert resumed.batches() == epochs(address, "input_ids", 12)[batches:]
+    assert resumed.result == saving_every_step.result
+
+
+def test_huggingface_resumes_on_more_ranks(address, saving_every_step, tmp_path):
+    checkpoint = saving_every_step.folder.parent / "checkpoint-8"
+    target = "support.stack_scenarios.huggingface"
+    resumed = launch(tmp_path / "run", target, address, tmp_path, checkpoint, ranks=2)
+    assert resumed.batches() == epochs(address, "input_ids", 24)[15:]
+    assert resumed.result["epochs"] == saving_every_step.result["epochs"]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "batch_size", "world_size"),
+    [(1, 12, None), (2, 12, None), (2, 10, None), (2, 5, 1)],
+    ids=["one rank", "a repeated row", "an uneven step", "every rank reads all"],
+)
+def test_huggingface_evaluates_each_row_once(
+    address, files, tmp_path, ranks, batch_size, world_size
+):
+    arguments = (
+        "support.stack_scenarios.huggingface_evaluation",
+        address,
+        tmp_path,
+        batch_size,
+        world_size,
+    )
+    result = launch(tmp_path / "run", *arguments, ranks=ranks).result
+    assert result["labels"] == pq.read_table(files["test"])["input_ids"].to_pylist()
+    assert result["rows"] == [49, 49, 49]
+    assert result["loss"] == pytest.approx(result["expected_loss"], rel=1e-6)
+
+
+def test_huggingface_evaluation_does_not_move_the_training_loader(address, tmp_path):
+    plain = launch(tmp_path / "plain", "with_huggingface.train", address, tmp_path / "a")
+    target = "support.stack_scenarios.huggingface_evaluating_its_training_loader"
+    assert launch(tmp_path / "run", target, address, tmp_path / "b").result == plain.result
+
+
+def test_huggingface_refuses_what_it_cannot_honour(address, tmp_path):
+    launch(tmp_path / "run", "support.stack_scenarios.huggingface_misuse", address, tmp_path)
+
+
+WITHOUT_FRAMEWORKS = """
+import sys, batchwire
+print({"accelerate", "lightning", "transformers", "batchwire.huggingface"} & set(sys.modules))
+sys.modules["transformers"] = None
+try:
+    import batchwire.huggingface
+except batchwire.BatchwireError as error:
+    print(error)
+"""
+
+
+def test_no_framework_is_needed_and_a_missing_one_names_its_install_command():
+    imported, error = succeed(sys.executable, "-c", WITHOUT_FRAMEWORKS).splitlines()
+    assert imported == "set()"
+    assert "pip install 'transformers[torch]'" in error

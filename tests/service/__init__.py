@@ -1,0 +1,1 @@
+"""The server: its order, cache, stages, routes and commands."""

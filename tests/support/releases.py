@@ -1,0 +1,68 @@
+"""Runs a release's code, taken from git history, and records what it makes.
+
+Each folder of `integration/releases` is named for a released commit. To add one, give it data, a
+`batchwire.toml` and a `trainer.py`, and run this module with the commit. It never changes after.
+"""
+
+import os
+import shutil
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from support.processes import ROOT, run, succeed
+from support.servers import serve
+
+RELEASES = ROOT / "tests/integration/releases"
+_SOURCES = ("proto", "service", "client")
+
+
+class NoHistoryError(Exception):
+    """The checkout does not hold a release's commit, as a shallow clone may not."""
+
+
+@dataclass(frozen=True)
+class Code:
+    """One version of batchwire, in the folder `root`. It runs with the installed dependencies."""
+
+    root: Path
+
+    @classmethod
+    def of_commit(cls, commit, folder):
+        archive = folder / "source.tar"
+        if (done := run("git", "archive", "-o", archive, commit, *_SOURCES, cwd=ROOT)).returncode:
+            raise NoHistoryError(f"Commit {commit} is not in this checkout: {done.stderr}")
+        succeed("tar", "-xf", archive, "-C", folder)
+        code = cls(folder)
+        script = "import batchwire as c, batchwire_service as s; print(c.__file__, s.__file__)"
+        assert code.python("-c", script).count(str(folder)) == 2
+        return code
+
+    @property
+    def env(self):
+        return {"PYTHONPATH": os.pathsep.join(str(self.root / part) for part in _SOURCES)}
+
+    def python(self, *arguments):
+        return succeed(sys.executable, *arguments, env=self.env)
+
+    def serve(self, release, folder):
+        """Serves a copy of a release's files in `folder`, or the copy that is there."""
+        if not (folder / "batchwire.toml").exists():
+            shutil.copytree(RELEASES / release, folder, dirs_exist_ok=True)
+        return serve(folder, env=self.env | {"BATCHWIRE_CACHE_DIR": ""})
+
+    def surface(self, server):
+        return self.python(Path(__file__).with_name("surface.py"), server.url)
+
+
+def record(commit):
+    with tempfile.TemporaryDirectory() as source, tempfile.TemporaryDirectory() as served:
+        code, folder = Code.of_commit(commit, Path(source)), RELEASES / commit
+        with code.serve(commit, Path(served)) as server:
+            (folder / "record.json").write_text(code.python(folder / "trainer.py", server.address))
+            (folder / "surface.txt").write_text(code.surface(server))
+
+
+if __name__ == "__main__":
+    record(sys.argv[1])

@@ -1,0 +1,54 @@
+"""Writing test data, and reading rows back."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import batchwire
+from batchwire_service.cache.rows import CachedColumns
+
+
+def public_data(name):
+    folder = os.environ.get("BATCHWIRE_TEST_DATA")
+    if not folder:
+        pytest.skip("BATCHWIRE_TEST_DATA is unset")
+    return Path(folder, name)
+
+
+def save(path, columns, **options):
+    """Write a table as Parquet or as an Arrow file, by the path's suffix."""
+    table = columns if isinstance(columns, pa.Table) else pa.table(columns)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix == ".parquet":
+        pq.write_table(table, path, **options)
+    else:
+        with pa.ipc.new_file(path, table.schema) as writer:
+            writer.write_table(table, **options)
+    return path
+
+
+def as_arrow(table):
+    """All rows of a cached table."""
+    arrays = CachedColumns(table, table.schema.names).take(np.arange(table.rows))
+    return pa.table(arrays, schema=table.schema)
+
+
+def contents(table):
+    return as_arrow(table).to_pydict()
+
+
+def as_is(batch):
+    return batch
+
+
+def read_table(dataset, batch_size=1000, **options):
+    loader = batchwire.Loader(dataset, batch_size, collate_fn=as_is, **options)
+    return pa.Table.from_batches(list(loader), dataset.schema)
+
+
+def ids(batches, key="id"):
+    return [value for batch in batches for value in batch[key].tolist()]

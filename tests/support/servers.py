@@ -1,0 +1,91 @@
+"""Real server processes, and ways to look at them."""
+
+import contextlib
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+
+from support.processes import ROOT, eventually
+
+USER_CODE = ROOT / "tests/support"
+BATCHWIRE = [sys.executable, "-m", "batchwire_service"]
+FREE_PORTS = ["--port", "0", "--http-port", "0"]
+
+
+def get(server, route, **options):
+    return httpx.get(server.url + route, trust_env=False, timeout=30, **options)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@dataclass
+class Served:
+    process: subprocess.Popen
+    log_path: Path
+    address: str = ""
+    url: str = ""
+
+    @property
+    def log(self):
+        return self.log_path.read_text()
+
+    def wait_for(self, pattern):
+        def look():
+            exited = self.process.poll() is not None
+            found = re.search(pattern, self.log)
+            assert found or not exited, self.log
+            return found
+
+        return eventually(look, 60)
+
+
+@contextlib.contextmanager
+def serve(folder, *arguments, env=None, ready=True, command=BATCHWIRE):
+    """`batchwire serve`, run in `folder`, which also gets its log and, by default, its cache."""
+    log_path = folder / f".log-{time.monotonic_ns()}"
+    defaults = {"BATCHWIRE_CACHE_DIR": str(folder / ".cache"), "PYTHONPATH": str(USER_CODE)}
+    with log_path.open("w") as log:
+        process = subprocess.Popen(
+            [*command, "serve", *map(str, arguments)],
+            cwd=folder,
+            stderr=log,
+            env={**os.environ, **defaults, **(env or {})},
+        )
+    served = Served(process, log_path)
+    try:
+        served.address, served.url = served.wait_for(r"on (\S+) \(gRPC\) and ([^\s\"]+)").groups()
+        if ready:
+            served.wait_for("Ready")
+        yield served
+    finally:
+        process.kill()
+        process.wait()
+
+
+@contextlib.contextmanager
+def serve_all(folder, datasets, *arguments):
+    """One server for many datasets, each a path or a dict of settings."""
+    tables = {name: d if isinstance(d, dict) else {"path": d} for name, d in datasets.items()}
+    lines = [f"{toml(name)} = {toml(table)}" for name, table in tables.items()]
+    (folder / "batchwire.toml").write_text("\n".join(["[datasets]", *lines]))
+    with serve(folder, *FREE_PORTS, *arguments) as server:
+        yield server
+
+
+def toml(value):
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{toml(k)} = {toml(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(toml, value)) + "]"
+    return json.dumps(str(value) if isinstance(value, Path) else value, ensure_ascii=False)
