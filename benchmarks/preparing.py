@@ -4,6 +4,7 @@ import json
 import os
 import statistics
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -49,7 +50,12 @@ def source(kind, rows):
 
 
 def with_batchwire(path, folder):
-    prepare(DatasetSettings(path=str(path)), CacheStore(folder, 2**40), lambda _: None)
+    prepare(
+        DatasetSettings(path=str(path)),
+        CacheStore(folder, 2**40),
+        lambda _: None,
+        threading.Event(),
+    )
 
 
 def with_pyarrow(path, folder):

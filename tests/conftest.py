@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import threading
 
 import numpy as np
 import pyarrow as pa
@@ -69,7 +70,9 @@ def prepared(tmp_path):
 
     def prepared(path, limit=2**40, progress=lambda _: None, split="", **settings):
         options = dataset_settings("data", {"path": str(path), **settings})
-        return prepare(options, CacheStore(tmp_path / ".cache", limit), progress)[split]
+        return prepare(
+            options, CacheStore(tmp_path / ".cache", limit), progress, threading.Event()
+        )[split]
 
     return prepared
 

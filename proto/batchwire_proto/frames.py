@@ -5,7 +5,7 @@ Arrow buffers therefore stay aligned in the bytes that gRPC hands to the client.
 """
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from batchwire_proto import batchwire_pb2 as pb
@@ -29,19 +29,14 @@ class Frame(NamedTuple):
     body: memoryview
 
 
-def encode(parts: Sequence[Any], rows: int, server_seconds: float) -> Iterator[bytes]:
-    """Frame the Arrow IPC message that is the buffers in `parts`, end to end."""
-    size = sum(map(len, parts))
-    if size <= LARGEST_BODY:
-        yield b"".join((_header(rows, 0, server_seconds, size), *parts))
-        return
-    whole = memoryview(parts[0] if len(parts) == 1 else b"".join(parts))
-    for start in range(0, size, FRAME_BYTES):
-        piece = whole[start : start + FRAME_BYTES]
-        remaining = size - start - len(piece)
-        yield b"".join(
-            (_header(rows, remaining, 0 if start else server_seconds, len(piece)), piece)
-        )
+def encode(message: Any, rows: int, server_seconds: float) -> Iterator[bytes]:
+    """Frame an Arrow IPC message, which is any buffer: whole if it fits, or else in pieces."""
+    whole, size = memoryview(message), len(message)
+    step = LARGEST_BODY if size <= LARGEST_BODY else FRAME_BYTES
+    for start in range(0, size, step):
+        piece = whole[start : start + step]
+        remaining, seconds = size - start - len(piece), 0 if start else server_seconds
+        yield b"".join((_header(rows, remaining, seconds, len(piece)), piece))
 
 
 def stamp(frame: memoryview, server_seconds: float) -> None:

@@ -1,6 +1,7 @@
 """Hive partitions, Hugging Face folders, splits, and telling formats apart."""
 
 import io
+import threading
 
 import datasets
 import numpy as np
@@ -135,7 +136,8 @@ def test_one_saved_dataset_has_no_splits(tmp_path, hub, prepared):
 def test_which_folders_have_splits(tmp_path, files, splits):
     for name in files.split():
         save(tmp_path / name, {"x": [1]})
-    assert " ".join(discover(dataset_settings("d", {"path": str(tmp_path)})).splits) == splits
+    found = discover(dataset_settings("d", {"path": str(tmp_path)}), threading.Event())
+    assert " ".join(found.splits) == splits
 
 
 def test_formats_that_share_a_folder(tmp_path, prepared, caplog):

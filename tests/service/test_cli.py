@@ -154,7 +154,11 @@ def test_the_demo_learns(folder):
     assert accuracies[0] < 20
     assert accuracies[-1] > 85
     assert "rows/s" in shown
-    assert '"rss_bytes"' in shown
+    memory = shown.partition("/memory:\n")[2]
+    assert re.match(
+        r"  server +[\d.]+ MiB resident\n  buffers .+ of .+\n  cache +5\d.* MiB of", memory
+    )
+    assert len(memory.splitlines()) < 8
 
 
 def test_a_transform_that_hangs_does_not_hold_up_the_exit(tmp_path):

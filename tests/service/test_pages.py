@@ -26,7 +26,7 @@ def test_the_hints_cover_the_rows_and_little_else(prepared, tmp_path, monkeypatc
     table = prepared(save(tmp_path / "a.arrow", {"x": list(map(value, range(ROWS)))}))
     table.piece, hints = mmap.PAGESIZE, []
     monkeypatch.setattr(pages, "_hint", lambda *span: hints.append(pa.foreign_buffer(*span)))
-    table.select(["x"]).request(np.array([3000, 17]))
+    table.project(["x"]).prefetch(np.array([3000, 17]))
     words = np.concatenate([np.frombuffer(hint, np.int64) for hint in hints])
     for row in (3000, 17):
         whole = pa.array([value(row)]).get_total_buffer_size() // 8

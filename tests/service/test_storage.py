@@ -33,11 +33,13 @@ def local(s3_server, tmp_path_factory):
 
 
 def found(url, **options):
-    return discover(loading.dataset_settings("data", {"path": url, **options})).files
+    return discover(
+        loading.dataset_settings("data", {"path": url, **options}), threading.Event()
+    ).files
 
 
 def names(url):
-    return [file.relative for file in sources.find(url)[0]]
+    return [file.relative for file in sources.find(url, None, threading.Event())[0]]
 
 
 def methods(proxy):

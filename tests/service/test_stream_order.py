@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchwire_proto.nesting import offsets_of
+from batchwire_service.core.budget import Budget
 from batchwire_service.order import permutation
 from batchwire_service.order.windows import RangeMap, WindowPlan
 from batchwire_service.tables.windowed.bitmap import Bitmap
@@ -72,7 +73,7 @@ def test_the_last_window_is_as_large_as_the_others():
 @given(st.lists(st.lists(st.booleans(), min_size=1, max_size=200), max_size=6))
 def test_a_bitmap_stands_in_for_the_kept_rows(chunks):
     starts = offsets_of(np.array([len(chunk) for chunk in chunks], int)).tolist()
-    bitmap = Bitmap(starts[-1], zip(starts, map(np.array, chunks), strict=False))
+    bitmap = Bitmap(starts[-1], zip(starts, map(np.array, chunks), strict=False), Budget(2**30))
     kept = np.flatnonzero([flag for chunk in chunks for flag in chunk])
     assert bitmap[np.arange(len(bitmap))].tolist() == kept.tolist()
     every = np.arange(starts[-1] + 1)

@@ -23,7 +23,6 @@ from batchwire_service.api.http.app import make_app
 from batchwire_service.cache.store import CacheStore
 from batchwire_service.config.loading import dataset_settings
 from batchwire_service.config.server import Settings
-from batchwire_service.core.budget import Budget
 from batchwire_service.datasets.catalog import Catalog
 from batchwire_service.serving.streams import StreamRegistry
 from batchwire_service.serving.trainers import TrainerRegistry
@@ -62,12 +61,12 @@ class Parts:
     """The application in this process, where its state can be set."""
 
     def __init__(self, folder, paths):
-        options, budget = Settings(), Budget(2**30)
+        options = Settings()
         datasets = {name: dataset_settings("data", {"path": str(p)}) for name, p in paths.items()}
-        self.catalog = Catalog(datasets, CacheStore(folder / ".cache", 2**30), budget)
+        self.catalog = Catalog(datasets, CacheStore(folder / ".cache", 2**30), 2**30)
         self.trainers = TrainerRegistry()
-        streams = StreamRegistry(budget, options, self.catalog.stopping)
-        self.app = make_app(options, self.catalog, budget, streams, self.trainers)
+        streams = StreamRegistry(self.catalog.budget, options, self.catalog.stopping)
+        self.app = make_app(options, self.catalog, streams, self.trainers)
 
     def get(self, route):
         async def ask():

@@ -29,13 +29,14 @@ from batchwire_service.serving.trainers import TrainerRegistry
 
 log = logging.getLogger(__name__)
 
+# The first that fits counts.
 _CODES = {
     OptionError: grpc.StatusCode.INVALID_ARGUMENT,
     NotFoundError: grpc.StatusCode.NOT_FOUND,
     NotReadyError: grpc.StatusCode.UNAVAILABLE,
-    PreparingError: grpc.StatusCode.UNAVAILABLE,
     UnreachableError: grpc.StatusCode.UNAVAILABLE,
     LimitError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    BatchwireError: grpc.StatusCode.FAILED_PRECONDITION,
 }
 # A selection that takes longer is reported as being prepared, and the client asks again.
 _SELECTING_SECONDS = 0.5
@@ -55,7 +56,7 @@ class _Service:
         self._id = uuid.uuid4().hex
 
     def list(self, request: pb.ListRequest, context: grpc.ServicerContext) -> pb.ListResponse:
-        return pb.ListResponse(names=self._catalog.items)
+        return pb.ListResponse(names=self._catalog.entries)
 
     def describe(self, selection: pb.Selection, context: grpc.ServicerContext) -> pb.Description:
         with _translating(context):
@@ -68,8 +69,8 @@ class _Service:
             return pb.Description(
                 dataset=view.name,
                 schema=view.schema.serialize().to_pybytes(),
-                rows=view.rows,
-                fingerprint=view.source.fingerprint,
+                rows=view.table.rows,
+                fingerprint=view.dataset.fingerprint,
                 row_bytes=view.row_bytes,
                 server_id=self._id,
                 rows_at_once=view.rows_at_once,
@@ -83,10 +84,10 @@ class _Service:
     def read(self, request: pb.ReadRequest, context: grpc.ServicerContext) -> Iterator[bytes]:
         with _translating(context):
             view = self._catalog.view(request.selection, _SELECTING_SECONDS)
-            if request.fingerprint not in ("", view.source.fingerprint):
+            if request.fingerprint not in ("", view.dataset.fingerprint):
                 raise DataError(
                     f"Dataset {view.name!r} is now different data: its fingerprint is "
-                    f"{view.source.fingerprint}, not {request.fingerprint}. Serve the same files "
+                    f"{view.dataset.fingerprint}, not {request.fingerprint}. Serve the same files "
                     "again, or make a new Dataset."
                 )
             if request.types not in ("", view.types):
@@ -102,7 +103,8 @@ def _translating(context: grpc.ServicerContext) -> Iterator[None]:
     try:
         yield
     except BatchwireError as error:
-        code, message = _CODES.get(type(error), grpc.StatusCode.FAILED_PRECONDITION), str(error)
+        code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
+        message = str(error)
     except Exception as error:
         log.exception("A call failed unexpectedly.")
         code, message = grpc.StatusCode.INTERNAL, f"The server failed with {error!r}. See its log."

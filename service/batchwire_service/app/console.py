@@ -54,19 +54,19 @@ def progress_bars(*, wanted: bool = True) -> Iterator[Callable[[CatalogEntry], N
     tasks: dict[str, TaskID] = {}
     logged = time.monotonic()
 
-    def watch(item: CatalogEntry) -> None:
+    def watch(entry: CatalogEntry) -> None:
         nonlocal logged
         if not shown:
-            if item.state == "preparing" and time.monotonic() - logged > _LOG_EVERY_SECONDS:
+            if entry.state == "preparing" and time.monotonic() - logged > _LOG_EVERY_SECONDS:
                 logged = time.monotonic()
-                log.info("Preparing %r: %.0f%%", item.name, 100 * item.progress)
-        elif item.state == "preparing":
-            if item.name not in tasks:
-                tasks[item.name] = bars.add_task(f"Preparing {escape(item.name)}", total=1)
+                log.info("Preparing %r: %.0f%%", entry.name, 100 * entry.progress)
+        elif entry.state == "preparing":
+            if entry.name not in tasks:
+                tasks[entry.name] = bars.add_task(f"Preparing {escape(entry.name)}", total=1)
                 bars.start()
-            bars.update(tasks[item.name], completed=item.progress)
-        elif item.name in tasks:
-            bars.remove_task(tasks.pop(item.name))
+            bars.update(tasks[entry.name], completed=entry.progress)
+        elif entry.name in tasks:
+            bars.remove_task(tasks.pop(entry.name))
             bars.stop()
 
     try:

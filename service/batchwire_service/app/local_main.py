@@ -12,7 +12,7 @@ from batchwire_service.app import console
 from batchwire_service.app.server import Server
 from batchwire_service.config import loading
 from batchwire_service.config.server import Settings
-from batchwire_service.storage import retries, urls
+from batchwire_service.storage import urls
 
 
 def main() -> None:
@@ -29,7 +29,6 @@ def main() -> None:
     console.start_logging(logging.WARNING)
     try:
         server = _make_server(path, given)
-        retries.give_up_when(server.catalog.stopping)
         threading.Thread(target=_stop_with_parent, args=(server,), daemon=True).start()
         with console.progress_bars() as watch:
             server.run(watch, lambda: answer(address=server.address, url=server.url))

@@ -18,7 +18,6 @@ from batchwire_service.api.http.app import make_app
 from batchwire_service.cache.store import CacheStore
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.config.server import Settings
-from batchwire_service.core.budget import Budget
 from batchwire_service.core.errors import DataError
 from batchwire_service.datasets.catalog import Catalog, CatalogEntry
 from batchwire_service.serving.streams import StreamRegistry
@@ -31,7 +30,7 @@ _GRACE_SECONDS = 1
 
 
 class Server:
-    """Takes its ports when it is made, so that a taken one is found before any data is read."""
+    """A whole server. It takes its ports at once, so that a busy one shows before data is read."""
 
     def __init__(self, settings: Settings, datasets: Mapping[str, DatasetSettings]) -> None:
         if not datasets:
@@ -39,27 +38,23 @@ class Server:
                 "Nothing to serve. Give a path, as in `batchwire serve train.parquet`."
             )
         channel.keep_freed_memory()
-        budget = Budget(settings.memory_limit)
-        self.catalog = Catalog(
-            datasets, CacheStore(settings.cache_dir, settings.cache_limit), budget
-        )
-        streams, trainers = (
-            StreamRegistry(budget, settings, self.catalog.stopping),
-            TrainerRegistry(),
-        )
+        store = CacheStore(settings.cache_dir, settings.cache_limit)
+        self.catalog = catalog = Catalog(datasets, store, settings.memory_limit)
+        streams = StreamRegistry(catalog.budget, settings, catalog.stopping)
+        trainers = TrainerRegistry()
         access = Access.of(settings)
 
         self._socket = _listen(settings, settings.http_port, "--http-port", access)
         self.url = f"{'https' if access.cert else 'http'}://" + channel.host_port(
             settings.host, self._socket.getsockname()[1]
         )
-        app = make_app(settings, self.catalog, budget, streams, trainers)
+        app = make_app(settings, catalog, streams, trainers)
         self._http = server.make_server(app, access)
 
         # gRPC reports a failure to bind without its cause, and none if one of two addresses works.
         _listen(settings, settings.port, "--port", access).close()
         self._grpc, self._set_ready = grpc.make_server(
-            self.catalog, streams, trainers, access, settings.max_streams
+            catalog, streams, trainers, access, settings.max_streams
         )
         target, tls = channel.host_port(settings.host, settings.port), access.grpc_credentials()
         try:
@@ -92,7 +87,7 @@ class Server:
             log.info("Listening on %s (gRPC) and %s", self.address, self.url)
             self.catalog.prepare_all(watch)
             failures = self.catalog.failures()
-            if len(failures) == len(self.catalog.items):
+            if len(failures) == len(self.catalog.entries):
                 raise DataError("\n".join(failures))
             for failure in failures:
                 log.error("%s", failure)

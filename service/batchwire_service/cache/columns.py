@@ -13,7 +13,7 @@ from batchwire_service.cache.files import CacheEntry
 
 
 class Column:
-    """One node of a column's type. On its own, a column of nothing but nulls.
+    """Reads one node of a cached column's type. On its own, a column of nothing but nulls.
 
     `take(rows, run)` gathers `run` consecutive values for each row, from `row * run` on. Lists of
     one length pass it down, so a tensor of any rank is copied whole.
@@ -21,20 +21,19 @@ class Column:
 
     # The bytes of each value, if that is the same for all.
     fixed_bytes: int | None = 0
+    # The bytes of the innermost values, end to end.
+    values: Array = np.empty(0, np.uint8)
 
     def __init__(self, kind: pa.DataType, stats: ColumnStats, name: str, entry: CacheEntry) -> None:
         self._declared = kind
         self._kind = nesting.plain_type(kind)
         self._is_extension = isinstance(kind, pa.BaseExtensionType)
         self._valid = entry.array(f"{name}.valid", np.bool_) if stats.nulls else None
+        self.dense_bytes = layout.dense_bytes(kind, stats)
         self._open(stats, name, entry)
 
     def take(self, rows: Indices, run: int = 1) -> pa.Array:
         return pa.nulls(len(rows) * run, self._declared)
-
-    def dense(self) -> tuple[Array, int] | None:
-        """If its Arrow form varies in just one buffer: those bytes, and how many each value has."""
-        return None
 
     def bytes_between(self, starts: Indices, stops: Indices) -> Indices:
         """The size of each of these ranges of values."""
@@ -63,20 +62,19 @@ class Column:
 
 
 class Fixed(Column):
+    """A column of fixed-width values."""
+
     def _open(self, stats: ColumnStats, name: str, entry: CacheEntry) -> None:
         self._width = self.fixed_bytes = layout.width(self._kind) or 0
         self._is_bool = pa.types.is_boolean(self._kind)
-        self._values = entry.array(f"{name}.values", np.uint8)
+        self.values = entry.array(f"{name}.values", np.uint8)
 
     def take(self, rows: Indices, run: int = 1) -> pa.Array:
-        return self.wrap(_take_runs(self._values, rows, run * self._width), rows, run)
-
-    def dense(self) -> tuple[Array, int] | None:
-        return None if self._valid is not None or self._is_bool else (self._values, self._width)
+        return self.wrap(_take_runs(self.values, rows, run * self._width), rows, run)
 
     def _spans(self, starts: Indices, stops: Indices) -> Iterator[pages.Spans]:
-        if len(self._values):
-            yield pages.spans(self._values, starts * self._width, stops * self._width)
+        if len(self.values):
+            yield pages.spans(self.values, starts * self._width, stops * self._width)
 
     def wrap(self, values: Array, rows: Indices, run: int = 1) -> pa.Array:
         """The array of `rows`, whose values have been gathered already."""
@@ -111,11 +109,11 @@ class _Spans(Column):
 class _Bytes(_Spans):
     def _open(self, stats: ColumnStats, name: str, entry: CacheEntry) -> None:
         super()._open(stats, name, entry)
-        self._values = entry.array(f"{name}.values", np.uint8)
+        self.values = entry.array(f"{name}.values", np.uint8)
         self._binary = self._as_binary(entry.buffer(f"{name}.values"))
 
     def _spans(self, starts: Indices, stops: Indices) -> Iterator[pages.Spans]:
-        yield pages.spans(self._values, self._offsets[starts], self._offsets[stops])
+        yield pages.spans(self.values, self._offsets[starts], self._offsets[stops])
 
     def take(self, rows: Indices, run: int = 1) -> pa.Array:
         rows = _singly(rows, run)
@@ -133,6 +131,7 @@ class _List(_Spans):
         super()._open(stats, name, entry)
         item, item_stats = self._kind.field(0).type, stats.children[0]
         self._items = column(item, item_stats, f"{name}.0", entry)
+        self.values = self._items.values
         self._scale = layout.width(item) or 1
         self._is_sized = pa.types.is_fixed_size_list(self._kind)
         self._length = stats.length if self._is_sized or not stats.nulls else None
@@ -161,10 +160,6 @@ class _List(_Spans):
             offsets = nesting.offsets_of(lengths, self._offset_type)
             items = self._items.take(nesting.expand(starts, lengths))
         return self._assemble(rows, 1, [pa.py_buffer(offsets)], items)
-
-    def dense(self) -> tuple[Array, int] | None:
-        items = self._items.dense() if self._length and self._valid is None else None
-        return items and (items[0], items[1] * (self._length or 0))
 
     def _spans(self, starts: Indices, stops: Indices) -> Iterator[pages.Spans]:
         return self._items.spans(*self._inside(starts, stops))

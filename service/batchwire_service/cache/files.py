@@ -106,7 +106,7 @@ class CacheEntry:
     layout: dict[str, Any]
     buffers: dict[str, pa.Buffer]
     reused: bool
-    seal: ModificationCheck
+    check: ModificationCheck
 
     @property
     def size(self) -> int:
@@ -116,7 +116,7 @@ class CacheEntry:
         buffers = {
             n.removeprefix(prefix): b for n, b in self.buffers.items() if n.startswith(prefix)
         }
-        return CacheEntry(layout, buffers, self.reused, self.seal)
+        return CacheEntry(layout, buffers, self.reused, self.check)
 
     def buffer(self, name: str) -> pa.Buffer:
         return self.buffers.get(name, pa.py_buffer(b""))

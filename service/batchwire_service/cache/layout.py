@@ -17,6 +17,7 @@ from typing import Literal
 import pyarrow as pa
 
 from batchwire_proto import nesting
+from batchwire_proto.column_stats import ColumnStats
 
 # Selecting one column still reads its whole group.
 _MAX_IN_GROUP = 64
@@ -30,6 +31,20 @@ def width(kind: pa.DataType) -> int | None:
     if kind.num_fields or pa.types.is_struct(kind) or pa.types.is_null(kind):
         return None
     return None if nesting.is_text(kind) or nesting.is_bytes(kind) else kind.byte_width or None
+
+
+def dense_bytes(kind: pa.DataType, stats: ColumnStats) -> int:
+    """The bytes of each value of a dense column, or 0 for any other.
+
+    A column is dense if any two Arrow arrays of one length differ only in their last buffer: its
+    values have a fixed width or are lists of such, all of one length, and none is null or a bit.
+    """
+    kind = nesting.plain_type(kind)
+    if stats.nulls or pa.types.is_boolean(kind):
+        return 0
+    if nesting.is_list(kind):
+        return (stats.length or 0) * dense_bytes(kind.field(0).type, stats.children[0])
+    return width(kind) or 0
 
 
 def groups(schema: pa.Schema) -> list[tuple[int, list[int]]]:

@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,19 +11,7 @@ from batchwire_proto.column_stats import stats_of
 from batchwire_proto.nesting import Array, Indices
 from batchwire_service.cache import columns, layout, pages
 from batchwire_service.cache.files import CacheEntry
-
-
-class Gather(Protocol):
-    """Some columns, of any rows that are at hand."""
-
-    def sizes(self, rows: Indices) -> Indices | int: ...
-
-    def take(self, rows: Indices) -> list[pa.Array]: ...
-
-    def take_into(self, rows: Indices, targets: Sequence[Array]) -> None: ...
-
-    def request(self, rows: Indices) -> None:
-        """Starts reading these rows from the disk."""
+from batchwire_service.core.sizes import human
 
 
 def schema_in(encoded: str) -> pa.Schema:
@@ -31,6 +19,8 @@ def schema_in(encoded: str) -> pa.Schema:
 
 
 class CachedRows:
+    """The rows of one cache entry, mapped into memory. A kind of `StoredRows`."""
+
     def __init__(self, entry: CacheEntry) -> None:
         stored, self.schema = schema_in(entry.layout["stored"]), schema_in(entry.layout["served"])
         self._entry = entry
@@ -40,7 +30,7 @@ class CachedRows:
         self.fingerprint: str = entry.layout["fingerprint"]
         self.cache_bytes = entry.size
         self.reused = entry.reused
-        self.seal = entry.seal
+        self.is_intact = entry.check.is_intact
         self.piece = pages.piece_for(entry.size)
         self.columns = [
             columns.column(field.type, stats_of(field), str(index), entry)
@@ -54,24 +44,29 @@ class CachedRows:
     def spans(self, name: str) -> tuple[Indices, pa.Buffer]:
         """The offsets of a list or text column, if it has any, and the values of a flat list."""
         index = self.schema.get_field_index(name)
-        return self._entry.array(f"{index}.offsets", np.int64), self._entry.buffer(
-            f"{index}.0.values"
-        )
+        offsets = self._entry.array(f"{index}.offsets", np.int64)
+        return offsets, self._entry.buffer(f"{index}.0.values")
 
-    def in_order(self, names: Sequence[str]) -> Iterator[tuple[int, int, Gather]]:
-        """Ranges of rows that cover the table, each with the means to gather it."""
-        yield 0, self.rows, self.select(names)
+    def scan(self, names: Sequence[str]) -> Iterator[tuple[int, int, "CachedColumns"]]:
+        yield 0, self.rows, self.project(names)
 
-    def select(self, names: Sequence[str]) -> "CachedColumns":
+    def project(self, names: Sequence[str]) -> "CachedColumns":
         return CachedColumns(self, names)
+
+    def origin(self, row: int) -> str:
+        return f"Row {row}"
+
+    def summary(self, name: str, rows: int) -> str:
+        verb = "Reused the cache of" if self.reused else "Prepared"
+        skipped = f", {self.skipped:,} skipped" if self.skipped else ""
+        return f"{verb} {name!r}: {rows:,} rows{skipped}, {human(self.cache_bytes)}."
 
 
 class CachedColumns:
-    """Some of a table's columns, in a given order."""
+    """Some columns of `CachedRows`, in a given order."""
 
     def __init__(self, table: CachedRows, names: Sequence[str]) -> None:
         indices = [table.schema.get_field_index(name) for name in names]
-        self.rows = table.rows
         self._piece = table.piece
         self.fields = [table.schema.field(index) for index in indices]
         self._columns = [table.columns[index] for index in indices]
@@ -84,14 +79,12 @@ class CachedColumns:
             for matrix, members in table.groups
             if (picks := [pick for pick, index in enumerate(members) if index in slots])
         ]
-        dense = list(filter(None, (column.dense() for column in self._columns)))
-        # The bytes of each column's value, if `take_into` can gather them all.
-        self.dense_bytes = [size for _, size in dense] if len(dense) == len(indices) else None
+        self.dense_bytes = [column.dense_bytes for column in self._columns]
         grouped = {slot for _, _, members in self._groups for slot in members}
         self._apart = [
-            (slot, values.reshape(-1, size))
-            for slot, (values, size) in enumerate(dense if self.dense_bytes else [])
-            if slot not in grouped
+            (slot, column.values.reshape(-1, column.dense_bytes))
+            for slot, column in enumerate(self._columns)
+            if column.dense_bytes and slot not in grouped
         ]
         whole = np.array([0]), np.array([table.rows])
         varying = sum(int(column.bytes_between(*whole)[0]) for column in self._varying)
@@ -104,7 +97,7 @@ class CachedColumns:
             total = total + column.bytes_between(rows, rows + 1)
         return total
 
-    def request(self, rows: Indices) -> None:
+    def prefetch(self, rows: Indices) -> None:
         pages.request(
             (pages.spans(group[0], rows, rows + 1) for group in self._groups), self._piece
         )
@@ -123,7 +116,6 @@ class CachedColumns:
         ]
 
     def take_into(self, rows: Indices, targets: Sequence[Array]) -> None:
-        """Write each column's values as bytes."""
         for matrix, picks, slots in self._groups:
             for slot, values in zip(slots, _take_columns(matrix, rows, picks), strict=True):
                 targets[slot].view(values.dtype)[:] = values

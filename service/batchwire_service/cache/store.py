@@ -58,8 +58,8 @@ class CacheStore:
                 manifest = manifest or self._build(path, version, build)
                 self._serving[path] = sum(size for size, _ in manifest["files"].values())
                 buffers = files.map_files(path, manifest["files"])
-                seal = files.ModificationCheck(path / name for name in buffers)
-                return CacheEntry(manifest["layout"], buffers, reused, seal)
+                check = files.ModificationCheck(path / name for name in buffers)
+                return CacheEntry(manifest["layout"], buffers, reused, check)
         except OSError as error:
             raise files.unwritable(self._root, error) from error
 

@@ -94,14 +94,12 @@ def serve(
     from batchwire_service.app import console
     from batchwire_service.app.server import Server
     from batchwire_service.config import loading
-    from batchwire_service.storage import retries
 
     options, datasets = loading.load(paths or [], config, flags)
     console.start_logging(logging.INFO, options.log_format)
     log, status = logging.getLogger(__name__), 1
     try:
         server = Server(options, datasets)
-        retries.give_up_when(server.catalog.stopping)
         with console.progress_bars(wanted=options.log_format == "text") as watch:
             server.run(watch, lambda: log.info("Ready."), linger=True)
         status = 0

@@ -1,5 +1,6 @@
 """`batchwire demo`. It trains in NumPy, so that it runs on a plain install."""
 
+import contextlib
 import http.client
 import json
 import os
@@ -15,6 +16,7 @@ import pyarrow.parquet as pq
 import batchwire
 from batchwire_proto.nesting import Array
 from batchwire_service.app.local import local
+from batchwire_service.core.sizes import human
 
 _FEATURES, _CLASSES = 64, 10
 _ROWS = {"train": 200_000, "test": 10_000}
@@ -31,11 +33,18 @@ def run() -> None:
         with local(_generate(Path(folder)), cache_dir=Path(folder, "cache")) as server:
             print(f"Serving them from process {server.pid} at {server.address}.\n")
             _train(server.address)
-            print(f"\nGET {server.url}/memory")
-            connection = http.client.HTTPConnection(urlsplit(server.url).netloc, timeout=10)
-            connection.request("GET", "/memory")
-            print(json.dumps(json.load(connection.getresponse()), indent=2))
-            connection.close()
+            _show_memory(server.url)
+
+
+def _show_memory(url: str) -> None:
+    with contextlib.closing(http.client.HTTPConnection(urlsplit(url).netloc, timeout=10)) as client:
+        client.request("GET", "/memory")
+        memory = json.load(client.getresponse())
+    print(f"\nFrom {url}/memory:\n  server   {human(memory['process']['rss_bytes'])} resident")
+    for label, part in (("buffers", memory["budget"]), ("cache", memory["cache"])):
+        print(f"  {label:8} {human(part['used_bytes'])} of {human(part['limit_bytes'])}")
+    for trainer in memory["trainers"]:
+        print(f"  trainer  on {trainer['dataset']}: {trainer['rows_per_second']:,.0f} rows/s")
 
 
 def _generate(folder: Path) -> dict[str, Path]:

@@ -16,14 +16,14 @@ from batchwire._data.dataset import served_names
 from batchwire._net.security import Tls
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import column_stats
+from batchwire_proto.steps import Runs
 from batchwire_service.api import preview
 from batchwire_service.app import console
 from batchwire_service.cache.store import CacheStore
 from batchwire_service.config import loading
-from batchwire_service.core.budget import Budget
 from batchwire_service.datasets.catalog import Catalog
-from batchwire_service.datasets.view import View
-from batchwire_service.storage import retries, sources
+from batchwire_service.serving.producer import Producer
+from batchwire_service.storage import sources
 
 Report = dict[str, Any]
 
@@ -52,23 +52,23 @@ def _from_path(path: str, rows: int, cache_dir: str | None) -> Iterator[Report]:
     options = loading.server_settings({"cache_dir": cache_dir})
     name = loading.default_name(path)
     datasets = {name: loading.dataset_settings(name, {"path": path})}
-    catalog = Catalog(
-        datasets, CacheStore(options.cache_dir, options.cache_limit), Budget(options.memory_limit)
-    )
-    retries.give_up_when(catalog.stopping)
+    store = CacheStore(options.cache_dir, options.cache_limit)
+    catalog = Catalog(datasets, store, options.memory_limit)
     try:
         with console.progress_bars() as watch:
             catalog.prepare_all(watch)
     except KeyboardInterrupt:
         catalog.stopping.set()
         raise
-    for item in catalog.items.values():
-        if item.source is None:
-            yield {"name": item.name, "error": item.error}
-        else:
-            view = View(item.name, item.source, pb.Selection())
-            head = view.head(max(rows, 1))
-            yield _report(item.name, view.rows, item.source.fingerprint, head, rows)
+    for entry in catalog.entries.values():
+        if entry.dataset is None:
+            yield {"name": entry.name, "error": entry.error}
+            continue
+        view = catalog.view(pb.Selection(dataset=entry.name), 0)
+        first = Runs(0, min(max(rows, 1), view.table.rows))
+        with Producer(view, None, catalog.budget).batches(first) as batches:
+            head = pa.concat_batches(list(batches) or [pa.RecordBatch.from_pylist([], view.schema)])
+        yield _report(entry.name, view.table.rows, entry.dataset.fingerprint, head, rows)
 
 
 def _from_server(address: str, rows: int, tls: Tls, timeout: float) -> Iterator[Report]:

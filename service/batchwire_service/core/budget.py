@@ -2,29 +2,36 @@
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 
+import numpy as np
+from numpy.typing import DTypeLike
+
+from batchwire_proto.nesting import Array
 from batchwire_service.core.errors import LimitError
 from batchwire_service.core.sizes import human
 
 
 class Budget:
-    """A stalled trainer may never give its claim back, so no claim queues for long.
+    """The memory that the server's buffers may take, from which each claims its share.
 
-    Attributes:
-        reclaim: Drops something that is only cached, and says whether there was any.
+    A stalled trainer may never give its claim back, so no claim queues for long.
+
+    Args:
+        evict: Drops something that is only cached, and says whether there was any.
     """
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, evict: Callable[[], bool] = lambda: False) -> None:
         self.limit = limit
         self.used = 0
-        self.reclaim: Callable[[], bool] = lambda: False
-        # Reentrant, because reclaiming gives back on the same thread.
+        self._evict = evict
+        # Reentrant, because evicting gives back on the same thread.
         self._freed = threading.Condition(threading.RLock())
 
     def take(self, size: int, purpose: str, wait: float = 0) -> None:
         def fits() -> bool:
-            while self.used + size > self.limit and self.reclaim():
+            while self.used + size > self.limit and self._evict():
                 pass
             return self.used + size <= self.limit
 
@@ -48,6 +55,17 @@ class Budget:
         with self._freed:
             self.used -= size
             self._freed.notify_all()
+
+    def giver(self, size: int) -> Callable[[object], None]:
+        """The callback by which a future gives a claim back once it is done."""
+        return lambda _: self.give(size)
+
+    def array(self, length: int, dtype: DTypeLike, purpose: str) -> Array:
+        """Zeros, which are claimed for as long as they live."""
+        self.take(length * np.dtype(dtype).itemsize, purpose)
+        array = np.zeros(length, dtype)
+        weakref.finalize(array, self.give, array.nbytes)
+        return array
 
     @contextlib.contextmanager
     def claim(self, size: int, purpose: str, wait: float = 0) -> Iterator[None]:

@@ -5,7 +5,8 @@ BatchwireError
 |-- DataError        a dataset's files cannot be served
 |   `-- UnreachableError    their store does not answer, which may pass
 |-- NotFoundError    no such dataset
-|-- NotReadyError    the server is stopping
+|-- NotReadyError    ask again later, or elsewhere
+|   |-- StoppingError     the server is stopping
 |   `-- PreparingError    the dataset or selection is being prepared
 `-- LimitError       a limit would be passed
 """
@@ -48,6 +49,11 @@ class NotFoundError(BatchwireError):
 
 class NotReadyError(BatchwireError):
     pass
+
+
+class StoppingError(NotReadyError):
+    def __init__(self) -> None:
+        super().__init__("The server is stopping.")
 
 
 class PreparingError(NotReadyError):

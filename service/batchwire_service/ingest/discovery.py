@@ -1,6 +1,7 @@
 """What a dataset's path holds: its format, its files and their splits."""
 
 import logging
+import threading
 from dataclasses import dataclass
 
 from batchwire_service.config.dataset import DatasetSettings
@@ -41,8 +42,8 @@ class DatasetFiles:
             )
 
 
-def discover(settings: DatasetSettings) -> DatasetFiles:
-    files, kind = sources.find(settings.path, settings.endpoint)
+def discover(settings: DatasetSettings, stopping: threading.Event) -> DatasetFiles:
+    files, kind = sources.find(settings.path, settings.endpoint, stopping)
     if (
         kind == "folder"
         and settings.format in (None, "arrow")

@@ -1,6 +1,7 @@
 """From a dataset's files to its cache entry, in bounded memory."""
 
 import json
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -44,10 +45,10 @@ _SERVING_ONLY: dict[str, Any] = {
 
 
 def prepare(
-    settings: DatasetSettings, store: CacheStore, progress: Progress
+    settings: DatasetSettings, store: CacheStore, progress: Progress, stopping: threading.Event
 ) -> dict[str, CachedRows]:
-    """The table of each split: the cached ones if the files and settings are unchanged."""
-    found = discover(settings)
+    """The rows of each split: the cached ones if the files and settings are unchanged."""
+    found = discover(settings, stopping)
     found.warn(settings.path)
     tokenizer = tokenize.load(settings.tokenize.tokenizer) if settings.tokenize else None
 
@@ -60,7 +61,7 @@ def prepare(
 
         with sources.preparing(found.files, folder.path, lambda: progress(share)):
             layout = _Job(found, settings, tokenizer, folder, advance).run()
-        if discover(settings).splits != found.splits:
+        if discover(settings, stopping).splits != found.splits:
             raise DataError(
                 f"{settings.path} changed while it was read. Start again once it rests."
             )

@@ -79,5 +79,11 @@ def _scramble(half: NDArray[np.uint32], key: np.uint32) -> NDArray[np.uint32]:
     return x
 
 
+def in_split(rows: Indices, start: float, stop: float) -> NDArray[np.bool_]:
+    """Which rows a split keeps. Each row has one fixed, random place from 0 to 1."""
+    place = (hash64(keys("split"), rows) >> np.uint64(11)) / 2**53
+    return (start <= place) & (place < stop)
+
+
 def shuffled(rows: int, seed: int, epoch: int) -> Permutation:
     return Permutation(rows, keys("shuffle", seed, epoch))

@@ -1,6 +1,6 @@
 """The row at each position of a stream: shuffled, grouped by length, and run on across epochs.
 
-Like `order`, on which it builds, **nothing computed here may ever change**.
+Like `permutation`, on which it builds, **nothing computed here may ever change**.
 """
 
 import functools
@@ -11,7 +11,7 @@ import numpy as np
 
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.errors import OptionError
-from batchwire_proto.nesting import Indices
+from batchwire_proto.nesting import Array, Indices
 from batchwire_proto.steps import MAX_GROUP_ROWS, ORDER_VERSION
 from batchwire_service.order import permutation
 
@@ -21,18 +21,11 @@ _SWEEPS = 4
 
 
 class EpochOrder:
-    """Maps positions to indices below `size`. `lengths` gives the length of the rows at some."""
+    """Maps positions to indices below `size`. `lengths` gives the rows' lengths, for grouping."""
 
     def __init__(
         self, size: int, asked: pb.Order, lengths: Callable[[Indices], Indices] | None
     ) -> None:
-        if asked.version != ORDER_VERSION:
-            raise OptionError(
-                f"This server knows order version {ORDER_VERSION}, not {asked.version}. "
-                "Upgrade the server."
-            )
-        if asked.group_by and not 0 < asked.group_rows <= MAX_GROUP_ROWS:
-            raise OptionError(f"group_rows must be from 1 to {MAX_GROUP_ROWS}.")
         self._size = size
         self._asked = asked
         self._lengths = lengths
@@ -47,15 +40,6 @@ class EpochOrder:
         return by_key(
             laps, positions, lambda lap, some: self._within(self._asked.epoch + lap, some)
         )
-
-    def seeds(self, purpose: str, positions: Indices, rows: Indices) -> Indices:
-        """A uint64 for each row, keyed by (seed, epoch, row)."""
-
-        def of_lap(lap: int, some: Indices) -> Indices:
-            key = permutation.keys(purpose, self._asked.seed, self._asked.epoch + lap)
-            return permutation.hash64(key, some).view(np.int64)
-
-        return by_key(positions // self._size, rows, of_lap).view(np.uint64)
 
     def _within(self, epoch: int, positions: Indices) -> Indices:
         if self._lengths is None:
@@ -87,6 +71,32 @@ class EpochOrder:
             ranks = np.argsort(sign * self._lengths(indices), kind="stable")
             self._sorted = (epoch, sweep), indices[ranks]
         return self._sorted[1][positions - start] if self._sorted else positions
+
+
+def check(asked: pb.Order) -> None:
+    """Raises unless this server can give the order."""
+    if asked.version != ORDER_VERSION:
+        raise OptionError(
+            f"This server knows order version {ORDER_VERSION}, not {asked.version}. "
+            "Upgrade the server."
+        )
+    if asked.group_by and not 0 < asked.group_rows <= MAX_GROUP_ROWS:
+        raise OptionError(f"group_rows must be from 1 to {MAX_GROUP_ROWS}.")
+
+
+def sorting_bytes(asked: pb.Order, size: int) -> int:
+    """The memory that grouping takes: five arrays of int64 for a sweep."""
+    return 5 * 8 // _SWEEPS * min(asked.group_rows, size)
+
+
+def row_seeds(asked: pb.Order, laps: Indices, rows: Indices, purpose: str) -> Array:
+    """A uint64 for each row, keyed by (seed, epoch, row). `laps` count epochs from that asked."""
+
+    def of_lap(lap: int, some: Indices) -> Indices:
+        key = permutation.keys(purpose, asked.seed, asked.epoch + lap)
+        return permutation.hash64(key, some).view(np.int64)
+
+    return by_key(laps, rows, of_lap).view(np.uint64)
 
 
 def by_key(keys: Indices, values: Indices, function: Callable[[int, Indices], Indices]) -> Indices:

@@ -4,8 +4,6 @@ Saved loader states resume into this order, so **no value computed here may ever
 docs/data/streaming.md specifies it, and fixed vectors in the tests pin it.
 """
 
-import functools
-
 import numpy as np
 
 from batchwire_proto import nesting
@@ -15,12 +13,13 @@ from batchwire_service.order import permutation
 # A seed and an epoch, or None for the stored order.
 Shuffle = tuple[int, int] | None
 
-_PLANS_KEPT = 8
 _MAX_BUCKETS = 2**16
 
 
 class WindowPlan:
     """One epoch's windows. They are of about equal weight, so that the last one mixes as well.
+
+    Row group g has the selected rows from `firsts[g]` to `firsts[g + 1]`.
 
     Attributes:
         starts: Each window's first position, and then the epoch's end.
@@ -82,12 +81,3 @@ class RangeMap:
             pieces = self._buckets.take(numbers >> self._bits, mode="clip")
             pieces += numbers >= self._later.take(pieces)
         return numbers + self._shifts.take(pieces)
-
-
-class Plans:
-    """The latest plans of one selection. Group g has its rows from `firsts[g]` to `firsts[g+1]`."""
-
-    def __init__(self, weights: Indices, firsts: Indices, window: int) -> None:
-        self.of = functools.lru_cache(_PLANS_KEPT)(
-            functools.partial(WindowPlan, weights, firsts, window)
-        )

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 from batchwire_service.core.errors import file_errors
 from batchwire_service.readers import arrow
 from batchwire_service.storage.base import SourceFile
-from batchwire_service.storage.objects import RemoteFile
+from batchwire_service.storage.staging import RemoteFile
 
 # Most footers fit, and a request for this much takes no longer than one for less.
 END_BYTES = 2**16

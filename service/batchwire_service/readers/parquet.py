@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 from batchwire_service.readers.base import CHUNK_BYTES, Chunk
 from batchwire_service.readers.parquet_fetch import Fetcher
 from batchwire_service.storage.base import SourceFile
-from batchwire_service.storage.objects import RemoteFile
+from batchwire_service.storage.staging import RemoteFile
 
 FIRST_ROWS = 16
 _MAX_ROWS = 131_072

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from batchwire_service.readers import metadata
 from batchwire_service.storage import objects, threads
 from batchwire_service.storage.base import Range
-from batchwire_service.storage.objects import RemoteFile
+from batchwire_service.storage.staging import RemoteFile
 
 _RUN_BYTES = 64 * 2**20
 # Fetching this much that is not wanted is quicker than another request.

@@ -17,8 +17,7 @@ from batchwire_service.core.errors import DataError
 from batchwire_service.readers import arrays, spool
 from batchwire_service.readers.base import Chunk, FileReader
 from batchwire_service.storage.base import SourceFile
-from batchwire_service.storage.objects import RemoteFile
-from batchwire_service.storage.staging import BLOCK_BYTES
+from batchwire_service.storage.staging import BLOCK_BYTES, RemoteFile
 
 _DTYPES = {"BOOL": "?", "BF16": "<u2"} | {
     f"{kind.upper()}{8 * size}": f"<{kind}{size}"

@@ -1,6 +1,8 @@
 """A whole file's content as mapped memory, so that its size costs no RAM."""
 
+import errno
 import mmap
+import os
 import shutil
 import tempfile
 from typing import IO, Any
@@ -13,7 +15,6 @@ from batchwire_service.readers.base import Context
 from batchwire_service.storage.base import SourceFile
 
 _SNAPPY_STREAM = b"\xff\x06\x00\x00sNaPpY"
-_SNAPPY_STEP_BYTES = 2**20
 
 
 def content(file: SourceFile, context: Context) -> pa.Buffer:
@@ -48,16 +49,17 @@ def snappy_block(stored: pa.Buffer, file: SourceFile, context: Context) -> pa.Bu
 
 
 def _snappy_stream(stored: pa.Buffer, file: SourceFile, context: Context) -> pa.Buffer:
-    """Each chunk of a stream stands alone, so a few are decompressed at a time."""
-    data, start, end = memoryview(stored), 0, 0
-    with tempfile.TemporaryFile(dir=context.scratch) as copy:
-        while end < len(data):
-            end += 4 + int.from_bytes(data[end + 1 : end + 4], "little")
-            if end - start > _SNAPPY_STEP_BYTES or end >= len(data):
-                copy.write(bytes(cramjam.snappy.decompress(_SNAPPY_STREAM + data[start:end])))
-                compression.check_size(copy.tell(), file, context)
-                context.tick()
-                start = end
+    """Snappy expands 22 times at the most, so it is safe to check the size afterwards."""
+    with tempfile.NamedTemporaryFile(dir=context.scratch) as copy:
+        try:
+            cramjam.snappy.decompress_into(memoryview(stored), cramjam.File(copy.name))
+        except cramjam.DecompressionError as error:
+            # cramjam reports a full disk as it does a damaged file.
+            for number in (errno.ENOSPC, errno.EDQUOT):
+                if f"(os error {number})" in str(error):
+                    raise OSError(number, os.strerror(number)) from error
+            raise
+        compression.check_size(copy.seek(0, os.SEEK_END), file, context)
         return _mapped(copy)
 
 

@@ -7,6 +7,7 @@ A streamed dataset's frames also end where its windows do.
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,11 +16,20 @@ from batchwire_proto.errors import OptionError
 from batchwire_proto.frames import FRAME_BYTES, LARGE_FRAME_BYTES
 from batchwire_proto.nesting import Indices
 from batchwire_proto.steps import Runs
-from batchwire_service.datasets.view import Cut, View
-from batchwire_service.order.sequence import EpochOrder
+from batchwire_service.datasets.view import View
+from batchwire_service.tables.base import Gather, Locate
 
 # Positions become rows a block at a time, which spreads the permutation's fixed cost.
 _BLOCK_ROWS = (8192, 65_536)
+
+
+class FrameRows(NamedTuple):
+    """The rows of one frame, their positions, about how many bytes they are, and their gather."""
+
+    rows: Indices
+    positions: Indices
+    size: int
+    gather: Gather
 
 
 def check(runs: Iterable[Runs], rows: int, *, run_on: bool) -> None:
@@ -32,16 +42,16 @@ def check(runs: Iterable[Runs], rows: int, *, run_on: bool) -> None:
             )
 
 
-def cut(view: View, sequence: EpochOrder, runs: Iterable[Runs]) -> Iterator[Cut]:
+def cut(view: View, locate: Locate, runs: Iterable[Runs]) -> Iterator[FrameRows]:
     block_rows = int(np.clip(2 * FRAME_BYTES / max(1, view.row_bytes), *_BLOCK_ROWS))
     for starts, lengths in steps.blocks(runs, block_rows, block_rows):
         positions, ends = nesting.expand(starts, lengths), np.cumsum(lengths)
-        for rows, gather in view.locate(sequence, positions):
-            sizes = view.sizes(gather, rows)
+        for rows, gather in locate(positions):
+            sizes = np.maximum(gather.sizes(rows) + 8 * view.row_ids, view.min_row_bytes)
             filled, start = nesting.offsets_of(np.broadcast_to(sizes, len(rows))), 0
             for stop in _stops(filled, np.append(ends[ends < len(rows)], len(rows))):
                 size = int(filled[stop] - filled[start])
-                yield Cut(rows[start:stop], positions[start:stop], size, gather)
+                yield FrameRows(rows[start:stop], positions[start:stop], size, gather)
                 start = stop
             positions, ends = positions[len(rows) :], ends[ends > len(rows)] - len(rows)
 

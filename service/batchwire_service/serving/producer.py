@@ -1,118 +1,166 @@
-"""Making a stream's frames: on its own thread, or for staged rows ahead of time on a pool."""
+"""The one way from a Read to its frames, for gRPC, HTTP and the command line alike.
+
+    selection -> order -> rows -> stages -> frame
+    `View`       `Locate` `Gather` `Stage`  `FrameEncoder`
+
+Rows that need no stage are made on the caller's thread, when they are asked for. The others are
+made on the dataset's pool, and ahead of time as far as memory is spare.
+"""
 
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import CancelledError, Executor, Future
+from concurrent.futures import CancelledError, Future
+from contextlib import closing
 from functools import partial
+from typing import TypeVar
 
-from batchwire_proto import frames
+import numpy as np
+import pyarrow as pa
+
+from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto.frames import LARGEST_BODY
+from batchwire_proto.nesting import Array, Indices
+from batchwire_proto.steps import Runs
 from batchwire_service.cache import pages
 from batchwire_service.core.budget import Budget
-from batchwire_service.core.errors import NotReadyError
-from batchwire_service.datasets.dataset import ServedDataset
-from batchwire_service.datasets.view import Cut, View
-from batchwire_service.order.sequence import EpochOrder
-from batchwire_service.serving.compression import serializer
-from batchwire_service.serving.encoding import Refiller
+from batchwire_service.core.errors import StoppingError
+from batchwire_service.datasets.view import View
+from batchwire_service.order import sequence
+from batchwire_service.serving import framing
+from batchwire_service.serving.encoding import Encoded, FrameEncoder
+from batchwire_service.serving.framing import FrameRows
+from batchwire_service.stages import base as stages
+from batchwire_service.stages.base import Seeds
+from batchwire_service.tables.base import Check, Locate
+
+T = TypeVar("T")
 
 # A frame exists as gathered arrays, as one message and in gRPC's buffers.
 _COPIES = 3
-_FRAMES_AHEAD = 4
-STREAM_BYTES = _COPIES * frames.LARGEST_BODY
-
-# A serialized frame, and the rows that it begins.
-Made = tuple[bytes, int]
-
-
-def read_ahead(cuts: Iterator[Cut], source: ServedDataset) -> Iterator[Cut]:
-    """While the source's rows are not in memory, asks the disk for them a few frames early."""
-    coming: deque[Cut] = deque()
-    for count, cut in enumerate(cuts):
-        before = pages.disk_reads()
-        coming.append(cut)
-        if source.is_cold:
-            cut.gather.request(cut.rows)
-        while len(coming) > min(_FRAMES_AHEAD, count // 2) * source.is_cold:
-            yield coming.popleft()
-        source.warmth = 0 if pages.disk_reads() != before else source.warmth + 1
-    yield from coming
+# What a stream claims when it opens. It covers any frame but that of one very large row.
+STREAM_BYTES = _COPIES * LARGEST_BODY
+# Pages are asked for this many frames early, until so many frames have needed no disk.
+_FRAMES_AHEAD, _WARM_FRAMES = 4, 8
 
 
-def gathered(
-    view: View, cuts: Iterator[Cut], budget: Budget, codec: str
-) -> Generator[Made, None, None]:
-    serialize = serializer(view.schema, codec)
-    refiller = Refiller(view) if view.dense_bytes and not codec else None
-    began = time.perf_counter()
-    for cut in cuts:
-        count = len(cut.rows)
-        if refiller and (frame := refiller.make(cut, began)):
-            yield frame, count
-        else:
-            with budget.claim(_beyond_own(cut.size), f"Row {cut.rows[0]} of {view.name!r}"):
-                message = serialize(view.take(cut))
-                pieces = frames.encode([message], count, time.perf_counter() - began)
-                whole = len(message) <= frames.LARGEST_BODY
-                del message
-                for index, frame in enumerate(pieces):
-                    if refiller and whole:
-                        refiller.keep(frame, count)
-                    yield frame, 0 if index else count
+class Producer:
+    """Makes the rows at any positions of one view in one order, a frame's worth at a time.
+
+    With no order, it gives the first rows of an unfiltered view, and reads no more than hold them.
+    """
+
+    def __init__(
+        self, view: View, order: pb.Order | None, budget: Budget, check: Check = lambda: None
+    ) -> None:
+        self._view, self._order, self._budget = view, order or pb.Order(), budget
+        self._stored = pa.schema(view.columns.fields)
+        self._locate: Locate = lambda positions: [(positions, view.columns)]
+        if order is not None:
+            sequence.check(order)
+            self._locate = view.table.order(order, view.columns, check)
+
+    def row_ids(self, run: Runs) -> Indices:
+        positions = np.arange(run.start, run.start + run.length)
+        return np.concatenate([rows for rows, _ in self._locate(positions)])
+
+    def batches(self, run: Runs) -> closing[Generator[pa.RecordBatch, None, None]]:
+        """Record batches. Each is claimed until the next is asked for or the block ends."""
+        return closing(self._produce([run] if run.length else [], self._batch, 0))
+
+    def frames(self, runs: list[Runs], codec: str) -> Generator[tuple[bytes, int], None, None]:
+        """Serialized frames, each with the rows that it begins. Claim `STREAM_BYTES` first."""
+        view = self._view
+        dense_bytes = [] if view.stages else view.columns.dense_bytes + [8] * view.row_ids
+        encoder = FrameEncoder(view.schema, codec, dense_bytes)
+
+        def make(part: FrameRows) -> tuple[Encoded, int]:
+            refilled = encoder.refill(len(part.rows), partial(self._take_into, part))
+            return refilled or encoder.encode(self._batch(part)), len(part.rows)
+
         began = time.perf_counter()
+        with closing(self._produce(runs, make, STREAM_BYTES)) as made:
+            for encoded, rows in made:
+                for index, frame in enumerate(encoded(time.perf_counter() - began)):
+                    yield frame, 0 if index else rows
+                del encoded
+                began = time.perf_counter()
 
-
-def staged(
-    view: View,
-    sequence: EpochOrder,
-    cuts: Iterator[Cut],
-    budget: Budget,
-    pool: Executor,
-    codec: str,
-) -> Generator[Made, None, None]:
-    """The stream's own claim covers the next frame. Later ones are made only with spare memory."""
-    serialize = serializer(view.schema, codec)
-
-    def make(cut: Cut) -> object:
-        return serialize(view.take(cut, view.seeds(sequence, cut.positions, cut.rows)))
-
-    pending: deque[tuple[Future[object], int, int]] = deque()
-    cut = next(cuts, None)
-    try:
-        while cut is not None or pending:
-            began = time.perf_counter()
-            while cut is not None and len(pending) < 2 * view.source.workers:
-                claimed = 2 * cut.size if pending else _beyond_own(cut.size)
+    def _produce(
+        self, runs: list[Runs], make: Callable[[FrameRows], T], reserved: int
+    ) -> Generator[T, None, None]:
+        """What `make` gives for each frame's rows. The caller has claimed `reserved` bytes."""
+        view, budget = self._view, self._budget
+        parts = self._prefetched(framing.cut(view, self._locate, runs))
+        depth = 2 * view.dataset.workers if view.stages else 1
+        pending: deque[tuple[FrameRows, int, Future[T] | None]] = deque()
+        part = None
+        try:
+            while True:
+                while len(pending) < depth and (part := part or next(parts, None)):
+                    claim = 2 * part.size if pending else max(0, _COPIES * part.size - reserved)
+                    if pending and not budget.take_spare(claim):
+                        break
+                    if not pending and claim:
+                        budget.take(claim, f"Row {part.rows[0]} of {view.name!r}")
+                    pending.append((part, claim, self._submit(make, part) if view.stages else None))
+                    part = None
                 if not pending:
-                    budget.take(claimed, f"Row {cut.rows[0]} of {view.name!r}")
-                elif not budget.take_spare(claimed):
-                    break
-                pending.append((_submit(pool, partial(make, cut)), len(cut.rows), claimed))
-                cut = next(cuts, None)
-            future, count, claimed = pending[0]
-            try:
-                pieces = frames.encode([future.result()], count, time.perf_counter() - began)
-            except CancelledError:
-                raise NotReadyError("The server is stopping.") from None
-            for index, frame in enumerate(pieces):
-                yield frame, 0 if index else count
-            pending.popleft()
-            budget.give(claimed)
-    finally:
-        for future, _, claimed in pending:
-            future.cancel()
-            future.add_done_callback(lambda _, size=claimed: budget.give(size))  # type: ignore[misc]
+                    return
+                first, claim, future = pending[0]
+                yield future.result() if future else make(first)
+                del pending[0], future
+                budget.give(claim)
+        except CancelledError:
+            raise StoppingError from None
+        finally:
+            for _, claim, future in pending:
+                if future is None or future.cancel():
+                    budget.give(claim)
+                else:
+                    future.add_done_callback(budget.giver(claim))
 
+    def _submit(self, make: Callable[[FrameRows], T], part: FrameRows) -> Future[T]:
+        """A pool that has been shut down cancels new work, as it did what was waiting."""
+        try:
+            return self._view.dataset.pool.submit(make, part)
+        except RuntimeError:
+            refused = Future[T]()
+            refused.cancel()
+            return refused
 
-def _submit(pool: Executor, work: Callable[[], object]) -> Future[object]:
-    """A pool that has been shut down cancels new work, as it did what was waiting."""
-    try:
-        return pool.submit(work)
-    except RuntimeError:
-        refused = Future[object]()
-        refused.cancel()
-        return refused
+    def _prefetched(self, parts: Iterator[FrameRows]) -> Iterator[FrameRows]:
+        """While the dataset's rows are not in memory, asks the disk for them a few frames early."""
+        dataset, coming = self._view.dataset, deque[FrameRows]()
+        for count, part in enumerate(parts):
+            before, is_cold = pages.disk_reads(), dataset.frames_without_disk_reads < _WARM_FRAMES
+            coming.append(part)
+            if is_cold:
+                part.gather.prefetch(part.rows)
+            while len(coming) > min(_FRAMES_AHEAD, count // 2) * is_cold:
+                yield coming.popleft()
+            dataset.frames_without_disk_reads += 1
+            if pages.disk_reads() != before:
+                dataset.frames_without_disk_reads = 0
+        yield from coming
 
+    def _batch(self, part: FrameRows) -> pa.RecordBatch:
+        view, rows, arrays = self._view, part.rows, part.gather.take(part.rows)
+        if view.stages:
+            batch = pa.RecordBatch.from_arrays(arrays, schema=self._stored)
+            batch = stages.run(view.stages, batch, partial(self._seeds, part))
+            arrays = batch.select(view.names).columns
+        if view.row_ids:
+            arrays.append(pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(rows)]))
+        return pa.RecordBatch.from_arrays(arrays, schema=view.schema)
 
-def _beyond_own(size: int) -> int:
-    return max(0, _COPIES * size - STREAM_BYTES)
+    def _take_into(self, part: FrameRows, targets: list[Array]) -> None:
+        part.gather.take_into(part.rows, targets)
+        if self._view.row_ids:
+            targets[-1].view(np.int64)[:] = part.rows
+
+    def _seeds(self, part: FrameRows, stage: str) -> Seeds:
+        if not self._view.augment:
+            return Seeds.fixed(stage, part.rows)
+        laps = part.positions // self._view.table.rows
+        return Seeds(sequence.row_seeds(self._order, laps, part.rows, stage), part.rows, True)

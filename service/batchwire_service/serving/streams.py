@@ -16,13 +16,17 @@ from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.steps import Runs
 from batchwire_service.config.server import Settings
 from batchwire_service.core.budget import Budget
-from batchwire_service.core.errors import LimitError, NotReadyError
+from batchwire_service.core.errors import LimitError, NotReadyError, StoppingError
 from batchwire_service.datasets.view import View
-from batchwire_service.serving import framing, producer
+from batchwire_service.order import sequence
+from batchwire_service.serving import framing
+from batchwire_service.serving.producer import STREAM_BYTES, Producer
 
 
 @dataclass
 class Stream:
+    """One open Read, as `/memory` shows it."""
+
     id: int
     dataset: str
     peer: str
@@ -37,7 +41,7 @@ class Stream:
 
 @dataclass
 class Totals:
-    """Of one dataset, since the server started."""
+    """What has been sent of one dataset, since the server started."""
 
     streams: int = 0
     rows: int = 0
@@ -45,6 +49,8 @@ class Totals:
 
 
 class StreamRegistry:
+    """Admits Reads within the server's limits, and counts what each one sends."""
+
     def __init__(self, budget: Budget, settings: Settings, stopping: threading.Event) -> None:
         self.totals: defaultdict[str, Totals] = defaultdict(Totals)
         self._settings = settings
@@ -63,32 +69,25 @@ class StreamRegistry:
     ) -> Iterator[bytes]:
         def check() -> None:
             if self._stopping.is_set() or not is_active():
-                raise NotReadyError("The server is stopping.")
+                raise StoppingError
 
         runs = [Runs(r.start, r.length, r.stride, r.count) for r in request.runs]
-        framing.check(runs, view.rows, run_on=request.order.run_on)
+        framing.check(runs, view.table.rows, run_on=request.order.run_on)
         if request.batch_size > self._settings.max_batch_size:
             raise LimitError(
                 f"batch_size is {request.batch_size}, but the server allows "
                 f"{self._settings.max_batch_size}. Lower it, or raise --max-batch-size."
             )
-        sequence = view.sequence(request.order, check)
-        cuts = producer.read_ahead(framing.cut(view, sequence, runs), view.source)
-        codec = request.compression
-        if view.staged and view.source.pool:
-            made = producer.staged(view, sequence, cuts, self._budget, view.source.pool, codec)
-        else:
-            made = producer.gathered(view, cuts, self._budget, codec)
-        # Sorting a quarter of a group takes five arrays of int64.
-        own = producer.STREAM_BYTES + 10 * min(request.order.group_rows, view.rows)
+        made = Producer(view, request.order, self._budget, check).frames(runs, request.compression)
+        own = STREAM_BYTES + sequence.sorting_bytes(request.order, view.table.rows)
         stream = self._admit(view, request, peer)
         totals = self.totals[view.name]
         try:
             with self._budget.claim(own, "A new stream"), contextlib.closing(made):
                 for frame, rows in made:
                     if self._stopping.is_set():
-                        raise NotReadyError("The server is stopping.")
-                    if not view.source.table.seal.is_intact():
+                        raise StoppingError
+                    if not view.table.stored.is_intact():
                         raise NotReadyError("The cache was damaged, and will be rebuilt.")
                     with self._lock:
                         totals.rows += rows

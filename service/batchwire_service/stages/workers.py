@@ -1,4 +1,4 @@
-"""The `transform` setting: the user's own function, on threads or in spawned processes."""
+"""Calling the user's own function, on the calling thread or in spawned processes."""
 
 import functools
 import importlib
@@ -19,17 +19,20 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from batchwire_proto.nesting import Array, Indices
+from batchwire_proto.nesting import Array
 from batchwire_service.core.errors import DataError
+from batchwire_service.stages.base import Seeds
 
 log = logging.getLogger(__name__)
 
-_ROWS_NAMED = 12
+# What went wrong, in a line and in full.
+Failure = tuple[str, str]
 
 
-class Transform:
+class UserFunction:
+    """A `module:function`, and the processes that run it. With none, it runs on the caller."""
+
     def __init__(self, name: str, processes: int) -> None:
-        """With no `processes`, the function runs on the calling thread."""
         self.name = name
         _load(name)
         self._workers = [_Worker() for _ in range(processes)]
@@ -38,37 +41,18 @@ class Transform:
         for worker in self._workers:
             self._idle.put(worker)
 
-    def __call__(
-        self, batch: pa.RecordBatch, seeds: Array, augment: bool, rows: Indices
-    ) -> pa.RecordBatch:
-        if self._workers:
-            worker = self._idle.get()
-            try:
-                result = worker.run(self.name, batch, seeds, augment)
-            finally:
-                self._idle.put(worker)
-        else:
-            result = _run(self.name, batch, seeds, augment)
-        if isinstance(result, tuple):
-            summary, details = result
-            log.error("The transform %s failed on rows %s.\n%s", self.name, rows.tolist(), details)
-            raise self.failure(summary, rows)
-        if len(result) != len(batch):
-            raise self.failure(f"returned {len(result)} rows for {len(batch)}", rows)
-        return result
-
-    def failure(self, problem: str, rows: Indices) -> DataError:
-        more = f" and {len(rows) - _ROWS_NAMED} more" if len(rows) > _ROWS_NAMED else ""
-        named = ", ".join(map(str, rows[:_ROWS_NAMED]))
-        return DataError(f"On rows {named}{more}, the transform {self.name} {problem}.")
+    def __call__(self, batch: pa.RecordBatch, seeds: Seeds) -> pa.RecordBatch | Failure:
+        if not self._workers:
+            return _run(self.name, batch, seeds.values, seeds.augment)
+        worker = self._idle.get()
+        try:
+            return worker.run(self.name, batch, seeds.values, seeds.augment)
+        finally:
+            self._idle.put(worker)
 
     def close(self) -> None:
         for worker in self._workers:
             worker.stop()
-
-
-# What went wrong, in a line and in full.
-_Failure = tuple[str, str]
 
 
 class _Worker:
@@ -79,7 +63,7 @@ class _Worker:
 
     def run(
         self, name: str, batch: pa.RecordBatch, seeds: Array, augment: bool
-    ) -> pa.RecordBatch | _Failure:
+    ) -> pa.RecordBatch | Failure:
         for _ in range(2):
             spawn = multiprocessing.get_context("spawn")
             self._pool = self._pool or ProcessPoolExecutor(1, spawn, _start_worker)
@@ -106,9 +90,7 @@ def _start_worker() -> None:
     threading.Thread(target=exit_with_server, daemon=True).start()
 
 
-def _run(
-    name: str, batch: pa.RecordBatch, seeds: Array, augment: bool
-) -> pa.RecordBatch | _Failure:
+def _run(name: str, batch: pa.RecordBatch, seeds: Array, augment: bool) -> pa.RecordBatch | Failure:
     """Failures are returned as text, since the user's exception may not pickle."""
     function, takes_augment = _load(name)
     try:

@@ -10,26 +10,27 @@ from urllib.parse import unquote
 
 from pyarrow.fs import FileInfo, FileType
 
+from batchwire_service.core.concurrency import ordered_map
 from batchwire_service.core.errors import DataError
-from batchwire_service.storage import retries, threads, urls
+from batchwire_service.storage import threads, urls
 from batchwire_service.storage.names import PathKind, is_glob, is_ignored
-from batchwire_service.storage.objects import RemoteFile
 from batchwire_service.storage.remote import Remote
+from batchwire_service.storage.retries import Retries
 from batchwire_service.storage.s3 import S3
-from batchwire_service.storage.staging import Staging
+from batchwire_service.storage.staging import RemoteFile, Staging
 
 
-def find(url: str, endpoint: str | None) -> tuple[list[RemoteFile], PathKind]:
+def find(url: str, endpoint: str | None, retries: Retries) -> tuple[list[RemoteFile], PathKind]:
     parts = url.rstrip("/").split("/")
     plain = list(takewhile(lambda part: not is_glob(part), parts))
     pattern = parts[len(plain) :]
     if urls.scheme(url) == "s3":
-        remote: Remote = S3("/".join(plain), endpoint)
+        remote: Remote = S3("/".join(plain), endpoint, retries)
     else:
-        remote, pattern = Remote("/".join(plain) + "/"), list(map(unquote, pattern))
+        remote, pattern = Remote("/".join(plain) + "/", retries), list(map(unquote, pattern))
     # As on disk, a name that exists is no glob, whatever characters it has.
     root = "/".join([remote.root, *pattern])
-    named = retries.retried(partial(remote.info, root))
+    named = retries.run(partial(remote.info, root))
     kind: PathKind = "folder"
     if named.type == FileType.NotFound and pattern:
         kind, root, infos = "glob", remote.root, _glob(remote, pattern)
@@ -48,9 +49,10 @@ def find(url: str, endpoint: str | None) -> tuple[list[RemoteFile], PathKind]:
         is_marker = not info.size and (info.path in folders or relative.endswith("_$folder$"))
         is_clutter = is_marker or any(map(is_ignored, relative.split("/")))
         if info.is_file and (kind == "file" or not is_clutter):
-            files.append(RemoteFile.listed(info, relative, remote, staging))
+            times = (info.mtime_ns or 0,)
+            files.append(RemoteFile(relative, info.size, times, info.path, remote, staging))
     if kind == "glob" and not files:
-        if retries.retried(partial(remote.info, root)).type == FileType.NotFound:
+        if retries.run(partial(remote.info, root)).type == FileType.NotFound:
             raise remote.missing(remote.url)
         raise DataError(f"{url} matches no file. Check the path.")
     return files, kind
@@ -62,9 +64,7 @@ def _glob(remote: Remote, pattern: Sequence[str]) -> list[FileInfo]:
     if pattern[0] != "**":
         infos = [info for info in infos if fnmatchcase(info.base_name, pattern[0])]
         folders = [info.path for info in infos if info.type == FileType.Directory]
-        for inner in threads.in_order(
-            threads.tasks, partial(_children, remote), folders, threads.TASKS
-        ):
+        for inner in ordered_map(threads.tasks, partial(_children, remote), folders, threads.TASKS):
             infos += inner
     start = len(remote.root) + 1
     return [info for info in infos if _matches(info.path[start:].split("/"), pattern)]
@@ -81,15 +81,16 @@ def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
 
 def _children(remote: Remote, path: str, *, recursive: bool = True) -> list[FileInfo]:
     """Millions of keys take minutes, in one call, which a stopping server leaves to its thread."""
+    request = partial(remote.children, path, recursive=recursive)
     result: Future[list[FileInfo]] = Future()
 
     def run() -> None:
         try:
-            result.set_result(retries.retried(partial(remote.children, path, recursive=recursive)))
+            result.set_result(remote.retries.run(request))
         except Exception as error:
             result.set_exception(error)
 
     threading.Thread(target=run, name="batchwire-list", daemon=True).start()
     while not wait([result], 0.2).done:
-        retries.pause(0)
+        remote.retries.pause(0)
     return result.result()

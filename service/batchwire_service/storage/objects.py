@@ -11,19 +11,17 @@ from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
+from batchwire_service.core.concurrency import ordered_map
 from batchwire_service.core.errors import DataError, UnreachableError
-from batchwire_service.storage import retries, threads
+from batchwire_service.storage import threads
 from batchwire_service.storage.base import Range, SourceFile
 
 if TYPE_CHECKING:
-    from pyarrow.fs import FileInfo
-
     from batchwire_service.storage.remote import Remote
-    from batchwire_service.storage.staging import Staging
 
 # Large enough that a request's latency is a small part of its time.
 PIECE_BYTES = 8 * 2**20
@@ -40,31 +38,16 @@ class _Known:
 
 
 @dataclass(frozen=True)
-class RemoteFile(SourceFile):
+class RemoteObject(SourceFile):
+    """An object in a store, as it was when it was listed."""
+
     path: str
     remote: "Remote" = field(compare=False, repr=False)
-    staging: "Staging" = field(compare=False, repr=False)
-    _settled_at: float = field(compare=False, repr=False)
-    _known: _Known = field(compare=False, repr=False, default_factory=_Known)
-
-    @classmethod
-    def listed(cls, info: "FileInfo", relative: str, remote: "Remote", staging: "Staging") -> Self:
-        modified, tick = info.mtime_ns or 0, remote.resolution_ns
-        over = (modified // tick + 1) * tick / 1e9
-        # Whatever the clocks say, the listed second is over one second after the listing.
-        wait = min(tick / 1e9, over + _SKEW_SECONDS - time.time())
-        return cls(
-            relative, info.size, (modified,), info.path, remote, staging, time.monotonic() + wait
-        )
+    _listed_at: float = field(compare=False, init=False, default_factory=time.monotonic)
+    _known: _Known = field(compare=False, init=False, default_factory=_Known)
 
     def __str__(self) -> str:
         return self.remote.url_of(self.path)
-
-    def open(self) -> pa.NativeFile:
-        return self.staging.open(self)
-
-    def mapped(self) -> pa.Buffer:
-        return self.staging.mapped(self)
 
     def read(self, ranges: Sequence[Range]) -> list[pa.Buffer]:
         """Ranges that touch are fetched together, and share one allocation."""
@@ -94,21 +77,29 @@ class RemoteFile(SourceFile):
             for whole, buffer in zip(ranges, buffers, strict=True)
             for at, size in pieces([whole])
         ]
+        retried = self.remote.retries.run
         if len(requests) == 1:
-            retries.retried(requests[0])
+            retried(requests[0])
         else:
-            list(threads.in_order(threads.requests, retries.retried, requests, threads.CONNECTIONS))
+            list(ordered_map(threads.requests, retried, requests, threads.CONNECTIONS))
         return buffers
 
     def handle(self) -> pa.NativeFile:
         if (handle := self._known.handle) is None:
-            retries.pause(self._settled_at - time.monotonic())
-            handle = retries.retried(self._check_once)
+            self.remote.retries.pause(self._seconds_until_settled())
+            handle = self.remote.retries.run(self._check_once)
             self._known.handle = handle if self.remote.keeps_handles else None
         return handle
 
     def check(self) -> None:
-        retries.retried(self._check_once)
+        self.remote.retries.run(self._check_once)
+
+    def _seconds_until_settled(self) -> float:
+        tick = self.remote.resolution_ns
+        over = (self.times[0] // tick + 1) * tick / 1e9
+        # Whatever the clocks say, the listed second is over one second after the listing.
+        since_listing = time.monotonic() - self._listed_at
+        return min(tick / 1e9 - since_listing, over + _SKEW_SECONDS - time.time())
 
     def _fill(self, handle: pa.NativeFile, target: memoryview, start: int) -> None:
         try:

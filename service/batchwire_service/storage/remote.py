@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.fs
 
 from batchwire_service.core.errors import DataError
+from batchwire_service.storage.retries import Retries
 
 
 class Opened(NamedTuple):
@@ -19,7 +20,7 @@ class Opened(NamedTuple):
 
 
 class Remote:
-    """Any scheme but S3. Those filesystems retry by themselves, and read their own variables.
+    """A filesystem behind a URL. All but S3 retry by themselves, and read their own variables.
 
     Attributes:
         root: The filesystem's path for the URL that this was made with.
@@ -29,8 +30,9 @@ class Remote:
 
     keeps_handles = False
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, retries: Retries) -> None:
         self.url = url.rstrip("/")
+        self.retries = retries
         try:
             self._filesystem, root = pyarrow.fs.FileSystem.from_uri(quote(unquote(url), "/:@"))
         except (OSError, ValueError, ImportError, pa.ArrowException) as error:

@@ -9,8 +9,9 @@ import pyarrow as pa
 import pyarrow.fs
 
 from batchwire_service.core.errors import DataError, UnreachableError
-from batchwire_service.storage import retries, threads, urls
+from batchwire_service.storage import threads, urls
 from batchwire_service.storage.remote import Remote
+from batchwire_service.storage.retries import Retries, attempts
 
 # A request cannot be interrupted, so these are also how long a stopping server may have to wait.
 _CONNECT_SECONDS, _SILENCE_SECONDS = 4, 8
@@ -42,12 +43,13 @@ def endpoint_of(setting: str | None) -> str | None:
 
 
 class S3(Remote):
-    """Keys are taken as they are written, with no percent-decoding, as the AWS tools take them."""
+    """An S3 store. Keys are taken with no percent-decoding, as the AWS tools take them."""
 
     keeps_handles = True
 
-    def __init__(self, url: str, endpoint: str | None) -> None:
+    def __init__(self, url: str, endpoint: str | None, retries: Retries) -> None:
         self.url = url.rstrip("/")
+        self.retries = retries
         self.root = self.url.partition("://")[2]
         self.resolution_ns = 10**9
         self._bucket = self.root.partition("/")[0]
@@ -84,10 +86,10 @@ class S3(Remote):
                 endpoint_override=self._endpoint,
                 connect_timeout=_CONNECT_SECONDS,
                 request_timeout=_SILENCE_SECONDS,
-                retry_strategy=pyarrow.fs.AwsStandardS3RetryStrategy(attempts),
+                retry_strategy=pyarrow.fs.AwsStandardS3RetryStrategy(count),
                 **({"tls_ca_file_path": bundle} if bundle else {}),
             )
-            for attempts in (1, min(_ATTEMPTS_FOR_A_PAGE, retries.attempts()))
+            for count in (1, min(_ATTEMPTS_FOR_A_PAGE, attempts()))
         )
 
     def _version(self, handle: pa.NativeFile, path: str) -> tuple[int, bytes | None]:

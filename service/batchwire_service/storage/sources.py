@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,12 +14,13 @@ from typing import TypeVar
 
 import pyarrow as pa
 
+from batchwire_service.core.concurrency import ordered_map
 from batchwire_service.core.errors import DataError, file_errors
 from batchwire_service.storage import threads, urls
-from batchwire_service.storage.base import Range
-from batchwire_service.storage.base import SourceFile as SourceFile
+from batchwire_service.storage.base import Range, SourceFile
 from batchwire_service.storage.names import PathKind, is_glob, is_ignored
-from batchwire_service.storage.objects import RemoteFile
+from batchwire_service.storage.retries import Retries
+from batchwire_service.storage.staging import RemoteFile
 
 T = TypeVar("T")
 
@@ -27,6 +29,8 @@ _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|snappy|sz)$", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class LocalFile(SourceFile):
+    """A file on this machine."""
+
     path: Path
 
     def __str__(self) -> str:
@@ -55,9 +59,18 @@ class LocalFile(SourceFile):
             return file.read_buffer()
 
 
-def find(pattern: str, endpoint: str | None = None) -> tuple[list[SourceFile], PathKind]:
+def find(
+    pattern: str, endpoint: str | None, stopping: threading.Event
+) -> tuple[list[SourceFile], PathKind]:
     """The files that a path or URL names, without hidden ones, and what kind of path it is."""
-    files, kind = _find_remote(pattern, endpoint) if urls.scheme(pattern) else _find_local(pattern)
+    files: Sequence[SourceFile]
+    if urls.scheme(pattern):
+        # Arrow's cloud clients take time and memory to load, which local files can do without.
+        from batchwire_service.storage import listing
+
+        files, kind = listing.find(pattern, endpoint, Retries(stopping))
+    else:
+        files, kind = _find_local(pattern)
     return sorted(files, key=lambda file: natural_key(file.relative)), kind
 
 
@@ -65,7 +78,7 @@ def each(work: Callable[[SourceFile], T], files: Sequence[SourceFile]) -> Iterab
     """Like `map`, but for many files at once if they are remote, where each look is a wait."""
     if not files or isinstance(files[0], LocalFile):
         return map(work, files)
-    return threads.in_order(threads.tasks, work, files, 2 * threads.TASKS)
+    return ordered_map(threads.tasks, work, files, 2 * threads.TASKS)
 
 
 def preparing(
@@ -85,13 +98,6 @@ def location(pattern: str, endpoint: str | None) -> str:
     from batchwire_service.storage.s3 import endpoint_of
 
     return f"{pattern.rstrip('/')} at {endpoint_of(endpoint) or 'AWS'}"
-
-
-def _find_remote(url: str, endpoint: str | None) -> tuple[Sequence[SourceFile], PathKind]:
-    # Arrow's cloud clients take time and memory to load, which a server of local files is spared.
-    from batchwire_service.storage import listing
-
-    return listing.find(url, endpoint)
 
 
 def _find_local(pattern: str) -> tuple[Sequence[SourceFile], PathKind]:

@@ -14,14 +14,16 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
+from batchwire_service.core.concurrency import ordered_map
 from batchwire_service.storage import objects, threads
 from batchwire_service.storage.base import Range
-from batchwire_service.storage.objects import RemoteFile
+from batchwire_service.storage.objects import RemoteObject
 
 BLOCK_BYTES = 4 * 2**20
 _BLOCKS_AHEAD = 10
@@ -32,8 +34,21 @@ _KEPT_BYTES = 80 * 2**20
 _MIN_BLOCK_COST = 2**14
 
 
+@dataclass(frozen=True)
+class RemoteFile(RemoteObject):
+    """An object that can also be opened and mapped, through its dataset's `Staging`."""
+
+    staging: "Staging" = field(compare=False, repr=False)
+
+    def open(self) -> pa.NativeFile:
+        return pa.PythonFile(io.BufferedReader(_Stream(self)), "r")
+
+    def mapped(self) -> pa.Buffer:
+        return self.staging.mapped(self)
+
+
 class Staging:
-    """Shared by the files of one dataset."""
+    """The blocks and temporary copies of one dataset's objects."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -66,9 +81,6 @@ class Staging:
             found.append(later)
         return found
 
-    def open(self, file: RemoteFile) -> pa.NativeFile:
-        return pa.PythonFile(io.BufferedReader(_Stream(file, self)), "r")
-
     def mapped(self, file: RemoteFile) -> pa.Buffer:
         if file.size <= BLOCK_BYTES:
             return self.block(file, 0, 0)
@@ -94,7 +106,7 @@ class Staging:
         # Opened here, or each piece would do so.
         file.handle()
         ahead = _PIECES_AHEAD * objects.PIECE_BYTES // max((n for _, n in pieces), default=1)
-        fetched = threads.in_order(
+        fetched = ordered_map(
             threads.requests,
             lambda piece: file.fetch([piece])[0],
             pieces,
@@ -152,9 +164,8 @@ def _cost(file: RemoteFile, index: int) -> int:
 class _Stream(io.RawIOBase):
     """Reads further ahead the longer it is read in order, so that a mere look stays cheap."""
 
-    def __init__(self, file: RemoteFile, staging: Staging) -> None:
+    def __init__(self, file: RemoteFile) -> None:
         self._file = file
-        self._staging = staging
         self._position = self._run = 0
         self._index: int | None = None
         self._block = memoryview(b"")
@@ -178,7 +189,7 @@ class _Stream(io.RawIOBase):
         index, start = divmod(self._position, BLOCK_BYTES)
         if index != self._index:
             self._run = self._run + 1 if index - 1 == self._index else 0
-            block = self._staging.block(self._file, index, 4 * self._run)
+            block = self._file.staging.block(self._file, index, 4 * self._run)
             self._index, self._block = index, memoryview(block).cast("B")
         data = self._block[start : start + len(buffer)]
         buffer[: len(data)] = data

@@ -14,7 +14,6 @@ from batchwire_proto.errors import BatchwireError, OptionError
 from batchwire_service.api.http import batch, memory, metrics, models, problems, readiness, status
 from batchwire_service.api.http.history import History
 from batchwire_service.config.server import Settings
-from batchwire_service.core.budget import Budget
 from batchwire_service.datasets.catalog import Catalog
 from batchwire_service.serving.streams import StreamRegistry
 from batchwire_service.serving.trainers import TrainerRegistry
@@ -23,12 +22,11 @@ from batchwire_service.serving.trainers import TrainerRegistry
 def make_app(
     settings: Settings,
     catalog: Catalog,
-    budget: Budget,
     streams: StreamRegistry,
     trainers: TrainerRegistry,
 ) -> FastAPI:
-    history = History(budget, streams)
-    measure = functools.partial(memory.read, settings, catalog, budget, streams, trainers)
+    history = History(catalog.budget, streams)
+    measure = functools.partial(memory.read, settings, catalog, streams, trainers)
     exporter = metrics.Exporter(catalog, streams, measure)
     app = FastAPI(
         title="batchwire",
@@ -66,11 +64,11 @@ def make_app(
     @app.get("/datasets")
     def datasets() -> list[models.DatasetInfo]:
         """Every dataset, with those that failed."""
-        return [models.DatasetInfo.of(item) for item in catalog.items.values()]
+        return [models.DatasetInfo.of(entry) for entry in catalog.entries.values()]
 
     def read_batch(name: str, query: Annotated[batch.Query, Query()]) -> Response:
         """The rows that a `Loader` with these arguments gets at a step."""
-        return Response(batch.as_json(catalog, budget, name, query), media_type="application/json")
+        return Response(batch.as_json(catalog, name, query), media_type="application/json")
 
     app.router.add_api_route(
         "/datasets/{name:path}/batch",
@@ -88,7 +86,7 @@ def make_app(
         except OptionError as error:
             raise HTTPException(404, str(error)) from None
 
-    app.include_router(status.make_router(catalog, budget, history, measure))
+    app.include_router(status.make_router(catalog, history, measure))
     return app
 
 
@@ -98,7 +96,7 @@ def _unless_a_name(catalog: Catalog) -> type[APIRoute]:
     class Route(APIRoute):
         def matches(self, scope: Scope) -> tuple[Match, Scope]:
             name = scope["path"].removeprefix("/datasets/")
-            if name in catalog.items and not scope.get("query_string"):
+            if name in catalog.entries and not scope.get("query_string"):
                 return Match.NONE, {}
             return super().matches(scope)
 

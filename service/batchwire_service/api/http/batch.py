@@ -3,21 +3,18 @@
 import contextlib
 import json
 
-import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
 from batchwire_proto import batchwire_pb2 as pb
-from batchwire_proto import filters, nesting
-from batchwire_proto.column_stats import stats_of
+from batchwire_proto import column_stats, filters
 from batchwire_proto.errors import OptionError, choices
 from batchwire_proto.steps import MAX_GROUP_ROWS, ORDER_VERSION, Runs, Steps
 from batchwire_service.api import preview
-from batchwire_service.api.http import taking
 from batchwire_service.api.http.models import Batch, Place
-from batchwire_service.core.budget import Budget
 from batchwire_service.datasets.catalog import Catalog
 from batchwire_service.datasets.view import View
-from batchwire_service.order.sequence import EpochOrder
+from batchwire_service.order import sequence
+from batchwire_service.serving.producer import Producer
 
 _MAX_BATCH_SIZE = 65_536
 # As `preview` weighs them: a byte of text is 1, and a number 8.
@@ -49,7 +46,7 @@ class Query(BaseModel):
     limit: int = Field(16, ge=0, le=1024, description="The most rows to give values for.")
 
 
-def as_json(catalog: Catalog, budget: Budget, name: str, query: Query) -> str:
+def as_json(catalog: Catalog, name: str, query: Query) -> str:
     selection = pb.Selection(
         dataset=name,
         columns=query.columns,
@@ -68,16 +65,15 @@ def as_json(catalog: Catalog, budget: Budget, name: str, query: Query) -> str:
         group_by=_grouping_column(view, query.group_by_length),
         group_rows=query.group_rows,
     )
-    sequence = view.sequence(order)
-    # Sorting a quarter of a group takes five arrays of int64.
-    sorting = 10 * min(query.group_rows, view.rows) if order.group_by else 0
+    producer = Producer(view, order, catalog.budget)
+    sorting = sequence.sorting_bytes(order, view.table.rows) if order.group_by else 0
     needed = sorting + _ID_BYTES * run.length + _VALUES_BYTES * bool(query.limit)
-    with budget.claim(needed, "Showing a batch"):
-        row_ids = view.rows_at(sequence(np.arange(run.start, run.start + run.length)))
-        shown = _values(view, sequence, Runs(run.start, min(run.length, query.limit)), budget)
+    with catalog.budget.claim(needed, "Showing a batch"):
+        row_ids = producer.row_ids(run)
+        shown = _values(view, producer, Runs(run.start, min(run.length, query.limit)))
         return Batch(
             dataset=view.name,
-            fingerprint=view.source.fingerprint,
+            fingerprint=view.dataset.fingerprint,
             steps=len(steps),
             row_ids=row_ids.tolist(),
             repeated=steps.repeats_last and query.step == steps.full,
@@ -87,11 +83,11 @@ def as_json(catalog: Catalog, budget: Budget, name: str, query: Query) -> str:
         ).model_dump_json()
 
 
-def _values(view: View, sequence: EpochOrder, run: Runs, budget: Budget) -> preview.Abridged:
+def _values(view: View, producer: Producer, run: Runs) -> preview.Abridged:
     # However many columns there are, one row fits in the answer.
     max_value = max(_MIN_VALUE, min(_MAX_VALUE, _MAX_ANSWER // len(view.schema)))
     shown = preview.Abridged([], [], 0)
-    with taking.pieces(view, sequence, run, budget) as pieces:
+    with producer.batches(run) as pieces:
         for piece in pieces:
             more = preview.abridged(piece, max_value, _MAX_ANSWER - shown.weight)
             places = [(len(shown.rows) + row, column) for row, column in more.summarised]
@@ -106,10 +102,10 @@ def _values(view: View, sequence: EpochOrder, run: Runs, budget: Budget) -> prev
 def _steps(view: View, query: Query) -> Steps:
     if query.rank >= query.world_size:
         raise OptionError(f"rank is {query.rank}, but must be below world_size {query.world_size}.")
-    steps = Steps(view.rows, query.batch_size, query.rank, query.world_size, query.drop_last)
+    steps = Steps(view.table.rows, query.batch_size, query.rank, query.world_size, query.drop_last)
     if query.step >= len(steps):
         raise OptionError(
-            f"There is no step {query.step}: an epoch of these {view.rows:,} rows has "
+            f"There is no step {query.step}: an epoch of these {view.table.rows:,} rows has "
             f"{len(steps):,} steps, counted from 0."
         )
     return steps
@@ -136,15 +132,11 @@ def _split(text: str | None) -> pb.Split | None:
 
 
 def _grouping_column(view: View, given: str | None) -> str | None:
-    if given is None or given in view.source.stored.names:
+    if given is None or given in view.table.schema.names:
         return given
     if given.lower() != "true":
         return None if given.lower() == "false" else given
-    ragged: list[str] = [
-        field.name
-        for field in view.schema
-        if nesting.is_list(field.type) and stats_of(field).length is None
-    ]
+    ragged = column_stats.ragged(view.schema)
     if len(ragged) != 1:
         raise OptionError(
             f"group_by_length=true needs just one ragged column. {choices('', ragged)}"

@@ -5,7 +5,6 @@ import pyarrow as pa
 from batchwire_service.api.http import models
 from batchwire_service.config.server import Settings
 from batchwire_service.core import machine
-from batchwire_service.core.budget import Budget
 from batchwire_service.datasets.catalog import Catalog
 from batchwire_service.serving.streams import StreamRegistry
 from batchwire_service.serving.trainers import TrainerRegistry
@@ -14,14 +13,13 @@ from batchwire_service.serving.trainers import TrainerRegistry
 def read(
     settings: Settings,
     catalog: Catalog,
-    budget: Budget,
     streams: StreamRegistry,
     trainers: TrainerRegistry,
 ) -> models.Memory:
-    pool = pa.default_memory_pool()
+    pool, budget = pa.default_memory_pool(), catalog.budget
     cached = {
-        name: item.source.table.cache_bytes if item.source else None
-        for name, item in catalog.items.items()
+        name: entry.dataset.table.stored.cache_bytes if entry.dataset else None
+        for name, entry in catalog.entries.items()
     }
     return models.Memory(
         process=machine.process_memory(),

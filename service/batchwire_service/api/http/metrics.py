@@ -56,7 +56,7 @@ class Exporter(Collector):
 
     def _traffic(self, memory: Memory) -> Iterator[Metric]:
         # Counters start at 0, or `rate()` would miss a dataset's first stream.
-        totals = {name: self._streams.totals.get(name, Totals()) for name in self._catalog.items}
+        totals = {name: self._streams.totals.get(name, Totals()) for name in self._catalog.entries}
         for name, field, meaning in (
             ("sent_rows", "rows", "Rows sent to trainers."),
             ("sent_bytes", "bytes", "Bytes of frames sent to trainers."),
@@ -69,17 +69,17 @@ class Exporter(Collector):
         yield _family("open_streams", "Streams that are open.", _by_dataset(counts))
 
     def _datasets(self, memory: Memory) -> Iterator[Metric]:
-        items = self._catalog.items
-        sources = {name: item.source for name, item in items.items() if item.source}
+        entries = self._catalog.entries
+        tables = {name: entry.dataset.table for name, entry in entries.items() if entry.dataset}
         states = (
-            ({"dataset": name, "state": state}, item.state == state)
-            for name, item in items.items()
+            ({"dataset": name, "state": state}, entry.state == state)
+            for name, entry in entries.items()
             for state in get_args(State)
         )
         yield _family("dataset_state", "1 for the state that a dataset is in.", states)
-        progress = {name: item.progress for name, item in items.items()}
-        rows = {name: source.rows for name, source in sources.items()}
-        skipped = {name: source.table.skipped for name, source in sources.items()}
+        progress = {name: entry.progress for name, entry in entries.items()}
+        rows = {name: table.rows for name, table in tables.items()}
+        skipped = {name: table.stored.skipped for name, table in tables.items()}
         yield _family("dataset_progress", "The share that is prepared.", _by_dataset(progress))
         yield _family("dataset_rows", "A dataset's rows.", _by_dataset(rows))
         yield _family("dataset_skipped_rows", "Rows left out as damaged.", _by_dataset(skipped))

@@ -44,13 +44,14 @@ class DatasetInfo(BaseModel):
     classes: dict[str, list[Any]] | None = None
 
     @classmethod
-    def of(cls, item: CatalogEntry, *, schema: bool = True) -> Self:
-        info = cls(name=item.name, state=item.state, progress=item.progress, error=item.error)
-        if source := item.source:
-            info.rows, info.fingerprint = source.rows, source.fingerprint
-            info.cache_bytes, info.skipped_rows = source.table.cache_bytes, source.table.skipped
-        if source and schema:
-            fields = column_stats.widened(source.schema)
+    def of(cls, entry: CatalogEntry, *, schema: bool = True) -> Self:
+        info = cls(name=entry.name, state=entry.state, progress=entry.progress, error=entry.error)
+        if dataset := entry.dataset:
+            stored = dataset.table.stored
+            info.rows, info.fingerprint = dataset.table.rows, dataset.fingerprint
+            info.cache_bytes, info.skipped_rows = stored.cache_bytes, stored.skipped
+        if dataset and schema:
+            fields = column_stats.widened(dataset.schema)
             info.columns = [ColumnInfo(name=f.name, type=str(f.type)) for f in fields]
             info.classes = column_stats.classes(fields)
         return info

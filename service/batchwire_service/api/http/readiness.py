@@ -5,9 +5,11 @@ from batchwire_service.datasets.catalog import Catalog
 
 
 def of(catalog: Catalog) -> Readiness:
-    items = list(catalog.items.values())
-    states = {item.state for item in items}
-    progress = sum(item.progress if item.state == "preparing" else 1 for item in items) / len(items)
+    entries = list(catalog.entries.values())
+    states = {entry.state for entry in entries}
+    progress = sum(entry.progress if entry.state == "preparing" else 1 for entry in entries) / len(
+        entries
+    )
     if catalog.stopping.is_set():
         return Readiness(ready=False, status="stopping", progress=progress)
     if "preparing" in states:

@@ -9,13 +9,12 @@ from pydantic import BaseModel
 
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import column_stats, nesting
-from batchwire_proto.steps import ORDER_VERSION, Runs
+from batchwire_proto.steps import Runs
 from batchwire_service.api import preview
-from batchwire_service.api.http import taking, thumbnails
+from batchwire_service.api.http import thumbnails
 from batchwire_service.api.http.models import ColumnInfo
-from batchwire_service.core.budget import Budget
 from batchwire_service.datasets.catalog import Catalog
-from batchwire_service.order.sequence import EpochOrder
+from batchwire_service.serving.producer import Producer
 
 _ROWS, _MAX_COLUMNS = 4, 200
 _MAX_VALUE, _MAX_PICTURES_BYTES = 256, 6 * 2**20
@@ -36,22 +35,19 @@ class Sample(BaseModel):
     rows: list[list[Cell]]
 
 
-def as_json(catalog: Catalog, budget: Budget, name: str) -> str:
+def as_json(catalog: Catalog, name: str) -> str:
     names = catalog.find(name).require().schema.names
     view = catalog.view(pb.Selection(dataset=name, columns=names[:_MAX_COLUMNS]), 0)
-    # Unlike the view's own, this does not make a streamed dataset read a whole window.
-    sequence = EpochOrder(view.rows, pb.Order(version=ORDER_VERSION), None)
+    budget, fields = catalog.budget, column_stats.widened(view.schema)
     sample = Sample(
-        columns=[
-            ColumnInfo(name=f.name, type=_type(f.type)) for f in column_stats.widened(view.schema)
-        ],
+        columns=[ColumnInfo(name=f.name, type=_type(f.type)) for f in fields],
         omitted_columns=len(names) - len(view.schema),
         rows=[],
     )
     room = _MAX_PICTURES_BYTES
     with (
         budget.claim(_ANSWER_BYTES, "Showing sample rows"),
-        taking.pieces(view, sequence, Runs(0, min(_ROWS, view.rows)), budget) as pieces,
+        Producer(view, None, budget).batches(Runs(0, min(_ROWS, view.table.rows))) as pieces,
     ):
         for piece in pieces:
             for index, cells in enumerate(_rows(piece)):

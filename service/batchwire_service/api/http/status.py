@@ -11,7 +11,6 @@ from batchwire_proto import VERSION
 from batchwire_service.api.http import readiness, sample
 from batchwire_service.api.http.history import History, Point
 from batchwire_service.api.http.models import DatasetInfo, Memory, Readiness
-from batchwire_service.core.budget import Budget
 from batchwire_service.datasets.catalog import Catalog
 
 _FILES = {
@@ -43,9 +42,7 @@ class Status(BaseModel):
     history: list[Point]
 
 
-def make_router(
-    catalog: Catalog, budget: Budget, history: History, measure: Callable[[], Memory]
-) -> APIRouter:
+def make_router(catalog: Catalog, history: History, measure: Callable[[], Memory]) -> APIRouter:
     router = APIRouter()
 
     @router.get("/", response_class=HTMLResponse)
@@ -59,14 +56,14 @@ def make_router(
             version=VERSION,
             readiness=readiness.of(catalog),
             memory=measure(),
-            datasets=[DatasetInfo.of(item, schema=False) for item in catalog.items.values()],
+            datasets=[DatasetInfo.of(entry, schema=False) for entry in catalog.entries.values()],
             history=history.snapshot(),
         )
         return _json(status.model_dump_json())
 
     @router.get("/status/sample", include_in_schema=False)
     def sample_rows(dataset: str) -> Response:
-        return _json(sample.as_json(catalog, budget, dataset))
+        return _json(sample.as_json(catalog, dataset))
 
     @router.get("/status/{name}", include_in_schema=False)
     def asset(name: str) -> Response:

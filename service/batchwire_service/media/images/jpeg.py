@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from batchwire_service.media.images.errors import CUT_SHORT, DAMAGED, BadImageError
 from batchwire_service.media.images.geometry import Crop, Size
-from batchwire_service.media.images.orientation import EXIF_PREFIX, Orientation, read_orientation
+from batchwire_service.media.images.orientation import UPRIGHT, Orientation, read_orientation
 
-_START, _END = b"\xff\xd8", b"\xff\xd9"
+_START, _END, _EXIF = b"\xff\xd8", b"\xff\xd9", b"Exif\0\0"
 _BASELINE, _EXTENDED, _PROGRESSIVE, _SCAN, _APP1 = 0xC0, 0xC1, 0xC2, 0xDA, 0xE1
 
 # Scaled decoding is sharper than the bilinear filter. Leaving the filter this much to shrink
@@ -47,7 +47,7 @@ def read_header(data: memoryview) -> Header | None:
                 break
             if marker in (_BASELINE, _EXTENDED, _PROGRESSIVE) and not frame:
                 frame, progressive = body, marker == _PROGRESSIVE
-            elif marker == _APP1 and not exif and data[body : body + 6] == EXIF_PREFIX:
+            elif marker == _APP1 and not exif and data[body : body + 6] == _EXIF:
                 exif = bytes(data[body : body + length - 2])
             position += 2 + length
         bits, height, width, components = struct.unpack_from(">BHHB", data, frame)
@@ -55,7 +55,9 @@ def read_header(data: memoryview) -> Header | None:
         return None
     if not (frame and height and width and bits == 8 and components in (1, 3)):
         return None
-    return Header((height, width), read_orientation(exif), progressive, frame + 1)
+    return Header(
+        (height, width), read_orientation(exif) if exif else UPRIGHT, progressive, frame + 1
+    )
 
 
 def is_sound(data: memoryview) -> bool:

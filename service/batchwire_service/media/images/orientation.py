@@ -1,16 +1,16 @@
 """EXIF orientation. The cut is turned to fit the stored image, so only the output is rotated."""
 
-import struct
+import warnings
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import ExifTags, Image
 
 from batchwire_service.media.images.geometry import Box, Crop, Size
 
-EXIF_PREFIX = b"Exif\0\0"
-_TAG = 0x0112
-_LONG = 4
+# Pillow would warn of damaged EXIF for each such image, in every epoch.
+warnings.filterwarnings("ignore", category=UserWarning, module="PIL.TiffImagePlugin")
 
 
 class Orientation(NamedTuple):
@@ -60,16 +60,9 @@ _BY_VALUE = {
 
 def read_orientation(exif: bytes) -> Orientation:
     """Damaged EXIF is common in sound photographs, and counts as upright."""
-    exif = exif.removeprefix(EXIF_PREFIX)
-    order = "<" if exif.startswith(b"II") else ">"
+    tags = Image.Exif()
     try:
-        (directory,) = struct.unpack_from(order + "I", exif, 4)
-        (entries,) = struct.unpack_from(order + "H", exif, directory)
-        for entry in range(directory + 2, directory + 2 + 12 * entries, 12):
-            tag, kind = struct.unpack_from(order + "HH", exif, entry)
-            if tag == _TAG:
-                (value,) = struct.unpack_from(order + "HI"[kind == _LONG], exif, entry + 8)
-                return _BY_VALUE.get(value, UPRIGHT)
-    except struct.error:
-        pass
-    return UPRIGHT
+        tags.load(exif)
+        return _BY_VALUE.get(tags.get(ExifTags.Base.Orientation, 1), UPRIGHT)
+    except Exception:  # Pillow's parser raises many unrelated types.
+        return UPRIGHT

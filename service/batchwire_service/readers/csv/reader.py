@@ -1,13 +1,13 @@
 """Guesses types from a sample, checks every block against the guess, and revises it once."""
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
+from batchwire_service.core.concurrency import ordered_map
 from batchwire_service.core.errors import DataError, file_errors
 from batchwire_service.readers.base import Chunk, Context, Part, Reader, SchemaRevisedError
 from batchwire_service.readers.csv import dialect, types, values
@@ -194,12 +194,5 @@ def _direct_type(reading: Notation, decimal: str) -> pa.DataType:
 def _ahead(
     split: Callable[[Records], Columns | None], blocks: Iterable[Records]
 ) -> Iterator[tuple[Records, Columns | None]]:
-    queue: deque[tuple[Records, Future[Columns | None]]] = deque()
     with ThreadPoolExecutor(_AHEAD, "csv") as pool:
-        for block in blocks:
-            queue.append((block, pool.submit(split, block)))
-            if len(queue) > _AHEAD:
-                first, columns = queue.popleft()
-                yield first, columns.result()
-        for block, columns in queue:
-            yield block, columns.result()
+        yield from ordered_map(pool, lambda block: (block, split(block)), blocks, _AHEAD)

@@ -1,28 +1,23 @@
 """The rows that a selection keeps, at two bits for each row of the dataset."""
 
-from collections.abc import Iterable
-
 import numpy as np
 
-from batchwire_proto import nesting
-from batchwire_proto.nesting import Array, Indices
+from batchwire_proto.nesting import Indices
+from batchwire_service.core.budget import Budget
+from batchwire_service.tables.base import SELECTION, Masks
 
 
 class Bitmap:
-    """Stands in for the sorted array of the kept rows' numbers."""
+    """A set of row numbers, which stands in for their sorted array."""
 
-    def __init__(self, rows: int, chunks: Iterable[tuple[int, Array]]) -> None:
-        """`chunks` are consecutive: the first row of each, and which of its rows are kept."""
-        self._words = np.zeros(rows // 64 + 1, "<u8")
+    def __init__(self, rows: int, masks: Masks, budget: Budget) -> None:
+        self._words = budget.array(rows // 64 + 1, "<u8", SELECTION)
+        self._before: Indices = budget.array(len(self._words) + 1, np.int64, SELECTION)
         octets = self._words.view(np.uint8)
-        for start, kept in chunks:
+        for start, kept in masks:
             bits = np.packbits(np.pad(kept, (start % 8, 0)), bitorder="little")
             octets[start // 8 : start // 8 + len(bits)] |= bits
-        self._before = nesting.offsets_of(np.bitwise_count(self._words))
-
-    @staticmethod
-    def size(rows: int) -> int:
-        return rows // 4 + 24
+        np.cumsum(np.bitwise_count(self._words), out=self._before[1:])
 
     def __len__(self) -> int:
         return int(self._before[-1])

@@ -22,7 +22,7 @@ import numpy as np
 from batchwire_proto.nesting import Indices
 from batchwire_service.cache.rows import CachedColumns, CachedRows
 from batchwire_service.cache.store import CacheStore
-from batchwire_service.core.errors import LimitError, NotReadyError
+from batchwire_service.core.errors import LimitError, NotReadyError, StoppingError
 from batchwire_service.core.sizes import human
 from batchwire_service.order.windows import RangeMap
 
@@ -106,8 +106,8 @@ class _EvictedError(Exception):
 
 class WindowCache:
     def __init__(self, store: CacheStore, stopping: threading.Event) -> None:
-        self._store = store
-        self._stopping = stopping
+        self.store = store
+        self.stopping = stopping
         self._room = 0
         self._windows: dict[WindowKey, Window] = {}
         # Evicted while being filled. Their disk is free only once their threads have noticed.
@@ -142,7 +142,7 @@ class WindowCache:
         window, content = self._pin(key, check)
         try:
             yield window, content
-            if not content.table.seal.is_intact():
+            if not content.table.is_intact():
                 log.warning("The cache in %s was written to, and will be rebuilt.", window.path)
                 with self._changed:
                     self._evict(window)
@@ -178,8 +178,8 @@ class WindowCache:
 
     def check(self, window: Window) -> None:
         """Raises if filling should stop."""
-        if self._stopping.is_set():
-            raise NotReadyError("The server is stopping.")
+        if self.stopping.is_set():
+            raise StoppingError
         if window.evicted:
             raise _EvictedError
 
@@ -202,7 +202,7 @@ class WindowCache:
                         "Make room there, choose another folder with --cache-dir, or lower the "
                         "dataset setting `window`."
                     )
-                elif min(room := self._store.room(needed), disk) >= needed:
+                elif min(room := self.store.room(needed), disk) >= needed:
                     self._room = room
                 elif size > room:
                     raise LimitError(
@@ -215,12 +215,12 @@ class WindowCache:
 
     def measure_room(self) -> None:
         with self._changed:
-            self._room = self._store.room(0)
+            self._room = self.store.room(0)
 
     def _disk_room(self, windows: list[Window]) -> float:
         """The disk may be smaller than --cache-limit, and others may fill it at any time."""
         try:
-            free = shutil.disk_usage(self._store.scratch()).free
+            free = shutil.disk_usage(self.store.scratch()).free
         except OSError:
             return math.inf
         return _DISK_SHARE * (free + sum(window.written for window in windows))
@@ -283,7 +283,7 @@ class WindowCache:
     def _start(self, key: WindowKey) -> Window:
         self._tidy()
         number = next(self._numbers)
-        path = self._store.scratch() / str(number)
+        path = self.store.scratch() / str(number)
         self._windows[key] = window = Window(key, number, path, set(key.groups.tolist()))
         threading.Thread(target=self._fill, args=(window,), name="batchwire-window").start()
         return window

@@ -1,9 +1,10 @@
 """Reading every Parquet footer once, for the sizes, types and nulls of the row groups."""
 
+import contextlib
 import threading
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,12 +13,13 @@ import pyarrow.parquet as pq
 import xxhash
 
 from batchwire_proto import nesting
+from batchwire_service.core.concurrency import ordered_map
 from batchwire_service.core.errors import DataError, file_errors
 from batchwire_service.readers import huggingface, parquet
 from batchwire_service.readers.base import Context
+from batchwire_service.storage import threads
 from batchwire_service.storage.base import SourceFile
 
-_THREADS = 64
 _FIRST_TAIL_BYTES = 4096
 _TRAILER_BYTES = 8
 _MAX_PARSED_BYTES = 8 * 2**20
@@ -70,8 +72,12 @@ class Footers:
         self._lock = threading.Lock()
 
     def read(self, files: Sequence[SourceFile]) -> Iterator[Footer]:
-        with self._path.open("ab") as spool:
-            for file, raw in zip(files, self._fetch_all(files), strict=True):
+        pool = ThreadPoolExecutor(threads.CONNECTIONS, "batchwire-footer")
+        fetched = ordered_map(pool, self._fetch, files, 2 * threads.CONNECTIONS)
+        with contextlib.ExitStack() as stack, self._path.open("ab") as spool:
+            # After an error, requests that hang are not waited for.
+            stack.callback(pool.shutdown, wait=False, cancel_futures=True)
+            for file, raw in zip(files, fetched, strict=True):
                 with file_errors(file), parquet.reader(pa.BufferReader(raw)) as opened:
                     form = self._form(opened.schema_arrow)
                     groups = self._weigh(opened.metadata, form)
@@ -98,16 +104,6 @@ class Footers:
         except OSError:
             raw = b""
         return raw if xxhash.xxh3_128_hexdigest(raw) == footer.digest else self._fetch(footer.file)
-
-    def _fetch_all(self, files: Sequence[SourceFile]) -> Iterator[bytes]:
-        pool, coming = ThreadPoolExecutor(_THREADS, "batchwire-footer"), deque[Future[bytes]]()
-        try:
-            for count, file in enumerate(files, 1):
-                coming.append(pool.submit(self._fetch, file))
-                while len(coming) > (2 * _THREADS if count < len(files) else 0):
-                    yield coming.popleft().result()
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
 
     def _fetch(self, file: SourceFile) -> bytes:
         """One read is usually enough, as a footer is about as long as the last one."""

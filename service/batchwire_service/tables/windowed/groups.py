@@ -119,6 +119,8 @@ class RowGroups:
     def __init__(self, own: Sequence[Footer], footers: Footers, columns: MergedSchema) -> None:
         self.schema = columns.schema
         self.fingerprint = _fingerprint(own, columns.settings)
+        self.row_bytes = columns.row_bytes
+        self.window_bytes = int(columns.settings.window)
         self._footers = footers
         self._columns = columns
         self._files = [footer for footer in own for _ in footer.groups]

@@ -19,20 +19,17 @@ from batchwire_service.tables.windowed.cache import WindowCache
 from batchwire_service.tables.windowed.footers import Footer, Footers
 from batchwire_service.tables.windowed.groups import MergedSchema, RowGroups
 from batchwire_service.tables.windowed.rows import StreamedRows
+from batchwire_service.tables.windowed.table import WindowedTable
 
 _UNSEEN = 0, 0
 
 
 def open_streamed(
-    settings: DatasetSettings,
-    store: CacheStore,
-    windows: WindowCache,
-    budget: Budget,
-    progress: Progress,
-) -> dict[str, StreamedRows]:
+    settings: DatasetSettings, windows: WindowCache, budget: Budget, progress: Progress
+) -> dict[str, WindowedTable]:
     """The table of each split."""
     _refuse_full_passes(settings)
-    found = discover(settings)
+    store, found = windows.store, discover(settings, windows.stopping)
     found.warn(settings.path)
     context, listed = Context(settings, store.scratch(), lambda: None), found.files
     footers = Footers(store.scratch() / f"{uuid.uuid4().hex}.footers", context, store.hold)
@@ -49,7 +46,7 @@ def open_streamed(
     for name, own in found.splits.items():
         groups = RowGroups([by_file[file] for file in own], footers, columns)
         _check_room(groups, settings, store)
-        tables[name] = StreamedRows(groups, columns, notes, windows, budget)
+        tables[name] = WindowedTable(StreamedRows(groups, notes, windows, budget))
     windows.measure_room()
     return tables
 
@@ -80,7 +77,7 @@ def _image_notes(columns: MergedSchema) -> dict[str, Any]:
             'mode = "stream" needs the size of the images. Give it, as with '
             "image = { resize = 224 }, or leave `mode` out."
         )
-    return {"image_size": size, "image_working_bytes": math.inf}
+    return {"image_size": size, "image_working_bytes": math.inf, "image_checked": False}
 
 
 def _check_room(groups: RowGroups, settings: DatasetSettings, store: CacheStore) -> None:

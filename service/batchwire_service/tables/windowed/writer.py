@@ -4,7 +4,6 @@ import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import nullcontext
-from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -57,12 +56,12 @@ class WindowWriter:
             layout = self._writer.finish([self._writer])
             layout.update(skipped=0, notes={})
             buffers = files.map_files(path, folder.checksums())
-            seal = files.ModificationCheck(path / name for name in buffers)
+            check = files.ModificationCheck(path / name for name in buffers)
         except OSError as error:
             raise files.unwritable(path.parent.parent, error) from error
         self._check_nulls(schema_in(layout["stored"]))
         starts, targets = np.array(sorted(self._places)).T
-        table = CachedRows(CacheEntry(layout, buffers, False, seal))
+        table = CachedRows(CacheEntry(layout, buffers, False, check))
         return WindowContent(table, RangeMap(starts, targets), len(buffers))
 
     def _claim(self, size: int) -> None:
@@ -96,16 +95,13 @@ class WindowWriter:
                     if not pending:
                         self._budget.take(size, "Reading a row group", _MEMORY_WAIT_SECONDS)
                     future = pool.submit(self._add, group, reading, donors.get(group))
-                    future.add_done_callback(partial(self._give, size))
+                    future.add_done_callback(self._budget.giver(size))
                     pending[future] = size
                 while pending:
                     finish_one()
             except BaseException:
                 self._failed = True
                 raise
-
-    def _give(self, size: int, _: object) -> None:
-        self._budget.give(size)
 
     def _add(self, group: int, reading: RowGroupRead, donor: Window | None) -> None:
         first, end = self._groups.starts[group : group + 2].tolist()
@@ -128,7 +124,7 @@ class WindowWriter:
                 projection = content.projection(tuple(self._schema.names))
                 stop = min(end, first + 1 + int(CHUNK_BYTES / 8 / max(8, projection.row_bytes)))
                 arrays = projection.take(content.local(np.arange(first, stop)))
-                if not content.table.seal.is_intact():
+                if not content.table.is_intact():
                     return
             del content, projection
             yield arrays

@@ -1,0 +1,26 @@
+"""Doing work ahead on a pool, within a bound."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future
+from typing import TypeVar
+
+A = TypeVar("A")
+T = TypeVar("T")
+
+
+def ordered_map(
+    pool: Executor, work: Callable[[A], T], items: Iterable[A], ahead: int
+) -> Iterator[T]:
+    """Like `pool.map`, but it begins only `ahead` items beyond the one that is waited for."""
+    begun: deque[Future[T]] = deque()
+    try:
+        for item in items:
+            begun.append(pool.submit(work, item))
+            if len(begun) > ahead:
+                yield begun.popleft().result()
+        while begun:
+            yield begun.popleft().result()
+    finally:
+        for future in begun:
+            future.cancel()

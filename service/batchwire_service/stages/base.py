@@ -1,0 +1,96 @@
+"""`Stage`: what is done to rows each time that they are served.
+
+A dataset holds a list of stages, and each frame's rows pass through it in order:
+
+    table -> image -> transform -> frame
+
+A stage takes a record batch and a seed for each row, and gives a record batch of the same length.
+Its result may depend on nothing else, so that any replica gives the same rows after any resume.
+It is called on several threads at once. A selection skips the stages that its columns do not need.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple, Protocol
+
+import pyarrow as pa
+
+from batchwire_proto.nesting import Array, Indices
+from batchwire_service.config.dataset import DatasetSettings
+from batchwire_service.core.budget import Budget
+from batchwire_service.order import permutation
+from batchwire_service.tables.base import Table
+
+_SAMPLE_ROWS = 32
+
+
+class Seeds(NamedTuple):
+    """A uint64 for each row of a batch, and the rows' numbers, for errors to name.
+
+    Under `augment` the values follow the loader's seed and the epoch. Otherwise they never change.
+    """
+
+    values: Array
+    rows: Indices
+    augment: bool
+
+    @classmethod
+    def fixed(cls, name: str, rows: Indices) -> "Seeds":
+        return cls(permutation.hash64(permutation.keys(name), rows), rows, augment=False)
+
+
+class Stage(Protocol):
+    """One step between a table and the frames.
+
+    Attributes:
+        name: The dataset setting that asks for it. It also keys its seeds, so it may never change.
+        schema: All the columns that it can give.
+        fingerprint: JSON for all that decides its results. Loader states hold a hash of it.
+        row_bytes: About the size of a row that it gives.
+    """
+
+    name: ClassVar[str]
+    schema: pa.Schema
+    fingerprint: object
+    row_bytes: float
+
+    def __init__(self, settings: DatasetSettings, upstream: "Upstream") -> None: ...
+
+    def inputs(self, names: Sequence[str]) -> Sequence[str] | None:
+        """The columns that it needs in order to give these, or None if it changes none of them."""
+
+    def __call__(self, batch: pa.RecordBatch, seeds: Seeds) -> pa.RecordBatch: ...
+
+    def close(self) -> None:
+        """Ends whatever it has started."""
+        return
+
+
+@dataclass(frozen=True)
+class Upstream:
+    """What a stage is built on: the table, the stages before it, and the threads that call it."""
+
+    table: Table
+    stages: Sequence[Stage]
+    budget: Budget
+    workers: int
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self.stages[-1].schema if self.stages else self.table.schema
+
+    def sample(self) -> tuple[pa.RecordBatch, Indices]:
+        """A few rows as the next stage would get them, and their numbers."""
+        table = self.table
+        rows = table.sample(min(table.rows, _SAMPLE_ROWS))
+        batch = pa.record_batch(table.project(table.schema.names).take(rows), schema=table.schema)
+        return run(self.stages, batch, lambda name: Seeds.fixed(name, rows)), rows
+
+
+def run(
+    stages: Sequence[Stage], batch: pa.RecordBatch, seeds: Callable[[str], Seeds]
+) -> pa.RecordBatch:
+    """`seeds` gives those of each stage, by its name."""
+    for stage in stages:
+        batch = stage(batch, seeds(stage.name))
+    return batch

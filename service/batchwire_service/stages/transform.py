@@ -1,0 +1,117 @@
+"""The `transform` stage: the user's own function of a record batch."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from batchwire_proto import nesting
+from batchwire_proto.column_stats import ColumnStats, observe
+from batchwire_service.config.dataset import DatasetSettings
+from batchwire_service.core.errors import DataError
+from batchwire_service.stages.base import Seeds, Stage, Upstream
+from batchwire_service.stages.workers import UserFunction
+
+log = logging.getLogger(__name__)
+
+_ROWS_NAMED = 12
+
+
+class TransformStage(Stage):
+    """Calls the user's function, and holds it to the schema that it gave for a sample of rows."""
+
+    name = "transform"
+
+    def __init__(self, settings: DatasetSettings, upstream: Upstream) -> None:
+        name, version = str(settings.transform), settings.transform_version
+        self.fingerprint = [name, None if version is None else str(version)]
+        sample, rows = upstream.sample()
+        self._inputs: list[str] = sample.schema.names
+        self._function = UserFunction(name, upstream.workers * settings.transform_processes)
+        result = self._call(sample, seeds := Seeds.fixed(self.name, rows))
+        if len(set(result.schema.names)) < max(1, result.num_columns):
+            raise self._failure("returned no columns, or two with one name", seeds)
+        self.row_bytes = result.nbytes / max(1, len(result))
+        self._stats = [
+            _stats(f, c, sample.schema) for f, c in zip(result.schema, result.columns, strict=True)
+        ]
+        fields = (_without_dictionary(field) for field in result.schema)
+        self.schema = pa.schema(map(ColumnStats.attach, self._stats, fields))
+
+    def inputs(self, names: Sequence[str]) -> Sequence[str]:
+        """The function sees every column, whichever of its own are selected."""
+        return self._inputs
+
+    def __call__(self, batch: pa.RecordBatch, seeds: Seeds) -> pa.RecordBatch:
+        result = self._call(batch, seeds)
+        if result.schema.names != self.schema.names:
+            raise self._failure(f"returned {result.schema.names}, not {self.schema.names}", seeds)
+        arrays = []
+        for field, stats, array in zip(self.schema, self._stats, result.columns, strict=True):
+            array = nesting.plain(array) if pa.types.is_dictionary(array.type) else array
+            try:
+                arrays.append(array if array.type == field.type else array.cast(field.type))
+            except pa.ArrowException:
+                problem = f"returned {field.name!r} as {array.type}, but at first as {field.type}"
+                raise self._failure(problem, seeds) from None
+            if not _holds(stats, arrays[-1]):
+                problem = f"gave {field.name!r} a null or a length that it had not at first"
+                raise self._failure(f"{problem}. Fill it", seeds)
+        return pa.RecordBatch.from_arrays(arrays, schema=self.schema)
+
+    def close(self) -> None:
+        self._function.close()
+
+    def _call(self, batch: pa.RecordBatch, seeds: Seeds) -> pa.RecordBatch:
+        result = self._function(batch, seeds)
+        if isinstance(result, tuple):
+            (summary, details), rows = result, seeds.rows.tolist()
+            log.error("The transform %s failed on rows %s.\n%s", self._function.name, rows, details)
+            raise self._failure(summary, seeds)
+        if len(result) != len(batch):
+            raise self._failure(f"returned {len(result)} rows for {len(batch)}", seeds)
+        return result
+
+    def _failure(self, problem: str, seeds: Seeds) -> DataError:
+        rows = seeds.rows
+        more = f" and {len(rows) - _ROWS_NAMED} more" if len(rows) > _ROWS_NAMED else ""
+        named = ", ".join(map(str, rows[:_ROWS_NAMED]))
+        return DataError(f"On rows {named}{more}, the transform {self._function.name} {problem}.")
+
+
+def _stats(field: pa.Field, array: pa.Array, given: pa.Schema) -> ColumnStats:
+    """A column that was rebuilt under its own name may have the nulls that it had."""
+    if kept := ColumnStats.of(field):
+        return kept
+    before = ColumnStats.of(given.field(field.name)) if field.name in given.names else None
+    seen = observe(array)
+    return replace(seen, nulls=True) if before and before.nulls else seen
+
+
+def _holds(stats: ColumnStats, array: pa.Array) -> bool:
+    array = nesting.plain(array)
+    is_number = (
+        not array.type.num_fields
+        and not nesting.is_text(array.type)
+        and not nesting.is_bytes(array.type)
+    )
+    if array.null_count and not stats.nulls and (is_number or array.type.num_fields):
+        return False
+    if nesting.is_list(array.type):
+        lengths, items = nesting.unnest(array)
+        uneven = (
+            stats.length is not None
+            and np.count_nonzero(lengths != stats.length) > array.null_count
+        )
+        return not uneven and _holds(stats.children[0], items)
+    return not pa.types.is_struct(array.type) or all(map(_holds, stats.children, array.flatten()))
+
+
+def _without_dictionary(field: pa.Field) -> pa.Field:
+    if "dictionary<" in str(nesting.plain_type(field.type)):
+        raise DataError(
+            f"The transform's column {field.name!r} holds a dictionary. Return its values."
+        )
+    return field.with_type(field.type.value_type) if pa.types.is_dictionary(field.type) else field

@@ -1,0 +1,154 @@
+"""`Table`: rows that can be put in the order of an epoch, and gathered by their numbers.
+
+A Read asks three things of a table, each once:
+
+    table = table.subset(masks, budget)         # only for a filter or a split
+    columns = table.project(["x", "label"])
+    locate = table.order(asked, columns, check)
+
+and then, block by block:
+
+    for rows, gather in locate(positions):
+        arrays = gather.take(rows)
+
+A *position* is a place in an epoch, below `table.rows`. A *row* is a number in the whole table,
+which a subset does not change. Nothing outside a kind asks which kind it holds.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, Self
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto import nesting
+from batchwire_proto.errors import OptionError, choices
+from batchwire_proto.nesting import Array, Indices
+from batchwire_service.core.budget import Budget
+
+# What a refusal calls the memory of a subset.
+SELECTION = "This selection"
+
+
+class Gather(Protocol):
+    """Copies some columns of any rows that are at hand."""
+
+    def sizes(self, rows: Indices) -> Indices | int:
+        """The bytes of each of these rows, or of any row if all have the same."""
+
+    def take(self, rows: Indices) -> list[pa.Array]: ...
+
+    def take_into(self, rows: Indices, targets: Sequence[Array]) -> None:
+        """Writes each column's values as bytes. Only if every column is dense."""
+
+    def prefetch(self, rows: Indices) -> None:
+        """Starts reading these rows from the disk."""
+
+
+class Projection(Gather, Protocol):
+    """Some of a table's columns. As a `Gather` it reaches every row, but may suit only a few.
+
+    Attributes:
+        row_bytes: The mean size of a row.
+        dense_bytes: For each column, what `cache.layout.dense_bytes` gives.
+    """
+
+    fields: list[pa.Field]
+    row_bytes: float
+    dense_bytes: list[int]
+
+
+# Gives the rows at some positions, in consecutive pieces that each have one gather.
+Locate = Callable[[Indices], Iterable[tuple[Indices, Gather]]]
+# Consecutive chunks that cover the stored rows: the first row of each, and which rows are kept.
+Masks = Iterable[tuple[int, Array]]
+# Called while rows are awaited. It raises to give up.
+Check = Callable[[], None]
+
+
+class Fingerprint(NamedTuple):
+    """A hash of the stored rows, and the settings that change them on the way out.
+
+    Loader states hold its digest. A setting that is added later may count only when it is set.
+    """
+
+    content: str
+    settings: Mapping[str, object] = {}
+
+    def with_setting(self, name: str, value: object) -> Self:
+        return self._replace(settings={**self.settings, name: value})
+
+    def digest(self) -> str:
+        text = json.dumps(self, sort_keys=True)
+        return xxhash.xxh3_128_hexdigest(text.encode()) if self.settings else self.content
+
+
+class StoredRows(Protocol):
+    """The rows behind a table, as they are kept: what filters read, and what operators see.
+
+    Attributes:
+        notes: What preparing learned for the stages, such as the size of the images.
+        skipped: The malformed rows that were left out.
+    """
+
+    schema: pa.Schema
+    rows: int
+    notes: dict[str, Any]
+    skipped: int
+
+    @property
+    def cache_bytes(self) -> int: ...
+
+    def is_intact(self) -> bool:
+        """False once the files that hold the rows have been written to."""
+
+    def project(self, names: Sequence[str]) -> Projection: ...
+
+    def scan(self, names: Sequence[str]) -> Iterator[tuple[int, int, Gather]]:
+        """Ranges that cover the rows in order, each with the means to gather it."""
+
+    def origin(self, row: int) -> str:
+        """Where a row comes from, to begin an error message."""
+
+    def summary(self, name: str, rows: int) -> str:
+        """The log's line for a dataset of this name and size that has become ready."""
+
+
+class Table(Protocol):
+    """The rows of a dataset, or of a selection of it, before any stage.
+
+    Attributes:
+        rows: The number of positions in an epoch.
+    """
+
+    schema: pa.Schema
+    rows: int
+    fingerprint: Fingerprint
+    stored: StoredRows
+
+    def subset(self, masks: Masks, budget: Budget) -> "Table":
+        """The table of just these stored rows. Its memory is claimed until it is dropped."""
+
+    def project(self, names: Sequence[str]) -> Projection:
+        return self.stored.project(names)
+
+    def order(self, asked: pb.Order, columns: Projection, check: Check) -> Locate:
+        """One stream's mapping from positions to rows. Stored states resume into it."""
+
+    def sample(self, count: int) -> Indices:
+        """This many rows to learn a stage's schema from, as far apart as is cheap to read."""
+        return np.linspace(0, self.rows - 1, count).astype(np.int64)
+
+
+def check_grouping(schema: pa.Schema, column: str) -> None:
+    """Raises unless rows can be grouped by their length in this column."""
+    if column not in schema.names:
+        known = choices(column, schema.names)
+        raise OptionError(f"group_by_length names no stored column {column!r}. {known}")
+    kind = nesting.plain_type(schema.field(column).type)
+    is_ragged = nesting.is_list(kind) and not pa.types.is_fixed_size_list(kind)
+    if not (is_ragged or nesting.is_text(kind) or nesting.is_bytes(kind)):
+        raise OptionError(f"group_by_length takes ragged lists or text, which {column!r} is not.")

@@ -1,0 +1,39 @@
+"""Choosing the kind of table that a dataset's settings ask for."""
+
+import threading
+from collections.abc import Mapping
+
+from batchwire_service.cache.store import CacheStore
+from batchwire_service.config.dataset import DatasetSettings
+from batchwire_service.core.budget import Budget
+from batchwire_service.ingest.prepare import Progress, prepare
+from batchwire_service.tables.base import Table
+from batchwire_service.tables.cached import CachedTable
+from batchwire_service.tables.packed import PackedTable
+from batchwire_service.tables.windowed.cache import WindowCache
+from batchwire_service.tables.windowed.opening import open_streamed
+
+
+class TableFactory:
+    """Opens a server's tables, which share its cache and its memory."""
+
+    def __init__(self, store: CacheStore, budget: Budget, stopping: threading.Event) -> None:
+        self._store = store
+        self._budget = budget
+        self._stopping = stopping
+        self._windows = WindowCache(store, stopping)
+
+    def open(self, name: str, settings: DatasetSettings, progress: Progress) -> Mapping[str, Table]:
+        """The table of each split, by the name under which it is served."""
+
+        def served(split: str) -> str:
+            return f"{name}/{split}" if split else name
+
+        if settings.mode == "stream":
+            tables = open_streamed(settings, self._windows, self._budget, progress)
+            return {served(split): table for split, table in tables.items()}
+        splits, pack = prepare(settings, self._store, progress, self._stopping), settings.pack
+        return {
+            served(split): PackedTable(served(split), rows, pack) if pack else CachedTable(rows)
+            for split, rows in splits.items()
+        }
