@@ -23,6 +23,8 @@ HEADER_BYTES = _HEADER.size
 
 
 class Frame(NamedTuple):
+    """One decoded `Frame` message: a record batch, or a piece of one."""
+
     rows: int
     remaining_bytes: int
     server_seconds: float

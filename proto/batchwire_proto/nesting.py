@@ -107,11 +107,8 @@ def take(array: pa.Array, indices: Array | pa.Array, *, compact: bool = True) ->
         if items is not None:  # Arrow would copy these lists item by item.
             bounds = values(array.offsets, np.dtype(np.int32)).astype(np.int64)
             starts, lengths = bounds[indices], bounds[indices + 1] - bounds[indices]
-            data = join_spans(
-                pa.py_buffer(items.view(np.uint8)),
-                starts * items.itemsize,
-                lengths * items.itemsize,
-            )
+            size = items.itemsize
+            data = join_spans(pa.py_buffer(items.view(np.uint8)), starts * size, lengths * size)
             offsets = pa.py_buffer(offsets_of(lengths, np.int32))
             children = [from_dense(kind.value_type, int(lengths.sum()), data)]
             return pa.Array.from_buffers(kind, len(indices), [None, offsets], children=children)
@@ -149,14 +146,11 @@ def join_spans(data: pa.Buffer, starts: Indices, sizes: Indices) -> pa.Buffer:
     """
     offsets = np.zeros(2 * len(starts) + 2, np.int64)
     offsets[1:-1:2], offsets[2::2] = starts, starts + sizes
-    spans = pa.Array.from_buffers(
-        pa.large_binary(), len(offsets) - 1, [None, pa.py_buffer(offsets), data]
-    )
+    buffers = [None, pa.py_buffer(offsets), data]
+    spans = pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
     # Set only now, since it may lie past the data. A guess that falls short would cost a copy.
     offsets[-1] = int(sizes.sum()) * len(spans) // max(1, len(starts)) + len(spans)
-    odd = pa.Array.from_buffers(
-        pa.int64(), len(starts), [None, pa.py_buffer(np.arange(1, len(spans), 2))]
-    )
+    odd = from_dense(pa.int64(), len(starts), pa.py_buffer(np.arange(1, len(spans), 2)))
     return pc.call_function("array_take", [spans, odd]).buffers()[2]
 
 

@@ -1,18 +1,16 @@
 """Cutting received record batches into the trainer's batches."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from batchwire._convert.conversion import Conversion
 from batchwire._convert.decoder import FrameDecoder
 from batchwire._convert.memory import OBJECT_BYTES, Memory, pinned_size
-from batchwire._convert.plan import Conversion
+from batchwire._core.frames import Frame, FrameReader
 from batchwire._core.structure import map_leaves
-from batchwire._data.interleave import Frame
 from batchwire_proto.errors import BatchwireError
-
-T = TypeVar("T")
 
 
 class Chunk(NamedTuple):
@@ -22,42 +20,20 @@ class Chunk(NamedTuple):
     size: int
 
 
-class _Rows(Generic[T]):
-    """A reading position in a series of frames, each decoded when it is reached."""
-
-    def __init__(self, frames: Iterator[Frame], decode: Callable[[Frame], T]):
-        self._frames = frames
-        self._decode = decode
-        self.frame: T
-        self.start = self.end = 0
-
-    def advance(self) -> None:
-        if self.start == self.end:
-            frame = next(self._frames)
-            self.frame, self.start, self.end = self._decode(frame), 0, frame.rows
-
-    def pieces(self, rows: int) -> Iterator[tuple[T, int, int]]:
-        while rows:
-            self.advance()
-            start, self.start = self.start, min(self.end, self.start + rows)
-            rows -= self.start - start
-            yield self.frame, start, self.start
-
-
 def convert(
-    frames: Iterator[Frame], sizes: Iterable[int], plan: Conversion, memory: Memory, most: int
+    frames: Iterator[Frame], sizes: Iterable[int], conversion: Conversion, memory: Memory, most: int
 ) -> Iterator[Chunk]:
     """Batches by a built-in `collate_fn`. A chunk ends with its frame, or at `most` bytes."""
-    rows = _Rows(frames, FrameDecoder(plan))
+    rows = FrameReader(frames, FrameDecoder(conversion))
     batches: list[Any] = []
     memory.used = 0
     for size in sizes:
         rows.advance()
         if (stop := rows.start + size) <= rows.end:
-            batches.append(plan.cut(rows.frame, rows.start, stop, memory))
+            batches.append(conversion.cut(rows.frame, rows.start, stop, memory))
             rows.start = stop
         else:
-            batches.append(plan.join(size, rows.pieces(size), memory))
+            batches.append(conversion.join(size, rows.pieces(size), memory))
         if rows.start == rows.end or memory.used >= most:
             yield Chunk(batches, memory.used)
             batches, memory.used = [], 0
@@ -77,7 +53,7 @@ def collate(
         batch = batch if batch.schema == schema else batch.cast(schema)
         return batch, batch.get_total_buffer_size() / frame.rows
 
-    rows = _Rows(frames, decode)
+    rows = FrameReader(frames, decode)
     for size in sizes:
         pieces = list(rows.pieces(size))
         received = sum(int(row_bytes * (stop - start)) for (_, row_bytes), start, stop in pieces)

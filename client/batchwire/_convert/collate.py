@@ -6,9 +6,9 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
+from batchwire._convert.conversion import Conversion
 from batchwire._convert.memory import Memory
 from batchwire._convert.options import Options
-from batchwire._convert.plan import Conversion
 from batchwire._core import lazy_torch
 from batchwire_proto.column_stats import ColumnStats, observe
 from batchwire_proto.errors import OptionError
@@ -16,6 +16,8 @@ from batchwire_proto.nesting import Array
 
 
 class Converter:
+    """Turns a record batch into a dict of arrays or tensors, by the options that it is given."""
+
     def __init__(
         self,
         *,
@@ -50,21 +52,21 @@ class Converter:
             raise OptionError(
                 f"{type(self).__name__} takes a pyarrow.RecordBatch, not {type(batch).__name__}."
             )
-        plan = self._plan(batch.schema, batch)
-        return plan.cut(plan.decode(batch), 0, len(batch), Memory(self._wrapper()))
+        conversion = self._conversion(batch.schema, batch)
+        return conversion.cut(conversion.decode(batch), 0, len(batch), Memory(self._wrapper()))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_last": None}
 
-    def _plan(self, schema: pa.Schema, batch: pa.RecordBatch = None) -> Conversion:
+    def _conversion(self, schema: pa.Schema, batch: pa.RecordBatch = None) -> Conversion:
         if (last := self._last) and last[0].equals(schema, check_metadata=True):
             return last[1]
         known = [ColumnStats.of(field) for field in schema]
         stats = [found or observe(batch.column(i)) for i, found in enumerate(known)]
-        plan = Conversion(schema, stats, self._options)
+        conversion = Conversion(schema, stats, self._options)
         if all(known):
-            self._last = schema, plan
-        return plan
+            self._last = schema, conversion
+        return conversion
 
     def _wrapper(self) -> Callable[[Array], Any]:
         return np.asarray

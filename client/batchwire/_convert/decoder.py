@@ -9,13 +9,11 @@ import struct
 
 import numpy as np
 
+from batchwire._convert.conversion import Conversion
 from batchwire._convert.dtypes import DType
 from batchwire._convert.memory import Shape
 from batchwire._convert.outputs import Decoded, Key
-from batchwire._convert.plan import Conversion
-from batchwire._core.scatter import Scatter
-from batchwire._data.interleave import Frame, Mixed
-from batchwire._net.receiver import Received
+from batchwire._core.frames import Frame, MixedFrame, ReceivedFrame
 
 _View = tuple[Key, Shape, DType, int, DType]
 
@@ -24,53 +22,42 @@ _MAX_LAYOUTS = 16
 
 
 class FrameDecoder:
-    def __init__(self, plan: Conversion) -> None:
-        self._plan = plan
+    """Decodes the frames of one pass into views, by the quickest way that each allows."""
+
+    def __init__(self, conversion: Conversion) -> None:
+        self._conversion = conversion
         self._layouts: dict[bytes, list[_View]] = {}
-        # The frame of each of a mixture's sources that is being dealt.
-        self._current: dict[int, tuple[Received, Decoded]] = {}
+        # The frame of each of a mixture's sources that is being read.
+        self._current: dict[int, tuple[ReceivedFrame, Decoded]] = {}
 
     def __call__(self, frame: Frame) -> Decoded:
-        if not isinstance(frame, Mixed):
+        if not isinstance(frame, MixedFrame):
             return self._received(frame)
-        return (
-            self._mixed(frame)
-            if frame.alike and self._plan.dense
-            else self._plan.decode(frame.batch())
-        )
+        if frame.alike and self._conversion.dense:
+            return self._mixed(frame)
+        return self._conversion.decode(frame.batch())
 
-    def _mixed(self, frame: Mixed) -> Decoded:
-        """Deals the sources' decoded rows, with no Arrow array in between."""
-        parts, places, done = [], [], 0
+    def _mixed(self, frame: MixedFrame) -> Decoded:
+        """Scatters the sources' decoded rows, with no Arrow array in between."""
+        parts = []
         for source, received, start, stop in frame.pieces:
             if source not in self._current or self._current[source][0] is not received:
                 self._current[source] = received, self._received(received)
             parts.append((self._current[source][1].dense, start, stop))
-            places.append(frame.places[done : done + stop - start])
-            done += stop - start
-        deal = Scatter(places)
-        return Decoded(
-            [
-                (
-                    key,
-                    deal([dense[index][1][start:stop] for dense, start, stop in parts], dtype),
-                    dtype,
-                )
-                for index, (key, _, dtype) in enumerate(parts[0][0])
-            ]
-        )
+        mixed = Decoded()
+        for index, (key, _, dtype) in enumerate(parts[0][0]):
+            pieces = [dense[index][1][start:stop] for dense, start, stop in parts]
+            mixed.dense.append((key, frame.scatter.numpy(pieces, dtype), dtype))
+        return mixed
 
-    def _received(self, frame: Received) -> Decoded:
+    def _received(self, frame: ReceivedFrame) -> Decoded:
         body = frame.body
         metadata = bytes(body[: 8 + struct.unpack_from("<i", body, 4)[0]])
         if layout := self._layouts.get(metadata):
             return Decoded(
-                [
-                    (key, np.ndarray(shape, held, body, at), to)
-                    for key, shape, held, at, to in layout
-                ]
+                [(k, np.ndarray(shape, held, body, at), to) for k, shape, held, at, to in layout]
             )
-        decoded = self._plan.decode(frame.batch())
+        decoded = self._conversion.decode(frame.batch())
         if not decoded.objects and not decoded.ragged and len(self._layouts) < _MAX_LAYOUTS:
             self._layouts[metadata] = _layout(decoded, body)
         return decoded

@@ -2,17 +2,16 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import pyarrow as pa
 
+from batchwire._core.lazy_torch import BFLOAT16
 from batchwire_proto import nesting
 from batchwire_proto.errors import OptionError
 from batchwire_proto.nesting import Array
 
 DType = np.dtype[Any]
 
-BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 _NAMES = ["bool", "float16", "float32", "float64"] + [
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 ]

@@ -38,7 +38,10 @@ class Level:
 
 @dataclass(frozen=True)
 class Leaf:
-    """`steps` lead from the column to the values: each is a level or a struct field's index."""
+    """One kind of value in a column, and the way down to it.
+
+    `steps` lead from the column to the values: each is a level or a struct field's index.
+    """
 
     path: Path
     column: int
@@ -131,14 +134,8 @@ def leaves(field: pa.Field, column: int, stats: ColumnStats) -> Iterator[Leaf]:
             for index, (member, known) in enumerate(zip(plain, stats.children, strict=True)):
                 yield from walk(member.type, known, (*path, member.name), (*steps, index), nulls)
         else:
-            yield Leaf(
-                path,
-                column,
-                steps,
-                dtypes.of(kind, stats.bfloat16),
-                nulls,
-                stats.int64 and pa.types.is_integer(kind),
-            )
+            int64 = stats.int64 and pa.types.is_integer(kind)
+            yield Leaf(path, column, steps, dtypes.of(kind, stats.bfloat16), nulls, int64)
 
     return walk(field.type, stats, (field.name,), (), False)
 

@@ -22,7 +22,7 @@ _IDLE_BYTES = 2**26
 
 
 class Pool:
-    """Reuses large blocks, since faulting in a fresh one costs as much as filling it.
+    """A pool of large blocks, since faulting in a fresh one costs as much as filling it.
 
     A block comes back when the last array or tensor that views it is freed. That can happen on any
     thread, even inside this class, so it takes no lock.
@@ -103,7 +103,7 @@ class Memory:
 
 
 class PinnedMemory(Memory):
-    """Decoding straight into pinned memory makes one copy both the clone and the pin."""
+    """Pinned host memory. Decoding straight into it makes one copy both the clone and the pin."""
 
     def __init__(self, allocate: Callable[[Shape, DType], tuple[Array, Any]]) -> None:
         self.used = 0

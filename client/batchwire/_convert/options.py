@@ -10,6 +10,8 @@ from batchwire_proto.errors import OptionError
 
 
 class Options:
+    """The checked options of one converter."""
+
     def __init__(
         self,
         dtypes: Any,

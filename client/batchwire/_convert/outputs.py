@@ -39,6 +39,8 @@ def key_of(path: Path) -> Key:
 
 
 class Objects:
+    """A key whose values are Python objects, such as text."""
+
     def __init__(self, leaf: Leaf, options: Options) -> None:
         self.name = leaf.key
         self.paths = [leaf.path]
@@ -46,9 +48,8 @@ class Objects:
 
     def decode(self, batch: pa.RecordBatch, into: Decoded) -> None:
         into.objects.append((key_of(self._leaf.path), self._leaf.objects(batch)))
-        into.object_bytes_per_row += 64 + batch.column(self._leaf.column).nbytes / max(
-            1, len(batch)
-        )
+        size = batch.column(self._leaf.column).nbytes
+        into.object_bytes_per_row += 64 + size / max(1, len(batch))
 
 
 class _Numeric:
@@ -73,18 +74,15 @@ class _Numeric:
                 f"Widen it, as in dtypes={{{self.name!r}: 'int64'}}."
             )
         self._pad_fill = 0 if fill is None else fill
-        self._null_fill = (
-            np.nan if fill is None and dtypes.is_float(self._dtype) else self._pad_fill
-        )
+        is_nan = fill is None and dtypes.is_float(self._dtype)
+        self._null_fill = np.nan if is_nan else self._pad_fill
 
     def _holds(self, fill: float) -> bool:
         """A fraction may round. A whole number must be exact, since it will be compared with."""
         whole = isinstance(fill, numbers.Integral)
         values = np.array([fill if whole else float(fill)])
-        return (
-            values.dtype != object
-            and dtypes.misfit(values, self._dtype, rounding=not whole) is None
-        )
+        is_number = values.dtype != object
+        return is_number and dtypes.misfit(values, self._dtype, rounding=not whole) is None
 
     def _check(self, values: Array, column: str) -> None:
         stray = dtypes.misfit(values, self._dtype, rounding=self._requested)
@@ -102,6 +100,8 @@ class _Numeric:
 
 
 class Tensor(_Numeric):
+    """A key that is one leaf's numbers, padded if they are ragged."""
+
     def __init__(self, leaf: Leaf, options: Options) -> None:
         self._leaf = leaf = _limited(leaf, options)
         levels = leaf.levels
@@ -142,6 +142,8 @@ class Tensor(_Numeric):
 
 
 class Stack(_Numeric):
+    """A key that is several columns of single numbers, side by side."""
+
     def __init__(self, name: str, members: Sequence[Leaf], options: Options) -> None:
         for leaf in members:
             if leaf.dtype is None or leaf.levels:

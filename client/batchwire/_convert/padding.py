@@ -37,7 +37,7 @@ class Lists:
 
 @dataclass(frozen=True)
 class Padding:
-    """Pads `levels`. Each value has the shape `inner`, which needs none."""
+    """The rule by which one key's lists are padded. Each value has the shape `inner`."""
 
     levels: Sequence[Level]
     inner: tuple[int, ...]

@@ -26,7 +26,7 @@ class WaitTimes:
 
 
 class Meter:
-    """The stages write to it, each to fields of its own. Any thread may read it.
+    """The counters of one pass. Each thread writes to fields of its own, and any may read.
 
     Attributes:
         receiving: What the background thread waited for.
@@ -86,7 +86,5 @@ class Meter:
         if share < _KEEPING_UP_BELOW:
             return f"The trainer is the bottleneck: it waited for data {share:.1%} of the time."
         cause = max(waits, key=waits.__getitem__)
-        return (
-            f"The bottleneck is {cause}, and the trainer waited {share:.0%} of the time: "
-            f"{_ADVICE[cause]}."
-        )
+        waited = f"the trainer waited {share:.0%} of the time"
+        return f"The bottleneck is {cause}, and {waited}: {_ADVICE[cause]}."

@@ -26,7 +26,10 @@ def whole_weights(weights: Sequence[float]) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Blend:
-    """`weights` have held since row `since` of the whole run, when `base` rows had been used."""
+    """The rhythm in which a mixture draws from its sources.
+
+    `weights` have held since row `since` of the whole run, when `base` rows had been used.
+    """
 
     weights: tuple[int, ...]
     since: int
@@ -36,10 +39,8 @@ class Blend:
         """The rows that each source has given before row `index` of the whole run."""
         laps, rest = divmod(index - self.since, sum(self.weights))
         counts = _counts(self.weights, np.array([rest]))
-        return [
-            b + laps * w + int(c[0])
-            for b, w, c in zip(self.base, self.weights, counts, strict=True)
-        ]
+        sources = zip(self.base, self.weights, counts, strict=True)
+        return [base + laps * weight + int(count[0]) for base, weight, count in sources]
 
     def used_by(self, source: int, indices: Indices) -> Indices:
         laps, rest = np.divmod(indices - self.since, sum(self.weights))

@@ -13,7 +13,7 @@ MAX_SEED = 2**64 - 1
 
 
 class Cursor:
-    """`position` counts the rows of `epoch` that all ranks together have been handed."""
+    """A loader's place in the order. `position` counts the rows of `epoch` handed to all ranks."""
 
     def __init__(
         self, rows: int, fingerprint: str, selection: Mapping[str, Any], seed: int
@@ -28,14 +28,31 @@ class Cursor:
         # Kept until a pass begins, so that `set_epoch` can return to it.
         self._restored: tuple[int, int] | None = None
         # Where the last batch began, for as long as it can be taken back.
-        self.before: tuple[int, int] | None = None
+        self._before: tuple[int, int] | None = None
+
+    @property
+    def at_end(self) -> bool:
+        return self.position == self._rows
+
+    @property
+    def can_rewind(self) -> bool:
+        return self._before is not None
 
     def begin(self) -> None:
         self.epoch, self.position = self._next or (self.epoch + 1, 0)
-        self._next = self._restored = self.before = None
+        self._next = self._restored = self._before = None
+
+    def advance(self, rows: int, *, last: bool) -> None:
+        """Past a step that is being handed over. The last also passes any rows that are dropped."""
+        self._before = self.epoch, self.position
+        self.position = self._rows if last else self.position + rows
+
+    def commit(self) -> None:
+        """The trainer is done with the last batch, which can no longer be taken back."""
+        self._before = None
 
     def set_epoch(self, epoch: int, position: int | None) -> None:
-        self.before = None
+        self._before = None
         if position is not None:
             self._restored = epoch, position
         restored = self._restored
@@ -44,11 +61,11 @@ class Cursor:
 
     def rewind(self) -> None:
         """Go on from before the last batch, or from here if there is none to take back."""
-        if self.before or self._next is None:
-            self.restore(*self.before or (self.epoch, self.position))
+        if self._before or self._next is None:
+            self.restore(*self._before or (self.epoch, self.position))
 
     def restore(self, epoch: int, position: int) -> None:
-        self.before = None
+        self._before = None
         self.epoch, self.position = self._restored = epoch, position
         self._next = None if position and position == self._rows else self._restored
 

@@ -1,4 +1,4 @@
-"""A selection of a server's dataset."""
+"""`Dataset`, a selection of a server's dataset, and the source behind it."""
 
 import contextlib
 import hashlib
@@ -8,17 +8,23 @@ from typing import Any, Literal
 import pyarrow as pa
 
 from batchwire._core import checks
+from batchwire._core.frames import Frames
+from batchwire._core.meter import Meter
+from batchwire._data.cursor import Cursor
+from batchwire._data.source import BaseDataset, Source
 from batchwire._net.backoff import Backoff
+from batchwire._net.grpc_transport import GrpcTransport
+from batchwire._net.receiver import ReadOptions, Receiver
 from batchwire._net.replicas import Replicas
 from batchwire._net.security import Security, Tls
 from batchwire_proto import batchwire_pb2 as pb
-from batchwire_proto import column_stats
 from batchwire_proto import filters as filter_form
 from batchwire_proto.errors import OptionError
 from batchwire_proto.frames import CODECS
+from batchwire_proto.steps import Runs
 
 
-class Dataset:
+class Dataset(BaseDataset):
     """One of a server's datasets. It holds no rows: give it to a `Loader`.
 
     It connects when it is made, and waits for a server that is starting or preparing.
@@ -56,13 +62,12 @@ class Dataset:
     ) -> None:
         if compression is not None and compression not in CODECS:
             raise OptionError(f"compression must be 'lz4', 'zstd' or None, not {compression!r}.")
-        self._compression = compression
         if not isinstance(name, str | None) or not (name or "").isprintable():
             raise OptionError(f"name must be a dataset's name, not {name!r}.")
         wanted = None if columns is None else checks.names("columns", columns)
         if wanted == []:
             raise OptionError("columns is empty. Name at least one, or leave it out to get all.")
-        self._selection = pb.Selection(
+        selection = pb.Selection(
             dataset=name,
             columns=wanted,
             filters=None if filters is None else filter_form.encode(filters),
@@ -70,48 +75,58 @@ class Dataset:
             row_ids=checks.flag("row_ids", row_ids),
             augment=checks.flag("augment", augment),
         )
-        self._replicas = Replicas(address, Security(token, tls), timeout, self._selection)
-        self._description = self._replicas.connect(Backoff(timeout))
-        self._round_trip = self._replicas.round_trip()
-        self._selection.dataset = self._description.dataset
-        self._wire_schema = pa.ipc.read_schema(pa.py_buffer(self._description.schema))
-        self._schema = column_stats.widened(self._wire_schema)
-        self._row_bytes = self._description.row_bytes
-        # Set if the server decodes or transforms rows, which may be slow however small they are.
-        self._rows_at_once = self._description.rows_at_once
+        replicas = Replicas(address, Security(token, tls), timeout, selection)
+        super().__init__(RemoteSource(replicas, compression))
 
-    @property
-    def _stored_selection(self) -> dict[str, Any]:
-        """What a loader's state holds of the choice of rows. Long filters are hashed."""
-        stored: dict[str, Any] = {}
-        if text := self._selection.filters:
-            stored["filters"] = (
-                text if len(text) <= 500 else hashlib.sha256(text.encode()).hexdigest()
-            )
-        if self._selection.HasField("split"):
-            stored["split"] = f"{self._selection.split.start!r}:{self._selection.split.stop!r}"
-        return stored
 
-    @property
-    def schema(self) -> pa.Schema:
-        """The Arrow schema of the record batches that a `collate_fn` gets."""
-        return self._schema
+class RemoteSource(Source[Cursor]):
+    """The rows of one selection. It connects when it is made.
 
-    @property
-    def classes(self) -> dict[str, list[Any]]:
-        """For each encoded column, the value that each code stands for."""
-        return column_stats.classes(self._schema)
+    Attributes:
+        stored_selection: What a loader's state holds of the choice of rows.
+    """
 
-    @property
-    def fingerprint(self) -> str:
-        """A hash of the content, equal on every server that holds the same data."""
-        return self._description.fingerprint
-
-    def __len__(self) -> int:
-        return self._description.rows
+    def __init__(self, replicas: Replicas, compression: str | None) -> None:
+        self._description = found = replicas.connect(Backoff(replicas.timeout))
+        replicas.measure_round_trip()
+        self.name = replicas.selection.dataset = found.dataset
+        self.rows, self.fingerprint = found.rows, found.fingerprint
+        self.row_bytes, self.rows_at_once = found.row_bytes, found.rows_at_once
+        self.wire_schema = pa.ipc.read_schema(pa.py_buffer(found.schema))
+        self.servers = [replicas]
+        self.selection = replicas.selection
+        self.stored_selection: dict[str, Any] = {}
+        if text := self.selection.filters:
+            short = text if len(text) <= 500 else hashlib.sha256(text.encode()).hexdigest()
+            self.stored_selection["filters"] = short
+        if self.selection.HasField("split"):
+            split = self.selection.split
+            self.stored_selection["split"] = f"{split.start!r}:{split.stop!r}"
+        self._compression = compression
 
     def __repr__(self) -> str:
-        return f"<Dataset {self._selection.dataset!r} at {self._replicas}, {len(self)} rows>"
+        return f"<Dataset {self.name!r} at {self.servers[0]}, {self.rows} rows>"
+
+    def cursor(self, selection: dict[str, Any], seed: int) -> Cursor:
+        return Cursor(self.rows, self.fingerprint, selection | self.stored_selection, seed)
+
+    def frames(
+        self, cursor: Cursor, options: ReadOptions, epoch: int, runs: list[Runs], meter: Meter
+    ) -> Frames:
+        return self.receiver(pb.Order(seed=cursor.seed, epoch=epoch), options, meter).receive(runs)
+
+    def receiver(self, order: pb.Order, options: ReadOptions, meter: Meter) -> Receiver:
+        """`order` completes the loader's own."""
+        request = pb.ReadRequest(
+            selection=self.selection,
+            fingerprint=self.fingerprint,
+            types=self._description.types,
+            order=order,
+            compression=self._compression,
+        )
+        request.MergeFrom(options.request)
+        transport = GrpcTransport(self.wire_schema, options.window_bytes)
+        return Receiver(self.servers[0], transport, self._description, request, options, meter)
 
 
 def _split(given: Any) -> pb.Split | None:

@@ -1,24 +1,26 @@
 """A mixture's cursor also says how far each source has been used, so that weights can change."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from batchwire._core import checks
 from batchwire._data.blend import Blend
 from batchwire._data.cursor import Cursor, check_origin
-from batchwire._data.mixture import Mixture
+from batchwire._data.dataset import RemoteSource
 from batchwire_proto.errors import BatchwireError, OptionError
 
 
 class MixtureCursor(Cursor):
-    def __init__(self, mixture: Mixture, selection: Mapping[str, Any], seed: int) -> None:
-        selection = {**selection, "rows_per_epoch": len(mixture)}
-        super().__init__(len(mixture), mixture.fingerprint, selection, seed)
+    """A cursor that also has the `blend` in force, which loading a state may replace."""
+
+    def __init__(
+        self, parts: Sequence[RemoteSource], weights: tuple[int, ...], *arguments: Any
+    ) -> None:
+        super().__init__(*arguments)
         self._sources: list[dict[str, Any]] = [
-            {"fingerprint": source.fingerprint, "selection": source._stored_selection}
-            for source in mixture._sources
+            {"fingerprint": part.fingerprint, "selection": part.stored_selection} for part in parts
         ]
-        self.blend = Blend(mixture._weights, 0, (0,) * len(self._sources))
+        self.blend = Blend(weights, 0, (0,) * len(parts))
 
     def state(self) -> dict[str, Any]:
         used = self.blend.used(self.epoch * self._rows + self.position)

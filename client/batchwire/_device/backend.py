@@ -6,6 +6,8 @@ from batchwire._core import lazy_torch
 
 
 class Event(Protocol):
+    """A point in a stream's work, which can be waited for."""
+
     def query(self) -> bool: ...
 
     def synchronize(self) -> None: ...
@@ -40,7 +42,7 @@ class Backend(Protocol):
 
 
 class TorchBackend:
-    """CUDA, ROCm, XPU and any other device whose module has streams."""
+    """The backend of CUDA, ROCm, XPU and any other device whose torch module has streams."""
 
     def __init__(self, device: Any) -> None:
         self._torch = lazy_torch.load()

@@ -11,6 +11,8 @@ from batchwire_proto.nesting import Array
 
 
 class Normalize:
+    """Subtracts a mean from some keys of each batch, and divides them by a standard deviation."""
+
     def __init__(self, given: Any) -> None:
         if not isinstance(given, Mapping):
             raise OptionError(f"normalize must be like {{'image': (mean, std)}}, not {given!r}.")
@@ -32,13 +34,8 @@ class Normalize:
             raise OptionError(
                 f"normalize names {key!r}, which is no tensor. Is `image` set on the server?"
             )
-        kind = (
-            key,
-            value.dtype,
-            value.ndim,
-            value.shape[1:2] if self._moments[key].shape[1] > 1 else (),
-            value.device,
-        )
+        channels = value.shape[1:2] if self._moments[key].shape[1] > 1 else ()
+        kind = key, value.dtype, value.ndim, channels, value.device
         if kind not in self._constants:
             self._constants[kind] = self._make_constants(key, value)
         mean, std = self._constants[kind]
@@ -62,17 +59,15 @@ class Normalize:
         if isinstance(value, np.ndarray):
             return moments.astype(value.dtype if is_float else np.float32)
         torch = lazy_torch.load()
-        return torch.tensor(
-            moments, dtype=value.dtype if is_float else torch.float32, device=value.device
-        )
+        dtype = value.dtype if is_float else torch.float32
+        return torch.tensor(moments, dtype=dtype, device=value.device)
 
 
 def _moments(key: str, pair: Any) -> Array:
     try:
         mean, std = pair
-        moments = np.stack(
-            np.broadcast_arrays(*(np.array(v, np.float64, ndmin=1) for v in (mean, std)))
-        )
+        arrays = (np.array(values, np.float64, ndmin=1) for values in (mean, std))
+        moments = np.stack(np.broadcast_arrays(*arrays))
         if moments.ndim == 2 and np.isfinite(moments).all() and (moments[1] > 0).all():
             return moments
     except (TypeError, ValueError):

@@ -38,27 +38,24 @@ class Placement:
     non_blocking: bool
     skip_keys: Collection[str]
 
-    def pinned_empty(self, shape: Shape, dtype: DType) -> tuple[Array, Any]:
-        tensor = self._pinner.pinned_empty(shape, getattr(lazy_torch.load(), np.dtype(dtype).name))
-        return lazy_torch.as_array(tensor), tensor
 
-    def pin(self, batch: Any) -> Any:
-        """Pin what a user's `collate_fn` made, which takes a second copy."""
-        torch, pinner = lazy_torch.load(), self._pinner
+def pinned_empty(pinner: Backend, shape: Shape, dtype: DType) -> tuple[Array, Any]:
+    """An array to fill, and the pinned tensor that shares its memory."""
+    tensor = pinner.pinned_empty(shape, getattr(lazy_torch.load(), np.dtype(dtype).name))
+    return lazy_torch.as_array(tensor), tensor
 
-        def pin(leaf: Any) -> Any:
-            plain = type(leaf) is torch.Tensor and leaf.is_cpu and leaf.layout == torch.strided
-            if not plain or leaf.is_nested or leaf.is_quantized or pinner.is_pinned(leaf):
-                return leaf
-            return pinner.pinned_empty(tuple(leaf.shape), leaf.dtype).copy_(leaf)
 
-        return map_leaves(pin, batch, self.skip_keys)
+def pinned_copy(pinner: Backend, skip_keys: Collection[str], batch: Any) -> Any:
+    """Pin what a user's `collate_fn` made, which takes a second copy."""
+    torch = lazy_torch.load()
 
-    @property
-    def _pinner(self) -> Backend:
-        if self.pinner is None:
-            raise RuntimeError("This pass does not pin.")
-        return self.pinner
+    def pin(leaf: Any) -> Any:
+        plain = type(leaf) is torch.Tensor and leaf.is_cpu and leaf.layout == torch.strided
+        if not plain or leaf.is_nested or leaf.is_quantized or pinner.is_pinned(leaf):
+            return leaf
+        return pinner.pinned_empty(tuple(leaf.shape), leaf.dtype).copy_(leaf)
+
+    return map_leaves(pin, batch, skip_keys)
 
 
 class DeviceOptions:
@@ -71,9 +68,7 @@ class DeviceOptions:
             raise OptionError(f"pin_memory must be 'auto', True or False, not {pin_memory!r}.")
         self._pin_memory = pin_memory
         self._non_blocking = checks.flag("non_blocking", non_blocking)
-        self._skip_keys = frozenset(
-            () if skip_keys is None else checks.names("skip_keys", skip_keys)
-        )
+        self._skip_keys = [] if skip_keys is None else checks.names("skip_keys", skip_keys)
         on_host = device is None or str(device) == "cpu"
         if numpy and not on_host and device != "auto":
             raise OptionError(f"Arrays gives NumPy, which cannot go to {device!r}. Use Tensors.")

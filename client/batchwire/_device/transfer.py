@@ -44,6 +44,8 @@ class _Copy:
 
 
 class Transfer:
+    """Copies the batches of a feed to the device, one ahead of the trainer."""
+
     def __init__(
         self, feed: Feed, placement: Placement, backend: Backend, waits: WaitTimes
     ) -> None:
@@ -127,8 +129,5 @@ class Transfer:
 
     def _is_plain(self, leaf: Any) -> bool:
         """Whether `record_stream` covers all of its memory."""
-        return (
-            type(leaf) is self._tensor_type
-            and leaf.layout == lazy_torch.load().strided
-            and not leaf.is_nested
-        )
+        is_tensor = type(leaf) is self._tensor_type
+        return is_tensor and leaf.layout == lazy_torch.load().strided and not leaf.is_nested

@@ -14,7 +14,7 @@ NO_DATALOADER = (
 
 @dataclass(frozen=True)
 class Sampler:
-    """Lightning names the epoch only through `loader.sampler.set_epoch`."""
+    """A stand-in for a sampler, through which Lightning names the epoch."""
 
     set_epoch: Callable[[int], None]
 

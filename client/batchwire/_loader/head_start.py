@@ -6,30 +6,30 @@ they came: `collate_fn` never runs for an epoch that is not asked for.
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable
+from typing import Any
 
+from batchwire._core.frames import Frame, Frames
 from batchwire._core.meter import Meter
-from batchwire._data.dataset import Dataset
-from batchwire._data.interleave import Frame
-from batchwire._data.mixture import Mixture
+from batchwire._data.source import Source
 from batchwire_proto import steps
 from batchwire_proto.errors import BatchwireError
 from batchwire_proto.frames import LARGEST_BODY
 from batchwire_proto.steps import Runs
 
 # Gives the frames of some runs of an epoch, and counts them in the meter.
-Receive = Callable[[int, list[Runs], Meter], Generator[Frame, None, None]]
+Receive = Callable[[int, list[Runs], Meter], Frames]
 
 
 class HeadStart:
-    """Holds for one seed and one blend, so a loader that loads a state takes a new one."""
+    """The first frames of the next epoch. They fit one seed and blend, so a new state drops it."""
 
-    def __init__(self, data: Dataset | Mixture) -> None:
-        self._row_bytes = max(1, data._row_bytes)
-        self._min_rows = data._rows_at_once or int(LARGEST_BODY / self._row_bytes)
+    def __init__(self, source: Source[Any]) -> None:
+        self._row_bytes = max(1, source.row_bytes)
+        self._min_rows = source.rows_at_once or int(LARGEST_BODY / self._row_bytes)
         self._kept: tuple[int, list[Runs], deque[Frame], Meter] | None = None
 
-    def gain(self, receive: Receive, epoch: int, runs: list[Runs], limit: int) -> None:
+    def fetch(self, receive: Receive, epoch: int, runs: list[Runs], limit: int) -> None:
         """Keeps the first batch, or a frame of small ones, as far as it comes and fits `limit`.
 
         A failure is left for that epoch to meet.
@@ -43,9 +43,7 @@ class HeadStart:
                 frames.append(frame)
         self._kept = (epoch, runs, frames, meter) if frames else None
 
-    def frames(
-        self, receive: Receive, epoch: int, runs: list[Runs], meter: Meter
-    ) -> Generator[Frame, None, None]:
+    def frames(self, receive: Receive, epoch: int, runs: list[Runs], meter: Meter) -> Frames:
         """All the frames of `runs`, beginning with any that were kept for just these."""
         kept, self._kept = self._kept, None
         if kept and kept[:2] == (epoch, runs):

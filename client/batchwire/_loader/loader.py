@@ -11,24 +11,37 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, NoReturn, Self
 
+import pyarrow as pa
+
 from batchwire._convert.collate import Arrays, Converter, Tensors
 from batchwire._convert.memory import Pool
 from batchwire._core import checks, ranks
 from batchwire._core.meter import Meter
+from batchwire._data.cursor import Cursor
 from batchwire._data.dataset import Dataset
 from batchwire._data.mixture import Mixture
-from batchwire._data.source import Reading
+from batchwire._data.source import source_of
 from batchwire._device.normalize import Normalize
 from batchwire._device.placement import DeviceOptions
 from batchwire._loader import frameworks
 from batchwire._loader.head_start import HeadStart
-from batchwire._loader.pipeline import Collate, Pipeline, built_in, followed_by, make_chunks
+from batchwire._loader.pipeline import (
+    Collate,
+    Pipeline,
+    built_in,
+    followed_by,
+    make_chunks,
+    receive_buffers,
+)
 from batchwire._loader.report import Reporter
-from batchwire._net.backoff import Cancellation
+from batchwire._net.backoff import Admission
+from batchwire._net.cancellation import Cancellation
 from batchwire._net.endpoint import refuse_fork
+from batchwire._net.receiver import ReadOptions
 from batchwire_proto import batchwire_pb2 as pb
-from batchwire_proto.errors import BatchwireError, OptionError
-from batchwire_proto.steps import Runs, Steps, lengths
+from batchwire_proto import column_stats
+from batchwire_proto.errors import BatchwireError, OptionError, choices
+from batchwire_proto.steps import MAX_GROUP_ROWS, ORDER_VERSION, Runs, Steps, lengths
 
 
 class Loader:
@@ -82,27 +95,30 @@ class Loader:
         group_rows: int = 65536,
         prefetch_bytes: int = 256 * 2**20,
     ) -> None:
-        self._reading = Reading(dataset, shuffle, group_by_length, group_rows)
+        self._dataset, self._source = dataset, source_of(dataset)
+        self._order = order = _order(dataset, shuffle, group_by_length, group_rows)
         self._batch_size = checks.integer("batch_size", batch_size, 1)
         self._drop_last = checks.flag("drop_last", drop_last)
         self._prefetch_bytes = checks.integer("prefetch_bytes", prefetch_bytes, 0)
         # Resolved at each use, since frameworks start `torch.distributed` after making loaders.
         self._ranks = rank, world_size
         ranks.resolve(*self._ranks)
-        self._collate = _collate_function(collate_fn, dataset)
+        self._collate = _collate_function(collate_fn, self._source.wire_schema)
         numpy = isinstance(self._collate, Arrays)
         self._devices = DeviceOptions(device, pin_memory, non_blocking, skip_keys, numpy=numpy)
-        self._cursor = self._reading.cursor(seed)
+        grouping = {"group_by_length": order.group_by, "group_rows": order.group_rows}
+        selection = {"shuffle": order.shuffle, **(grouping if order.group_by else {})}
+        self._cursor: Cursor = self._source.cursor(selection, seed)
         self._normalize = None if normalize is None else Normalize(normalize)
-        self._repeated = False
+        self._repeated, self._admission = False, Admission()
         self._reset_runtime()
 
     def _reset_runtime(self) -> None:
         self._id = uuid.uuid4().hex
         self._pool = Pool()
-        self._head_start = HeadStart(self._reading.data)
+        self._head_start = HeadStart(self._source)
         self._meter = Meter()
-        self._reporter = Reporter(self._reading.sources)
+        self._reporter = Reporter(self._source)
         self._pipeline: Pipeline | None = None
         # Identifies the pass that may move the cursor.
         self._pass: object = None
@@ -119,7 +135,7 @@ class Loader:
 
     @property
     def dataset(self) -> Dataset | Mixture:
-        return self._reading.data
+        return self._dataset
 
     @property
     def batch_size(self) -> int:
@@ -148,27 +164,24 @@ class Loader:
         frameworks.refuse_worker()
         self._drop_pipeline()
         self._pass = this_pass = object()
-        cursor, rows = self._cursor, len(self._reading.data)
+        cursor = self._cursor
         try:
             while self._pass is this_pass:
                 cursor.begin()
-                epoch, position = cursor.epoch, cursor.position
-                steps = self._steps(position)
-                last, stride = len(steps) - 1, steps.stride
-                if last < 0:
-                    cursor.position = rows
+                steps = self._steps(cursor.position)
+                if (last := len(steps) - 1) < 0:
+                    cursor.advance(0, last=True)
+                    cursor.commit()
                     return
-                self._pipeline = pipeline = self._open(epoch, steps.runs(), is_pass=True)
-                meter = pipeline.meter
+                self._pipeline = pipeline = self._open(cursor.epoch, steps.runs(), is_pass=True)
+                meter, stride = pipeline.meter, steps.stride
                 for step, size in enumerate(lengths(steps.runs())):
                     # The trainer is done with the last batch, even if this one fails.
-                    cursor.before = None
+                    cursor.commit()
                     held = [pipeline.next()]
                     meter.batches += 1
                     meter.rows += size
-                    cursor.before = epoch, position
-                    position = rows if step == last else position + stride
-                    cursor.epoch, cursor.position = epoch, position
+                    cursor.advance(stride, last=step == last)
                     self._repeated = step == last and steps.repeats_last
                     if step == last:
                         # Some frameworks stop at `len()` and never ask for more.
@@ -178,12 +191,12 @@ class Loader:
                     if self._pipeline is not pipeline:
                         break
                 else:
-                    cursor.before = None
+                    cursor.commit()
                     return
                 # After `rewind` or `load_state_dict`, the same loop goes on from the cursor.
-                if self._pass is this_pass and cursor.position == rows:
+                if self._pass is this_pass and cursor.at_end:
                     return
-            if position < rows:
+            if step < last:
                 raise BatchwireError(
                     "This iterator was ended by close(), set_epoch() or another pass. "
                     "Use one Loader for each loop that runs at the same time."
@@ -220,7 +233,7 @@ class Loader:
         """
         self._cursor.load(state)
         self._drop_pipeline()
-        self._head_start = HeadStart(self._reading.data)
+        self._head_start = HeadStart(self._source)
 
     def rewind(self, batch_size: int | None = None) -> None:
         """Take back the last batch, so that its rows come again. Call it on every rank.
@@ -234,7 +247,7 @@ class Loader:
         """
         if batch_size is not None:
             self._batch_size = checks.integer("batch_size", batch_size, 1)
-        elif self._cursor.before is None:
+        elif not self._cursor.can_rewind:
             raise BatchwireError(
                 "There is no batch to take back. rewind() undoes only the last one, once. "
                 "To go further back, use load_state_dict()."
@@ -268,7 +281,7 @@ class Loader:
         """End the pass under way and free its stream and buffers. Another may begin later."""
         self._pass = None
         self._drop_pipeline()
-        self._pool, self._head_start = Pool(), HeadStart(self._reading.data)
+        self._pool, self._head_start = Pool(), HeadStart(self._source)
 
     def __enter__(self) -> Self:
         return self
@@ -281,41 +294,39 @@ class Loader:
 
     def _steps(self, start: int) -> Steps:
         rank, world_size = ranks.resolve(*self._ranks)
-        return Steps(
-            len(self._reading.data), self._batch_size, rank, world_size, self._drop_last, start
-        )
+        return Steps(self._source.rows, self._batch_size, rank, world_size, self._drop_last, start)
 
     def _open(self, epoch: int, runs: list[Runs], *, is_pass: bool) -> Pipeline:
         refuse_fork()
         rank, world_size = ranks.resolve(*self._ranks)
-        trainer = pb.Trainer(
-            id=self._id, host=socket.gethostname(), rank=rank, world_size=world_size
-        )
-        data, cancellation = self._reading.data, Cancellation()
-        placement = self._devices.place(self._batch_size * data._row_bytes)
+        host = socket.gethostname()
+        trainer = pb.Trainer(id=self._id, host=host, rank=rank, world_size=world_size)
+        source, cancellation = self._source, Cancellation()
+        placement = self._devices.place(self._batch_size * source.row_bytes)
         meter = Meter(placement.device, pinned=placement.pinner is not None)
-        buffers = self._reading.buffers(self._prefetch_bytes)
-        limit = max(0, self._prefetch_bytes - sum(buffers))
-        common = pb.ReadRequest(trainer=trainer, batch_size=min(self._batch_size, len(data)))
-        receive = partial(self._reading.frames, self._cursor, common, buffers, cancellation)
+        window, ahead = receive_buffers(source, self._prefetch_bytes)
+        limit = max(0, self._prefetch_bytes - window - ahead)
+        rows = min(self._batch_size, source.rows)
+        request = pb.ReadRequest(trainer=trainer, batch_size=rows, order=self._order)
+        options = ReadOptions(request, window, ahead, cancellation, self._admission)
+        receive = partial(source.frames, self._cursor, options)
         head_start = self._head_start
         read = partial(head_start.frames, receive) if is_pass else receive
         frames = read(epoch, runs, meter)
         chunks = make_chunks(
-            frames, lengths(runs), data, self._collate, placement, self._pool, limit
+            frames, lengths(runs), source, self._collate, placement, self._pool, limit
         )
         # The last pass shows that this loader makes several, and whether it has time to spare.
         if is_pass and self._meter.batches and self._meter.wait_fraction < 0.5:
-            following = partial(head_start.gain, receive, epoch + 1, self._steps(0).runs(), limit)
+            following = partial(head_start.fetch, receive, epoch + 1, self._steps(0).runs(), limit)
             chunks = followed_by(chunks, following)
         pipeline = Pipeline(chunks, cancellation.cancel, limit, placement, meter)
         if self._normalize:
             pipeline.finish_with(self._normalize)
         if is_pass:
             self._meter = meter
-            pipeline.on_close(
-                self._reporter.start(pb.TrainerReport(trainer=trainer, epoch=epoch), meter)
-            )
+            who = pb.TrainerReport(trainer=trainer, dataset=source.name, epoch=epoch)
+            pipeline.on_close(self._reporter.start(who, meter))
         return pipeline
 
     def _drop_pipeline(self) -> None:
@@ -324,7 +335,26 @@ class Loader:
             pipeline.close()
 
 
-def _collate_function(given: Collate | None, dataset: Dataset | Mixture) -> Collate:
+def _order(data: Dataset | Mixture, shuffle: Any, group_by: Any, group_rows: Any) -> pb.Order:
+    """All of the order but its seed and epoch."""
+    order = pb.Order(version=ORDER_VERSION, shuffle=checks.flag("shuffle", shuffle))
+    group_rows = checks.integer("group_rows", group_rows, 1, MAX_GROUP_ROWS)
+    if group_by is None or group_by is False:
+        return order
+    # The server judges a name, which need not be among the columns sent.
+    if not (isinstance(group_by, str) and group_by):
+        ragged = column_stats.ragged(data.schema)
+        if group_by is not True or len(ragged) != 1:
+            raise OptionError(
+                "group_by_length must name a column, or be True if just one is ragged, "
+                f"not {group_by!r}. {choices('', ragged)}"
+            )
+        group_by = ragged[0]
+    order.group_by, order.group_rows = group_by, group_rows
+    return order
+
+
+def _collate_function(given: Collate | None, schema: pa.Schema) -> Collate:
     collate = Tensors() if given is None else given
     if (isinstance(collate, type) and issubclass(collate, Converter)) or not callable(collate):
         raise OptionError(
@@ -332,6 +362,6 @@ def _collate_function(given: Collate | None, dataset: Dataset | Mixture) -> Coll
         )
     if converter := built_in(collate):
         # Both fail now, and not on the background thread, for a wrong key or a missing torch.
-        converter._plan(dataset._wire_schema)
+        converter._conversion(schema)
         converter._wrapper()
     return collate

@@ -3,7 +3,8 @@
 import contextlib
 import time
 from collections.abc import Callable, Generator, Iterable
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import pyarrow as pa
 
@@ -11,48 +12,34 @@ from batchwire._convert import assemble
 from batchwire._convert.assemble import Chunk
 from batchwire._convert.collate import Arrays, Converter, Tensors
 from batchwire._convert.memory import Memory, PinnedMemory, Pool
+from batchwire._core.frames import Frames
 from batchwire._core.meter import Meter
-from batchwire._data.dataset import Dataset
-from batchwire._data.interleave import Frame
-from batchwire._data.mixture import Mixture
-from batchwire._device.placement import Placement
+from batchwire._data.source import Source
+from batchwire._device.placement import Placement, pinned_copy, pinned_empty
 from batchwire._device.send import send
 from batchwire._device.transfer import Transfer
 from batchwire._loader.prefetch import Prefetcher
-from batchwire_proto import channel
+from batchwire_proto import channel, column_stats
 from batchwire_proto.frames import FRAME_BYTES
 
 Collate = Callable[[pa.RecordBatch], Any]
 
 _MAX_CHUNK_BYTES = 4 * FRAME_BYTES
+# A window is sent once for each round trip, so this many bytes a second need a large one far away.
+_WINDOW_RATE = 2e9
+
+
+def receive_buffers(source: Source[Any], prefetch_bytes: int) -> tuple[int, int]:
+    """The budget's parts for undecoded rows: a transport's window, and what replicas send ahead."""
+    window = min(max(prefetch_bytes // 32, FRAME_BYTES // 4), 16 * FRAME_BYTES)
+    on_the_way = int(_WINDOW_RATE * max(replicas.round_trip for replicas in source.servers))
+    several = any(replicas.may_be_several for replicas in source.servers)
+    return max(window, min(on_the_way, prefetch_bytes // 4)), prefetch_bytes // 4 * several
 
 
 def built_in(collate: Collate) -> Converter | None:
     """A subclass may override `__call__`, so it is called like any other function."""
-    return (
-        collate if isinstance(collate, Converter) and type(collate) in (Tensors, Arrays) else None
-    )
-
-
-class _HostFeed:
-    """Single batches from the prefetcher's chunks. It keeps none that it has handed on."""
-
-    def __init__(self, prefetcher: Prefetcher) -> None:
-        self._prefetcher = prefetcher
-        self._batches: list[Any] = []
-
-    def next(self) -> Any:
-        if not self._batches:
-            self._batches = self._prefetcher.take()
-            self._batches.reverse()
-        return self._batches.pop()
-
-    def ready(self) -> bool:
-        return bool(self._batches) or self._prefetcher.ready()
-
-    def close(self) -> None:
-        self._batches.clear()
-        self._prefetcher.close()
+    return cast(Converter, collate) if type(collate) in (Tensors, Arrays) else None
 
 
 class Pipeline:
@@ -70,7 +57,7 @@ class Pipeline:
         self.meter = meter
         self._stages = contextlib.ExitStack()
         self._stages.callback(meter.stop)
-        feed = _HostFeed(Prefetcher(chunks, cancel, limit, meter))
+        feed = Prefetcher(chunks, cancel, limit, meter)
         self._stages.callback(feed.close)
         self.next: Callable[[], Any] = feed.next
         if placement.backend is not None:
@@ -106,26 +93,27 @@ def followed_by(
 
 
 def make_chunks(
-    frames: Generator[Frame, None, None],
+    frames: Frames,
     sizes: Iterable[int],
-    data: Dataset | Mixture,
+    source: Source[Any],
     collate: Collate,
     placement: Placement,
     pool: Pool,
     limit: int,
 ) -> Generator[Chunk, None, None]:
     """Runs on the background thread."""
-    if backend := placement.backend or placement.pinner:
+    pinner = placement.pinner
+    if backend := placement.backend or pinner:
         backend.bind_thread()
     with contextlib.closing(frames):
         if converter := built_in(collate):
-            plan = converter._plan(data._wire_schema)
+            conversion = converter._conversion(source.wire_schema)
             memory = Memory(converter._wrapper(), pool)
-            if placement.pinner:
-                memory = PinnedMemory(placement.pinned_empty)
-            yield from assemble.convert(
-                frames, sizes, plan, memory, min(limit // 4, _MAX_CHUNK_BYTES)
-            )
+            if pinner:
+                memory = PinnedMemory(partial(pinned_empty, pinner))
+            most = min(limit // 4, _MAX_CHUNK_BYTES)
+            yield from assemble.convert(frames, sizes, conversion, memory, most)
         else:
-            pin = placement.pin if placement.pinner else None
-            yield from assemble.collate(frames, sizes, data.schema, collate, pin)
+            pin = partial(pinned_copy, pinner, placement.skip_keys) if pinner else None
+            schema = column_stats.widened(source.wire_schema)
+            yield from assemble.collate(frames, sizes, schema, collate, pin)

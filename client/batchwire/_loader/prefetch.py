@@ -16,7 +16,7 @@ from typing import Any
 
 from batchwire._convert.assemble import Chunk
 from batchwire._core.meter import Meter
-from batchwire._net.backoff import CancelledError
+from batchwire._net.cancellation import CancelledError
 
 # A `collate_fn` cannot be interrupted. If it takes longer, its thread ends once it returns.
 _JOIN_SECONDS = 1
@@ -28,6 +28,8 @@ _running: "weakref.WeakSet[Prefetcher]" = weakref.WeakSet()
 
 
 class Prefetcher:
+    """Makes chunks of batches on a thread of its own, and hands the batches out one by one."""
+
     def __init__(
         self,
         chunks: Generator[Chunk, None, None],
@@ -41,7 +43,8 @@ class Prefetcher:
         self._meter = meter
         # Each chunk comes with the shares of its making that the server and the network took.
         self._queue: deque[tuple[Chunk, float, float]] = deque()
-        self._taken = 0
+        # The chunk that the trainer is taking from: its size, and its batches in reverse.
+        self._taken, self._batches = 0, list[Any]()
         self._error: BaseException | None = None
         self._closed = False
         self._changed = threading.Condition()
@@ -53,9 +56,16 @@ class Prefetcher:
         self._thread.start()
 
     def ready(self) -> bool:
-        return bool(self._queue)
+        return bool(self._batches or self._queue)
 
-    def take(self) -> list[Any]:
+    def next(self) -> Any:
+        """The next batch, of which it keeps no reference."""
+        if not self._batches:
+            self._batches = self._take()
+            self._batches.reverse()
+        return self._batches.pop()
+
+    def _take(self) -> list[Any]:
         """The next chunk's batches. An error is raised in its turn, after the batches before it."""
         with self._changed:
             waited = 0.0
@@ -75,6 +85,7 @@ class Prefetcher:
         return chunk.batches
 
     def close(self) -> None:
+        self._batches.clear()
         if self._process != os.getpid():
             return
         with self._changed:

@@ -3,30 +3,25 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Any
 
 from batchwire._core.memory_stats import memory_stats
 from batchwire._core.meter import Meter
-from batchwire._data.dataset import Dataset
+from batchwire._data.source import Source
 from batchwire_proto import batchwire_pb2 as pb
 
 log = logging.getLogger("batchwire")
 
 _FIRST_SECONDS, _EVERY_SECONDS = 0.2, 2.0
-_FROM_STATS = (
-    "rows_per_second",
-    "bytes_per_second",
-    "buffered_bytes",
-    "wait_fraction",
-    "verdict",
-)
+_FROM_STATS = ("rows_per_second", "bytes_per_second", "buffered_bytes", "wait_fraction", "verdict")
 
 
 class Reporter:
-    """One for each loader, so that many short passes report no more often than one long one."""
+    """Sends one loader's reports. Many short passes report no more often than one long one."""
 
-    def __init__(self, sources: Sequence[Dataset]) -> None:
-        self._sources = sources
+    def __init__(self, source: Source[Any]) -> None:
+        self._source = source
         self._due: float | None = None
 
     def start(self, who: pb.TrainerReport, meter: Meter) -> Callable[[], None]:
@@ -42,14 +37,12 @@ class Reporter:
             stop.wait(_FIRST_SECONDS if self._due is None else self._due - time.monotonic())
             if time.monotonic() >= (self._due or 0):
                 self._due = time.monotonic() + _EVERY_SECONDS
-                for source in self._sources:
-                    self._send(source, who, meter)
+                self._send(who, meter)
 
-    def _send(self, source: Dataset, who: pb.TrainerReport, meter: Meter) -> None:
+    def _send(self, who: pb.TrainerReport, meter: Meter) -> None:
         try:
-            report = _report(who, meter)
-            report.dataset = " + ".join(each._selection.dataset for each in self._sources)
-            source._replicas.report(report)
+            for replicas in self._source.servers:
+                replicas.report(_report(who, meter))
         except Exception:
             log.debug("A report to the server failed.", exc_info=True)
 

@@ -1,50 +1,26 @@
-"""Waiting for a server, and calling that off."""
+"""Waiting for a server that is down or full."""
 
 import logging
-import threading
 import time
-import weakref
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
 
+from batchwire._net.cancellation import Cancellation
 from batchwire_proto.errors import BatchwireError
 
 log = logging.getLogger("batchwire")
 
 _FIRST_PAUSE, _MAX_PAUSE = 0.02, 0.5
+# A server takes a moment to free a cancelled stream, so a loader can find its own place taken.
+_FREEING_SECONDS = 10
 
 
-class CancelledError(BatchwireError):
-    """The work was called off by its own `Cancellation`."""
-
-
-class Cancellation:
-    """Lets one thread end whatever calls or pause another is in."""
-
-    def __init__(self) -> None:
-        self._event = threading.Event()
-        self._calls: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._lock = threading.Lock()
-
-    def cancel(self) -> None:
-        self._event.set()
-        with self._lock:
-            calls = list(self._calls)
-        for call in calls:
-            call.cancel()
-
-    def watch(self, call: Any) -> None:
-        with self._lock:
-            self._calls.add(call)
-        if self._event.is_set():
-            call.cancel()
-
-    def pause(self, seconds: float) -> None:
-        self._event.wait(seconds)
-        self.check()
-
-    def check(self) -> None:
-        if self._event.is_set():
-            raise CancelledError("The loader was closed.")
+def pauses(most: float = _MAX_PAUSE) -> Iterator[float]:
+    """Seconds that double each time."""
+    pause = _FIRST_PAUSE
+    while True:
+        yield pause
+        pause = min(2 * pause, most)
 
 
 class Backoff:
@@ -58,7 +34,7 @@ class Backoff:
 
     def reset(self) -> None:
         self._deadline: float | None = None
-        self._pause = _FIRST_PAUSE
+        self._pauses = pauses()
 
     def left(self) -> float:
         if self._deadline is None:
@@ -66,7 +42,7 @@ class Backoff:
         return self._deadline - time.monotonic()
 
     def wait(self, problem: str, detail: str, remedy: str) -> None:
-        self.cancellation.pause(max(0, min(self._pause, self.left())))
+        self.cancellation.pause(max(0, min(next(self._pauses), self.left())))
         if self.left() <= 0:
             raise BatchwireError(
                 f"{problem} ({detail}). Gave up after {self._timeout:g} s. {remedy}"
@@ -74,4 +50,39 @@ class Backoff:
         if problem not in self._logged:
             self._logged.add(problem)
             log.warning("%s (%s). Waiting for it.", problem, detail)
-        self._pause = min(2 * self._pause, _MAX_PAUSE)
+
+
+@dataclass
+class Admission:
+    """Whether a loader has received any row, in this pass or an earlier one."""
+
+    granted: bool = False
+
+
+class FullServerWait:
+    """Decides how long a loader waits when every server that it could read from is full."""
+
+    def __init__(self, servers: str, timeout: float, admission: Admission) -> None:
+        self._servers, self._timeout, self._admission = servers, timeout, admission
+        self._warned = False
+        self._since: float | None = None
+
+    def admitted(self) -> None:
+        self._since, self._admission.granted = None, True
+
+    def refused(self, error: BatchwireError, *, several: bool) -> float:
+        """The seconds to pause before asking again. Raises if it is time to give up."""
+        # Several replicas get a call for each task, so any of those may find them busy.
+        who, limit = f"Every replica at {self._servers}", self._timeout
+        if not several:
+            who, limit = f"The server at {self._servers}", min(limit, _FREEING_SECONDS)
+            if not self._admission.granted:
+                raise error
+        if self._since is None:
+            self._since, self._pauses = time.monotonic(), pauses()
+        if time.monotonic() - self._since > limit:
+            raise BatchwireError(f"{who} was full for {limit:g} s. {error}") from error
+        if not self._warned:
+            self._warned = True
+            log.warning("%s is full. Waiting for room. %s", who, error)
+        return next(self._pauses)

@@ -1,15 +1,14 @@
-"""Calls to one server. This is the only module in which a `grpc.RpcError` is seen."""
+"""The gRPC connection to one server, and what its errors mean."""
 
 import os
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from typing import Any
 
 import grpc
 
-from batchwire._net.backoff import Cancellation, CancelledError
+from batchwire._net.cancellation import Cancellation, CancelledError
 from batchwire._net.security import Security
-from batchwire_proto import batchwire_pb2 as pb
-from batchwire_proto import channel
+from batchwire_proto.channel import SERVICE, client_options
 from batchwire_proto.errors import BatchwireError, OptionError
 from batchwire_proto.frames import FRAME_BYTES
 
@@ -18,7 +17,7 @@ _TRANSIENT = (
     grpc.StatusCode.DEADLINE_EXCEEDED,
     grpc.StatusCode.CANCELLED,
 )
-# gRPC reports these as passing too, but waiting will not mend them.
+# gRPC reports these as transient too, but waiting will not mend them.
 _BAD_CERTIFICATE = (
     "CERTIFICATE_VERIFY_FAILED",
     "is not in peer certificate",
@@ -31,7 +30,7 @@ _grpc_process: int | None = None
 
 
 class UnavailableError(BatchwireError):
-    """A failure that may pass, such as a server that is restarting."""
+    """A transient failure, such as a server that is restarting."""
 
 
 class FullError(BatchwireError):
@@ -39,12 +38,12 @@ class FullError(BatchwireError):
 
 
 class Endpoint:
-    """`target` is an IP address and port. `name` is the address that resolved to it."""
+    """One server. `target` is its IP address and port, and `name` the address that led to it."""
 
     def __init__(self, target: str, name: str, security: Security, timeout: float) -> None:
         self.target = target
         self._name = name
-        self._security = security
+        self.security = security
         self._timeout = timeout
         self._channels: dict[int, grpc.Channel] = {}
 
@@ -55,8 +54,8 @@ class Endpoint:
         self, method: str, request: Any, seconds: float, cancellation: Cancellation
     ) -> tuple[Any, Callable[[], bytes]]:
         """Begins a call. Gives its future, and the function that waits for its answer."""
-        unary: Any = self._channel(FRAME_BYTES).unary_unary(f"/{channel.SERVICE}/{method}")
-        call = unary.future(request.SerializeToString(), seconds, self._security.metadata)
+        unary: Any = self.channel(FRAME_BYTES).unary_unary(f"/{SERVICE}/{method}")
+        call = unary.future(request.SerializeToString(), seconds, self.security.metadata)
         cancellation.watch(call)
 
         def answer() -> bytes:
@@ -65,42 +64,25 @@ class Endpoint:
             except grpc.FutureCancelledError:
                 raise CancelledError("The loader was closed.") from None
             except grpc.RpcError as error:
-                raise self._translate(error) from error
+                raise self.translate(error) from error
 
         return call, answer
 
-    def read(
-        self, request: pb.ReadRequest, window_bytes: int, cancellation: Cancellation
-    ) -> Generator[bytes, None, None]:
-        """The serialized frames of one call."""
-        method: Any = self._channel(window_bytes).unary_stream(f"/{channel.SERVICE}/Read")
-        call = method(request.SerializeToString(), metadata=self._security.metadata)
-        cancellation.watch(call)
-        try:
-            yield from call
-        except grpc.RpcError as error:
-            raise self._translate(error) from error
-        finally:
-            call.cancel()
-
-    def _channel(self, window_bytes: int) -> grpc.Channel:
+    def channel(self, window_bytes: int) -> grpc.Channel:
+        """A channel that buffers up to `window_bytes` for each stream."""
         refuse_fork()
         if window_bytes not in self._channels:
             # The certificate is checked against the name, not the address behind it.
-            options = [
-                *channel.client_options(window_bytes, self._timeout),
-                ("grpc.default_authority", self._name),
-            ]
-            tls = self._security.credentials
-            made = (
-                grpc.secure_channel(self.target, tls, options)
-                if tls
-                else grpc.insecure_channel(self.target, options)
-            )
+            options = client_options(window_bytes, self._timeout)
+            options.append(("grpc.default_authority", self._name))
+            if tls := self.security.credentials:
+                made = grpc.secure_channel(self.target, tls, options)
+            else:
+                made = grpc.insecure_channel(self.target, options)
             self._channels.setdefault(window_bytes, made)
         return self._channels[window_bytes]
 
-    def _translate(self, error: grpc.RpcError) -> BatchwireError:
+    def translate(self, error: grpc.RpcError) -> BatchwireError:
         code, details = error.code(), error.details() or error.code().name
         reason = details.rpartition("last error: ")[2].rstrip(".")
         if code in _TRANSIENT and any(text in details for text in _BAD_CERTIFICATE):
@@ -116,9 +98,8 @@ class Endpoint:
             return BatchwireError(f"The request is too large ({reason}). Use fewer filter values.")
         if code == grpc.StatusCode.RESOURCE_EXHAUSTED and any(text in details for text in _FULL):
             return FullError(details)
-        return (OptionError if code == grpc.StatusCode.INVALID_ARGUMENT else BatchwireError)(
-            details
-        )
+        kind = OptionError if code == grpc.StatusCode.INVALID_ARGUMENT else BatchwireError
+        return kind(details)
 
 
 def refuse_fork() -> None:

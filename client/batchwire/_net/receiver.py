@@ -6,13 +6,14 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import pyarrow as pa
-
+from batchwire._core.frames import ReceivedFrame
 from batchwire._core.meter import Meter
-from batchwire._data.dataset import Dataset
-from batchwire._net.backoff import Backoff, Cancellation
+from batchwire._net.backoff import Admission, Backoff, FullServerWait
+from batchwire._net.cancellation import Cancellation
 from batchwire._net.endpoint import Endpoint, FullError, UnavailableError
+from batchwire._net.replicas import Replicas
 from batchwire._net.scheduler import LANES, ReplicaScheduler
+from batchwire._net.transport import Transport
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import frames, steps
 from batchwire_proto.errors import BatchwireError
@@ -20,61 +21,56 @@ from batchwire_proto.steps import Runs
 
 # Enough to hide the cost of a call, and little to wait for when a replica fails.
 _TASK_BYTES = 4 * frames.FRAME_BYTES
-# A server takes a moment to free a cancelled stream, so a loader can find its own place taken.
-_CROWDED_SECONDS = 10
 
 
-class Received(NamedTuple):
-    """One record batch, as its IPC message."""
+class ReadOptions(NamedTuple):
+    """What a loader gives to all the Reads of one pass.
 
-    rows: int
-    body: memoryview
-    schema: pa.Schema
-    server_seconds: float
+    Attributes:
+        request: The loader's part of each request: the trainer, the batch size and the order.
+        window_bytes: What a transport may hold for a stream.
+        ahead_bytes: What several replicas may send ahead.
+    """
 
-    def batch(self) -> pa.RecordBatch:
-        return pa.ipc.read_record_batch(pa.py_buffer(self.body), self.schema)
-
-
-class Buffers(NamedTuple):
-    """The bytes that gRPC may hold for a stream, and that several replicas may send ahead."""
-
-    window: int
-    spread: int
-
-
-@dataclass
-class Admission:
-    """Whether a loader has received any row. If so, it waits a while for a server that is full."""
-
-    granted: bool = False
+    request: pb.ReadRequest
+    window_bytes: int
+    ahead_bytes: int
+    cancellation: Cancellation
+    admission: Admission
 
 
 @dataclass
 class Receiver:
-    """`request` has all but the runs."""
+    """Receives the rows of one Read in order, retrying on any replica.
 
-    dataset: Dataset
+    `request` is the template for each call.
+    """
+
+    replicas: Replicas
+    transport: Transport
+    description: pb.Description
     request: pb.ReadRequest
-    buffers: Buffers
-    cancellation: Cancellation
+    options: ReadOptions
     meter: Meter
-    admission: Admission
 
-    def receive(self, runs: list[Runs]) -> Generator[Received, None, None]:
-        replicas, waited = self.dataset._replicas, self.meter.receiving
-        patience = Backoff(replicas.timeout, self.cancellation)
-        crowding = Backoff(min(replicas.timeout, _CROWDED_SECONDS), self.cancellation)
+    def receive(self, runs: list[Runs]) -> Generator[ReceivedFrame, None, None]:
+        replicas, cancellation = self.replicas, self.options.cancellation
+        waited = self.meter.receiving
+        backoff = Backoff(replicas.timeout, cancellation)
+        full = FullServerWait(str(replicas), replicas.timeout, self.options.admission)
         expected, received = steps.total(runs), 0
         while received < expected:
             began = time.perf_counter()
             if not replicas.live:
-                replicas.connect(patience)
+                replicas.connect(backoff)
                 waited.server += time.perf_counter() - began
                 began = time.perf_counter()
             before, live = received, replicas.live
             left = steps.skip(runs, received)
-            source = self._alone(live[0], left) if len(live) == 1 else self._spread(left, len(live))
+            if len(live) == 1:
+                source = self._from_one(live[0], left)
+            else:
+                source = self._scheduler(left, len(live)).frames(cancellation, full)
             failure = "every replica failed"
             try:
                 with contextlib.closing(source):
@@ -84,81 +80,62 @@ class Receiver:
                         waited.network += max(0, seconds - frame.server_seconds)
                         self.meter.received_bytes += len(frame.body)
                         self.meter.received_rows += frame.rows
-                        self.admission.granted = True
+                        full.admitted()
                         received += frame.rows
                         yield frame
                         began = time.perf_counter()
             except UnavailableError as error:
                 failure = str(error)
             except FullError as error:
-                if len(live) > 1 or not self.admission.granted:
-                    raise
-                crowding.wait(f"The server at {replicas} is full", str(error), "See its /memory.")
+                cancellation.pause(full.refused(error, several=False))
             if received > before:
-                patience.reset()
-                crowding.reset()
+                backoff.reset()
             elif not replicas.live:
                 # The server may well answer, while its own source of data does not.
-                patience.wait(f"Reading from {replicas} failed", failure, "See the server's log.")
+                backoff.wait(f"Reading from {replicas} failed", failure, "See the server's log.")
             waited.network += time.perf_counter() - began
 
-    def _alone(self, endpoint: Endpoint, runs: list[Runs]) -> Generator[Received, None, None]:
+    def _from_one(
+        self, endpoint: Endpoint, runs: list[Runs]
+    ) -> Generator[ReceivedFrame, None, None]:
         """One call for everything, until other replicas appear."""
-        replicas = self.dataset._replicas
+        replicas, cancellation = self.replicas, self.options.cancellation
         try:
-            with contextlib.closing(self._read(endpoint, runs, self.cancellation)) as source:
+            with contextlib.closing(self._read(endpoint, runs, cancellation)) as source:
                 for frame in source:
-                    replicas.poke()
+                    replicas.refresh()
                     yield frame
                     if replicas.live != (endpoint,):
                         return
         except UnavailableError as error:
-            self.cancellation.check()
+            cancellation.check()
             replicas.lose(endpoint, error)
             raise
         except BatchwireError:
-            if not replicas.is_at_fault(endpoint, self.cancellation):
+            if not replicas.is_at_fault(endpoint, cancellation):
                 raise
 
-    def _spread(self, runs: list[Runs], count: int) -> Generator[Received, None, None]:
-        lanes, row_bytes = LANES * max(1, count), max(1, self.dataset._row_bytes)
-        largest = max(_TASK_BYTES, self.buffers.window // LANES)
-        size = min(largest, max(frames.FRAME_BYTES, self.buffers.spread // (2 * lanes)))
-        rows = self.dataset._rows_at_once or int(size / row_bytes)
-        rows = max(
-            1,
-            min(
-                rows,
-                -(-steps.total(runs) // lanes),
-                int(max(size, self.buffers.spread / lanes) / row_bytes),
-            ),
-        )
-        most = max(2, int(self.buffers.spread / (rows * row_bytes)))
-        return ReplicaScheduler(self.dataset._replicas, self._read, runs, rows, most).frames(
-            self.cancellation
-        )
+    def _scheduler(self, runs: list[Runs], count: int) -> ReplicaScheduler:
+        lanes, row_bytes = LANES * max(1, count), max(1, self.description.row_bytes)
+        window, ahead = self.options.window_bytes, self.options.ahead_bytes
+        largest = max(_TASK_BYTES, window // LANES)
+        size = min(largest, max(frames.FRAME_BYTES, ahead // (2 * lanes)))
+        wanted = self.description.rows_at_once or int(size / row_bytes)
+        fitting = int(max(size, ahead / lanes) / row_bytes)
+        rows = max(1, min(wanted, fitting, -(-steps.total(runs) // lanes)))
+        max_tasks = max(2, int(ahead / (rows * row_bytes)))
+        return ReplicaScheduler(self.replicas, self._read, runs, rows, max_tasks)
 
     def _read(
         self, endpoint: Endpoint, runs: list[Runs], cancellation: Cancellation
-    ) -> Generator[Received, None, None]:
-        request = pb.ReadRequest(
-            runs=[pb.Runs(start=a, length=b, stride=c, count=d) for a, b, c, d in runs]
-        )
+    ) -> Generator[ReceivedFrame, None, None]:
+        asked = [pb.Runs(start=a, length=b, stride=c, count=d) for a, b, c, d in runs]
+        request = pb.ReadRequest(runs=asked)
         request.MergeFrom(self.request)
-        pieces: list[memoryview] = []
-        rows, seconds = 0, 0.0
-        with contextlib.closing(
-            endpoint.read(request, self.buffers.window, cancellation)
-        ) as messages:
-            for message in messages:
-                frame = frames.decode(message)
-                pieces.append(frame.body)
-                seconds += frame.server_seconds
-                if not frame.remaining_bytes:
-                    body = frame.body if len(pieces) == 1 else memoryview(b"".join(pieces))
-                    pieces.clear()
-                    rows += frame.rows
-                    yield Received(frame.rows, body, self.dataset._wire_schema, seconds)
-                    seconds = 0.0
+        rows = 0
+        with contextlib.closing(self.transport.read(endpoint, request, cancellation)) as coming:
+            for frame in coming:
+                rows += frame.rows
+                yield frame
         if rows != steps.total(runs):
             raise BatchwireError(f"{endpoint} sent {rows} rows, not {steps.total(runs)}.")

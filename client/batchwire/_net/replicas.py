@@ -1,7 +1,7 @@
 """The servers behind a dataset's addresses, and which of them can be read from now.
 
 A server is live once it has described the selection with the expected fingerprint, and until a
-call to it fails. Nothing runs between passes: a reader calls `poke`, which looks again when due.
+call to it fails. Nothing runs between passes: a reader calls `refresh`, which looks again when due.
 """
 
 import contextlib
@@ -18,7 +18,8 @@ from typing import Any
 import pyarrow as pa
 
 from batchwire._core import checks
-from batchwire._net.backoff import Backoff, Cancellation, CancelledError
+from batchwire._net.backoff import Backoff
+from batchwire._net.cancellation import Cancellation, CancelledError
 from batchwire._net.endpoint import Endpoint, UnavailableError, refuse_fork
 from batchwire._net.security import Security
 from batchwire_proto import batchwire_pb2 as pb
@@ -28,7 +29,7 @@ from batchwire_proto.errors import BatchwireError, OptionError
 
 log = logging.getLogger("batchwire")
 
-_LOOK_EVERY_SECONDS = 1
+_DISCOVER_EVERY_SECONDS = 1
 # How long an answer may take, and how long the others get once one has come.
 _ANSWER_SECONDS, _STRAGGLER_SECONDS = 10, 1
 
@@ -36,9 +37,11 @@ Answer = pb.Description | BatchwireError
 
 
 class Replicas:
-    """
+    """The servers that hold one selection, found by their addresses.
+
     Attributes:
         live: Replaced whole when it changes, so any thread may read it.
+        round_trip: Seconds to a server and back, or 0 if that could not be told.
     """
 
     def __init__(
@@ -52,34 +55,36 @@ class Replicas:
         self.may_be_several = len(self._hosts) > 1 or not _is_ip(self._hosts[0][0])
         self.live: tuple[Endpoint, ...] = ()
         self.fingerprint = self.types = ""
+        self.round_trip = 0.0
         self._security = security
-        self._selection = selection
+        self.selection = selection
         self._known: dict[str, Endpoint] = {}
         self._server_ids: dict[Endpoint, str] = {}
         self._problems: dict[Endpoint, str] = {}
         self._lock = threading.Lock()
-        self._next_look = 0.0
+        self._next_discovery = 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        arguments = self._addresses, self._security, self.timeout, self._selection
-        return Replicas, arguments, {"fingerprint": self.fingerprint, "types": self.types}
+        arguments = self._addresses, self._security, self.timeout, self.selection
+        learned = {key: vars(self)[key] for key in ("fingerprint", "types", "round_trip")}
+        return Replicas, arguments, learned
 
     def __str__(self) -> str:
         return ", ".join(self._addresses)
 
-    def connect(self, patience: Backoff) -> pb.Description:
+    def connect(self, backoff: Backoff) -> pb.Description:
         """Waits until some server is live, and while one that is preparing gets on."""
         ticks = None
         while True:
-            seconds = min(max(patience.left(), 0.2), _ANSWER_SECONDS)
-            answers, unresolved = self._look(seconds, patience.cancellation, everyone=True)
+            seconds = min(max(backoff.left(), 0.2), _ANSWER_SECONDS)
+            answers, unresolved = self._discover(seconds, backoff.cancellation, everyone=True)
             described = [a for a in answers if isinstance(a, pb.Description)]
             if ready := [a for a in described if not a.HasField("preparing")]:
                 return ready[0]
             if described:
                 if ticks != (ticks := sum(answer.preparing.ticks for answer in described)):
-                    patience.reset()
-                patience.wait(
+                    backoff.reset()
+                backoff.wait(
                     f"The server at {self} is still preparing {described[0].dataset!r}",
                     f"{max(answer.preparing.fraction for answer in described):.0%} done",
                     "It made no progress in that time: see its log, or raise timeout=.",
@@ -90,21 +95,21 @@ class Replicas:
             # Once there has been data, a server that is down may come back with it.
             if lasting and (not self.fingerprint or len(lasting) == len(failures)):
                 raise lasting[0]
-            self._wait_after(str([*lasting, *failures, *unresolved][0]), patience)
+            self._wait_after(str([*lasting, *failures, *unresolved][0]), backoff)
 
-    def _wait_after(self, failure: str, patience: Backoff) -> None:
-        patience.wait(
+    def _wait_after(self, failure: str, backoff: Backoff) -> None:
+        backoff.wait(
             f"Cannot reach a batchwire server at {self}",
             failure,
             "Check that `batchwire serve` runs there, that this is its gRPC port, "
             "and that tls= fits it.",
         )
 
-    def poke(self) -> None:
+    def refresh(self) -> None:
         """Now and then, look on another thread for servers that have come or gone."""
-        if self.may_be_several and time.monotonic() >= self._next_look:
-            self._next_look = float("inf")
-            threading.Thread(target=self._look_again, name="batchwire-look", daemon=True).start()
+        if self.may_be_several and time.monotonic() >= self._next_discovery:
+            self._next_discovery = float("inf")
+            threading.Thread(target=self._rediscover, name="batchwire-find", daemon=True).start()
 
     def lose(self, endpoint: Endpoint, error: BatchwireError) -> None:
         with self._lock:
@@ -116,7 +121,7 @@ class Replicas:
     def is_at_fault(self, endpoint: Endpoint, cancellation: Cancellation) -> bool:
         """After a refusal: whether the server has changed, so that another may do better."""
         ((_, answer),) = self._ask([endpoint], _ANSWER_SECONDS, cancellation)
-        self._judge(endpoint, answer)
+        self._verify(endpoint, answer)
         return endpoint not in self.live
 
     def report(self, report: pb.TrainerReport) -> None:
@@ -124,39 +129,36 @@ class Replicas:
             with contextlib.suppress(BatchwireError):
                 answer()
 
-    def round_trip(self) -> float:
-        """Seconds to a live server and back, or 0 if it cannot be told."""
+    def measure_round_trip(self) -> None:
         times = []
         with contextlib.suppress(BatchwireError):
             for endpoint in self.live[:1] * 2:
                 began = time.perf_counter()
                 endpoint.start("List", pb.ListRequest(), 1, Cancellation())[1]()
                 times.append(time.perf_counter() - began)
-        return min(times, default=0)
+        self.round_trip = min(times, default=0)
 
     def names(self) -> list[str]:
-        patience = Backoff(self.timeout)
+        backoff, request = Backoff(self.timeout), pb.ListRequest()
         while True:
             endpoints, failures = self._resolve()
             for endpoint in endpoints:
                 try:
-                    _, answer = endpoint.start(
-                        "List", pb.ListRequest(), self.timeout, Cancellation()
-                    )
+                    _, answer = endpoint.start("List", request, self.timeout, Cancellation())
                     return list(pb.ListResponse.FromString(answer()).names)
                 except UnavailableError as error:
                     failures.append(str(error))
-            self._wait_after(failures[0], patience)
+            self._wait_after(failures[0], backoff)
 
-    def _look_again(self) -> None:
+    def _rediscover(self) -> None:
         try:
-            self._look(min(self.timeout, 3), Cancellation(), everyone=False)
+            self._discover(min(self.timeout, 3), Cancellation(), everyone=False)
         except (BatchwireError, RuntimeError, ValueError):  # The last two: Python is exiting.
             log.debug("Looking for replicas failed.", exc_info=True)
         finally:
-            self._next_look = time.monotonic() + _LOOK_EVERY_SECONDS
+            self._next_discovery = time.monotonic() + _DISCOVER_EVERY_SECONDS
 
-    def _look(
+    def _discover(
         self, seconds: float, cancellation: Cancellation, *, everyone: bool
     ) -> tuple[list[Answer], list[str]]:
         """The answers of the servers that were asked, and what could not be resolved."""
@@ -168,15 +170,13 @@ class Replicas:
         answers = list(self._ask(asked, seconds, cancellation))
         if not self.fingerprint:
             self._agree(answers)
-        judged = [self._judge(endpoint, answer) for endpoint, answer in answers]
-        for (endpoint, _), answer in zip(answers, judged, strict=True):
-            lasting = isinstance(answer, BatchwireError) and not isinstance(
-                answer, UnavailableError
-            )
+        verified = [self._verify(endpoint, answer) for endpoint, answer in answers]
+        for (endpoint, _), answer in zip(answers, verified, strict=True):
+            lasting = not isinstance(answer, pb.Description | UnavailableError)
             if lasting and self.live and self._problems.get(endpoint) != str(answer):
                 self._problems[endpoint] = str(answer)
                 log.warning("Not reading from the replica %s. %s", endpoint, answer)
-        return judged, unresolved
+        return verified, unresolved
 
     def _resolve(self) -> tuple[list[Endpoint], list[str]]:
         refuse_fork()
@@ -200,10 +200,7 @@ class Replicas:
         self, endpoints: Sequence[Endpoint], seconds: float, cancellation: Cancellation
     ) -> Iterator[tuple[Endpoint, Answer]]:
         done: queue.SimpleQueue[Endpoint] = queue.SimpleQueue()
-        calls = {
-            each: each.start("Describe", self._selection, seconds, cancellation)
-            for each in endpoints
-        }
+        calls = {e: e.start("Describe", self.selection, seconds, cancellation) for e in endpoints}
         for endpoint, (call, _) in calls.items():
             call.add_done_callback(lambda _, endpoint=endpoint: done.put(endpoint))
         wait = seconds + 1
@@ -243,7 +240,7 @@ class Replicas:
         if first := next(iter(ready.values()), None):
             self.fingerprint, self.types = first.fingerprint, first.types
 
-    def _judge(self, endpoint: Endpoint, answer: Answer) -> Answer:
+    def _verify(self, endpoint: Endpoint, answer: Answer) -> Answer:
         if isinstance(answer, pb.Description) and answer.fingerprint not in ("", self.fingerprint):
             answer = BatchwireError(
                 f"Dataset {answer.dataset!r} at {endpoint} is different data: its fingerprint is "

@@ -10,23 +10,21 @@ then back off, and only `timeout` seconds without room anywhere are an error.
 """
 
 import contextlib
-import logging
 import statistics
 import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
-from typing import Generic, Protocol, TypeVar
 
-from batchwire._net.backoff import Cancellation
+from batchwire._core.frames import ReceivedFrame
+from batchwire._net.backoff import FullServerWait, pauses
+from batchwire._net.cancellation import Cancellation
 from batchwire._net.endpoint import Endpoint, FullError, UnavailableError
 from batchwire._net.replicas import Replicas
 from batchwire_proto import steps
 from batchwire_proto.errors import BatchwireError
 from batchwire_proto.steps import Runs
-
-log = logging.getLogger("batchwire")
 
 LANES = 2
 
@@ -36,21 +34,16 @@ _LATE_FACTOR, _LATE_SECONDS = 3, 0.1
 # Until some task has finished there is no usual duration.
 _LATE_AT_FIRST_SECONDS = 2
 _FIRST_REST, _MAX_REST = 0.5, 30
-_FIRST_PAUSE, _MAX_PAUSE = 0.02, 0.25
+_MAX_PAUSE = 0.25
 
 
-class Sized(Protocol):
-    @property
-    def rows(self) -> int: ...
-
-
-F = TypeVar("F", bound=Sized)
+Read = Callable[[Endpoint, list[Runs], Cancellation], Generator[ReceivedFrame, None, None]]
 
 
 @dataclass(eq=False)
-class _Task(Generic[F]):
+class _Task:
     left: list[Runs]
-    frames: deque[F] = field(default_factory=deque)
+    frames: deque[ReceivedFrame] = field(default_factory=deque)
     holder: Endpoint | None = None
     attempt: Cancellation | None = None
     began: float = 0.0
@@ -60,33 +53,31 @@ class _Task(Generic[F]):
     full: dict[Endpoint, FullError] = field(default_factory=dict)
 
 
-class ReplicaScheduler(Generic[F]):
+class ReplicaScheduler:
+    """Hands the tasks of some runs to the live replicas, and gives their frames in order."""
+
     def __init__(
-        self,
-        replicas: Replicas,
-        read: Callable[[Endpoint, list[Runs], Cancellation], Generator[F, None, None]],
-        runs: list[Runs],
-        task_rows: int,
-        max_tasks: int,
+        self, replicas: Replicas, read: Read, runs: list[Runs], task_rows: int, max_tasks: int
     ) -> None:
         self._replicas = replicas
         self._read = read
         self._uncut = runs
         self._task_rows = task_rows
         self._max_tasks = max_tasks
-        self._tasks: deque[_Task[F]] = deque()
+        self._tasks: deque[_Task] = deque()
         self._lanes: Counter[Endpoint] = Counter()
         self._durations: deque[float] = deque(maxlen=15)
         # When each slow replica may work again, and how long its next rest is.
         self._rests: dict[Endpoint, tuple[float, float]] = {}
         self._closed = False
-        self._warned = False
         self._changed = threading.Condition()
 
-    def frames(self, cancellation: Cancellation) -> Generator[F, None, None]:
+    def frames(
+        self, cancellation: Cancellation, full: FullServerWait
+    ) -> Generator[ReceivedFrame, None, None]:
         """Ends with the rows, or early if no replica is live."""
         try:
-            while (frame := self._next(cancellation)) is not None:
+            while (frame := self._next(cancellation, full)) is not None:
                 yield frame
         finally:
             with self._changed:
@@ -95,12 +86,11 @@ class ReplicaScheduler(Generic[F]):
                     self._release(task)
                 self._changed.notify_all()
 
-    def _next(self, cancellation: Cancellation) -> F | None:
-        began = time.monotonic()
+    def _next(self, cancellation: Cancellation, full: FullServerWait) -> ReceivedFrame | None:
         with self._changed:
             while True:
                 cancellation.check()
-                self._replicas.poke()
+                self._replicas.refresh()
                 while self._tasks and not self._tasks[0].left and not self._tasks[0].frames:
                     self._tasks.popleft()
                 live = self._replicas.live
@@ -113,18 +103,8 @@ class ReplicaScheduler(Generic[F]):
                 if all(endpoint in head.refusals for endpoint in live):
                     raise head.refusals[live[0]]
                 if head.holder is None and {*head.full, *head.refusals}.issuperset(live):
-                    self._wait_for_room(next(iter(head.full.values())), began)
+                    full.refused(next(iter(head.full.values())), several=True)
                 self._changed.wait(_TICK_SECONDS)
-
-    def _wait_for_room(self, error: FullError, began: float) -> None:
-        replicas = self._replicas
-        if time.monotonic() - began > replicas.timeout:
-            raise BatchwireError(
-                f"Every replica at {replicas} was full for {replicas.timeout:g} s. {error}"
-            ) from error
-        if not self._warned:
-            self._warned = True
-            log.warning("Every replica at %s is full. Waiting for room. %s", replicas, error)
 
     def _supply(self, live: tuple[Endpoint, ...]) -> None:
         while self._uncut and len(self._tasks) < min(self._max_tasks, 2 * LANES * len(live) + 1):
@@ -140,19 +120,18 @@ class ReplicaScheduler(Generic[F]):
                 ).start()
 
     def _lane(self, endpoint: Endpoint) -> None:
-        pause = _FIRST_PAUSE
+        waits = pauses(_MAX_PAUSE)
         while work := self._take(endpoint):
             task, attempt, runs = work
             try:
                 self._fetch(endpoint, task, attempt, runs)
-                pause = _FIRST_PAUSE
+                waits = pauses(_MAX_PAUSE)
             except FullError as error:
                 with self._changed:
                     if task.attempt is attempt:
                         task.full[endpoint] = error
                         self._release(task)
-                    self._changed.wait_for(lambda: self._closed, pause)
-                pause = min(2 * pause, _MAX_PAUSE)
+                    self._changed.wait_for(lambda: self._closed, next(waits))
             except UnavailableError as error:
                 if task.attempt is attempt:
                     self._replicas.lose(endpoint, error)
@@ -165,7 +144,7 @@ class ReplicaScheduler(Generic[F]):
                     self._release(task)
 
     def _fetch(
-        self, endpoint: Endpoint, task: _Task[F], attempt: Cancellation, runs: list[Runs]
+        self, endpoint: Endpoint, task: _Task, attempt: Cancellation, runs: list[Runs]
     ) -> None:
         with contextlib.closing(self._read(endpoint, runs, attempt)) as frames:
             for frame in frames:
@@ -179,24 +158,20 @@ class ReplicaScheduler(Generic[F]):
                         self._durations.append(time.monotonic() - task.began)
                     self._changed.notify_all()
 
-    def _take(self, endpoint: Endpoint) -> tuple[_Task[F], Cancellation, list[Runs]] | None:
+    def _take(self, endpoint: Endpoint) -> tuple[_Task, Cancellation, list[Runs]] | None:
         with self._changed:
             while not self._closed and endpoint in self._replicas.live:
                 if task := self._choose(endpoint):
-                    task.holder, task.attempt, task.began = (
-                        endpoint,
-                        Cancellation(),
-                        time.monotonic(),
-                    )
+                    task.holder, task.began = endpoint, time.monotonic()
+                    task.attempt = Cancellation()
                     return task, task.attempt, task.left
                 # With nothing under way there is nothing to time, however long the trainer pauses.
-                self._changed.wait(
-                    _TICK_SECONDS if any(task.left for task in self._tasks) else None
-                )
+                under_way = any(task.left for task in self._tasks)
+                self._changed.wait(_TICK_SECONDS if under_way else None)
             self._lanes[endpoint] -= 1
         return None
 
-    def _choose(self, endpoint: Endpoint) -> _Task[F] | None:
+    def _choose(self, endpoint: Endpoint) -> _Task | None:
         now = time.monotonic()
         resting = {each for each, (until, _) in self._rests.items() if until > now}
         open_tasks = [task for task in self._tasks if task.left and endpoint not in task.refusals]
@@ -204,11 +179,9 @@ class ReplicaScheduler(Generic[F]):
             open_tasks = [task for task in open_tasks if task.refusals]
         if free := next((task for task in open_tasks if task.holder is None), None):
             return free
-        late = (
-            max(_LATE_SECONDS, _LATE_FACTOR * statistics.median(self._durations))
-            if self._durations
-            else _LATE_AT_FIRST_SECONDS
-        )
+        late: float = _LATE_AT_FIRST_SECONDS
+        if self._durations:
+            late = max(_LATE_SECONDS, _LATE_FACTOR * statistics.median(self._durations))
         for task in open_tasks:
             # Each takeover doubles the allowance, since the task itself may be the slow thing.
             allowed = late * 2**task.takeovers
@@ -222,7 +195,7 @@ class ReplicaScheduler(Generic[F]):
                 return task
         return None
 
-    def _release(self, task: _Task[F]) -> None:
+    def _release(self, task: _Task) -> None:
         attempt, task.attempt, task.holder = task.attempt, None, None
         if attempt is not None:
             attempt.cancel()

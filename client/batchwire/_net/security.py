@@ -14,6 +14,8 @@ Tls = bool | str | os.PathLike[str] | Mapping[str, str | os.PathLike[str]] | Non
 
 
 class Security:
+    """The token and the TLS credentials with which a dataset connects."""
+
     def __init__(self, token: str | None, tls: Tls) -> None:
         self._arguments = token, tls
         found = _token(token)
@@ -39,9 +41,7 @@ def _credentials(tls: Tls) -> grpc.ChannelCredentials | None:
     if tls is None or isinstance(tls, bool):
         return grpc.ssl_channel_credentials() if tls else None
     given = tls if isinstance(tls, Mapping) else {"ca": tls}
-    paths = {
-        key: Path(value) for key, value in given.items() if isinstance(value, str | os.PathLike)
-    }
+    paths = {key: Path(path) for key, path in given.items() if isinstance(path, str | os.PathLike)}
     known = len(paths) == len(given) and paths.keys() <= {"ca", "cert", "key"}
     if not known or ("cert" in paths) != ("key" in paths):
         raise OptionError(
@@ -52,7 +52,6 @@ def _credentials(tls: Tls) -> grpc.ChannelCredentials | None:
         credentials.check_authority(paths["ca"], "tls=")
     if "cert" in paths:
         credentials.check_pair(paths["cert"], paths["key"], "tls['cert'] and tls['key']")
-    ca, key, cert = (
-        paths[name].read_bytes() if name in paths else None for name in ("ca", "key", "cert")
-    )
+    files = {name: path.read_bytes() for name, path in paths.items()}
+    ca, key, cert = map(files.get, ("ca", "key", "cert"))
     return grpc.ssl_channel_credentials(ca, key, cert)

@@ -15,6 +15,8 @@ from batchwire_service.config.server import Settings
 
 @dataclass(frozen=True)
 class Access:
+    """The token and the certificates that guard both ports."""
+
     token: str | None = field(repr=False)
     cert: Path | None
     key: Path | None

@@ -23,9 +23,7 @@ from batchwire_service.core.errors import (
     PreparingError,
     UnreachableError,
 )
-from batchwire_service.datasets.catalog import Catalog
-from batchwire_service.serving.streams import StreamRegistry
-from batchwire_service.serving.trainers import TrainerRegistry
+from batchwire_service.serving.state import ServerState
 
 log = logging.getLogger(__name__)
 
@@ -47,12 +45,8 @@ _MAX_MESSAGE_BYTES = 2000
 
 
 class _Service:
-    def __init__(
-        self, catalog: Catalog, streams: StreamRegistry, trainers: TrainerRegistry
-    ) -> None:
-        self._catalog = catalog
-        self._streams = streams
-        self._trainers = trainers
+    def __init__(self, state: ServerState) -> None:
+        self._catalog, self._streams, self._trainers = state.catalog, state.streams, state.trainers
         self._id = uuid.uuid4().hex
 
     def list(self, request: pb.ListRequest, context: grpc.ServicerContext) -> pb.ListResponse:
@@ -134,15 +128,9 @@ class _TokenCheck(grpc.ServerInterceptor):
         )
 
 
-def make_server(
-    catalog: Catalog,
-    streams: StreamRegistry,
-    trainers: TrainerRegistry,
-    access: Access,
-    max_streams: int,
-) -> tuple[grpc.Server, Callable[[bool], None]]:
+def make_server(state: ServerState, access: Access) -> tuple[grpc.Server, Callable[[bool], None]]:
     """The server, and the function that sets what its health service answers."""
-    service = _Service(catalog, streams, trainers)
+    service = _Service(state)
     unary = grpc.unary_unary_rpc_method_handler
     handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
         "List": unary(service.list, pb.ListRequest.FromString, pb.ListResponse.SerializeToString),
@@ -156,7 +144,7 @@ def make_server(
         "Read": grpc.unary_stream_rpc_method_handler(service.read, pb.ReadRequest.FromString),
     }
     server = grpc.server(
-        ThreadPoolExecutor(max_streams + _SPARE_THREADS, "batchwire-rpc"),
+        ThreadPoolExecutor(state.settings.max_streams + _SPARE_THREADS, "batchwire-rpc"),
         [grpc.method_handlers_generic_handler(channel.SERVICE, handlers)],
         [_TokenCheck(access)],
         channel.server_options(),

@@ -128,9 +128,9 @@ def _values(array: pa.Array, stats: ColumnStats | None) -> list[Any]:
     else:
         found = [_scalar(value) for value in array.to_pylist()]
     valid = nesting.validity(array)
-    return (
-        found if valid is None else [v if ok else None for v, ok in zip(found, valid, strict=True)]
-    )
+    if valid is None:
+        return found
+    return [value if ok else None for value, ok in zip(found, valid, strict=True)]
 
 
 def _scalar(value: Any) -> Any:

@@ -13,15 +13,13 @@ from batchwire_proto import channel
 from batchwire_proto.errors import OptionError
 from batchwire_service.api import grpc
 from batchwire_service.api.access import Access
-from batchwire_service.api.http import server
 from batchwire_service.api.http.app import make_app
-from batchwire_service.cache.store import CacheStore
+from batchwire_service.api.http.server import make_http_server
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.config.server import Settings
 from batchwire_service.core.errors import DataError
-from batchwire_service.datasets.catalog import Catalog, CatalogEntry
-from batchwire_service.serving.streams import StreamRegistry
-from batchwire_service.serving.trainers import TrainerRegistry
+from batchwire_service.datasets.catalog import CatalogEntry
+from batchwire_service.serving.state import ServerState
 
 log = logging.getLogger(__name__)
 
@@ -38,31 +36,25 @@ class Server:
                 "Nothing to serve. Give a path, as in `batchwire serve train.parquet`."
             )
         channel.keep_freed_memory()
-        store = CacheStore(settings.cache_dir, settings.cache_limit)
-        self.catalog = catalog = Catalog(datasets, store, settings.memory_limit)
-        streams = StreamRegistry(catalog.budget, settings, catalog.stopping)
-        trainers = TrainerRegistry()
+        state = ServerState(settings, datasets)
+        self.catalog = state.catalog
         access = Access.of(settings)
 
         self._socket = _listen(settings, settings.http_port, "--http-port", access)
         self.url = f"{'https' if access.cert else 'http'}://" + channel.host_port(
             settings.host, self._socket.getsockname()[1]
         )
-        app = make_app(settings, catalog, streams, trainers)
-        self._http = server.make_server(app, access)
+        self._http = make_http_server(make_app(state), access)
 
         # gRPC reports a failure to bind without its cause, and none if one of two addresses works.
         _listen(settings, settings.port, "--port", access).close()
-        self._grpc, self._set_ready = grpc.make_server(
-            catalog, streams, trainers, access, settings.max_streams
-        )
+        self._grpc, self._set_ready = grpc.make_server(state, access)
         target, tls = channel.host_port(settings.host, settings.port), access.grpc_credentials()
         try:
-            port = (
-                self._grpc.add_secure_port(target, tls)
-                if tls
-                else self._grpc.add_insecure_port(target)
-            )
+            if tls:
+                port = self._grpc.add_secure_port(target, tls)
+            else:
+                port = self._grpc.add_insecure_port(target)
         except RuntimeError:
             raise OptionError(f"Cannot listen on port {settings.port}. Change --port.") from None
         self.address = channel.host_port(settings.host, port)

@@ -11,6 +11,8 @@ from batchwire_proto.nesting import Array, Indices
 from batchwire_service.cache import layout, pages
 from batchwire_service.cache.files import CacheEntry
 
+_LARGE = pa.large_string(), pa.large_binary()
+
 
 class Column:
     """Reads one node of a cached column's type. On its own, a column of nothing but nulls.
@@ -88,10 +90,7 @@ class _Spans(Column):
 
     def _open(self, stats: ColumnStats, name: str, entry: CacheEntry) -> None:
         self._offsets = entry.array(f"{name}.offsets", np.int64)
-        large = pa.types.is_large_list(self._kind) or self._kind in (
-            pa.large_string(),
-            pa.large_binary(),
-        )
+        large = pa.types.is_large_list(self._kind) or self._kind in _LARGE
         self._offset_type = np.int64 if large else np.int32
 
     def _as_binary(self, values: pa.Buffer) -> pa.Array:

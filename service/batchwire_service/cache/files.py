@@ -22,7 +22,10 @@ _FEW_FILES = 8
 
 
 class FolderWriter:
-    """No file is held open, since a wide table has more of them than a process may."""
+    """Appends to the files of a cache entry, and keeps their checksums.
+
+    No file is held open, since a wide table has more of them than a process may.
+    """
 
     def __init__(self, path: Path, claim: Callable[[int], None]) -> None:
         self.path = path
@@ -113,9 +116,8 @@ class CacheEntry:
         return sum(buffer.size for buffer in self.buffers.values())
 
     def within(self, prefix: str, layout: dict[str, Any]) -> "CacheEntry":
-        buffers = {
-            n.removeprefix(prefix): b for n, b in self.buffers.items() if n.startswith(prefix)
-        }
+        own = [name for name in self.buffers if name.startswith(prefix)]
+        buffers = {name.removeprefix(prefix): self.buffers[name] for name in own}
         return CacheEntry(layout, buffers, self.reused, self.check)
 
     def buffer(self, name: str) -> pa.Buffer:

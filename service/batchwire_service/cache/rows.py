@@ -98,9 +98,8 @@ class CachedColumns:
         return total
 
     def prefetch(self, rows: Indices) -> None:
-        pages.request(
-            (pages.spans(group[0], rows, rows + 1) for group in self._groups), self._piece
-        )
+        grouped = (pages.spans(matrix, rows, rows + 1) for matrix, _, _ in self._groups)
+        pages.request(grouped, self._piece)
         for column in self._columns:
             pages.request(column.spans(rows, rows + 1), self._piece)
 

@@ -32,6 +32,8 @@ _SUFFIX, _SCRATCH = ".entry", ".scratch"
 
 
 class CacheStore:
+    """A server's cache folder, which it keeps within a limit."""
+
     def __init__(self, root: Path, limit: int) -> None:
         self._root = root.expanduser()
         self._limit = limit

@@ -26,7 +26,7 @@ _BLOCK_BYTES = 2**17
 
 
 class TableWriter:
-    """Append one array to every column, then end the chunk."""
+    """Writes rows in the cache's layout. Append one array to every column, then end the chunk."""
 
     def __init__(self, schema: pa.Schema, folder: FolderWriter) -> None:
         self._schema = schema
@@ -274,9 +274,8 @@ def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
         raise pa.ArrowInvalid(f"{kind} would drop the date")
     cast = array.cast(kind)
     if pa.types.is_floating(kind) and pa.types.is_floating(array.type):
-        changed = pc.and_(
-            pc.is_inf(cast.cast(pa.float64())), pc.is_finite(array.cast(pa.float64()))
-        )
+        before, after = array.cast(pa.float64()), cast.cast(pa.float64())
+        changed = pc.and_(pc.is_inf(after), pc.is_finite(before))
     elif pa.types.is_date(kind) or pa.types.is_boolean(kind):
         if nesting.is_text(array.type):
             return cast

@@ -19,7 +19,6 @@ from batchwire_proto import column_stats
 from batchwire_proto.steps import Runs
 from batchwire_service.api import preview
 from batchwire_service.app import console
-from batchwire_service.cache.store import CacheStore
 from batchwire_service.config import loading
 from batchwire_service.datasets.catalog import Catalog
 from batchwire_service.serving.producer import Producer
@@ -52,8 +51,7 @@ def _from_path(path: str, rows: int, cache_dir: str | None) -> Iterator[Report]:
     options = loading.server_settings({"cache_dir": cache_dir})
     name = loading.default_name(path)
     datasets = {name: loading.dataset_settings(name, {"path": path})}
-    store = CacheStore(options.cache_dir, options.cache_limit)
-    catalog = Catalog(datasets, store, options.memory_limit)
+    catalog = Catalog(datasets, options)
     try:
         with console.progress_bars() as watch:
             catalog.prepare_all(watch)
@@ -81,9 +79,8 @@ def _from_server(address: str, rows: int, tls: Tls, timeout: float) -> Iterator[
         loader = batchwire.Loader(
             dataset, max(rows, 1), rank=0, world_size=1, collate_fn=lambda b: b, device="cpu"
         )
-        head = (
-            loader.batch_at(0) if len(dataset) else pa.RecordBatch.from_pylist([], dataset.schema)
-        )
+        empty = pa.RecordBatch.from_pylist([], dataset.schema)
+        head = loader.batch_at(0) if len(dataset) else empty
         yield _report(name, len(dataset), dataset.fingerprint, head, rows)
 
 

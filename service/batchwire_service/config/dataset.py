@@ -69,7 +69,7 @@ class _Table(BaseModel):
 
 
 class ImageSettings(_Table):
-    """A size is one number, or height and width."""
+    """The `image` setting. A size is one number, or height and width."""
 
     column: str = "image"
     mode: Literal["RGB", "RGBA", "L"] = "RGB"
@@ -92,6 +92,8 @@ class ImageSettings(_Table):
 
 
 class TokenizeSettings(_Table):
+    """The `tokenize` setting."""
+
     tokenizer: Annotated[str, Field(min_length=1)]
     column: str = "text"
     add_special_tokens: bool = True
@@ -99,12 +101,16 @@ class TokenizeSettings(_Table):
 
 
 class PackSettings(_Table):
+    """The `pack` setting."""
+
     length: Annotated[int, Field(gt=0, le=2**24)]
     end_token: Annotated[int, Field(ge=0, lt=2**63)] | str | None = None
     column: str = "input_ids"
 
 
 class DatasetSettings(_Table):
+    """Where one dataset is, and what is done to its rows."""
+
     path: Annotated[str, Field(min_length=1), AfterValidator(urls.checked_path)]
     endpoint: Annotated[str, AfterValidator(urls.checked_endpoint)] | None = None
     format: Format | None = None

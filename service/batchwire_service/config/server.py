@@ -20,6 +20,8 @@ def _default_memory_limit() -> ByteSize:
 
 
 class Settings(BaseSettings):
+    """The server's ports, limits and access, from its flags, variables and file."""
+
     model_config = SettingsConfigDict(
         env_prefix="BATCHWIRE_", env_ignore_empty=True, extra="forbid", frozen=True
     )

@@ -1,15 +1,4 @@
-"""The server's errors. Each message is written for the user and names a remedy.
-
-BatchwireError
-|-- OptionError      a request or setting is wrong
-|-- DataError        a dataset's files cannot be served
-|   `-- UnreachableError    their store does not answer, which may pass
-|-- NotFoundError    no such dataset
-|-- NotReadyError    ask again later, or elsewhere
-|   |-- StoppingError     the server is stopping
-|   `-- PreparingError    the dataset or selection is being prepared
-`-- LimitError       a limit would be passed
-"""
+"""The server's errors. Each message is written for the user and names a remedy."""
 
 import contextlib
 import errno
@@ -36,27 +25,31 @@ _DAMAGE = (
 
 
 class DataError(BatchwireError):
-    pass
+    """A dataset's files cannot be served."""
 
 
 class UnreachableError(DataError):
-    pass
+    """A dataset's store does not answer, which may be transient."""
 
 
 class NotFoundError(BatchwireError):
-    pass
+    """There is no such dataset."""
 
 
 class NotReadyError(BatchwireError):
-    pass
+    """The client should ask again later, or elsewhere."""
 
 
 class StoppingError(NotReadyError):
+    """The server is stopping."""
+
     def __init__(self) -> None:
         super().__init__("The server is stopping.")
 
 
 class PreparingError(NotReadyError):
+    """A dataset or selection is still being prepared."""
+
     def __init__(self, name: str, fraction: float) -> None:
         super().__init__(f"Dataset {name!r} is being prepared ({fraction:.0%}).")
         self.name = name
@@ -64,7 +57,7 @@ class PreparingError(NotReadyError):
 
 
 class LimitError(BatchwireError):
-    pass
+    """A limit would be passed."""
 
 
 @contextlib.contextmanager

@@ -14,6 +14,8 @@ _UNLIMITED = 2**60
 
 
 class ProcessMemory(BaseModel):
+    """A process's resident memory: what it really holds, and what only maps files."""
+
     rss_bytes: int | None
     anonymous_bytes: int | None
     file_backed_bytes: int | None
@@ -62,9 +64,8 @@ def cgroup_limit(
 @functools.cache
 def cores() -> int:
     """The cores that this process may use: a container often sees far more."""
-    count = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
+    affinity = getattr(os, "sched_getaffinity", None)
+    count = len(affinity(0)) if affinity else os.cpu_count() or 1
     with contextlib.suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         count = min(count, math.ceil(int(quota) / int(period)))

@@ -12,6 +12,7 @@ from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.errors import BatchwireError, OptionError, choices
 from batchwire_service.cache.store import CacheStore
 from batchwire_service.config.dataset import DatasetSettings
+from batchwire_service.config.server import Settings
 from batchwire_service.core.budget import Budget
 from batchwire_service.core.errors import (
     DataError,
@@ -56,16 +57,14 @@ class CatalogEntry:
 class Catalog:
     """A server's datasets by name, with the memory budget and the selections that they share."""
 
-    def __init__(
-        self, datasets: Mapping[str, DatasetSettings], store: CacheStore, memory_limit: int
-    ) -> None:
+    def __init__(self, datasets: Mapping[str, DatasetSettings], settings: Settings) -> None:
         self.entries = {name: CatalogEntry(name, name, given) for name, given in datasets.items()}
         self.ticks = 0
         self.stopping = threading.Event()
         self.selections = SelectionCache(self.stopping)
-        self.budget = Budget(memory_limit, self.selections.evict)
-        self._tables = TableFactory(store, self.budget, self.stopping)
-        self._store = store
+        self.budget = Budget(settings.memory_limit, self.selections.evict)
+        self._store = CacheStore(settings.cache_dir, settings.cache_limit)
+        self._tables = TableFactory(self._store, self.budget, self.stopping)
         self._changing = threading.Lock()
 
     def view(self, selection: pb.Selection, wait: float) -> View:
@@ -100,12 +99,9 @@ class Catalog:
         if len(within) == 1:
             return entries[within[0]]
         if within:
-            whose = (
-                f"Dataset {name!r} has several splits"
-                if name
-                else "The server has several datasets"
-            )
-            raise OptionError(f"{whose}, so name one. {choices('', within)}")
+            whose = f"Dataset {name!r}" if name else "The server"
+            what = "splits" if name else "datasets"
+            raise OptionError(f"{whose} has several {what}, so name one. {choices('', within)}")
         raise NotFoundError(f"The server has no dataset {name!r}. {choices(name, entries)}")
 
     def failures(self) -> list[str]:

@@ -1,21 +1,22 @@
 """The `shape` and `encode` settings, which make the served columns from those that are read."""
 
 import contextlib
+import math
 from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
+from batchwire_proto import nesting
 from batchwire_proto.column_stats import ColumnStats, stats_of
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.errors import DataError
 from batchwire_service.ingest.encode import Encoder
-from batchwire_service.ingest.reshape import reshaped
 from batchwire_service.ingest.scan import Scan
 from batchwire_service.readers.base import Part
 
 
 class ColumnSettings:
-    """`implied` columns are encoded as if the setting named them.
+    """Applies `shape` and `encode`. `implied` columns are encoded as if the setting named them.
 
     Attributes:
         unlearned: The columns whose encoders have yet to learn their vocabularies.
@@ -50,7 +51,7 @@ class ColumnSettings:
         fields = []
         for field in read:
             if field.name in shapes:
-                field = reshaped(field, shapes[field.name])
+                field = _reshaped(field, shapes[field.name])
             if field.name in self.encoders:
                 hint = ColumnStats(classes=self.encoders[field.name].classes)
                 field = hint.attach(field.with_type(pa.int64()))
@@ -62,6 +63,16 @@ class ColumnSettings:
             return array
         with column_errors(name, part):
             return self.encoders[name](array)
+
+
+def _reshaped(field: pa.Field, shape: list[int]) -> pa.Field:
+    """Only the type changes. The cache's writer checks each row's length against it."""
+    kind = nesting.plain_type(field.type)
+    if not nesting.is_list(kind) or kind.field(0).type.num_fields:
+        raise DataError(f"`shape` takes a flat list, but column {field.name!r} is {kind}.")
+    if len(shape) == 1:
+        return field.with_type(pa.list_(kind.value_type, math.prod(shape)))
+    return field.with_type(pa.fixed_shape_tensor(kind.value_type, shape))
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class DatasetFiles:
-    """`splits` has the one key "" if there are none."""
+    """A dataset's reader and its files by split. `splits` has the one key "" if there are none."""
 
     reader: type[Reader]
     splits: dict[str, list[SourceFile]]

@@ -13,6 +13,8 @@ MAX_CLASSES = 1_000_000
 
 
 class Encoder:
+    """Turns one column's values into indices into its vocabulary."""
+
     def __init__(self, field: pa.Field, given: list[Any] | None) -> None:
         """Without a given vocabulary, it must `learn` the whole column first."""
         self._name = field.name

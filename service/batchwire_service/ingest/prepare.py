@@ -3,6 +3,7 @@
 import json
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
@@ -23,8 +24,6 @@ from batchwire_service.ingest.steps.documents import documents
 from batchwire_service.ingest.steps.image_check import ImageCheck
 from batchwire_service.ingest.steps.tokenize import Tokenize
 from batchwire_service.readers.base import Context, Part, Reader, SchemaRevisedError
-from batchwire_service.readers.images import Images
-from batchwire_service.readers.tokens import Tokens
 from batchwire_service.storage import sources
 
 # Takes the share done, from 0 to 1. It may raise to stop the work.
@@ -69,63 +68,50 @@ def prepare(
 
     where = sources.location(settings.path, settings.endpoint)
     identity = [where, settings.model_dump(exclude=_SERVING_ONLY)]
-    stamp = {
-        name: [(f.relative, f.size, f.times) for f in files] for name, files in found.splits.items()
-    }
-    entry = store.open(
-        identity,
-        [stamp, tokenizer and json.dumps(json.loads(tokenizer.to_str()), sort_keys=True)],
-        build,
-        progress,
-    )
-    return {
-        name: CachedRows(entry.within(f"{i}-", entry.layout[name]))
-        for i, name in enumerate(found.splits)
-    }
+    stamp = {key: [(f.relative, f.size, f.times) for f in own] for key, own in found.splits.items()}
+    vocabulary = tokenizer and json.dumps(json.loads(tokenizer.to_str()), sort_keys=True)
+    entry = store.open(identity, [stamp, vocabulary], build, progress)
+    splits = enumerate(found.splits)
+    return {name: CachedRows(entry.within(f"{i}-", entry.layout[name])) for i, name in splits}
 
 
+@dataclass
 class _Job:
-    def __init__(
-        self,
-        found: DatasetFiles,
-        settings: DatasetSettings,
-        tokenizer: Any,
-        folder: FolderWriter,
-        progress: Progress,
-    ) -> None:
-        self._found = found
-        self._settings = settings
-        self._tokenizer = tokenizer
-        self._folder = folder
-        self._progress = progress
-        self._context = Context(settings, folder.path, lambda: self._advance(0))
-        self._done, self._total = 0, sum(file.size for file in found.files) or 1
+    found: DatasetFiles
+    settings: DatasetSettings
+    tokenizer: Any
+    folder: FolderWriter
+    progress: Progress
+
+    def __post_init__(self) -> None:
+        self._context = Context(self.settings, self.folder.path, lambda: self._advance(0))
+        self._done, self._total = 0, sum(file.size for file in self.found.files) or 1
 
     def run(self) -> Layout:
-        reader = self._found.reader(self._found.files, self._context)
+        reader = self.found.reader(self.found.files, self._context)
         while True:
             try:
                 return self._write(reader)
             except SchemaRevisedError:
-                self._folder.clear()
+                self.folder.clear()
                 self._done = 0
 
     def _advance(self, size: int) -> None:
         self._done += size
-        self._progress(min(1, self._done / self._total))
+        self.progress(min(1, self._done / self._total))
 
     def _write(self, reader: Reader) -> Layout:
         parts = reader.parts()
-        if not isinstance(reader, Images | Tokens):
+        if reader.partitioned:
             parts = partitions.add_columns(parts, self._context)
         scan = Scan(parts, self._context)
-        shaping = ColumnSettings(scan, self._settings, reader.encoded)
+        shaping = ColumnSettings(scan, self.settings, reader.encoded)
         self._learn(shaping, scan, parts)
         steps = self._steps(scan.schema)
         schema = shaping.schema(steps[-1].schema if steps else scan.schema)
         writers, skipped = [], []
-        for index, files in enumerate(self._found.splits.values()):
-            writers.append(writer := TableWriter(schema, self._folder.within(f"{index}-")))
+        for index, files in enumerate(self.found.splits.values()):
+            writers.append(writer := TableWriter(schema, self.folder.within(f"{index}-")))
             self._context.skipped, mine = 0, set(files)
             for part in (part for part in parts if part.file in mine):
                 for arrays in self._chunks(scan, part, steps):
@@ -136,12 +122,12 @@ class _Job:
             skipped.append(self._context.skipped)
             if skipped[-1] and not writer.rows:
                 raise DataError(
-                    f"Every row of {self._settings.path} is malformed. The log names the first."
+                    f"Every row of {self.settings.path} is malformed. The log names the first."
                 )
         notes = {key: value for step in steps for key, value in step.notes.items()}
         return {
             name: writer.finish(writers) | {"skipped": count, "notes": notes}
-            for name, writer, count in zip(self._found.splits, writers, skipped, strict=True)
+            for name, writer, count in zip(self.found.splits, writers, skipped, strict=True)
         }
 
     def _chunks(
@@ -155,21 +141,20 @@ class _Job:
             yield held
 
     def _steps(self, schema: pa.Schema) -> list[Step]:
-        settings, steps = self._settings, list[Step]()
+        settings, steps = self.settings, list[Step]()
         if settings.image:
             steps.append(ImageCheck(schema, settings.image, self._context))
         if settings.tokenize:
-            steps.append(Tokenize(schema, settings.tokenize, self._tokenizer, self._context))
+            steps.append(Tokenize(schema, settings.tokenize, self.tokenizer, self._context))
         if settings.pack:
-            steps.append(
-                documents(steps[-1].schema if steps else schema, settings.pack, self._tokenizer)
-            )
+            schema = steps[-1].schema if steps else schema
+            steps.append(documents(schema, settings.pack, self.tokenizer))
         return steps
 
     def _learn(self, shaping: ColumnSettings, scan: Scan, parts: Sequence[Part]) -> None:
         """Vocabularies that are not given take one more pass, over all splits."""
         # Which rows are skipped depends on all their columns.
-        columns = scan.schema.names if self._settings.on_error == "skip" else shaping.unlearned
+        columns = scan.schema.names if self.settings.on_error == "skip" else shaping.unlearned
         for part in parts if shaping.unlearned else ():
             for rows in scan.read(part, columns, lambda _: self._advance(0)):
                 for name in shaping.unlearned:

@@ -17,7 +17,8 @@ from batchwire_service.readers.base import MAX_COLUMNS, MAX_DEPTH, ORIGIN, Conte
 
 
 class Scan:
-    """
+    """Reads any of a dataset's parts under the one schema that holds them all.
+
     Attributes:
         schema: A field's metadata holds what its reader knows: its classes, or that it is bfloat16.
     """
@@ -50,10 +51,8 @@ class Scan:
         self, part: Part, columns: Sequence[str], progress: Callable[[int], None]
     ) -> Iterator[Rows]:
         """The chunks of `part`. `progress` is told how many more of its bytes have been read."""
-        held = {
-            self._context.settings.rename.get(field.name, field.name): field
-            for field in part.schema
-        }
+        rename = self._context.settings.rename
+        held = {rename.get(field.name, field.name): field for field in part.schema}
         asked = [held[name].name for name in columns if name in held]
         before = first = 0
         with file_errors(part.file):

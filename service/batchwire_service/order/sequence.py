@@ -37,9 +37,8 @@ class EpochOrder:
         if not self._asked.run_on:
             return self._within(self._asked.epoch, positions)
         laps, positions = np.divmod(positions, self._size)
-        return by_key(
-            laps, positions, lambda lap, some: self._within(self._asked.epoch + lap, some)
-        )
+        first = self._asked.epoch
+        return by_key(laps, positions, lambda lap, some: self._within(first + lap, some))
 
     def _within(self, epoch: int, positions: Indices) -> Indices:
         if self._lengths is None:
@@ -64,9 +63,8 @@ class EpochOrder:
         start, stop = (first - (-size * end // _SWEEPS) for end in (part, part + 1))
         if self._lengths and (self._sorted is None or self._sorted[0] != (epoch, sweep)):
             indices = self._permute(epoch, np.arange(start, stop))
-            flipped = (
-                self._asked.shuffle and permutation.keys("group", self._asked.seed, epoch)[0] & 1
-            )
+            key = permutation.keys("group", self._asked.seed, epoch)
+            flipped = self._asked.shuffle and key[0] & 1
             sign = 1 if (sweep + flipped) % 2 else -1
             ranks = np.argsort(sign * self._lengths(indices), kind="stable")
             self._sorted = (epoch, sweep), indices[ranks]

@@ -30,9 +30,8 @@ class WindowPlan:
         self._shuffle = shuffle
         groups = np.arange(len(weights))
         if shuffle:
-            groups = permutation.Permutation(len(groups), permutation.keys("row groups", *shuffle))(
-                groups
-            )
+            key = permutation.keys("row groups", *shuffle)
+            groups = permutation.Permutation(len(groups), key)(groups)
         before = nesting.offsets_of(weights[groups])
         total = max(1, int(before[-1]))
         share = -(-total // -(-total // window))

@@ -25,11 +25,9 @@ def to_arrow(array: Array) -> pa.Array:
     kind = pa.list_(values.type, math.prod(array.shape[1:]))
     lists = pa.Array.from_buffers(kind, len(array), [None], children=[values])
     is_tensor = array.ndim > 2 and array.dtype.kind in "biuf"
-    return (
-        pa.fixed_shape_tensor(values.type, array.shape[1:]).wrap_array(lists)
-        if is_tensor
-        else lists
-    )
+    if not is_tensor:
+        return lists
+    return pa.fixed_shape_tensor(values.type, array.shape[1:]).wrap_array(lists)
 
 
 def schema_of(arrays: Mapping[str, Array], where: object, context: Context) -> pa.Schema:

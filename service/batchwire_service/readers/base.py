@@ -60,7 +60,8 @@ class SchemaRevisedError(Exception):
 
 @dataclass
 class Context:
-    """
+    """What a reader is given besides its files: the settings, and ways to report on its work.
+
     Attributes:
         scratch: A folder on the cache's disk for temporary files.
         tick: Call it often in long work that yields no chunk. It raises if the server is stopping.
@@ -109,6 +110,8 @@ class Reader(ABC):
 
     # Columns that are encoded as if the `encode` setting named them.
     encoded: ClassVar[tuple[str, ...]] = ()
+    # Whether each `key=value` folder on a file's path gives its rows a column.
+    partitioned: ClassVar[bool] = True
 
     def __init__(self, files: Sequence[SourceFile], context: Context) -> None:
         self.files = files

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import repeat
 
+from batchwire_service.core.concurrency import ordered_map
 from batchwire_service.core.errors import file_errors
 from batchwire_service.readers import arrow, huggingface, metadata, parquet
 from batchwire_service.readers.base import Chunk, Part, Reader
@@ -13,6 +15,8 @@ from batchwire_service.storage.base import SourceFile
 
 
 class Columnar(Reader):
+    """The reader of Parquet and Arrow files."""
+
     def parts(self) -> list[Part]:
         """A file with no rows has no say in the types, since its writer had to guess them."""
         read_parquet = partial(parquet.read, fetcher=Fetcher(self.context.tick))
@@ -35,14 +39,10 @@ def _read(
     media: Sequence[str],
     columns: Sequence[str],
 ) -> Iterator[Chunk]:
-    for batch, done in _one_ahead(read(file, columns)):
-        yield huggingface.unwrap(batch, media), done
-
-
-def _one_ahead(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
     """Decodes the next chunk while this one is written."""
+    chunks = repeat(read(file, columns))
     with ThreadPoolExecutor(1, "batchwire-read") as pool:
-        coming = pool.submit(next, chunks, None)
-        while (chunk := coming.result()) is not None:
-            coming = pool.submit(next, chunks, None)
-            yield chunk
+        for chunk in ordered_map(pool, lambda each: next(each, None), chunks, 1):
+            if chunk is None:
+                return
+            yield huggingface.unwrap(chunk[0], media), chunk[1]

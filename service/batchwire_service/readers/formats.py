@@ -91,9 +91,8 @@ def _is_clutter(file: SourceFile) -> bool:
     parts = file.relative.split("/")
     # Hadoop marks its own files with an underscore, but cameras name photographs so too.
     hidden = any(part.startswith("_") and "=" not in part for part in parts)
-    return bool(_NOTES.fullmatch(parts[-1])) or (
-        hidden and _BY_SUFFIX.get(suffix(file)) != "images"
-    )
+    is_note = bool(_NOTES.fullmatch(parts[-1]))
+    return is_note or (hidden and _BY_SUFFIX.get(suffix(file)) != "images")
 
 
 def _by_name(file: SourceFile) -> str | None:

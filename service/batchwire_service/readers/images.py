@@ -11,7 +11,10 @@ from batchwire_service.storage.base import SourceFile
 
 
 class Images(Reader):
+    """The reader of image folders."""
+
     encoded = ("label",)
+    partitioned = False
 
     def parts(self) -> list[Part]:
         labelled = any("/" in file.relative for file in self.files)

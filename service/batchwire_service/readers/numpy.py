@@ -20,6 +20,8 @@ from batchwire_service.storage.base import SourceFile
 
 
 class Numpy(Reader):
+    """The reader of `.npy` and `.npz` files."""
+
     def parts(self) -> list[Part]:
         def table_of(file: SourceFile) -> str:
             return file.relative if _is_archive(file) else str(PurePosixPath(file.relative).parent)

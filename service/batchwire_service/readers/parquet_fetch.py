@@ -32,6 +32,8 @@ class Run(NamedTuple):
 
 
 class Fetcher:
+    """Fetches the row groups of remote Parquet files ahead of their reading."""
+
     def __init__(self, tick: Callable[[], None]) -> None:
         self._tick = tick
         self._begun: dict[tuple[RemoteFile, tuple[str, ...]], Future[Run]] = {}

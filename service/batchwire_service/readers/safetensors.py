@@ -28,6 +28,8 @@ _MAX_HEADER = 100_000_000
 
 
 class Safetensors(FileReader):
+    """The reader of safetensors files."""
+
     def schema(self, file: SourceFile) -> pa.Schema:
         tensors, halves = self._load(file, _header_alone(file) or spool.content(file, self.context))
         return pa.schema(

@@ -11,6 +11,8 @@ from batchwire_service.storage.base import SourceFile
 
 
 class Text(FileReader):
+    """The reader of plain text, a line to a row."""
+
     def schema(self, file: SourceFile) -> pa.Schema:
         return pa.schema({"text": pa.string()})
 

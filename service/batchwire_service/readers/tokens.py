@@ -15,7 +15,9 @@ COLUMN = "input_ids"
 
 
 class Tokens(FileReader):
-    """A row is one token, or `row_length` of them. A file's last row may be short."""
+    """The reader of raw tokens. A row is one, or `row_length`; a file's last row may be short."""
+
+    partitioned = False
 
     def schema(self, file: SourceFile) -> pa.Schema:
         kind = pa.from_numpy_dtype(self._dtype(file))

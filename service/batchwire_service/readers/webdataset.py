@@ -25,6 +25,8 @@ _TEXTS = ("txt", "text", "transcript", "caption", "json", "id")
 
 
 class WebDataset(Reader):
+    """The reader of tar shards."""
+
     def parts(self) -> list[Part]:
         """Reads every header: a field that only late samples have is missing from the rest."""
         self._kinds: dict[str, pa.DataType] = {}
@@ -54,12 +56,8 @@ class WebDataset(Reader):
                     if not member.isfile():
                         raise ValueError(f"{member.name} is a link, so archive its content")
                     self.context.check_row(member.size, f"{member.name} in {file}")
-                    yield (
-                        folder + slash + stem,
-                        field.lower(),
-                        partial(_content, tar, member),
-                        stream.done,
-                    )
+                    key = folder + slash + stem
+                    yield key, field.lower(), partial(_content, tar, member), stream.done
 
     def _samples(
         self, file: SourceFile, columns: Sequence[str]

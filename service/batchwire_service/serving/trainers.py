@@ -16,6 +16,8 @@ _MAX_TEXT = 256
 
 
 class Trainer(BaseModel):
+    """What one loader last reported of itself."""
+
     id: str
     host: str
     rank: int
@@ -37,6 +39,8 @@ class Trainer(BaseModel):
 
 
 class TrainerRegistry:
+    """The latest report of each trainer, until it expires."""
+
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         # The oldest is first.

@@ -92,20 +92,13 @@ def _stats(field: pa.Field, array: pa.Array, given: pa.Schema) -> ColumnStats:
 
 def _holds(stats: ColumnStats, array: pa.Array) -> bool:
     array = nesting.plain(array)
-    is_number = (
-        not array.type.num_fields
-        and not nesting.is_text(array.type)
-        and not nesting.is_bytes(array.type)
-    )
-    if array.null_count and not stats.nulls and (is_number or array.type.num_fields):
+    is_string = nesting.is_text(array.type) or nesting.is_bytes(array.type)
+    if array.null_count and not stats.nulls and not is_string:
         return False
     if nesting.is_list(array.type):
         lengths, items = nesting.unnest(array)
-        uneven = (
-            stats.length is not None
-            and np.count_nonzero(lengths != stats.length) > array.null_count
-        )
-        return not uneven and _holds(stats.children[0], items)
+        misfits = 0 if stats.length is None else np.count_nonzero(lengths != stats.length)
+        return misfits <= array.null_count and _holds(stats.children[0], items)
     return not pa.types.is_struct(array.type) or all(map(_holds, stats.children, array.flatten()))
 
 

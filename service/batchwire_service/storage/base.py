@@ -12,7 +12,8 @@ Range = tuple[int, int]
 
 @dataclass(frozen=True)
 class SourceFile(ABC):
-    """
+    """One of a dataset's files, on disk or in a store.
+
     Attributes:
         times: With the size, they tell this version of the file from any other.
     """

@@ -11,7 +11,6 @@ from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
@@ -19,9 +18,7 @@ from batchwire_service.core.concurrency import ordered_map
 from batchwire_service.core.errors import DataError, UnreachableError
 from batchwire_service.storage import threads
 from batchwire_service.storage.base import Range, SourceFile
-
-if TYPE_CHECKING:
-    from batchwire_service.storage.remote import Remote
+from batchwire_service.storage.remote import Remote
 
 # Large enough that a request's latency is a small part of its time.
 PIECE_BYTES = 8 * 2**20
@@ -42,7 +39,7 @@ class RemoteObject(SourceFile):
     """An object in a store, as it was when it was listed."""
 
     path: str
-    remote: "Remote" = field(compare=False, repr=False)
+    remote: Remote = field(compare=False, repr=False)
     _listed_at: float = field(compare=False, init=False, default_factory=time.monotonic)
     _known: _Known = field(compare=False, init=False, default_factory=_Known)
 

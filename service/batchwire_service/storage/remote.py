@@ -13,6 +13,8 @@ from batchwire_service.storage.retries import Retries
 
 
 class Opened(NamedTuple):
+    """An open object, and what tells its version."""
+
     handle: pa.NativeFile
     size: int
     modified_ns: int

@@ -16,10 +16,11 @@ import pyarrow as pa
 
 from batchwire_service.core.concurrency import ordered_map
 from batchwire_service.core.errors import DataError, file_errors
-from batchwire_service.storage import threads, urls
+from batchwire_service.storage import listing, threads, urls
 from batchwire_service.storage.base import Range, SourceFile
 from batchwire_service.storage.names import PathKind, is_glob, is_ignored
 from batchwire_service.storage.retries import Retries
+from batchwire_service.storage.s3 import endpoint_of
 from batchwire_service.storage.staging import RemoteFile
 
 T = TypeVar("T")
@@ -63,14 +64,8 @@ def find(
     pattern: str, endpoint: str | None, stopping: threading.Event
 ) -> tuple[list[SourceFile], PathKind]:
     """The files that a path or URL names, without hidden ones, and what kind of path it is."""
-    files: Sequence[SourceFile]
-    if urls.scheme(pattern):
-        # Arrow's cloud clients take time and memory to load, which local files can do without.
-        from batchwire_service.storage import listing
-
-        files, kind = listing.find(pattern, endpoint, Retries(stopping))
-    else:
-        files, kind = _find_local(pattern)
+    is_url = urls.scheme(pattern)
+    files, kind = listing.find(pattern, endpoint, Retries(stopping)) if is_url else _local(pattern)
     return sorted(files, key=lambda file: natural_key(file.relative)), kind
 
 
@@ -86,21 +81,19 @@ def preparing(
 ) -> contextlib.AbstractContextManager[None]:
     """Within it, remote files are fetched ahead in this order, and may be copied to `scratch`."""
     remote = [file for file in files if isinstance(file, RemoteFile)]
-    return (
-        remote[0].staging.preparing(remote, scratch, tick) if remote else contextlib.nullcontext()
-    )
+    if not remote:
+        return contextlib.nullcontext()
+    return remote[0].staging.preparing(remote, scratch, tick)
 
 
 def location(pattern: str, endpoint: str | None) -> str:
     """Where the data is. Two stores may each have a bucket of one name."""
     if urls.scheme(pattern) != "s3":
         return absolute(pattern)
-    from batchwire_service.storage.s3 import endpoint_of
-
     return f"{pattern.rstrip('/')} at {endpoint_of(endpoint) or 'AWS'}"
 
 
-def _find_local(pattern: str) -> tuple[Sequence[SourceFile], PathKind]:
+def _local(pattern: str) -> tuple[Sequence[SourceFile], PathKind]:
     path = Path(absolute(pattern))
     try:
         if path.is_file():

@@ -106,12 +106,8 @@ class Staging:
         # Opened here, or each piece would do so.
         file.handle()
         ahead = _PIECES_AHEAD * objects.PIECE_BYTES // max((n for _, n in pieces), default=1)
-        fetched = ordered_map(
-            threads.requests,
-            lambda piece: file.fetch([piece])[0],
-            pieces,
-            min(ahead, threads.CONNECTIONS),
-        )
+        ahead = min(ahead, threads.CONNECTIONS)
+        fetched = ordered_map(threads.requests, lambda piece: file.fetch([piece])[0], pieces, ahead)
         with tempfile.TemporaryFile(dir=self._scratch) as copy:
             copy.write(head)
             for (start, _), piece in zip(pieces, fetched, strict=True):

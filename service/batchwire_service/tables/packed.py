@@ -58,14 +58,10 @@ class PackedTable(Table):
         described = [settings.column, self.length, self.end_token]
         self.fingerprint = Fingerprint(stored.fingerprint, {"pack": described})
         stats = ColumnStats(length=self.length, children=(ColumnStats(int64=True),))
-        kinds = {
-            settings.column: kind,
-            POSITIONS: pa.from_numpy_dtype(_counting(self.length).dtype),
-        }
-        self.schema = pa.schema(
-            stats.attach(pa.field(column, pa.list_(item, self.length)))
-            for column, item in kinds.items()
-        )
+        counts = pa.from_numpy_dtype(_counting(self.length).dtype)
+        items = {settings.column: kind, POSITIONS: counts}
+        fields = (pa.field(column, pa.list_(item, self.length)) for column, item in items.items())
+        self.schema = pa.schema(map(stats.attach, fields))
 
     def subset(self, masks: Masks, budget: Budget) -> Table:
         kept = kept_rows(masks, self.stored.rows, budget)
@@ -108,9 +104,8 @@ class _PackedColumns(Projection):
 
     def prefetch(self, rows: Indices) -> None:
         sources, sizes = self._pieces(rows)
-        pages.request(
-            [pages.spans(self._bytes, sources, sources + sizes)], self._table.stored.piece
-        )
+        spans = pages.spans(self._bytes, sources, sources + sizes)
+        pages.request([spans], self._table.stored.piece)
 
     def take(self, rows: Indices) -> list[pa.Array]:
         targets = [np.empty(len(rows) * size, np.uint8) for size in self.dense_bytes]

@@ -1,6 +1,5 @@
 """The HTTP routes."""
 
-import functools
 from typing import Annotated
 
 from fastapi import FastAPI, HTTPException, Query, Response
@@ -11,23 +10,15 @@ from starlette.types import Scope
 
 from batchwire_proto import VERSION
 from batchwire_proto.errors import BatchwireError, OptionError
-from batchwire_service.api.http import batch, memory, metrics, models, problems, readiness, status
+from batchwire_service.api.http import batch, memory, metrics, models, problems, status
 from batchwire_service.api.http.history import History
-from batchwire_service.config.server import Settings
+from batchwire_service.api.http.models import Readiness
 from batchwire_service.datasets.catalog import Catalog
-from batchwire_service.serving.streams import StreamRegistry
-from batchwire_service.serving.trainers import TrainerRegistry
+from batchwire_service.serving.state import ServerState
 
 
-def make_app(
-    settings: Settings,
-    catalog: Catalog,
-    streams: StreamRegistry,
-    trainers: TrainerRegistry,
-) -> FastAPI:
-    history = History(catalog.budget, streams)
-    measure = functools.partial(memory.read, settings, catalog, streams, trainers)
-    exporter = metrics.Exporter(catalog, streams, measure)
+def make_app(state: ServerState) -> FastAPI:
+    catalog, history, exporter = state.catalog, History(state), metrics.Exporter(state)
     app = FastAPI(
         title="batchwire",
         version=VERSION,
@@ -44,17 +35,17 @@ def make_app(
         """Answers while the process works, also while it prepares data."""
         return models.Health()
 
-    @app.get("/ready", responses={503: {"model": models.Readiness}})
-    async def ready(response: Response) -> models.Readiness:
+    @app.get("/ready", responses={503: {"model": Readiness}})
+    async def ready(response: Response) -> Readiness:
         """200 once preparing has ended and some dataset is served, else 503."""
-        answer = readiness.of(catalog)
+        answer = Readiness.of(catalog)
         response.status_code = 200 if answer.ready else 503
         return answer
 
     @app.get("/memory")
     def read_memory() -> models.Memory:
         """What the server and its trainers hold. A figure that cannot be read is null."""
-        return measure()
+        return memory.read(state)
 
     @app.get("/metrics", response_class=PlainTextResponse)
     def read_metrics() -> Response:
@@ -86,7 +77,7 @@ def make_app(
         except OptionError as error:
             raise HTTPException(404, str(error)) from None
 
-    app.include_router(status.make_router(catalog, history, measure))
+    app.include_router(status.make_router(state, history))
     return app
 
 

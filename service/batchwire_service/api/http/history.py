@@ -9,13 +9,14 @@ from collections.abc import AsyncIterator
 from pydantic import BaseModel
 
 from batchwire_service.core import machine
-from batchwire_service.core.budget import Budget
-from batchwire_service.serving.streams import StreamRegistry
+from batchwire_service.serving.state import ServerState
 
 _EVERY_SECONDS, _MAX_POINTS = 1, 300
 
 
 class Point(BaseModel):
+    """Memory and throughput at one moment."""
+
     seconds: float
     budget_bytes: int
     anonymous_bytes: int | None
@@ -24,9 +25,10 @@ class Point(BaseModel):
 
 
 class History:
-    def __init__(self, budget: Budget, streams: StreamRegistry) -> None:
-        self._budget = budget
-        self._streams = streams
+    """Records a point each second, and keeps the latest."""
+
+    def __init__(self, state: ServerState) -> None:
+        self._budget, self._streams = state.catalog.budget, state.streams
         self._points: deque[Point] = deque(maxlen=_MAX_POINTS)
 
     def snapshot(self) -> list[Point]:

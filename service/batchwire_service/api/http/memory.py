@@ -3,23 +3,15 @@
 import pyarrow as pa
 
 from batchwire_service.api.http import models
-from batchwire_service.config.server import Settings
 from batchwire_service.core import machine
-from batchwire_service.datasets.catalog import Catalog
-from batchwire_service.serving.streams import StreamRegistry
-from batchwire_service.serving.trainers import TrainerRegistry
+from batchwire_service.serving.state import ServerState
 
 
-def read(
-    settings: Settings,
-    catalog: Catalog,
-    streams: StreamRegistry,
-    trainers: TrainerRegistry,
-) -> models.Memory:
-    pool, budget = pa.default_memory_pool(), catalog.budget
+def read(state: ServerState) -> models.Memory:
+    pool, budget = pa.default_memory_pool(), state.catalog.budget
     cached = {
         name: entry.dataset.table.stored.cache_bytes if entry.dataset else None
-        for name, entry in catalog.entries.items()
+        for name, entry in state.catalog.entries.items()
     }
     return models.Memory(
         process=machine.process_memory(),
@@ -31,10 +23,10 @@ def read(
             peak_bytes=pool.max_memory(),
         ),
         cache=models.CacheMemory(
-            limit_bytes=settings.cache_limit,
+            limit_bytes=state.settings.cache_limit,
             used_bytes=sum(filter(None, cached.values())),
             datasets=cached,
         ),
-        streams=streams.snapshot(),
-        trainers=trainers.snapshot(),
+        streams=state.streams.snapshot(),
+        trainers=state.trainers.snapshot(),
     )

@@ -1,16 +1,17 @@
 """The server's figures for Prometheus, read afresh at each scrape."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.registry import Collector
 
-from batchwire_service.api.http import readiness
-from batchwire_service.api.http.models import Memory
-from batchwire_service.datasets.catalog import Catalog, State
-from batchwire_service.serving.streams import StreamRegistry, Totals
+from batchwire_service.api.http.memory import read as read_memory
+from batchwire_service.api.http.models import Memory, Readiness
+from batchwire_service.datasets.catalog import State
+from batchwire_service.serving.state import ServerState
+from batchwire_service.serving.streams import Totals
 from batchwire_service.serving.trainers import Trainer
 
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -32,12 +33,10 @@ Samples = Iterable[tuple[dict[str, str], float | None]]
 
 
 class Exporter(Collector):
-    def __init__(
-        self, catalog: Catalog, streams: StreamRegistry, measure: Callable[[], Memory]
-    ) -> None:
-        self._catalog = catalog
-        self._streams = streams
-        self._measure = measure
+    """Gives the text of `/metrics`."""
+
+    def __init__(self, state: ServerState) -> None:
+        self._state, self._catalog = state, state.catalog
         self._registry = CollectorRegistry()
         self._registry.register(self)
 
@@ -45,9 +44,9 @@ class Exporter(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        memory = self._measure()
+        memory = read_memory(self._state)
         families = (
-            *_server(memory, ready=readiness.of(self._catalog).ready),
+            *_server(memory, ready=Readiness.of(self._catalog).ready),
             *self._traffic(memory),
             *self._datasets(memory),
             *_trainers(memory.trainers),
@@ -56,7 +55,8 @@ class Exporter(Collector):
 
     def _traffic(self, memory: Memory) -> Iterator[Metric]:
         # Counters start at 0, or `rate()` would miss a dataset's first stream.
-        totals = {name: self._streams.totals.get(name, Totals()) for name in self._catalog.entries}
+        sent = self._state.streams.totals
+        totals = {name: sent.get(name, Totals()) for name in self._catalog.entries}
         for name, field, meaning in (
             ("sent_rows", "rows", "Rows sent to trainers."),
             ("sent_bytes", "bytes", "Bytes of frames sent to trainers."),
@@ -105,16 +105,8 @@ def _server(memory: Memory, *, ready: bool) -> Iterator[Metric]:
 
 
 def _trainers(trainers: list[Trainer]) -> Iterator[Metric]:
-    labels = [
-        {
-            "trainer": t.id,
-            "host": t.host,
-            "rank": str(t.rank),
-            "dataset": t.dataset,
-            "device": t.device,
-        }
-        for t in trainers
-    ]
+    keys = "host", "rank", "dataset", "device"
+    labels = [{"trainer": t.id} | {key: str(getattr(t, key)) for key in keys} for t in trainers]
     for field, meaning in _TRAINER_HELP.items():
         values = (getattr(trainer, field) for trainer in trainers)
         yield _family(f"trainer_{field}", meaning, zip(labels, values, strict=True))

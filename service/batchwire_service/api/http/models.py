@@ -1,37 +1,62 @@
 """The shapes of the HTTP answers."""
 
+from statistics import fmean
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
 from batchwire_proto import column_stats
 from batchwire_service.core.machine import ProcessMemory
-from batchwire_service.datasets.catalog import CatalogEntry, State
+from batchwire_service.datasets.catalog import Catalog, CatalogEntry, State
 from batchwire_service.serving.streams import Stream
 from batchwire_service.serving.trainers import Trainer
 
 
 class Problem(BaseModel):
+    """Why a request failed."""
+
     detail: str
 
 
 class Health(BaseModel):
+    """That the process works."""
+
     status: Literal["ok"] = "ok"
 
 
 class Readiness(BaseModel):
+    """Whether the server should be sent trainers. Anyone may ask, so no name or path is told."""
+
     ready: bool
     status: Literal["ready", "preparing", "failed", "stopping"]
     progress: float
     cause: str | None = None
 
+    @classmethod
+    def of(cls, catalog: Catalog) -> Self:
+        entries = list(catalog.entries.values())
+        states = {entry.state for entry in entries}
+        progress = fmean(each.progress if each.state == "preparing" else 1 for each in entries)
+        if catalog.stopping.is_set():
+            return cls(ready=False, status="stopping", progress=progress)
+        if "preparing" in states:
+            return cls(ready=False, status="preparing", progress=progress)
+        if "ready" not in states:
+            cause = "No dataset can be served. The server's log says why."
+            return cls(ready=False, status="failed", progress=progress, cause=cause)
+        return cls(ready=True, status="ready", progress=progress)
+
 
 class ColumnInfo(BaseModel):
+    """A column's name and Arrow type."""
+
     name: str
     type: str
 
 
 class DatasetInfo(BaseModel):
+    """A dataset's state and, once it is ready, its size and columns."""
+
     name: str
     state: State
     progress: float
@@ -58,11 +83,15 @@ class DatasetInfo(BaseModel):
 
 
 class Place(BaseModel):
+    """One value in a batch."""
+
     row: int = Field(description="An index into `rows`.")
     column: str
 
 
 class Batch(BaseModel):
+    """The rows that one rank gets at one step."""
+
     dataset: str
     fingerprint: str
     steps: int = Field(description="The steps in an epoch.")
@@ -74,27 +103,37 @@ class Batch(BaseModel):
 
 
 class BudgetMemory(BaseModel):
+    """What the server's buffers have claimed of --memory-limit."""
+
     limit_bytes: int
     used_bytes: int
 
 
 class CgroupMemory(BaseModel):
+    """The container's memory limit."""
+
     limit_bytes: int | None
 
 
 class ArrowMemory(BaseModel):
+    """What Arrow's memory pool holds."""
+
     backend: str
     allocated_bytes: int
     peak_bytes: int | None
 
 
 class CacheMemory(BaseModel):
+    """The disk that the cache takes, in all and for each dataset."""
+
     limit_bytes: int
     used_bytes: int
     datasets: dict[str, int | None]
 
 
 class Memory(BaseModel):
+    """What the server and its trainers hold."""
+
     process: ProcessMemory
     budget: BudgetMemory
     cgroup: CgroupMemory

@@ -17,7 +17,7 @@ _OPEN = ("/health", "/ready")
 _CERTIFIED = "batchwire.certified"
 
 
-def make_server(app: ASGIApp, access: Access) -> uvicorn.Server:
+def make_http_server(app: ASGIApp, access: Access) -> uvicorn.Server:
     config = uvicorn.Config(
         _Guard(app, access),
         http=_Protocol,

@@ -1,6 +1,5 @@
 """The status page: its files, and the two answers that only it reads."""
 
-from collections.abc import Callable
 from importlib import resources
 
 from fastapi import APIRouter, HTTPException, Response
@@ -8,10 +7,10 @@ from fastapi.responses import HTMLResponse
 from pydantic import BaseModel
 
 from batchwire_proto import VERSION
-from batchwire_service.api.http import readiness, sample
+from batchwire_service.api.http import memory, sample
 from batchwire_service.api.http.history import History, Point
 from batchwire_service.api.http.models import DatasetInfo, Memory, Readiness
-from batchwire_service.datasets.catalog import Catalog
+from batchwire_service.serving.state import ServerState
 
 _FILES = {
     "page.css": "text/css",
@@ -42,8 +41,8 @@ class Status(BaseModel):
     history: list[Point]
 
 
-def make_router(catalog: Catalog, history: History, measure: Callable[[], Memory]) -> APIRouter:
-    router = APIRouter()
+def make_router(state: ServerState, history: History) -> APIRouter:
+    router, catalog = APIRouter(), state.catalog
 
     @router.get("/", response_class=HTMLResponse)
     def page() -> Response:
@@ -54,8 +53,8 @@ def make_router(catalog: Catalog, history: History, measure: Callable[[], Memory
     def now() -> Response:
         status = Status(
             version=VERSION,
-            readiness=readiness.of(catalog),
-            memory=measure(),
+            readiness=Readiness.of(catalog),
+            memory=memory.read(state),
             datasets=[DatasetInfo.of(entry, schema=False) for entry in catalog.entries.values()],
             history=history.snapshot(),
         )

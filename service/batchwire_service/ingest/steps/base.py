@@ -17,7 +17,8 @@ class Rows(NamedTuple):
 
 
 class Step:
-    """
+    """Something that is done once to each chunk of rows, before it is cached.
+
     Attributes:
         schema: Of the rows that it gives.
         notes: What serving needs to know of this step. It is cached with the rows.

@@ -104,9 +104,8 @@ def _end_token(settings: PackSettings, tokenizer: Any) -> int:
     for name in names if tokenizer else ():
         if (found := tokenizer.token_to_id(name)) is not None:
             return int(found)
-    problem = (
-        f"finds no token {settings.end_token!r}" if settings.end_token else "needs an end token"
-    )
+    given = settings.end_token
+    problem = f"finds no token {given!r}" if given else "needs an end token"
     raise DataError(
         f"`pack` {problem}. Give its id: pack = {{ length = {settings.length}, end_token = 0 }}."
     )

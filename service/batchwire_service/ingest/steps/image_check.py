@@ -10,6 +10,7 @@ from batchwire_service.config.dataset import ImageSettings
 from batchwire_service.core import machine
 from batchwire_service.core.errors import DataError, missing_extra
 from batchwire_service.ingest.steps.base import Rows, Step, column_of
+from batchwire_service.media.images.errors import BadImageError
 from batchwire_service.readers.base import Context
 
 
@@ -22,14 +23,15 @@ def image_column(schema: pa.Schema, settings: ImageSettings) -> str:
 
 
 class ImageCheck(Step):
+    """The step that proves that every image decodes, and notes their size."""
+
     def __init__(self, schema: pa.Schema, settings: ImageSettings, context: Context) -> None:
         super().__init__()
         with missing_extra("images", "image"):
-            from batchwire_service.media.images.decoder import BadImageError, Decoder
+            from batchwire_service.media.images.decoder import Decoder
         self.schema = schema
         self._name = image_column(schema, settings)
         self._decoder = Decoder(settings)
-        self._bad = BadImageError
         self._context = context
         self._first = ""
         self.notes.update(image_size=None, image_working_bytes=0)
@@ -40,9 +42,8 @@ class ImageCheck(Step):
             results = list(pool.map(self._check, column))
         for index, result in enumerate(results):
             if isinstance(result, str):
-                self._context.malformed(
-                    rows.origin(index), f"the image cannot be used, as {result}"
-                )
+                problem = f"the image cannot be used, as {result}"
+                self._context.malformed(rows.origin(index), problem)
             else:
                 self._note(*result, rows.origin(index))
         good = np.flatnonzero([not isinstance(result, str) for result in results])
@@ -57,7 +58,7 @@ class ImageCheck(Step):
         data = memoryview(image.as_buffer()).cast("B")
         try:
             return self._decoder.check(data), self._decoder.working_bytes(data)
-        except self._bad as error:
+        except BadImageError as error:
             return str(error)
 
     def _note(self, size: tuple[int, int], working: int, origin: str) -> None:

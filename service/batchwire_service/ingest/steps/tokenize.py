@@ -45,6 +45,8 @@ def load(name: str) -> Any:
 
 
 class Tokenize(Step):
+    """The step that replaces a text column with its tokens."""
+
     def __init__(
         self, schema: pa.Schema, settings: TokenizeSettings, tokenizer: Any, context: Context
     ) -> None:
@@ -86,6 +88,5 @@ class Tokenize(Step):
         lengths = np.zeros(len(texts), np.int64)
         lengths[texts.is_valid().to_numpy(zero_copy_only=False)] = list(map(len, ids))
         values = np.fromiter(itertools.chain.from_iterable(ids), self._dtype, int(lengths.sum()))
-        return pa.LargeListArray.from_arrays(
-            nesting.offsets_of(lengths), values, mask=texts.is_null()
-        )
+        offsets = nesting.offsets_of(lengths)
+        return pa.LargeListArray.from_arrays(offsets, values, mask=texts.is_null())

@@ -15,8 +15,6 @@ from batchwire_service.media.images.geometry import Crop, Size, output_size, pla
 from batchwire_service.media.images.orientation import Orientation
 from batchwire_service.media.images.resample import resample, write_planes
 
-__all__ = ["BadImageError", "Decoder"]
-
 # Bytes for each pixel. The pixels and the resizer's two copies take four each; a progressive
 # JPEG also keeps its coefficients, and Pillow a converted image and a packed one.
 _JPEG_BYTES, _PROGRESSIVE_BYTES, _PILLOW_BYTES = 12, 14, 20
@@ -24,7 +22,7 @@ _OUTPUT_BYTES = 12
 
 
 class Decoder:
-    """Holds nothing but its settings, so any number of threads may share one."""
+    """Decodes images as one `image` setting asks. Any number of threads may share one."""
 
     def __init__(self, settings: ImageSettings, *, checked: bool = True) -> None:
         """`checked` says that `check` has passed every image that will be decoded."""
@@ -61,24 +59,24 @@ class Decoder:
         mode, decoded = self._settings.mode, None
         if header := self._jpeg_header(data):
             orientation = header.orientation
-            cut = self._stored_cut(header.size, orientation, seed)
-            decoded = jpeg.decode(data, header, cut, gray=mode == "L", checked=self._checked)
+            crop = self._stored_crop(header.size, orientation, seed)
+            decoded = jpeg.decode(data, header, crop, gray=mode == "L", checked=self._checked)
             if not decoded and not self._checked:
                 jpeg.is_sound(data)
         if decoded:
             pixels, shrink = decoded
         else:
             pixels, orientation = formats.load(self._open(data), mode)
-            cut, shrink = self._stored_cut(_size(pixels), orientation, seed), 1
-        shape = (self.channels, *orientation.turned(cut.size))
+            crop, shrink = self._stored_crop(_size(pixels), orientation, seed), 1
+        shape = (self.channels, *orientation.turned(crop.size))
         if out.shape != shape:
             raise BadImageError(f"it decodes to shape {shape}, not {out.shape}")
-        pixels = resample(pixels, cut, shrink, alpha=mode == "RGBA" and not decoded)
-        write_planes(orientation.upright(pixels, cut.flip), out)
+        pixels = resample(pixels, crop, shrink, alpha=mode == "RGBA" and not decoded)
+        write_planes(orientation.upright(pixels, crop.flip), out)
 
-    def _stored_cut(self, stored: Size, orientation: Orientation, seed: int | None) -> Crop:
+    def _stored_crop(self, stored: Size, orientation: Orientation, seed: int | None) -> Crop:
         upright = orientation.turned(stored)
-        return orientation.stored_cut(plan_crop(self._settings, upright, seed), upright)
+        return orientation.stored_crop(plan_crop(self._settings, upright, seed), upright)
 
     def _jpeg_header(self, data: memoryview) -> jpeg.Header | None:
         header = jpeg.read_header(data)

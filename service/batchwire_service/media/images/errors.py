@@ -5,4 +5,4 @@ DAMAGED = "it is damaged"
 
 
 class BadImageError(Exception):
-    """The text is a lower-case phrase, to follow the name of the file or row."""
+    """An image cannot be used. The text is a lower-case phrase, to follow the name of its row."""

@@ -14,6 +14,8 @@ _CROP_ATTEMPTS = 10  # As in torchvision.
 
 
 class Box(NamedTuple):
+    """A rectangle in an image, in pixels."""
+
     top: float
     left: float
     bottom: float
@@ -29,7 +31,10 @@ class Box(NamedTuple):
 
 
 class Crop(NamedTuple):
-    """`box` is resampled to `size`, by a filter that sees nothing outside `window`."""
+    """The part of an image that becomes the output.
+
+    `box` is resampled to `size`, by a filter that sees nothing outside `window`.
+    """
 
     box: Box
     window: Box
@@ -38,14 +43,14 @@ class Crop(NamedTuple):
 
 
 def plan_crop(settings: ImageSettings, image: Size, seed: int | None) -> Crop:
-    """The cut of an upright image. A seed of None leaves the random steps out."""
+    """The crop of an upright image. A seed of None leaves the random steps out."""
     if seed is None:
-        return _centre_cut(settings, image)
+        return _centre_crop(settings, image)
     draws = _uniform(seed)
     # Drawn even if unused, so that setting `flip` does not move the crops.
     flip = next(draws) < 0.5 and settings.flip
     if settings.random_resized_crop is None:
-        return _centre_cut(settings, image)._replace(flip=flip)
+        return _centre_crop(settings, image)._replace(flip=flip)
     box = _random_box(settings, image, draws)
     return Crop(box, box, _pair(settings.random_resized_crop), flip)
 
@@ -85,7 +90,7 @@ def _random_box(settings: ImageSettings, image: Size, draws: Iterator[float]) ->
     return Box(top, left, top + rows, left + columns)
 
 
-def _centre_cut(settings: ImageSettings, image: Size) -> Crop:
+def _centre_crop(settings: ImageSettings, image: Size) -> Crop:
     size = output_size(settings, image)
     resized = _resized(settings, image, size)
     top, left = round((resized[0] - size[0]) / 2), round((resized[1] - size[1]) / 2)

@@ -1,4 +1,4 @@
-"""The fast path: gray and colour JPEG through libjpeg-turbo, decoding no more than a cut needs.
+"""The fast path: gray and colour JPEG through libjpeg-turbo, decoding no more than a crop needs.
 
 Whatever this module declines is left to Pillow.
 """
@@ -26,6 +26,8 @@ _MIN_SCALED_SIDE = 64
 
 
 class Header(NamedTuple):
+    """What a JPEG says of itself before its pixels."""
+
     size: Size
     orientation: Orientation
     progressive: bool
@@ -55,9 +57,8 @@ def read_header(data: memoryview) -> Header | None:
         return None
     if not (frame and height and width and bits == 8 and components in (1, 3)):
         return None
-    return Header(
-        (height, width), read_orientation(exif) if exif else UPRIGHT, progressive, frame + 1
-    )
+    orientation = read_orientation(exif) if exif else UPRIGHT
+    return Header((height, width), orientation, progressive, frame + 1)
 
 
 def is_sound(data: memoryview) -> bool:
@@ -78,13 +79,13 @@ def is_sound(data: memoryview) -> bool:
 
 
 def decode(
-    data: memoryview, header: Header, cut: Crop, *, gray: bool, checked: bool
+    data: memoryview, header: Header, crop: Crop, *, gray: bool, checked: bool
 ) -> tuple[NDArray[np.uint8], int] | None:
-    """The image down to the end of the cut, as [H, W, 1 or 4], and by what factor it is shrunk."""
+    """The image down to the end of the crop, as [H, W, 1 or 4], and by what factor it is shrunk."""
     height, width = header.size
-    shrink = _shrink(header.size, cut)
+    shrink = _shrink(header.size, crop)
     # Chroma is interpolated, so the last rows need the ones below them.
-    needed = max(math.ceil(cut.window.bottom) + 4 * shrink, _MIN_SCALED_SIDE * (shrink > 1))
+    needed = max(math.ceil(crop.window.bottom) + 4 * shrink, _MIN_SCALED_SIDE * (shrink > 1))
     # Told that the image ends sooner, libjpeg skips the rest with a warning. Ignoring warnings
     # would also hide damage, so this is only for files that were checked and end properly.
     shortened = checked and needed < height and data[-2:] == _END
@@ -104,8 +105,8 @@ def decode(
     return pixels, shrink
 
 
-def _shrink(image: Size, cut: Crop) -> int:
+def _shrink(image: Size, crop: Crop) -> int:
     if min(image) < _MIN_SCALED_SIDE:
         return 1
-    spare = min(cut.box.height / cut.size[0], cut.box.width / cut.size[1]) / _LEFT_TO_FILTER
+    spare = min(crop.box.height / crop.size[0], crop.box.width / crop.size[1]) / _LEFT_TO_FILTER
     return next((factor for factor in (8, 4, 2) if factor <= spare), 1)

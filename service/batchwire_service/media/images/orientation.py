@@ -1,4 +1,4 @@
-"""EXIF orientation. The cut is turned to fit the stored image, so only the output is rotated."""
+"""EXIF orientation. The crop is turned to fit the stored image, so only the output is rotated."""
 
 import warnings
 from typing import NamedTuple
@@ -23,19 +23,18 @@ class Orientation(NamedTuple):
     def turned(self, size: Size) -> Size:
         return (size[1], size[0]) if self.transpose else size
 
-    def stored_cut(self, cut: Crop, upright: Size) -> Crop:
+    def stored_crop(self, crop: Crop, upright: Size) -> Crop:
         if not any(self):
-            return cut
-        box, window = self._stored_box(cut.box, upright), self._stored_box(cut.window, upright)
-        return Crop(box, window, self.turned(cut.size), cut.flip)
+            return crop
+        box, window = self._stored_box(crop.box, upright), self._stored_box(crop.window, upright)
+        return Crop(box, window, self.turned(crop.size), crop.flip)
 
     def upright(self, pixels: NDArray[np.uint8], flip: bool) -> NDArray[np.uint8]:
         """A view of stored [H, W, C] pixels, upright and then mirrored if `flip`."""
         if self.transpose:
             pixels = pixels.swapaxes(0, 1)
-        return pixels[
-            :: -1 if self.reverse_rows else 1, :: -1 if self.reverse_columns != flip else 1
-        ]
+        rows, columns = -1 if self.reverse_rows else 1, -1 if self.reverse_columns != flip else 1
+        return pixels[::rows, ::columns]
 
     def _stored_box(self, box: Box, upright: Size) -> Box:
         top, left, bottom, right = box

@@ -16,21 +16,16 @@ else:
     HAS_SIMD = True
 
 
-def resample(pixels: NDArray[np.uint8], cut: Crop, shrink: int, alpha: bool) -> NDArray[np.uint8]:
-    """`pixels` are `shrink` times smaller than the image that `cut` was planned for."""
-    top, left = int(cut.window.top / shrink), int(cut.window.left / shrink)
-    bottom, right = math.ceil(cut.window.bottom / shrink), math.ceil(cut.window.right / shrink)
+def resample(pixels: NDArray[np.uint8], crop: Crop, shrink: int, alpha: bool) -> NDArray[np.uint8]:
+    """`pixels` are `shrink` times smaller than the image that `crop` was planned for."""
+    top, left = int(crop.window.top / shrink), int(crop.window.left / shrink)
+    bottom, right = math.ceil(crop.window.bottom / shrink), math.ceil(crop.window.right / shrink)
     window = pixels[top:bottom, left:right]
-    box = Box(
-        cut.box.top / shrink - top,
-        cut.box.left / shrink - left,
-        cut.box.bottom / shrink - top,
-        cut.box.right / shrink - left,
-    )
-    if window.shape[:2] == cut.size == (box.height, box.width):
+    box = Box(*(edge / shrink - by for edge, by in zip(crop.box, (top, left) * 2, strict=True)))
+    if window.shape[:2] == crop.size == (box.height, box.width):
         return window
-    resized = (_with_simd if HAS_SIMD else _with_pillow)(window, box, cut.size, alpha)
-    return np.frombuffer(resized, np.uint8).reshape(*cut.size, -1)
+    resized = (_with_simd if HAS_SIMD else _with_pillow)(window, box, crop.size, alpha)
+    return np.frombuffer(resized, np.uint8).reshape(*crop.size, -1)
 
 
 def _with_simd(window: NDArray[np.uint8], box: Box, size: Size, alpha: bool) -> bytes:

@@ -26,7 +26,8 @@ _SEP_LINE = re.compile(rb'"?sep=([^\r\n])"?[,;\t]*\r?\n', re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Dialect:
-    """
+    """How one CSV file is laid out.
+
     Attributes:
         names: One for each field of a row; None for a row index. Further fields must be empty.
         line: The line on which the header, or else the first row, starts.

@@ -24,11 +24,13 @@ _FLOATS = (pa.float32(), pa.float64())
 
 
 class Csv(Reader):
+    """The reader of CSV and TSV files."""
+
     def __init__(self, files: Sequence[SourceFile], context: Context) -> None:
         super().__init__(files, context)
         self._dialects: dict[SourceFile, dialect.Dialect] = {}
         self._seen: dict[SourceFile, types.FilePatterns] = {}
-        self._plan = types.InferredTypes({})
+        self._types = types.InferredTypes({})
         self._has_seen_all = False
 
     def parts(self) -> list[Part]:
@@ -36,15 +38,15 @@ class Csv(Reader):
             for file in self.files:
                 with file_errors(file):
                     self._sample(file)
-            self._plan = types.infer(self._seen.values(), self.context)
-            if not self._plan.firm:
+            self._types = types.infer(self._seen.values(), self.context)
+            if not self._types.firm:
                 self._survey()
         return [Part(f, f.size, self._schema(f), partial(self._read, f)) for f in self.files]
 
     def _schema(self, file: SourceFile) -> pa.Schema:
-        readings, text = self._plan.readings[file], Notation(pa.string())
+        notations, text = self._types.notations[file], Notation(pa.string())
         names = filter(None, self._dialects[file].names)
-        return pa.schema([(name, readings.get(name, text).type) for name in names])
+        return pa.schema([(name, notations.get(name, text).type) for name in names])
 
     def _sample(self, file: SourceFile) -> None:
         found = self._dialects[file] = dialect.detect(file, self.context)
@@ -60,9 +62,9 @@ class Csv(Reader):
             with file_errors(file):
                 for block in self._blocks(file, BLOCK_BYTES):
                     self._observe(file, self._as_text(file, block), thorough=len(self.files) > 1)
-        self._plan, self._has_seen_all = types.infer(self._seen.values(), self.context), True
-        if self._plan.doubts:
-            raise DataError(self._plan.doubts[0])
+        self._types, self._has_seen_all = types.infer(self._seen.values(), self.context), True
+        if self._types.doubts:
+            raise DataError(self._types.doubts[0])
 
     def _blocks(self, file: SourceFile, size: int) -> Iterator[Records]:
         found = self._dialects[file]
@@ -95,7 +97,7 @@ class Csv(Reader):
         return clean or split_any(block, width, list(wanted))[0]
 
     def _observe(self, file: SourceFile, columns: Columns, *, thorough: bool = False) -> bool:
-        """Notes the looks of the columns that came as text. True if any is new.
+        """Notes the patterns of the columns that came as text. True if any is new.
 
         `thorough` also goes on with a column of only words, which may conflict with another file.
         """
@@ -106,45 +108,45 @@ class Csv(Reader):
             if thorough and declared is None and seen.keys() <= {Pattern.WORD, Pattern.MISSING}:
                 is_settled = False
             if not is_settled and columns[index].type == pa.string():
-                for look, example in values.patterns(columns[index]).items():
-                    news |= look not in seen
-                    seen.setdefault(look, example)
+                for pattern, example in values.patterns(columns[index]).items():
+                    news |= pattern not in seen
+                    seen.setdefault(pattern, example)
         return news
 
     def _check(self, file: SourceFile, columns: Columns) -> None:
         if self._has_seen_all or not self._observe(file, columns):
             return
         now = types.infer(self._seen.values(), self.context)
-        if now.readings != self._plan.readings or not now.firm:
+        if now.notations != self._types.notations or not now.firm:
             self._revise()
 
     def _revise(self) -> None:
-        before = self._plan.readings
+        before = self._types.notations
         if not self._has_seen_all:
             self._survey()
-        if self._plan.readings != before:
+        if self._types.notations != before:
             raise SchemaRevisedError
 
     def _read(self, file: SourceFile, names: Sequence[str]) -> Iterator[Chunk]:
-        found, readings = self._dialects[file], self._plan.readings[file]
+        found, notations = self._dialects[file], self._types.notations[file]
         width = len(found.names)
         places = {name: i for i, name in enumerate(found.names)}
         asked = {places[name]: name for name in names}
         # Which rows are malformed must not depend on the columns that one pass asks for.
         used = self._wanted(file) | asked
-        plan = {i: readings.get(name, Notation(pa.string())) for i, name in used.items()}
-        marks = {reading.decimal for reading in plan.values() if reading.type in _FLOATS}
+        notation_at = {i: notations.get(name, Notation(pa.string())) for i, name in used.items()}
+        marks = {notation.decimal for notation in notation_at.values() if notation.type in _FLOATS}
         decimal = max(marks, default=".")
-        direct = {i: _direct_type(reading, decimal) for i, reading in plan.items()}
+        direct = {i: _direct_type(notation, decimal) for i, notation in notation_at.items()}
         quick = partial(split_clean, width=width, types=direct, decimal=decimal)
         for block, columns in _ahead(quick, self._blocks(file, BLOCK_BYTES)):
             if columns is not None:
                 self._check(file, columns)
-                arrays, failed = self._convert(columns, plan, used)
+                arrays, failed = self._convert(columns, notation_at, used)
             if columns is None or failed:
                 columns, lines, faults = split_any(block, width, list(used))
                 self._check(file, columns)
-                arrays, failed = self._convert(columns, plan, used)
+                arrays, failed = self._convert(columns, notation_at, used)
                 faults += [(int(lines[row]), problem) for row, problem in failed.items()]
                 if faults and self.context.settings.on_error == "skip":
                     # Starting again later would report these rows twice.
@@ -159,36 +161,36 @@ class Csv(Reader):
                 yield batch, block.done
 
     def _convert(
-        self, columns: Columns, plan: dict[int, Notation], names: dict[int, str]
+        self, columns: Columns, notation_at: dict[int, Notation], names: dict[int, str]
     ) -> tuple[Columns, dict[int, str]]:
         """The typed columns, and what is wrong with each row that has a value they cannot hold."""
         arrays, failed = dict(columns), dict[int, str]()
         for index, text in columns.items():
-            name, reading = names[index], plan[index]
+            name, notation = names[index], notation_at[index]
             if text.type != pa.string():
                 try:
-                    arrays[index] = text if text.type == reading.type else text.cast(reading.type)
+                    arrays[index] = text if text.type == notation.type else text.cast(notation.type)
                 except pa.ArrowInvalid:
                     # The caller finds the row when it tries again with text.
                     return arrays, {0: "out of range"}
                 continue
-            if reading.type == pa.string() and self.context.declared_type(name) is None:
+            if notation.type == pa.string() and self.context.declared_type(name) is None:
                 arrays[index] = values.trimmed(text)
                 continue
-            arrays[index] = values.convert(text, reading)
+            arrays[index] = values.convert(text, notation)
             for row in values.failures(text, arrays[index]):
                 value = text[row].as_py()[:80]
-                failed.setdefault(row, f"{value!r} in column {name!r} is not {reading.type}")
+                failed.setdefault(row, f"{value!r} in column {name!r} is not {notation.type}")
         return arrays, failed
 
 
-def _direct_type(reading: Notation, decimal: str) -> pa.DataType:
+def _direct_type(notation: Notation, decimal: str) -> pa.DataType:
     """What Arrow may convert a column to by itself."""
-    if pa.types.is_integer(reading.type):
+    if pa.types.is_integer(notation.type):
         return pa.int64()
-    if reading.type in _FLOATS and reading.decimal == decimal:
+    if notation.type in _FLOATS and notation.decimal == decimal:
         return pa.float64()
-    return pa.date32() if reading.type == pa.date32() else pa.string()
+    return pa.date32() if notation.type == pa.date32() else pa.string()
 
 
 def _ahead(

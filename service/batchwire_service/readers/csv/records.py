@@ -21,7 +21,8 @@ _QUOTE, _LF, _CR = b'"\n\r'
 
 @dataclass
 class Records:
-    """
+    """A block of whole CSV records, not yet split into fields.
+
     Attributes:
         data: Ends in a line break.
         faults: Records whose quotes do not close. Blank lines have taken their place.

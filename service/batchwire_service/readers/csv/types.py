@@ -1,7 +1,7 @@
 """From what has been seen in every file's columns to how each is read.
 
-The decision depends only on the set of looks, so neither the order of rows nor the size of blocks
-can change it.
+The decision depends only on the set of patterns, so neither the order of rows nor the size of
+blocks can change it.
 """
 
 from collections.abc import Iterable, Mapping, Set
@@ -23,7 +23,7 @@ _DATES |= {Pattern.TIME, Pattern.ZONED_TIME, Pattern.NANOSECONDS}
 
 @dataclass
 class FilePatterns:
-    """The looks of one file's columns."""
+    """The patterns of one file's columns."""
 
     file: SourceFile
     delimiter: str
@@ -32,13 +32,14 @@ class FilePatterns:
 
 @dataclass
 class InferredTypes:
-    """
+    """The notation of each column in each file, as far as the rows seen so far show it.
+
     Attributes:
-        doubts: Errors, if the looks came from all rows.
-        firm: False if more rows could change the plan without contradicting any column's type.
+        doubts: Errors, if the patterns came from all rows.
+        firm: False if more rows could change the result without contradicting any column's type.
     """
 
-    readings: dict[SourceFile, dict[str, Notation]]
+    notations: dict[SourceFile, dict[str, Notation]]
     doubts: list[str] = field(default_factory=list)
     firm: bool = True
 
@@ -47,39 +48,39 @@ def infer(files: Iterable[FilePatterns], context: Context) -> InferredTypes:
     holders: dict[str, list[FilePatterns]] = {}
     result = InferredTypes({})
     for seen in files:
-        result.readings[seen.file] = {}
+        result.notations[seen.file] = {}
         for name in seen.columns:
             holders.setdefault(name, []).append(seen)
     for name, group in holders.items():
-        own = [_reading(name, seen, group, context, result) for seen in group]
-        looks = [seen.columns[name].keys() - {Pattern.MISSING} for seen in group]
-        kinds = {reading.type for reading in own}
+        own = [_notation(name, seen, group, context, result) for seen in group]
+        patterns = [seen.columns[name].keys() - {Pattern.MISSING} for seen in group]
+        kinds = {notation.type for notation in own}
         if context.declared_type(name) is None:
-            if {Pattern.WORD} in looks and kinds & {pa.int64(), pa.float64()}:
+            if {Pattern.WORD} in patterns and kinds & {pa.int64(), pa.float64()}:
                 # Each file keeps its own type, so that the error can name them.
                 result.firm = False
             else:
                 kind = _shared(kinds, set[Pattern]().union(*(s.columns[name] for s in group)))
-                own = [reading._replace(type=kind) for reading in own]
-        for seen, reading in zip(group, own, strict=True):
-            result.readings[seen.file][name] = reading
-            if pa.types.is_floating(reading.type) and seen.delimiter == ";":
+                own = [notation._replace(type=kind) for notation in own]
+        for seen, notation in zip(group, own, strict=True):
+            result.notations[seen.file][name] = notation
+            if pa.types.is_floating(notation.type) and seen.delimiter == ";":
                 result.firm &= bool(seen.columns[name].keys() & (_POINT | _COMMA))
     return result
 
 
-def _shared(kinds: set[pa.DataType], looks: Set[Pattern]) -> pa.DataType:
+def _shared(kinds: set[pa.DataType], patterns: Set[Pattern]) -> pa.DataType:
     kinds = kinds - {pa.null()}
     if not kinds:
-        return pa.string() if looks else pa.null()
-    if kinds == {pa.int64(), pa.float64()} and Pattern.LONG not in looks:
+        return pa.string() if patterns else pa.null()
+    if kinds == {pa.int64(), pa.float64()} and Pattern.LONG not in patterns:
         return pa.float64()
     if all(map(pa.types.is_temporal, kinds)):
-        return _temporal(looks)
+        return _temporal(patterns)
     return kinds.pop() if len(kinds) == 1 else pa.string()
 
 
-def _reading(
+def _notation(
     name: str,
     seen: FilePatterns,
     group: list[FilePatterns],
@@ -89,18 +90,17 @@ def _reading(
     """As if the file were alone, except that others may show what its notation means."""
     settings, declared = context.settings, context.declared_type(name)
     examples = seen.columns[name]
-    looks = examples.keys() - {Pattern.MISSING}
+    patterns = examples.keys() - {Pattern.MISSING}
     if declared is not None:
         numeric = pa.types.is_integer(declared) or pa.types.is_floating(declared)
-        looks &= _NUMBERS if numeric else _DATES if pa.types.is_temporal(declared) else set()
+        patterns &= _NUMBERS if numeric else _DATES if pa.types.is_temporal(declared) else set()
     text = Notation(pa.string() if declared is None else declared)
 
     def side(yes: Set[Pattern], no: Set[Pattern], family: Set[Pattern]) -> bool | None:
         """What the file's other columns show, or else this column in other files."""
         for others in (seen.columns.values(), (other.columns[name] for other in group)):
-            shown = set[Pattern]().union(
-                *(o for o in others if o.keys() <= family | {Pattern.MISSING})
-            )
+            alike = (other for other in others if other.keys() <= family | {Pattern.MISSING})
+            shown = set[Pattern]().union(*alike)
             if bool(shown & yes) != bool(shown & no):
                 return bool(shown & yes)
         return None
@@ -109,39 +109,43 @@ def _reading(
         result.firm = False
         # A column that is text in another file is not converted, so nothing is in doubt.
         if declared is not None or not any(is_text(s.columns[name]) for s in group):
-            example = next(value for look, value in examples.items() if look in either)
+            example = next(value for pattern, value in examples.items() if pattern in either)
             result.doubts.append(
                 f"Column {name!r} in {seen.file} has values such as {example!r}, and nothing "
                 f"shows {question}. Set the dataset setting {remedy}."
             )
 
-    if not looks:
+    if not patterns:
         return Notation(pa.null() if declared is None else declared, settings.decimal or ".")
-    if looks == {Pattern.BOOL}:
+    if patterns == {Pattern.BOOL}:
         return Notation(pa.bool_())
-    if looks <= _DATES:
+    if patterns <= _DATES:
         day_first = settings.day_first
-        if day_first is None and looks & {Pattern.DAY_FIRST, Pattern.MONTH_FIRST}:
-            day_first = Pattern.DAY_FIRST in looks
-            if looks >= {Pattern.DAY_FIRST, Pattern.MONTH_FIRST}:
+        if day_first is None and patterns & {Pattern.DAY_FIRST, Pattern.MONTH_FIRST}:
+            day_first = Pattern.DAY_FIRST in patterns
+            if patterns >= {Pattern.DAY_FIRST, Pattern.MONTH_FIRST}:
                 question = f"how that agrees with {examples[Pattern.MONTH_FIRST]!r}"
                 doubt({Pattern.DAY_FIRST}, question, "`day_first`, or `types` to keep the text")
-        elif day_first is None and Pattern.EITHER_FIRST in looks:
+        elif day_first is None and Pattern.EITHER_FIRST in patterns:
             day_first, result.firm = side({Pattern.DAY_FIRST}, {Pattern.MONTH_FIRST}, _DATES), False
             if day_first is None:
                 question = "whether the day or the month comes first"
                 doubt({Pattern.EITHER_FIRST}, question, "`day_first` to true or false")
-        return Notation(_temporal(looks) if declared is None else declared, ".", bool(day_first))
-    if not looks <= _NUMBERS or (declared is None and looks <= {Pattern.GROUPS, Pattern.ADDRESS}):
+        return Notation(_temporal(patterns) if declared is None else declared, ".", bool(day_first))
+    if not patterns <= _NUMBERS or (
+        declared is None and patterns <= {Pattern.GROUPS, Pattern.ADDRESS}
+    ):
         return text
     comma = None if settings.decimal is None else settings.decimal == ","
-    if comma is None and looks & (_POINT | _COMMA):
-        comma = not looks & _POINT
-    elif comma is None and looks & _EITHER:
+    if comma is None and patterns & (_POINT | _COMMA):
+        comma = not patterns & _POINT
+    elif comma is None and patterns & _EITHER:
         comma = side(_COMMA, _POINT, _NUMBERS)
-        if not comma and Pattern.COMMA_EITHER not in looks and seen.delimiter != ";":
+        if not comma and Pattern.COMMA_EITHER not in patterns and seen.delimiter != ";":
             comma = False
-        elif comma is None or (comma and seen.delimiter == "," and Pattern.POINT_EITHER in looks):
+        elif comma is None or (
+            comma and seen.delimiter == "," and Pattern.POINT_EITHER in patterns
+        ):
             question = "whether that mark sets off decimals or thousands"
             doubt(_EITHER, question, '`decimal` to "." or ","')
         else:
@@ -150,21 +154,21 @@ def _reading(
     if declared is not None:
         return Notation(declared, decimal)
     fractions = {Pattern.REAL, Pattern.POINT_DECIMAL, Pattern.COMMA_DECIMAL}
-    is_float = looks & {*fractions, Pattern.COMMA_EITHER if comma else Pattern.POINT_EITHER}
-    if looks & (_POINT if comma else _COMMA) or (is_float and Pattern.LONG in looks):
+    is_float = patterns & {*fractions, Pattern.COMMA_EITHER if comma else Pattern.POINT_EITHER}
+    if patterns & (_POINT if comma else _COMMA) or (is_float and Pattern.LONG in patterns):
         return text
     return Notation(pa.float64() if is_float else pa.int64(), decimal)
 
 
-def is_text(looks: Mapping[Pattern, str]) -> bool:
+def is_text(patterns: Mapping[Pattern, str]) -> bool:
     """Whether no further value can make the column anything else."""
-    return Pattern.WORD in looks or Pattern.CODE in looks
+    return Pattern.WORD in patterns or Pattern.CODE in patterns
 
 
-def _temporal(looks: Set[Pattern]) -> pa.DataType:
-    zoned = Pattern.ZONED_TIME in looks
-    if Pattern.TIME not in looks and not zoned:
+def _temporal(patterns: Set[Pattern]) -> pa.DataType:
+    zoned = Pattern.ZONED_TIME in patterns
+    if Pattern.TIME not in patterns and not zoned:
         return pa.date32()
-    if Pattern.TIME in looks and zoned:
+    if Pattern.TIME in patterns and zoned:
         return pa.string()
-    return pa.timestamp("ns" if Pattern.NANOSECONDS in looks else "us", "UTC" if zoned else None)
+    return pa.timestamp("ns" if Pattern.NANOSECONDS in patterns else "us", "UTC" if zoned else None)

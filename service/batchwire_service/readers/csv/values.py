@@ -18,6 +18,8 @@ EXACT = 2**53
 
 
 class Pattern(Enum):
+    """What a field's text looks like."""
+
     MISSING = auto()
     WORD = auto()
     # Digits that a number would not keep: 00123, 0x1F, +4930123456, or beyond int64.
@@ -88,7 +90,7 @@ _PATTERNS = {
     Pattern.GROUPS: rf"{_LEAD}(?: \d{{3}}){{1,4}}",
 }
 _DATA = re.compile(
-    "|".join([*(p for look, p in _PATTERNS.items() if look is not Pattern.MISSING), dates.PATTERN]),
+    "|".join([*(p for key, p in _PATTERNS.items() if key is not Pattern.MISSING), dates.PATTERN]),
     re.IGNORECASE,
 )
 _TRUE, _FALSE = ["true", "t", "yes", "y", "1"], ["false", "f", "no", "n", "0"]
@@ -108,22 +110,22 @@ def patterns(text: pa.Array) -> Patterns:
     rest = pc.unique(_signed(trimmed(text))).drop_null()
     if len(rest) and dates.iso_moments(rest[:1]) and (iso := dates.iso_moments(rest)):
         return {Pattern.DATE: "", Pattern.ZONED_TIME if iso.zoned[0] else Pattern.TIME: ""}
-    for look, pattern in _PATTERNS.items():
+    for pattern, expression in _PATTERNS.items():
         if not len(rest):
             return found
-        matches = _matches(rest, pattern)
+        matches = _matches(rest, expression)
         if matches.true_count:
             these, rest = rest.filter(matches), rest.filter(pc.invert(matches))
-            if look is Pattern.LONG:
-                found |= _long_looks(these)
+            if pattern is Pattern.LONG:
+                found |= _long_patterns(these)
             else:
-                found[look] = these[0].as_py()
-    return found | _date_looks(rest) if len(rest) else found
+                found[pattern] = these[0].as_py()
+    return found | _date_patterns(rest) if len(rest) else found
 
 
-def convert(text: pa.Array, reading: Notation) -> pa.Array:
+def convert(text: pa.Array, notation: Notation) -> pa.Array:
     """Values that cannot be read become null; `failures` tells them from the true nulls."""
-    kind = reading.type
+    kind = notation.type
     if kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
         return _without_empty(text).cast(kind)
     if pa.types.is_null(kind):
@@ -133,9 +135,9 @@ def convert(text: pa.Array, reading: Notation) -> pa.Array:
         return pc.less(pc.index_in(pc.ascii_lower(text), pa.array(_TRUE + _FALSE)), len(_TRUE))
     if pa.types.is_date(kind) or pa.types.is_timestamp(kind):
         coded = text.dictionary_encode()
-        return dates.moments(coded.dictionary, reading.day_first).as_type(kind).take(coded.indices)
+        return dates.moments(coded.dictionary, notation.day_first).as_type(kind).take(coded.indices)
     if pa.types.is_integer(kind) or pa.types.is_floating(kind):
-        return _numbers(_signed(text), kind, reading.decimal)
+        return _numbers(_signed(text), kind, notation.decimal)
     return _cast_each(text, kind)
 
 
@@ -176,16 +178,16 @@ def _cast_each(text: pa.Array, kind: pa.DataType) -> pa.Array:
         return pa.concat_arrays([_cast_each(text[:half], kind), _cast_each(text[half:], kind)])
 
 
-def _long_looks(digits: pa.Array) -> Patterns:
+def _long_patterns(digits: pa.Array) -> Patterns:
     values = digits.cast(pa.decimal128(20, 0))
     found = {}
     for bound in pc.min_max(values).as_py().values():
-        look = Pattern.LONG if -(2**63) <= bound < 2**63 else Pattern.CODE
-        found[Pattern.INTEGER if abs(bound) <= EXACT else look] = str(bound)
+        pattern = Pattern.LONG if -(2**63) <= bound < 2**63 else Pattern.CODE
+        found[Pattern.INTEGER if abs(bound) <= EXACT else pattern] = str(bound)
     return found
 
 
-def _date_looks(text: pa.Array) -> Patterns:
+def _date_patterns(text: pa.Array) -> Patterns:
     by_day = by_month = dates.moments(text, day_first=True)
     if pc.match_substring_regex(text, r"^\d\d?[-/.]\d").true_count:
         by_month = dates.moments(text, day_first=False)
@@ -204,7 +206,7 @@ def _date_looks(text: pa.Array) -> Patterns:
         Pattern.ZONED_TIME: valid & zoned,
         Pattern.NANOSECONDS: valid & fine,
     }
-    return {look: text[int(flag.argmax())].as_py() for look, flag in flags.items() if flag.any()}
+    return {key: text[int(flag.argmax())].as_py() for key, flag in flags.items() if flag.any()}
 
 
 def _signed(text: pa.Array) -> pa.Array:

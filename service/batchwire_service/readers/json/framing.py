@@ -23,7 +23,8 @@ _STEPS = np.array([(byte in b"{[") - (byte in b"}]") for byte in range(256)], np
 
 
 class RowTexts(NamedTuple):
-    """
+    """A block of JSON rows, not yet parsed.
+
     Attributes:
         texts: Each row's text, trimmed and not empty.
         lines: The line on which each starts.
@@ -36,9 +37,8 @@ class RowTexts(NamedTuple):
     unclosed: int | None = None
 
     def part(self, start: int, count: int) -> "RowTexts":
-        return RowTexts(
-            self.texts.slice(start, count), self.lines[start : start + count], self.done
-        )
+        lines = self.lines[start : start + count]
+        return RowTexts(self.texts.slice(start, count), lines, self.done)
 
 
 def rows(file: SourceFile, context: Context, size: int) -> Iterator[RowTexts]:

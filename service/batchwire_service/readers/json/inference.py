@@ -26,12 +26,13 @@ _AS_EITHER = _AS_TEXT + ' or "float64"'
 
 
 class TooLargeError(LimitError):
-    """Its words follow a file and line."""
+    """The rows have too many keys, or nest too deep. Its words follow a file and line."""
 
 
 @dataclass
 class Node:
-    """
+    """What has been seen at one path of the rows.
+
     Attributes:
         members: An object's by key, or a list's one under "".
         low, high: Bounds on the integers, exact as far as they decide the type.
@@ -59,7 +60,8 @@ class Node:
 
 
 class InferredSchema:
-    """
+    """The keys and types of the rows that have been seen so far.
+
     Attributes:
         columns: The wanted ones.
         others: The rest, followed only so that Arrow can parse them. None where they are irregular.

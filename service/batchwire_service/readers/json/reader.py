@@ -31,6 +31,8 @@ class _Piece(NamedTuple):
 
 
 class Json(Reader):
+    """The reader of JSON and JSON Lines."""
+
     def __init__(self, files: Sequence[SourceFile], context: Context) -> None:
         super().__init__(files, context)
         self._files = [_File(file, context) for file in files]

@@ -43,7 +43,10 @@ class Filler(Protocol):
 
 
 class WindowKey(NamedTuple):
-    """`packed` is the sorted numbers of the row groups, in a form that is quick to hash."""
+    """Names a window by its rows' owner, its row groups and its columns.
+
+    `packed` is the sorted numbers of the row groups, in a form that is quick to hash.
+    """
 
     filler: Filler
     packed: bytes
@@ -56,7 +59,7 @@ class WindowKey(NamedTuple):
 
 @dataclass
 class WindowContent:
-    """`local` maps the dataset's row numbers to the table's."""
+    """The rows of a filled window. `local` maps the dataset's row numbers to its own."""
 
     table: CachedRows
     local: RangeMap
@@ -71,7 +74,8 @@ class WindowContent:
 
 @dataclass(eq=False)
 class Window:
-    """
+    """Some row groups that are in the cache together, or on their way there.
+
     Attributes:
         size: The disk that is reserved for it, of which it has taken `written`.
         own: Its groups that no later window has copied.
@@ -105,6 +109,8 @@ class _EvictedError(Exception):
 
 
 class WindowCache:
+    """All of a server's windows, which it fills on demand and evicts to stay within the disk."""
+
     def __init__(self, store: CacheStore, stopping: threading.Event) -> None:
         self.store = store
         self.stopping = stopping

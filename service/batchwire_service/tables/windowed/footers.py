@@ -50,7 +50,10 @@ class FileSchema:
 
 @dataclass(frozen=True)
 class Footer:
-    """`groups` has the number, rows and weight of each row group that is not empty."""
+    """What one Parquet file's footer tells.
+
+    `groups` has the number, rows and weight of each row group that is not empty.
+    """
 
     file: SourceFile
     form: FileSchema
@@ -60,7 +63,7 @@ class Footer:
 
 
 class Footers:
-    """Keeps the footers themselves in a file, since together they may be larger than memory."""
+    """Reads a dataset's footers, and keeps them in a file, since they may not fit in memory."""
 
     def __init__(self, path: Path, context: Context, claim: Callable[[int], None]) -> None:
         self._path = path

@@ -1,6 +1,5 @@
 """The row groups of a dataset or split, and their rows under the served schema."""
 
-import contextlib
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -15,7 +14,7 @@ from batchwire_proto.column_stats import ColumnStats
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.errors import DataError, file_errors
 from batchwire_service.ingest import partitions
-from batchwire_service.ingest.column_settings import ColumnSettings, column_errors
+from batchwire_service.ingest.column_settings import ColumnSettings
 from batchwire_service.ingest.scan import Scan
 from batchwire_service.readers.base import CHUNK_BYTES, Context, Part
 from batchwire_service.tables.windowed import nulls
@@ -79,9 +78,8 @@ class MergedSchema:
         return {self.served_name(name): node for name, node in found.items()}
 
     def _with_stats(self, field: pa.Field, nodes: list[nulls.Node]) -> pa.Field:
-        stats = (
-            ColumnStats() if field.name in self.shaping.encoders else nulls.stats(field.type, nodes)
-        )
+        is_encoded = field.name in self.shaping.encoders
+        stats = ColumnStats() if is_encoded else nulls.stats(field.type, nodes)
         return replace(stats, classes=(ColumnStats.of(field) or stats).classes).attach(field)
 
 
@@ -95,23 +93,14 @@ class RowGroupRead:
     group: RowGroup
     memory: int
 
-    @property
-    def is_whole(self) -> bool:
-        return self.group.is_whole
-
-    def fetch(self) -> None:
-        self.group.fetch()
-
     def chunks(self) -> Iterator[list[pa.Array]]:
         for rows in self.columns.scan.read(self.part, self.names, lambda _: None):
             yield [self.columns.shaping.encoded(*item, self.part) for item in rows.arrays.items()]
 
-    def column_errors(self, column: str) -> contextlib.AbstractContextManager[None]:
-        return column_errors(column, self.part)
-
 
 class RowGroups:
-    """
+    """The row groups of one split, in the order that numbers its rows.
+
     Attributes:
         starts: Each group's first row, and then the number of rows.
     """

@@ -19,7 +19,9 @@ _GAP_BYTES = 4096
 
 
 class RowGroup:
-    """Up to `most` stored bytes are fetched at once. A larger group is read a block at a time.
+    """Fetches and decodes some columns of one row group.
+
+    Up to `most` stored bytes are fetched at once. A larger group is read a block at a time.
 
     Attributes:
         stored_bytes: The memory that the undecoded pages take.

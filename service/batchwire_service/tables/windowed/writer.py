@@ -16,6 +16,7 @@ from batchwire_service.cache.writer import TableWriter
 from batchwire_service.core import machine
 from batchwire_service.core.budget import Budget
 from batchwire_service.core.errors import DataError
+from batchwire_service.ingest.column_settings import column_errors
 from batchwire_service.order.windows import RangeMap
 from batchwire_service.readers.base import CHUNK_BYTES
 from batchwire_service.tables.windowed import nulls
@@ -29,7 +30,7 @@ _MEMORY_WAIT_SECONDS = 30
 
 
 class WindowWriter:
-    """Chunks are written in whatever order they are decoded, and their places noted."""
+    """Fills one window. Chunks are written as they are decoded, and their places noted."""
 
     def __init__(
         self, groups: RowGroups, window: Window, windows: WindowCache, budget: Budget
@@ -108,9 +109,9 @@ class WindowWriter:
         copied = self._append(first, self._copies(donor, first, end)) if donor else first
         if copied < end and not self._failed:
             self._windows.check(self._window)
-            reading.fetch()
+            reading.group.fetch()
             rest = copied, _after(reading.chunks(), copied - first), reading
-            if reading.is_whole:
+            if reading.group.is_whole:
                 self._decoders.submit(self._append, *rest).result()
             else:
                 self._append(*rest)
@@ -144,7 +145,7 @@ class WindowWriter:
                 for column, (name, array) in enumerate(
                     zip(self._schema.names, arrays, strict=True)
                 ):
-                    with reading.column_errors(name) if reading else nullcontext():
+                    with column_errors(name, reading.part) if reading else nullcontext():
                         self._writer.append(column, array)
                 self._writer.end_chunk()
                 self._uneven = False

@@ -18,6 +18,8 @@ Batch = dict[Any, Any]
 
 
 class Conversion:
+    """Makes batches from the frames of one schema. It is worked out once, for all of them."""
+
     def __init__(self, schema: pa.Schema, stats: Sequence[ColumnStats], options: Options) -> None:
         found = [leaf for i, field in enumerate(schema) for leaf in leaves(field, i, stats[i])]
         self._outputs = list(_outputs(found, options))
@@ -31,9 +33,7 @@ class Conversion:
         paths = [path for output in self._outputs for path in output.paths]
         _refuse_collisions(paths)
         self._blank: dict[Key, Any] = dict.fromkeys(map(key_of, paths))
-        self.dense = not any(
-            isinstance(output, Objects) or output.ragged for output in self._outputs
-        )
+        self.dense = not any(isinstance(each, Objects) or each.ragged for each in self._outputs)
         self._nested = any(len(path) > 1 for path in paths)
 
     def decode(self, frame: pa.RecordBatch) -> Decoded:

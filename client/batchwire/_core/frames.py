@@ -1,0 +1,76 @@
+"""Rows as they travel from the network to the conversion, which know nothing of each other."""
+
+from collections.abc import Callable, Generator, Iterator
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from batchwire._core.scatter import Scatter
+
+
+class ReceivedFrame(NamedTuple):
+    """One record batch from a server, as its IPC message."""
+
+    rows: int
+    body: memoryview
+    schema: pa.Schema
+    server_seconds: float
+
+    def batch(self) -> pa.RecordBatch:
+        return pa.ipc.read_record_batch(pa.py_buffer(self.body), self.schema)
+
+
+class MixedFrame(NamedTuple):
+    """A frame of a mixture, not yet put together.
+
+    Attributes:
+        pieces: Each is a source, one of its frames, and a range of that frame's rows.
+        alike: The sources' frames have the mixture's own columns and types.
+    """
+
+    rows: int
+    pieces: list[tuple[int, ReceivedFrame, int, int]]
+    scatter: Scatter
+    schema: pa.Schema
+    alike: bool
+
+    def batch(self) -> pa.RecordBatch:
+        slices = [frame.batch().slice(start, stop - start) for _, frame, start, stop in self.pieces]
+        arrays = [
+            self.scatter.arrow([piece.column(field.name) for piece in slices], field.type)
+            for field in list(self.schema)[: slices[0].num_columns]
+        ]
+        if len(arrays) < len(self.schema):
+            ids = [np.full(stop - start, source) for source, _, start, stop in self.pieces]
+            arrays.append(pa.array(self.scatter.numpy(ids, ids[0].dtype), pa.int64()))
+        return pa.RecordBatch.from_arrays(arrays, schema=self.schema)
+
+
+Frame = ReceivedFrame | MixedFrame
+Frames = Generator[Frame, None, None]
+
+F = TypeVar("F", bound=Frame)
+T = TypeVar("T")
+
+
+class FrameReader(Generic[F, T]):
+    """A reading position in a series of frames, each decoded when it is reached."""
+
+    def __init__(self, frames: Iterator[F], decode: Callable[[F], T]) -> None:
+        self._frames = frames
+        self._decode = decode
+        self.frame: T
+        self.start = self.end = 0
+
+    def advance(self) -> None:
+        if self.start == self.end:
+            frame = next(self._frames)
+            self.frame, self.start, self.end = self._decode(frame), 0, frame.rows
+
+    def pieces(self, rows: int) -> Iterator[tuple[T, int, int]]:
+        while rows:
+            self.advance()
+            start, self.start = self.start, min(self.end, self.start + rows)
+            rows -= self.start - start
+            yield self.frame, start, self.start

@@ -1,0 +1,90 @@
+"""The one schema that holds the rows of all of a mixture's sources."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from batchwire._data.dataset import RemoteSource
+from batchwire_proto import nesting
+from batchwire_proto.column_stats import ColumnStats, stats_of
+from batchwire_proto.errors import OptionError
+
+SOURCE_ID = ColumnStats().attach(pa.field("source_id", pa.int64(), nullable=False))
+
+
+def join_schemas(sources: Sequence[RemoteSource]) -> pa.Schema:
+    first = sources[0]
+    for other in sources[1:]:
+        for name in sorted(set(first.wire_schema.names) ^ set(other.wire_schema.names)):
+            has, lacks = (first, other) if name in first.wire_schema.names else (other, first)
+            raise OptionError(
+                f"Column {name!r} is in {has!r} but not in {lacks!r}. "
+                "Give the datasets the same columns= and row_ids=."
+            )
+    fields = []
+    for name in first.wire_schema.names:
+        seen = [source.wire_schema.field(name) for source in sources]
+        kind, known = seen[0].type, stats_of(seen[0])
+        for source, field in zip(sources[1:], seen[1:], strict=True):
+            theirs = stats_of(field)
+            joined = _join(kind, known, field.type, theirs)
+            if joined is None:
+                differs = (
+                    "has other classes" if known.classes != theirs.classes else f"is {field.type}"
+                )
+                raise OptionError(
+                    f"Column {name!r} is {seen[0].type} in {first!r}, but {differs} in {source!r}. "
+                    "Make them agree with the dataset settings `types` and `encode`."
+                )
+            kind, known = joined
+        fields.append(known.attach(pa.field(name, kind)))
+    if first.selection.row_ids:
+        if SOURCE_ID.name in first.wire_schema.names:
+            raise OptionError(
+                "A mixture adds 'source_id', which is a column already. Leave it out."
+            )
+        fields.append(SOURCE_ID)
+    return pa.schema(fields)
+
+
+def _join(
+    a: pa.DataType, of_a: ColumnStats, b: pa.DataType, of_b: ColumnStats
+) -> tuple[pa.DataType, ColumnStats] | None:
+    """The type and stats that hold both columns without a change, if there are any."""
+    if (of_a.classes, of_a.bfloat16) != (of_b.classes, of_b.bfloat16):
+        return None
+    lists = all(nesting.is_list(kind) and not pa.types.is_map(kind) for kind in (a, b))
+    if a != b and not lists:
+        if (kind := _common_leaf(a, b)) is None:
+            return None
+        a = b = kind
+    plain = nesting.plain_type(a), nesting.plain_type(b)
+    members = [
+        _join(plain[0].field(i).type, x, plain[1].field(i).type, y)
+        for i, (x, y) in enumerate(zip(of_a.children, of_b.children, strict=True))
+    ]
+    joined = [member for member in members if member is not None]
+    if len(joined) < len(members):
+        return None
+    length = of_a.length if of_a.length == of_b.length else None
+    if a != b:
+        sized = length is not None and all(map(pa.types.is_fixed_size_list, (a, b)))
+        a = pa.list_(joined[0][0], length if sized else -1)
+    children = tuple(known for _, known in joined)
+    nulls, int64 = of_a.nulls or of_b.nulls, of_a.int64 or of_b.int64
+    return a, ColumnStats(nulls, length, children, of_a.bfloat16, of_a.classes, int64)
+
+
+def _common_leaf(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
+    for belongs, large in (
+        (nesting.is_text, pa.large_string()),
+        (nesting.is_bytes, pa.large_binary()),
+    ):
+        if belongs(a) and belongs(b):
+            return large
+    for belongs in (pa.types.is_integer, pa.types.is_floating):
+        if belongs(a) and belongs(b):
+            kind = pa.from_numpy_dtype(np.promote_types(a.to_pandas_dtype(), b.to_pandas_dtype()))
+            return kind if belongs(kind) else None
+    return None
