@@ -1,7 +1,7 @@
 """A loader with time to spare receives the start of its next epoch early."""
 
 import signal
-import time
+import threading
 
 import numpy as np
 import pytest
@@ -12,18 +12,25 @@ from support.rows import ids, save
 from support.servers import FREE_PORTS, get, serve
 
 
-def leisurely(loader):
-    """One epoch's ids, with a pause before the last batch that outlasts all waiting."""
-    seen = []
-    for step, batch in enumerate(loader):
-        seen += batch["id"].tolist()
+def hold(loader, condition):
+    """One epoch, whose trainer keeps the last batch but one until `condition` holds."""
+    for step, _ in enumerate(loader):
         if step == len(loader) - 2:
-            time.sleep(2 * loader.stats()["seconds"])
-    return seen
+            eventually(condition)
+
+
+def leisurely(loader):
+    """Ends with an epoch in which the trainer has had time to spare."""
+
+    def waited():
+        return loader.stats()["wait_fraction"]
+
+    eventually(lambda: hold(loader, lambda: waited() < 0.25) or waited() < 0.5)
 
 
 def with_head_start(loader):
-    eventually(lambda: leisurely(loader) and loader._head_start._kept)
+    leisurely(loader)
+    hold(loader, lambda: loader._head_start._kept)
     return loader
 
 
@@ -81,9 +88,16 @@ def test_the_first_batch_needs_no_server(tmp_path):
 
 def test_a_single_pass_or_an_empty_budget_gets_none(counting):
     once, frugal = Loader(counting[100], 10), Loader(counting[100], 10, prefetch_bytes=0)
-    for loader in (once, frugal, frugal):
-        leisurely(loader)
-        assert loader._head_start._kept is None
+    others = set(threading.enumerate())
+
+    def has_prefetched_all():
+        return "batchwire-prefetch" not in {t.name for t in set(threading.enumerate()) - others}
+
+    hold(once, has_prefetched_all)
+    assert once._head_start._kept is None
+    for _ in range(2):
+        leisurely(frugal)
+        assert frugal._head_start._kept is None
 
 
 def test_first_rows_far_above_the_mean_size_are_not_all_kept(tmp_path):

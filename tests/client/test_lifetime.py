@@ -71,15 +71,24 @@ def test_an_error_in_collate_fn_arrives_in_its_turn(server, wide):
 
 
 TRAINER = """
-import signal, sys, batchwire
+import signal, sys, threading, traceback, batchwire
 # A shell starts background jobs, such as these tests may be, with SIGINT ignored.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 dataset = batchwire.Dataset(sys.argv[1], sys.argv[2])
-batches = iter(batchwire.Loader(dataset, 4, prefetch_bytes=2**22, collate_fn=batchwire.Arrays()))
+loader = batchwire.Loader(dataset, 4, prefetch_bytes=2**22, collate_fn=batchwire.Arrays())
+batches = iter(loader)
 next(batches)
 print("iterating", flush=True)
+
+def say_when_waiting(main):
+    while "wait_for" not in [call.name for call in traceback.extract_stack(frames()[main])]:
+        pass
+    print("waiting", flush=True)
+
 if sys.stdin.readline():
-    list(batches)
+    frames = sys._current_frames
+    threading.Thread(target=say_when_waiting, args=[threading.get_ident()], daemon=True).start()
+    list(loader)
 """
 
 
@@ -119,9 +128,9 @@ def test_the_trainer_exits_although_the_server_has_stopped(tmp_path, big, fate):
 def test_ctrl_c_ends_the_wait_for_a_frozen_server(tmp_path, big):
     with serve(tmp_path, big, *FREE_PORTS) as server, trainer(server.address, "big") as process:
         server.process.send_signal(signal.SIGSTOP)
-        print("go on", file=process.stdin, flush=True)
-        with pytest.raises(subprocess.TimeoutExpired):
-            process.wait(2)
+        print("begin again", file=process.stdin, flush=True)
+        assert process.stdout.readline() == "waiting\n"
+        assert process.poll() is None
         process.send_signal(signal.SIGINT)
         assert "KeyboardInterrupt" in process.communicate(timeout=15)[1]
 
@@ -156,7 +165,8 @@ def test_a_slow_trainer_holds_the_server_back(server, wide, collate_fn):
     batches = iter(Loader(wide, 16, prefetch_bytes=16 * MIB, collate_fn=collate_fn))
     next(batches)
     eventually(lambda: sent() > 12 * MIB)
-    eventually(lambda: len({sent() for _ in range(10)}) == 1)
+    # In the time that the server takes to send all rows to another, it could have sent them here.
+    assert ids(Loader(wide, 16)) == list(range(3200))
     assert sent() < 23 * MIB
     assert ids(batches) == list(range(16, 3200))
 

@@ -1,14 +1,12 @@
 """`memory_stats`, `Loader.stats` and the reports that reach `/memory`."""
 
+import contextlib
 import json
-import signal
 import sys
-import threading
-import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 
@@ -16,9 +14,10 @@ from batchwire import Dataset, Loader, Tensors, memory_stats
 from batchwire._net.replicas import Replicas
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_service.serving.trainers import TrainerRegistry
+from support.links import Link
 from support.processes import eventually, succeed
-from support.rows import ids, save
-from support.servers import FREE_PORTS, get, serve
+from support.rows import ids
+from support.servers import get
 
 FIGURES = [
     "allocated_bytes",
@@ -102,7 +101,13 @@ def test_stats_count_what_was_handed_over(wide):
 
 
 def test_the_verdict_names_a_slow_collate_fn(counting):
-    loader = Loader(counting[5], 1, collate_fn=lambda batch: time.sleep(0.2) or Tensors()(batch))
+    def slow(batch):
+        """Takes as long as all that came before it."""
+        before = loader.stats()["seconds"]
+        eventually(lambda: loader.stats()["seconds"] > 2 * before)
+        return Tensors()(batch)
+
+    loader = Loader(counting[5], 1, collate_fn=slow)
     list(loader)
     assert loader.stats()["verdict"].startswith("The bottleneck is decode")
 
@@ -114,12 +119,16 @@ def test_the_verdict_names_the_trainer(counting):
     eventually(lambda: loader.stats()["verdict"].startswith("The trainer is the bottleneck"))
 
 
-def test_the_verdict_names_a_link_that_stalls(tmp_path):
-    with serve(tmp_path, save(tmp_path / "t.arrow", {"id": np.arange(10)}), *FREE_PORTS) as server:
-        loader = Loader(Dataset(server.address), 5)
-        server.process.send_signal(signal.SIGSTOP)
-        threading.Timer(1, server.process.send_signal, [signal.SIGCONT]).start()
-        list(loader)
+def test_the_verdict_names_a_link_that_stalls(server):
+    with contextlib.closing(Link(server.address)) as link, ThreadPoolExecutor() as pool:
+        loader = Loader(Dataset(link.address, "n5"), 5)
+        link.silence()
+        reading = pool.submit(list, loader)
+        eventually(link.is_holding_data)
+        asked = loader.stats()["seconds"]
+        eventually(lambda: loader.stats()["seconds"] > 2 * asked + 1)
+        link.mend()
+        reading.result()
     assert loader.stats()["verdict"].startswith("The bottleneck is network")
 
 

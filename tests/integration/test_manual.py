@@ -132,3 +132,13 @@ def test_troubleshooting_quotes_real_messages():
     quotes = re.findall(r"^### `(.+)`$", page.read_text(), re.M)
     assert quotes
     assert [quote for quote in quotes if quote not in texts] == []
+
+
+def test_the_architecture_page_names_real_files_and_every_folder():
+    text = (ROOT / "docs/reference/architecture.md").read_text()
+    packages = [ROOT / "service/batchwire_service", ROOT / "client/batchwire"]
+    roots = [ROOT, ROOT / "proto/batchwire_proto", *packages]
+    names = re.findall(r"`([\w/]+\.py)`", text)
+    assert [name for name in names if not any((root / name).exists() for root in roots)] == []
+    folders = [file.parent.name for package in packages for file in package.glob("*/__init__.py")]
+    assert [folder for folder in folders if f"| `{folder}/` |" not in text] == []

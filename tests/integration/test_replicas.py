@@ -17,7 +17,9 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from batchwire import BatchwireError, Dataset, Loader, Mixture
-from batchwire._net.backoff import Cancellation
+from batchwire._data.source import source_of
+from batchwire._net.backoff import Admission, FullServerWait
+from batchwire._net.cancellation import Cancellation
 from batchwire._net.scheduler import ReplicaScheduler
 from batchwire_proto.steps import Runs
 from support.links import Link
@@ -43,6 +45,10 @@ def rows_sent(server):
         for line in text.splitlines()
         if line.startswith("batchwire_sent_rows_total")
     )
+
+
+def lanes():
+    return [thread for thread in threading.enumerate() if thread.name == "batchwire-lane"]
 
 
 @pytest.fixture
@@ -72,11 +78,16 @@ def test_it_reads_from_all_and_routes_round_a_frozen_one(start):
     loader = Loader(
         Dataset([server.address for server in servers], timeout=600), 16, prefetch_bytes=2**24
     )
-    assert ids(loader) == list(range(ROWS))
-    assert all(rows_sent(server) > ROWS / 10 for server in servers)
+
+    def shares_an_epoch():
+        before = list(map(rows_sent, servers))
+        assert ids(loader) == list(range(ROWS))
+        return all(rows_sent(s) - sent > ROWS / 10 for s, sent in zip(servers, before, strict=True))
+
+    eventually(shares_an_epoch)
     servers[0].process.send_signal(signal.SIGSTOP)
     assert ids(loader) == list(range(ROWS))
-    eventually(lambda: not any(t.name.startswith("batchwire-lane") for t in threading.enumerate()))
+    eventually(lambda: not lanes())
 
 
 def test_a_name_whose_addresses_come_and_go(start, monkeypatch):
@@ -107,7 +118,7 @@ def test_one_server_by_two_addresses_is_read_once(server):
         Loader(Dataset([server.address, f"localhost:{port}"], "wide"), 4, prefetch_bytes=0)
     )
     with contextlib.closing(Link(server.address)) as link:
-        assert len(Dataset([server.address, link.address], "wide")._replicas.live) == 1
+        assert len(source_of(Dataset([server.address, link.address], "wide")).servers[0].live) == 1
     next(batches)
     eventually(lambda: len(get(server, "/memory").json()["streams"]) == 1)
 
@@ -244,10 +255,12 @@ def test_with_no_other_replica_it_goes_on_or_gives_up(start, fault):
 
 
 def test_a_trainer_that_pauses_past_its_timeout_goes_on_in_the_same_stream(start):
-    server = start()
-    batches = iter(Loader(Dataset(server.address, timeout=1), 10, prefetch_bytes=0))
+    server, timeout = start(), 1
+    loader = Loader(Dataset(server.address, timeout=timeout), 10, prefetch_bytes=0)
+    batches = iter(loader)
     seen = [next(batches)]
-    threading.Event().wait(4)
+    paused = loader.stats()["seconds"]
+    eventually(lambda: loader.stats()["seconds"] - paused > 4 * timeout)
     seen += islice(batches, 300)
     assert [stream["id"] for stream in get(server, "/memory").json()["streams"]] == [1]
     assert ids([*seen, *batches]) == list(range(ROWS))
@@ -363,7 +376,13 @@ def test_lanes_that_are_idle_when_the_rows_end_go_too(replicas):
     def read(endpoint, runs, cancellation):
         yield SimpleNamespace(rows=1)
 
-    servers = Dataset([server.address for server in replicas], "few")._replicas
-    for _ in ReplicaScheduler(servers, read, [Runs(0, 2)], 1, 2).frames(Cancellation()):
-        threading.Event().wait(0.2)
-    eventually(lambda: not any(t.name.startswith("batchwire-lane") for t in threading.enumerate()))
+    def sleeps_until_woken(thread):
+        call = sys._current_frames()[thread.ident]
+        return call.f_code.co_name == "wait" and call.f_locals["timeout"] is None
+
+    (servers,) = source_of(Dataset([server.address for server in replicas], "few")).servers
+    for _ in ReplicaScheduler(servers, read, [Runs(0, 2)], 1, 2).frames(
+        Cancellation(), FullServerWait("", 1, Admission())
+    ):
+        eventually(lambda: all(map(sleeps_until_woken, lanes())))
+    eventually(lambda: not lanes())

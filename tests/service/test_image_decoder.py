@@ -12,7 +12,8 @@ from PIL import Image, ImageOps
 
 from batchwire_service.config.dataset import ImageSettings
 from batchwire_service.media.images import resample
-from batchwire_service.media.images.decoder import BadImageError, Decoder
+from batchwire_service.media.images.decoder import Decoder
+from batchwire_service.media.images.errors import BadImageError
 from batchwire_service.media.images.geometry import plan_crop
 
 BILINEAR = Image.Resampling.BILINEAR

@@ -9,8 +9,9 @@ import pytest
 import batchwire_service
 from batchwire import Arrays, BatchwireError, Dataset, Loader
 from support import corpus
+from support.processes import eventually
 from support.rows import ids, save
-from support.servers import get
+from support.servers import get, serve_all
 
 
 @pytest.mark.parametrize(
@@ -172,3 +173,24 @@ def test_filters_treat_the_null_code_as_null(tmp_path):
                 ids(Loader(Dataset(server.address, filters=[condition], row_ids=True), 9), "row_id")
                 == rows
             )
+
+
+def test_a_selection_that_fails_or_loses_its_table_gives_its_memory_back(tmp_path):
+    path = save(tmp_path / "t.parquet", {"id": np.arange(100_000)})
+    datasets = {"cached": path, "streamed": {"path": path, "mode": "stream"}}
+    with serve_all(tmp_path, datasets) as server:
+
+        def used():
+            return get(server, "/memory").json()["budget"]["used_bytes"]
+
+        for name in datasets:
+            with pytest.raises(BatchwireError, match="does not fit its column"):
+                Dataset(server.address, name, filters=[("id", "<", "text")])
+        eventually(lambda: used() == 0)
+        Dataset(server.address, "cached", filters=[("id", "<", 1000)])
+        assert used() == 4000
+        (damaged,) = tmp_path.glob(".cache/*.entry/*group-0")
+        with damaged.open("r+b") as file:
+            file.write(b"\xff")
+        Dataset(server.address, "cached")
+        assert used() == 0

@@ -7,6 +7,7 @@ import hashlib
 import zipfile
 from pathlib import Path
 
+import cramjam
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -145,6 +146,26 @@ def test_a_full_disk(tmp_path, prepared):
         prepared(save(tmp_path / "t.parquet", {"x": np.arange(10_000)}), progress=fill_the_disk)
     assert caught.value.__cause__.errno == errno.ENOSPC
     assert_nothing_is_left(tmp_path)
+
+
+def test_a_snappy_stream_that_is_too_large_cut_short_or_finds_the_disk_full(
+    tmp_path, prepared, monkeypatch
+):
+    path, stream = tmp_path / "t.bin.sz", bytes(cramjam.snappy.compress(bytes(2**22)))
+    path.write_bytes(stream[:-5])
+    with pytest.raises(BatchwireError, match=r"Cannot read .*t.bin.sz"):
+        prepared(path, dtype="uint8")
+    path.write_bytes(stream)
+    with pytest.raises(BatchwireError, match=r"t.bin.sz decompresses to over 1 MiB"):
+        prepared(path, dtype="uint8", max_decompressed_size="1MiB")
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(BatchwireError, match=r"No space.*--cache-dir"),
+    ):
+        patch.setattr(cramjam, "File", lambda _, real=cramjam.File: real("/dev/full"))
+        prepared(path, dtype="uint8")
+    assert_nothing_is_left(tmp_path)
+    assert prepared(path, dtype="uint8").rows == 2**22
 
 
 def test_sources_are_never_modified_and_may_change_during_an_epoch(tmp_path):

@@ -13,15 +13,21 @@ class Link:
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self._flowing = threading.Event()
         self._flowing.set()
+        self._held = threading.Event()
         self._sockets = []
         self._accepting = threading.Thread(target=self._accept)
         self._accepting.start()
 
     def silence(self):
+        self._held.clear()
         self._flowing.clear()
 
     def mend(self):
         self._flowing.set()
+
+    def is_holding_data(self):
+        """Whether anything has come since it was silenced."""
+        return self._held.is_set()
 
     def reset(self):
         while self._sockets:
@@ -51,7 +57,10 @@ class Link:
 
     def _pump(self, source, sink):
         with contextlib.suppress(OSError):
-            while (data := source.recv(2**18)) and self._flowing.wait():
+            while data := source.recv(2**18):
+                if not self._flowing.is_set():
+                    self._held.set()
+                self._flowing.wait()
                 sink.sendall(data)
         with contextlib.suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)

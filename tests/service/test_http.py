@@ -20,12 +20,9 @@ from batchwire_proto.channel import SERVICE
 from batchwire_proto.steps import ORDER_VERSION
 from batchwire_service.api import preview
 from batchwire_service.api.http.app import make_app
-from batchwire_service.cache.store import CacheStore
 from batchwire_service.config.loading import dataset_settings
 from batchwire_service.config.server import Settings
-from batchwire_service.datasets.catalog import Catalog
-from batchwire_service.serving.streams import StreamRegistry
-from batchwire_service.serving.trainers import TrainerRegistry
+from batchwire_service.serving.state import ServerState
 from support import corpus
 from support.processes import eventually
 from support.rows import as_is, save
@@ -61,12 +58,9 @@ class Parts:
     """The application in this process, where its state can be set."""
 
     def __init__(self, folder, paths):
-        options = Settings()
         datasets = {name: dataset_settings("data", {"path": str(p)}) for name, p in paths.items()}
-        self.catalog = Catalog(datasets, CacheStore(folder / ".cache", 2**30), 2**30)
-        self.trainers = TrainerRegistry()
-        streams = StreamRegistry(self.catalog.budget, options, self.catalog.stopping)
-        self.app = make_app(options, self.catalog, streams, self.trainers)
+        state = ServerState(Settings(cache_dir=folder / ".cache"), datasets)
+        self.catalog, self.trainers, self.app = state.catalog, state.trainers, make_app(state)
 
     def get(self, route):
         async def ask():
