@@ -85,10 +85,10 @@ def say_when_waiting(main):
         pass
     print("waiting", flush=True)
 
-if sys.stdin.readline():
+if line := sys.stdin.readline():
     frames = sys._current_frames
     threading.Thread(target=say_when_waiting, args=[threading.get_ident()], daemon=True).start()
-    list(loader)
+    list(batches if line == "go on\\n" else loader)
 """
 
 
@@ -125,10 +125,11 @@ def test_the_trainer_exits_although_the_server_has_stopped(tmp_path, big, fate):
         assert process.returncode == 0
 
 
-def test_ctrl_c_ends_the_wait_for_a_frozen_server(tmp_path, big):
+@pytest.mark.parametrize("order", ["go on", "begin again"])
+def test_ctrl_c_ends_the_wait_for_a_frozen_server(tmp_path, big, order):
     with serve(tmp_path, big, *FREE_PORTS) as server, trainer(server.address, "big") as process:
         server.process.send_signal(signal.SIGSTOP)
-        print("begin again", file=process.stdin, flush=True)
+        print(order, file=process.stdin, flush=True)
         assert process.stdout.readline() == "waiting\n"
         assert process.poll() is None
         process.send_signal(signal.SIGINT)

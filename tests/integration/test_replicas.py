@@ -78,13 +78,8 @@ def test_it_reads_from_all_and_routes_round_a_frozen_one(start):
     loader = Loader(
         Dataset([server.address for server in servers], timeout=600), 16, prefetch_bytes=2**24
     )
-
-    def shares_an_epoch():
-        before = list(map(rows_sent, servers))
-        assert ids(loader) == list(range(ROWS))
-        return all(rows_sent(s) - sent > ROWS / 10 for s, sent in zip(servers, before, strict=True))
-
-    eventually(shares_an_epoch)
+    assert ids(loader) == list(range(ROWS))
+    assert all(rows_sent(server) > ROWS / 10 for server in servers)
     servers[0].process.send_signal(signal.SIGSTOP)
     assert ids(loader) == list(range(ROWS))
     eventually(lambda: not lanes())

@@ -9,6 +9,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import batchwire
@@ -146,6 +147,16 @@ def test_inspect_names_what_it_cannot_find(folder):
     address = f"127.0.0.1:{free_port()}"
     assert_refused(run(*BATCHWIRE, "inspect", address, "--timeout", 0.3), address)
     assert_refused(run(*BATCHWIRE, "inspect", "absent"), "absent does not exist")
+
+
+def test_inspect_shows_a_dataset_with_no_rows_and_one_with_a_huge_row(folder):
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(np.zeros((1, 2, 3), np.float32))
+    save(folder / "empty.arrow", {"x": tensors[:0]})
+    save(folder / "huge.arrow", {"x": [bytes(2**22)]})
+    for name, rows in (("empty", 0), ("huge", 1)):
+        words = *BATCHWIRE, "inspect", f"{name}.arrow", "--json"
+        (report,) = json.loads(succeed(*words, env={"BATCHWIRE_MEMORY_LIMIT": "8MiB"}))["datasets"]
+        assert report["rows"] == len(report["first_rows"]) == rows
 
 
 def test_the_demo_learns(folder):

@@ -123,6 +123,19 @@ def test_damaged_exif_counts_as_upright():
     assert (decode(data) == decode(encoded(picture()))).all()
 
 
+@pytest.mark.parametrize("offset", [60, 2**31])
+def test_a_damaged_tag_does_not_hide_the_orientation(offset):
+    make = struct.pack("<HHII", 0x010F, 2, 20, offset)
+    turned = struct.pack("<HHII", 0x0112, 3, 1, 6)
+    damaged, sound = (
+        b"Exif\0\0II*\0\x08\0\0\0" + struct.pack("<H", len(tags)) + b"".join(tags) + bytes(4)
+        for tags in ([make, turned], [turned])
+    )
+    found, expected = (decode(encoded(picture(), exif=exif)) for exif in (damaged, sound))
+    assert found.shape == expected.shape != decode(encoded(picture())).shape
+    assert (found == expected).all()
+
+
 @pytest.mark.parametrize("mode", ["RGB", "L"])
 @pytest.mark.parametrize("kind", ["JPEG", "PNG"])
 @pytest.mark.parametrize(

@@ -4,6 +4,8 @@ import datetime
 import errno
 import gzip
 import hashlib
+import itertools
+import traceback
 import zipfile
 from pathlib import Path
 
@@ -148,9 +150,7 @@ def test_a_full_disk(tmp_path, prepared):
     assert_nothing_is_left(tmp_path)
 
 
-def test_a_snappy_stream_that_is_too_large_cut_short_or_finds_the_disk_full(
-    tmp_path, prepared, monkeypatch
-):
+def test_a_snappy_stream_that_is_cut_short_too_large_or_interrupted(tmp_path, prepared):
     path, stream = tmp_path / "t.bin.sz", bytes(cramjam.snappy.compress(bytes(2**22)))
     path.write_bytes(stream[:-5])
     with pytest.raises(BatchwireError, match=r"Cannot read .*t.bin.sz"):
@@ -158,12 +158,15 @@ def test_a_snappy_stream_that_is_too_large_cut_short_or_finds_the_disk_full(
     path.write_bytes(stream)
     with pytest.raises(BatchwireError, match=r"t.bin.sz decompresses to over 1 MiB"):
         prepared(path, dtype="uint8", max_decompressed_size="1MiB")
-    with (
-        monkeypatch.context() as patch,
-        pytest.raises(BatchwireError, match=r"No space.*--cache-dir"),
-    ):
-        patch.setattr(cramjam, "File", lambda _, real=cramjam.File: real("/dev/full"))
-        prepared(path, dtype="uint8")
+    calls = itertools.count()
+
+    def stop(done):
+        if next(calls) == 3:
+            raise InterruptedError(done)
+
+    with pytest.raises(BatchwireError) as caught:
+        prepared(path, dtype="uint8", progress=stop)
+    assert "_snappy_stream" in "".join(traceback.format_exception(caught.value))
     assert_nothing_is_left(tmp_path)
     assert prepared(path, dtype="uint8").rows == 2**22
 

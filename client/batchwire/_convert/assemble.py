@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from batchwire._convert.conversion import Conversion
 from batchwire._convert.decoder import FrameDecoder
-from batchwire._convert.memory import OBJECT_BYTES, Memory, pinned_size
+from batchwire._convert.memory import OBJECT_BYTES, Allocator, pinned_size
 from batchwire._core.frames import Frame, FrameReader
 from batchwire._core.structure import map_leaves
 from batchwire_proto.errors import BatchwireError
@@ -21,7 +21,11 @@ class Chunk(NamedTuple):
 
 
 def convert(
-    frames: Iterator[Frame], sizes: Iterable[int], conversion: Conversion, memory: Memory, most: int
+    frames: Iterator[Frame],
+    sizes: Iterable[int],
+    conversion: Conversion,
+    memory: Allocator,
+    most: int,
 ) -> Iterator[Chunk]:
     """Batches by a built-in `collate_fn`. A chunk ends with its frame, or at `most` bytes."""
     rows = FrameReader(frames, FrameDecoder(conversion))

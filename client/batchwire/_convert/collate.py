@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire._convert.conversion import Conversion
-from batchwire._convert.memory import Memory
+from batchwire._convert.memory import Allocator
 from batchwire._convert.options import Options
 from batchwire._core import lazy_torch
 from batchwire_proto.column_stats import ColumnStats, observe
@@ -53,7 +53,7 @@ class Converter:
                 f"{type(self).__name__} takes a pyarrow.RecordBatch, not {type(batch).__name__}."
             )
         conversion = self._conversion(batch.schema, batch)
-        return conversion.cut(conversion.decode(batch), 0, len(batch), Memory(self._wrapper()))
+        return conversion.cut(conversion.decode(batch), 0, len(batch), Allocator(self._wrapper()))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_last": None}

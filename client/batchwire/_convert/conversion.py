@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire._convert.leaves import Leaf, Path, leaves
-from batchwire._convert.memory import Memory
+from batchwire._convert.memory import Allocator
 from batchwire._convert.options import Options
 from batchwire._convert.outputs import Decoded, Key, Objects, Stack, Tensor, key_of
 from batchwire._convert.padding import Lists
@@ -42,7 +42,7 @@ class Conversion:
             output.decode(frame, decoded)
         return decoded
 
-    def cut(self, decoded: Decoded, start: int, stop: int, memory: Memory) -> Batch:
+    def cut(self, decoded: Decoded, start: int, stop: int, memory: Allocator) -> Batch:
         """A batch that lies within one frame."""
         batch = self._blank.copy()
         copy = memory.copy
@@ -58,7 +58,9 @@ class Conversion:
             memory.used += int(decoded.object_bytes_per_row * (stop - start))
         return _nest(batch) if self._nested else batch
 
-    def join(self, rows: int, pieces: Iterator[tuple[Decoded, int, int]], memory: Memory) -> Batch:
+    def join(
+        self, rows: int, pieces: Iterator[tuple[Decoded, int, int]], memory: Allocator
+    ) -> Batch:
         """A batch that spans frames. Each is copied as it comes, while it is in the CPU's cache."""
         batch = self._blank.copy()
         arrays: dict[Key, Any] = {}

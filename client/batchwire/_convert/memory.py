@@ -69,8 +69,8 @@ def _fresh(size: int) -> Array:
     return np.frombuffer(block, np.uint8)
 
 
-class Memory:
-    """Ordinary host memory. `wrap` makes a tensor of an array without copying it.
+class Allocator:
+    """Hands out ordinary host memory. `wrap` makes a tensor of an array without copying it.
 
     Attributes:
         used: A running total of the bytes handed out.
@@ -102,8 +102,8 @@ class Memory:
         return value
 
 
-class PinnedMemory(Memory):
-    """Pinned host memory. Decoding straight into it makes one copy both the clone and the pin."""
+class PinnedAllocator(Allocator):
+    """Hands out pinned memory, so that one copy is both the clone and the pin."""
 
     def __init__(self, allocate: Callable[[Shape, DType], tuple[Array, Any]]) -> None:
         self.used = 0

@@ -12,7 +12,7 @@ import pyarrow as pa
 from batchwire._convert import dtypes
 from batchwire._convert.dtypes import DType
 from batchwire._convert.leaves import Leaf, Level, Path
-from batchwire._convert.memory import Memory
+from batchwire._convert.memory import Allocator
 from batchwire._convert.options import Options
 from batchwire._convert.padding import Lists, Padding
 from batchwire_proto.errors import BatchwireError, OptionError
@@ -138,7 +138,7 @@ class Tensor(_Numeric):
         if self.ragged:
             into.ragged.append((self._key, self._mask_key, padding, lists))
         else:
-            self._emit(*padding([lists], Memory(np.asarray)), into)
+            self._emit(*padding([lists], Allocator(np.asarray)), into)
 
 
 class Stack(_Numeric):

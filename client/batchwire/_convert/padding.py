@@ -8,7 +8,7 @@ import numpy as np
 
 from batchwire._convert.dtypes import DType
 from batchwire._convert.leaves import Level
-from batchwire._convert.memory import Memory
+from batchwire._convert.memory import Allocator
 from batchwire_proto import nesting
 from batchwire_proto.nesting import Array, Indices
 
@@ -47,7 +47,7 @@ class Padding:
     left: bool
     multiple: int
 
-    def __call__(self, pieces: Sequence[Lists], memory: Memory) -> tuple[Any, Any]:
+    def __call__(self, pieces: Sequence[Lists], memory: Allocator) -> tuple[Any, Any]:
         """The values and the mask (or None) of the rows of all pieces."""
         rows = sum(len(piece.lengths[0]) for piece in pieces)
         sizes, shape = [], [rows]

@@ -11,7 +11,7 @@ import pyarrow as pa
 from batchwire._convert import assemble
 from batchwire._convert.assemble import Chunk
 from batchwire._convert.collate import Arrays, Converter, Tensors
-from batchwire._convert.memory import Memory, PinnedMemory, Pool
+from batchwire._convert.memory import Allocator, PinnedAllocator, Pool
 from batchwire._core.frames import Frames
 from batchwire._core.meter import Meter
 from batchwire._data.source import Source
@@ -108,9 +108,9 @@ def make_chunks(
     with contextlib.closing(frames):
         if converter := built_in(collate):
             conversion = converter._conversion(source.wire_schema)
-            memory = Memory(converter._wrapper(), pool)
+            memory = Allocator(converter._wrapper(), pool)
             if pinner:
-                memory = PinnedMemory(partial(pinned_empty, pinner))
+                memory = PinnedAllocator(partial(pinned_empty, pinner))
             most = min(limit // 4, _MAX_CHUNK_BYTES)
             yield from assemble.convert(frames, sizes, conversion, memory, most)
         else:

@@ -15,12 +15,12 @@ _FIRST_PAUSE, _MAX_PAUSE = 0.02, 0.5
 _FREEING_SECONDS = 10
 
 
-def pauses(most: float = _MAX_PAUSE) -> Iterator[float]:
+def pauses(longest: float = _MAX_PAUSE) -> Iterator[float]:
     """Seconds that double each time."""
     pause = _FIRST_PAUSE
     while True:
         yield pause
-        pause = min(2 * pause, most)
+        pause = min(2 * pause, longest)
 
 
 class Backoff:

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +21,7 @@ from batchwire_proto.steps import Runs
 from batchwire_service.api import preview
 from batchwire_service.app import console
 from batchwire_service.config import loading
+from batchwire_service.core.budget import Budget
 from batchwire_service.datasets.catalog import Catalog
 from batchwire_service.serving.producer import Producer
 from batchwire_service.storage import sources
@@ -64,8 +66,9 @@ def _from_path(path: str, rows: int, cache_dir: str | None) -> Iterator[Report]:
             continue
         view = catalog.view(pb.Selection(dataset=entry.name), 0)
         first = Runs(0, min(max(rows, 1), view.table.rows))
-        with Producer(view, None, catalog.budget).batches(first) as batches:
-            head = pa.concat_batches(list(batches) or [pa.RecordBatch.from_pylist([], view.schema)])
+        # The memory limit is a server's, and must not keep a large row from being shown.
+        with Producer(view, None, Budget(sys.maxsize)).batches(first) as batches:
+            head = pa.concat_batches(list(batches) or [_no_rows(view.schema)])
         yield _report(entry.name, view.table.rows, entry.dataset.fingerprint, head, rows)
 
 
@@ -79,9 +82,12 @@ def _from_server(address: str, rows: int, tls: Tls, timeout: float) -> Iterator[
         loader = batchwire.Loader(
             dataset, max(rows, 1), rank=0, world_size=1, collate_fn=lambda b: b, device="cpu"
         )
-        empty = pa.RecordBatch.from_pylist([], dataset.schema)
-        head = loader.batch_at(0) if len(dataset) else empty
+        head = loader.batch_at(0) if len(dataset) else _no_rows(dataset.schema)
         yield _report(name, len(dataset), dataset.fingerprint, head, rows)
+
+
+def _no_rows(schema: pa.Schema) -> pa.RecordBatch:
+    return pa.record_batch([pa.nulls(0, field.type) for field in schema], schema=schema)
 
 
 def _report(name: str, total: int, fingerprint: str, head: pa.RecordBatch, rows: int) -> Report:

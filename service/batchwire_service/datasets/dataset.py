@@ -35,7 +35,7 @@ class ServedDataset:
         self.stages: list[Stage] = []
         self.schema, fingerprint = table.schema, table.fingerprint
         for kind in STAGES:
-            if getattr(settings, kind.name):
+            if getattr(settings, kind.name) is not None:
                 stage = kind(settings, Upstream(table, tuple(self.stages), budget, self.workers))
                 self.stages.append(stage)
                 self.schema = stage.schema

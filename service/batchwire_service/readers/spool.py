@@ -1,10 +1,10 @@
 """A whole file's content as mapped memory, so that its size costs no RAM."""
 
-import errno
 import mmap
 import os
 import shutil
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
 import cramjam
@@ -49,18 +49,22 @@ def snappy_block(stored: pa.Buffer, file: SourceFile, context: Context) -> pa.Bu
 
 
 def _snappy_stream(stored: pa.Buffer, file: SourceFile, context: Context) -> pa.Buffer:
-    """Snappy expands 22 times at the most, so it is safe to check the size afterwards."""
-    with tempfile.NamedTemporaryFile(dir=context.scratch) as copy:
-        try:
-            cramjam.snappy.decompress_into(memoryview(stored), cramjam.File(copy.name))
-        except cramjam.DecompressionError as error:
-            # cramjam reports a full disk as it does a damaged file.
-            for number in (errno.ENOSPC, errno.EDQUOT):
-                if f"(os error {number})" in str(error):
-                    raise OSError(number, os.strerror(number)) from error
-            raise
-        compression.check_size(copy.seek(0, os.SEEK_END), file, context)
-        return _mapped(copy)
+    """cramjam decompresses a stream in one call. Through a pipe, that can be watched and ended."""
+    reading, writing = os.pipe()
+
+    def decompress() -> None:
+        with os.fdopen(writing, "wb"):
+            path = f"/dev/fd/{writing}"
+            cramjam.snappy.decompress_into(memoryview(stored), cramjam.File(path, read=False))
+
+    with ThreadPoolExecutor(1) as pool, os.fdopen(reading, "rb") as pipe:
+        done = pool.submit(decompress)
+        with tempfile.TemporaryFile(dir=context.scratch) as copy:
+            while copy.write(pipe.read(2**20)):
+                compression.check_size(copy.tell(), file, context)
+                context.tick()
+            done.result()
+            return _mapped(copy)
 
 
 def _mapped(file: IO[bytes]) -> pa.Buffer:

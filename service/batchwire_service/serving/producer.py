@@ -4,7 +4,7 @@
     `View`       `Locate` `Gather` `Stage`  `FrameEncoder`
 
 Rows that need no stage are made on the caller's thread, when they are asked for. The others are
-made on the dataset's pool, and ahead of time as far as memory is spare.
+made on the dataset's pool, and for a stream ahead of time as far as memory is spare.
 """
 
 import time
@@ -66,7 +66,7 @@ class Producer:
 
     def batches(self, run: Runs) -> closing[Generator[pa.RecordBatch, None, None]]:
         """Record batches. Each is claimed until the next is asked for or the block ends."""
-        return closing(self._produce([run] if run.length else [], self._batch, 0))
+        return closing(self._produce([run] if run.length else [], self._batch, 0, 1))
 
     def frames(self, runs: list[Runs], codec: str) -> Generator[tuple[bytes, int], None, None]:
         """Serialized frames, each with the rows that it begins. Claim `STREAM_BYTES` first."""
@@ -78,8 +78,9 @@ class Producer:
             refilled = encoder.refill(len(part.rows), partial(self._take_into, part))
             return refilled or encoder.encode(self._batch(part)), len(part.rows)
 
+        depth = 2 * view.dataset.workers if view.stages else 1
         began = time.perf_counter()
-        with closing(self._produce(runs, make, STREAM_BYTES)) as made:
+        with closing(self._produce(runs, make, STREAM_BYTES, depth)) as made:
             for encoded, rows in made:
                 for index, frame in enumerate(encoded(time.perf_counter() - began)):
                     yield frame, 0 if index else rows
@@ -87,12 +88,11 @@ class Producer:
                 began = time.perf_counter()
 
     def _produce(
-        self, runs: list[Runs], make: Callable[[FrameRows], T], reserved: int
+        self, runs: list[Runs], make: Callable[[FrameRows], T], reserved: int, depth: int
     ) -> Generator[T, None, None]:
-        """What `make` gives for each frame's rows. The caller has claimed `reserved` bytes."""
+        """What `make` gives for each frame, up to `depth` at once. `reserved` bytes are claimed."""
         view, budget = self._view, self._budget
         parts = self._prefetched(framing.cut(view, self._locate, runs))
-        depth = 2 * view.dataset.workers if view.stages else 1
         pending: deque[tuple[FrameRows, int, Future[T] | None]] = deque()
         part = None
         try:

@@ -57,7 +57,11 @@ class Stage(Protocol):
     def __init__(self, settings: DatasetSettings, upstream: "Upstream") -> None: ...
 
     def inputs(self, names: Sequence[str]) -> Sequence[str] | None:
-        """The columns that it needs in order to give these, or None if it changes none of them."""
+        """The columns that it must be given, if it is to give these. None skips the stage.
+
+        They include those that it only passes on. There must be one at least, since a batch with
+        no columns has no rows.
+        """
 
     def __call__(self, batch: pa.RecordBatch, seeds: Seeds) -> pa.RecordBatch: ...
 

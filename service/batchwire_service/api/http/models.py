@@ -19,7 +19,7 @@ class Problem(BaseModel):
 
 
 class Health(BaseModel):
-    """That the process works."""
+    """The answer of a process that works."""
 
     status: Literal["ok"] = "ok"
 

@@ -1,6 +1,6 @@
 """EXIF orientation. The crop is turned to fit the stored image, so only the output is rotated."""
 
-import warnings
+import io
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +9,8 @@ from PIL import ExifTags, Image
 
 from batchwire_service.media.images.geometry import Box, Crop, Size
 
-# Pillow would warn of damaged EXIF for each such image, in every epoch.
-warnings.filterwarnings("ignore", category=UserWarning, module="PIL.TiffImagePlugin")
+# No value in an EXIF block can be longer than the JPEG segment that holds it.
+_MAX_VALUE_BYTES = 2**16
 
 
 class Orientation(NamedTuple):
@@ -57,11 +57,18 @@ _BY_VALUE = {
 }
 
 
+class _ZeroPadded(io.BytesIO):
+    """Gives zeros past its end, or Pillow would stop at the first tag whose value lies there."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        return super().read(size).ljust(size if size and size <= _MAX_VALUE_BYTES else 0, b"\0")
+
+
 def read_orientation(exif: bytes) -> Orientation:
     """Damaged EXIF is common in sound photographs, and counts as upright."""
     tags = Image.Exif()
     try:
-        tags.load(exif)
+        tags.load_from_fp(_ZeroPadded(exif.removeprefix(b"Exif\0\0")))
         return _BY_VALUE.get(tags.get(ExifTags.Base.Orientation, 1), UPRIGHT)
     except Exception:  # Pillow's parser raises many unrelated types.
         return UPRIGHT

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from batchwire_service.readers.json.inference import EXACT, InferredSchema, Node
+from batchwire_service.readers.json.inference import EXACT, InferredSchema, KeyType
 
 _THREAD_BYTES = 2**18
 # Long integers, which Arrow rounds in a float column, and words that only Arrow takes for floats.
@@ -73,7 +73,7 @@ def _one_a_line(texts: pa.LargeStringArray) -> pa.Buffer:
     return flat
 
 
-def _numbers(node: Node, values: pa.Array) -> list[tuple[Node, pa.Array]]:
+def _numbers(node: KeyType, values: pa.Array) -> list[tuple[KeyType, pa.Array]]:
     if pa.types.is_struct(values.type):
         pairs = zip(node.members.values(), values.flatten(), strict=True)
         return [found for member, child in pairs for found in _numbers(member, child)]

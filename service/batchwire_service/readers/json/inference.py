@@ -30,7 +30,7 @@ class TooLargeError(LimitError):
 
 
 @dataclass
-class Node:
+class KeyType:
     """What has been seen at one path of the rows.
 
     Attributes:
@@ -42,7 +42,7 @@ class Node:
     depth: int
     declared: pa.DataType | None = None
     kind: str | None = None
-    members: dict[str, "Node"] = field(default_factory=dict)
+    members: dict[str, "KeyType"] = field(default_factory=dict)
     real: bool = False
     low: int = 0
     high: int = 0
@@ -70,8 +70,8 @@ class InferredSchema:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self.columns: dict[str, Node] = {}
-        self.others: dict[str, Node | None] = {}
+        self.columns: dict[str, KeyType] = {}
+        self.others: dict[str, KeyType | None] = {}
         self.fields = 0
         self._leaves = {True: 0, False: 0}
         self._wanted = True
@@ -107,7 +107,7 @@ class InferredSchema:
             node = self.columns.get(key)
             if node is None and self._context.is_wanted(check_text(key, key)):
                 declared = converted_here(self._context.declared_type(key))
-                node = self._add(self.columns, key, Node(key, 0, declared), leaves=1)
+                node = self._add(self.columns, key, KeyType(key, 0, declared), leaves=1)
             if node is None:
                 self._follow(key, value)
             else:
@@ -116,7 +116,7 @@ class InferredSchema:
 
     def _follow(self, key: str, value: Any) -> None:
         if key not in self.others and len(self.others) < MAX_COLUMNS:
-            self._add(self.others, key, Node(key, 0), leaves=0)
+            self._add(self.others, key, KeyType(key, 0), leaves=0)
         if node := self.others.get(key):
             mark, self._wanted = len(self._undo), False
             try:
@@ -126,7 +126,7 @@ class InferredSchema:
                 self.others[key] = None
             self._wanted = True
 
-    def _add(self, members: dict[str, Any], key: str, node: Node, leaves: int) -> Node:
+    def _add(self, members: dict[str, Any], key: str, node: KeyType, leaves: int) -> KeyType:
         if node.depth > MAX_DEPTH:
             raise too_deep()
         count = self._leaves[self._wanted] + leaves
@@ -141,7 +141,7 @@ class InferredSchema:
         members[key] = node
         return node
 
-    def _value(self, node: Node, value: Any) -> Any:
+    def _value(self, node: KeyType, value: Any) -> Any:
         if value is None:
             return None
         kind = _KINDS.get(type(value), _NUMBER)
@@ -153,7 +153,7 @@ class InferredSchema:
         if node.kind is None:
             self._set(node, "kind", kind)
             if kind == _LIST:
-                self._add(node.members, "", Node(node.path, node.depth + 1, node.declared), 0)
+                self._add(node.members, "", KeyType(node.path, node.depth + 1, node.declared), 0)
         elif node.kind != kind:
             raise RowError(
                 f"the key {node.path!r} has {kind} here but {node.kind} before ({_AS_TEXT})"
@@ -167,13 +167,13 @@ class InferredSchema:
             return {key: self._value(self._member(node, key), each) for key, each in value.items()}
         return check_text(value, node.path) if kind == _TEXT else value
 
-    def _member(self, node: Node, key: str) -> Node:
+    def _member(self, node: KeyType, key: str) -> KeyType:
         if key in node.members:
             return node.members[key]
-        member = Node(f"{node.path}.{check_text(key, node.path)}", node.depth + 1)
+        member = KeyType(f"{node.path}.{check_text(key, node.path)}", node.depth + 1)
         return self._add(node.members, key, member, leaves=1 if node.members else 0)
 
-    def _number(self, node: Node, value: float) -> float:
+    def _number(self, node: KeyType, value: float) -> float:
         if isinstance(value, float):
             check_range(value, node.path)
             if not node.real:

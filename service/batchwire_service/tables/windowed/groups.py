@@ -71,13 +71,13 @@ class MergedSchema:
         part = Part(footer.file, 0, footer.form.schema, read)
         return partitions.extended(part, self._partitions[footer.file])
 
-    def _nodes(self, footer: Footer) -> dict[str, nulls.Node]:
+    def _nodes(self, footer: Footer) -> dict[str, nulls.NullTree]:
         values = self._partitions[footer.file]
-        found = {key: nulls.Node(not value.is_valid, {}) for key, value in values.items()}
+        found = {key: nulls.NullTree(not value.is_valid, {}) for key, value in values.items()}
         found |= nulls.columns(footer.form)
         return {self.served_name(name): node for name, node in found.items()}
 
-    def _with_stats(self, field: pa.Field, nodes: list[nulls.Node]) -> pa.Field:
+    def _with_stats(self, field: pa.Field, nodes: list[nulls.NullTree]) -> pa.Field:
         is_encoded = field.name in self.shaping.encoders
         stats = ColumnStats() if is_encoded else nulls.stats(field.type, nodes)
         return replace(stats, classes=(ColumnStats.of(field) or stats).classes).attach(field)

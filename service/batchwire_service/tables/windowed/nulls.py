@@ -14,23 +14,23 @@ from batchwire_proto.column_stats import ColumnStats
 from batchwire_service.tables.windowed.footers import FileSchema
 
 
-class Node(NamedTuple):
+class NullTree(NamedTuple):
     """One node of a column in some files. Only the members of a struct go by name."""
 
     nulls: bool
-    children: dict[str | int, "Node"]
+    children: dict[str | int, "NullTree"]
 
 
 # Stands for a column or member that a file lacks.
-ABSENT = Node(True, {})
+ABSENT = NullTree(True, {})
 
 
-def columns(form: FileSchema) -> dict[str, Node]:
+def columns(form: FileSchema) -> dict[str, NullTree]:
     leaves = iter(form.nulls)
     return {field.name: _node(field.type, leaves) for field in form.stored}
 
 
-def stats(kind: pa.DataType, nodes: Sequence[Node]) -> ColumnStats:
+def stats(kind: pa.DataType, nodes: Sequence[NullTree]) -> ColumnStats:
     kind = nesting.plain_type(kind)
     children = [
         stats(member, [node.children.get(name, ABSENT) for node in nodes])
@@ -45,10 +45,10 @@ def covers(promised: ColumnStats, found: ColumnStats) -> bool:
     return promised.nulls >= found.nulls and all(map(covers, promised.children, found.children))
 
 
-def _node(kind: pa.DataType, leaves: Iterator[bool]) -> Node:
+def _node(kind: pa.DataType, leaves: Iterator[bool]) -> NullTree:
     children = {name: _node(member, leaves) for name, member in _members(nesting.plain_type(kind))}
     # A null struct or list is a null in every leaf below it.
-    return Node(all(c.nulls for c in children.values()) if children else next(leaves), children)
+    return NullTree(all(c.nulls for c in children.values()) if children else next(leaves), children)
 
 
 def _members(kind: pa.DataType) -> list[tuple[str | int, pa.DataType]]:
