@@ -31,7 +31,7 @@ CASES = {name: (name, {}, {}) for name in WORKLOADS} | {
 
 
 def train(workload, settings, mixed=False, replicas=1, **selection):
-    """Runs with either version. For each line of input, it reads for that many seconds."""
+    """Runs with either version. For each line of input, it reads one epoch."""
     with contextlib.ExitStack() as stack:
         servers = [
             stack.enter_context(
@@ -43,35 +43,38 @@ def train(workload, settings, mixed=False, replicas=1, **selection):
         if mixed:
             data = batchwire.Mixture([(data, 0.7), (data, 0.3)], rows_per_epoch=len(data))
         loader = batchwire.Loader(data, workload.batch_size, shuffle=True, device="cpu")
-        for line in sys.stdin:
-            began, rows = time.perf_counter(), 0
-            while time.perf_counter() - began < float(line):
-                rows += sum(next(iter(batch.values())).shape[0] for batch in loader)
+        for _ in sys.stdin:
+            began = time.perf_counter()
+            rows = sum(next(iter(batch.values())).shape[0] for batch in loader)
             print(rows / (time.perf_counter() - began), flush=True)
 
 
 @contextlib.contextmanager
 def started(code, case):
-    """Gives the function that takes a turn of whole epochs, and returns its rows a second."""
+    """Gives the function that has an epoch read, and returns its rows a second."""
     command = [sys.executable, __file__, "--train", case]
     pipes = dict.fromkeys(["stdin", "stdout"], subprocess.PIPE)
     with subprocess.Popen(command, env=os.environ | code.env, text=True, **pipes) as trainer:
 
-        def turn(seconds):
-            print(seconds, file=trainer.stdin, flush=True)
+        def turn():
+            print(file=trainer.stdin, flush=True)
             return float(trainer.stdout.readline())
 
-        turn(1)
+        turn()
         yield turn
 
 
-def compare(case, versions, starts, rounds, seconds):
+def compare(case, versions, starts, rounds):
     """A process can be lucky for its whole life, so both are started several times."""
     pairs = []
-    for _ in range(starts):
-        with started(versions[0], case) as today, started(versions[1], case) as released:
+    for start in range(starts):
+        with contextlib.ExitStack() as stack:
+            # Each version is in turn the first to start, and to take its memory.
+            order = -1 if start % 2 else 1
+            turns = [stack.enter_context(started(code, case)) for code in versions[::order]]
+            today, released = turns[::order]
             for _ in range(rounds):
-                a, b, c, d = (turn(seconds) for turn in (today, released, released, today))
+                a, b, c, d = (turn() for turn in (today, released, released, today))
                 pairs += (a, b), (d, c)
     ours, theirs = map(statistics.median, zip(*pairs, strict=True))
     low, ratio, high = statistics.quantiles([a / b for a, b in pairs])
@@ -85,9 +88,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES))
     parser.add_argument("--commit", default="51425d5")
-    parser.add_argument("--starts", type=int, default=3)
+    parser.add_argument("--starts", type=int, default=4)
     parser.add_argument("--rounds", type=int, default=3, help="of four turns, after each start")
-    parser.add_argument("--seconds", type=float, default=0.7, help="of each turn, at the least")
     parser.add_argument("--train", help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.train:
@@ -102,7 +104,7 @@ def main():
         versions = Code(ROOT), Code.of_commit(given.commit, Path(folder))
         for case in given.cases:
             WORKLOADS[CASES[case][0]].parquet()
-            compare(case, versions, given.starts, given.rounds, given.seconds)
+            compare(case, versions, given.starts, given.rounds)
     return None
 
 

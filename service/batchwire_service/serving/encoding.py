@@ -58,7 +58,9 @@ class FrameEncoder:
         if spare is None:
             return None
         with spare.frame.getbuffer() as memory:
-            take_into([np.frombuffer(memory[span], np.uint8) for span in spare.spans])
+            whole = np.frombuffer(memory, np.uint8)
+            take_into([whole[span] for span in spare.spans])
+            del whole
         self._last = spare
         return partial(_stamped, spare.frame)
 
