@@ -11,9 +11,13 @@ from batchwire._net.receiver import ReadOptions
 from batchwire._net.replicas import Replicas
 from batchwire_proto import column_stats
 from batchwire_proto.errors import OptionError
+from batchwire_proto.frames import FRAME_BYTES
 from batchwire_proto.steps import Runs
 
 C = TypeVar("C", bound=Cursor)
+
+# A window is sent once for each round trip, so this many bytes a second need a large one far away.
+_WINDOW_RATE = 2e9
 
 
 class Source(Protocol[C]):
@@ -77,3 +81,11 @@ def source_of(data: object) -> Source[Any]:
     if not isinstance(data, BaseDataset):
         raise OptionError(f"dataset must be a batchwire.Dataset or Mixture, not {data!r}.")
     return data._source
+
+
+def receive_buffers(source: Source[Any], prefetch_bytes: int) -> tuple[int, int]:
+    """The budget's parts for undecoded rows: a transport's window, and what replicas send ahead."""
+    window = min(max(prefetch_bytes // 32, FRAME_BYTES // 4), 16 * FRAME_BYTES)
+    on_the_way = int(_WINDOW_RATE * max(replicas.round_trip for replicas in source.servers))
+    several = any(replicas.may_be_several for replicas in source.servers)
+    return max(window, min(on_the_way, prefetch_bytes // 4)), prefetch_bytes // 4 * several

@@ -5,6 +5,7 @@ and the world size. So the loader can drop its pipeline at any time, with all th
 and open another at its cursor.
 """
 
+import os
 import socket
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,7 +21,7 @@ from batchwire._core.meter import Meter
 from batchwire._data.cursor import Cursor
 from batchwire._data.dataset import Dataset
 from batchwire._data.mixture import Mixture
-from batchwire._data.source import source_of
+from batchwire._data.source import receive_buffers, source_of
 from batchwire._device.normalize import Normalize
 from batchwire._device.placement import DeviceOptions
 from batchwire._loader import frameworks
@@ -31,7 +32,6 @@ from batchwire._loader.pipeline import (
     built_in,
     followed_by,
     make_chunks,
-    receive_buffers,
 )
 from batchwire._loader.report import Reporter
 from batchwire._net.backoff import Admission
@@ -299,8 +299,8 @@ class Loader:
     def _open(self, epoch: int, runs: list[Runs], *, is_pass: bool) -> Pipeline:
         refuse_fork()
         rank, world_size = ranks.resolve(*self._ranks)
-        host = socket.gethostname()
-        trainer = pb.Trainer(id=self._id, host=host, rank=rank, world_size=world_size)
+        trainer = pb.Trainer(id=self._id, rank=rank, world_size=world_size)
+        trainer.host, trainer.process_id = socket.gethostname(), os.getpid()
         source, cancellation = self._source, Cancellation()
         placement = self._devices.place(self._batch_size * source.row_bytes)
         meter = Meter(placement.device, pinned=placement.pinner is not None)

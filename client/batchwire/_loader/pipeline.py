@@ -25,16 +25,6 @@ from batchwire_proto.frames import FRAME_BYTES
 Collate = Callable[[pa.RecordBatch], Any]
 
 _MAX_CHUNK_BYTES = 4 * FRAME_BYTES
-# A window is sent once for each round trip, so this many bytes a second need a large one far away.
-_WINDOW_RATE = 2e9
-
-
-def receive_buffers(source: Source[Any], prefetch_bytes: int) -> tuple[int, int]:
-    """The budget's parts for undecoded rows: a transport's window, and what replicas send ahead."""
-    window = min(max(prefetch_bytes // 32, FRAME_BYTES // 4), 16 * FRAME_BYTES)
-    on_the_way = int(_WINDOW_RATE * max(replicas.round_trip for replicas in source.servers))
-    several = any(replicas.may_be_several for replicas in source.servers)
-    return max(window, min(on_the_way, prefetch_bytes // 4)), prefetch_bytes // 4 * several
 
 
 def built_in(collate: Collate) -> Converter | None:

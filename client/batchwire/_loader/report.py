@@ -9,6 +9,7 @@ from typing import Any
 from batchwire._core.memory_stats import memory_stats
 from batchwire._core.meter import Meter
 from batchwire._data.source import Source
+from batchwire._net import replicas
 from batchwire_proto import batchwire_pb2 as pb
 
 log = logging.getLogger("batchwire")
@@ -41,8 +42,7 @@ class Reporter:
 
     def _send(self, who: pb.TrainerReport, meter: Meter) -> None:
         try:
-            for replicas in self._source.servers:
-                replicas.report(_report(who, meter))
+            replicas.report(self._source.servers, _report(who, meter))
         except Exception:
             log.debug("A report to the server failed.", exc_info=True)
 

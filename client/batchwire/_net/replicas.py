@@ -12,7 +12,7 @@ import re
 import socket
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -123,11 +123,6 @@ class Replicas:
         ((_, answer),) = self._ask([endpoint], _ANSWER_SECONDS, cancellation)
         self._verify(endpoint, answer)
         return endpoint not in self.live
-
-    def report(self, report: pb.TrainerReport) -> None:
-        for _, answer in [each.start("Report", report, 1, Cancellation()) for each in self.live]:
-            with contextlib.suppress(BatchwireError):
-                answer()
 
     def measure_round_trip(self) -> None:
         times = []
@@ -262,6 +257,17 @@ class Replicas:
                     others = (*others, endpoint)
             self.live = others
         return answer
+
+
+def report(servers: Iterable[Replicas], message: pb.TrainerReport) -> bool:
+    """Sends it once to each live server. Gives whether any answered."""
+    live = {endpoint.target: endpoint for replicas in servers for endpoint in replicas.live}
+    answered = False
+    for _, answer in [each.start("Report", message, 1, Cancellation()) for each in live.values()]:
+        with contextlib.suppress(BatchwireError):
+            answer()
+            answered = True
+    return answered
 
 
 def _stats(description: pb.Description) -> str:

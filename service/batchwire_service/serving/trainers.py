@@ -20,6 +20,7 @@ class Trainer(BaseModel):
 
     id: str
     host: str
+    process_id: int | None
     rank: int
     world_size: int
     dataset: str

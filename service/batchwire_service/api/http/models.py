@@ -61,6 +61,8 @@ class DatasetInfo(BaseModel):
     state: State
     progress: float
     error: str | None
+    serving_errors: int = 0
+    last_serving_error: str | None = None
     rows: int | None = None
     skipped_rows: int | None = None
     fingerprint: str | None = None
