@@ -60,6 +60,10 @@ class LimitError(BatchwireError):
     """A limit would be passed."""
 
 
+class FullError(LimitError):
+    """There is no room now, but there may be once other streams end."""
+
+
 @contextlib.contextmanager
 def file_errors(file: object) -> Iterator[None]:
     """Turn what a library raises on a damaged file into an error that names it."""
