@@ -1,13 +1,16 @@
 """The gRPC connection to one server, and what its errors mean."""
 
 import os
+import threading
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import grpc
 
 from batchwire._net.cancellation import Cancellation, CancelledError
 from batchwire._net.security import Security
+from batchwire_proto import refusals
 from batchwire_proto.channel import SERVICE, client_options
 from batchwire_proto.errors import BatchwireError, OptionError
 from batchwire_proto.frames import FRAME_BYTES
@@ -23,7 +26,9 @@ _BAD_CERTIFICATE = (
     "is not in peer certificate",
     "Hostname Verification",
 )
-# Of the server's limits, these lift when another stream ends.
+# A proxy that ends a stream leaves these in gRPC's message, under any of several codes.
+_RESET = ("RST_STREAM", "Stream removed", "GOAWAY")
+# A server that gives no reason says these of the limits that lift when another stream ends.
 _FULL = ("--max-streams", "A new stream needs")
 
 _grpc_process: int | None = None
@@ -71,6 +76,8 @@ class Endpoint:
     def channel(self, window_bytes: int) -> grpc.Channel:
         """A channel that buffers up to `window_bytes` for each stream."""
         refuse_fork()
+        # Each size needs a connection of its own, so sizes are rounded down to a few.
+        window_bytes -= window_bytes % (1 << max(0, window_bytes.bit_length() - 3))
         if window_bytes not in self._channels:
             # The certificate is checked against the name, not the address behind it.
             options = client_options(window_bytes, self._timeout)
@@ -90,16 +97,29 @@ class Endpoint:
                 f"The certificate of {self} was refused ({reason}). "
                 "Give its CA with tls=, and connect by a name that it holds."
             )
-        if code in _TRANSIENT:
+        given = dict(cast(Any, error.trailing_metadata()) or ()).get(refusals.KEY)
+        if code in _TRANSIENT or (not given and any(text in details for text in _RESET)):
             return UnavailableError(reason)
         if code == grpc.StatusCode.UNIMPLEMENTED:
             return BatchwireError(f"{self} answers gRPC, but is not a batchwire server.")
         if "message larger than max" in details:
             return BatchwireError(f"The request is too large ({reason}). Use fewer filter values.")
-        if code == grpc.StatusCode.RESOURCE_EXHAUSTED and any(text in details for text in _FULL):
+        is_full = given == refusals.Reason.FULL if given else any(t in details for t in _FULL)
+        if code == grpc.StatusCode.RESOURCE_EXHAUSTED and is_full:
             return FullError(details)
         kind = OptionError if code == grpc.StatusCode.INVALID_ARGUMENT else BatchwireError
         return kind(details)
+
+
+_endpoints: weakref.WeakValueDictionary[object, Endpoint] = weakref.WeakValueDictionary()
+_endpoints_lock = threading.Lock()
+
+
+def shared_endpoint(target: str, name: str, security: Security, timeout: float) -> Endpoint:
+    """Datasets that reach a server in the same way share connections, until the last is dropped."""
+    key = target, name, security.identity, timeout
+    with _endpoints_lock:
+        return _endpoints.setdefault(key, Endpoint(target, name, security, timeout))
 
 
 def refuse_fork() -> None:

@@ -1,5 +1,6 @@
 """Frames over the Read call itself."""
 
+import os
 from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any
@@ -29,7 +30,7 @@ class GrpcTransport(Transport):
         method: Any = endpoint.channel(self.window_bytes).unary_stream(f"/{SERVICE}/Read")
         call = method(request.SerializeToString(), metadata=endpoint.security.metadata)
         cancellation.watch(call)
-        pieces, seconds = list[memoryview](), 0.0
+        pieces, seconds, process = list[memoryview](), 0.0, os.getpid()
         try:
             for frame in map(frames.decode, call):
                 pieces.append(frame.body)
@@ -43,3 +44,15 @@ class GrpcTransport(Transport):
             raise endpoint.translate(error) from error
         finally:
             call.cancel()
+            if os.getpid() == process:
+                _drain(call)
+
+
+def _drain(call: Any) -> None:
+    """Takes the events that are still due to an ended call.
+
+    With `SingleThreadedUnaryStream`, grpcio leaves those of a cancelled call in its queue, where
+    they keep the call and its connection for ever. It has no public way to take them.
+    """
+    while hasattr(call, "_consume_next_event") and call._state.due:
+        call._consume_next_event()

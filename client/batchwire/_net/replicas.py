@@ -20,7 +20,7 @@ import pyarrow as pa
 from batchwire._core import checks
 from batchwire._net.backoff import Backoff
 from batchwire._net.cancellation import Cancellation, CancelledError
-from batchwire._net.endpoint import Endpoint, UnavailableError, refuse_fork
+from batchwire._net.endpoint import Endpoint, UnavailableError, refuse_fork, shared_endpoint
 from batchwire._net.security import Security
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import channel
@@ -185,7 +185,7 @@ class Replicas:
                 continue
             for record in records:
                 target = channel.host_port(str(record[4][0]), port)
-                fresh = Endpoint(target, name, self._security, self.timeout)
+                fresh = shared_endpoint(target, name, self._security, self.timeout)
                 found.setdefault(target, self._known.get(target, fresh))
         # While a name does not resolve, the servers that it last gave are still worth trying.
         self._known = {**self._known, **found} if unresolved else found

@@ -20,7 +20,10 @@ class Security:
         self._arguments = token, tls
         found = _token(token)
         self.metadata = () if found is None else (("authorization", f"Bearer {found}"),)
-        self.credentials = _credentials(tls)
+        files = _tls_files(tls)
+        self.credentials = None if files is None else grpc.ssl_channel_credentials(*files)
+        # Equal for any two that a server cannot tell apart.
+        self.identity = found, files
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A token from the environment is not pickled, but read again."""
@@ -37,9 +40,10 @@ def _token(given: str | None) -> str | None:
     return credentials.checked_token(found, "BATCHWIRE_TOKEN") if found else None
 
 
-def _credentials(tls: Tls) -> grpc.ChannelCredentials | None:
+def _tls_files(tls: Tls) -> tuple[bytes | None, ...] | None:
+    """The authority, the key and the certificate, or None for no TLS."""
     if tls is None or isinstance(tls, bool):
-        return grpc.ssl_channel_credentials() if tls else None
+        return () if tls else None
     given = tls if isinstance(tls, Mapping) else {"ca": tls}
     paths = {key: Path(path) for key, path in given.items() if isinstance(path, str | os.PathLike)}
     known = len(paths) == len(given) and paths.keys() <= {"ca", "cert", "key"}
@@ -53,5 +57,4 @@ def _credentials(tls: Tls) -> grpc.ChannelCredentials | None:
     if "cert" in paths:
         credentials.check_pair(paths["cert"], paths["key"], "tls['cert'] and tls['key']")
     files = {name: path.read_bytes() for name, path in paths.items()}
-    ca, key, cert = map(files.get, ("ca", "key", "cert"))
-    return grpc.ssl_channel_credentials(ca, key, cert)
+    return tuple(map(files.get, ("ca", "key", "cert")))
