@@ -20,7 +20,7 @@ from batchwire import BatchwireError, Dataset, Loader, Mixture
 from batchwire._data.source import source_of
 from batchwire._net.backoff import Admission, FullServerWait
 from batchwire._net.cancellation import Cancellation
-from batchwire._net.scheduler import ReplicaScheduler
+from batchwire._net.scheduler import ReplicaScheduler, TaskSizes
 from batchwire_proto.steps import Runs
 from support.links import Link
 from support.processes import eventually
@@ -369,14 +369,14 @@ def test_lanes_that_are_idle_when_the_rows_end_go_too(replicas):
     """A loader closes its frames at the last row. A long mixture reads them to their end."""
 
     def read(endpoint, runs, cancellation):
-        yield SimpleNamespace(rows=1)
+        yield SimpleNamespace(rows=1, body=b"1")
 
     def sleeps_until_woken(thread):
         call = sys._current_frames()[thread.ident]
         return call.f_code.co_name == "wait" and call.f_locals["timeout"] is None
 
     (servers,) = source_of(Dataset([server.address for server in replicas], "few")).servers
-    for _ in ReplicaScheduler(servers, read, [Runs(0, 2)], 1, 2).frames(
+    for _ in ReplicaScheduler(servers, read, [Runs(0, 2)], TaskSizes(1, 9, 9, 2), {}).frames(
         Cancellation(), FullServerWait("", 1, Admission())
     ):
         eventually(lambda: all(map(sleeps_until_woken, lanes())))

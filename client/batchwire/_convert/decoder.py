@@ -39,11 +39,12 @@ class FrameDecoder:
 
     def _mixed(self, frame: MixedFrame) -> Decoded:
         """Scatters the sources' decoded rows, with no Arrow array in between."""
-        parts = []
+        parts, earlier, self._current = [], self._current, {}
         for source, received, start, stop in frame.pieces:
-            if source not in self._current or self._current[source][0] is not received:
-                self._current[source] = received, self._received(received)
-            parts.append((self._current[source][1].dense, start, stop))
+            known = earlier.pop(source, None)
+            decoded = known[1] if known and known[0] is received else self._received(received)
+            self._current[source] = received, decoded
+            parts.append((decoded.dense, start, stop))
         mixed = Decoded()
         for index, (key, _, dtype) in enumerate(parts[0][0]):
             pieces = [dense[index][1][start:stop] for dense, start, stop in parts]

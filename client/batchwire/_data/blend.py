@@ -42,11 +42,12 @@ class Blend:
         sources = zip(self.base, self.weights, counts, strict=True)
         return [base + laps * weight + int(count[0]) for base, weight, count in sources]
 
-    def used_by(self, source: int, indices: Indices) -> Indices:
+    def used_by_each(self, indices: Indices) -> Iterator[Indices]:
+        """Like `used`, for many indices: an array for one source after another."""
         laps, rest = np.divmod(indices - self.since, sum(self.weights))
-        count = list(_counts(self.weights, rest))[source]
-        used: Indices = self.base[source] + laps * self.weights[source] + count
-        return used
+        counts = _counts(self.weights, rest)
+        for base, weight, count in zip(self.base, self.weights, counts, strict=True):
+            yield base + laps * weight + count
 
     def slots(self, indices: Indices) -> list[Indices]:
         """For each source, which of `indices` draw from it."""

@@ -1,8 +1,10 @@
-"""The source behind a `Mixture`: one stream from each dataset, interleaved in the blend's order."""
+"""The source behind a `Mixture`: the rows of several datasets, interleaved in the blend's order."""
 
 import contextlib
 import hashlib
-from collections.abc import Generator, Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ import numpy as np
 from batchwire._core.frames import FrameReader, Frames, MixedFrame, ReceivedFrame
 from batchwire._core.meter import Meter
 from batchwire._core.scatter import Scatter
+from batchwire._data import fetching
 from batchwire._data.blend import Blend, whole_weights
 from batchwire._data.cursor import MAX_SEED
 from batchwire._data.dataset import RemoteSource
@@ -17,16 +20,20 @@ from batchwire._data.mixture_cursor import MixtureCursor
 from batchwire._data.mixture_schema import join_schemas
 from batchwire._data.source import Source
 from batchwire._net.receiver import ReadOptions, Receiver
+from batchwire._net.scheduler import Rests
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import nesting, steps
 from batchwire_proto.errors import BatchwireError
 from batchwire_proto.frames import FRAME_BYTES
+from batchwire_proto.nesting import Indices
 from batchwire_proto.steps import Runs
 
 # Source i is shuffled with the seed plus i times this. It may never change.
 _SEED_STEP = 0x9E3779B97F4A7C15
-# A rank's share of a source is irregular, so it is asked for run by run, this many to a call.
-_RUNS_IN_CALL = 2048
+# Each stream takes about this much of the budget, for its window and its frames.
+_STREAM_BYTES, _MIN_STREAMS, _MAX_STREAMS = 8 * FRAME_BYTES, 2, 8
+# Compressed frames are larger than they look, so their number is bounded too.
+_MAX_QUEUED_FRAMES = 16
 _MAX_FRAME_ROWS, _MAX_FRAME_BYTES = 65_536, 4 * FRAME_BYTES
 
 
@@ -60,51 +67,78 @@ class MixedSource(Source[MixtureCursor]):
         runs: list[Runs],
         meter: Meter,
     ) -> Frames:
-        count = len(self._parts)
-        window = max(FRAME_BYTES // 4, options.window_bytes // count)
-        share = options._replace(window_bytes=window, ahead_bytes=options.ahead_bytes // count)
-        seeds = ((cursor.seed + index * _SEED_STEP) & MAX_SEED for index in range(count))
-        receivers = [
-            part.receiver(pb.Order(seed=seed, run_on=True), share, meter)
-            for part, seed in zip(self._parts, seeds, strict=True)
-        ]
-        # Interleaving has a cost for each frame, so frames grow with the prefetch budget.
-        size = np.clip(window * count // 2, FRAME_BYTES, _MAX_FRAME_BYTES)
-        rows = min(int(size / max(1, self.row_bytes)), self.rows_at_once or _MAX_FRAME_ROWS)
+        blend, row_bytes = cursor.blend, max(1, self.row_bytes)
         runs = [run._replace(start=run.start + epoch * self.rows) for run in runs]
-        return self._interleave(receivers, cursor.blend, runs, max(1, rows))
+        drawn = sum(weight > 0 for weight in blend.weights)
+        streams = min(max(options.ahead_bytes // _STREAM_BYTES, _MIN_STREAMS), _MAX_STREAMS, drawn)
+        window = max(FRAME_BYTES // 4, options.window_bytes // streams)
+        # A block takes the budget that the replicas of a few sources would share.
+        ahead = options.ahead_bytes // streams if drawn == streams else 0
+        share = options._replace(window_bytes=window, ahead_bytes=ahead)
+        # What one source learns of a slow replica holds for the others.
+        rests: Rests = {}
 
-    def _interleave(
-        self, receivers: Sequence[Receiver], blend: Blend, runs: list[Runs], frame_rows: int
-    ) -> Frames:
-        """`runs` count from the start of the whole run, not of an epoch."""
+        def connect(source: int, meter: Meter) -> Receiver:
+            order = pb.Order(seed=(cursor.seed + source * _SEED_STEP) & MAX_SEED, run_on=True)
+            return replace(self._parts[source].receiver(order, share, meter), rests=rests)
+
+        # Interleaving has a cost for each frame, so frames grow with the prefetch budget.
+        size = min(max(window * streams // 2, FRAME_BYTES), _MAX_FRAME_BYTES)
+        rows = max(1, min(int(size / row_bytes), self.rows_at_once or _MAX_FRAME_ROWS))
+        if drawn == streams:
+            blocks = fetching.by_streams(connect, blend, runs, meter)
+        else:
+            limit = max(options.ahead_bytes, 2 * size)
+            fetcher = fetching.BlockFetcher(connect, blend, meter, streams, limit)
+            blocks = fetcher.blocks(runs, rows, drawn * (self.rows_at_once or _MAX_FRAME_ROWS))
+        # `runs` count from the start of the whole run here, not of an epoch.
         if runs and min(blend.used(runs[0].start)) < 0:
             raise BatchwireError("That position is before the mixture's weights last changed.")
-        with contextlib.ExitStack() as stack:
-            streams = [_stream(each, blend, source, runs) for source, each in enumerate(receivers)]
-            readers = [
-                FrameReader(stack.enter_context(contextlib.closing(stream)), lambda frame: frame)
-                for stream in streams
-            ]
-            for block in steps.blocks(runs, frame_rows, steps.MAX_RUNS_IN_FRAME):
-                pieces, places = [], []
-                for source, slots in enumerate(blend.slots(nesting.expand(*block))):
-                    for frame, start, stop in readers[source].pieces(len(slots)):
-                        pieces.append((source, frame, start, stop))
-                        places.append(slots[: stop - start])
-                        slots = slots[stop - start :]
-                scatter = Scatter(places)
-                yield MixedFrame(scatter.rows, pieces, scatter, self.wire_schema, self._alike)
+        with contextlib.closing(blocks):
+            for block, frames in blocks:
+                queues = [_FrameQueue(own, 2 * size) for own in frames]
+                for some in steps.blocks(block, rows, steps.MAX_RUNS_IN_FRAME):
+                    yield from self._interleave(queues, blend, nesting.expand(*some))
+                del queues
+
+    def _interleave(self, queues: list["_FrameQueue"], blend: Blend, positions: Indices) -> Frames:
+        """One frame, or several if the rows are so large that some queue cannot hold its part."""
+        while len(positions):
+            drawn = [(each, own) for each, own in enumerate(blend.slots(positions)) if len(own)]
+            end = len(positions)
+            for source, slots in drawn:
+                if (ready := queues[source].fill(len(slots))) < len(slots):
+                    end = min(end, int(slots[ready]))
+            pieces, places = [], []
+            for source, slots in drawn:
+                count = len(slots) if end == len(positions) else int(slots.searchsorted(end))
+                for frame, start, stop in queues[source].take(count):
+                    pieces.append((source, frame, start, stop))
+                    places.append(slots[: stop - start])
+                    slots = slots[stop - start :]
+            yield MixedFrame(end, pieces, Scatter(places), self.wire_schema, self._alike)
+            positions = positions[end:]
 
 
-def _stream(
-    receiver: Receiver, blend: Blend, source: int, runs: list[Runs]
-) -> Generator[ReceivedFrame, None, None]:
-    for start, length, stride, repeats in runs:
-        if stride == length:
-            length, repeats = length * repeats, 1
-        for first in range(0, repeats, _RUNS_IN_CALL):
-            starts = start + stride * np.arange(first, min(repeats, first + _RUNS_IN_CALL))
-            firsts, ends = (blend.used_by(source, at).tolist() for at in (starts, starts + length))
-            own = [Runs(a, b - a) for a, b in zip(firsts, ends, strict=True) if b > a]
-            yield from receiver.receive(own)
+class _FrameQueue:
+    """The rows of one source that are at hand, up to about `limit` bytes of them."""
+
+    def __init__(self, coming: Iterator[ReceivedFrame], limit: int) -> None:
+        self._coming, self._limit = coming, limit
+        self._queued: deque[ReceivedFrame] = deque()
+        self._reader = FrameReader(iter(self._queued.popleft, None), lambda frame: frame)
+        self._rows = 0
+
+    def fill(self, rows: int) -> int:
+        """Receives up to this many rows, and one at least. Gives how many are at hand."""
+        queued = self._queued
+        while self._rows < rows and len(queued) < _MAX_QUEUED_FRAMES:
+            if sum(len(frame.body) for frame in queued) >= self._limit:
+                break
+            queued.append(next(self._coming))
+            self._rows += queued[-1].rows
+        return self._rows
+
+    def take(self, rows: int) -> Iterator[tuple[ReceivedFrame, int, int]]:
+        self._rows -= rows
+        return self._reader.pieces(rows)

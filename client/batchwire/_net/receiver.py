@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from batchwire._core.frames import ReceivedFrame
@@ -12,7 +12,7 @@ from batchwire._net.backoff import Admission, Backoff, FullServerWait
 from batchwire._net.cancellation import Cancellation
 from batchwire._net.endpoint import Endpoint, FullError, UnavailableError
 from batchwire._net.replicas import Replicas
-from batchwire._net.scheduler import LANES, ReplicaScheduler
+from batchwire._net.scheduler import LANES, ReplicaScheduler, Rests, TaskSizes
 from batchwire._net.transport import Transport
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import frames, steps
@@ -20,7 +20,7 @@ from batchwire_proto.errors import BatchwireError
 from batchwire_proto.steps import Runs
 
 # Enough to hide the cost of a call, and little to wait for when a replica fails.
-_TASK_BYTES = 4 * frames.FRAME_BYTES
+_MIN_TASK_BYTES, _TASK_BYTES = frames.FRAME_BYTES // 4, 4 * frames.FRAME_BYTES
 
 
 class ReadOptions(NamedTuple):
@@ -29,7 +29,7 @@ class ReadOptions(NamedTuple):
     Attributes:
         request: The loader's part of each request: the trainer, the batch size and the order.
         window_bytes: What a transport may hold for a stream.
-        ahead_bytes: What several replicas may send ahead.
+        ahead_bytes: What several replicas, or the sources of a mixture, may send ahead.
     """
 
     request: pb.ReadRequest
@@ -52,6 +52,7 @@ class Receiver:
     request: pb.ReadRequest
     options: ReadOptions
     meter: Meter
+    rests: Rests = field(default_factory=dict)
 
     def receive(self, runs: list[Runs]) -> Generator[ReceivedFrame, None, None]:
         replicas, cancellation = self.replicas, self.options.cancellation
@@ -111,6 +112,8 @@ class Receiver:
             cancellation.check()
             replicas.lose(endpoint, error)
             raise
+        except FullError:
+            raise
         except BatchwireError:
             if not replicas.is_at_fault(endpoint, cancellation):
                 raise
@@ -122,9 +125,13 @@ class Receiver:
         size = min(largest, max(frames.FRAME_BYTES, ahead // (2 * lanes)))
         wanted = self.description.rows_at_once or int(size / row_bytes)
         fitting = int(max(size, ahead / lanes) / row_bytes)
-        rows = max(1, min(wanted, fitting, -(-steps.total(runs) // lanes)))
-        max_tasks = max(2, int(ahead / (rows * row_bytes)))
-        return ReplicaScheduler(self.replicas, self._read, runs, rows, max_tasks)
+        # Rows that cost the server nothing but a copy are not worth a call for every few.
+        least = 1 if self.description.rows_at_once else int(_MIN_TASK_BYTES / row_bytes)
+        rows = max(1, min(wanted, fitting, max(least, -(-steps.total(runs) // lanes))))
+        task_bytes = max(size, int(rows * row_bytes))
+        tasks = max(2, int(ahead / (rows * row_bytes)))
+        sizes = TaskSizes(rows, task_bytes, max(ahead, 2 * task_bytes), tasks)
+        return ReplicaScheduler(self.replicas, self._read, runs, sizes, self.rests)
 
     def _read(
         self, endpoint: Endpoint, runs: list[Runs], cancellation: Cancellation

@@ -20,7 +20,13 @@ import pyarrow as pa
 from batchwire._core import checks
 from batchwire._net.backoff import Backoff
 from batchwire._net.cancellation import Cancellation, CancelledError
-from batchwire._net.endpoint import Endpoint, UnavailableError, refuse_fork, shared_endpoint
+from batchwire._net.endpoint import (
+    Endpoint,
+    FullError,
+    UnavailableError,
+    refuse_fork,
+    shared_endpoint,
+)
 from batchwire._net.security import Security
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import channel
@@ -32,6 +38,9 @@ log = logging.getLogger("batchwire")
 _DISCOVER_EVERY_SECONDS = 1
 # How long an answer may take, and how long the others get once one has come.
 _ANSWER_SECONDS, _STRAGGLER_SECONDS = 10, 1
+
+# A mixture has hundreds of datasets, which must not each take a thread at once.
+_discoveries = threading.Semaphore(8)
 
 Answer = pb.Description | BatchwireError
 
@@ -91,6 +100,9 @@ class Replicas:
                 )
                 continue
             failures = [a for a in answers if isinstance(a, BatchwireError)]
+            if full := [error for error in failures if isinstance(error, FullError)]:
+                backoff.wait(f"The server at {self} is full", str(full[0]), "See its /memory.")
+                continue
             lasting = [error for error in failures if not isinstance(error, UnavailableError)]
             # Once there has been data, a server that is down may come back with it.
             if lasting and (not self.fingerprint or len(lasting) == len(failures)):
@@ -107,7 +119,8 @@ class Replicas:
 
     def refresh(self) -> None:
         """Now and then, look on another thread for servers that have come or gone."""
-        if self.may_be_several and time.monotonic() >= self._next_discovery:
+        is_due = self.may_be_several and time.monotonic() >= self._next_discovery
+        if is_due and _discoveries.acquire(blocking=False):
             self._next_discovery = float("inf")
             threading.Thread(target=self._rediscover, name="batchwire-find", daemon=True).start()
 
@@ -152,6 +165,7 @@ class Replicas:
             log.debug("Looking for replicas failed.", exc_info=True)
         finally:
             self._next_discovery = time.monotonic() + _DISCOVER_EVERY_SECONDS
+            _discoveries.release()
 
     def _discover(
         self, seconds: float, cancellation: Cancellation, *, everyone: bool
@@ -167,7 +181,7 @@ class Replicas:
             self._agree(answers)
         verified = [self._verify(endpoint, answer) for endpoint, answer in answers]
         for (endpoint, _), answer in zip(answers, verified, strict=True):
-            lasting = not isinstance(answer, pb.Description | UnavailableError)
+            lasting = not isinstance(answer, pb.Description | UnavailableError | FullError)
             if lasting and self.live and self._problems.get(endpoint) != str(answer):
                 self._problems[endpoint] = str(answer)
                 log.warning("Not reading from the replica %s. %s", endpoint, answer)
