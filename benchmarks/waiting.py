@@ -58,16 +58,14 @@ def main():
         print(
             f"| {name} | {batch_size} | {steps} | {1000 * step:.1f} | {share:.1%} | {later:.1%} |"
         )
-    print("\n| Peak MiB | Epoch 1 | To 50 | Growth | To 100 | To 200 |\n" + "|---" * 6 + "|")
+    print("\n| Peak MiB | Epoch 1 | 10 | 50 | 100 | 200 | Growth after 10 |\n" + "|---" * 7 + "|")
     path = dataclasses.replace(WORKLOADS["tokens"], rows=32_768).parquet()
     for label, variables in (("Default", {}), ("MALLOC_ARENA_MAX=1", {"MALLOC_ARENA_MAX": "1"})):
         os.environ.update(variables)
         peaks = in_fresh_process(memory, path)
-        first, later = peaks[0], [statistics.median(peaks[n - 5 : n]) for n in (50, 100, 200)]
-        print(
-            f"| {label} | {first:.0f} | {later[0]:.0f} | {later[0] / first - 1:+.1%} "
-            f"| {later[1]:.0f} | {later[2]:.0f} |"
-        )
+        later = [statistics.median(peaks[n - 5 : n]) for n in (10, 50, 100, 200)]
+        figures = " | ".join(f"{peak:.0f}" for peak in [peaks[0], *later])
+        print(f"| {label} | {figures} | {later[-1] / later[0] - 1:+.1%} |")
 
 
 if __name__ == "__main__":

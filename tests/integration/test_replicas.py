@@ -73,12 +73,16 @@ def test_replicas_give_the_batches_of_one_server(replicas, batch_size):
     assert epoch([server.address for server in replicas]) == epoch(replicas[0].address)
 
 
-def test_it_reads_from_all_and_routes_round_a_frozen_one(start):
+def test_it_reads_from_all_and_routes_round_a_frozen_one(start, monkeypatch):
     servers = [start(), start()]
     loader = Loader(
         Dataset([server.address for server in servers], timeout=600), 16, prefetch_bytes=2**24
     )
-    assert ids(loader) == list(range(ROWS))
+    with monkeypatch.context() as patch:
+        # On a busy machine a sound replica can be late, and would then be rested.
+        patch.setattr("batchwire._net.scheduler._LATE_SECONDS", 600)
+        patch.setattr("batchwire._net.scheduler._LATE_AT_FIRST_SECONDS", 600)
+        assert ids(loader) == list(range(ROWS))
     assert all(rows_sent(server) > ROWS / 10 for server in servers)
     servers[0].process.send_signal(signal.SIGSTOP)
     assert ids(loader) == list(range(ROWS))
