@@ -83,9 +83,8 @@ def test_the_only_replica_is_killed_and_restarted(folder, tmp_path, epoch):
             assert first + reading.result() == epoch
 
 
-@pytest.mark.parametrize("timeout", ["send_timeout", "grpc_read_timeout"])
-def test_a_trainer_pauses_past_a_timeout(steady, tmp_path, epoch, timeout):
-    settings = f"{timeout} 1s; send_timeout 2s;" if "grpc" in timeout else f"{timeout} 1s;"
+@pytest.mark.parametrize("settings", ["send_timeout 1s;", "send_timeout 2s; grpc_read_timeout 1s;"])
+def test_a_trainer_pauses_past_a_timeout(steady, tmp_path, epoch, settings):
     with nginx(tmp_path, steady.address, settings=settings) as proxy:
         first, rest = begin(proxy)
         eventually(lambda: not streams(steady))
