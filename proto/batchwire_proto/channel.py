@@ -14,13 +14,18 @@ Options = list[tuple[str, int | str]]
 
 _LARGEST_HTTP2_FRAME = 2**24 - 1
 _PING_MS = 20_000
+_MAX_PENDING_CALLS = 20_000
 
 
-def server_options() -> Options:
+def server_options(max_connections: int) -> Options:
     return [
         # On by default, which lets two servers share a port without a word.
         ("grpc.so_reuseport", 0),
         ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+        ("grpc.max_allowed_incoming_connections", max_connections),
+        # Past this many, gRPC cancels calls at random, whoever made them. Its default is 1,000.
+        ("grpc.server.max_pending_requests", _MAX_PENDING_CALLS),
+        ("grpc.server.max_pending_requests_hard_limit", _MAX_PENDING_CALLS),
         # Pings find a trainer that vanished. One that only pauses still answers them.
         ("grpc.keepalive_time_ms", _PING_MS),
         ("grpc.keepalive_timeout_ms", _PING_MS),

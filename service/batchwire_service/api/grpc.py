@@ -1,59 +1,43 @@
-"""The gRPC side: requests in, the server's errors out as status codes."""
+"""The gRPC side: the service's calls, and the token check before them."""
 
-import contextlib
-import logging
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import channel
-from batchwire_proto.errors import BatchwireError, OptionError
+from batchwire_proto.refusals import Reason
+from batchwire_service.api import health
+from batchwire_service.api.aborting import abort, translating
 from batchwire_service.api.access import Access
-from batchwire_service.core.errors import (
-    DataError,
-    LimitError,
-    NotFoundError,
-    NotReadyError,
-    PreparingError,
-    UnreachableError,
-)
+from batchwire_service.api.pools import on_pool
+from batchwire_service.api.sweeper import Sweeper
+from batchwire_service.core.errors import DataError, PreparingError
 from batchwire_service.serving.state import ServerState
 
-log = logging.getLogger(__name__)
-
-# The first that fits counts.
-_CODES = {
-    OptionError: grpc.StatusCode.INVALID_ARGUMENT,
-    NotFoundError: grpc.StatusCode.NOT_FOUND,
-    NotReadyError: grpc.StatusCode.UNAVAILABLE,
-    UnreachableError: grpc.StatusCode.UNAVAILABLE,
-    LimitError: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    BatchwireError: grpc.StatusCode.FAILED_PRECONDITION,
-}
 # A selection that takes longer is reported as being prepared, and the client asks again.
 _SELECTING_SECONDS = 0.5
 # A stream holds a thread for as long as it is open. These are left for short calls.
 _SPARE_THREADS = 64
-# The message travels in a header, and a client drops headers past 8 KiB.
-_MAX_MESSAGE_BYTES = 2000
 
 
 class _Service:
-    def __init__(self, state: ServerState) -> None:
+    def __init__(self, state: ServerState, sweeper: Sweeper) -> None:
+        self._sweeper = sweeper
         self._catalog, self._streams, self._trainers = state.catalog, state.streams, state.trainers
         self._id = uuid.uuid4().hex
 
     def list(self, request: pb.ListRequest, context: grpc.ServicerContext) -> pb.ListResponse:
+        self._sweeper.keep(context.peer())
         return pb.ListResponse(names=self._catalog.entries)
 
     def describe(self, selection: pb.Selection, context: grpc.ServicerContext) -> pb.Description:
-        with _translating(context):
+        self._sweeper.keep(context.peer())
+        with translating(context):
             try:
                 view = self._catalog.view(selection, _SELECTING_SECONDS)
             except PreparingError as error:
@@ -72,11 +56,13 @@ class _Service:
             )
 
     def report(self, report: pb.TrainerReport, context: grpc.ServicerContext) -> pb.ReportResponse:
+        self._sweeper.keep(context.peer())
         self._trainers.add(report)
         return pb.ReportResponse()
 
     def read(self, request: pb.ReadRequest, context: grpc.ServicerContext) -> Iterator[bytes]:
-        with _translating(context):
+        self._sweeper.keep(context.peer())
+        with translating(context):
             view = self._catalog.view(request.selection, _SELECTING_SECONDS)
             if request.fingerprint not in ("", view.dataset.fingerprint):
                 raise DataError(
@@ -92,45 +78,35 @@ class _Service:
             yield from self._streams.serve(view, request, context.peer(), context.is_active)
 
 
-@contextlib.contextmanager
-def _translating(context: grpc.ServicerContext) -> Iterator[None]:
-    try:
-        yield
-    except BatchwireError as error:
-        code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
-        message = str(error)
-    except Exception as error:
-        log.exception("A call failed unexpectedly.")
-        code, message = grpc.StatusCode.INTERNAL, f"The server failed with {error!r}. See its log."
-    else:
-        return
-    encoded = message.encode(errors="backslashreplace")
-    context.abort(code, encoded[:_MAX_MESSAGE_BYTES].decode(errors="ignore"))
-
-
 class _TokenCheck(grpc.ServerInterceptor):
     """Refuses a call before its request is read. Health stays open, for probes."""
 
     def __init__(self, access: Access) -> None:
         self._access = access
+        # A refusal waits for nothing, so one thread is enough, and no trainer queues behind it.
+        self._pool = ThreadPoolExecutor(1, "batchwire-refusal")
 
     def intercept_service(self, continuation: Any, details: grpc.HandlerCallDetails) -> Any:
         header = dict(details.invocation_metadata).get("authorization", "")
         scheme, _, token = str(header).partition(" ")
-        is_probe = details.method == f"/{health.SERVICE_NAME}/Check"
+        is_probe = details.method == f"/{health.SERVICE}/Check"
         if is_probe or self._access.accepts(token.encode() if scheme.lower() == "bearer" else b""):
             return continuation(details)
         problem = "The server refused the token" if header else "The server needs a token"
+        message = f"{problem}. Pass token=, or set BATCHWIRE_TOKEN."
         return grpc.stream_stream_rpc_method_handler(
-            lambda _, context: context.abort(
-                grpc.StatusCode.UNAUTHENTICATED, f"{problem}. Pass token=, or set BATCHWIRE_TOKEN."
-            )
+            on_pool(self._pool, lambda _, context: abort(context, Reason.UNAUTHENTICATED, message))
         )
 
 
-def make_server(state: ServerState, access: Access) -> tuple[grpc.Server, Callable[[bool], None]]:
-    """The server, and the function that sets what its health service answers."""
-    service = _Service(state)
+def make_server(
+    state: ServerState,
+    access: Access,
+    probes: health.Health,
+    sweeper: Sweeper,
+    max_connections: int,
+) -> grpc.Server:
+    service = _Service(state, sweeper)
     unary = grpc.unary_unary_rpc_method_handler
     handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
         "List": unary(service.list, pb.ListRequest.FromString, pb.ListResponse.SerializeToString),
@@ -145,18 +121,10 @@ def make_server(state: ServerState, access: Access) -> tuple[grpc.Server, Callab
     }
     server = grpc.server(
         ThreadPoolExecutor(state.settings.max_streams + _SPARE_THREADS, "batchwire-rpc"),
-        [grpc.method_handlers_generic_handler(channel.SERVICE, handlers)],
+        [grpc.method_handlers_generic_handler(channel.SERVICE, handlers), probes.handler()],
         [_TokenCheck(access)],
-        channel.server_options(),
+        channel.server_options(max_connections),
     )
-    status = health.HealthServicer()
-    health_pb2_grpc.add_HealthServicer_to_server(status, server)
-    names = channel.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME
+    names = channel.SERVICE, health.SERVICE, reflection.SERVICE_NAME
     reflection.enable_server_reflection(names, server)
-
-    def set_ready(ready: bool) -> None:
-        answers = health_pb2.HealthCheckResponse
-        status.set(channel.SERVICE, answers.SERVING if ready else answers.NOT_SERVING)
-
-    set_ready(False)
-    return server, set_ready
+    return server

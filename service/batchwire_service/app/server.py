@@ -13,8 +13,12 @@ from batchwire_proto import channel
 from batchwire_proto.errors import OptionError
 from batchwire_service.api import grpc
 from batchwire_service.api.access import Access
+from batchwire_service.api.connections import ConnectionLimits
+from batchwire_service.api.health import Health
 from batchwire_service.api.http.app import make_app
+from batchwire_service.api.http.listener import Listener
 from batchwire_service.api.http.server import make_http_server
+from batchwire_service.api.sweeper import Sweeper
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.config.server import Settings
 from batchwire_service.core.errors import DataError
@@ -39,25 +43,29 @@ class Server:
         state = ServerState(settings, datasets)
         self.catalog = state.catalog
         access = Access.of(settings)
+        limits = ConnectionLimits.claim()
 
-        self._socket = _listen(settings, settings.http_port, "--http-port", access)
+        listening = _listen(settings, settings.http_port, "--http-port", access)
+        self._socket = Listener(listening, limits.unproven)
         self.url = f"{'https' if access.cert else 'http'}://" + channel.host_port(
             settings.host, self._socket.getsockname()[1]
         )
-        self._http = make_http_server(make_app(state), access)
+        self._http = make_http_server(make_app(state), access, self._socket)
 
         # gRPC reports a failure to bind without its cause, and none if one of two addresses works.
         _listen(settings, settings.port, "--port", access).close()
-        self._grpc, self._set_ready = grpc.make_server(state, access)
+        self._health = Health(self.catalog)
+        self._sweeper = Sweeper(limits.unproven)
+        self._grpc = grpc.make_server(state, access, self._health, self._sweeper, limits.grpc)
         target, tls = channel.host_port(settings.host, settings.port), access.grpc_credentials()
         try:
             if tls:
-                port = self._grpc.add_secure_port(target, tls)
+                self._port = self._grpc.add_secure_port(target, tls)
             else:
-                port = self._grpc.add_insecure_port(target)
+                self._port = self._grpc.add_insecure_port(target)
         except RuntimeError:
             raise OptionError(f"Cannot listen on port {settings.port}. Change --port.") from None
-        self.address = channel.host_port(settings.host, port)
+        self.address = channel.host_port(settings.host, self._port)
 
     def run(
         self,
@@ -74,6 +82,9 @@ class Server:
             signal.signal(number, lambda *_: self.stop())
         http = threading.Thread(target=self._http.run, args=([self._socket],), daemon=True)
         http.start()
+        threading.Thread(target=self._health.inform_watchers, daemon=True).start()
+        sweeping = self._port, self.catalog.stopping
+        threading.Thread(target=self._sweeper.run, args=sweeping, daemon=True).start()
         self._grpc.start()
         try:
             log.info("Listening on %s (gRPC) and %s", self.address, self.url)
@@ -84,7 +95,6 @@ class Server:
             for failure in failures:
                 log.error("%s", failure)
             if not self.catalog.stopping.is_set():
-                self._set_ready(True)
                 on_ready()
             # Python runs signal handlers on this thread, but the kernel may wake another.
             while not self.catalog.stopping.wait(0.2):
@@ -92,7 +102,6 @@ class Server:
         finally:
             # Each stream ends at its next frame, and its client asks another replica for the rest.
             self.catalog.stopping.set()
-            self._set_ready(False)
             stopped = self._grpc.stop(_GRACE_SECONDS)
             if linger:
                 log.info("Stopping.")

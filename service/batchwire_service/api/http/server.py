@@ -4,7 +4,7 @@ import asyncio
 import base64
 import binascii
 import ssl
-from typing import Any
+from typing import Any, NamedTuple
 
 import uvicorn
 from starlette.responses import JSONResponse
@@ -12,14 +12,22 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from batchwire_service.api.access import Access
+from batchwire_service.api.http.listener import Listener
 
 _OPEN = ("/health", "/ready")
-_CERTIFIED = "batchwire.certified"
+_CONNECTION = "batchwire.connection"
 
 
-def make_http_server(app: ASGIApp, access: Access) -> uvicorn.Server:
+class _Connection(NamedTuple):
+    socket: Any
+    has_certificate: bool
+
+
+def make_http_server(app: ASGIApp, access: Access, listener: Listener) -> uvicorn.Server:
     config = uvicorn.Config(
-        _Guard(app, access),
+        _Guard(app, access, listener),
+        # uvloop would not call the listener's `accept`.
+        loop="asyncio",
         http=_Protocol,
         ws="none",
         log_config=None,
@@ -35,32 +43,36 @@ def make_http_server(app: ASGIApp, access: Access) -> uvicorn.Server:
 
 
 class _Protocol(H11Protocol):
-    """Tells each request whether its connection showed a valid client certificate."""
+    """Tells each request which connection it came on."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         app: Any = self.app
         certified = bool(transport.get_extra_info("peercert"))
-        self.app = lambda scope, receive, send: app({**scope, _CERTIFIED: certified}, receive, send)
+        known = {_CONNECTION: _Connection(transport.get_extra_info("socket"), certified)}
+        self.app = lambda scope, receive, send: app({**scope, **known}, receive, send)
 
 
 class _Guard:
-    def __init__(self, app: ASGIApp, access: Access) -> None:
+    def __init__(self, app: ASGIApp, access: Access, listener: Listener) -> None:
         self._app = app
         self._access = access
+        self._listener = listener
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = self._app
         if scope["type"] != "lifespan" and scope["path"] not in _OPEN:
-            if self._access.client_ca and not scope.get(_CERTIFIED):
+            connection: _Connection = scope[_CONNECTION]
+            token = _token(dict(scope["headers"]).get(b"authorization", b""))
+            if self._access.client_ca and not connection.has_certificate:
                 answer = JSONResponse({"detail": "This route needs a client certificate."}, 403)
-            elif not self._access.accepts(
-                _token(dict(scope["headers"]).get(b"authorization", b""))
-            ):
+            elif not self._access.accepts(token):
                 answer = JSONResponse({"detail": "Send `Authorization: Bearer TOKEN`."}, 401)
                 # A browser then asks for the token, as the password of any user name.
                 answer.headers.append("WWW-Authenticate", 'Basic realm="batchwire"')
                 answer.headers.append("WWW-Authenticate", "Bearer")
+            else:
+                self._listener.keep(connection.socket.fileno())
         await answer(scope, receive, send)
 
 
