@@ -1,5 +1,6 @@
 """Where a loader is in the order, and the state that stores it. No I/O."""
 
+import contextlib
 import copy
 from collections.abc import Mapping
 from typing import Any, Self
@@ -51,6 +52,15 @@ class Cursor:
         """The trainer is done with the last batch, which can no longer be taken back."""
         self._before = None
 
+    def checked_epoch(self, given: Any) -> int:
+        """An epoch that a user has named."""
+        epoch = integer("epoch", given, 0)
+        self.check_reach(epoch)
+        return epoch
+
+    def check_reach(self, epoch: int) -> None:
+        """Raises if the positions of `epoch` cannot be counted. Those of a dataset always can."""
+
     def set_epoch(self, epoch: int, position: int | None) -> None:
         self._before = None
         if position is not None:
@@ -88,18 +98,21 @@ class Cursor:
 
     def load(self, state: Any) -> None:
         if not isinstance(state, Mapping) or "version" not in state:
-            raise OptionError("This is no loader state. Pass the dict that state_dict() returned.")
-        if checks.integer("The state's version", state["version"], 1) > STATE_VERSION:
+            raise OptionError(
+                "This is no loader state, which is a dict with a 'version'. "
+                "Pass the dict that state_dict() returned."
+            )
+        if (version := integer("The state's version", state["version"], 1)) > STATE_VERSION:
             raise BatchwireError(
-                f"The state has format version {state['version']}, which is newer than this "
+                f"The state has format version {version}, which is newer than this "
                 f"batchwire's {STATE_VERSION}. Upgrade batchwire."
             )
         self._check_origin(state)
         for key in self.state().keys() - state.keys():
             raise OptionError(f"The state has no {key!r}. Pass all that state_dict() returned.")
-        seed = checks.integer("The state's seed", state["seed"], 0, MAX_SEED)
-        epoch = checks.integer("The state's epoch", state["epoch"], 0)
-        position = checks.integer("The state's position", state["position"], 0, self._rows)
+        seed = integer("The state's seed", state["seed"], 0, MAX_SEED)
+        epoch = integer("The state's epoch", state["epoch"], 0)
+        position = integer("The state's position", state["position"], 0, self._rows)
         self._load_extras(state, epoch, position)
         self.seed = seed
         self.restore(epoch, position)
@@ -112,18 +125,51 @@ class Cursor:
 
 
 def check_origin(saved: Mapping[str, Any], ours: Mapping[str, Any], what: str) -> None:
-    if saved.get("fingerprint") != ours["fingerprint"]:
+    if not _same(fingerprint := saved.get("fingerprint"), ours["fingerprint"]):
+        if not isinstance(fingerprint, str):
+            raise malformed(f"{what} must have a string as its fingerprint", fingerprint)
         raise BatchwireError(
-            f"{what} is from other data: its fingerprint is {saved.get('fingerprint')}, and "
+            f"{what} is from other data: its fingerprint is {fingerprint}, and "
             f"this dataset's is {ours['fingerprint']}. Serve the same content with the same "
             "settings, or start a new epoch with set_epoch()."
         )
     theirs, selection = saved.get("selection"), ours["selection"]
-    if not isinstance(theirs, Mapping):
-        raise OptionError(f"{what} must have a dict as its selection, not {theirs!r}.")
+    if not isinstance(theirs, Mapping) or not all(isinstance(key, str) for key in theirs):
+        raise malformed(f"{what} must have a dict with string keys as its selection", theirs)
     for key in sorted({*theirs, *selection}):
-        if theirs.get(key) != selection.get(key):
+        if not _same(theirs.get(key), selection.get(key)):
             raise BatchwireError(
-                f"{what} is from another selection: it has {key}={theirs.get(key)!r}, and "
+                f"{what} is from another selection: it has {key}={_shown(theirs.get(key))}, and "
                 f"this loader has {key}={selection.get(key)!r}. Make them the same."
             )
+
+
+# A checkpoint may hold anything, such as arrays, tensors or an integer of 5,000 digits. Comparing,
+# converting or printing those can raise any error.
+
+
+def integer(name: str, value: Any, least: int, most: int = 2**63 - 1) -> int:
+    try:
+        return checks.integer(name, value, least, most)
+    except BatchwireError:
+        raise
+    except Exception:
+        wanted = f"{name} must be an integer from {least} to {most}"
+        raise OptionError(f"{wanted}, not {_shown(value)}.") from None
+
+
+def malformed(rule: str, value: Any) -> OptionError:
+    return OptionError(f"{rule}, not {_shown(value)}. Pass what state_dict() returned, unchanged.")
+
+
+def _same(saved: Any, ours: Any) -> bool:
+    with contextlib.suppress(Exception):
+        return bool(saved == ours)
+    return False
+
+
+def _shown(value: Any) -> str:
+    with contextlib.suppress(Exception):
+        text = repr(value)
+        return text if len(text) <= 600 else f"{text[:600]}..."
+    return f"an unprintable {type(value).__name__}"
