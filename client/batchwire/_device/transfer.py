@@ -15,13 +15,12 @@ three gives wrong values and no error.
 Everything here runs on the trainer's thread.
 """
 
-import time
 from collections import deque
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from batchwire._core import lazy_torch
-from batchwire._core.meter import WaitTimes
+from batchwire._core.meter import Meter
 from batchwire._core.structure import map_leaves
 from batchwire._device.backend import Backend, Event
 from batchwire._device.placement import Placement
@@ -46,13 +45,11 @@ class _Copy:
 class Transfer:
     """Copies the batches of a feed to the device, one ahead of the trainer."""
 
-    def __init__(
-        self, feed: Feed, placement: Placement, backend: Backend, waits: WaitTimes
-    ) -> None:
+    def __init__(self, feed: Feed, placement: Placement, backend: Backend, meter: Meter) -> None:
         self._feed = feed
         self._placement = placement
         self._backend = backend
-        self._waits = waits
+        self._meter = meter
         self._tensor_type = lazy_torch.load().Tensor
         self._stream = backend.side_stream()
         self._ahead: _Copy | Exception | None = None
@@ -99,13 +96,13 @@ class Transfer:
         if earlier is not None:
             copied, ended = earlier
             if copied is not None:
-                began = time.perf_counter()
+                self._meter.begin_transfer()
                 copied.synchronize()
-                self._waits.transfer += time.perf_counter() - began
+                self._meter.end_transfer()
             ended.synchronize()
 
     def _start(self, batch: Any) -> _Copy:
-        began = time.perf_counter()
+        self._meter.begin_transfer()
         sources: list[Any] = []
         tensors: list[Any] = []
         has_objects = False
@@ -124,7 +121,7 @@ class Transfer:
         finally:
             event = self._backend.record(self._stream)
             self._held.append((event, sources))
-            self._waits.transfer += time.perf_counter() - began
+            self._meter.end_transfer()
         return _Copy(moved, tensors, event, has_objects)
 
     def _is_plain(self, leaf: Any) -> bool:

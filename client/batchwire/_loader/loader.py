@@ -32,7 +32,9 @@ from batchwire._loader.pipeline import (
     built_in,
     followed_by,
     make_chunks,
+    timed,
 )
+from batchwire._loader.prefetch import Stall
 from batchwire._loader.report import Reporter
 from batchwire._net.backoff import Admission
 from batchwire._net.cancellation import Cancellation
@@ -212,7 +214,7 @@ class Loader:
             epoch: The epoch. If it is the one that was just loaded, the loaded position is kept.
             step: Begin at this step of it.
         """
-        epoch, position = checks.integer("epoch", epoch, 0), None
+        epoch, position = self._cursor.checked_epoch(epoch), None
         if step is not None:
             steps = self._steps(0)
             step = checks.integer("step", step, 0, len(steps))
@@ -270,7 +272,7 @@ class Loader:
         if not len(steps):
             raise OptionError(f"There is no step {step!r}: this loader's epochs are empty.")
         run = steps.run(checks.integer("step", step, 0, len(steps) - 1))
-        epoch = self.epoch if epoch is None else checks.integer("epoch", epoch, 0)
+        epoch = self.epoch if epoch is None else self._cursor.checked_epoch(epoch)
         pipeline = self._open(epoch, [run], is_pass=False)
         try:
             return pipeline.next()
@@ -298,6 +300,7 @@ class Loader:
 
     def _open(self, epoch: int, runs: list[Runs], *, is_pass: bool) -> Pipeline:
         refuse_fork()
+        self._cursor.check_reach(epoch)
         rank, world_size = ranks.resolve(*self._ranks)
         trainer = pb.Trainer(id=self._id, rank=rank, world_size=world_size)
         trainer.host, trainer.process_id = socket.gethostname(), os.getpid()
@@ -312,7 +315,7 @@ class Loader:
         receive = partial(source.frames, self._cursor, options)
         head_start = self._head_start
         read = partial(head_start.frames, receive) if is_pass else receive
-        frames = read(epoch, runs, meter)
+        frames = timed(read(epoch, runs, meter), meter)
         chunks = make_chunks(
             frames, lengths(runs), source, self._collate, placement, self._pool, limit
         )
@@ -320,13 +323,16 @@ class Loader:
         if is_pass and self._meter.batches and self._meter.wait_fraction < 0.5:
             following = partial(head_start.fetch, receive, epoch + 1, self._steps(0).runs(), limit)
             chunks = followed_by(chunks, following)
-        pipeline = Pipeline(chunks, cancellation.cancel, limit, placement, meter)
+        who = pb.TrainerReport(trainer=trainer, dataset=source.name, epoch=epoch)
+        reporter = self._reporter if is_pass else Reporter(source)
+        timeout = min(replicas.timeout for replicas in source.servers)
+        stall = Stall(timeout, partial(reporter.log_stall, who, meter))
+        pipeline = Pipeline(chunks, cancellation.cancel, limit, placement, meter, stall)
         if self._normalize:
             pipeline.finish_with(self._normalize)
         if is_pass:
             self._meter = meter
-            who = pb.TrainerReport(trainer=trainer, dataset=source.name, epoch=epoch)
-            pipeline.on_close(self._reporter.start(who, meter))
+            pipeline.on_close(reporter.start(who, meter))
         return pipeline
 
     def _drop_pipeline(self) -> None:

@@ -1,7 +1,6 @@
 """The stages of one pass, wired together: receive, assemble, prefetch, transfer."""
 
 import contextlib
-import time
 from collections.abc import Callable, Generator, Iterable
 from functools import partial
 from typing import Any, cast
@@ -18,7 +17,7 @@ from batchwire._data.source import Source
 from batchwire._device.placement import Placement, pinned_copy, pinned_empty
 from batchwire._device.send import send
 from batchwire._device.transfer import Transfer
-from batchwire._loader.prefetch import Prefetcher
+from batchwire._loader.prefetch import Prefetcher, Stall
 from batchwire_proto import channel, column_stats
 from batchwire_proto.frames import FRAME_BYTES
 
@@ -42,16 +41,17 @@ class Pipeline:
         limit: int,
         placement: Placement,
         meter: Meter,
+        stall: Stall,
     ) -> None:
         channel.keep_freed_memory()
         self.meter = meter
         self._stages = contextlib.ExitStack()
         self._stages.callback(meter.stop)
-        feed = Prefetcher(chunks, cancel, limit, meter)
+        feed = Prefetcher(chunks, cancel, limit, meter, stall)
         self._stages.callback(feed.close)
         self.next: Callable[[], Any] = feed.next
         if placement.backend is not None:
-            transfer = Transfer(feed, placement, placement.backend, meter.waits)
+            transfer = Transfer(feed, placement, placement.backend, meter)
             self._stages.callback(transfer.close)
             self.next = transfer.next
         elif placement.device is not None:
@@ -69,10 +69,21 @@ class Pipeline:
 
 
 def _send_blocking(batch: Any, placement: Placement, meter: Meter) -> Any:
-    began = time.perf_counter()
+    meter.begin_transfer()
     batch = send(batch, placement.device, False, placement.skip_keys)
-    meter.waits.transfer += time.perf_counter() - began
+    meter.end_transfer()
     return batch
+
+
+def timed(frames: Frames, meter: Meter) -> Frames:
+    """Lets the meter tell a wait for rows from work on them. A wait that fails stays open."""
+    with contextlib.closing(frames):
+        meter.begin_frame()
+        for frame in frames:
+            meter.end_frame()
+            yield frame
+            meter.begin_frame()
+        meter.end_frame()
 
 
 def followed_by(

@@ -8,11 +8,10 @@ the queue is empty, so that a batch larger than the budget still gets through.
 import atexit
 import os
 import threading
-import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator
-from typing import Any
+from typing import Any, NamedTuple
 
 from batchwire._convert.assemble import Chunk
 from batchwire._core.meter import Meter
@@ -27,6 +26,13 @@ _MAX_CHUNKS, _BYTES_FOR_A_CHUNK = 16, 16 * 2**20
 _running: "weakref.WeakSet[Prefetcher]" = weakref.WeakSet()
 
 
+class Stall(NamedTuple):
+    """What to call, once, when a wait for a batch has lasted some seconds."""
+
+    seconds: float
+    notify: Callable[[], None]
+
+
 class Prefetcher:
     """Makes chunks of batches on a thread of its own, and hands the batches out one by one."""
 
@@ -36,11 +42,13 @@ class Prefetcher:
         cancel: Callable[[], None],
         limit: int,
         meter: Meter,
+        stall: Stall,
     ) -> None:
         self._cancel = cancel
         self._limit = limit
         self._max_chunks = max(_MAX_CHUNKS, limit // _BYTES_FOR_A_CHUNK)
         self._meter = meter
+        self._stall = stall._replace(seconds=min(stall.seconds, threading.TIMEOUT_MAX))
         # Each chunk comes with the shares of its making that the server and the network took.
         self._queue: deque[tuple[Chunk, float, float]] = deque()
         # The chunk that the trainer is taking from: its size, and its batches in reverse.
@@ -67,22 +75,32 @@ class Prefetcher:
 
     def _take(self) -> list[Any]:
         """The next chunk's batches. An error is raised in its turn, after the batches before it."""
+        if waits := not self._queue:
+            self._meter.begin_wait()
         with self._changed:
-            waited = 0.0
-            if not self._queue:
-                began = time.perf_counter()
-                self._changed.wait_for(lambda: self._queue or self._error or self._closed)
-                waited = time.perf_counter() - began
+            if not self._queue and not self._changed.wait_for(self._can_take, self._stall.seconds):
+                self._outwait_stall()
             if not self._queue:
                 raise self._error or CancelledError("The loader was closed.")
             chunk, server, network = self._queue.popleft()
             self._meter.buffered_bytes -= self._taken
             self._taken = chunk.size
             self._changed.notify_all()
-        self._meter.waits.server += waited * server
-        self._meter.waits.network += waited * network
-        self._meter.waits.decode += waited * max(0, 1 - server - network)
+        if waits:
+            self._meter.end_wait(server, network)
         return chunk.batches
+
+    def _can_take(self) -> bool:
+        return bool(self._queue or self._error or self._closed)
+
+    def _outwait_stall(self) -> None:
+        """The lock is let go while `notify` calls the servers."""
+        self._changed.release()
+        try:
+            self._stall.notify()
+        finally:
+            self._changed.acquire()
+        self._changed.wait_for(self._can_take)
 
     def close(self) -> None:
         self._batches.clear()
@@ -98,15 +116,12 @@ class Prefetcher:
             self._thread.join(_JOIN_SECONDS)
 
     def _fill(self, chunks: Generator[Chunk, None, None]) -> None:
-        receiving = self._meter.receiving
+        meter = self._meter
         try:
             while True:
-                began = time.perf_counter()
-                server, network = receiving.server, receiving.network
+                meter.begin_chunk()
                 chunk = next(chunks, None)
-                spent = time.perf_counter() - began + 1e-9
-                server, network = receiving.server - server, receiving.network - network
-                if chunk is None or not self._put(chunk, server / spent, network / spent):
+                if chunk is None or not self._put(chunk, *meter.end_chunk()):
                     return
         except BaseException as error:
             with self._changed:
