@@ -4,6 +4,7 @@ A wait is split among its causes as the making of the awaited chunk was. While i
 is an estimate, since only a frame that has come says how long the server took over it.
 """
 
+import os
 import threading
 import time
 from dataclasses import dataclass
@@ -52,6 +53,7 @@ class Meter:
         # Keeps a reader from seeing a wait twice, or not at all, as it ends. A finalizer may close
         # the loader on a thread that holds it.
         self._lock = threading.RLock()
+        self._process = os.getpid()
         self._start_up = Tally()
         self._chunk: _Mark = (self._began, 0.0, 0.0)
         self._frame: _Mark | None = None
@@ -104,6 +106,8 @@ class Meter:
 
     def stop(self) -> None:
         """Ends the pass. A wait that an error or `close` cut short still counts."""
+        if self._process != os.getpid():
+            return  # A fork may have copied the lock while the reporting thread held it.
         with self._lock:
             if self._ended is None:
                 tally, _ = self.read()
