@@ -160,10 +160,17 @@ def test_a_hung_trainers_rate_falls_to_zero(server, counting):
     batches = iter(loader)
     next(batches)
     seen = reported(
-        server, loader, lambda t: not t["rows_per_second"] and "trainer" in t["verdict"]
+        server, loader, lambda t: t["rows_per_second"] == 0 and "trainer" in t["verdict"]
     )
     assert (seen["bytes_per_second"], seen["wait_fraction"]) == (0, 0)
     assert loader.stats()["rows_per_second"] > 0
+
+
+def test_a_first_pass_too_short_for_a_rate_reports_none(server, counting, monkeypatch):
+    monkeypatch.setattr(report, "_FIRST_SECONDS", 3600)
+    loader = Loader(counting[5], 1)
+    list(loader)
+    assert reported(server, loader, bool)["rows_per_second"] is None
 
 
 class Run:
