@@ -13,6 +13,7 @@ from pathlib import Path
 
 import httpx
 
+from batchwire_proto import batchwire_pb2 as pb
 from support.processes import ROOT, eventually
 
 USER_CODE = ROOT / "tests/support"
@@ -22,6 +23,12 @@ FREE_PORTS = ["--port", "0", "--http-port", "0"]
 
 def get(server, route, **options):
     return httpx.get(server.url + route, trust_env=False, timeout=30, **options)
+
+
+def read_call(channel, selection, runs, **order):
+    """A Read that no loader manages, which goes only as far as it is iterated."""
+    request = pb.ReadRequest(selection=selection, order=pb.Order(version=1, **order), runs=[runs])
+    return channel.unary_stream("/batchwire.v1.Batchwire/Read")(request.SerializeToString())
 
 
 def free_port():

@@ -58,3 +58,10 @@ def bounds(batch, seeds):
     members = {"low": batch["id"], "high": pa.array(batch["id"].to_numpy() + 1)}
     names = os.environ.get("BOUNDS", "low,high").split(",")
     return pa.record_batch({"s": pa.StructArray.from_arrays(list(map(members.get, names)), names)})
+
+
+def swell(batch, seeds, augment):
+    """Gives each row `size` bytes, but only one in the sample that the server takes at start."""
+    rows = zip(batch["id"].to_pylist(), batch["size"].to_pylist(), strict=True)
+    blobs = [bytes([row % 256]) * (size if augment else 1) for row, size in rows]
+    return pa.record_batch({"id": batch["id"], "blob": blobs})

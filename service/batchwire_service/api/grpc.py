@@ -16,7 +16,7 @@ from batchwire_service.api.aborting import abort, translating
 from batchwire_service.api.access import Access
 from batchwire_service.api.pools import on_pool
 from batchwire_service.api.sweeper import Sweeper
-from batchwire_service.core.errors import DataError, PreparingError
+from batchwire_service.core.errors import DataError, FullError, PreparingError
 from batchwire_service.serving.state import ServerState
 
 # A selection that takes longer is reported as being prepared, and the client asks again.
@@ -63,7 +63,11 @@ class _Service:
     def read(self, request: pb.ReadRequest, context: grpc.ServicerContext) -> Iterator[bytes]:
         self._sweeper.keep(context.peer())
         with translating(context):
-            view = self._catalog.view(request.selection, _SELECTING_SECONDS)
+            try:
+                view = self._catalog.view(request.selection, _SELECTING_SECONDS)
+            except FullError as error:
+                # A client that knows no reasons waits if it finds the first four words.
+                raise FullError(f"A new stream needs room for its selection. {error}") from None
             if request.fingerprint not in ("", view.dataset.fingerprint):
                 raise DataError(
                     f"Dataset {view.name!r} is now different data: its fingerprint is "

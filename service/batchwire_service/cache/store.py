@@ -39,6 +39,7 @@ class CacheStore:
         self._limit = limit
         # The size of each entry that this server uses, and so never evicts.
         self._serving: dict[Path, int] = {}
+        self._versions: dict[Path, str] = {}
         self._scratch: Path | None = None
         self._cleanup = contextlib.ExitStack()
 
@@ -59,11 +60,19 @@ class CacheStore:
                 reused = manifest is not None
                 manifest = manifest or self._build(path, version, build)
                 self._serving[path] = sum(size for size, _ in manifest["files"].values())
-                buffers = files.map_files(path, manifest["files"])
-                check = files.ModificationCheck(path / name for name in buffers)
-                return CacheEntry(manifest["layout"], buffers, reused, check)
+                self._versions[path] = version
+                return _mapped(path, manifest, reused=reused)
         except OSError as error:
             raise files.unwritable(self._root, error) from error
+
+    def reopen(self, identity: object, progress: Callable[[float], None]) -> CacheEntry | None:
+        """The entry as this server last opened it, if it has, and if its checksums still hold."""
+        path = self._root / (_digest(identity) + _SUFFIX)
+        if version := self._versions.get(path):
+            with contextlib.suppress(OSError), locks.held(path, lambda: progress(0)):
+                if manifest := self._reusable(path, version, progress):
+                    return _mapped(path, manifest, reused=True)
+        return None
 
     def scratch(self) -> Path:
         """A folder of this server's own. It is deleted on `close`, or else by the next server."""
@@ -152,6 +161,12 @@ class CacheStore:
                         shutil.rmtree(path, ignore_errors=True)
                         room += size
         return room
+
+
+def _mapped(path: Path, manifest: dict[str, Any], *, reused: bool) -> CacheEntry:
+    buffers = files.map_files(path, manifest["files"])
+    check = files.ModificationCheck(path / name for name in buffers)
+    return CacheEntry(manifest["layout"], buffers, reused, check)
 
 
 def _usage(path: Path) -> tuple[float, int]:

@@ -3,13 +3,14 @@
 import contextlib
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from batchwire_proto.nesting import Array
-from batchwire_service.core.errors import LimitError
+from batchwire_service.core.errors import FullError, LimitError
 from batchwire_service.core.sizes import human
 
 
@@ -26,18 +27,23 @@ class Budget:
         self.limit = limit
         self.used = 0
         self._evict = evict
+        # What each thread has in `claim` blocks. Waiting for others cannot free that.
+        self._claimed = Counter[int]()
         # Reentrant, because evicting gives back on the same thread.
         self._freed = threading.Condition(threading.RLock())
 
     def take(self, size: int, purpose: str, wait: float = 0) -> None:
+        """Raises `FullError` if others hold the room, and `LimitError` if there never is any."""
+
         def fits() -> bool:
             while self.used + size > self.limit and self._evict():
                 pass
             return self.used + size <= self.limit
 
         with self._freed:
-            if size > self.limit or not self._freed.wait_for(fits, wait):
-                raise LimitError(
+            can_fit = size + self._claimed[threading.get_ident()] <= self.limit
+            if not can_fit or not self._freed.wait_for(fits, wait):
+                raise (FullError if can_fit else LimitError)(
                     f"{purpose} needs {human(size)} of the server's memory, but "
                     f"{human(self.limit - self.used)} of {human(self.limit)} is free. "
                     "Raise --memory-limit."
@@ -69,8 +75,15 @@ class Budget:
 
     @contextlib.contextmanager
     def claim(self, size: int, purpose: str, wait: float = 0) -> Iterator[None]:
-        self.take(size, purpose, wait)
+        thread = threading.get_ident()
+        with self._freed:
+            self.take(size, purpose, wait)
+            self._claimed[thread] += size
         try:
             yield
         finally:
-            self.give(size)
+            with self._freed:
+                self._claimed[thread] -= size
+                if not self._claimed[thread]:
+                    del self._claimed[thread]
+                self.give(size)

@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import pyarrow as pa
@@ -76,10 +76,17 @@ class Catalog:
             entry = self._rebuild(entry)
         dataset = entry.require()
         job = self.selections.find(dataset.table, selection, self.budget)
+        if job is None:
+            return View(entry.name, dataset, dataset.table, selection)
         try:
-            return View(entry.name, dataset, job.result(wait) if job else dataset.table, selection)
+            table = job.result(wait)
         except TimeoutError:
-            raise PreparingError(entry.name, job.progress if job else 0) from None
+            raise PreparingError(entry.name, job.progress) from None
+        except DataError as error:
+            dataset.errors.add(entry.name, error)
+            raise
+        job.holders.add(view := View(entry.name, dataset, table, selection))
+        return view
 
     def close(self) -> None:
         for entry in self.entries.values():
@@ -141,7 +148,8 @@ class Catalog:
 
     def _try_preparing(self, entry: CatalogEntry, watch: Callable[[CatalogEntry], None]) -> None:
         try:
-            self._prepare(entry, watch)
+            # A copy, since a caller that found this entry for one split must not get another.
+            entry = replace(entry, progress=1.0, dataset=self._prepare(entry, watch))
         except NotReadyError:
             return
         except BatchwireError as error:
@@ -152,7 +160,9 @@ class Catalog:
         pa.default_memory_pool().release_unused()
         watch(entry)
 
-    def _prepare(self, entry: CatalogEntry, watch: Callable[[CatalogEntry], None]) -> None:
+    def _prepare(self, entry: CatalogEntry, watch: Callable[[CatalogEntry], None]) -> ServedDataset:
+        """Puts an entry for each split in the place of this one. Gives the last of them."""
+
         def progress(fraction: float) -> None:
             if self.stopping.is_set():
                 raise StoppingError
@@ -168,4 +178,4 @@ class Catalog:
             ready[name] = CatalogEntry(name, entry.root, entry.settings, 1.0, dataset)
             log.info("%s", table.stored.summary(name, table.rows))
         self._replace(entry, ready)
-        entry.progress, entry.dataset = 1.0, dataset
+        return dataset

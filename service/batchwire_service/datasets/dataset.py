@@ -10,6 +10,7 @@ from batchwire_proto import nesting
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core import machine
 from batchwire_service.core.budget import Budget
+from batchwire_service.datasets.error_log import ErrorLog
 from batchwire_service.stages.base import Stage, Upstream
 from batchwire_service.stages.image import ImageStage
 from batchwire_service.stages.transform import TransformStage
@@ -18,6 +19,13 @@ from batchwire_service.tables.base import Table
 # In the order in which they run.
 STAGES: tuple[type[Stage], ...] = (ImageStage, TransformStage)
 
+# However small its rows, a frame of a slow transform must come soon, and leave work for others.
+_MIN_STAGED_ROWS, _MAX_STAGED_ROWS = 8, 256
+# Nothing tells the size of a result before it is made, so a small budget risks fewer rows at once.
+_BUDGET_FOR_A_STAGED_ROW = 4 * 2**20
+# What is left, after each frame, of the memory of large rows.
+_DECAY = 0.9
+
 
 class ServedDataset:
     """A table and its list of stages, which all streams of the dataset share.
@@ -25,6 +33,8 @@ class ServedDataset:
     Attributes:
         schema: The columns that a client can ask for.
         pool: Runs the stages. Its threads start only when there is work.
+        max_staged_rows: The most rows in one call of a stage.
+        staged_row_bytes: The size of the largest rows that the stages have made of late.
         frames_without_disk_reads: How many in a row have been gathered from memory alone.
     """
 
@@ -42,7 +52,14 @@ class ServedDataset:
                 fingerprint = fingerprint.with_setting(stage.name, stage.fingerprint)
         self.fingerprint = fingerprint.digest()
         self.pool = ThreadPoolExecutor(self.workers, "batchwire-stage")
+        affordable = budget.limit // _BUDGET_FOR_A_STAGED_ROW
+        self.max_staged_rows = min(max(affordable, _MIN_STAGED_ROWS), _MAX_STAGED_ROWS)
+        self.staged_row_bytes = 0.0
         self.frames_without_disk_reads = 0
+        self.errors = ErrorLog()
+
+    def note_staged(self, batch: pa.RecordBatch) -> None:
+        self.staged_row_bytes = max(batch.nbytes / len(batch), _DECAY * self.staged_row_bytes)
 
     @functools.cached_property
     def layouts(self) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import threading
 import traceback
+import weakref
 from collections import OrderedDict
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,11 +22,16 @@ _MAX_KEPT = 1024
 
 @dataclass
 class SelectionJob:
-    """The computing of one subset, which may outlast the call that asked for it."""
+    """The computing of one subset, which may outlast the call that asked for it.
+
+    Attributes:
+        holders: The views of it that are alive. While there is one, evicting it frees nothing.
+    """
 
     future: Future[Table] = field(default_factory=Future)
     progress: float = 0.0
     reported: bool = False
+    holders: weakref.WeakSet[object] = field(default_factory=weakref.WeakSet)
 
     def result(self, wait: float) -> Table:
         """A failure is reported once. The memory that it lacked may be there next time."""
@@ -34,7 +40,7 @@ class SelectionJob:
 
 
 class SelectionCache:
-    """The latest subsets of all tables. One frees its memory once no stream holds it either."""
+    """The latest subsets of all tables."""
 
     def __init__(self, stopping: threading.Event) -> None:
         self.ticks = 0
@@ -65,9 +71,10 @@ class SelectionCache:
         return job
 
     def evict(self) -> bool:
-        """Drops the finished subset that was used longest ago, if there is one."""
+        """Drops the idle subset that was used longest ago, if there is one."""
         with self._lock:
-            key = next((key for key, job in self._jobs.items() if job.future.done()), None)
+            idle = (key for key, job in self._jobs.items() if job.future.done() and not job.holders)
+            key = next(idle, None)
             # Held until the lock is released, since freeing it takes the budget's.
             job = key and self._jobs.pop(key)
         return job is not None

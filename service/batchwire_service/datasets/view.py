@@ -17,9 +17,6 @@ from batchwire_service.tables.base import Table
 
 ROW_ID = ColumnStats().attach(pa.field("row_id", pa.int64(), nullable=False))
 
-# However small its rows, a frame of a slow transform must come soon, and leave work for others.
-_MAX_STAGED_ROWS = 256
-
 
 class View:
     """A selection, resolved against its dataset. It only describes: the producer does the reading.
@@ -51,7 +48,7 @@ class View:
         self.min_row_bytes = self.rows_at_once = 0
         if sizes := [stage.row_bytes for stage in self.stages]:
             self.row_bytes = sizes[-1]
-            self.min_row_bytes = int(max(*sizes, LARGE_FRAME_BYTES // _MAX_STAGED_ROWS))
+            self.min_row_bytes = int(max(*sizes, LARGE_FRAME_BYTES // dataset.max_staged_rows))
             self.rows_at_once = dataset.workers * max(1, LARGE_FRAME_BYTES // self.min_row_bytes)
 
     @property

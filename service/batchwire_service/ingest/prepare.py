@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from batchwire_service.cache.files import FolderWriter
+from batchwire_service.cache.files import CacheEntry, FolderWriter
 from batchwire_service.cache.rows import CachedRows
 from batchwire_service.cache.store import CacheStore
 from batchwire_service.cache.writer import TableWriter
@@ -66,12 +66,26 @@ def prepare(
             )
         return layout
 
-    where = sources.location(settings.path, settings.endpoint)
-    identity = [where, settings.model_dump(exclude=_SERVING_ONLY)]
     stamp = {key: [(f.relative, f.size, f.times) for f in own] for key, own in found.splits.items()}
     vocabulary = tokenizer and json.dumps(json.loads(tokenizer.to_str()), sort_keys=True)
-    entry = store.open(identity, [stamp, vocabulary], build, progress)
-    splits = enumerate(found.splits)
+    return _splits(store.open(_identity(settings), [stamp, vocabulary], build, progress))
+
+
+def recover(
+    settings: DatasetSettings, store: CacheStore, progress: Progress
+) -> dict[str, CachedRows] | None:
+    """What `prepare` last gave, if the cache still holds it. The source may be gone by now."""
+    entry = store.reopen(_identity(settings), progress)
+    return _splits(entry) if entry else None
+
+
+def _identity(settings: DatasetSettings) -> object:
+    where = sources.location(settings.path, settings.endpoint)
+    return [where, settings.model_dump(exclude=_SERVING_ONLY)]
+
+
+def _splits(entry: CacheEntry) -> dict[str, CachedRows]:
+    splits = enumerate(entry.layout)
     return {name: CachedRows(entry.within(f"{i}-", entry.layout[name])) for i, name in splits}
 
 

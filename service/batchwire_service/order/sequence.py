@@ -21,14 +21,25 @@ _SWEEPS = 4
 
 
 class EpochOrder:
-    """Maps positions to indices below `size`. `lengths` gives the rows' lengths, for grouping."""
+    """Maps positions to indices below `size`.
+
+    Args:
+        lengths: Gives the rows' lengths, for grouping.
+        check: Called between epochs and sweeps, of which one block of positions may touch
+            thousands. It raises to give up.
+    """
 
     def __init__(
-        self, size: int, asked: pb.Order, lengths: Callable[[Indices], Indices] | None
+        self,
+        size: int,
+        asked: pb.Order,
+        lengths: Callable[[Indices], Indices] | None,
+        check: Callable[[], None],
     ) -> None:
         self._size = size
         self._asked = asked
         self._lengths = lengths
+        self._check = check
         # A stream moves forwards, so it needs only the latest of each.
         self._shuffled: tuple[int, Callable[[Indices], Indices]] | None = None
         self._sorted: tuple[tuple[int, int], Indices] | None = None
@@ -41,6 +52,7 @@ class EpochOrder:
         return by_key(laps, positions, lambda lap, some: self._within(first + lap, some))
 
     def _within(self, epoch: int, positions: Indices) -> Indices:
+        self._check()
         if self._lengths is None:
             return self._permute(epoch, positions)
         groups, inside = np.divmod(positions, self._asked.group_rows)
@@ -57,6 +69,7 @@ class EpochOrder:
 
     def _from_sweep(self, epoch: int, sweep: int, positions: Indices) -> Indices:
         """Sweeps are sorted up and down in turn, so neighbours are alike across their ends too."""
+        self._check()
         group, part = divmod(sweep, _SWEEPS)
         first = group * self._asked.group_rows
         size = min(self._asked.group_rows, self._size - first)

@@ -49,7 +49,9 @@ class FrameEncoder:
 
     def encode(self, batch: pa.RecordBatch) -> Encoded:
         """Any thread may call it."""
-        message = self._compressed(batch) if self._codec else batch.serialize()
+        # Arrow's own pool keeps freed messages of mixed sizes, to many times those in use.
+        pool = pa.system_memory_pool()
+        message = self._compressed(batch) if self._codec else batch.serialize(pool)
         return partial(self._frames, message, len(batch))
 
     def refill(self, rows: int, take_into: Callable[[list[Array]], None]) -> Encoded | None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from batchwire_proto import nesting, steps
 from batchwire_proto.errors import OptionError
-from batchwire_proto.frames import FRAME_BYTES, LARGE_FRAME_BYTES
+from batchwire_proto.frames import FRAME_BYTES, LARGE_FRAME_BYTES, LARGEST_BODY
 from batchwire_proto.nesting import Indices
 from batchwire_proto.steps import Runs
 from batchwire_service.datasets.view import View
@@ -54,6 +54,19 @@ def cut(view: View, locate: Locate, runs: Iterable[Runs]) -> Iterator[FrameRows]
                 yield FrameRows(rows[start:stop], positions[start:stop], size, gather)
                 start = stop
             positions, ends = positions[len(rows) :], ends[ends > len(rows)] - len(rows)
+
+
+def trim(part: FrameRows, row_bytes: float) -> list[FrameRows]:
+    """As much of `part` as fits a frame if its rows come to `row_bytes` each, then any rest."""
+    rows, positions, size, gather = part
+    expected = max(size, int(len(rows) * row_bytes))
+    if expected <= LARGEST_BODY or len(rows) == 1:
+        return [part._replace(size=expected)]
+    kept = max(1, len(rows) // -(-expected // LARGE_FRAME_BYTES))
+    return [
+        FrameRows(rows[:kept], positions[:kept], expected * kept // len(rows), gather),
+        FrameRows(rows[kept:], positions[kept:], size - size * kept // len(rows), gather),
+    ]
 
 
 def _stops(filled: Indices, ends: Indices) -> Iterator[int]:

@@ -5,21 +5,24 @@
 
 Rows that need no stage are made on the caller's thread, when they are asked for. The others are
 made on the dataset's pool, and for a stream ahead of time as far as memory is spare.
+
+Only its result tells how much a stage makes. Frames are therefore sized by the latest results, and
+one that outgrows its claim is dropped and made again in smaller pieces.
 """
 
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import CancelledError, Future
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
-from typing import TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from batchwire_proto import batchwire_pb2 as pb
-from batchwire_proto.frames import LARGEST_BODY
+from batchwire_proto.frames import LARGE_FRAME_BYTES, LARGEST_BODY
 from batchwire_proto.nesting import Array, Indices
 from batchwire_proto.steps import Runs
 from batchwire_service.cache import pages
@@ -42,6 +45,24 @@ _COPIES = 3
 STREAM_BYTES = _COPIES * LARGEST_BODY
 # Pages are asked for this many frames early, until so many frames have needed no disk.
 _FRAMES_AHEAD, _WARM_FRAMES = 4, 8
+# A result and its message are only two of those copies, so it may be this much larger than thought.
+_TOLERANCE = _COPIES / 2
+_CHECK_SECONDS = 0.1
+
+
+class _Job(NamedTuple, Generic[T]):
+    """A frame that has its memory. One that needs no stage has no future."""
+
+    part: FrameRows
+    claim: int
+    future: Future[T] | None
+
+
+class _OutgrownError(Exception):
+    """The stages made `size` bytes, which is more than was claimed."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
 
 
 class Producer:
@@ -54,6 +75,7 @@ class Producer:
         self, view: View, order: pb.Order | None, budget: Budget, check: Check = lambda: None
     ) -> None:
         self._view, self._order, self._budget = view, order or pb.Order(), budget
+        self._check = check
         self._stored = pa.schema(view.columns.fields)
         self._locate: Locate = lambda positions: [(positions, view.columns)]
         if order is not None:
@@ -91,43 +113,80 @@ class Producer:
         self, runs: list[Runs], make: Callable[[FrameRows], T], reserved: int, depth: int
     ) -> Generator[T, None, None]:
         """What `make` gives for each frame, up to `depth` at once. `reserved` bytes are claimed."""
-        view, budget = self._view, self._budget
-        parts = self._prefetched(framing.cut(view, self._locate, runs))
-        pending: deque[tuple[FrameRows, int, Future[T] | None]] = deque()
-        part = None
+        parts = self._prefetched(framing.cut(self._view, self._locate, runs))
+        waiting, pending = deque[FrameRows](), deque[_Job[T]]()
         try:
             while True:
-                while len(pending) < depth and (part := part or next(parts, None)):
-                    claim = 2 * part.size if pending else max(0, _COPIES * part.size - reserved)
-                    if pending and not budget.take_spare(claim):
+                while len(pending) < depth and self._line_up(waiting, parts):
+                    claim = self._claim(waiting[0], reserved, ahead=bool(pending))
+                    if claim is None:
                         break
-                    if not pending and claim:
-                        budget.take(claim, f"Row {part.rows[0]} of {view.name!r}")
-                    pending.append((part, claim, self._submit(make, part) if view.stages else None))
-                    part = None
+                    part = waiting.popleft()
+                    pending.append(_Job(part, claim, self._submit(make, part)))
                 if not pending:
                     return
-                first, claim, future = pending[0]
-                yield future.result() if future else make(first)
-                del pending[0], future
-                budget.give(claim)
+                try:
+                    yield self._result(pending[0], make)
+                except _OutgrownError as error:
+                    first, *others = (job.part for job in pending)
+                    waiting.extendleft(reversed([first._replace(size=error.size), *others]))
+                    self._abandon(pending)
+                else:
+                    self._budget.give(pending.popleft().claim)
         except CancelledError:
             raise StoppingError from None
         finally:
-            for _, claim, future in pending:
-                if future is None or future.cancel():
-                    budget.give(claim)
-                else:
-                    future.add_done_callback(budget.giver(claim))
+            self._abandon(pending)
 
-    def _submit(self, make: Callable[[FrameRows], T], part: FrameRows) -> Future[T]:
+    def _line_up(self, waiting: deque[FrameRows], parts: Iterator[FrameRows]) -> bool:
+        """Puts the next frame's rows first in `waiting`, if there are any."""
+        part = waiting.popleft() if waiting else next(parts, None)
+        if part and self._view.stages:
+            waiting.extendleft(reversed(framing.trim(part, self._view.dataset.staged_row_bytes)))
+        elif part:
+            waiting.appendleft(part)
+        return part is not None
+
+    def _claim(self, part: FrameRows, reserved: int, *, ahead: bool) -> int | None:
+        """The bytes that were taken for a frame. None if it is `ahead` and they are not spare."""
+        if ahead:
+            claim = 2 * max(part.size, LARGE_FRAME_BYTES)
+            return claim if self._budget.take_spare(claim) else None
+        if claim := max(0, _COPIES * part.size - reserved):
+            self._budget.take(claim, f"Row {part.rows[0]} of {self._view.name!r}")
+        return claim
+
+    def _submit(self, make: Callable[[FrameRows], T], part: FrameRows) -> Future[T] | None:
         """A pool that has been shut down cancels new work, as it did what was waiting."""
+        if not self._view.stages:
+            return None
+        # Cancelled work stays in the pool's queue while its threads hang, and must keep nothing.
+        work = [partial(make, part)]
         try:
-            return self._view.dataset.pool.submit(make, part)
+            future = self._view.dataset.pool.submit(lambda: work.pop()())
         except RuntimeError:
-            refused = Future[T]()
-            refused.cancel()
-            return refused
+            future = Future[T]()
+            future.cancel()
+        future.add_done_callback(lambda _: work.clear())
+        return future
+
+    def _result(self, job: _Job[T], make: Callable[[FrameRows], T]) -> T:
+        if job.future is None:
+            return make(job.part)
+        while not job.future.done():
+            self._check()
+            with suppress(TimeoutError):
+                job.future.exception(_CHECK_SECONDS)
+        return job.future.result()
+
+    def _abandon(self, pending: deque[_Job[T]]) -> None:
+        """A call that has begun cannot be stopped, and keeps its claim until it ends."""
+        while pending:
+            _, claim, future = pending.pop()
+            if future is None or future.cancel():
+                self._budget.give(claim)
+            else:
+                future.add_done_callback(self._budget.giver(claim))
 
     def _prefetched(self, parts: Iterator[FrameRows]) -> Iterator[FrameRows]:
         """While the dataset's rows are not in memory, asks the disk for them a few frames early."""
@@ -149,7 +208,13 @@ class Producer:
         if view.stages:
             batch = pa.RecordBatch.from_arrays(arrays, schema=self._stored)
             batch = stages.run(view.stages, batch, partial(self._seeds, part))
-            arrays = batch.select(view.names).columns
+            view.dataset.note_staged(batch)
+            batch = batch.select(view.names)
+            if (size := batch.nbytes) > max(_TOLERANCE * part.size, 2 * LARGE_FRAME_BYTES):
+                # The error's traceback would keep them.
+                del batch, arrays
+                raise _OutgrownError(size)
+            arrays = batch.columns
         if view.row_ids:
             arrays.append(pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(rows)]))
         return pa.RecordBatch.from_arrays(arrays, schema=view.schema)

@@ -16,7 +16,7 @@ from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.steps import Runs
 from batchwire_service.config.server import Settings
 from batchwire_service.core.budget import Budget
-from batchwire_service.core.errors import LimitError, NotReadyError, StoppingError
+from batchwire_service.core.errors import FullError, LimitError, NotReadyError, StoppingError
 from batchwire_service.datasets.view import View
 from batchwire_service.order import sequence
 from batchwire_service.serving import framing
@@ -80,10 +80,13 @@ class StreamRegistry:
             )
         made = Producer(view, request.order, self._budget, check).frames(runs, request.compression)
         own = STREAM_BYTES + sequence.sorting_bytes(request.order, view.table.rows)
-        stream = self._admit(view, request, peer)
         totals = self.totals[view.name]
-        try:
-            with self._budget.claim(own, "A new stream"), contextlib.closing(made):
+        with (
+            self._admitted(view, request, peer) as stream,
+            self._budget.claim(own, "A new stream"),
+            contextlib.closing(made),
+        ):
+            try:
                 for frame, rows in made:
                     if self._stopping.is_set():
                         raise StoppingError
@@ -95,15 +98,16 @@ class StreamRegistry:
                     stream.rows_sent += rows
                     stream.bytes_sent += len(frame)
                     yield frame
-        finally:
-            with self._lock:
-                del self._open[stream.id]
+            except Exception as error:
+                view.dataset.errors.add(view.name, error)
+                raise
 
-    def _admit(self, view: View, request: pb.ReadRequest, peer: str) -> Stream:
+    @contextlib.contextmanager
+    def _admitted(self, view: View, request: pb.ReadRequest, peer: str) -> Iterator[Stream]:
         who = request.trainer
         with self._lock:
             if len(self._open) >= self._settings.max_streams:
-                raise LimitError(
+                raise FullError(
                     f"The server is at its {self._settings.max_streams} streams. "
                     "Close loaders, add a replica or raise --max-streams."
                 )
@@ -119,4 +123,8 @@ class StreamRegistry:
             )
             self._open[stream.id] = stream
             self.totals[view.name].streams += 1
-        return stream
+        try:
+            yield stream
+        finally:
+            with self._lock:
+                del self._open[stream.id]

@@ -65,7 +65,7 @@ class Projection(Gather, Protocol):
 Locate = Callable[[Indices], Iterable[tuple[Indices, Gather]]]
 # Consecutive chunks that cover the stored rows: the first row of each, and which rows are kept.
 Masks = Iterable[tuple[int, Array]]
-# Called while rows are awaited. It raises to give up.
+# Called while rows are awaited, or take long to work out. It raises to give up.
 Check = Callable[[], None]
 
 

@@ -32,7 +32,7 @@ class CachedTable(Table):
 
         if asked.group_by:
             base.check_grouping(self.schema, asked.group_by)
-        order = EpochOrder(self.rows, asked, lengths if asked.group_by else None)
+        order = EpochOrder(self.rows, asked, lengths if asked.group_by else None, check)
         return lambda positions: [(self._rows_at(order(positions)), columns)]
 
     def _rows_at(self, indices: Indices) -> Indices:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from batchwire_service.cache.store import CacheStore
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.budget import Budget
-from batchwire_service.ingest.prepare import Progress, prepare
+from batchwire_service.ingest.prepare import Progress, prepare, recover
 from batchwire_service.tables.base import Table
 from batchwire_service.tables.cached import CachedTable
 from batchwire_service.tables.packed import PackedTable
@@ -22,9 +22,13 @@ class TableFactory:
         self._budget = budget
         self._stopping = stopping
         self._windows = WindowCache(store, stopping)
+        self._opened: set[str] = set()
 
     def open(self, name: str, settings: DatasetSettings, progress: Progress) -> Mapping[str, Table]:
-        """The table of each split, by the name under which it is served."""
+        """The table of each split, by the name under which it is served.
+
+        A dataset is opened again when its cache has been written to, perhaps to no effect.
+        """
 
         def served(split: str) -> str:
             return f"{name}/{split}" if split else name
@@ -32,7 +36,10 @@ class TableFactory:
         if settings.mode == "stream":
             tables = open_streamed(settings, self._windows, self._budget, progress)
             return {served(split): table for split, table in tables.items()}
-        splits, pack = prepare(settings, self._store, progress, self._stopping), settings.pack
+        splits = recover(settings, self._store, progress) if name in self._opened else None
+        splits = splits or prepare(settings, self._store, progress, self._stopping)
+        self._opened.add(name)
+        pack = settings.pack
         return {
             served(split): PackedTable(served(split), rows, pack) if pack else CachedTable(rows)
             for split, rows in splits.items()

@@ -80,7 +80,7 @@ class PackedTable(Table):
             raise OptionError(
                 f"Dataset {self._name!r} is packed, so group_by_length has nothing to do."
             )
-        order = EpochOrder(self.rows, asked, None)
+        order = EpochOrder(self.rows, asked, None, check)
         return lambda positions: [(order(positions), columns)]
 
 

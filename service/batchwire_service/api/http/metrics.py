@@ -83,6 +83,8 @@ class Exporter(Collector):
         yield _family("dataset_progress", "The share that is prepared.", _by_dataset(progress))
         yield _family("dataset_rows", "A dataset's rows.", _by_dataset(rows))
         yield _family("dataset_skipped_rows", "Rows left out as damaged.", _by_dataset(skipped))
+        errors = {n: e.dataset.errors.count if e.dataset else 0 for n, e in entries.items()}
+        yield _family("serving_errors", "Errors given to trainers.", _by_dataset(errors), "counter")
         yield _family("cache_bytes", "A dataset's cache.", _by_dataset(memory.cache.datasets))
 
 

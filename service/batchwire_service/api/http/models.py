@@ -63,6 +63,7 @@ class DatasetInfo(BaseModel):
     error: str | None
     serving_errors: int = 0
     last_serving_error: str | None = None
+    last_serving_error_time: float | None = None
     rows: int | None = None
     skipped_rows: int | None = None
     fingerprint: str | None = None
@@ -77,6 +78,8 @@ class DatasetInfo(BaseModel):
             stored = dataset.table.stored
             info.rows, info.fingerprint = dataset.table.rows, dataset.fingerprint
             info.cache_bytes, info.skipped_rows = stored.cache_bytes, stored.skipped
+            info.serving_errors, info.last_serving_error = dataset.errors.count, dataset.errors.last
+            info.last_serving_error_time = dataset.errors.last_time
         if dataset and schema:
             fields = column_stats.widened(dataset.schema)
             info.columns = [ColumnInfo(name=f.name, type=str(f.type)) for f in fields]

@@ -116,12 +116,14 @@ class WindowCache:
         self.stopping = stopping
         self._room = 0
         self._windows: dict[WindowKey, Window] = {}
-        # Evicted while being filled. Their disk is free only once their threads have noticed.
+        # Evicted, but their disk is free only once a thread has deleted them.
         self._leaving: set[Window] = set()
         self._leases: set[Lease] = set()
         self._numbers = itertools.count()
         self._warned = False
+        # Every gather takes it, so nothing is deleted while it is held.
         self._changed = threading.Condition()
+        self._making_room = threading.Lock()
 
     def bytes_of(self, filler: Filler) -> int:
         with self._changed:
@@ -200,6 +202,8 @@ class WindowCache:
                 disk = self._disk_room([window, *others])
                 if needed <= min(self._room, disk):
                     window.size = size
+                elif self._leaving:
+                    self._changed.wait(_TICK_SECONDS)
                 elif spare := self._victim(window, others, 0):
                     self._evict(spare)
                 elif size > disk:
@@ -208,7 +212,7 @@ class WindowCache:
                         "Make room there, choose another folder with --cache-dir, or lower the "
                         "dataset setting `window`."
                     )
-                elif min(room := self.store.room(needed), disk) >= needed:
+                elif min(room := self._make_room(needed), disk) >= needed:
                     self._room = room
                 elif size > room:
                     raise LimitError(
@@ -221,7 +225,16 @@ class WindowCache:
 
     def measure_room(self) -> None:
         with self._changed:
-            self._room = self.store.room(0)
+            self._room = self._make_room(0)
+
+    def _make_room(self, needed: int) -> int:
+        """The store may delete other datasets' entries, so the lock is let go meanwhile."""
+        self._changed.release()
+        try:
+            with self._making_room:
+                return self.store.room(needed)
+        finally:
+            self._changed.acquire()
 
     def _disk_room(self, windows: list[Window]) -> float:
         """The disk may be smaller than --cache-limit, and others may fill it at any time."""
@@ -257,8 +270,6 @@ class WindowCache:
                 return 0
             return 1 if not window.served_rows or now - window.used > _IDLE_SECONDS else 2
 
-        if self._leaving:
-            return None
         able = [w for w in others if w.size and resistance(w) <= urgency]
         return min(able, key=lambda w: (resistance(w), bool(w.own), w.used), default=None)
 
@@ -306,10 +317,18 @@ class WindowCache:
                 for other in self._windows.values():
                     if other is not window and other.key[::2] == window.key[::2]:
                         other.own -= window.own if other.content else set()
-            else:
-                shutil.rmtree(window.path, ignore_errors=True)
-                window.size = window.written = 0
-                self._leaving.discard(window)
+                self._changed.notify_all()
+                return
+        del content
+        self._delete(window, [])
+
+    def _delete(self, window: Window, mapped: list[WindowContent | None]) -> None:
+        """Dropping the `mapped` content may take as long as deleting its files."""
+        mapped.clear()
+        shutil.rmtree(window.path, ignore_errors=True)
+        with self._changed:
+            window.size = window.written = 0
+            self._leaving.discard(window)
             self._changed.notify_all()
 
     def _tidy(self) -> None:
@@ -326,9 +345,10 @@ class WindowCache:
         if self._windows.get(window.key) is window:
             del self._windows[window.key]
             window.evicted = True
+            self._leaving.add(window)
             if window.content or window.error:
-                window.content = None
-                shutil.rmtree(window.path, ignore_errors=True)
-            else:
-                self._leaving.add(window)
+                mapped, window.content = [window.content], None
+                threading.Thread(
+                    target=self._delete, args=(window, mapped), name="batchwire-delete"
+                ).start()
             self._changed.notify_all()

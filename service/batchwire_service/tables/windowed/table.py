@@ -112,6 +112,6 @@ class _WindowOrder:
             inner = pb.Order()
             inner.CopyFrom(self._asked)
             inner.seed, inner.epoch, inner.run_on = plan.seed(window), 0, False
-            within = EpochOrder(end - first, inner, lengths if column else None)
+            within = EpochOrder(end - first, inner, lengths if column else None, self._check)
             self._visit = _Visit((epoch, window), first, within, indices, gather)
         return self._visit

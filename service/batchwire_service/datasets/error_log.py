@@ -1,0 +1,38 @@
+"""The errors that a ready dataset has given its trainers."""
+
+import logging
+import threading
+import time
+
+from batchwire_proto.errors import BatchwireError, OptionError
+from batchwire_service.core.errors import FullError, NotReadyError
+
+log = logging.getLogger(__name__)
+
+# Every rank meets the same error, and meets a transient one at each try.
+_REPEAT_SECONDS = 60
+_MAX_TEXT = 2000
+
+
+class ErrorLog:
+    """Counts and logs serving errors, and keeps the last, with its Unix time."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.last: str | None = None
+        self.last_time: float | None = None
+        self._quiet_until = 0.0
+        self._lock = threading.Lock()
+
+    def add(self, dataset: str, error: Exception) -> None:
+        """A wrong request, or a server that is full or stopping, is no fault of the dataset."""
+        if isinstance(error, OptionError | FullError | NotReadyError):
+            return
+        text = str(error) if isinstance(error, BatchwireError) else f"Unexpected {error!r}."
+        # A file's name may hold surrogates, which JSON cannot.
+        text = text[:_MAX_TEXT].encode(errors="backslashreplace").decode()
+        with self._lock:
+            if text != self.last or time.monotonic() >= self._quiet_until:
+                self._quiet_until = time.monotonic() + _REPEAT_SECONDS
+                log.error("Serving %r failed. %s", dataset, text)
+            self.count, self.last, self.last_time = self.count + 1, text, time.time()
