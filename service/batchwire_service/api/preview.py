@@ -18,6 +18,7 @@ from batchwire_service.core.sizes import human
 _ITEM_WEIGHT = 8
 _SUMMARY_WEIGHT = 256
 _HEAD_ITEMS, _HEAD_CHARACTERS = 8, 120
+_NARROW_FLOATS = {pa.float16(): np.dtype(np.float16), pa.float32(): np.dtype(np.float32)}
 
 
 class Abridged(NamedTuple):
@@ -31,16 +32,20 @@ class Abridged(NamedTuple):
 def rows(batch: pa.RecordBatch) -> list[dict[str, Any]]:
     """Bytes become base64, and any other value that JSON lacks becomes text."""
     columns = {
-        field.name: _values(column, ColumnStats.of(field))
+        field.name: _values(column, ColumnStats.of(field), short_floats=False)
         for field, column in zip(batch.schema, batch.columns, strict=True)
     }
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
-def abridged(batch: pa.RecordBatch, max_value: int, max_total: int) -> Abridged:
+def abridged(
+    batch: pa.RecordBatch, max_value: int, max_total: int, *, short_floats: bool = False
+) -> Abridged:
     """Like `rows`, but a value that weighs over `max_value` becomes a sentence about it.
 
     Rows end with the one that passes `max_total`. Nothing heavy is ever made a Python object.
+    `short_floats` gives a float the fewest digits that identify it in its own type: a float32
+    39.1 is then 39.1, and not its exact value, 39.099998474121094.
     """
     heavy, totals = [], np.zeros(len(batch), np.int64)
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
@@ -53,10 +58,10 @@ def abridged(batch: pa.RecordBatch, max_value: int, max_total: int) -> Abridged:
     for field, column, flags in zip(batch.schema, batch.columns, heavy, strict=True):
         light = nesting.take(nesting.plain(column), np.flatnonzero(~flags[:count]))
         stats = ColumnStats.of(field)
-        values = iter(_values(light, stats))
+        values = iter(_values(light, stats, short_floats))
         for index, row in enumerate(found):
             if flags[index] and column[index].is_valid:
-                row[field.name] = _summary(column.slice(index, 1), stats)
+                row[field.name] = _summary(column.slice(index, 1), stats, short_floats)
                 summarised.append((index, field.name))
             else:
                 row[field.name] = None if flags[index] else next(values)
@@ -85,7 +90,7 @@ def _weights(array: pa.Array) -> Indices | int:
     return weights
 
 
-def _summary(one: pa.Array, stats: ColumnStats | None) -> str:
+def _summary(one: pa.Array, stats: ColumnStats | None, short_floats: bool) -> str:
     """What the only value of `one` is, and how it begins."""
     shape = getattr(one.type, "shape", None)
     one = nesting.plain(one)
@@ -104,24 +109,34 @@ def _summary(one: pa.Array, stats: ColumnStats | None) -> str:
     head = items.slice(0, _HEAD_ITEMS)
     if np.max(_weights(head), initial=0) > _SUMMARY_WEIGHT // _HEAD_ITEMS:
         return what
-    first = _values(head, stats.children[0] if stats else None)
+    first = _values(head, stats.children[0] if stats else None, short_floats)
     return f"{what}, starting {json.dumps(first, ensure_ascii=False)[1:-1]}"
 
 
-def _values(array: pa.Array, stats: ColumnStats | None) -> list[Any]:
+def _values(array: pa.Array, stats: ColumnStats | None, short_floats: bool) -> list[Any]:
     array = nesting.plain(array)
     below = stats.children if stats else [None] * array.type.num_fields
     found: list[Any]
     if nesting.is_list(array.type):
         lengths, items = nesting.unnest(array)
-        flat, ends = _values(items, below[0]), np.cumsum(lengths)
+        flat, ends = _values(items, below[0], short_floats), np.cumsum(lengths)
         found = [flat[end - length : end] for length, end in zip(lengths, ends, strict=True)]
     elif pa.types.is_struct(array.type):
-        members = dict(zip(array.type.names, map(_values, array.flatten(), below), strict=True))
+        members = {
+            name: _values(member, its_stats, short_floats)
+            for name, member, its_stats in zip(
+                array.type.names, array.flatten(), below, strict=True
+            )
+        }
         found = [{name: member[i] for name, member in members.items()} for i in range(len(array))]
     elif stats and stats.bfloat16:
         bits = nesting.values(array, np.dtype(np.uint16)).astype(np.uint32) << 16
-        found = [_scalar(value) for value in bits.view(np.float32).tolist()]
+        exact = bits.view(np.float32).tolist()
+        found = [_scalar(_short_bfloat16(value) if short_floats else value) for value in exact]
+    elif short_floats and array.type in _NARROW_FLOATS:
+        # NumPy prints the fewest digits.
+        narrow = nesting.values(array, _NARROW_FLOATS[array.type])
+        found = [_scalar(float(str(value))) for value in narrow]
     elif pa.types.is_temporal(array.type) and not pa.types.is_interval(array.type):
         # Python's datetime holds neither nanoseconds nor every year.
         found = array.cast(pa.string()).to_pylist()
@@ -131,6 +146,18 @@ def _values(array: pa.Array, stats: ColumnStats | None) -> list[Any]:
     if valid is None:
         return found
     return [value if ok else None for value, ok in zip(found, valid, strict=True)]
+
+
+def _short_bfloat16(value: float) -> float:
+    """The shortest decimal that rounds to `value` at bfloat16's 8 significant bits."""
+    if not math.isfinite(value):
+        return value
+    for digits in range(1, 5):
+        short = float(f"{value:.{digits}g}")
+        fraction, exponent = math.frexp(short)
+        if math.ldexp(round(fraction * 2**8), exponent - 8) == value:
+            return short
+    return value
 
 
 def _scalar(value: Any) -> Any:

@@ -60,7 +60,7 @@ def as_json(catalog: Catalog, name: str) -> str:
 
 
 def _rows(piece: pa.RecordBatch) -> Iterator[list[Cell]]:
-    shown = preview.abridged(piece, _MAX_VALUE, 2**62)
+    shown = preview.abridged(piece, _MAX_VALUE, 2**62, short_floats=True)
     summarised, classes = set(shown.summarised), column_stats.classes(piece.schema)
     for index, row in enumerate(shown.rows):
         yield [
