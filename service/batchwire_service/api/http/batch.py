@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -46,7 +48,35 @@ class Query(BaseModel):
     limit: int = Field(16, ge=0, le=1024, description="The most rows to give values for.")
 
 
+class Step(NamedTuple):
+    """One batch: which rows it has, and what makes their values. `head` is its first `limit`."""
+
+    view: View
+    producer: Producer
+    head: Runs
+    row_ids: list[int]
+    steps: int
+    repeated: bool
+
+
 def as_json(catalog: Catalog, name: str, query: Query) -> str:
+    with locate(catalog, name, query, _VALUES_BYTES * bool(query.limit)) as step:
+        shown = _values(step.view, step.producer, step.head)
+        return Batch(
+            dataset=step.view.name,
+            fingerprint=step.view.dataset.fingerprint,
+            steps=step.steps,
+            row_ids=step.row_ids,
+            repeated=step.repeated,
+            rows=shown.rows,
+            omitted_rows=len(step.row_ids) - len(shown.rows),
+            summarised=[Place(row=row, column=column) for row, column in shown.summarised],
+        ).model_dump_json()
+
+
+@contextlib.contextmanager
+def locate(catalog: Catalog, name: str, query: Query, extra_bytes: int = 0) -> Iterator[Step]:
+    """The memory of the row ids, and `extra_bytes` more, is claimed until the block ends."""
     selection = pb.Selection(
         dataset=name,
         columns=query.columns,
@@ -67,20 +97,15 @@ def as_json(catalog: Catalog, name: str, query: Query) -> str:
     )
     producer = Producer(view, order, catalog.budget)
     sorting = sequence.sorting_bytes(order, view.table.rows) if order.group_by else 0
-    needed = sorting + _ID_BYTES * run.length + _VALUES_BYTES * bool(query.limit)
-    with catalog.budget.claim(needed, "Showing a batch"):
-        row_ids = producer.row_ids(run)
-        shown = _values(view, producer, Runs(run.start, min(run.length, query.limit)))
-        return Batch(
-            dataset=view.name,
-            fingerprint=view.dataset.fingerprint,
+    with catalog.budget.claim(sorting + _ID_BYTES * run.length + extra_bytes, "Showing a batch"):
+        yield Step(
+            view=view,
+            producer=producer,
+            head=Runs(run.start, min(run.length, query.limit)),
+            row_ids=producer.row_ids(run).tolist(),
             steps=len(steps),
-            row_ids=row_ids.tolist(),
             repeated=steps.repeats_last and query.step == steps.full,
-            rows=shown.rows,
-            omitted_rows=run.length - len(shown.rows),
-            summarised=[Place(row=row, column=column) for row, column in shown.summarised],
-        ).model_dump_json()
+        )
 
 
 def _values(view: View, producer: Producer, run: Runs) -> preview.Abridged:
