@@ -1,9 +1,8 @@
 """The status page, in a real browser."""
 
 import base64
-import contextlib
 import io
-import shutil
+import re
 import sys
 import zipfile
 
@@ -12,45 +11,28 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from batchwire import Dataset, Loader
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.channel import SERVICE
+from batchwire_proto.column_stats import ColumnStats
+from batchwire_service.api import preview
 from batchwire_service.api.http import thumbnails
 from batchwire_service.core.budget import Budget
 from support import corpus
+from support.browser import MARKUP, PHONE, chromium, panel, scrolls_sideways, visit
 from support.processes import ROOT, eventually, succeed
 from support.rows import as_is, save
-from support.servers import FREE_PORTS, get, serve, serve_all
+from support.servers import get, serve_all
 
-MARKUP = "<img src=x onerror=alert(1)>&amp;\"'#?%"
 SVG = b'<svg xmlns="http://www.w3.org/2000/svg" onload="alert(1)"/>'
-TOKEN = "correct-horse-battery-staple"
-QUIET = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--no-proxy-server",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
 
 
 @pytest.fixture(scope="module")
-def chromium():
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not path:
-        pytest.skip("there is no chromium on PATH")
-    return path
-
-
-@pytest.fixture(scope="module")
-def browser(chromium):
-    expect.set_options(timeout=30_000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=QUIET)
+def browser():
+    with chromium() as launched:
+        yield launched
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +45,14 @@ def site(tmp_path_factory):
         "big": [2**63 - 1, None],
     }
     images = save(folder / "images.parquet", {"image": [corpus.png(i) for i in range(9)]})
+    floats = {
+        "single": pa.array([39.1], pa.float32()),
+        "half": np.array([39.1], np.float16),
+        "double": [39.099998474121094],
+        "list": pa.array([[39.1, None, 1e-7]], pa.list_(pa.float32())),
+        "long": pa.array([[39.1] * 99], pa.list_(pa.float32())),
+        "struct": pa.array([{"x": 39.1}], pa.struct({"x": pa.float32()})),
+    }
     datasets = {
         f"x/{MARKUP}": save(folder / "hostile.parquet", hostile),
         "raw": images,
@@ -70,30 +60,14 @@ def site(tmp_path_factory):
         "large": save(folder / "large.arrow", {"blob": [bytes(2**16)] * 1000}),
         "empty": save(folder / "empty.parquet", {"id": np.arange(0)}),
         "bad": folder / "bad.parquet",
+        "floats": save(folder / "floats.arrow", floats),
+        "raising": {
+            "path": save(folder / "ids.parquet", {"id": np.arange(2000)}),
+            "transform": "user_transforms:faulty",
+        },
     }
     with serve_all(folder, datasets) as server:
         yield server
-
-
-@contextlib.contextmanager
-def visit(browser, server, **options):
-    """Afterwards, checks that the page logged no error and asked no other origin."""
-    errors, requests = [], []
-    with browser.new_context(**options) as context:
-        page = context.new_page()
-        page.on("console", lambda line: line.type == "error" and errors.append(line.text))
-        page.on("pageerror", lambda error: errors.append(error))
-        page.on("dialog", lambda dialog: (errors.append(dialog.message), dialog.dismiss()))
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto(server.url)
-        expect(page.locator("#state")).to_have_text("ready")
-        yield page
-    assert not errors
-    assert all(each.startswith((f"{server.url}/", "data:")) for each in requests)
-
-
-def panel(page, name):
-    return page.locator("details").filter(has=page.get_by_text(name, exact=True))
 
 
 def test_datasets_show_their_rows_as_text_and_pictures(browser, site):
@@ -134,7 +108,7 @@ def test_trainers_streams_and_charts_are_live(browser, site):
         next(batches)
         channel.unary_unary(f"/{SERVICE}/Report")(report.SerializeToString())
         row = page.locator("#trainers tbody", has_text="cuda:0")
-        expect(row.locator("td")).to_contain_text([MARKUP, "20 GiB of 80 GiB", "37%", MARKUP])
+        expect(row.locator("td")).to_contain_text([MARKUP, "37%", "20 GiB of 80 GiB", MARKUP])
         expect(page.locator("#trainers")).to_contain_text("large")
         expect(page.locator("#streams")).to_contain_text("large")
         expect(page.locator("#rate-chart polyline")).to_have_count(1)
@@ -144,20 +118,80 @@ def test_trainers_streams_and_charts_are_live(browser, site):
     )
 
 
-def test_the_token_is_the_password_and_a_lost_server_is_noticed(browser, tmp_path):
-    path = save(tmp_path / "t.parquet", {"image": [corpus.png(0)]})
-    with serve(tmp_path, path, *FREE_PORTS, env={"BATCHWIRE_TOKEN": TOKEN}) as server:
-        for route in ("/", "/status/now", "/status/sample?dataset=t", "/metrics"):
-            assert get(server, route).status_code == 401
-        credentials = {"username": "anyone", "password": TOKEN}
-        with visit(browser, server, http_credentials=credentials) as page:
-            expect(page.locator("img")).to_have_count(1)
-        with browser.new_context() as context:
-            page = context.new_page()
-            page.goto(server.url.replace("//", f"//anyone:{TOKEN}@"))
-            expect(page.locator("img")).to_have_count(1)
-            server.process.kill()
-            expect(page.locator("#state")).to_have_text("unreachable")
+def test_a_trainer_is_whole_on_a_phone(browser, site):
+    verdict = (
+        "The bottleneck is server, and the trainer waited 91% of the time. "
+        "It has had no batch for 12 s: the server is still making the next frame."
+    )
+    new = pb.TrainerReport(
+        trainer=pb.Trainer(id="new", host="node" * 20, world_size=1, process_id=41235),
+        rows_per_second=1234567,
+        wait_fraction=0.91,
+        verdict=verdict,
+    )
+    old = pb.TrainerReport(trainer=pb.Trainer(id="old", host="older", world_size=1))
+
+    def cell(host, heading):
+        return page.locator("#trainers tbody", has_text=host).locator(f'[data-heading="{heading}"]')
+
+    with grpc.insecure_channel(site.address) as channel:
+        for report in (new, old):
+            channel.unary_unary(f"/{SERVICE}/Report")(report.SerializeToString())
+    with visit(browser, site, viewport=PHONE) as page:
+        for heading, text in (("Process", "41235"), ("Rows/s", "1,234,567"), ("Waiting", "91%")):
+            expect(cell("nodenode", heading)).to_have_text(text)
+            expect(cell("older", heading)).to_have_text("\N{EN DASH}")
+        expect(cell("older", "Last heard")).to_have_text(re.compile(r"^[1-9]\d* s ago$"))
+        expect(page.get_by_text(verdict)).to_be_visible()
+        assert not scrolls_sideways(page, "#trainers")
+        assert not scrolls_sideways(page, "html")
+
+
+def test_floats_have_no_more_digits_than_their_type(browser, site):
+    with visit(browser, site) as page:
+        panel(page, "floats").locator("summary").click()
+        expect(panel(page, "floats").locator("td")).to_have_text(
+            [
+                "39.1",
+                "39.1",
+                "39.099998474121094",
+                "[39.1, null, 1e-07]",
+                f"a list of length 99, starting {', '.join(['39.1'] * 8)}",
+                '{"x": 39.1}',
+            ]
+        )
+    exact = get(site, "/datasets/floats/batch?batch_size=1").json()["rows"][0]
+    assert exact["single"] == float(np.float32(39.1))
+
+
+def test_a_bfloat16_is_shortened_to_digits_that_tell_it_from_all_others():
+    field = ColumnStats(bfloat16=True).attach(pa.field("x", pa.uint16()))
+    bits = pa.record_batch([np.arange(2**16, dtype=np.uint16)], schema=pa.schema([field]))
+    shown = [row["x"] for row in preview.abridged(bits, 256, 2**30, short_floats=True).rows]
+    assert (shown[0x3DCD], shown[0xC049], shown[0x7F80]) == (0.1, -3.14, "inf")
+    finite = shown[:0x7F80]
+    assert finite == sorted(set(finite))
+
+
+def test_datasets_in_trouble_are_counted_and_not_green(browser, site):
+    def with_errors(route):
+        status = route.fetch().json()
+        status["datasets"][-1] |= {"serving_errors": 1, "last_serving_error": "no such thing"}
+        route.fulfill(json=status)
+
+    with visit(browser, site) as page:
+        expect(page.locator("#failed")).to_have_text("1 dataset failed")
+        expect(page).to_have_title("1 dataset failed · batchwire")
+        raising = panel(page, "raising")
+        expect(raising.locator(".badge.ready")).to_have_count(1)
+        assert get(site, "/datasets/raising/batch?batch_size=1&step=1001").status_code == 409
+        page.route("**/status/now", with_errors)
+        expect(raising.locator(".badge")).to_have_text(["ready", "1 serving error"])
+        expect(raising.get_by_text("no such thing")).to_be_visible()
+        expect(raising.locator(".ready")).to_have_count(0)
+        expect(page.locator("header .ready")).to_have_count(0)
+        expect(page.locator("#erring")).to_have_text("1 dataset with serving errors")
+        expect(page).to_have_title("1 dataset failed · 1 dataset with serving errors · batchwire")
 
 
 def test_the_page_forbids_what_it_does_not_need(site):

@@ -1,24 +1,20 @@
-"""The status page: its files, and the two answers that only it reads."""
+"""The status page: its files, and the answers that only it reads."""
 
 from importlib import resources
+from typing import Annotated
 
-from fastapi import APIRouter, HTTPException, Response
+from fastapi import APIRouter, HTTPException, Query, Response
 from fastapi.responses import HTMLResponse
 from pydantic import BaseModel
 
 from batchwire_proto import VERSION
-from batchwire_service.api.http import memory, sample
+from batchwire_service.api.http import batch_grid, memory, sample
 from batchwire_service.api.http.history import History, Point
 from batchwire_service.api.http.models import DatasetInfo, Memory, Readiness
 from batchwire_service.serving.state import ServerState
 
-_FILES = {
-    "page.css": "text/css",
-    "page.js": "text/javascript",
-    "chart.js": "text/javascript",
-    "datasets.js": "text/javascript",
-    "show.js": "text/javascript",
-}
+_SCRIPTS = ("page", "batch", "chart", "datasets", "grid", "header", "server", "show")
+_FILES = {"page.css": "text/css"} | {f"{name}.js": "text/javascript" for name in _SCRIPTS}
 # Trusted types make the browser refuse any script that would turn text into markup.
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; "
@@ -63,6 +59,10 @@ def make_router(state: ServerState, history: History) -> APIRouter:
     @router.get("/status/sample", include_in_schema=False)
     def sample_rows(dataset: str) -> Response:
         return _json(sample.as_json(catalog, dataset))
+
+    @router.get("/status/batch", include_in_schema=False)
+    def batch_rows(query: Annotated[batch_grid.Query, Query()]) -> Response:
+        return _json(batch_grid.as_json(catalog, query))
 
     @router.get("/status/{name}", include_in_schema=False)
     def asset(name: str) -> Response:

@@ -1,10 +1,11 @@
 // One folding panel for each dataset. Its sample is fetched when it is first opened.
 
-import { bytes, count, element, fetchJson, fill, meter, percent, table } from "./show.js";
+import { gridParts } from "./grid.js";
+import { Answer } from "./server.js";
+import { bytes, count, counted, element, fill, meter, percent } from "./show.js";
 
 const OPEN_AT_FIRST = 3;
 const panels = new Map();
-// Each sample claims some of the server's memory, so they are fetched one at a time.
 let lastFetch = Promise.resolve();
 
 export function showDatasets(parent, datasets) {
@@ -22,47 +23,60 @@ export function showDatasets(parent, datasets) {
 class Panel {
   constructor(open) {
     this.summary = element("summary");
+    this.trouble = element("p", "error trouble");
     this.body = element("div", "sample");
-    this.root = element("details", "", this.summary, this.body);
+    this.root = element("details", "", this.summary, this.trouble, this.body);
     this.root.open = open;
+    this.answer = new Answer(this.body, gridParts, "Reopen this panel to try again.");
     this.root.addEventListener("toggle", () => {
-      if (this.failed) this.sampled = this.failed = null;
+      if (this.answer.error) this.sampled = null;
       this.sample();
     });
   }
 
   update(dataset) {
-    if (dataset.state === "failed" && this.dataset?.state !== "failed") this.root.open = true;
+    const trouble = troubleOf(dataset);
+    if (trouble && !this.trouble.textContent) this.root.open = true;
     this.dataset = dataset;
+    this.trouble.hidden = !trouble;
+    fill(this.trouble, new Text(trouble));
     fill(this.summary, headline(dataset));
     if (dataset.state === "ready") {
       this.sample();
     } else {
       this.sampled = null;
-      const text = dataset.error ?? "Its columns are shown once it is prepared.";
-      fill(this.body, element("p", dataset.error ? "error" : "faint", text));
+      this.answer.clear(dataset.error ? "" : "Its columns are shown once it is prepared.");
     }
   }
 
-  async sample() {
+  sample() {
     const { name, state, fingerprint } = this.dataset;
-    if (!this.root.open || state !== "ready" || this.sampled === fingerprint) return;
-    this.sampled = fingerprint;
-    fill(this.body, element("p", "faint", "Reading the first rows…"));
-    try {
-      const ask = () => fetchJson(`status/sample?dataset=${encodeURIComponent(name)}`);
-      lastFetch = lastFetch.then(ask, ask);
-      this.body.replaceChildren(...sampleParts(await lastFetch));
-    } catch (error) {
-      this.failed = true;
-      fill(this.body, element("p", "error", `${error.message} Reopen this panel to try again.`));
+    if (!this.root.open || state !== "ready") return;
+    if (this.sampled === fingerprint) {
+      this.answer.retryIfDue();
+    } else {
+      this.sampled = fingerprint;
+      const query = new URLSearchParams({ dataset: name });
+      this.answer.ask(`status/sample?${query}`, "Reading the first rows…", inTurn);
     }
   }
 }
 
+// Each sample claims some of the server's memory, so they are fetched one at a time.
+function inTurn(fetchIt) {
+  lastFetch = lastFetch.then(fetchIt, fetchIt);
+  return lastFetch;
+}
+
+function troubleOf({ error, serving_errors: errors, last_serving_error: last }) {
+  return error ?? (errors ? `The last serving error: ${last}` : "");
+}
+
 function headline(dataset) {
-  const parts = [element("bdi", "name", dataset.name)];
-  parts.push(element("span", `badge ${dataset.state}`, dataset.state));
+  const { name, state, serving_errors: errors } = dataset;
+  const parts = [element("bdi", "name", name)];
+  parts.push(element("span", `badge ${errors && state === "ready" ? "warning" : state}`, state));
+  if (errors) parts.push(element("span", "badge failed", counted(errors, "serving error")));
   if (dataset.state === "preparing") parts.push(meter(dataset.progress, percent(dataset.progress)));
   if (dataset.state === "ready") {
     const facts = [`${count(dataset.rows)} rows`, `${bytes(dataset.cache_bytes)} cached`];
@@ -71,25 +85,4 @@ function headline(dataset) {
     parts.push(element("code", "faint fingerprint", dataset.fingerprint.slice(0, 12)));
   }
   return element("span", "headline", ...parts);
-}
-
-function sampleParts({ columns, rows, omitted_columns: omitted }) {
-  const layout = columns.map(({ name, type }, index) => [
-    element("span", "", element("bdi", "name", name), element("code", "", type)),
-    (row) => (row ? cell(row[index]) : ""),
-  ]);
-  const parts = [table(layout, rows.length ? rows : [null])];
-  if (omitted) parts.push(element("p", "faint", `And ${count(omitted)} more columns.`));
-  return parts;
-}
-
-function cell({ text, is_note: isNote, picture }) {
-  const words = element("div", isNote ? "value faint" : "value", text);
-  if (!picture) return words;
-  const image = element("img");
-  image.alt = image.title = text;
-  image.addEventListener("error", () => image.replaceWith(words));
-  image.addEventListener("load", () => image.classList.toggle("tiny", image.naturalHeight < 64));
-  image.src = picture;
-  return image;
 }

@@ -1,30 +1,33 @@
-// Asks the server how it is doing, every two seconds while the page is in view.
+// The status page: shows each answer of the server as it comes.
 
+import { showBatch } from "./batch.js";
 import { draw } from "./chart.js";
 import { showDatasets } from "./datasets.js";
-import { bytes, count, element, fetchJson, fill, meter, percent, table } from "./show.js";
+import { showFresh, showStale } from "./header.js";
+import { watch } from "./server.js";
+import { UNKNOWN, byId, bytes, count, element, fill, meter, percent, table } from "./show.js";
 
-const EVERY_MILLISECONDS = 2000;
 // Frames leave in bursts, so rates are averaged over this many points.
 const SMOOTHING = 5;
 const WAITING_TOO_LONG = 0.05;
 
-const byId = (id) => document.getElementById(id);
 const rank = (who) => `${who.rank} of ${who.world_size}`;
 
 const TRAINERS = [
-  ["Host", (t) => t.host, "brief"],
-  ["Dataset", (t) => t.dataset],
+  ["Host", (t) => t.host, "words"],
+  ["Process", (t) => String(t.process_id ?? UNKNOWN), "figure"],
+  ["Dataset", (t) => t.dataset, "words"],
   ["Rank", rank, "figure"],
   ["Epoch", (t) => count(t.epoch), "figure"],
   ["Rows/s", (t) => count(t.rows_per_second), "figure"],
-  ["Host memory", (t) => bytes(t.host_rss_bytes), "figure"],
-  ["Device", device, "brief"],
   ["Waiting", waiting, "brief"],
+  ["Host memory", (t) => bytes(t.host_rss_bytes), "figure"],
+  ["Device", device, "brief device"],
+  ["Last heard", (t) => `${count(t.age_seconds)} s ago`, "figure"],
 ];
 const STREAMS = [
-  ["Peer", (s) => s.peer],
-  ["Dataset", (s) => s.dataset],
+  ["Peer", (s) => s.peer, "words"],
+  ["Dataset", (s) => s.dataset, "words"],
   ["Rank", rank, "figure"],
   ["Epoch", (s) => count(s.epoch), "figure"],
   ["Rows sent", (s) => count(s.rows_sent), "figure"],
@@ -65,35 +68,20 @@ function showThroughput(history) {
   draw(byId("rate-chart"), { first: sent });
 }
 
-function showState(state, problem = "") {
-  byId("state").textContent = state;
-  byId("state").className = `badge ${state}`;
-  byId("problem").textContent = problem;
-  byId("problem").hidden = !problem;
+function showTrainers(trainers) {
+  const options = { whenEmpty: "No trainer has reported lately.", remark: (t) => t.verdict };
+  fill(byId("trainers"), table(TRAINERS, trainers, options));
 }
 
-function show({ version, readiness, memory, datasets, history }) {
-  byId("version").textContent = version;
-  showState(readiness.status);
+function show(status) {
+  const { memory, datasets, history } = status;
+  showFresh(status);
   showMemory(memory, history);
   showThroughput(history);
-  const none = "No trainer has reported lately.";
-  fill(byId("trainers"), table(TRAINERS, memory.trainers, none, (t) => t.verdict));
-  fill(byId("streams"), table(STREAMS, memory.streams, "No stream is open."));
+  showTrainers(memory.trainers);
+  fill(byId("streams"), table(STREAMS, memory.streams, { whenEmpty: "No stream is open." }));
+  showBatch(datasets);
   showDatasets(byId("datasets"), datasets);
 }
 
-async function poll() {
-  try {
-    return await fetchJson("status/now");
-  } catch (error) {
-    showState("unreachable", `These figures are old: the server gives no others. ${error.message}`);
-    return null;
-  }
-}
-
-for (;;) {
-  const status = document.hidden ? null : await poll();
-  if (status) show(status);
-  await new Promise((resume) => setTimeout(resume, EVERY_MILLISECONDS));
-}
+watch(show, showStale);

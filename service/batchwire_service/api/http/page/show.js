@@ -1,7 +1,9 @@
 // Figures as text, and elements from text. A string only ever becomes a text node.
 
 const MOST_TABLE_ROWS = 200;
-const UNKNOWN = "–";
+export const UNKNOWN = "–";
+
+export const byId = (id) => document.getElementById(id);
 
 export function element(tag, className, ...children) {
   const made = document.createElement(tag);
@@ -22,6 +24,10 @@ export function count(number) {
   return number == null ? UNKNOWN : Math.round(number).toLocaleString("en");
 }
 
+export function counted(number, noun) {
+  return `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+}
+
 export function percent(share) {
   return share == null ? UNKNOWN : `${Math.round(share * 100)}%`;
 }
@@ -35,11 +41,16 @@ export function meter(share, label, className = "") {
 
 // `columns` are [heading, function from an item to its cell, class].
 // `remark` gives a line of text to go under an item's row.
-export function table(columns, items, whenEmpty, remark = () => "") {
+export function table(columns, items, { whenEmpty, remark = () => "", most = MOST_TABLE_ROWS }) {
   if (!items.length) return element("p", "faint", whenEmpty);
   const head = element("tr", "", ...columns.map(([title, , kind]) => element("th", kind, title)));
-  const rows = items.slice(0, MOST_TABLE_ROWS).map((item) => {
-    const cells = columns.map(([, cell, kind]) => element("td", kind, cell(item)));
+  const rows = items.slice(0, most).map((item) => {
+    const cells = columns.map(([title, cell, kind]) => {
+      const made = element("td", kind, cell(item));
+      // A narrow window has no row of headings, and shows one in each cell.
+      if (typeof title === "string") made.dataset.heading = title;
+      return made;
+    });
     const below = element("td", "remark faint", remark(item));
     below.colSpan = columns.length;
     const group = element("tbody", "", element("tr", "", ...cells));
@@ -56,13 +67,4 @@ export function table(columns, items, whenEmpty, remark = () => "") {
 // An unchanged element stays, and with it the reader's selection.
 export function fill(parent, child) {
   if (!parent.firstChild?.isEqualNode(child)) parent.replaceChildren(child);
-}
-
-export async function fetchJson(route) {
-  // Not the document's own URL, which may hold a password that `fetch` would refuse.
-  const url = new URL(route, location.origin + location.pathname);
-  const answer = await fetch(url, { signal: AbortSignal.timeout(30_000) });
-  if (answer.ok) return answer.json();
-  const problem = await answer.json().catch(() => ({}));
-  throw new Error(problem.detail ?? `It answered with status ${answer.status}.`);
 }

@@ -1,0 +1,111 @@
+// The form for the batch at a step. Its arguments live in the URL's fragment, so a link, a reload
+// and the back button all show the same batch.
+
+import { gridParts } from "./grid.js";
+import { Answer, urlOf } from "./server.js";
+import { byId, count, counted, element } from "./show.js";
+
+// The spellings of true that the route accepts.
+const TRUE = /^(1|on|t|true|y|yes)$/i;
+
+const form = byId("batch-form");
+const answer = new Answer(byId("batch"), batchParts);
+const linked = () => new URLSearchParams(location.hash.slice(1));
+let served = [];
+
+export function showBatch(datasets) {
+  served = datasets.map(({ name }) => name);
+  offerDatasets(form.elements.dataset.value);
+  answer.retryIfDue();
+}
+
+// A link may name a dataset that the server lacks. It stays chosen, beside the error about it.
+function offerDatasets(chosen) {
+  const select = form.elements.dataset;
+  const isKept = chosen === linked().get("dataset") && !served.includes(chosen);
+  const names = isKept ? [...served, chosen] : served;
+  const same = names.length === select.length
+    && names.every((name, index) => name === select.options[index].value);
+  if (!same) select.replaceChildren(...names.map((name) => new Option(name, name)));
+  if (names.includes(chosen) && select.value !== chosen) select.value = chosen;
+}
+
+function readForm() {
+  const query = new URLSearchParams();
+  for (const [name, text] of new FormData(form)) {
+    const values = name === "columns" ? text.split(/\r?\n/) : [text];
+    for (const value of values) if (value) query.append(name, value);
+  }
+  return query;
+}
+
+function writeForm(query) {
+  offerDatasets(query.get("dataset"));
+  for (const field of form.querySelectorAll("input, textarea")) {
+    const values = query.getAll(field.name);
+    const text = field.name === "columns" ? values.join("\n") : values.at(-1) ?? "";
+    if (field.type === "checkbox") field.checked = TRUE.test(text);
+    else field.value = text;
+    if (text && byId("batch-more").contains(field)) byId("batch-more").open = true;
+  }
+}
+
+// The link's arguments go to the server as they are, so that it refuses a misspelt one.
+async function followLink() {
+  const query = linked();
+  if (!query.has("dataset")) return answer.clear();
+  writeForm(query);
+  await answer.ask(`status/batch?${query}`, "Reading the batch…");
+  byId("batch-card").scrollIntoView({ block: "nearest" });
+}
+
+function batchParts({ dataset, fingerprint, steps, row_ids: ids, repeated, grid }) {
+  const query = linked();
+  const facts = `${counted(ids.length, "row")} · ${counted(steps, "step")} in an epoch`;
+  const heading = element(
+    "p",
+    "line",
+    element("span", "name", `Step ${query.get("step") ?? 0} of `, element("bdi", "", dataset)),
+    element("span", "faint", facts),
+    element("code", "faint", fingerprint.slice(0, 12)),
+    link("Link to this batch", `#${query}`),
+    link("JSON", jsonRoute(dataset, query)),
+  );
+  const notes = [];
+  if (repeated) notes.push("This step has fewer rows than ranks, so this rank repeats a row.");
+  if (grid.rows.length < ids.length) notes.push(omission(grid.rows.length, ids.length, query));
+  const all = element("div", "ids", element("code", "", ids.join(", ")));
+  return [
+    heading,
+    ...notes.map((note) => element("p", "warning", note)),
+    ...gridParts(grid, ids),
+    element("details", "", element("summary", "", "All row ids"), all),
+  ];
+}
+
+function omission(shown, all, query) {
+  const limit = Number(query.get("limit") ?? form.elements.limit.placeholder);
+  const remedy = shown < limit ? "Name fewer columns" : "Raise limit";
+  return `Showing ${count(shown)} of ${counted(all, "row")}: ${count(all - shown)} omitted. `
+    + `${remedy}, under “More arguments”, to see more.`;
+}
+
+function jsonRoute(dataset, query) {
+  const rest = new URLSearchParams([...query].filter(([name]) => name !== "dataset"));
+  return `datasets/${dataset.split("/").map(encodeURIComponent).join("/")}/batch?${rest}`;
+}
+
+function link(text, route) {
+  const made = element("a", "", text);
+  made.href = urlOf(route);
+  return made;
+}
+
+form.addEventListener("submit", (event) => {
+  event.preventDefault();
+  const fragment = `#${readForm()}`;
+  if (fragment === location.hash) followLink();
+  else location.hash = fragment;
+});
+addEventListener("hashchange", followLink);
+followLink();
