@@ -18,7 +18,6 @@ from batchwire_service.core.sizes import human
 _ITEM_WEIGHT = 8
 _SUMMARY_WEIGHT = 256
 _HEAD_ITEMS, _HEAD_CHARACTERS = 8, 120
-_NARROW_FLOATS = {pa.float16(): np.dtype(np.float16), pa.float32(): np.dtype(np.float32)}
 
 
 class Abridged(NamedTuple):
@@ -133,9 +132,9 @@ def _values(array: pa.Array, stats: ColumnStats | None, short_floats: bool) -> l
         bits = nesting.values(array, np.dtype(np.uint16)).astype(np.uint32) << 16
         exact = bits.view(np.float32).tolist()
         found = [_scalar(_short_bfloat16(value) if short_floats else value) for value in exact]
-    elif short_floats and array.type in _NARROW_FLOATS:
+    elif short_floats and array.type in (pa.float16(), pa.float32()):
         # NumPy prints the fewest digits.
-        narrow = nesting.values(array, _NARROW_FLOATS[array.type])
+        narrow = nesting.values(array, np.dtype(f"f{array.type.byte_width}"))
         found = [_scalar(float(str(value))) for value in narrow]
     elif pa.types.is_temporal(array.type) and not pa.types.is_interval(array.type):
         # Python's datetime holds neither nanoseconds nor every year.
