@@ -24,6 +24,13 @@ def path(tmp_path):
     return save(tmp_path / "t.parquet", {"image": [corpus.png(0)]})
 
 
+@pytest.fixture
+def start(tmp_path, path):
+    """Starts a server with a token, always at the same URL."""
+    ports = ["--port", "0", "--http-port", free_port()]
+    return lambda token: serve(tmp_path, path, *ports, env={"BATCHWIRE_TOKEN": token})
+
+
 def test_a_frozen_server_is_stale_and_then_its_panels_try_again(browser, tmp_path, path):
     with (
         serve(tmp_path, path, *FREE_PORTS) as server,
@@ -48,12 +55,7 @@ def test_a_frozen_server_is_stale_and_then_its_panels_try_again(browser, tmp_pat
         expect(page.locator("img")).to_have_count(1)
 
 
-def test_the_token_is_the_password_and_the_page_follows_restarts(browser, tmp_path, path):
-    ports = ["--port", "0", "--http-port", free_port()]
-
-    def start(token):
-        return serve(tmp_path, path, *ports, env={"BATCHWIRE_TOKEN": token})
-
+def test_the_token_is_the_password_and_the_page_follows_restarts(browser, start):
     credentials = {"username": "anyone", "password": TOKEN}
     with browser.new_context(http_credentials=credentials) as context:
         page = context.new_page()
@@ -75,16 +77,17 @@ def test_the_token_is_the_password_and_the_page_follows_restarts(browser, tmp_pa
             )
 
 
-def test_a_token_in_the_url_works_and_stays_out_of_links(browser, tmp_path, path):
-    with (
-        serve(tmp_path, path, *FREE_PORTS, env={"BATCHWIRE_TOKEN": TOKEN}) as server,
-        browser.new_context() as context,
-    ):
+def test_a_token_in_the_url_stays_out_of_links_and_a_prompt_is_explained(browser, start):
+    with browser.new_context() as context:
         page = context.new_page()
-        page.goto(server.url.replace("//", f"//anyone:{TOKEN}@"))
-        expect(page.locator("img")).to_have_count(1)
-        page.get_by_label("batch_size").fill("1")
-        page.get_by_role("button").click()
-        expect(page.get_by_role("link", name="Link to this batch")).to_have_js_property(
-            "href", f"{server.url}/#dataset=t&batch_size=1"
-        )
+        with start(TOKEN) as server:
+            page.goto(server.url.replace("//", f"//anyone:{TOKEN}@"))
+            expect(page.locator("img")).to_have_count(1)
+            page.get_by_label("batch_size").fill("1")
+            page.get_by_role("button").click()
+            expect(page.get_by_role("link", name="Link to this batch")).to_have_js_property(
+                "href", f"{server.url}/#dataset=t&batch_size=1"
+            )
+        # Nothing answers this browser's prompt, so the poll waits on it.
+        with start(TOKEN[::-1]):
+            expect(page.locator("#problem")).to_contain_text("the token was refused: type")

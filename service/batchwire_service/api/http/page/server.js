@@ -32,7 +32,8 @@ async function fetchJson(route, options = {}) {
   let answer;
   try {
     const signal = AbortSignal.timeout(TIMEOUT_SECONDS * 1000);
-    answer = await fetch(urlOf(route), { signal, ...options });
+    // Through the cache, a request would queue behind an unanswered one for the same URL.
+    answer = await fetch(urlOf(route), { signal, cache: "no-store", ...options });
     if (answer.ok) return await answer.json();
   } catch (error) {
     if (["TimeoutError", "AbortError"].includes(error.name)) throw new Failure("timeout", SILENT);
@@ -81,7 +82,8 @@ async function poll(onStale) {
     const options = { credentials: "omit", signal: ended.signal };
     const { kind } = await fetchJson("status/now", options).catch((failure) => failure);
     if (kind !== 401 || ended.signal.aborted) return;
-    onStale("not answering", `If the browser asks, the server refused the token: ${HOW_TO_LOG_IN}`);
+    const hint = `If the browser asks for a password, the token was refused: ${HOW_TO_LOG_IN}`;
+    onStale("not answering", hint);
   }, LATE_SECONDS * 1000);
   try {
     return await fetchJson("status/now");
