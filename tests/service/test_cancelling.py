@@ -1,6 +1,9 @@
 """A Read that is cancelled gives up its place and stops working, whatever it was doing."""
 
+import socket
+
 import grpc
+import httpx
 import numpy as np
 import pytest
 
@@ -45,6 +48,18 @@ def test_a_transform_that_hangs_locks_no_other_dataset_out(server):
         )
     assert ids(Loader(Dataset(server.address, "plain"), 2)) == [1, 2, 3]
     assert get(server, "/datasets/stuck").json()["serving_errors"] == 0
+
+
+@pytest.mark.parametrize("route", ["/datasets/stuck/batch?", "/status/batch?dataset=stuck&"])
+def test_an_http_caller_that_leaves_frees_its_thread_and_memory(server, route):
+    def used():
+        return get(server, "/memory").json()["budget"]["used_bytes"]
+
+    before = used()
+    with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as caller:
+        caller.sendall(f"GET {route}batch_size=1&augment=true HTTP/1.1\r\nHost: a\r\n\r\n".encode())
+        eventually(lambda: used() > before + 2**20)
+    eventually(lambda: used() < before + 2**20, 10)
 
 
 @pytest.mark.parametrize("name", ["cached", "streamed"])

@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from batchwire import Dataset, Loader
+from batchwire import BatchwireError, Dataset, Loader
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.channel import SERVICE
 from batchwire_proto.column_stats import ColumnStats
@@ -174,18 +174,13 @@ def test_a_bfloat16_is_shortened_to_digits_that_tell_it_from_all_others():
 
 
 def test_datasets_in_trouble_are_counted_and_not_green(browser, site):
-    def with_errors(route):
-        status = route.fetch().json()
-        status["datasets"][-1] |= {"serving_errors": 1, "last_serving_error": "no such thing"}
-        route.fulfill(json=status)
-
     with visit(browser, site) as page:
         expect(page.locator("#failed")).to_have_text("1 dataset failed")
         expect(page).to_have_title("1 dataset failed · batchwire")
         raising = panel(page, "raising")
         expect(raising.locator(".badge.ready")).to_have_count(1)
-        assert get(site, "/datasets/raising/batch?batch_size=1&step=1001").status_code == 409
-        page.route("**/status/now", with_errors)
+        with pytest.raises(BatchwireError):
+            Loader(Dataset(site.address, "raising"), 1).batch_at(1001)
         expect(raising.locator(".badge")).to_have_text(["ready", "1 serving error"])
         expect(raising.get_by_text("no such thing")).to_be_visible()
         expect(raising.locator(".ready")).to_have_count(0)

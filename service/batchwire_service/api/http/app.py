@@ -11,6 +11,7 @@ from starlette.types import Scope
 from batchwire_proto import VERSION
 from batchwire_proto.errors import BatchwireError, OptionError
 from batchwire_service.api.http import batch, memory, metrics, models, problems, status
+from batchwire_service.api.http.caller import CallerCheck
 from batchwire_service.api.http.history import History
 from batchwire_service.api.http.models import Readiness
 from batchwire_service.datasets.catalog import Catalog
@@ -57,9 +58,11 @@ def make_app(state: ServerState) -> FastAPI:
         """Every dataset, with those that failed."""
         return [models.DatasetInfo.of(entry) for entry in catalog.entries.values()]
 
-    def read_batch(name: str, query: Annotated[batch.Query, Query()]) -> Response:
+    def read_batch(
+        name: str, query: Annotated[batch.Query, Query()], check: CallerCheck
+    ) -> Response:
         """The rows that a `Loader` with these arguments gets at a step."""
-        return Response(batch.as_json(catalog, name, query), media_type="application/json")
+        return Response(batch.as_json(catalog, name, query, check), media_type="application/json")
 
     app.router.add_api_route(
         "/datasets/{name:path}/batch",

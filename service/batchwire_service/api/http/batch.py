@@ -17,6 +17,7 @@ from batchwire_service.datasets.catalog import Catalog
 from batchwire_service.datasets.view import View
 from batchwire_service.order import sequence
 from batchwire_service.serving.producer import Producer
+from batchwire_service.tables.base import Check
 
 _MAX_BATCH_SIZE = 65_536
 # As `preview` weighs them: a byte of text is 1, and a number 8.
@@ -59,8 +60,8 @@ class Step(NamedTuple):
     repeated: bool
 
 
-def as_json(catalog: Catalog, name: str, query: Query) -> str:
-    with locate(catalog, name, query, _VALUES_BYTES * bool(query.limit)) as step:
+def as_json(catalog: Catalog, name: str, query: Query, check: Check) -> str:
+    with locate(catalog, name, query, check, _VALUES_BYTES * bool(query.limit)) as step:
         shown = _values(step.view, step.producer, step.head)
         return Batch(
             dataset=step.view.name,
@@ -75,7 +76,9 @@ def as_json(catalog: Catalog, name: str, query: Query) -> str:
 
 
 @contextlib.contextmanager
-def locate(catalog: Catalog, name: str, query: Query, extra_bytes: int = 0) -> Iterator[Step]:
+def locate(
+    catalog: Catalog, name: str, query: Query, check: Check, extra_bytes: int = 0
+) -> Iterator[Step]:
     """The memory of the row ids, and `extra_bytes` more, is claimed until the block ends."""
     selection = pb.Selection(
         dataset=name,
@@ -95,7 +98,7 @@ def locate(catalog: Catalog, name: str, query: Query, extra_bytes: int = 0) -> I
         group_by=_grouping_column(view, query.group_by_length),
         group_rows=query.group_rows,
     )
-    producer = Producer(view, order, catalog.budget)
+    producer = Producer(view, order, catalog.budget, check)
     sorting = sequence.sorting_bytes(order, view.table.rows) if order.group_by else 0
     with catalog.budget.claim(sorting + _ID_BYTES * run.length + extra_bytes, "Showing a batch"):
         yield Step(

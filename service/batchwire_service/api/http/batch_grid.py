@@ -4,6 +4,7 @@ from pydantic import BaseModel
 
 from batchwire_service.api.http import batch, grid
 from batchwire_service.datasets.catalog import Catalog
+from batchwire_service.tables.base import Check
 
 
 class Query(batch.Query):
@@ -21,9 +22,9 @@ class BatchGrid(BaseModel):
     grid: grid.Grid
 
 
-def as_json(catalog: Catalog, query: Query) -> str:
+def as_json(catalog: Catalog, query: Query, check: Check) -> str:
     with (
-        batch.locate(catalog, query.dataset, query) as step,
+        batch.locate(catalog, query.dataset, query, check) as step,
         grid.read(step.producer, step.view.schema, step.head, catalog.budget) as shown,
     ):
         return BatchGrid(

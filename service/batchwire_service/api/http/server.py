@@ -15,6 +15,10 @@ from batchwire_service.api.access import Access
 from batchwire_service.api.http.listener import Listener
 
 _OPEN = ("/health", "/ready")
+_NO_TOKEN = (
+    "Send `Authorization: Bearer TOKEN`. In a browser, reload and type the token as the password; "
+    "the user name is ignored."
+)
 _CONNECTION = "batchwire.connection"
 
 
@@ -67,7 +71,7 @@ class _Guard:
             if self._access.client_ca and not connection.has_certificate:
                 answer = JSONResponse({"detail": "This route needs a client certificate."}, 403)
             elif not self._access.accepts(token):
-                answer = JSONResponse({"detail": "Send `Authorization: Bearer TOKEN`."}, 401)
+                answer = JSONResponse({"detail": _NO_TOKEN}, 401)
                 # A browser then asks for the token, as the password of any user name.
                 answer.headers.append("WWW-Authenticate", 'Basic realm="batchwire"')
                 answer.headers.append("WWW-Authenticate", "Bearer")

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from batchwire_proto import VERSION
 from batchwire_service.api.http import batch_grid, memory, sample
+from batchwire_service.api.http.caller import CallerCheck
 from batchwire_service.api.http.history import History, Point
 from batchwire_service.api.http.models import DatasetInfo, Memory, Readiness
 from batchwire_service.serving.state import ServerState
@@ -57,12 +58,12 @@ def make_router(state: ServerState, history: History) -> APIRouter:
         return _json(status.model_dump_json())
 
     @router.get("/status/sample", include_in_schema=False)
-    def sample_rows(dataset: str) -> Response:
-        return _json(sample.as_json(catalog, dataset))
+    def sample_rows(dataset: str, check: CallerCheck) -> Response:
+        return _json(sample.as_json(catalog, dataset, check))
 
     @router.get("/status/batch", include_in_schema=False)
-    def batch_rows(query: Annotated[batch_grid.Query, Query()]) -> Response:
-        return _json(batch_grid.as_json(catalog, query))
+    def batch_rows(query: Annotated[batch_grid.Query, Query()], check: CallerCheck) -> Response:
+        return _json(batch_grid.as_json(catalog, query, check))
 
     @router.get("/status/{name}", include_in_schema=False)
     def asset(name: str) -> Response:

@@ -68,8 +68,9 @@ function inTurn(fetchIt) {
   return lastFetch;
 }
 
-function troubleOf({ error, serving_errors: errors, last_serving_error: last }) {
-  return error ?? (errors ? `The last serving error: ${last}` : "");
+function troubleOf({ error, last_serving_error: last, last_serving_error_time: time }) {
+  if (error || !last) return error ?? "";
+  return `The last serving error, at ${new Date(time * 1000).toLocaleString()}: ${last}`;
 }
 
 function headline(dataset) {
