@@ -166,13 +166,6 @@ def test_a_hung_trainers_rate_falls_to_zero(server, counting):
     assert loader.stats()["rows_per_second"] > 0
 
 
-def test_a_first_pass_too_short_for_a_rate_reports_none(server, counting, monkeypatch):
-    monkeypatch.setattr(report, "_FIRST_SECONDS", 3600)
-    loader = Loader(counting[5], 1)
-    list(loader)
-    assert reported(server, loader, bool)["rows_per_second"] is None
-
-
 class Run:
     """A loader's meters on a clock that the test moves, sampled every 2 seconds."""
 

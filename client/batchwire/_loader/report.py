@@ -82,13 +82,11 @@ class Reporter:
             device_allocated_bytes=memory["allocated_bytes"],
             device_reserved_bytes=memory["reserved_bytes"],
             device_total_bytes=None if memory["device"] == "cpu" else memory["total_bytes"],
+            rows_per_second=tally.rows_per_second,
+            bytes_per_second=tally.bytes_per_second,
             wait_fraction=tally.wait_fraction,
             verdict=verdict(tally, wait, delivered=delivered),
         )
-        # A first pass may end within a few steps, which are too few for a rate.
-        if tally.seconds >= _FIRST_SECONDS / 2:
-            report.rows_per_second = tally.rows_per_second
-            report.bytes_per_second = tally.bytes_per_second
         report.MergeFrom(who)
         return report
 
