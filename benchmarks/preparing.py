@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 
 from batchwire_service.cache.store import CacheStore
 from batchwire_service.config.dataset import DatasetSettings
+from batchwire_service.ingest.discovery import discover
 from batchwire_service.ingest.prepare import prepare
 from scaling import Peaks, in_fresh_process
 from workloads import DATA, tabular
@@ -50,12 +51,9 @@ def source(kind, rows):
 
 
 def with_batchwire(path, folder):
-    prepare(
-        DatasetSettings(path=str(path)),
-        CacheStore(folder, 2**40),
-        lambda _: None,
-        threading.Event(),
-    )
+    settings, stopping = DatasetSettings(path=str(path)), threading.Event()
+    store = CacheStore(folder, 2**40)
+    prepare(discover(settings, stopping), settings, store, lambda _: None, stopping)
 
 
 def with_pyarrow(path, folder):

@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 import batchwire
 from batchwire_service.cache.store import CacheStore
 from batchwire_service.config.loading import dataset_settings
+from batchwire_service.ingest.discovery import Recognised, discover
 from batchwire_service.ingest.prepare import prepare
 from support import corpus, object_store
 from support.rows import save
@@ -70,9 +71,10 @@ def prepared(tmp_path):
 
     def prepared(path, limit=2**40, progress=lambda _: None, split="", **settings):
         options = dataset_settings("data", {"path": str(path), **settings})
-        return prepare(
-            options, CacheStore(tmp_path / ".cache", limit), progress, threading.Event()
-        )[split]
+        store, stopping = CacheStore(tmp_path / ".cache", limit), threading.Event()
+        found = discover(options, stopping)
+        Recognised.of(found).log(options.path)
+        return prepare(found, options, store, progress, stopping)[split]
 
     return prepared
 

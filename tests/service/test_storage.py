@@ -14,6 +14,7 @@ from batchwire_service.config import loading
 from batchwire_service.core.errors import DataError, UnreachableError
 from batchwire_service.ingest.discovery import discover
 from batchwire_service.storage import sources
+from batchwire_service.storage.base import Location
 from batchwire_service.storage.objects import PIECE_BYTES
 from support.processes import eventually, run, succeed
 from support.rows import as_arrow, contents, read_table, save
@@ -39,7 +40,7 @@ def found(url, **options):
 
 
 def names(url):
-    return [file.relative for file in sources.find(url, None, threading.Event())[0]]
+    return [file.relative for file in sources.find(Location(url), threading.Event()).files]
 
 
 def methods(proxy):

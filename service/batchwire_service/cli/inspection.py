@@ -69,7 +69,8 @@ def _from_path(path: str, rows: int, cache_dir: str | None) -> Iterator[Report]:
         # The memory limit is a server's, and must not keep a large row from being shown.
         with Producer(view, None, Budget(sys.maxsize)).batches(first) as batches:
             head = pa.concat_batches(list(batches) or [_no_rows(view.schema)])
-        yield _report(entry.name, view.table.rows, entry.dataset.fingerprint, head, rows)
+        report = _report(entry.name, view.table.rows, entry.dataset.fingerprint, head, rows)
+        yield report | vars(entry.recognised)
 
 
 def _from_server(address: str, rows: int, tls: Tls, timeout: float) -> Iterator[Report]:
@@ -131,6 +132,12 @@ def _print(report: Report, out: Console) -> None:
         out.print(report["error"])
         return
     out.print(f"{report['name']}: {report['rows']:,} rows, fingerprint {report['fingerprint']}")
+    if "layout" in report:
+        version = f", version {report['version']}" if report["version"] else ""
+        out.print(f"Recognised as {report['layout']}{version}.")
+    if count := report.get("left_out_count"):
+        names = [*map(_clip, report["left_out"]), *["..."] * (count > len(report["left_out"]))]
+        out.print(f"Left out {count:,} file(s): {', '.join(names)}")
     table = Table()
     for heading in ("Column", "Arrow type", "Becomes", "First rows"):
         table.add_column(heading, overflow="fold")

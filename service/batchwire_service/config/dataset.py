@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from batchwire_service.storage import urls
+from batchwire_service.storage.base import Location
 
 Size = Annotated[ByteSize, Field(gt=0)]
 Count = Annotated[int, Field(gt=0)]
@@ -36,7 +37,11 @@ Format = Literal[
     "tokens",
     "safetensors",
     "images",
+    "audio",
     "webdataset",
+    "delta",
+    "iceberg",
+    "lance",
 ]
 
 
@@ -113,7 +118,11 @@ class DatasetSettings(_Table):
 
     path: Annotated[str, Field(min_length=1), AfterValidator(urls.checked_path)]
     endpoint: Annotated[str, AfterValidator(urls.checked_endpoint)] | None = None
+    virtual_hosted: bool = False
     format: Format | None = None
+    version: (
+        Annotated[int, Field(ge=0, strict=True)] | Annotated[str, Field(min_length=1)] | None
+    ) = None
     on_error: Literal["error", "skip"] = "error"
     mode: Literal["prepare", "stream"] = "prepare"
     window: Size = ByteSize(2**30)
@@ -124,7 +133,7 @@ class DatasetSettings(_Table):
     shape: dict[str, Annotated[list[Count], Field(min_length=1)]] = {}
     encode: dict[str, Vocabulary | None] = {}
 
-    # Text files. None means that it is detected.
+    # Text files.
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
     decimal: Literal[".", ","] | None = None
@@ -138,6 +147,9 @@ class DatasetSettings(_Table):
     ) = None
     row_length: Count | None = None
 
+    # Tar shards.
+    decompress: bool = False
+
     image: ImageSettings | None = None
     tokenize: TokenizeSettings | None = None
     pack: PackSettings | None = None
@@ -149,6 +161,10 @@ class DatasetSettings(_Table):
     max_row_size: Size = ByteSize(256 * 2**20)
     max_decompressed_size: Size | None = None
 
+    @property
+    def location(self) -> Location:
+        return Location(self.path, self.endpoint, self.virtual_hosted, self.version)
+
     @model_validator(mode="after")
     def _compatible(self) -> Self:
         for key in ("image", "tokenize", "pack"):
@@ -157,8 +173,9 @@ class DatasetSettings(_Table):
                 vars(self)[key] = step.model_copy(update={"column": self.rename[step.column]})
         if "window" in self.model_fields_set and self.mode != "stream":
             raise ValueError('`window` has no effect without mode = "stream"')
-        if self.endpoint and urls.scheme(self.path) != "s3":
-            raise ValueError("`endpoint` has no effect unless the path begins with s3://")
+        for key in ("endpoint", "virtual_hosted"):
+            if getattr(self, key) and urls.scheme(self.path) != "s3":
+                raise ValueError(f"`{key}` has no effect unless the path begins with s3://")
         if self.pack and self.image:
             raise ValueError("packed rows have only tokens, so set either `pack` or `image`")
         return self

@@ -24,6 +24,8 @@ from batchwire_service.core.errors import (
 from batchwire_service.datasets.dataset import ServedDataset
 from batchwire_service.datasets.selections import SelectionCache
 from batchwire_service.datasets.view import View
+from batchwire_service.ingest.discovery import Recognised
+from batchwire_service.ingest.layouts import splits
 from batchwire_service.tables.opening import TableFactory
 
 log = logging.getLogger(__name__)
@@ -41,6 +43,7 @@ class CatalogEntry:
     progress: float = 0.0
     dataset: ServedDataset | None = None
     error: str | None = None
+    recognised: Recognised | None = None
 
     @property
     def state(self) -> State:
@@ -95,7 +98,10 @@ class Catalog:
         self._store.close()
 
     def find(self, name: str) -> CatalogEntry:
-        """A dataset's own name finds its only split. A split is its dataset until that is ready."""
+        """A dataset's own name finds its only split, and `validation` finds `val`.
+
+        A split is its dataset until that is ready.
+        """
         entries = self.entries
         if name in entries:
             return entries[name]
@@ -103,6 +109,9 @@ class Catalog:
             if entry.state != "ready" and name.startswith(f"{entry.name}/"):
                 return entry
         within = [key for key in entries if not name or key.startswith(f"{name}/")]
+        root, _, word = name.rpartition("/")
+        synonyms = (f"{root}/{each}" for each in splits.synonyms(word))
+        within = within or [key for key in synonyms if key in entries and entries[key].root != key]
         if len(within) == 1:
             return entries[within[0]]
         if within:
@@ -175,7 +184,10 @@ class Catalog:
             if name != entry.name and name in self.entries:
                 raise DataError(f"Its split {name!r} has the name of another dataset. Rename one.")
             dataset = ServedDataset(table, entry.settings, self.budget)
-            ready[name] = CatalogEntry(name, entry.root, entry.settings, 1.0, dataset)
+            recognised = self._tables.recognised[entry.name]
+            ready[name] = replace(
+                entry, name=name, progress=1.0, dataset=dataset, recognised=recognised
+            )
             log.info("%s", table.stored.summary(name, table.rows))
         self._replace(entry, ready)
         return dataset

@@ -2,7 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import pyarrow as pa
 
@@ -22,11 +23,13 @@ class ColumnSettings:
         unlearned: The columns whose encoders have yet to learn their vocabularies.
     """
 
-    def __init__(self, scan: Scan, settings: DatasetSettings, implied: Iterable[str] = ()) -> None:
+    def __init__(
+        self, scan: Scan, settings: DatasetSettings, implied: Mapping[str, Any] = {}
+    ) -> None:
         self._scan = scan
         self._settings = settings
-        renamed = (settings.rename.get(name, name) for name in implied)
-        given = {name: None for name in renamed if name in scan.schema.names} | {
+        renamed = {settings.rename.get(name, name): words for name, words in implied.items()}
+        given = {name: words for name, words in renamed.items() if name in scan.schema.names} | {
             scan.resolve(name, "encode"): words for name, words in settings.encode.items()
         }
         for name in list(given):

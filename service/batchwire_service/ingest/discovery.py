@@ -1,57 +1,92 @@
-"""What a dataset's path holds: its format, its files and their splits."""
+"""What a dataset's path holds. The first layout in `LAYOUTS` that knows it decides."""
 
 import logging
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.errors import DataError
-from batchwire_service.ingest import splits
-from batchwire_service.readers import formats
-from batchwire_service.readers.base import Reader
-from batchwire_service.readers.columnar import Columnar
+from batchwire_service.ingest.layouts import (
+    classes,
+    described,
+    huggingface,
+    one_format,
+    table_formats,
+)
+from batchwire_service.ingest.layouts.base import DatasetFiles, Layout, Listing
+from batchwire_service.ingest.layouts.unread import Unread, has_targets_beside_images, marked
 from batchwire_service.storage import sources
-from batchwire_service.storage.base import SourceFile
 
 log = logging.getLogger(__name__)
 
+_EXPORT = "Export its current rows as Parquet."
+_CONVERT = "Read it with its own library, and write the rows as Parquet."
+_PAIR = (
+    "List each image in a metadata.csv or metadata.jsonl, with its path in the column "
+    "`image_file_name`, and its mask's or labels' in another such as `mask_file_name`."
+)
+
+LAYOUTS: tuple[Layout, ...] = (
+    table_formats.find,
+    Unread("an Apache Hudi table", marked(".hoodie/"), _EXPORT, is_table=True),
+    Unread("an Apache Paimon table", marked("snapshot/ manifest/ schema/"), _EXPORT, is_table=True),
+    huggingface.saved,
+    huggingface.cached,
+    described.find,
+    Unread("a Mosaic MDS dataset", marked("index.json *.mds"), _CONVERT),
+    Unread(
+        "a LitData dataset",
+        marked("index.json chunk-0-0.bin", "index.json chunk-0-0.zstd.bin"),
+        _CONVERT,
+    ),
+    Unread("a TensorFlow dataset", marked("dataset_info.json features.json"), _CONVERT),
+    Unread("a Zarr store", marked("zarr.json", ".zarray", ".zgroup"), _CONVERT),
+    Unread("an LMDB database", marked("data.mdb"), _CONVERT),
+    Unread("images beside their masks or labels", has_targets_beside_images, _PAIR),
+    classes.find,
+    one_format.find,
+)
+
+_MAX_NAMED = 20
+
 
 @dataclass(frozen=True)
-class DatasetFiles:
-    """A dataset's reader and its files by split. `splits` has the one key "" if there are none."""
+class Recognised:
+    """What operators are told of a dataset's files. `left_out` names only the first few."""
 
-    reader: type[Reader]
-    splits: dict[str, list[SourceFile]]
-    left_out: list[SourceFile]
+    layout: str
+    version: str | None
+    left_out: list[str]
+    left_out_count: int
+    warnings: list[str]
 
-    @property
-    def files(self) -> list[SourceFile]:
-        return [file for files in self.splits.values() for file in files]
+    @classmethod
+    def of(cls, found: DatasetFiles) -> Self:
+        names = [
+            file.relative.encode(errors="replace").decode() for file in found.left_out[:_MAX_NAMED]
+        ]
+        return cls(found.layout, found.version, names, len(found.left_out), found.warnings)
 
-    def warn(self, path: str) -> None:
+    def log(self, path: str) -> None:
         if self.left_out:
             log.warning(
-                "%s: ignoring %d file(s) that are not in its format, such as %s.",
+                "%s: ignoring %d file(s) that are not in its format or in any split, such as %s.",
                 path,
-                len(self.left_out),
-                self.left_out[0].relative,
+                self.left_out_count,
+                self.left_out[0],
             )
-        if "" in self.splits and splits.mixes_splits(self.files):
-            log.warning(
-                "%s: training and test files are served as one dataset. Name each apart.", path
-            )
+        for warning in self.warnings:
+            log.warning("%s: %s", path, warning)
 
 
 def discover(settings: DatasetSettings, stopping: threading.Event) -> DatasetFiles:
-    files, kind = sources.find(settings.path, settings.endpoint, stopping)
-    if (
-        kind == "folder"
-        and settings.format in (None, "arrow")
-        and (saved := splits.saved_to_disk(files))
-    ):
-        if not any(saved.values()):
-            raise DataError(f"{settings.path} was saved with no rows.")
-        return DatasetFiles(Columnar, saved, [])
-    reader, files, left_out = formats.detect(files, settings, named=kind == "file")
-    by_split = splits.hub_style(files) if kind == "folder" and reader is Columnar else None
-    return DatasetFiles(reader, by_split or {"": files}, left_out)
+    listing = Listing(settings, stopping, *sources.find(settings.location, stopping))
+    found = next(filter(None, (layout(listing) for layout in LAYOUTS)))
+    found = replace(found, version=found.version or listing.version)
+    if settings.version is not None and found.version is None:
+        raise DataError(
+            f"{settings.path} holds {found.layout} files, which have no versions. "
+            "Leave out the dataset setting `version`."
+        )
+    return found

@@ -16,7 +16,8 @@ from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.errors import DataError
 from batchwire_service.ingest import partitions
 from batchwire_service.ingest.column_settings import ColumnSettings, column_errors
-from batchwire_service.ingest.discovery import DatasetFiles, discover
+from batchwire_service.ingest.discovery import discover
+from batchwire_service.ingest.layouts.base import DatasetFiles
 from batchwire_service.ingest.scan import Scan
 from batchwire_service.ingest.steps import tokenize
 from batchwire_service.ingest.steps.base import Step
@@ -29,7 +30,7 @@ from batchwire_service.storage import sources
 # Takes the share done, from 0 to 1. It may raise to stop the work.
 Progress = Callable[[float], None]
 
-Layout = dict[str, object]
+EntryLayout = dict[str, object]
 
 # These change nothing in the cache, so changing them does not rebuild it.
 _SERVING_ONLY: dict[str, Any] = {
@@ -38,20 +39,24 @@ _SERVING_ONLY: dict[str, Any] = {
     ),
     "path": True,
     "endpoint": True,
+    "virtual_hosted": True,
     "pack": {"length"},
     "image": {"flip", "scale", "ratio"},
 }
 
 
 def prepare(
-    settings: DatasetSettings, store: CacheStore, progress: Progress, stopping: threading.Event
+    found: DatasetFiles,
+    settings: DatasetSettings,
+    store: CacheStore,
+    progress: Progress,
+    stopping: threading.Event,
 ) -> dict[str, CachedRows]:
     """The rows of each split: the cached ones if the files and settings are unchanged."""
-    found = discover(settings, stopping)
-    found.warn(settings.path)
+    stamp = found.stamp()
     tokenizer = tokenize.load(settings.tokenize.tokenizer) if settings.tokenize else None
 
-    def build(folder: FolderWriter) -> Layout:
+    def build(folder: FolderWriter) -> EntryLayout:
         share = 0.0
 
         def advance(done: float) -> None:
@@ -60,13 +65,12 @@ def prepare(
 
         with sources.preparing(found.files, folder.path, lambda: progress(share)):
             layout = _Job(found, settings, tokenizer, folder, advance).run()
-        if discover(settings, stopping).splits != found.splits:
+        if found.version is None and discover(settings, stopping).stamp() != stamp:
             raise DataError(
                 f"{settings.path} changed while it was read. Start again once it rests."
             )
         return layout
 
-    stamp = {key: [(f.relative, f.size, f.times) for f in own] for key, own in found.splits.items()}
     vocabulary = tokenizer and json.dumps(json.loads(tokenizer.to_str()), sort_keys=True)
     return _splits(store.open(_identity(settings), [stamp, vocabulary], build, progress))
 
@@ -80,7 +84,7 @@ def recover(
 
 
 def _identity(settings: DatasetSettings) -> object:
-    where = sources.location(settings.path, settings.endpoint)
+    where = sources.identity(settings.location)
     return [where, settings.model_dump(exclude=_SERVING_ONLY)]
 
 
@@ -101,7 +105,7 @@ class _Job:
         self._context = Context(self.settings, self.folder.path, lambda: self._advance(0))
         self._done, self._total = 0, sum(file.size for file in self.found.files) or 1
 
-    def run(self) -> Layout:
+    def run(self) -> EntryLayout:
         reader = self.found.reader(self.found.files, self._context)
         while True:
             try:
@@ -114,7 +118,7 @@ class _Job:
         self._done += size
         self.progress(min(1, self._done / self._total))
 
-    def _write(self, reader: Reader) -> Layout:
+    def _write(self, reader: Reader) -> EntryLayout:
         parts = reader.parts()
         if reader.partitioned:
             parts = partitions.add_columns(parts, self._context)

@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -65,12 +65,14 @@ class Context:
     Attributes:
         scratch: A folder on the cache's disk for temporary files.
         tick: Call it often in long work that yields no chunk. It raises if the server is stopping.
+        needed: Columns that a reader makes others from, and so are read whatever `columns` says.
     """
 
     settings: DatasetSettings
     scratch: Path
     tick: Callable[[], None]
     skipped: int = 0
+    needed: Callable[[str], object] = lambda _: False
     _logged: set[str] = field(default_factory=set)
 
     def malformed(self, where: str, problem: str) -> None:
@@ -102,14 +104,16 @@ class Context:
     def is_wanted(self, column: str) -> bool:
         """False if the `columns` setting leaves a column out, by its name in the file."""
         wanted = self.settings.columns
-        return wanted is None or column in wanted or self.settings.rename.get(column) in wanted
+        if wanted is None or self.needed(column):
+            return True
+        return column in wanted or self.settings.rename.get(column) in wanted
 
 
 class Reader(ABC):
     """Reads all of a dataset's files, which are in row order."""
 
-    # Columns that are encoded as if the `encode` setting named them.
-    encoded: ClassVar[tuple[str, ...]] = ()
+    # Columns that are encoded as if the `encode` setting named them, each with any vocabulary.
+    encoded: Mapping[str, list[str] | None] = {}
     # Whether each `key=value` folder on a file's path gives its rows a column.
     partitioned: ClassVar[bool] = True
 

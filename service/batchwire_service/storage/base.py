@@ -3,8 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import pyarrow as pa
+
+from batchwire_service.storage.names import PathKind
 
 # A start and a size.
 Range = tuple[int, int]
@@ -40,3 +43,26 @@ class SourceFile(ABC):
 
     def head(self, size: int) -> bytes:
         return bytes(self.read([(0, size)])[0])
+
+
+class Location(NamedTuple):
+    """A path or URL, and the dataset settings that say how to reach it."""
+
+    path: str
+    endpoint: str | None = None
+    virtual_hosted: bool = False
+    version: int | str | None = None
+
+
+class Found(NamedTuple):
+    """What a location holds.
+
+    Attributes:
+        others: The relative paths of its hidden files and of its folders, which end in a slash.
+        version: The revision that was listed, if the store has revisions.
+    """
+
+    files: Sequence[SourceFile]
+    kind: PathKind
+    others: Sequence[str] = ()
+    version: str | None = None

@@ -13,6 +13,7 @@ from pyarrow.fs import FileInfo, FileType
 from batchwire_service.core.concurrency import ordered_map
 from batchwire_service.core.errors import DataError
 from batchwire_service.storage import threads, urls
+from batchwire_service.storage.base import Found, Location
 from batchwire_service.storage.names import PathKind, is_glob, is_ignored
 from batchwire_service.storage.remote import Remote
 from batchwire_service.storage.retries import Retries
@@ -20,14 +21,16 @@ from batchwire_service.storage.s3 import S3
 from batchwire_service.storage.staging import RemoteFile, Staging
 
 
-def find(url: str, endpoint: str | None, retries: Retries) -> tuple[list[RemoteFile], PathKind]:
+def find(location: Location, retries: Retries) -> Found:
+    url = location.path
     parts = url.rstrip("/").split("/")
     plain = list(takewhile(lambda part: not is_glob(part), parts))
-    pattern = parts[len(plain) :]
-    if urls.scheme(url) == "s3":
-        remote: Remote = S3("/".join(plain), endpoint, retries)
-    else:
-        remote, pattern = Remote("/".join(plain) + "/", retries), list(map(unquote, pattern))
+    remote, pattern = (
+        _connect(location._replace(path="/".join(plain)), retries),
+        parts[len(plain) :],
+    )
+    if not isinstance(remote, S3):
+        pattern = list(map(unquote, pattern))
     # As on disk, a name that exists is no glob, whatever characters it has.
     root = "/".join([remote.root, *pattern])
     named = retries.run(partial(remote.info, root))
@@ -43,7 +46,7 @@ def find(url: str, endpoint: str | None, retries: Retries) -> tuple[list[RemoteF
         kind, root, infos = "file", root.rpartition("/")[0], [named]
 
     staging, folders = Staging(), {info.path.rpartition("/")[0] for info in infos}
-    files = []
+    files, others = [], []
     for info in infos:
         relative = info.path.removeprefix(f"{root}/")
         is_marker = not info.size and (info.path in folders or relative.endswith("_$folder$"))
@@ -51,11 +54,25 @@ def find(url: str, endpoint: str | None, retries: Retries) -> tuple[list[RemoteF
         if info.is_file and (kind == "file" or not is_clutter):
             times = (info.mtime_ns or 0,)
             files.append(RemoteFile(relative, info.size, times, info.path, remote, staging))
+        else:
+            others.append(relative + "/" * (is_marker or not info.is_file))
     if kind == "glob" and not files:
         if retries.run(partial(remote.info, root)).type == FileType.NotFound:
             raise remote.missing(remote.url)
         raise DataError(f"{url} matches no file. Check the path.")
-    return files, kind
+    return Found(files, kind, others)
+
+
+def subfolders(location: Location, retries: Retries) -> list[str]:
+    remote = _connect(location, retries)
+    infos = _children(remote, remote.root, recursive=False)
+    return [info.base_name for info in infos if info.type == FileType.Directory]
+
+
+def _connect(location: Location, retries: Retries) -> Remote:
+    if urls.scheme(location.path) == "s3":
+        return S3(location.path, location.endpoint, retries)
+    return Remote(f"{location.path}/", retries)
 
 
 def _glob(remote: Remote, pattern: Sequence[str]) -> list[FileInfo]:

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from glob import iglob
-from itertools import takewhile
+from itertools import filterfalse, takewhile
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
@@ -17,8 +17,8 @@ import pyarrow as pa
 from batchwire_service.core.concurrency import ordered_map
 from batchwire_service.core.errors import DataError, file_errors
 from batchwire_service.storage import listing, threads, urls
-from batchwire_service.storage.base import Range, SourceFile
-from batchwire_service.storage.names import PathKind, is_glob, is_ignored
+from batchwire_service.storage.base import Found, Location, Range, SourceFile
+from batchwire_service.storage.names import is_glob, is_ignored
 from batchwire_service.storage.retries import Retries
 from batchwire_service.storage.s3 import endpoint_of
 from batchwire_service.storage.staging import RemoteFile
@@ -60,13 +60,23 @@ class LocalFile(SourceFile):
             return file.read_buffer()
 
 
-def find(
-    pattern: str, endpoint: str | None, stopping: threading.Event
-) -> tuple[list[SourceFile], PathKind]:
-    """The files that a path or URL names, without hidden ones, and what kind of path it is."""
-    is_url = urls.scheme(pattern)
-    files, kind = listing.find(pattern, endpoint, Retries(stopping)) if is_url else _local(pattern)
-    return sorted(files, key=lambda file: natural_key(file.relative)), kind
+def find(location: Location, stopping: threading.Event) -> Found:
+    """The files that a path or URL names, without hidden ones."""
+    is_url = urls.scheme(location.path)
+    found = listing.find(location, Retries(stopping)) if is_url else _local(location.path)
+    return found._replace(files=sorted(found.files, key=lambda file: natural_key(file.relative)))
+
+
+def subfolders(location: Location, stopping: threading.Event) -> list[str]:
+    """The names of the folders directly in one. There are none if it cannot be listed."""
+    names = []
+    with contextlib.suppress(OSError, DataError):
+        if urls.scheme(location.path):
+            names = listing.subfolders(location, Retries(stopping))
+        else:
+            with os.scandir(absolute(location.path)) as entries:
+                names = [entry.name for entry in entries if entry.is_dir()]
+    return sorted(filterfalse(is_ignored, names))
 
 
 def each(work: Callable[[SourceFile], T], files: Sequence[SourceFile]) -> Iterable[T]:
@@ -86,26 +96,26 @@ def preparing(
     return remote[0].staging.preparing(remote, scratch, tick)
 
 
-def location(pattern: str, endpoint: str | None) -> str:
+def identity(location: Location) -> str:
     """Where the data is. Two stores may each have a bucket of one name."""
-    if urls.scheme(pattern) != "s3":
-        return absolute(pattern)
-    return f"{pattern.rstrip('/')} at {endpoint_of(endpoint) or 'AWS'}"
+    if urls.scheme(location.path) != "s3":
+        return absolute(location.path)
+    return f"{location.path.rstrip('/')} at {endpoint_of(location.endpoint) or 'AWS'}"
 
 
-def _local(pattern: str) -> tuple[Sequence[SourceFile], PathKind]:
-    path = Path(absolute(pattern))
+def _local(pattern: str) -> Found:
+    path, others = Path(absolute(pattern)), list[str]()
     try:
         if path.is_file():
-            return [_describe(path, path.parent)], "file"
+            return Found([_describe(path, path.parent)], "file")
         root, matches = (path, [path]) if path.exists() else (_glob_root(path), _glob(path))
         if not matches:
             problem = "matches no file" if is_glob(pattern) else "does not exist"
             raise DataError(f"{pattern} {problem}. Check the path.")
-        files = [_describe(file, root) for file in set(_walk(matches))]
+        files = [_describe(file, root) for file in set(_walk(matches, root, others))]
     except OSError as error:
         raise DataError(f"Cannot read {error.filename or pattern}: {error.strerror}.") from error
-    return files, "folder" if path.exists() else "glob"
+    return Found(files, "folder" if path.exists() else "glob", others)
 
 
 def absolute(pattern: str) -> str:
@@ -154,8 +164,11 @@ def _glob(path: Path) -> list[Path]:
     return [match for match in matches if not any(map(is_ignored, match.relative_to(root).parts))]
 
 
-def _walk(paths: list[Path]) -> Iterator[Path]:
-    """Each folder is visited once, so that a link to one does not repeat its rows."""
+def _walk(paths: list[Path], root: Path, others: list[str]) -> Iterator[Path]:
+    """Each folder is visited once, so that a link to one does not repeat its rows.
+
+    Folders and hidden files are added to `others`.
+    """
     seen: set[Path] = set()
     pending = deque(sorted(paths, key=lambda path: (path.is_symlink(), path)))
     while pending:
@@ -166,8 +179,12 @@ def _walk(paths: list[Path]) -> Iterator[Path]:
                 yield path
         elif (real := path.resolve()) not in seen:
             seen.add(real)
+            if path != root:
+                others.append(f"{path.relative_to(root).as_posix()}/")
             for child in sorted(path.iterdir()):
-                if not is_ignored(child.name):
+                if is_ignored(child.name):
+                    others.append(child.relative_to(root).as_posix() + "/" * child.is_dir())
+                else:
                     # Links go last, so that a folder is found under its own name if it can be.
                     pending.append(child) if child.is_symlink() else pending.appendleft(child)
 

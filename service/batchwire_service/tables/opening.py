@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from batchwire_service.cache.store import CacheStore
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.budget import Budget
+from batchwire_service.ingest.discovery import Recognised, discover
+from batchwire_service.ingest.layouts.base import DatasetFiles
 from batchwire_service.ingest.prepare import Progress, prepare, recover
 from batchwire_service.tables.base import Table
 from batchwire_service.tables.cached import CachedTable
@@ -15,14 +17,18 @@ from batchwire_service.tables.windowed.opening import open_streamed
 
 
 class TableFactory:
-    """Opens a server's tables, which share its cache and its memory."""
+    """Opens a server's tables, which share its cache and its memory.
+
+    Attributes:
+        recognised: What was made of each dataset's files, when it was last opened.
+    """
 
     def __init__(self, store: CacheStore, budget: Budget, stopping: threading.Event) -> None:
         self._store = store
         self._budget = budget
         self._stopping = stopping
         self._windows = WindowCache(store, stopping)
-        self._opened: set[str] = set()
+        self.recognised: dict[str, Recognised] = {}
 
     def open(self, name: str, settings: DatasetSettings, progress: Progress) -> Mapping[str, Table]:
         """The table of each split, by the name under which it is served.
@@ -33,12 +39,17 @@ class TableFactory:
         def served(split: str) -> str:
             return f"{name}/{split}" if split else name
 
+        def find() -> DatasetFiles:
+            found = discover(settings, self._stopping)
+            self.recognised[name] = Recognised.of(found)
+            self.recognised[name].log(settings.path)
+            return found
+
         if settings.mode == "stream":
-            tables = open_streamed(settings, self._windows, self._budget, progress)
+            tables = open_streamed(find(), settings, self._windows, self._budget, progress)
             return {served(split): table for split, table in tables.items()}
-        splits = recover(settings, self._store, progress) if name in self._opened else None
-        splits = splits or prepare(settings, self._store, progress, self._stopping)
-        self._opened.add(name)
+        splits = recover(settings, self._store, progress) if name in self.recognised else None
+        splits = splits or prepare(find(), settings, self._store, progress, self._stopping)
         pack = settings.pack
         return {
             served(split): PackedTable(served(split), rows, pack) if pack else CachedTable(rows)

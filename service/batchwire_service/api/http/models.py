@@ -61,6 +61,11 @@ class DatasetInfo(BaseModel):
     state: State
     progress: float
     error: str | None
+    layout: str | None = Field(None, description="What its path was recognised to hold.")
+    version: str | None = Field(None, description="Of a table or repository that has versions.")
+    left_out: list[str] = Field([], description="The first of the files that are not served.")
+    left_out_count: int = 0
+    warnings: list[str] = []
     serving_errors: int = 0
     last_serving_error: str | None = None
     last_serving_error_time: float | None = None
@@ -73,7 +78,14 @@ class DatasetInfo(BaseModel):
 
     @classmethod
     def of(cls, entry: CatalogEntry, *, schema: bool = True) -> Self:
-        info = cls(name=entry.name, state=entry.state, progress=entry.progress, error=entry.error)
+        recognised = vars(entry.recognised) if entry.recognised else {}
+        info = cls(
+            name=entry.name,
+            state=entry.state,
+            progress=entry.progress,
+            error=entry.error,
+            **recognised,
+        )
         if dataset := entry.dataset:
             stored = dataset.table.stored
             info.rows, info.fingerprint = dataset.table.rows, dataset.fingerprint

@@ -10,7 +10,7 @@ from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.budget import Budget
 from batchwire_service.core.errors import DataError, LimitError
 from batchwire_service.core.sizes import human
-from batchwire_service.ingest.discovery import discover
+from batchwire_service.ingest.layouts.base import DatasetFiles
 from batchwire_service.ingest.prepare import Progress
 from batchwire_service.ingest.steps.image_check import image_column
 from batchwire_service.media.images.geometry import output_size
@@ -25,12 +25,20 @@ _UNSEEN = 0, 0
 
 
 def open_streamed(
-    settings: DatasetSettings, windows: WindowCache, budget: Budget, progress: Progress
+    found: DatasetFiles,
+    settings: DatasetSettings,
+    windows: WindowCache,
+    budget: Budget,
+    progress: Progress,
 ) -> dict[str, WindowedTable]:
     """The table of each split."""
     _refuse_full_passes(settings)
-    store, found = windows.store, discover(settings, windows.stopping)
-    found.warn(settings.path)
+    if not found.streamable:
+        raise DataError(
+            f'mode = "stream" reads only plain Parquet files, and {settings.path} is laid out as '
+            f"{found.layout}. Leave `mode` out to prepare the dataset."
+        )
+    store = windows.store
     context, listed = Context(settings, store.scratch(), lambda: None), found.files
     footers = Footers(store.scratch() / f"{uuid.uuid4().hex}.footers", context, store.hold)
     read: list[Footer] = []

@@ -1,0 +1,145 @@
+"""Image and audio folders, in which each folder is a class, perhaps within a folder for a split."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import partial
+from posixpath import basename, commonpath, dirname, normpath
+
+from batchwire_service.core.errors import DataError
+from batchwire_service.ingest.layouts import one_format, sidecars, splits
+from batchwire_service.ingest.layouts.base import DatasetFiles, Listing, Splits
+from batchwire_service.readers import formats
+from batchwire_service.readers.media import MediaFiles
+from batchwire_service.storage import sources, urls
+from batchwire_service.storage.base import SourceFile
+from batchwire_service.storage.names import is_ignored
+
+Labels = dict[SourceFile, str | None]
+
+_MAX_SIBLINGS = 16
+_MAX_LISTS = 32
+_CHECKSUMS = re.compile("md5|sha[0-9]|checksum", re.IGNORECASE)
+
+
+def find(listing: Listing) -> DatasetFiles | None:
+    if not {"images", "audio"} & {listing.settings.format, *listing.by_format}:
+        return None
+    choice = one_format.choose(listing)
+    if not issubclass(choice.reader, MediaFiles):
+        return None
+    division = splits.by_words(listing, choice.files, allowed=not _are_classes(choice.files))
+    labels = _labels(division.splits)
+    by_split = {split: set(filter(None, own.values())) for split, own in labels.items()}
+    classes = set[str]().union(*by_split.values())
+    if not listing.settings.format and (len(classes) < 2 or choice.format == "audio"):
+        _refuse_annotated(listing, choice)
+    warnings, empty = [*division.warnings, *_unlike_splits(by_split)], set[str]()
+    if listing.kind == "folder" and classes and "" in labels:
+        empty, differing = _beside_siblings(listing, classes)
+        warnings += differing
+    vocabulary = sorted(classes | empty) if empty else None
+    return DatasetFiles(
+        f"{choice.format} in class folders" if classes else choice.format,
+        partial(choice.reader, labels=list(labels.values()), classes=vocabulary),
+        division.splits,
+        [*division.left_out, *choice.left_out],
+        warnings,
+        facts=vocabulary,
+    )
+
+
+def _are_classes(files: Sequence[SourceFile]) -> bool:
+    """`car/`, `test_tube/` and `train/` are, and so is any folder with one split's name in it."""
+    folders = {dirname(file.relative) for file in files} - {""}
+    named = {folder for folder in folders if splits.named_by(folder.replace("/", "-"))}
+    if not named:
+        return not all(splits.named_by(formats.stem(file)) for file in files)
+    return named != folders and not any("/" in folder for folder in named)
+
+
+def _labels(divided: Splits) -> dict[str, Labels]:
+    """A file's folders, less those that all files share and that which names its split."""
+    if "" in divided:
+        return {"": {file: dirname(file.relative) or None for file in divided[""]}}
+    shared = len(commonpath({dirname(f.relative) for files in divided.values() for f in files}))
+    labels = {}
+    for split, files in divided.items():
+        parts = {dirname(f.relative): dirname(f.relative)[shared:].strip("/") for f in files}
+        rests = {folder: path.split("/") for folder, path in parts.items()}
+        for rest in rests.values():
+            if named := next(filter(splits.named_by, rest), None):
+                rest.remove(named)
+        # An archive that was unpacked into a folder of its own name gives `train/train/`.
+        firsts = {rest[0] if rest else "" for rest in rests.values()}
+        skip = len(firsts) == 1 and bool(splits.named_by(min(firsts)))
+        names = {folder: "/".join(rest[skip:]) or None for folder, rest in rests.items()}
+        labels[split] = {file: names[dirname(file.relative)] for file in files}
+    return labels
+
+
+def _refuse_annotated(listing: Listing, choice: one_format.Choice) -> None:
+    """Files with no classes, beside a list of them, have their labels in that list."""
+    texts = [
+        file
+        for file in listing.files
+        if formats.BY_SUFFIX.get(formats.suffix(file)) in sidecars.TEXT_FORMATS
+        and (file in choice.left_out[:_MAX_LISTS] or "annotation" in file.relative)
+        and not _CHECKSUMS.search(file.relative)
+    ]
+    for file in texts[:_MAX_LISTS]:
+        is_coco = formats.suffix(file) == ".json" and b'"image_id"' in file.head(2**16)
+        if is_coco or sidecars.names_files(file, choice.files):
+            is_coco |= b'"images"' in file.head(2**16)
+            raise DataError(
+                f"{listing.settings.path} holds {choice.format} beside "
+                f"{'COCO annotations' if is_coco else 'a list of them'}, {file.relative}, which "
+                f"batchwire does not read. {sidecars.JOIN} To serve the files alone, set "
+                f'format = "{choice.format}".'
+            )
+
+
+def _unlike_splits(classes: Mapping[str, set[str]]) -> list[str]:
+    most = max(classes, key=lambda split: len(classes[split]))
+    return [
+        f"split {split!r} shares no class with {most!r}, so its labels may mean nothing. "
+        "Check that its files lie in a folder for each class."
+        for split, own in classes.items()
+        if classes[most] and not own & classes[most]
+    ]
+
+
+def _beside_siblings(listing: Listing, classes: set[str]) -> tuple[set[str], list[str]]:
+    """The empty folders that are classes, and a warning if a sibling's classes differ.
+
+    `train/` and `val/` may be served apart, and must then number their classes alike.
+    """
+    location, settings = listing.settings.location, listing.settings
+    path = sources.absolute(location.path).rstrip("/")
+    path = path if urls.scheme(path) else normpath(path)
+    if any("/" in name for name in classes) or (urls.scheme(path) and path.count("/") < 3):
+        return set(), []
+
+    def subfolders(folder: str) -> list[str]:
+        return sources.subfolders(location._replace(path=folder), listing.stopping)
+
+    filled = {file.relative.partition("/")[0] for file in listing.files}
+    empty = {other[:-1] for other in listing.others if other.find("/") == len(other) - 1}
+    empty = {name for name in empty - filled if not is_ignored(name)}
+    names = [name for name in subfolders(dirname(path)) if name != basename(path)]
+    names.sort(key=lambda name: not splits.named_by(name))
+    siblings = {name: set(subfolders(f"{dirname(path)}/{name}")) for name in names[:_MAX_SIBLINGS]}
+    siblings = {
+        name: own for name, own in siblings.items() if 2 * len(own & classes) >= len(classes)
+    }
+    if not splits.named_by(basename(path)):
+        empty &= set[str]().union(*siblings.values())
+    mine, label = classes | empty, settings.rename.get("label", "label")
+    if settings.encode.get(label) or settings.encode.get("label"):
+        return empty, []
+    return empty, [
+        f"its classes differ from those of its sibling folder {name}, in {min(own ^ mine)!r}, so "
+        "one label may mean two things. Serve the folder above as splits, add each missing class "
+        "as an empty folder, or give both one vocabulary with encode = { label = [...] }."
+        for name, own in siblings.items()
+        if own != mine
+    ][:1]

@@ -1,0 +1,80 @@
+"""Images, audio or other files beside a `metadata` table that lists them, as `datasets` has it."""
+
+import dataclasses
+from collections import Counter
+from functools import partial
+
+from batchwire_service.core.errors import DataError
+from batchwire_service.ingest.layouts import splits
+from batchwire_service.ingest.layouts.base import DatasetFiles, Listing
+from batchwire_service.readers import formats, metadata
+from batchwire_service.readers.listed import FILE_COLUMN, ListedFiles
+from batchwire_service.storage.base import SourceFile
+
+_TABLES = ("csv", "tsv", "jsonl", "json", "parquet")
+# What the column `file_name` is served as, by the kind of most files.
+_COLUMNS = {
+    **dict.fromkeys(formats.FORMATS["images"][1].split(), "image"),
+    **dict.fromkeys(formats.FORMATS["audio"][1].split(), "audio"),
+    **dict.fromkeys([".mp4", ".mov", ".avi", ".mkv", ".webm", ".mpeg"], "video"),
+    ".pdf": "pdf",
+}
+
+
+def find(listing: Listing) -> DatasetFiles | None:
+    if listing.settings.format or listing.settings.dtype or listing.kind == "file":
+        return None
+    found = {
+        name: tables
+        for name in _TABLES
+        if (tables := [f for f in listing.by_format.get(name, ()) if _is_metadata(f)])
+    }
+    if not found:
+        return None
+    (name, tables), *others = found.items()
+    files = [file for file in listing.candidates if not _is_metadata(file)]
+    media = [file for file in files if formats.suffix(file) in _COLUMNS]
+    columnar = (f for each in ("parquet", "arrow") for f in listing.by_format.get(each, ()))
+    if not media or not all(map(_is_metadata, columnar)) or not _lists_files(name, tables[0]):
+        return None
+    if others:
+        raise DataError(
+            f"{listing.settings.path} has both {tables[0].relative} and "
+            f"{others[0][1][0].relative}. Keep its metadata in one format."
+        )
+    division, members = splits.by_words(listing, tables), {}
+    if len(tables) == 1 and "" not in (of_media := splits.by_words(listing, media)).splits:
+        # One table lists the files of all splits, so each split reads it for its own rows.
+        members = {file: split for split, own in of_media.splits.items() for file in own}
+        copies = {
+            split: dataclasses.replace(tables[0], times=(*tables[0].times, index))
+            for index, split in enumerate(of_media.splits)
+        }
+        division = splits.Division({split: [copy] for split, copy in copies.items()})
+    [(column, _)] = Counter(_COLUMNS[formats.suffix(file)] for file in media).most_common(1)
+    reader = partial(
+        ListedFiles,
+        reader=formats.FORMATS[name][0],
+        column=column,
+        listable=files,
+        members={file: division.splits[split][0] for file, split in members.items()},
+    )
+    return DatasetFiles(
+        f"{column} files listed in {name} metadata",
+        reader,
+        division.splits,
+        [*division.left_out, *(f for f in files if formats.suffix(f) not in _COLUMNS)],
+        division.warnings,
+        attachments=files,
+        streamable=False,
+    )
+
+
+def _is_metadata(file: SourceFile) -> bool:
+    return formats.stem(file).lower() == "metadata"
+
+
+def _lists_files(name: str, table: SourceFile) -> bool:
+    if name == "parquet":
+        return any(map(FILE_COLUMN.fullmatch, metadata.of(table).schema.names))
+    return b"file_name" in table.head(2**20).replace(b"\0", b"")

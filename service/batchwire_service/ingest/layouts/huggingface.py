@@ -1,0 +1,99 @@
+"""The folders that the `datasets` library writes: by `save_to_disk`, and its own cache."""
+
+import json
+import re
+from posixpath import basename, dirname, join
+from typing import Any
+
+from batchwire_service.core.errors import DataError, file_errors
+from batchwire_service.ingest.layouts import splits
+from batchwire_service.ingest.layouts.base import DatasetFiles, Listing, Splits
+from batchwire_service.readers.columnar import Columnar
+from batchwire_service.storage.base import SourceFile
+
+_INFO = "dataset_info.json"
+# What `map`, `filter`, `sort` and `shuffle` leave beside the data, finished or not.
+_DERIVED = re.compile(r"cache-.*\.arrow|tmp\w{8}")
+_SHARD_NUMBER = re.compile(r"(-\d{5}-of-\d{5})?\.arrow$")
+
+
+def saved(listing: Listing) -> DatasetFiles | None:
+    """The files that `save_to_disk` listed."""
+    if not _applies(listing) or not {"state.json", "dataset_dict.json"} & listing.marks:
+        return None
+    by_path = {file.relative: file for file in listing.files}
+
+    def listed(folder: str) -> list[SourceFile]:
+        names = ["state.json"]
+        if folder + names[0] in by_path:
+            entries = _field(by_path[folder + names[0]], "_data_files")
+            names = [entry["filename"] for entry in entries or ()]
+        for name in names:
+            if folder + name not in by_path:
+                raise DataError(
+                    f"The saved dataset {listing.settings.path} lacks {folder}{name}. "
+                    "Save it again."
+                )
+        return [by_path[folder + name] for name in names]
+
+    if "dataset_dict.json" in by_path:
+        names = _field(by_path["dataset_dict.json"], "splits") or ()
+        found = {split: listed(f"{split}/") for split in names}
+    elif "state.json" in by_path and _field(by_path["state.json"], "_data_files") is not None:
+        found = {"": listed("")}
+    else:
+        return None
+    if not any(found.values()):
+        raise DataError(f"{listing.settings.path} was saved with no rows.")
+    return DatasetFiles("datasets save_to_disk", Columnar, found, derived(listing))
+
+
+def cached(listing: Listing) -> DatasetFiles | None:
+    """What `load_dataset` keeps: `NAME-SPLIT.arrow`, perhaps in shards, beside its info file."""
+    if not _applies(listing) or _INFO not in listing.marks or "state.json" in listing.marks:
+        return None
+    infos = {dirname(f.relative): f for f in listing.files if basename(f.relative) == _INFO}
+    left_out, found, folders = derived(listing), Splits(), set()
+    declared = {folder: _field(info, "splits") or () for folder, info in infos.items()}
+    for file in listing.by_format.get("arrow", ()):
+        if file in left_out:
+            continue
+        folder, name = dirname(file.relative), _SHARD_NUMBER.sub("", basename(file.relative))
+        builder, _, split = name.rpartition("-")
+        if folder not in infos or not builder:
+            return None
+        if split not in declared[folder] and not splits.named_by(split):
+            return None
+        found.setdefault(split, []).append(file)
+        folders.add(folder)
+    if len(folders) > 1:
+        first, second, *_ = (join(listing.settings.path, folder) for folder in sorted(folders))
+        raise DataError(
+            f"{listing.settings.path} is a `datasets` cache that holds {len(folders)} datasets or "
+            f"versions, such as {first} and {second}. Give the path of one."
+        )
+    if len(found) < 2 and not (found and left_out):
+        return None
+    return DatasetFiles("datasets cache", Columnar, found, left_out)
+
+
+def derived(listing: Listing) -> list[SourceFile]:
+    """The results of `map` and its like, which would repeat the rows beside them."""
+    if listing.kind != "folder" or _INFO not in listing.marks:
+        return []
+    folders = {dirname(f.relative) for f in listing.files if basename(f.relative) == _INFO}
+    return [
+        file
+        for file in listing.files
+        if dirname(file.relative) in folders and _DERIVED.fullmatch(basename(file.relative))
+    ]
+
+
+def _applies(listing: Listing) -> bool:
+    return listing.kind == "folder" and listing.settings.format in (None, "arrow")
+
+
+def _field(file: SourceFile, key: str) -> Any:
+    with file_errors(file):
+        content = json.loads(file.head(file.size) or "null")
+    return content.get(key) if isinstance(content, dict) else None

@@ -1,0 +1,108 @@
+"""Files of one format, among whatever else lies in their folder. The layout of last resort."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from posixpath import dirname, join
+from typing import NamedTuple
+
+from batchwire_service.core.errors import DataError
+from batchwire_service.ingest.layouts import huggingface, sidecars, splits
+from batchwire_service.ingest.layouts.base import DatasetFiles, Listing, Splits
+from batchwire_service.readers import formats
+from batchwire_service.readers.base import Reader
+from batchwire_service.readers.columnar import Columnar
+from batchwire_service.readers.formats import FORMATS
+from batchwire_service.storage.base import SourceFile
+
+# These often lie beside data as notes, statistics or an index. Each yields to those after it.
+_WEAK = ("tokens", "text", "json")
+_WORD_AND_SEPARATOR = re.compile(rf"[-._ ]?{splits.WORD.pattern}", re.IGNORECASE)
+
+
+class Choice(NamedTuple):
+    """The format that a listing is read in, its files, and the other candidates."""
+
+    format: str
+    files: list[SourceFile]
+    left_out: list[SourceFile]
+
+    @property
+    def reader(self) -> type[Reader]:
+        return FORMATS[self.format][0]
+
+
+def find(listing: Listing) -> DatasetFiles:
+    choice = choose(listing)
+    if not (listing.settings.format or listing.settings.dtype):
+        sidecars.refuse_alone(listing, choice.format, choice.files, choice.left_out)
+    division = splits.divide(listing, choice.files, even_one=choice.reader is Columnar)
+    own = _same_columns(division.splits) if choice.format == "npy" else division.splits
+    left_out = [*division.left_out, *choice.left_out]
+    return DatasetFiles(choice.format, choice.reader, own, left_out, division.warnings)
+
+
+def choose(listing: Listing) -> Choice:
+    settings, found = listing.settings, listing.by_format
+    wanted = settings.format or ("tokens" if settings.dtype else None)
+    name = wanted or _strongest(found, settings.path)
+    reader = FORMATS[name][0]
+    mine = {f for each in filter(None, found) if FORMATS[each][0] is reader for f in found[each]}
+    if wanted and wanted in found and reader is Columnar:
+        mine = set(found[wanted])
+    # If `part-0` was told by its content, then `part-1` is data too, however damaged.
+    told = {formats.suffix(file) for file in mine} - formats.BY_SUFFIX.keys()
+    mine |= {file for file in found.get(None, ()) if formats.suffix(file) in told}
+    # With `format`, a file's suffix counts for nothing unless some file has the right one.
+    mine = (mine or set(listing.candidates)) - set(huggingface.derived(listing))
+    if not mine:
+        raise DataError(f"{settings.path} holds no files. Check the path.")
+    left_out = [file for file in listing.candidates if file not in mine]
+    return Choice(name, [file for file in listing.candidates if file in mine], left_out)
+
+
+def _strongest(found: dict[str | None, list[SourceFile]], path: str) -> str:
+    names = sorted(filter(None, found))
+    if not names:
+        raise DataError(
+            f"{path} holds no data in a format that batchwire recognises. If it is one of "
+            f"{', '.join(FORMATS)}, say which with the dataset setting `format`."
+        )
+    # A few recordings may be samples, so audio has to outnumber even notes.
+    others = [name for name in names if name != "audio"]
+    notes = sum(len(found[name]) for name in others)
+    if "audio" in names and not (set(others) <= set(_WEAK) and len(found["audio"]) > notes):
+        names.remove("audio")
+    for weak in _WEAK:
+        if len(names) > 1 and weak in names:
+            names.remove(weak)
+    if "images" in names and {"parquet", "arrow"} & set(names):
+        names.remove("images")
+    for name in names[1:]:
+        if FORMATS[name][0] is not FORMATS[names[0]][0]:
+            is_table = {"csv", "tsv"} & {name, names[0]} and "images" in (name, names[0])
+            raise DataError(
+                f"{path} holds both {names[0]} ({found[names[0]][0].relative}) and {name} "
+                f"({found[name][0].relative}). Pick one with the setting `format`, or a glob."
+                + (f" {sidecars.JOIN}" if is_table else "")
+            )
+    return names[0]
+
+
+def _same_columns(divided: Splits) -> Splits:
+    """An `.npy` file names a column, so `x_train.npy` is read as if it were `train/x.npy`."""
+
+    def moved(split: str, file: SourceFile) -> SourceFile:
+        column = _WORD_AND_SEPARATOR.sub("", formats.stem(file)).strip("-._ ") or "data"
+        return dataclasses.replace(
+            file, relative=join(dirname(file.relative), split, f"{column}.npy")
+        )
+
+    def in_names(split: str, files: Sequence[SourceFile]) -> bool:
+        names = (splits.named_by(formats.stem(file)) for file in files)
+        return bool(split) and all(names) and all(formats.suffix(f) == ".npy" for f in files)
+
+    return {
+        split: [moved(split, file) for file in files] if in_names(split, files) else files
+        for split, files in divided.items()
+    }

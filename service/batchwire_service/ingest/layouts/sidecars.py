@@ -1,0 +1,100 @@
+"""Telling a file that describes the data from the data, so that it is never served in its place."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from posixpath import basename
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from batchwire_proto import nesting
+from batchwire_service.core.errors import DataError, file_errors
+from batchwire_service.ingest.layouts.base import Listing
+from batchwire_service.readers import formats
+from batchwire_service.storage.base import SourceFile
+
+JOIN = (
+    "To serve files with their labels or captions, list them in a metadata.csv or metadata.jsonl "
+    "whose column `file_name` has each file's path."
+)
+TEXT_FORMATS = ("csv", "tsv", "json", "jsonl", "text")
+
+_NAME = re.compile(
+    r"(.*[-._])?(index|meta|metadata|manifest|info|config|features|schema|stats|statistics"
+    r"|labels|classes|annotations|attributes)",
+    re.IGNORECASE,
+)
+# Code, documents, checksums and the archive that a folder came in.
+_NOT_DATA = re.compile(
+    r"|\.(py|pyc|ipynb|sh|bat|r|sql|js|md|rst|html?|pdf|docx?|xlsx?|ods|ya?ml|toml|cfg|ini|log|lock"
+    r"|bak|orig|tmp|crc|md5|sha\d*|dvc|zip|7z|rar|svg|db|names|cff|bib)"
+)
+_HEAD_BYTES, _HEAD_ROWS = 2**16, 256
+# Enough to rule out chance, both as files that are named and as files that are looked into.
+_FEW = 3
+
+
+def refuse_alone(
+    listing: Listing, name: str, served: Sequence[SourceFile], left_out: Sequence[SourceFile]
+) -> None:
+    """Raises if the files that would be served, in the format `name`, only describe others."""
+    if name not in (*TEXT_FORMATS, "parquet"):
+        return
+    data = [file for file in left_out if not _NOT_DATA.fullmatch(formats.suffix(file))]
+    if not data or not all(_describes(file, name, served, data) for file in served[:_FEW]):
+        return
+    [(suffix, count)] = Counter(map(formats.suffix, data)).most_common(1)
+    example = next(file for file in data if formats.suffix(file) == suffix)
+    theirs = formats.BY_SUFFIX.get(suffix)
+    if theirs in ("images", "audio"):
+        remedy = f'{JOIN} To serve the files alone, set format = "{theirs}".'
+    elif theirs:
+        remedy = f'To serve those, set format = "{theirs}".'
+    else:
+        remedy = f"batchwire does not read {suffix} files, so convert them to Parquet."
+    raise DataError(
+        f"{listing.settings.path} holds {count:,} {suffix} file(s), such as {example.relative}, "
+        f"and {served[0].relative} seems only to describe them. {remedy} "
+        f'If {served[0].relative} is the data, set format = "{name}".'
+    )
+
+
+def names_files(table: SourceFile, files: Sequence[SourceFile]) -> bool:
+    """Whether the start of a table has the names of several of these files, or of all."""
+    words = set(_words(table))
+    named = (
+        basename(file.relative) in words or (len(stem) > 3 and stem in words and not stem.isalpha())
+        for file in files
+        for stem in [formats.stem(file)]
+    )
+    return sum(named) >= min(len(files), _FEW)
+
+
+def _describes(
+    table: SourceFile, name: str, served: Sequence[SourceFile], data: Sequence[SourceFile]
+) -> bool:
+    kinds = Counter(formats.BY_SUFFIX.get(formats.suffix(file)) for file in data)
+    if name != "parquet" and kinds["audio"] >= max(2, len(served)):
+        return True
+    if _NAME.fullmatch(formats.stem(table)):
+        # Beside Parquet lie its statistics and figures, and beside a table its notes.
+        is_binary = name != "parquet" and not kinds.keys() <= set(TEXT_FORMATS)
+        if is_binary or sum(file.size for file in data) > sum(file.size for file in served):
+            return True
+    return names_files(table, data)
+
+
+def _words(table: SourceFile) -> Iterator[str]:
+    """A name that is not UTF-8, or has a space, is missed. That costs a hint, and no value."""
+    if formats.suffix(table) != ".parquet":
+        yield from re.findall(r"[\w.-]+", table.head(_HEAD_BYTES).decode(errors="replace"))
+        return
+    with file_errors(table), table.open() as source, pq.ParquetFile(source) as parquet:
+        schema = parquet.schema_arrow
+        # A table that holds bytes has its files in it, whatever else it says of them.
+        if any(nesting.is_bytes(kind) or pa.types.is_struct(kind) for kind in schema.types):
+            return
+        texts = [field.name for field in schema if nesting.is_text(nesting.plain_type(field.type))]
+        for column in next(parquet.iter_batches(_HEAD_ROWS, columns=texts), ()):
+            yield from map(basename, filter(None, column.to_pylist()))

@@ -1,0 +1,123 @@
+"""Finding splits in the names of files and folders, by the words that `datasets` looks for."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from posixpath import commonpath, dirname
+
+from batchwire_service.ingest.layouts.base import Listing, Splits
+from batchwire_service.readers import formats
+from batchwire_service.storage.base import SourceFile
+
+_SYNONYMS = {
+    "train": ("train", "training"),
+    "validation": ("validation", "valid", "val", "dev"),
+    "test": ("test", "testing", "eval", "evaluation"),
+}
+_MEANINGS = {word: split for split, words in _SYNONYMS.items() for word in words}
+_WORDS = "|".join(_MEANINGS)
+# A word counts if only these, or nothing, stand on both sides of it.
+WORD = re.compile(rf"(?<![^-._ 0-9])({_WORDS})(?![^-._ 0-9])", re.IGNORECASE)
+_SHARD = re.compile(r"(.+?)-\d{5}-of-\d{5}.*")
+_NUMBERED = re.compile(rf"({_WORDS})(?:[-_.]?\d+)*")
+
+
+@dataclass(frozen=True)
+class Division:
+    """Files by split, those that belong to none, and what the operator should know of it."""
+
+    splits: Splits
+    left_out: list[SourceFile] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def meaning(word: str) -> str:
+    """`validation` for `val` or `dev`, and so on. Any other word means itself."""
+    return _MEANINGS.get(word, word)
+
+
+def synonyms(word: str) -> Sequence[str]:
+    return _SYNONYMS.get(meaning(word), ())
+
+
+def named_by(name: str) -> str | None:
+    """The split that one file's or folder's name speaks of. `train_val` is one of its own."""
+    words = {meaning(word): word for word in map(str.lower, WORD.findall(name))}
+    return "_".join(words.values()) or None
+
+
+def divide(listing: Listing, files: Sequence[SourceFile], *, even_one: bool = False) -> Division:
+    """Only a folder is divided. `even_one` keeps the name of a Hub layout's only split."""
+    if listing.kind == "folder" and (splits := _hub_style(files, even_one)):
+        return Division(splits)
+    return by_words(listing, files)
+
+
+def by_words(listing: Listing, files: Sequence[SourceFile], *, allowed: bool = True) -> Division:
+    """By a word in a folder's name, or else in the file's, if most files have one.
+
+    It takes two splits, since one word may be chance, as in `night-train.txt`.
+    """
+    folders = {dirname(file.relative) for file in files}
+    shared = len(commonpath(folders)) if folders else 0
+    by_folder = {folder: _first_named(folder[shared:]) for folder in folders}
+    splits: Splits = {}
+    spellings: dict[str, set[str]] = {}
+    rest = []
+    for file in files:
+        folder = dirname(file.relative)
+        # A Hive partition is a column, and its files are named by their writer.
+        word = by_folder[folder] or ("=" not in folder and named_by(formats.stem(file)))
+        if word:
+            splits.setdefault(meaning(word), []).append(file)
+            spellings.setdefault(meaning(word), set()).add(word)
+        else:
+            rest.append(file)
+    if allowed and listing.kind == "folder" and len(splits) > 1 and 2 * len(rest) <= len(files):
+        names = {
+            split: min(words) if len(words) == 1 else split for split, words in spellings.items()
+        }
+        return Division({names[split]: own for split, own in splits.items()}, rest)
+    held_out = [own[0].relative for split, own in splits.items() if split != "train"]
+    if not held_out or not (len(splits) > 1 or (rest and allowed)):
+        return Division({"": list(files)})
+    warning = (
+        f"training and test files, such as {held_out[0]}, are served as one dataset. "
+        "If they should not be, give each split a folder or a glob of its own."
+    )
+    return Division({"": list(files)}, warnings=[warning])
+
+
+def _first_named(folders: str) -> str | None:
+    return next(filter(None, (named_by(f) for f in folders.split("/") if "=" not in f)), None)
+
+
+def _hub_style(files: Sequence[SourceFile], even_one: bool) -> Splits | None:
+    """By `SPLIT` or, if there are several configurations, `CONFIG/SPLIT`. None if any has none."""
+    named = [pair for file in files if (pair := _config_and_split(file))]
+    if len(named) < len(files):
+        return None
+    usual = any(re.match(_WORDS, split) for _, split in named)
+    in_data = all(
+        config == "data" and split not in ("part", "data", "shard") for config, split in named
+    )
+    # One `train.parquet` alone is just a file.
+    alone = len(set(named)) == 1 and not _SHARD.fullmatch(files[0].relative)
+    if not (usual or in_data) or alone or not (even_one or len({split for _, split in named}) > 1):
+        return None
+    several = len({config for config, _ in named}) > 1
+    splits: Splits = {}
+    for file, (config, split) in zip(files, named, strict=True):
+        splits.setdefault(f"{config}/{split}".lstrip("/") if several else split, []).append(file)
+    return splits
+
+
+def _config_and_split(file: SourceFile) -> tuple[str, str] | None:
+    folders = file.relative.split("/")[:-1]
+    for depth, folder in enumerate(folders):
+        if folder in _MEANINGS:
+            return "/".join(folders[:depth]), folder
+    if any("=" in folder for folder in folders):
+        return None
+    match = _SHARD.fullmatch(stem := formats.stem(file)) or _NUMBERED.fullmatch(stem)
+    return ("/".join(folders), match[1]) if match else None

@@ -1,0 +1,177 @@
+"""A table whose rows name files. Each column of names gets one beside it with the files' bytes."""
+
+import logging
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from posixpath import dirname, join, normpath
+
+import numpy as np
+import pyarrow as pa
+
+from batchwire_proto import nesting
+from batchwire_service.core.errors import DataError
+from batchwire_service.readers import media
+from batchwire_service.readers.base import CHUNK_BYTES, ORIGIN, Chunk, Context, Part, Reader
+from batchwire_service.storage.base import SourceFile
+
+log = logging.getLogger(__name__)
+
+FILE_COLUMN = re.compile(r"(?:(.+)_)?file_name(s?)")
+
+# What one cell names: no file, one, or a list.
+Cell = SourceFile | list[SourceFile | None] | None
+
+
+class ListedFiles(Reader):
+    """The reader of `metadata` tables.
+
+    Args:
+        reader: That of the tables themselves.
+        column: What `file_name` is served as.
+        listable: The dataset's other files. A row can name no file but these.
+        members: If one table is read once for each split: the copy that each file belongs to.
+    """
+
+    partitioned = False
+
+    def __init__(
+        self,
+        files: Sequence[SourceFile],
+        context: Context,
+        reader: type[Reader],
+        column: str,
+        listable: Sequence[SourceFile],
+        members: Mapping[SourceFile, SourceFile],
+    ) -> None:
+        super().__init__(files, context)
+        context.needed = FILE_COLUMN.fullmatch
+        self._tables, self._column, self._members = reader(files, context), column, members
+        self._by_path = {file.relative: file for file in listable}
+        self._unlisted = set(listable)
+
+    def parts(self) -> list[Part]:
+        parts = self._tables.parts()
+        return [self._with_files(part, part is parts[-1]) for part in parts]
+
+    def _with_files(self, part: Part, is_last: bool) -> Part:
+        names, fields = {}, []
+        for field in part.schema:
+            if match := FILE_COLUMN.fullmatch(field.name):
+                name = match[1] or self._column + match[2]
+                name += "_bytes" * (name in part.schema.names)
+                is_list = nesting.is_list(nesting.plain_type(field.type))
+                names[name] = field.name
+                fields.append(pa.field(name, pa.list_(pa.binary()) if is_list else pa.binary()))
+        if not names:
+            raise DataError(
+                f"{part.file} has no column `file_name` or `*_file_name` to name its rows' files. "
+                "Add one, or say which files to serve with the dataset setting `format`."
+            )
+        schema = pa.schema([*fields, *part.schema])
+        return replace(part, schema=schema, read=partial(self._read, part, names, is_last))
+
+    def _read(
+        self, part: Part, names: Mapping[str, str], is_last: bool, columns: Sequence[str]
+    ) -> Iterator[Chunk]:
+        stored = list(dict.fromkeys([*names.values(), *(c for c in columns if c not in names)]))
+        first, before = 0, 0.0
+        for batch, done in part.read(stored):
+            texts = [batch.column(name).to_pylist() for name in names.values()]
+            rows, size = dict[int, list[Cell]](), 0
+            for index, values in enumerate(zip(*texts, strict=True)):
+                where = f"{part.file}, row {first + index}"
+                if (cells := self._cells(part.file, values, where)) is not None:
+                    rows[index] = cells
+                    self.context.check_row(own := sum(file.size for file in _files(cells)), where)
+                    size += own
+                if rows and (size >= CHUNK_BYTES or index + 1 == len(batch)):
+                    share = before + (done - before) * (index + 1) / len(batch)
+                    yield (
+                        _joined(batch, rows, list(names), columns, f"{part.file}, row ", first),
+                        share,
+                    )
+                    rows, size = {}, 0
+            first, before = first + len(batch), done
+        if is_last:
+            self._warn_of_unlisted()
+
+    def _cells(self, table: SourceFile, values: Sequence[object], where: str) -> list[Cell] | None:
+        """None for a row that is malformed, or another split's."""
+        missing = []
+
+        def file_of(value: object) -> SourceFile | None:
+            if value is None or value == "":
+                return None
+            path = normpath(join(dirname(table.relative), str(value).replace("\\", "/")))
+            if path not in self._by_path:
+                missing.append(value)
+            return self._by_path.get(path)
+
+        cells: list[Cell] = [
+            list(map(file_of, value)) if isinstance(value, list) else file_of(value)
+            for value in values
+        ]
+        files = _files(cells)
+        owners = (self._members[file] for file in files if file in self._members)
+        if self._members and next(owners, self.files[0]) != table:
+            return None
+        if missing:
+            problem = (
+                f"{missing[0]!r} is no file of the dataset, as a path from this table's folder"
+            )
+            self.context.malformed(where, problem)
+            return None
+        self._unlisted.difference_update(files)
+        return cells
+
+    def _warn_of_unlisted(self) -> None:
+        if self._unlisted:
+            log.warning(
+                "%s: %d file(s) are in no row of the metadata and are left out, such as %s.",
+                self.context.settings.path,
+                len(self._unlisted),
+                min(file.relative for file in self._unlisted),
+            )
+            self._unlisted.clear()
+
+
+def _files(cells: Sequence[Cell]) -> list[SourceFile]:
+    flat = chain.from_iterable(cell if isinstance(cell, list) else [cell] for cell in cells)
+    return [file for file in flat if file is not None]
+
+
+def _joined(
+    batch: pa.RecordBatch,
+    rows: Mapping[int, list[Cell]],
+    names: Sequence[str],
+    columns: Sequence[str],
+    origin: str,
+    first: int,
+) -> pa.RecordBatch:
+    """These rows of the table, with the bytes of their files in the columns that are asked for."""
+    batch = batch.take(np.fromiter(rows, np.int64))
+    if ORIGIN not in batch.schema.names:
+        batch = batch.append_column(ORIGIN, pa.array(f"{origin}{first + row}" for row in rows))
+    for place, name in enumerate(names):
+        if name in columns:
+            batch = batch.append_column(name, _bytes([cells[place] for cells in rows.values()]))
+    return batch
+
+
+def _bytes(cells: Sequence[Cell]) -> pa.Array:
+    files = list(dict.fromkeys(_files(cells)))
+    places = {file: place for place, file in enumerate(files)}
+    if not any(isinstance(cell, list) for cell in cells):
+        indices = pa.array(
+            [places[c] if isinstance(c, SourceFile) else None for c in cells], pa.int64()
+        )
+        return media.contents(files).take(indices) if files else pa.nulls(len(cells))
+    lists = pa.array(
+        [[f and places[f] for f in cell] if isinstance(cell, list) else None for cell in cells],
+        pa.large_list(pa.int64()),
+    )
+    items = media.contents(files).take(lists.values)
+    return pa.LargeListArray.from_arrays(lists.offsets, items, mask=lists.is_null())
