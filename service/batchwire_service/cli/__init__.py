@@ -1,11 +1,12 @@
 """The `batchwire` command. Each subcommand imports what it needs, so that `--help` is quick."""
 
+import io
 import logging
 import os
 import sys
 import threading
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 
@@ -166,6 +167,8 @@ def demo() -> None:
 
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # Data may have characters that the terminal's encoding lacks.
+    cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
     try:
         app(prog_name="batchwire")
     except BatchwireError as error:

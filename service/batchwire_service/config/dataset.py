@@ -116,7 +116,7 @@ class PackSettings(_Table):
 class DatasetSettings(_Table):
     """Where one dataset is, and what is done to its rows."""
 
-    path: Annotated[str, Field(min_length=1), AfterValidator(urls.checked_path)]
+    path: Annotated[str, AfterValidator(urls.checked_path), Field(min_length=1)]
     endpoint: Annotated[str, AfterValidator(urls.checked_endpoint)] | None = None
     virtual_hosted: bool = False
     format: Format | None = None

@@ -132,8 +132,8 @@ def default_name(pattern: str) -> str:
         return _name_in_url(pattern)
     path = Path(os.path.normpath(absolute(pattern)))
     if is_glob(pattern) and not path.exists():
-        return _glob_root(path).name
-    return path.name if path.is_dir() else Path(_COMPRESSED.sub("", path.name)).stem
+        return _as_text(_glob_root(path).name)
+    return _as_text(path.name if path.is_dir() else Path(_COMPRESSED.sub("", path.name)).stem)
 
 
 def natural_key(relative: str) -> tuple[list[list[str | int]], str]:
@@ -180,7 +180,7 @@ def _walk(paths: list[Path], root: Path, others: list[str]) -> Iterator[Path]:
         elif (real := path.resolve()) not in seen:
             seen.add(real)
             if path != root:
-                others.append(f"{path.relative_to(root).as_posix()}/")
+                others.append(_as_text(f"{path.relative_to(root).as_posix()}/"))
             for child in sorted(path.iterdir()):
                 if is_ignored(child.name):
                     others.append(child.relative_to(root).as_posix() + "/" * child.is_dir())
@@ -189,8 +189,13 @@ def _walk(paths: list[Path], root: Path, others: list[str]) -> Iterator[Path]:
                     pending.append(child) if child.is_symlink() else pending.appendleft(child)
 
 
+def _as_text(name: str) -> str:
+    """Names become labels and set the order of rows, so they must not depend on the locale."""
+    return os.fsencode(name).decode(errors="surrogateescape")
+
+
 def _describe(path: Path, root: Path) -> SourceFile:
     stat = path.stat()
-    relative = path.relative_to(root).as_posix()
+    relative = _as_text(path.relative_to(root).as_posix())
     # Tools such as `cp -p` restore the modification time, but none can restore the change time.
     return LocalFile(relative, stat.st_size, (stat.st_mtime_ns, stat.st_ctime_ns), path)

@@ -71,7 +71,7 @@ def _labels(divided: Splits) -> dict[str, Labels]:
                 rest.remove(named)
         # An archive that was unpacked into a folder of its own name gives `train/train/`.
         firsts = {rest[0] if rest else "" for rest in rests.values()}
-        skip = len(firsts) == 1 and bool(splits.named_by(min(firsts)))
+        skip = len(firsts) == 1 and splits.named_by(min(firsts)) in splits.synonyms(split)
         names = {folder: "/".join(rest[skip:]) or None for folder, rest in rests.items()}
         labels[split] = {file: names[dirname(file.relative)] for file in files}
     return labels

@@ -80,7 +80,7 @@ def _strongest(found: dict[str | None, list[SourceFile]], path: str) -> str:
         names.remove("images")
     for name in names[1:]:
         if FORMATS[name][0] is not FORMATS[names[0]][0]:
-            is_table = {"csv", "tsv"} & {name, names[0]} and "images" in (name, names[0])
+            is_table = {"csv", "tsv", "jsonl"} & {name, names[0]} and "images" in (name, names[0])
             raise DataError(
                 f"{path} holds both {names[0]} ({found[names[0]][0].relative}) and {name} "
                 f"({found[name][0].relative}). Pick one with the setting `format`, or a glob."
