@@ -73,7 +73,7 @@ def prepared(tmp_path):
         options = dataset_settings("data", {"path": str(path), **settings})
         store, stopping = CacheStore(tmp_path / ".cache", limit), threading.Event()
         found = discover(options, stopping)
-        Recognised.of(found).log(options.path)
+        Recognised.of(found, options.path)
         return prepare(found, options, store, progress, stopping)[split]
 
     return prepared

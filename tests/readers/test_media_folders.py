@@ -9,6 +9,7 @@ from batchwire import BatchwireError
 from batchwire_proto import column_stats
 from support.folders import found, lines, picture, sound, write
 from support.rows import contents
+from support.servers import FREE_PORTS, get, serve
 
 
 def labels(table):
@@ -98,7 +99,7 @@ TABLES = {
 # `datasets` leaves a CSV file open.
 @pytest.mark.filterwarnings("ignore:unclosed file:ResourceWarning")
 @pytest.mark.parametrize("name", TABLES)
-def test_a_metadata_table_gives_the_rows_that_datasets_gives(tmp_path, prepared, caplog, name):
+def test_a_metadata_table_gives_the_rows_that_datasets_gives(tmp_path, prepared, name):
     folder = write(tmp_path / "d", "a.png sub/b.png unlisted.png", **{name: TABLES[name]})
     theirs = datasets.load_dataset("imagefolder", data_dir=folder, cache_dir=tmp_path / "hf")[
         "train"
@@ -107,10 +108,6 @@ def test_a_metadata_table_gives_the_rows_that_datasets_gives(tmp_path, prepared,
     ours = contents(prepared(folder))
     assert ours["text"] == list(theirs["text"]) == ["second", "first"]
     assert ours["image"] == [picture(row["image"].getpixel((0, 0))) for row in theirs]
-    assert (
-        "1 file(s) are in no row of the metadata and are left out, such as unlisted.png"
-        in caplog.text
-    )
     assert contents(prepared(folder, columns=["image"])) == {"image": [picture(1), picture(0)]}
     assert prepared(folder, image={"resize": 2}).rows == 2
     with pytest.raises(BatchwireError, match="no column 'label'"):
@@ -179,3 +176,15 @@ def test_listed_files_that_fill_several_chunks(tmp_path, prepared):
 def test_a_manifest_of_shards_lists_no_rows(tmp_path):
     write(tmp_path, "a.parquet logo.png", **{"metadata.json": lines({"file_name": "a.parquet"})})
     assert [file.relative for file in found(tmp_path).files] == ["a.parquet"]
+
+
+def test_files_in_no_row_are_reported_at_every_start(tmp_path):
+    table = "file_name,notes_file_name\ntrain/a.png,a.txt\n"
+    write(tmp_path / "d", "train/a.png a.txt test/b.png extra/c.png", **{"metadata.csv": table})
+    for start in "Prepared", "Reused":
+        with serve(tmp_path, "d", *FREE_PORTS) as server:
+            [info] = get(server, "/datasets").json()
+            assert start in server.log
+            assert "2 file(s) that no row names, such as extra/c.png" in server.log
+        assert (info["rows"], info["left_out"]) == (1, ["extra/c.png", "test/b.png"])
+        assert "served as one dataset" in info["warnings"][0]

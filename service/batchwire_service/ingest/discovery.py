@@ -2,8 +2,9 @@
 
 import logging
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.errors import DataError
@@ -51,9 +52,28 @@ LAYOUTS: tuple[Layout, ...] = (
 _MAX_NAMED = 20
 
 
+class LeftOut(NamedTuple):
+    """The first names of some files that are not served, and how many there are."""
+
+    names: list[str]
+    total: int
+
+    @classmethod
+    def of(cls, names: Sequence[str]) -> Self:
+        return cls(
+            [name.encode(errors="replace").decode() for name in names[:_MAX_NAMED]], len(names)
+        )
+
+    def log(self, path: str, reason: str) -> None:
+        if self.names:
+            log.warning(
+                "%s: ignoring %d file(s) %s, such as %s.", path, self.total, reason, self.names[0]
+            )
+
+
 @dataclass(frozen=True)
 class Recognised:
-    """What operators are told of a dataset's files. `left_out` names only the first few."""
+    """What operators are told of a dataset's files. Making one logs it."""
 
     layout: str
     version: str | None
@@ -62,22 +82,17 @@ class Recognised:
     warnings: list[str]
 
     @classmethod
-    def of(cls, found: DatasetFiles) -> Self:
-        names = [
-            file.relative.encode(errors="replace").decode() for file in found.left_out[:_MAX_NAMED]
-        ]
-        return cls(found.layout, found.version, names, len(found.left_out), found.warnings)
-
-    def log(self, path: str) -> None:
-        if self.left_out:
-            log.warning(
-                "%s: ignoring %d file(s) that are not in its format or in any split, such as %s.",
-                path,
-                self.left_out_count,
-                self.left_out[0],
-            )
-        for warning in self.warnings:
+    def of(cls, found: DatasetFiles, path: str) -> Self:
+        left_out = LeftOut.of([file.relative for file in found.left_out])
+        left_out.log(path, "that are not in its format or in any split")
+        for warning in found.warnings:
             log.warning("%s: %s", path, warning)
+        return cls(found.layout, found.version, *left_out, found.warnings)
+
+    def with_unlisted(self, unlisted: LeftOut, path: str) -> Self:
+        unlisted.log(path, "that no row names")
+        names = [*self.left_out, *unlisted.names][:_MAX_NAMED]
+        return replace(self, left_out=names, left_out_count=self.left_out_count + unlisted.total)
 
 
 def discover(settings: DatasetSettings, stopping: threading.Event) -> DatasetFiles:

@@ -16,7 +16,7 @@ from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.errors import DataError
 from batchwire_service.ingest import partitions
 from batchwire_service.ingest.column_settings import ColumnSettings, column_errors
-from batchwire_service.ingest.discovery import discover
+from batchwire_service.ingest.discovery import LeftOut, discover
 from batchwire_service.ingest.layouts.base import DatasetFiles
 from batchwire_service.ingest.scan import Scan
 from batchwire_service.ingest.steps import tokenize
@@ -143,6 +143,7 @@ class _Job:
                     f"Every row of {self.settings.path} is malformed. The log names the first."
                 )
         notes = {key: value for step in steps for key, value in step.notes.items()}
+        notes["left_out"] = LeftOut.of(self._context.left_out)
         return {
             name: writer.finish(writers) | {"skipped": count, "notes": notes}
             for name, writer, count in zip(self.found.splits, writers, skipped, strict=True)

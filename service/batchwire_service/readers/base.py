@@ -65,6 +65,7 @@ class Context:
     Attributes:
         scratch: A folder on the cache's disk for temporary files.
         tick: Call it often in long work that yields no chunk. It raises if the server is stopping.
+        left_out: Files that turn out, once all is read, to be in no row.
         needed: Columns that a reader makes others from, and so are read whatever `columns` says.
     """
 
@@ -72,6 +73,7 @@ class Context:
     scratch: Path
     tick: Callable[[], None]
     skipped: int = 0
+    left_out: Sequence[str] = ()
     needed: Callable[[str], object] = lambda _: False
     _logged: set[str] = field(default_factory=set)
 

@@ -1,6 +1,5 @@
 """A table whose rows name files. Each column of names gets one beside it with the files' bytes."""
 
-import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -16,8 +15,6 @@ from batchwire_service.core.errors import DataError
 from batchwire_service.readers import media
 from batchwire_service.readers.base import CHUNK_BYTES, ORIGIN, Chunk, Context, Part, Reader
 from batchwire_service.storage.base import SourceFile
-
-log = logging.getLogger(__name__)
 
 FILE_COLUMN = re.compile(r"(?:(.+)_)?file_name(s?)")
 
@@ -96,7 +93,7 @@ class ListedFiles(Reader):
                     rows, size = {}, 0
             first, before = first + len(batch), done
         if is_last:
-            self._warn_of_unlisted()
+            self.context.left_out = sorted(file.relative for file in self._unlisted)
 
     def _cells(self, table: SourceFile, values: Sequence[object], where: str) -> list[Cell] | None:
         """None for a row that is malformed, or another split's."""
@@ -126,16 +123,6 @@ class ListedFiles(Reader):
             return None
         self._unlisted.difference_update(files)
         return cells
-
-    def _warn_of_unlisted(self) -> None:
-        if self._unlisted:
-            log.warning(
-                "%s: %d file(s) are in no row of the metadata and are left out, such as %s.",
-                self.context.settings.path,
-                len(self._unlisted),
-                min(file.relative for file in self._unlisted),
-            )
-            self._unlisted.clear()
 
 
 def _files(cells: Sequence[Cell]) -> list[SourceFile]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from batchwire_service.cache.store import CacheStore
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.budget import Budget
-from batchwire_service.ingest.discovery import Recognised, discover
+from batchwire_service.ingest.discovery import LeftOut, Recognised, discover
 from batchwire_service.ingest.layouts.base import DatasetFiles
 from batchwire_service.ingest.prepare import Progress, prepare, recover
 from batchwire_service.tables.base import Table
@@ -41,15 +41,17 @@ class TableFactory:
 
         def find() -> DatasetFiles:
             found = discover(settings, self._stopping)
-            self.recognised[name] = Recognised.of(found)
-            self.recognised[name].log(settings.path)
+            self.recognised[name] = Recognised.of(found, settings.path)
             return found
 
         if settings.mode == "stream":
             tables = open_streamed(find(), settings, self._windows, self._budget, progress)
             return {served(split): table for split, table in tables.items()}
         splits = recover(settings, self._store, progress) if name in self.recognised else None
-        splits = splits or prepare(find(), settings, self._store, progress, self._stopping)
+        if not splits:
+            splits = prepare(find(), settings, self._store, progress, self._stopping)
+            unlisted = LeftOut(*next(iter(splits.values())).notes["left_out"])
+            self.recognised[name] = self.recognised[name].with_unlisted(unlisted, settings.path)
         pack = settings.pack
         return {
             served(split): PackedTable(served(split), rows, pack) if pack else CachedTable(rows)

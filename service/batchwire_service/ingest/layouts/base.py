@@ -92,6 +92,11 @@ class DatasetFiles:
 Layout = Callable[[Listing], DatasetFiles | None]
 
 
+def folder_of(file: SourceFile) -> str:
+    """Its path within the dataset. Several times as fast as `dirname`, for millions of files."""
+    return file.relative.rpartition("/")[0]
+
+
 def _is_clutter(file: SourceFile) -> bool:
     parts = file.relative.split("/")
     # Hadoop marks its own files with an underscore, but cameras name photographs so too.

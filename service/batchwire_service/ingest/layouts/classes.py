@@ -7,7 +7,7 @@ from posixpath import basename, commonpath, dirname, normpath
 
 from batchwire_service.core.errors import DataError
 from batchwire_service.ingest.layouts import one_format, sidecars, splits
-from batchwire_service.ingest.layouts.base import DatasetFiles, Listing, Splits
+from batchwire_service.ingest.layouts.base import DatasetFiles, Listing, Splits, folder_of
 from batchwire_service.readers import formats
 from batchwire_service.readers.media import MediaFiles
 from batchwire_service.storage import sources, urls
@@ -27,7 +27,7 @@ def find(listing: Listing) -> DatasetFiles | None:
     choice = one_format.choose(listing)
     if not issubclass(choice.reader, MediaFiles):
         return None
-    division = splits.by_words(listing, choice.files, allowed=not _are_classes(choice.files))
+    division = splits.by_words(listing, choice.files, allowed=not are_classes(choice.files))
     labels = _labels(division.splits)
     by_split = {split: set(filter(None, own.values())) for split, own in labels.items()}
     classes = set[str]().union(*by_split.values())
@@ -48,9 +48,9 @@ def find(listing: Listing) -> DatasetFiles | None:
     )
 
 
-def _are_classes(files: Sequence[SourceFile]) -> bool:
+def are_classes(files: Sequence[SourceFile]) -> bool:
     """`car/`, `test_tube/` and `train/` are, and so is any folder with one split's name in it."""
-    folders = {dirname(file.relative) for file in files} - {""}
+    folders = {folder_of(file) for file in files} - {""}
     named = {folder for folder in folders if splits.named_by(folder.replace("/", "-"))}
     if not named:
         return not all(splits.named_by(formats.stem(file)) for file in files)
@@ -58,22 +58,22 @@ def _are_classes(files: Sequence[SourceFile]) -> bool:
 
 
 def _labels(divided: Splits) -> dict[str, Labels]:
-    """A file's folders, less those that all files share and that which names its split."""
+    """A file's folders, less those that all splits share and that which names its own."""
     if "" in divided:
-        return {"": {file: dirname(file.relative) or None for file in divided[""]}}
-    shared = len(commonpath({dirname(f.relative) for files in divided.values() for f in files}))
+        return {"": {file: folder_of(file) or None for file in divided[""]}}
+    folders = {split: set(map(folder_of, files)) for split, files in divided.items()}
+    shared = len(commonpath(set[str]().union(*folders.values())))
     labels = {}
     for split, files in divided.items():
-        parts = {dirname(f.relative): dirname(f.relative)[shared:].strip("/") for f in files}
-        rests = {folder: path.split("/") for folder, path in parts.items()}
-        for rest in rests.values():
-            if named := next(filter(splits.named_by, rest), None):
-                rest.remove(named)
+        paths = {folder: folder[shared:].strip("/").split("/") for folder in folders[split]}
+        for path in paths.values():
+            if named := next(filter(splits.named_by, path), None):
+                path.remove(named)
         # An archive that was unpacked into a folder of its own name gives `train/train/`.
-        firsts = {rest[0] if rest else "" for rest in rests.values()}
-        skip = len(firsts) == 1 and splits.named_by(min(firsts)) in splits.synonyms(split)
-        names = {folder: "/".join(rest[skip:]) or None for folder, rest in rests.items()}
-        labels[split] = {file: names[dirname(file.relative)] for file in files}
+        firsts = {path[0] if path else "" for path in paths.values()}
+        twice = len(firsts) == 1 and splits.named_by(min(firsts)) in splits.synonyms(split)
+        names = {folder: "/".join(path[twice:]) or None for folder, path in paths.items()}
+        labels[split] = {file: names[folder_of(file)] for file in files}
     return labels
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from functools import partial
 
 from batchwire_service.core.errors import DataError
-from batchwire_service.ingest.layouts import splits
+from batchwire_service.ingest.layouts import classes, splits
 from batchwire_service.ingest.layouts.base import DatasetFiles, Listing
 from batchwire_service.readers import formats, metadata
 from batchwire_service.readers.listed import FILE_COLUMN, ListedFiles
@@ -42,32 +42,46 @@ def find(listing: Listing) -> DatasetFiles | None:
             f"{listing.settings.path} has both {tables[0].relative} and "
             f"{others[0][1][0].relative}. Keep its metadata in one format."
         )
-    division, members = splits.by_words(listing, tables), {}
-    if len(tables) == 1 and "" not in (of_media := splits.by_words(listing, media)).splits:
-        # One table lists the files of all splits, so each split reads it for its own rows.
-        members = {file: split for split, own in of_media.splits.items() for file in own}
-        copies = {
-            split: dataclasses.replace(tables[0], times=(*tables[0].times, index))
-            for index, split in enumerate(of_media.splits)
-        }
-        division = splits.Division({split: [copy] for split, copy in copies.items()})
+    division, members = splits.by_words(listing, tables), dict[SourceFile, SourceFile]()
+    if len(tables) == 1 and not splits.WORD.search(tables[0].relative.replace("/", "-")):
+        division, members = _by_listed_files(listing, tables[0], media)
     [(column, _)] = Counter(_COLUMNS[formats.suffix(file)] for file in media).most_common(1)
     reader = partial(
         ListedFiles,
         reader=formats.FORMATS[name][0],
         column=column,
         listable=files,
-        members={file: division.splits[split][0] for file, split in members.items()},
+        members=members,
     )
     return DatasetFiles(
         f"{column} files listed in {name} metadata",
         reader,
         division.splits,
-        [*division.left_out, *(f for f in files if formats.suffix(f) not in _COLUMNS)],
+        division.left_out,
         division.warnings,
         attachments=files,
         streamable=False,
     )
+
+
+def _by_listed_files(
+    listing: Listing, table: SourceFile, media: list[SourceFile]
+) -> tuple[splits.Division, dict[SourceFile, SourceFile]]:
+    """One table may list the files of all splits. Each split then reads a copy, for its own rows.
+
+    Gives the copies, and the one that each file belongs to.
+    """
+    division = splits.by_words(listing, media, allowed=not classes.are_classes(media))
+    if division.left_out:
+        division = splits.by_words(listing, media, allowed=False)
+    if "" in division.splits:
+        return splits.Division({"": [table]}, warnings=division.warnings), {}
+    copies = {
+        split: dataclasses.replace(table, times=(*table.times, index))
+        for index, split in enumerate(division.splits)
+    }
+    members = {file: copies[split] for split, own in division.splits.items() for file in own}
+    return splits.Division({split: [copy] for split, copy in copies.items()}), members
 
 
 def _is_metadata(file: SourceFile) -> bool:

@@ -2,12 +2,12 @@
 
 import json
 import re
-from posixpath import basename, dirname, join
+from posixpath import basename, join
 from typing import Any
 
 from batchwire_service.core.errors import DataError, file_errors
 from batchwire_service.ingest.layouts import splits
-from batchwire_service.ingest.layouts.base import DatasetFiles, Listing, Splits
+from batchwire_service.ingest.layouts.base import DatasetFiles, Listing, Splits, folder_of
 from batchwire_service.readers.columnar import Columnar
 from batchwire_service.storage.base import SourceFile
 
@@ -52,13 +52,13 @@ def cached(listing: Listing) -> DatasetFiles | None:
     """What `load_dataset` keeps: `NAME-SPLIT.arrow`, perhaps in shards, beside its info file."""
     if not _applies(listing) or _INFO not in listing.marks or "state.json" in listing.marks:
         return None
-    infos = {dirname(f.relative): f for f in listing.files if basename(f.relative) == _INFO}
+    infos = {folder_of(f): f for f in listing.files if basename(f.relative) == _INFO}
     left_out, found, folders = derived(listing), Splits(), set()
     declared = {folder: _field(info, "splits") or () for folder, info in infos.items()}
     for file in listing.by_format.get("arrow", ()):
         if file in left_out:
             continue
-        folder, name = dirname(file.relative), _SHARD_NUMBER.sub("", basename(file.relative))
+        folder, name = folder_of(file), _SHARD_NUMBER.sub("", basename(file.relative))
         builder, _, split = name.rpartition("-")
         if folder not in infos or not builder:
             return None
@@ -81,11 +81,11 @@ def derived(listing: Listing) -> list[SourceFile]:
     """The results of `map` and its like, which would repeat the rows beside them."""
     if listing.kind != "folder" or _INFO not in listing.marks:
         return []
-    folders = {dirname(f.relative) for f in listing.files if basename(f.relative) == _INFO}
+    folders = {folder_of(f) for f in listing.files if basename(f.relative) == _INFO}
     return [
         file
         for file in listing.files
-        if dirname(file.relative) in folders and _DERIVED.fullmatch(basename(file.relative))
+        if folder_of(file) in folders and _DERIVED.fullmatch(basename(file.relative))
     ]
 
 

@@ -3,12 +3,12 @@
 import dataclasses
 import re
 from collections.abc import Sequence
-from posixpath import dirname, join
+from posixpath import join
 from typing import NamedTuple
 
 from batchwire_service.core.errors import DataError
 from batchwire_service.ingest.layouts import huggingface, sidecars, splits
-from batchwire_service.ingest.layouts.base import DatasetFiles, Listing, Splits
+from batchwire_service.ingest.layouts.base import DatasetFiles, Listing, Splits, folder_of
 from batchwire_service.readers import formats
 from batchwire_service.readers.base import Reader
 from batchwire_service.readers.columnar import Columnar
@@ -47,18 +47,21 @@ def choose(listing: Listing) -> Choice:
     wanted = settings.format or ("tokens" if settings.dtype else None)
     name = wanted or _strongest(found, settings.path)
     reader = FORMATS[name][0]
-    mine = {f for each in filter(None, found) if FORMATS[each][0] is reader for f in found[each]}
+    names = [each for each in filter(None, found) if FORMATS[each][0] is reader]
+    files = [file for each in names for file in found[each]]
     if wanted and wanted in found and reader is Columnar:
-        mine = set(found[wanted])
-    # If `part-0` was told by its content, then `part-1` is data too, however damaged.
-    told = {formats.suffix(file) for file in mine} - formats.BY_SUFFIX.keys()
-    mine |= {file for file in found.get(None, ()) if formats.suffix(file) in told}
+        files = list(found[wanted])
+    if None in found:
+        # If `part-0` was told by its content, then `part-1` is data too, however damaged.
+        told = set(map(formats.suffix, files)) - formats.BY_SUFFIX.keys()
+        files += [file for file in found[None] if formats.suffix(file) in told]
     # With `format`, a file's suffix counts for nothing unless some file has the right one.
-    mine = (mine or set(listing.candidates)) - set(huggingface.derived(listing))
+    mine = {file.relative for file in files or listing.candidates}
+    mine -= {file.relative for file in huggingface.derived(listing)}
     if not mine:
         raise DataError(f"{settings.path} holds no files. Check the path.")
-    left_out = [file for file in listing.candidates if file not in mine]
-    return Choice(name, [file for file in listing.candidates if file in mine], left_out)
+    left_out = [file for file in listing.candidates if file.relative not in mine]
+    return Choice(name, [file for file in listing.candidates if file.relative in mine], left_out)
 
 
 def _strongest(found: dict[str | None, list[SourceFile]], path: str) -> str:
@@ -94,9 +97,7 @@ def _same_columns(divided: Splits) -> Splits:
 
     def moved(split: str, file: SourceFile) -> SourceFile:
         column = _WORD_AND_SEPARATOR.sub("", formats.stem(file)).strip("-._ ") or "data"
-        return dataclasses.replace(
-            file, relative=join(dirname(file.relative), split, f"{column}.npy")
-        )
+        return dataclasses.replace(file, relative=join(folder_of(file), split, f"{column}.npy"))
 
     def in_names(split: str, files: Sequence[SourceFile]) -> bool:
         names = (splits.named_by(formats.stem(file)) for file in files)

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from posixpath import commonpath, dirname
+from posixpath import commonpath
 
-from batchwire_service.ingest.layouts.base import Listing, Splits
+from batchwire_service.ingest.layouts.base import Listing, Splits, folder_of
 from batchwire_service.readers import formats
 from batchwire_service.storage.base import SourceFile
 
@@ -58,14 +58,14 @@ def by_words(listing: Listing, files: Sequence[SourceFile], *, allowed: bool = T
 
     It takes two splits, since one word may be chance, as in `night-train.txt`.
     """
-    folders = {dirname(file.relative) for file in files}
+    folders = {folder_of(file) for file in files}
     shared = len(commonpath(folders)) if folders else 0
     by_folder = {folder: _first_named(folder[shared:]) for folder in folders}
     splits: Splits = {}
     spellings: dict[str, set[str]] = {}
     rest = []
     for file in files:
-        folder = dirname(file.relative)
+        folder = folder_of(file)
         # A Hive partition is a column, and its files are named by their writer.
         word = by_folder[folder] or ("=" not in folder and named_by(formats.stem(file)))
         if word:
