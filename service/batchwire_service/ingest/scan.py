@@ -27,7 +27,8 @@ class Scan:
         self._context = context
         settings = context.settings
         stored = dict.fromkeys(name for part in parts for name in part.schema.names)
-        for name in settings.rename.keys() - stored.keys():
+        merged = {name for part in parts for name in part.merged}
+        for name in settings.rename.keys() - stored.keys() - merged:
             raise DataError(f"`rename` names no column {name!r}. {choices(name, stored)}")
         self._names = dict.fromkeys(settings.rename.get(name, name) for name in stored)
         wanted = dict.fromkeys(self.resolve(n, "columns") for n in settings.columns or self._names)

@@ -38,12 +38,14 @@ class Part:
     Attributes:
         read: Gives the rows in order, about `CHUNK_BYTES` at a time, with at least the columns
             named. A chunk's types may be narrower than the schema's.
+        merged: Names in the file whose values are in another column, since `rename` joins them.
     """
 
     file: SourceFile
     size: int
     schema: pa.Schema
     read: Callable[[Sequence[str]], Iterator[Chunk]]
+    merged: Sequence[str] = ()
 
     @property
     def narrow_column(self) -> str:
@@ -118,6 +120,8 @@ class Reader(ABC):
     encoded: Mapping[str, list[str] | None] = {}
     # Whether each `key=value` folder on a file's path gives its rows a column.
     partitioned: ClassVar[bool] = True
+    # Whether its rows are documents that may have their end token, which `pack` must not repeat.
+    may_be_ended: ClassVar[bool] = False
 
     def __init__(self, files: Sequence[SourceFile], context: Context) -> None:
         self.files = files
