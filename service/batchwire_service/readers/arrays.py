@@ -30,8 +30,10 @@ def to_arrow(array: Array) -> pa.Array:
     return pa.fixed_shape_tensor(values.type, array.shape[1:]).wrap_array(lists)
 
 
-def schema_of(arrays: Mapping[str, Array], where: object, context: Context) -> pa.Schema:
-    """Refuses arrays that cannot be columns of one table."""
+def schema_of(
+    arrays: Mapping[str, Array], where: object, context: Context, advice: str = ""
+) -> pa.Schema:
+    """Refuses arrays that cannot be columns of one table, with `advice` if their lengths differ."""
     fields, first = [], None
     for name, array in arrays.items():
         if not context.is_wanted(name):
@@ -43,6 +45,7 @@ def schema_of(arrays: Mapping[str, Array], where: object, context: Context) -> p
             raise DataError(
                 f"In {where}, {name!r} has the shape {array.shape}{other}. Every column needs one "
                 "row for each index of the first dimension. Pick them with the setting `columns`."
+                + advice
             )
         context.check_row(array.nbytes // max(1, len(array)), f"{name!r} in {where}")
         try:

@@ -2,8 +2,9 @@
 
 import io
 import math
+import re
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import groupby
 from pathlib import PurePosixPath
@@ -15,8 +16,18 @@ import pyarrow as pa
 from batchwire_proto.nesting import Array
 from batchwire_service.core.errors import DataError, file_errors
 from batchwire_service.readers import arrays, compression, spool
-from batchwire_service.readers.base import Chunk, Part, Reader
+from batchwire_service.readers.base import Chunk, Context, Part, Reader
 from batchwire_service.storage.base import SourceFile
+
+MAGIC = np.lib.format.MAGIC_PREFIX
+JOIN = (
+    'To join shards of tokens, set format = "tokens". To join others, give them one name, each in '
+    "a folder of its own."
+)
+
+
+class _NoHeaderError(ValueError):
+    """What should be an `.npy` file does not begin as one."""
 
 
 class Numpy(Reader):
@@ -34,7 +45,8 @@ class Numpy(Reader):
             with file_errors(file):
                 outlines |= self._load(file, None)
         where = files[0] if len(files) == 1 else f"the folder of {files[0]}"
-        schema = arrays.schema_of(outlines, where, self.context)
+        advice = f" {JOIN}" if len(files) > 1 and are_shards(outlines) else ""
+        schema = arrays.schema_of(outlines, where, self.context, advice)
         return Part(files[0], sum(f.size for f in files), schema, partial(self._read, files))
 
     def _read(self, files: list[SourceFile], columns: Sequence[str]) -> Iterator[Chunk]:
@@ -46,47 +58,97 @@ class Numpy(Reader):
 
     def _load(self, file: SourceFile, columns: Sequence[str] | None) -> dict[str, Array]:
         """The file's arrays, mapped. Without `columns`, only their shapes and dtypes are real."""
-        if not _is_archive(file):
-            name = PurePosixPath(file.relative).name
-            name = name[: name.lower().rfind(".npy")] if ".npy" in name.lower() else name
-            if columns is not None and name not in columns:
-                return {}
-            if columns is not None:
-                return {name: from_bytes(spool.content(file, self.context), file)}
-            with compression.decompressed(file, self.context) as stream:
+        if _is_archive(file):
+            return self._load_archive(file, columns)
+        name = PurePosixPath(file.relative).name
+        name = name[: name.lower().rfind(".npy")] if ".npy" in name.lower() else name
+        if columns is not None and name not in columns:
+            return {}
+        if columns is not None:
+            return {name: from_bytes(spool.content(file, self.context), file, self.context)}
+        with compression.decompressed(file, self.context) as stream:
+            try:
                 return {name: self._outline(io.BufferedReader(stream), name, file)}
+            except _NoHeaderError:
+                raise DataError(
+                    f'{file} has no NumPy header. If it holds raw tokens, set format = "tokens" '
+                    'and give their type in `dtype`, such as dtype = "uint16".'
+                ) from None
+
+    def _load_archive(self, file: SourceFile, columns: Sequence[str] | None) -> dict[str, Array]:
         found = {}
-        with file.open() as opened, zipfile.ZipFile(opened) as archive:
+        with file.open() as opened, _archive(opened) as archive:
             compression.check_size(sum(m.file_size for m in archive.infolist()), file, self.context)
             for member in archive.namelist():
-                name = member.removesuffix(".npy")
-                with archive.open(member) as content:
+                name, where = member.removesuffix(".npy"), f"{member} in {file}"
+                with file_errors(where), archive.open(member) as content:
                     if columns is None:
                         found[name] = self._outline(content, name, file)
                     elif name in columns:
-                        found[name] = from_bytes(spool.spooled(content, self.context), file)
+                        copy = spool.spooled(content, self.context)
+                        found[name] = from_bytes(copy, where, self.context)
         return found
 
     def _outline(self, stream: IO[bytes], name: str, file: SourceFile) -> Array:
-        shape, _, dtype = _header(stream)
+        shape, _, dtype = header(stream)
         if self.context.is_wanted(name):
             _refuse_objects(dtype, f"{name!r} in {file}")
         return np.broadcast_to(np.zeros((), dtype), shape)
 
 
-def from_bytes(content: pa.Buffer | bytes, where: object) -> Array:
-    """A view of the array in a whole `.npy` file."""
+def are_shards(names: Iterable[str]) -> bool:
+    """Whether any two of these names differ only in their numbers."""
+    distinct = set(names)
+    return len({re.sub("[0-9]+", "0", name) for name in distinct}) < len(distinct)
+
+
+def from_bytes(content: pa.Buffer | bytes, where: object, context: Context | None = None) -> Array:
+    """A view of the array in a whole `.npy` file. `context` is told of any second one."""
     with pa.BufferReader(content) as stream:
-        shape, fortran, dtype = _header(stream)
-        _refuse_objects(dtype, where)
-        flat = np.frombuffer(content, dtype, math.prod(shape), stream.tell())
+        shape, fortran, dtype = header(stream)
+        start = stream.tell()
+    _refuse_objects(dtype, where)
+    if (end := start + math.prod(shape) * dtype.itemsize) > len(content):
+        raise ValueError(
+            f"it is cut short: {dtype} of the shape {shape} takes {end:,} bytes with the header, "
+            f"and it has {len(content):,}"
+        )
+    if context:
+        skips_second_array(content, end, where, context)
+    flat = np.frombuffer(content, dtype, math.prod(shape), start)
     return flat.reshape(shape, order="F" if fortran else "C")
 
 
-def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[np.generic]]:
-    if np.lib.format.read_magic(stream) == (1, 0):
-        return np.lib.format.read_array_header_1_0(stream)
-    return np.lib.format.read_array_header_2_0(stream)
+def skips_second_array(
+    content: pa.Buffer | bytes, end: int, where: object, context: Context
+) -> bool:
+    """Reports an array that begins at `end`, as `np.save` leaves if given one open file twice."""
+    if found := bytes(memoryview(content)[end : end + len(MAGIC)]) == MAGIC:
+        context.malformed(
+            f"{where}, from byte {end:,}",
+            "it has a second array after the first, and each needs a file of its own",
+        )
+    return found
+
+
+def header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[np.generic]]:
+    """The shape, whether it is in Fortran order, and the dtype."""
+    start = stream.read(len(MAGIC) + 2)
+    if not MAGIC.startswith(start[: len(MAGIC)]):
+        raise _NoHeaderError("it has no NumPy header")
+    try:
+        if start[len(MAGIC) :] == b"\1\0":
+            return np.lib.format.read_array_header_1_0(stream)
+        return np.lib.format.read_array_header_2_0(stream)
+    except ValueError as error:
+        raise ValueError(f"its header is cut short or damaged ({error})") from error
+
+
+def _archive(opened: pa.NativeFile) -> zipfile.ZipFile:
+    try:
+        return zipfile.ZipFile(opened)
+    except zipfile.BadZipFile as error:
+        raise ValueError("it is cut short or damaged, and has no zip directory") from error
 
 
 def _refuse_objects(dtype: np.dtype[np.generic], where: object) -> None:
@@ -99,4 +161,4 @@ def _refuse_objects(dtype: np.dtype[np.generic], where: object) -> None:
 
 def _is_archive(file: SourceFile) -> bool:
     with file_errors(file), file.open() as opened:
-        return bool(opened.read(2) == b"PK")
+        return bool(opened.read(4) in (b"PK\3\4", b"PK\5\6"))

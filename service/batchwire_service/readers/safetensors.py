@@ -4,10 +4,12 @@ The `safetensors` package cannot give bfloat16 without torch, so the header is r
 bytes of length, then JSON with each tensor's dtype, shape and place.
 """
 
+import contextlib
 import json
 import math
 from collections.abc import Iterator, Sequence
 
+import cramjam
 import numpy as np
 import pyarrow as pa
 
@@ -44,9 +46,10 @@ class Safetensors(FileReader):
     def _load(self, file: SourceFile, content: pa.Buffer) -> tuple[dict[str, Array], set[str]]:
         """The tensors by name, and the names of those that are bfloat16."""
         if _header_end(content, len(content)) is None:
-            content = spool.snappy_block(content, file, self.context)
+            with contextlib.suppress(cramjam.DecompressionError):
+                content = spool.snappy_block(content, file, self.context)
         if (end := _header_end(content, len(content))) is None:
-            raise ValueError("it has no safetensors header")
+            raise ValueError("it is cut short, or is neither safetensors nor that in Snappy")
         header = json.loads(content[8:end].to_pybytes())
         header.pop("__metadata__", None)
         tensors = {}

@@ -1,140 +1,155 @@
-"""WebDataset shards: tar files in which consecutive members with one key make a sample.
-
-The key is a member's path up to the first dot of its name, and the rest is the column.
-"""
+"""WebDataset shards: tar files in which consecutive members with one key make a sample."""
 
 import contextlib
 import math
-import tarfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from batchwire_service.core.errors import file_errors
-from batchwire_service.readers import arrays, compression, numpy
+from batchwire_service.readers import arrays, numpy
 from batchwire_service.readers.base import CHUNK_BYTES, ORIGIN, Chunk, Part, Reader
+from batchwire_service.readers.tar_members import Decompressor, members
 from batchwire_service.storage.base import SourceFile
 
 KEY = "__key__"
 
 _INTEGERS = ("cls", "cls2", "class", "count", "index", "inx")
 _TEXTS = ("txt", "text", "transcript", "caption", "json", "id")
+_KINDS = dict.fromkeys(_INTEGERS, pa.int64()) | dict.fromkeys(_TEXTS, pa.string())
+_LACKING = (
+    "the sample lacks this member (its members must be adjacent, as `tar --sort=name` has them, "
+    "and extensions that stand in for one another need one name in `rename`)"
+)
+
+# The field and content of each member that a sample has for one column.
+_Found = Sequence[tuple[str, bytes]]
 
 
 class WebDataset(Reader):
-    """The reader of tar shards."""
+    """The reader of tar shards. Fields of one type that `rename` gives one name are one column."""
 
     def parts(self) -> list[Part]:
         """Reads every header: a field that only late samples have is missing from the rest."""
-        self._kinds: dict[str, pa.DataType] = {}
-        for file in self.files:
-            with file_errors(file):
-                for _, field, content, _ in self._members(file):
-                    if field not in self._kinds and self.context.is_wanted(field):
-                        with contextlib.suppress(ValueError):
-                            self._kinds[field] = _kind(field, content)
-                    elif field not in self._kinds:
-                        self._kinds[field] = pa.null()
-        schema = pa.schema({KEY: pa.string()} | dict(sorted(self._kinds.items())))
-        return [Part(file, file.size, schema, partial(self._read, file)) for file in self.files]
+        kinds = self._fields()
+        firsts: dict[tuple[str, pa.DataType], str] = {}
+        self._columns = {
+            field: firsts.setdefault((self._served(field), kind), field)
+            for field, kind in sorted(kinds.items())
+        }
+        self._kinds = {field: kinds[field] for field in firsts.values()}
+        schema = pa.schema({KEY: pa.string()} | self._kinds)
+        merged = sorted(kinds.keys() - self._kinds.keys())
+        return [Part(f, f.size, schema, partial(self._read, f), merged) for f in self.files]
 
-    def _members(self, file: SourceFile) -> Iterator[tuple[str, str, Callable[[], bytes], float]]:
-        """Each member's key and field, a function that reads it, and the share of the file read."""
-        with (
-            compression.decompressed(file, self.context) as stream,
-            tarfile.open(fileobj=stream, mode="r|", bufsize=2**16, tarinfo=_Strict) as tar,
-        ):
-            while member := tar.next():
-                # It would otherwise remember every member.
-                vars(tar)["members"].clear()
-                folder, slash, name = member.name.removeprefix("./").rpartition("/")
-                stem, _, field = name.partition(".")
-                if stem and field and not member.isdir() and "__MACOSX" not in folder:
-                    if not member.isfile():
-                        raise ValueError(f"{member.name} is a link, so archive its content")
-                    self.context.check_row(member.size, f"{member.name} in {file}")
-                    key = folder + slash + stem
-                    yield key, field.lower(), partial(_content, tar, member), stream.done
+    def _served(self, field: str) -> str:
+        return self.context.settings.rename.get(field, field)
+
+    def _fields(self) -> dict[str, pa.DataType]:
+        """An array that is left out, or that no sample has in good order, has the null type."""
+        kinds: dict[str, pa.DataType] = {}
+        for file in self.files:
+            decompressor = Decompressor(file, self.context)
+            with file_errors(file):
+                for key, field, content, _ in members(file, self.context):
+                    if field in kinds and not pa.types.is_null(kinds[field]):
+                        continue
+                    if (extension := decompressor.extension(field)) != "npy":
+                        kinds[field] = _KINDS.get(extension, pa.binary())
+                        continue
+                    kinds[field] = pa.null()
+                    if self._is_wanted(field):
+                        with contextlib.suppress(ValueError):
+                            stored = decompressor(key, field, content())
+                            array = numpy.from_bytes(stored, f"{key}.{field} in {file}")
+                            kinds[field] = _nested(array).type
+        return kinds
+
+    def _is_wanted(self, field: str) -> bool:
+        alike = (n for n in self.context.settings.rename if self._served(n) == self._served(field))
+        return any(map(self.context.is_wanted, [field, *alike]))
 
     def _samples(
         self, file: SourceFile, columns: Sequence[str]
-    ) -> Iterator[tuple[str, dict[str, list[bytes]], float]]:
-        key, sample, done = "", dict[str, list[bytes]](), 0.0
-        for found, field, content, done in self._members(file):
-            if found != key and key:
-                yield key, sample, done
-                sample = {}
-            key = found
-            if field in columns:
-                sample.setdefault(field, []).append(content())
-        if key:
-            yield key, sample, done
+    ) -> Iterator[tuple[str, Mapping[str, _Found], float]]:
+        for key, own in groupby(members(file, self.context), lambda member: member.key):
+            sample: dict[str, list[tuple[str, bytes]]] = {n: [] for n in columns if n != KEY}
+            for member in own:
+                if (column := self._columns.get(member.field)) in sample:
+                    sample[column].append((member.field, member.content()))
+            yield key, sample, member.done
 
     def _read(self, file: SourceFile, columns: Sequence[str]) -> Iterator[Chunk]:
-        fields = [name for name in columns if name != KEY]
+        decompressor = Decompressor(file, self.context)
         rows: list[dict[str, Any]] = []
         size = 0
-        for key, sample, done in self._samples(file, fields):
+        for key, sample, done in self._samples(file, columns):
             row: dict[str, Any] = {KEY: key}
-            for field in fields:
+            for column, found in sample.items():
+                field = found[0][0] if found else column
                 try:
-                    row[field] = _value(field, sample.get(field, []), f"{key}.{field} in {file}")
+                    content = decompressor(key, field, _only(found))
+                    if (extension := decompressor.extension(field)) == "npy":
+                        row[column] = self._array(content, column, f"{key}.{field} in {file}")
+                    else:
+                        row[column] = _value(extension, content)
                 except ValueError as error:
                     self.context.malformed(f"{file}, member {key}.{field}", str(error))
                     break
-                size += len(sample[field][0]) + 100
+                size += len(content) + 100
             else:
                 rows.append(row)
-            if size + 200 * len(rows) >= CHUNK_BYTES:
+            if rows and size + 200 * len(rows) >= CHUNK_BYTES:
                 yield self._batch(file, rows), done
                 rows, size = [], 0
         if rows:
             yield self._batch(file, rows), 1.0
+
+    def _array(self, content: bytes, column: str, where: str) -> pa.Array:
+        array, kind = numpy.from_bytes(content, where, self.context), self._kinds[column]
+        if (row := _nested(array)).type == kind:
+            return row
+        with contextlib.suppress(pa.ArrowException):
+            # Arrow's cast would round a float, and make any number a boolean.
+            values = (cast := row.cast(kind)).cast(row.type)
+            for _ in range(array.ndim):
+                values = values.flatten()
+            if np.array_equal(values, array.ravel(), equal_nan=array.dtype.kind == "f"):
+                return cast
+        raise ValueError(f"its {array.dtype} {array.shape} does not fit the first sample's {kind}")
 
     def _batch(self, file: SourceFile, rows: list[dict[str, Any]]) -> pa.RecordBatch:
         columns = {}
         for name in rows[0]:
             values = [row[name] for row in rows]
             if isinstance(values[0], pa.Array):
-                columns[name] = pa.concat_arrays([v.cast(self._kinds[name]) for v in values])
+                columns[name] = pa.concat_arrays(values)
             else:
                 columns[name] = pa.array(values, self._kinds.get(name, pa.string()))
         origins = [f"{file}, sample {row[KEY]}" for row in rows]
         return pa.record_batch({**columns, ORIGIN: origins})
 
 
-class _Strict(tarfile.TarInfo):
-    """`tarfile` takes a damaged or missing header for the archive's end, which would lose rows."""
-
-    @classmethod
-    def fromtarfile(cls, tar: tarfile.TarFile) -> Any:
-        try:
-            return super().fromtarfile(tar)
-        except tarfile.HeaderError as error:
-            if type(error).__name__ == "EOFHeaderError":
-                raise
-            raise ValueError(f"it is cut short or damaged ({error})") from error
+def _only(found: _Found) -> bytes:
+    if len(found) == 1:
+        return found[0][1]
+    if not found:
+        raise ValueError(_LACKING)
+    if found[0][0] == found[1][0]:
+        raise ValueError("the sample has it twice")
+    raise ValueError(f"the sample has {found[1][0]} too, and `rename` gives both one name")
 
 
-def _content(tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
-    opened = tar.extractfile(member)
-    return opened.read() if opened else b""
-
-
-def _value(field: str, contents: list[bytes], where: str) -> Any:
-    if len(contents) != 1:
-        raise ValueError("the sample has it twice" if contents else "the sample lacks this member")
-    kind = field.rpartition(".")[2]
-    if kind in _INTEGERS:
-        return int(contents[0].decode())
-    if kind in _TEXTS:
-        return contents[0].decode()
-    if kind == "npy":
-        return _nested(numpy.from_bytes(contents[0], where))
-    return contents[0]
+def _value(extension: str, content: bytes) -> int | str | bytes:
+    if extension in _INTEGERS:
+        if not -(2**63) <= (number := int(content.decode())) < 2**63:
+            raise ValueError("its number does not fit int64")
+        return number
+    return content.decode() if extension in _TEXTS else content
 
 
 def _nested(array: Any) -> pa.Array:
@@ -144,10 +159,3 @@ def _nested(array: Any) -> pa.Array:
         count = math.prod(array.shape[:depth])
         values = pa.ListArray.from_arrays(np.arange(count + 1) * array.shape[depth], values)
     return values
-
-
-def _kind(field: str, content: Callable[[], bytes]) -> pa.DataType:
-    kind = field.rpartition(".")[2]
-    if kind == "npy":
-        return _nested(numpy.from_bytes(content(), field)).type
-    return pa.int64() if kind in _INTEGERS else pa.string() if kind in _TEXTS else pa.binary()
