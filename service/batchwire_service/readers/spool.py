@@ -15,18 +15,28 @@ from batchwire_service.readers.base import Context
 from batchwire_service.storage.base import SourceFile
 
 _SNAPPY_STREAM = b"\xff\x06\x00\x00sNaPpY"
+_STREAMED = (".gz", ".gzip", ".zst", ".zstd")
 
 
 def content(file: SourceFile, context: Context) -> pa.Buffer:
     """The file itself, or a temporary copy if it is gzip, zstd or a Snappy stream."""
     with file.open() as opened:
-        start = opened.read(len(_SNAPPY_STREAM))
-    if start == _SNAPPY_STREAM:
+        magic = opened.read(len(_SNAPPY_STREAM))
+    if magic == _SNAPPY_STREAM:
         return _snappy_stream(file.mapped(), file, context)
-    if file.relative.lower().endswith((".gz", ".gzip", ".zst", ".zstd")):
+    if file.relative.lower().endswith(_STREAMED):
         with compression.decompressed(file, context) as stream:
             return spooled(stream, context)
     return file.mapped()
+
+
+def start(file: SourceFile, size: int, context: Context) -> bytes:
+    """The first bytes of `content`. Only a Snappy stream is read to its end for them."""
+    if file.relative.lower().endswith(_STREAMED):
+        with compression.decompressed(file, context) as stream:
+            return stream.read(size)
+    head = file.head(size)
+    return bytes(content(file, context)[:size]) if head.startswith(_SNAPPY_STREAM) else head
 
 
 def spooled(stream: Any, context: Context) -> pa.Buffer:
@@ -41,8 +51,8 @@ def snappy_block(stored: pa.Buffer, file: SourceFile, context: Context) -> pa.Bu
     compression.check_size(size, file, context)
     with tempfile.TemporaryFile(dir=context.scratch) as copy:
         # Really written, because a full disk would otherwise show only as a crash in the mapping.
-        for start in range(0, size, 2**20):
-            copy.write(bytes(min(2**20, size - start)))
+        for at in range(0, size, 2**20):
+            copy.write(bytes(min(2**20, size - at)))
         result = _mapped(copy)
     cramjam.snappy.decompress_raw_into(memoryview(stored), memoryview(result))
     return result

@@ -37,9 +37,9 @@ class _Documents(Step):
 
 
 class _FromLists(_Documents):
-    """If a tokenizer has ended a document already, it is not ended twice."""
+    """If a tokenizer, ours or a token file's, has ended a document, it is not ended twice."""
 
-    tokenized = False
+    may_be_ended = False
 
     def __call__(self, rows: Rows) -> Rows:
         column = nesting.plain(rows.arrays[self._name])
@@ -47,7 +47,7 @@ class _FromLists(_Documents):
         lengths, items = nesting.unnest(column)
         values, ends = self._values(items), np.cumsum(lengths)
         open_ended = np.ones(len(lengths), np.bool_)
-        if self.tokenized:
+        if self.may_be_ended:
             open_ended[lengths > 0] = values[ends[lengths > 0] - 1] != self._end
         documents = pa.LargeListArray.from_arrays(
             nesting.offsets_of(lengths + open_ended), np.insert(values, ends[open_ended], self._end)
@@ -80,7 +80,9 @@ class _FromStream(_Documents):
         return {self._name: pa.LargeListArray.from_arrays([0, len(held)], held)}
 
 
-def documents(schema: pa.Schema, settings: PackSettings, tokenizer: Any) -> Step:
+def documents(
+    schema: pa.Schema, settings: PackSettings, tokenizer: Any, *, may_be_ended: bool = False
+) -> Step:
     field = column_of(schema, settings.column, "pack")
     kind = nesting.plain_type(field.type)
     item = kind.field(0).type if nesting.is_list(kind) else kind
@@ -93,7 +95,7 @@ def documents(schema: pa.Schema, settings: PackSettings, tokenizer: Any) -> Step
     if item is kind:
         return _FromStream(schema, field, item, end)
     step = _FromLists(schema, field, item, end)
-    step.tokenized = tokenizer is not None
+    step.may_be_ended = may_be_ended or tokenizer is not None
     return step
 
 
