@@ -14,6 +14,7 @@ from batchwire_service.ingest.layouts import (
     huggingface,
     one_format,
     table_formats,
+    tokens,
 )
 from batchwire_service.ingest.layouts.base import DatasetFiles, Layout, Listing
 from batchwire_service.ingest.layouts.unread import Unread, has_targets_beside_images, marked
@@ -46,6 +47,7 @@ LAYOUTS: tuple[Layout, ...] = (
     Unread("an LMDB database", marked("data.mdb"), _CONVERT),
     Unread("images beside their masks or labels", has_targets_beside_images, _PAIR),
     classes.find,
+    tokens.find,
     one_format.find,
 )
 

@@ -125,7 +125,7 @@ class _Job:
         scan = Scan(parts, self._context)
         shaping = ColumnSettings(scan, self.settings, reader.encoded)
         self._learn(shaping, scan, parts)
-        steps = self._steps(scan.schema)
+        steps = self._steps(scan.schema, reader)
         schema = shaping.schema(steps[-1].schema if steps else scan.schema)
         writers, skipped = [], []
         for index, files in enumerate(self.found.splits.values()):
@@ -159,7 +159,7 @@ class _Job:
         if steps and (held := steps[-1].flush()):
             yield held
 
-    def _steps(self, schema: pa.Schema) -> list[Step]:
+    def _steps(self, schema: pa.Schema, reader: Reader) -> list[Step]:
         settings, steps = self.settings, list[Step]()
         if settings.image:
             steps.append(ImageCheck(schema, settings.image, self._context))
@@ -167,7 +167,8 @@ class _Job:
             steps.append(Tokenize(schema, settings.tokenize, self.tokenizer, self._context))
         if settings.pack:
             schema = steps[-1].schema if steps else schema
-            steps.append(documents(schema, settings.pack, self.tokenizer))
+            ended = reader.may_be_ended
+            steps.append(documents(schema, settings.pack, self.tokenizer, may_be_ended=ended))
         return steps
 
     def _learn(self, shaping: ColumnSettings, scan: Scan, parts: Sequence[Part]) -> None:

@@ -28,7 +28,7 @@ FORMATS: dict[str, tuple[type[Reader], str]] = {
     "text": (Text, ".txt .text"),
     "npy": (Numpy, ".npy"),
     "npz": (Numpy, ".npz"),
-    "tokens": (Tokens, ".bin .tokens"),
+    "tokens": (Tokens, ".bin .tokens .ds"),
     "safetensors": (Safetensors, ".safetensors"),
     "images": (Images, ".jpg .jpeg .jpe .jfif .png .webp .bmp .gif .tif .tiff .ppm .pgm"),
     "audio": (Audio, ".wav .flac .mp3 .ogg .oga .opus .aif .aiff .au .caf .m4a .aac .sph .wma"),
