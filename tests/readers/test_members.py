@@ -199,3 +199,10 @@ def test_the_releases_rows_can_still_be_had(tmp_path, prepared):
     write_everything(tmp_path)
     got = [prepared(tmp_path / path, **settings).fingerprint for path, settings, _ in RELEASED]
     assert got == [case[-1] for case in RELEASED]
+
+
+def test_a_folder_that_sorts_between_two_columns_does_not_part_them(tmp_path, prepared):
+    (tmp_path / "more").mkdir()
+    for value, name in enumerate(["a", "z", "more/a", "more/z"]):
+        np.save(tmp_path / f"{name}.npy", [value])
+    assert contents(prepared(tmp_path)) == {"a": [0, 2], "z": [1, 3]}

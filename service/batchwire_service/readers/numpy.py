@@ -6,7 +6,6 @@ import re
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import groupby
 from pathlib import PurePosixPath
 from typing import IO
 
@@ -34,10 +33,11 @@ class Numpy(Reader):
     """The reader of `.npy` and `.npz` files."""
 
     def parts(self) -> list[Part]:
-        def table_of(file: SourceFile) -> str:
-            return file.relative if _is_archive(file) else str(PurePosixPath(file.relative).parent)
-
-        return [self._part(list(files)) for _, files in groupby(self.files, table_of)]
+        tables: dict[PurePosixPath, list[SourceFile]] = {}
+        for file in self.files:
+            path = PurePosixPath(file.relative)
+            tables.setdefault(path if _is_archive(file) else path.parent, []).append(file)
+        return list(map(self._part, tables.values()))
 
     def _part(self, files: list[SourceFile]) -> Part:
         outlines: dict[str, Array] = {}
