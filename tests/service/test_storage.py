@@ -16,6 +16,7 @@ from batchwire_service.ingest.discovery import discover
 from batchwire_service.storage import sources
 from batchwire_service.storage.base import Location
 from batchwire_service.storage.objects import PIECE_BYTES
+from support.object_store import DOMAIN
 from support.processes import eventually, run, succeed
 from support.rows import as_arrow, contents, read_table, save
 from support.servers import BATCHWIRE, FREE_PORTS, free_port, get, serve
@@ -202,6 +203,26 @@ def test_errors_name_the_url_and_a_remedy(local, s3, monkeypatch, url, variables
     assert url.partition("/*")[0] in str(caught.value)
     assert "hunter2" not in str(caught.value)
     assert isinstance(caught.value, UnreachableError) == (message == "unreachable")
+
+
+def test_a_store_that_takes_only_virtual_hosted_addresses(local, s3, s3_proxy, prepared):
+    s3_proxy.fault = lambda r: None if r.host.startswith(f"data.{DOMAIN}:") else "by host"
+    by_name = s3_proxy.endpoint.replace("127.0.0.1", DOMAIN)
+    for url in (s3.url("formats/images"), s3.url("formats/tokens/a.bin"), "s3://data"):
+        with pytest.raises(DataError, match=f"{url}: .* the setting virtual_hosted = true"):
+            prepared(url, endpoint=by_name)
+    for name in ("images", "nested"):
+        table = prepared(s3.url(f"formats/{name}"), endpoint=by_name, virtual_hosted=True)
+        assert as_arrow(table) == as_arrow(prepared(local / name))
+    with pytest.raises(DataError, match="a host name and no IP address"):
+        prepared(s3.url("formats/images"), virtual_hosted=True)
+
+
+def test_a_store_that_takes_no_virtual_hosted_addresses(local, s3):
+    endpoint = s3.endpoint.replace("127.0.0.1", "other.localhost")
+    assert found(s3.url("formats/tokens"), endpoint=endpoint)
+    with pytest.raises(DataError, match="as `virtual_hosted` says"):
+        found(s3.url("formats/tokens"), endpoint=endpoint, virtual_hosted=True)
 
 
 def test_a_public_bucket_needs_no_credentials(s3, monkeypatch):

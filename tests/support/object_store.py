@@ -20,6 +20,8 @@ import platformdirs
 import pyarrow.fs
 
 REGION = "us-east-1"
+# Buckets are also served as BUCKET.DOMAIN. Curl takes such names for loopback, and asks no DNS.
+DOMAIN = "store.localhost"
 
 _PACKAGE = "minio-server"
 _START_SECONDS = 60
@@ -161,6 +163,7 @@ def running(folder):
         "PATH": os.environ.get("PATH", ""),
         "MINIO_ROOT_USER": access_key,
         "MINIO_ROOT_PASSWORD": secret_key,
+        "MINIO_DOMAIN": DOMAIN,
         "MINIO_UPDATE": "off",
         "MINIO_CALLHOME_ENABLE": "off",
         "MINIO_BROWSER": "off",

@@ -10,6 +10,10 @@ from urllib.parse import unquote, urlsplit
 
 _STEP_BYTES = 2**20
 _SLOW_DOWN = b"<Error><Code>SlowDown</Code><Message>Reduce your request rate.</Message></Error>"
+_BY_HOST = (
+    b"<Error><Code>SecondLevelDomainForbidden</Code>"
+    b"<Message>Please use virtual hosted style to access.</Message></Error>"
+)
 _MOVED = b"HTTP/1.1 301 Moved\r\nx-amz-bucket-region: us-east-1\r\nContent-Length: 0\r\n\r\n"
 
 
@@ -20,6 +24,7 @@ class Request:
     method: str
     target: str
     range: tuple[int, int] | None
+    host: str = ""
 
 
 class StoreProxy:
@@ -28,7 +33,8 @@ class StoreProxy:
     Attributes:
         delay: Seconds added to each request.
         fault: Called with each `Request`. It returns None, "503", "cut" (no answer), "cut body"
-            (half of the body), "hang" or "moved" (the bucket is in us-east-1).
+            (half of the body), "hang", "moved" (the bucket is in us-east-1) or "by host" (the
+            bucket must be named in the host).
         requests: All that came, with those that got a fault.
         body_bytes: The size of the store's response bodies that were passed on.
     """
@@ -93,7 +99,8 @@ class StoreProxy:
         method, target = head.decode().split()[:2]
         span = re.search(rb"(?i)\nrange: bytes=(\d+)-(\d+)", head)
         asked = span and (int(span[1]), int(span[2]) - int(span[1]) + 1)
-        request = Request(method, unquote(target), asked)
+        host = re.search(rb"(?i)\nhost: *(\S+)", head)[1].decode()
+        request = Request(method, unquote(target), asked, host)
         with self._lock:
             self.requests.append(request)
             fault = self.fault(request)
@@ -104,6 +111,10 @@ class StoreProxy:
         if fault == "503":
             status = f"HTTP/1.1 503 Slow Down\r\nContent-Length: {len(_SLOW_DOWN)}\r\n\r\n"
             client.sendall(status.encode() + (b"" if method == "HEAD" else _SLOW_DOWN))
+            return True
+        if fault == "by host":
+            status = f"HTTP/1.1 403 Forbidden\r\nContent-Length: {len(_BY_HOST)}\r\n\r\n"
+            client.sendall(status.encode() + (b"" if method == "HEAD" else _BY_HOST))
             return True
         if fault == "moved":
             client.sendall(_MOVED)

@@ -14,6 +14,9 @@ from batchwire_service.core.concurrency import ordered_map
 from batchwire_service.core.errors import DataError
 from batchwire_service.storage import threads, urls
 from batchwire_service.storage.base import Found, Location
+from batchwire_service.storage.gcs import Gcs
+from batchwire_service.storage.hub import address
+from batchwire_service.storage.hub.remote import Hub
 from batchwire_service.storage.names import PathKind, is_glob, is_ignored
 from batchwire_service.storage.remote import Remote
 from batchwire_service.storage.retries import Retries
@@ -29,10 +32,10 @@ def find(location: Location, retries: Retries) -> Found:
         _connect(location._replace(path="/".join(plain)), retries),
         parts[len(plain) :],
     )
-    if not isinstance(remote, S3):
+    if remote.decodes_urls:
         pattern = list(map(unquote, pattern))
     # As on disk, a name that exists is no glob, whatever characters it has.
-    root = "/".join([remote.root, *pattern])
+    root = "/".join([remote.root, *pattern]) if pattern else remote.target()
     named = retries.run(partial(remote.info, root))
     kind: PathKind = "folder"
     if named.type == FileType.NotFound and pattern:
@@ -42,7 +45,7 @@ def find(location: Location, retries: Retries) -> Found:
     elif not named.is_file:
         infos = _children(remote, root, recursive=True)
     # Some tools mark a folder with an empty object of its name.
-    elif named.size or not (isinstance(remote, S3) and (infos := _children(remote, root))):
+    elif named.size or not (remote.marks_folders and (infos := _children(remote, root))):
         kind, root, infos = "file", root.rpartition("/")[0], [named]
 
     staging, folders = Staging(), {info.path.rpartition("/")[0] for info in infos}
@@ -60,7 +63,7 @@ def find(location: Location, retries: Retries) -> Found:
         if retries.run(partial(remote.info, root)).type == FileType.NotFound:
             raise remote.missing(remote.url)
         raise DataError(f"{url} matches no file. Check the path.")
-    return Found(files, kind, others)
+    return Found(files, kind, others, remote.version)
 
 
 def subfolders(location: Location, retries: Retries) -> list[str]:
@@ -71,8 +74,11 @@ def subfolders(location: Location, retries: Retries) -> list[str]:
 
 def _connect(location: Location, retries: Retries) -> Remote:
     if urls.scheme(location.path) == "s3":
-        return S3(location.path, location.endpoint, retries)
-    return Remote(f"{location.path}/", retries)
+        return S3(location, retries)
+    if address.is_dataset(location.path):
+        return Hub(location, retries)
+    kind = Gcs if urls.scheme(location.path) in ("gs", "gcs") else Remote
+    return kind(f"{location.path}/", retries)
 
 
 def _glob(remote: Remote, pattern: Sequence[str]) -> list[FileInfo]:
@@ -98,12 +104,11 @@ def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
 
 def _children(remote: Remote, path: str, *, recursive: bool = True) -> list[FileInfo]:
     """Millions of keys take minutes, in one call, which a stopping server leaves to its thread."""
-    request = partial(remote.children, path, recursive=recursive)
     result: Future[list[FileInfo]] = Future()
 
     def run() -> None:
         try:
-            result.set_result(remote.retries.run(request))
+            result.set_result(remote.children(path, recursive=recursive))
         except Exception as error:
             result.set_exception(error)
 

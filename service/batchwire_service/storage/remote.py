@@ -1,4 +1,7 @@
-"""The requests made of a `pyarrow.fs` filesystem, each one attempt, and their errors."""
+"""The requests made of a `pyarrow.fs` filesystem, and their errors.
+
+Each is one attempt, except for `children` and `target`, which may take many requests.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -22,26 +25,26 @@ class Opened(NamedTuple):
 
 
 class Remote:
-    """A filesystem behind a URL. All but S3 retry by themselves, and read their own variables.
+    """A filesystem behind a URL. Those of pyarrow retry by themselves, and read their variables.
 
     Attributes:
         root: The filesystem's path for the URL that this was made with.
         resolution_ns: Two writes that are closer than this may show the same time.
         keeps_handles: Whether an open file holds nothing scarce, such as a descriptor.
+        decodes_urls: Whether `%20` in a URL is a space.
+        marks_folders: Whether an empty object may stand for a folder of its name.
+        version: The revision that is read, if the store has revisions.
     """
 
     keeps_handles = False
+    decodes_urls = True
+    marks_folders = False
+    version: str | None = None
 
     def __init__(self, url: str, retries: Retries) -> None:
         self.url = url.rstrip("/")
         self.retries = retries
-        try:
-            self._filesystem, root = pyarrow.fs.FileSystem.from_uri(quote(unquote(url), "/:@"))
-        except (OSError, ValueError, ImportError, pa.ArrowException) as error:
-            raise DataError(
-                f"Cannot open {url}: {one_line(error)}. Use a local path, or a scheme that "
-                "pyarrow.fs knows, such as s3://."
-            ) from None
+        self._filesystem, root = connect(url)
         self.root: str = root.rstrip("/")
         self.resolution_ns = 1 if self._filesystem.type_name == "local" else 10**9
 
@@ -50,14 +53,22 @@ class Remote:
             return self.url + path.removeprefix(self.root)
         return f"{self.url.partition('://')[0]}://{path}"
 
+    def target(self) -> str:
+        """The file or folder that the URL stands for."""
+        return self.root
+
     def info(self, path: str) -> pyarrow.fs.FileInfo:
         with self._asking(path):
             return self._filesystem.get_file_info(path)
 
     def children(self, path: str, *, recursive: bool) -> list[pyarrow.fs.FileInfo]:
         selector = pyarrow.fs.FileSelector(path, allow_not_found=True, recursive=recursive)
-        with self._asking(path):
-            return list(self._lister().get_file_info(selector))
+
+        def request() -> list[pyarrow.fs.FileInfo]:
+            with self._asking(path):
+                return list(self._lister().get_file_info(selector))
+
+        return self.retries.run(request)
 
     def open(self, path: str) -> Opened | None:
         """None if there is no such file."""
@@ -90,6 +101,21 @@ class Remote:
         except (OSError, pa.ArrowException) as error:
             # Not chained, since only the explanation has been cleared of credentials.
             raise self._explain(one_line(error), self.url_of(path)) from None
+
+
+def connect(url: str, options: str = "") -> tuple[pyarrow.fs.FileSystem, str]:
+    """The filesystem for a URL, and its path there."""
+    scheme, _, rest = url.partition("://")
+    try:
+        found: tuple[pyarrow.fs.FileSystem, str] = pyarrow.fs.FileSystem.from_uri(
+            f"{scheme}://{quote(unquote(rest), '/:@')}{options}"
+        )
+    except (OSError, ValueError, ImportError, pa.ArrowException) as error:
+        raise DataError(
+            f"Cannot open {url}: {one_line(error)}. Use a local path, or a scheme that "
+            "pyarrow.fs knows, such as s3://."
+        ) from None
+    return found
 
 
 def one_line(error: Exception) -> str:

@@ -20,13 +20,23 @@ _FIRST_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 0.1, 5
 # A few 503s are a store's normal way to pace its clients, and not worth a line in the log.
 _QUIET_ATTEMPTS = 3
 _SECONDS_BETWEEN_WARNINGS = 10
+# The Hugging Face Hub counts requests in windows of five minutes.
+_MAX_RATE_LIMIT_SECONDS = 300
+
+
+class RateLimitedError(UnreachableError):
+    """A store asks for a pause of `seconds`."""
+
+    def __init__(self, message: str, seconds: float) -> None:
+        super().__init__(message)
+        self.seconds = min(seconds, _MAX_RATE_LIMIT_SECONDS)
 
 
 class Retries:
     """The retry policy of one store. Once `stopping` is set, no request starts and pauses end."""
 
     def __init__(self, stopping: threading.Event) -> None:
-        self._stopping = stopping
+        self.stopping = stopping
         self._next_warning = 0.0
 
     def run(self, request: Callable[[], T]) -> T:
@@ -39,15 +49,17 @@ class Retries:
             except UnreachableError as error:
                 if attempt >= attempts():
                     raise
-                if attempt > _QUIET_ATTEMPTS and time.monotonic() >= self._next_warning:
+                asked = error.seconds if isinstance(error, RateLimitedError) else 0
+                is_notable = attempt > _QUIET_ATTEMPTS or asked > _MAX_PAUSE_SECONDS
+                if is_notable and time.monotonic() >= self._next_warning:
                     self._next_warning = time.monotonic() + _SECONDS_BETWEEN_WARNINGS
                     log.warning("%s Trying again.", error)
             # Requests that failed together must not all come back together.
-            self.pause(seconds * random.uniform(0.5, 1))
+            self.pause(asked + seconds * random.uniform(0.5, 1))
             attempt, seconds = attempt + 1, min(2 * seconds, _MAX_PAUSE_SECONDS)
 
     def pause(self, seconds: float) -> None:
-        if self._stopping.wait(max(0, seconds)):
+        if self.stopping.wait(max(0, seconds)):
             raise StoppingError
 
 

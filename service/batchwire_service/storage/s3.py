@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import uuid
 from datetime import datetime
 
 import pyarrow as pa
@@ -10,6 +11,7 @@ import pyarrow.fs
 
 from batchwire_service.core.errors import DataError, UnreachableError
 from batchwire_service.storage import threads, urls
+from batchwire_service.storage.base import Location
 from batchwire_service.storage.remote import Remote
 from batchwire_service.storage.retries import Retries, attempts
 
@@ -29,6 +31,10 @@ _REFUSED = re.compile(
     r"AWS Error (ACCESS_DENIED|INVALID_ACCESS_KEY_ID|SIGNATURE_DOES_NOT_MATCH"
     r"|\w+ \(HTTP status 40[13]\))|ExpiredToken|InvalidToken"
 )
+# Stores have no common code for this. These are Alibaba's and Volcengine's, and the usual words.
+_BY_HOST_ONLY = re.compile(
+    r"SecondLevelDomainForbidden|InvalidPathAccess|virtual[- ]?host|path[- ]?style", re.IGNORECASE
+)
 
 
 def endpoint_of(setting: str | None) -> str | None:
@@ -46,14 +52,17 @@ class S3(Remote):
     """An S3 store. Keys are taken with no percent-decoding, as the AWS tools take them."""
 
     keeps_handles = True
+    decodes_urls = False
+    marks_folders = True
 
-    def __init__(self, url: str, endpoint: str | None, retries: Retries) -> None:
-        self.url = url.rstrip("/")
+    def __init__(self, location: Location, retries: Retries) -> None:
+        self.url = location.path.rstrip("/")
         self.retries = retries
         self.root = self.url.partition("://")[2]
         self.resolution_ns = 10**9
         self._bucket = self.root.partition("/")[0]
-        self._endpoint = endpoint_of(endpoint)
+        self._endpoint = endpoint_of(location.endpoint)
+        self._virtual_hosted = location.virtual_hosted
         region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
         # With no region, the client would ask the cloud's metadata service for one.
         self._connect(region or ("us-east-1" if self._endpoint else None))
@@ -65,7 +74,7 @@ class S3(Remote):
                 return self._filesystem.get_file_info(path)
             except OSError as error:
                 if not (elsewhere := _ELSEWHERE.search(str(error))):
-                    raise
+                    raise self._with_reason(error, path) from None
             self._connect(elsewhere[1])
             return self._filesystem.get_file_info(path)
 
@@ -74,7 +83,25 @@ class S3(Remote):
         with contextlib.suppress(DataError):
             if self.info(self._bucket).type == pyarrow.fs.FileType.NotFound:
                 return self._explain("NO_SUCH_BUCKET", url)
+        # A store that ignores the host name takes the key's first folder for the bucket.
+        if self._endpoint and self._virtual_hosted:
+            return DataError(
+                f"{url} does not exist. Check the path, and that the store takes the bucket by "
+                "host name, as `virtual_hosted` says."
+            )
         return super().missing(url)
+
+    def _with_reason(self, error: OSError, path: str) -> OSError:
+        """A refusal of HEAD has no body to say why, so a listing is asked for as well."""
+        if self._endpoint and not _TRANSIENT.search(str(error)):
+            # Nothing lies under this name, so the answer is short.
+            nothing = pyarrow.fs.FileSelector(f"{path}/{uuid.uuid4().hex}", allow_not_found=True)
+            try:
+                self._filesystem.get_file_info(nothing)
+            except OSError as other:
+                if _BY_HOST_ONLY.search(str(other).partition(" operation:")[2]):
+                    return other
+        return error
 
     def _connect(self, region: str | None) -> None:
         # A client has as many connections as Arrow has I/O threads, which start only when used.
@@ -84,6 +111,7 @@ class S3(Remote):
             pyarrow.fs.S3FileSystem(
                 region=region,
                 endpoint_override=self._endpoint,
+                force_virtual_addressing=self._virtual_hosted,
                 connect_timeout=_CONNECT_SECONDS,
                 request_timeout=_SILENCE_SECONDS,
                 retry_strategy=pyarrow.fs.AwsStandardS3RetryStrategy(count),
@@ -112,6 +140,18 @@ class S3(Remote):
         for secret in filter(None, map(os.environ.get, _SECRETS)):
             said = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "...", said)
         said = said.rstrip(".")
+        if code and _BY_HOST_ONLY.search(said) and not _TRANSIENT.search(reason):
+            remedy = (
+                "Check that the endpoint is a host name and no IP address, and that the bucket's "
+                "name can be part of one."
+                if self._virtual_hosted
+                else "Give the dataset the setting virtual_hosted = true."
+            )
+            return DataError(
+                f"Cannot read {url}: {store} takes only virtual-hosted addresses ({said}). {remedy}"
+            )
+        if self._endpoint and self._virtual_hosted:
+            store += f", asked for {self._bucket!r} by host name as `virtual_hosted` says,"
         if "NO_SUCH_BUCKET" in reason:
             return DataError(
                 f"Cannot read {url}: {store} has no bucket {self._bucket!r}. "
@@ -134,6 +174,6 @@ class S3(Remote):
                 "the network, and the dataset setting `endpoint` or AWS_ENDPOINT_URL."
             )
         return DataError(
-            f"Cannot read {url} from {store}: {said}. "
+            f"Cannot read {url} from {store.rstrip(',')}: {said}. "
             "Check the URL, the credentials, AWS_REGION and the dataset setting `endpoint`."
         )

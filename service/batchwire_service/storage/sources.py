@@ -18,6 +18,7 @@ from batchwire_service.core.concurrency import ordered_map
 from batchwire_service.core.errors import DataError, file_errors
 from batchwire_service.storage import listing, threads, urls
 from batchwire_service.storage.base import Found, Location, Range, SourceFile
+from batchwire_service.storage.hub import address
 from batchwire_service.storage.names import is_glob, is_ignored
 from batchwire_service.storage.retries import Retries
 from batchwire_service.storage.s3 import endpoint_of
@@ -146,6 +147,8 @@ def natural_key(relative: str) -> tuple[list[list[str | int]], str]:
 
 def _name_in_url(url: str) -> str:
     """The store is not asked: a suffix that begins with a letter is taken for a file's."""
+    if (place := address.parse(url)) and (not place.path or is_glob(place.path.split("/")[0])):
+        return place.repository.partition("/")[2]
     parts = url.partition("://")[2].split("/")
     plain = list(takewhile(lambda part: not is_glob(part), parts))
     name = PurePosixPath(*plain).name
