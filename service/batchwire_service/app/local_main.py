@@ -44,6 +44,7 @@ def _make_server(path: str | dict[str, str], given: dict[str, Any]) -> Server:
     on_disk = [table for table in tables.values() if urls.scheme(table["path"]) != "s3"]
     for table in on_disk if len(on_disk) < len(tables) else ():
         table.pop("endpoint", None)
+        table.pop("virtual_hosted", None)
     datasets = {name: loading.dataset_settings(name, table) for name, table in tables.items()}
     return Server(loading.server_settings(flags), datasets)
 

@@ -11,6 +11,7 @@ from batchwire_service.core.errors import DataError
 from batchwire_service.ingest.layouts import (
     classes,
     described,
+    hub,
     huggingface,
     one_format,
     table_formats,
@@ -99,7 +100,8 @@ class Recognised:
 
 def discover(settings: DatasetSettings, stopping: threading.Event) -> DatasetFiles:
     listing = Listing(settings, stopping, *sources.find(settings.location, stopping))
-    found = next(filter(None, (layout(listing) for layout in LAYOUTS)))
+    layouts: tuple[Layout, ...] = (hub.Repository(LAYOUTS), *LAYOUTS)
+    found = next(filter(None, (layout(listing) for layout in layouts)))
     found = replace(found, version=found.version or listing.version)
     if settings.version is not None and found.version is None:
         raise DataError(
