@@ -16,9 +16,11 @@ _MAX_ROWS = 131_072
 BUFFER_BYTES = 2**18
 
 
-def read(file: SourceFile, columns: Sequence[str], fetcher: Fetcher) -> Iterator[Chunk]:
+def read(
+    file: SourceFile, columns: Sequence[str], fetcher: Fetcher, int96_unit: str = "ns"
+) -> Iterator[Chunk]:
     done, total, rows = 0, 0, FIRST_ROWS
-    for parquet, indices in _opened(file, columns, fetcher):
+    for parquet, indices in _opened(file, columns, fetcher, int96_unit):
         footer = parquet.metadata
         total = total or sum(footer.row_group(i).num_rows for i in range(footer.num_row_groups))
         for index in indices:
@@ -34,7 +36,10 @@ def read(file: SourceFile, columns: Sequence[str], fetcher: Fetcher) -> Iterator
 
 
 def reader(
-    source: object, footer: pq.FileMetaData | None = None, buffer: int = BUFFER_BYTES
+    source: object,
+    footer: pq.FileMetaData | None = None,
+    buffer: int = BUFFER_BYTES,
+    int96_unit: str = "ns",
 ) -> pq.ParquetFile:
     return pq.ParquetFile(
         source,
@@ -42,6 +47,7 @@ def reader(
         buffer_size=buffer,
         pre_buffer=False,
         page_checksum_verification=True,
+        coerce_int96_timestamp_unit=int96_unit,
     )
 
 
@@ -54,13 +60,13 @@ def resize(parquet: pq.ParquetFile, last: pa.RecordBatch, rows: int, most: int) 
 
 
 def _opened(
-    file: SourceFile, columns: Sequence[str], fetcher: Fetcher
+    file: SourceFile, columns: Sequence[str], fetcher: Fetcher, int96_unit: str
 ) -> Iterator[tuple[pq.ParquetFile, range]]:
     """Readers, each with the row groups that it is good for."""
     if isinstance(file, RemoteFile):
         for run in fetcher.runs(file, columns):
-            with reader(pa.BufferReader(run.content), run.footer) as parquet:
+            with reader(pa.BufferReader(run.content), run.footer, int96_unit=int96_unit) as parquet:
                 yield parquet, range(run.start, run.stop)
     else:
-        with file.open() as source, reader(source) as parquet:
+        with file.open() as source, reader(source, int96_unit=int96_unit) as parquet:
             yield parquet, range(parquet.num_row_groups)
