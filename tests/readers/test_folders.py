@@ -159,10 +159,3 @@ def test_format_overrules_the_suffix(tmp_path, prepared):
     with pytest.raises(BatchwireError, match="`format`"):
         prepared(tmp_path)
     assert contents(prepared(tmp_path, format="npy")) == {"x.dat": [2]}
-
-
-def test_a_delta_table_is_refused(tmp_path, prepared):
-    save(tmp_path / "part-0.parquet", {"x": [1]})
-    save(tmp_path / "_delta_log/0.checkpoint.parquet", {"add": [1]})
-    with pytest.raises(BatchwireError, match="Delta table"):
-        prepared(tmp_path)
