@@ -8,13 +8,15 @@ COPY pyproject.toml requirements-dev.txt README.md ./
 COPY proto proto
 COPY service service
 COPY client client
+# Add delta, iceberg or lance to read such tables.
+ARG EXTRAS=images,text
 # As constraints, the pins choose versions and add no package. Both secrets are optional: they
 # are for a private index, and stay out of every layer.
 RUN --mount=type=secret,id=pip.conf,target=/etc/pip.conf \
     --mount=type=secret,id=certificates,target=/run/secrets/certificates \
     if [ -s /run/secrets/certificates ]; then export PIP_CERT=/run/secrets/certificates; fi \
     && /opt/batchwire/bin/pip install --no-cache-dir --disable-pip-version-check \
-        --constraint requirements-dev.txt ".[images,text]"
+        --constraint requirements-dev.txt ".[${EXTRAS}]"
 
 FROM ${BASE}
 RUN echo "batchwire:x:10001:10001::/cache:/usr/sbin/nologin" >> /etc/passwd \

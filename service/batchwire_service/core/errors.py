@@ -78,12 +78,17 @@ def file_errors(file: object) -> Iterator[None]:
         raise DataError(f"Cannot read {file}: {reason}. Replace or remove the file.") from error
 
 
+def missing_extra(extra: str, setting: str) -> contextlib.AbstractContextManager[None]:
+    return needs_extra(extra, f"The setting `{setting}`")
+
+
 @contextlib.contextmanager
-def missing_extra(extra: str, setting: str) -> Iterator[None]:
+def needs_extra(extra: str, subject: str) -> Iterator[None]:
+    """Turn a failed import into an error that says how to install what `subject` needs."""
     try:
         yield
     except ImportError as error:
         raise DataError(
-            f"The setting `{setting}` needs {error.name}. Install it on the server with "
+            f"{subject} needs {error.name}. Install it on the server with "
             f"`pip install 'batchwire[{extra}]'`."
         ) from error

@@ -1,0 +1,1 @@
+"""Table formats, whose metadata says which rows each version holds. One module reads each."""

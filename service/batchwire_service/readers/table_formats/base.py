@@ -1,0 +1,165 @@
+"""What a table format must provide, and what it is given.
+
+A format's module has one function, `load(folder: TableFolder) -> Snapshot`. It imports its library
+at the top, so it is itself imported only once such a table has been found.
+"""
+
+import contextlib
+import dataclasses
+import os
+import re
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from functools import cached_property
+from typing import TypeVar
+
+from batchwire_proto.errors import BatchwireError, choices
+from batchwire_service.config.dataset import DatasetSettings
+from batchwire_service.core.errors import DataError
+from batchwire_service.readers.base import Context, Part, Reader
+from batchwire_service.storage import sources, urls
+from batchwire_service.storage.base import SourceFile
+
+T = TypeVar("T")
+
+_SECRETS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+# A store's answer may quote the key, a library's its own source, and either may be in colour.
+_NOISE = re.compile(
+    r"(<\?xml.*?)?<Error><Code>|</Code>.*</Error>|,? \S+\.rs:\d+:\d+|\x1b\[[0-9;]*m"
+)
+
+
+class Snapshot(ABC):
+    """One version of a table. Later commits do not change it.
+
+    Attributes:
+        files: One that stands for the version, then those that batchwire itself reads rows from.
+        facts: With `files`, they tell this version from any other of the same number. Fit for JSON.
+    """
+
+    version: str
+    files: list[SourceFile]
+    facts: object
+    warnings: Sequence[str] = ()
+
+    @abstractmethod
+    def parts(self, context: Context) -> list[Part]:
+        """At least one. The order of their rows depends on nothing but the version."""
+
+
+class SnapshotReader(Reader):
+    """The reader of any table format."""
+
+    # The metadata has each partition's values, with their types.
+    partitioned = False
+
+    def __init__(self, snapshot: Snapshot, files: Sequence[SourceFile], context: Context) -> None:
+        super().__init__(files, context)
+        self._snapshot = snapshot
+
+    def parts(self) -> list[Part]:
+        return self._snapshot.parts(self.context)
+
+
+@dataclasses.dataclass(frozen=True)
+class TableFolder:
+    """Where a table lies.
+
+    Attributes:
+        kind: The format's name in messages.
+        root: An absolute path or a URL.
+        marks: The files that showed the format.
+        named: The one of them that the dataset's path names, if it names a file.
+    """
+
+    kind: str
+    root: str
+    files: Sequence[SourceFile]
+    marks: Sequence[SourceFile]
+    named: SourceFile | None
+    settings: DatasetSettings
+    stopping: threading.Event
+
+    def __str__(self) -> str:
+        return f"the {self.kind} table {self.settings.path}"
+
+    @cached_property
+    def listed(self) -> dict[str, SourceFile]:
+        return {file.relative: file for file in self.files}
+
+    def file(self, path: str) -> SourceFile:
+        """By a path that is absolute or within the table. It may be newer than the listing."""
+        if path in self.listed:
+            return self.listed[path]
+        whole = path if is_absolute(path) else f"{self.root}/{path}"
+        if urls.scheme(whole) != urls.scheme(self.root):
+            raise self.error(f"it refers to {whole}, in another kind of store", "Read it there.")
+        try:
+            found = sources.find(self.settings.location._replace(path=whole), self.stopping)
+        except DataError as error:
+            if "does not exist" not in str(error) and "matches no file" not in str(error):
+                raise
+            found = None
+        if found is None or found.kind != "file":
+            raise self.error(
+                f"its file {whole} is missing",
+                "Copy the whole table, or choose a `version` whose files have not been cleaned up.",
+            )
+        return dataclasses.replace(found.files[0], relative=path)
+
+    def error(self, problem: str, remedy: str) -> DataError:
+        return DataError(f"Cannot read {self}: {problem}. {remedy}")
+
+    def no_version(self, known: Iterable[object]) -> DataError:
+        return self.error(
+            f"it has no version {self.settings.version!r}",
+            f"{choices('', map(str, known))} For the current one, leave out `version`.",
+        )
+
+    @contextlib.contextmanager
+    def library_errors(self) -> Iterator[None]:
+        """These libraries raise all kinds, and a panic in Rust is not even an `Exception`."""
+        try:
+            yield
+        except (BatchwireError, KeyboardInterrupt, SystemExit, GeneratorExit):
+            raise
+        except BaseException as error:
+            said = _NOISE.sub("", " ".join(str(error).split())).rstrip(".") or repr(error)
+            for secret in filter(None, map(os.environ.get, _SECRETS)):
+                said = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "...", said)
+            remedy = "Check that the table is whole"
+            if urls.scheme(self.root):
+                remedy += ", and the store, the AWS_* variables and the dataset setting `endpoint`"
+            # Not chained, since only this text has been cleared of credentials.
+            raise self.error(said, f"{remedy}.") from None
+
+    def call(self, work: Callable[[], T], tick: Callable[[], None]) -> T:
+        """A library cannot be interrupted, so once `tick` raises, `work` is left to its thread."""
+        result: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                with self.library_errors():
+                    result.set_result(work())
+            except BatchwireError as error:
+                result.set_exception(error)
+
+        threading.Thread(target=run, name="batchwire-table", daemon=True).start()
+        while not wait([result], 0.5).done:
+            tick()
+        return result.result()
+
+
+def is_absolute(path: str) -> bool:
+    return path.startswith("/") or bool(urls.scheme(path))
+
+
+def plain_path(uri: str) -> str:
+    """Without Hadoop's spellings: `file:/x` is `/x`, and `s3a://x` is `s3://x`."""
+    return re.sub(r"^s3[an]://", "s3://", re.sub(r"^file:(//)?", "", uri)).rstrip("/")
+
+
+def as_number(version: int | str) -> int | None:
+    return int(version) if str(version).isdecimal() else None

@@ -1,0 +1,127 @@
+"""The Parquet files of a Delta or Iceberg table.
+
+The libraries say which files a version has, and which of their rows are deleted. Their own scans
+are not used: Delta's gives rows in any order, and Iceberg's holds whole files in memory.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from itertools import repeat
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from batchwire_service.core.concurrency import ordered_map
+from batchwire_service.readers import metadata, parquet
+from batchwire_service.readers.base import Chunk, Context, Part
+from batchwire_service.readers.parquet_fetch import Fetcher
+from batchwire_service.readers.table_formats.base import Snapshot, TableFolder
+from batchwire_service.readers.table_formats.columns import Column
+from batchwire_service.storage import sources
+from batchwire_service.storage.base import SourceFile
+
+Positions = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class DataFile:
+    """A Parquet file, and what its table's metadata says of it.
+
+    Attributes:
+        rows: With the deleted ones. None if the table does not say.
+        constants: Its partition's values, by `Column.key`.
+        deleted: Gives the positions of its deleted rows, in rising order. None if it has none.
+    """
+
+    file: SourceFile
+    rows: int | None
+    constants: Mapping[object, object]
+    deleted: Callable[[], Positions] | None
+
+
+class ParquetSnapshot(Snapshot):
+    """A version whose rows are those of some Parquet files, in order, less the deleted ones."""
+
+    def __init__(
+        self,
+        folder: TableFolder,
+        version: int | str,
+        record: SourceFile,
+        columns: Sequence[Column],
+        data: Sequence[DataFile],
+        facts: object,
+        warnings: Sequence[str] = (),
+    ) -> None:
+        self._folder = folder
+        self._columns = {column.field.name: column for column in columns}
+        self._data = data
+        self.version = str(version)
+        self.files = [record, *(each.file for each in data)]
+        self.facts = facts
+        self.warnings = warnings
+
+    def parts(self, context: Context) -> list[Part]:
+        schema = pa.schema(column.field for column in self._columns.values())
+        fetcher, parts = Fetcher(context.tick), []
+        footers = sources.each(metadata.of, self.files[1:])
+        for data, footer in zip(self._data, footers, strict=True):
+            context.tick()
+            places = {name: column.place(footer.schema) for name, column in self._columns.items()}
+            names = footer.schema.names
+            stored = {name: names[place] for name, place in places.items() if place is not None}
+            # A file with none of the wanted columns still has rows.
+            narrow = min(footer.schema, key=lambda field: not pa.types.is_primitive(field.type))
+            read = partial(self._read, data, stored, narrow.name, fetcher, context)
+            parts.append(Part(data.file, data.file.size, schema, read))
+        return parts or [Part(self.files[0], 0, schema, lambda _: iter(()))]
+
+    def _read(
+        self,
+        data: DataFile,
+        stored: Mapping[str, str],
+        narrow: str,
+        fetcher: Fetcher,
+        context: Context,
+        names: Sequence[str],
+    ) -> Iterator[Chunk]:
+        """`stored` has the file's name for each of the table's columns that it holds."""
+        deleted = self._folder.call(data.deleted, context.tick) if data.deleted else None
+        wanted = [stored[name] for name in names if name in stored] or [narrow]
+        start = 0
+        # Spark writes timestamps as INT96, and in both formats they are microseconds.
+        for batch, done in _ahead(parquet.read(data.file, wanted, fetcher, int96_unit="us")):
+            arrays = [
+                self._columns[name].converted(batch.column(stored[name]), data.constants)
+                if name in stored
+                else self._columns[name].filled(len(batch), data.constants)
+                for name in names
+            ]
+            rows = pa.record_batch(arrays, names=list(names))
+            yield rows if deleted is None else _without(rows, deleted, start), done
+            start += len(batch)
+        if data.rows not in (None, start):
+            raise self._folder.error(
+                f"it counts {data.rows} rows in {data.file}, which holds {start}",
+                "Put back the file that the table was written with.",
+            )
+
+
+def _ahead(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+    """Decodes the next chunk while this one is written."""
+    with ThreadPoolExecutor(1, "batchwire-read") as pool:
+        for chunk in ordered_map(pool, lambda each: next(each, None), repeat(chunks), 1):
+            if chunk is None:
+                return
+            yield chunk
+
+
+def _without(batch: pa.RecordBatch, deleted: Positions, start: int) -> pa.RecordBatch:
+    first, stop = np.searchsorted(deleted, [start, start + len(batch)])
+    if first == stop:
+        return batch
+    kept = np.ones(len(batch), bool)
+    kept[deleted[first:stop] - start] = False
+    return batch.filter(kept)

@@ -1,0 +1,95 @@
+"""Lance tables, through `pylance`."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Sequence
+from functools import partial
+from posixpath import basename
+from typing import Any
+
+import lance
+import xxhash
+
+from batchwire_service.readers import huggingface
+from batchwire_service.readers.base import CHUNK_BYTES, Chunk, Context, Part
+from batchwire_service.readers.table_formats import object_store
+from batchwire_service.readers.table_formats.base import Snapshot, TableFolder, as_number
+
+_RETRIES = {"client_max_retries": "5", "client_retry_timeout": "20"}
+# By default it reads ahead by gigabytes.
+_SCAN: dict[str, Any] = {
+    "batch_size": 131_072,
+    "batch_size_bytes": CHUNK_BYTES,
+    "batch_readahead": 2,
+    "fragment_readahead": 2,
+    "io_buffer_size": 4 * CHUNK_BYTES,
+    "scan_in_order": True,
+    # Otherwise a blob column gives where its bytes lie.
+    "blob_handling": "all_binary",
+}
+
+
+def load(folder: TableFolder) -> Snapshot:
+    options = object_store.options(folder)
+    with _trusting(os.environ.get("AWS_CA_BUNDLE") if options else None):
+        table = lance.dataset(object_store.url(folder), storage_options=options | _RETRIES)
+    if (wanted := folder.settings.version) is not None:
+        tags = table.tags.list()
+        numbers = sorted((each["version"] for each in table.version_refs()), reverse=True)
+        version = wanted if wanted in tags else as_number(wanted)
+        if version is None or version not in (*tags, *numbers):
+            raise folder.no_version([*sorted(tags), *numbers])
+        table = table.checkout_version(version)
+    return _LanceSnapshot(folder, table)
+
+
+@contextlib.contextmanager
+def _trusting(bundle: str | None) -> Iterator[None]:
+    """The library has no option for certificates. It reads this variable as it opens a table."""
+    if not bundle:
+        yield
+        return
+    before, os.environ["SSL_CERT_FILE"] = os.environ.get("SSL_CERT_FILE"), bundle
+    try:
+        yield
+    finally:
+        del os.environ["SSL_CERT_FILE"]
+        os.environ.update({} if before is None else {"SSL_CERT_FILE": before})
+
+
+class _LanceSnapshot(Snapshot):
+    """A version whose rows the library reads, fragment by fragment."""
+
+    def __init__(self, folder: TableFolder, table: lance.LanceDataset) -> None:
+        self._folder = folder
+        self._table = table
+        self._schema = table.scanner(**_SCAN).projected_schema.with_metadata(
+            table.schema.metadata or {}
+        )
+        self._rows = table.count_rows()
+        self.version = str(table.version)
+        # Newer writers count down, so that a listing begins with the latest.
+        names = f"{table.version}.manifest", f"{2**64 - 1 - table.version:020}.manifest"
+        own = (file for file in folder.marks if basename(file.relative) in names)
+        self.files = [next(own, folder.marks[0])]
+        # Data and deletion files have random names, and are never written again.
+        fragments = [fragment.metadata.to_json() for fragment in table.get_fragments()]
+        described = json.dumps(fragments, sort_keys=True, default=str).encode()
+        self.facts = [xxhash.xxh3_128_hexdigest(described), str(table.get_version()["timestamp"])]
+
+    def parts(self, context: Context) -> list[Part]:
+        [file], schema = self.files, huggingface.with_features(self._schema)
+        return [Part(file, file.size, schema, partial(self._read, context))]
+
+    def _read(self, context: Context, names: Sequence[str]) -> Iterator[Chunk]:
+        media, done = huggingface.media_columns(self._schema), 0
+        with self._folder.library_errors():
+            batches = self._table.scanner(list(names), **_SCAN).to_batches()
+        while (batch := self._folder.call(lambda: next(batches, None), context.tick)) is not None:
+            done += len(batch)
+            yield huggingface.unwrap(batch, media), done / max(self._rows, done, 1)
+        if done != self._rows:
+            raise self._folder.error(
+                f"it counts {self._rows} rows but holds {done}", "Check that the table is whole."
+            )
