@@ -102,7 +102,8 @@ def discover(settings: DatasetSettings, stopping: threading.Event) -> DatasetFil
     listing = Listing(settings, stopping, *sources.find(settings.location, stopping))
     layouts: tuple[Layout, ...] = (hub.Repository(LAYOUTS), *LAYOUTS)
     found = next(filter(None, (layout(listing) for layout in layouts)))
-    found = replace(found, version=found.version or listing.version)
+    warnings = [*found.warnings, *table_formats.raw_file_warnings(listing)]
+    found = replace(found, version=found.version or listing.version, warnings=warnings)
     if settings.version is not None and found.version is None:
         raise DataError(
             f"{settings.path} holds {found.layout} files, which have no versions. "
