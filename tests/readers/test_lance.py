@@ -13,10 +13,12 @@ def path(tmp_path):
     return tmp_path / "t.lance"
 
 
-def test_fragments_come_in_order(path, prepared):
-    table = lance.write_dataset(pa.table({"x": np.arange(5000)}), path, max_rows_per_file=100)
-    table.delete("x % 7 = 0")
-    assert contents(prepared(path))["x"] == [x for x in range(5000) if x % 7]
+@pytest.mark.parametrize("stable", [False, True])
+def test_many_rows_in_many_fragments_come_once_and_in_order(stable, path, prepared):
+    x = np.arange(700_000)
+    options = {"max_rows_per_file": 30_000, "enable_stable_row_ids": stable}
+    lance.write_dataset(pa.table({"x": x}), path, **options).delete("x % 7 = 0")
+    assert np.array_equal(as_arrow(prepared(path))["x"], x[x % 7 > 0])
 
 
 def test_a_tag_names_a_version_with_its_own_columns(path, prepared):

@@ -119,7 +119,7 @@ class TableFolder:
         )
 
     @contextlib.contextmanager
-    def library_errors(self) -> Iterator[None]:
+    def _library_errors(self) -> Iterator[None]:
         """These libraries raise all kinds, and a panic in Rust is not even an `Exception`."""
         try:
             yield
@@ -141,7 +141,7 @@ class TableFolder:
 
         def run() -> None:
             try:
-                with self.library_errors():
+                with self._library_errors():
                     result.set_result(work())
             except BatchwireError as error:
                 result.set_exception(error)

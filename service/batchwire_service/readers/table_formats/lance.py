@@ -17,12 +17,14 @@ from batchwire_service.readers.table_formats import object_store
 from batchwire_service.readers.table_formats.base import Snapshot, TableFolder, as_number
 
 _RETRIES = {"client_max_retries": "5", "client_retry_timeout": "20"}
+# A scan holds a page of each column, and pages grow with their files, up to some MiB.
+_ROWS_A_SCAN = 2**18
 # By default it reads ahead by gigabytes.
 _SCAN: dict[str, Any] = {
     "batch_size": 131_072,
     "batch_size_bytes": CHUNK_BYTES,
     "batch_readahead": 2,
-    "fragment_readahead": 2,
+    "fragment_readahead": 4,
     "io_buffer_size": 4 * CHUNK_BYTES,
     "scan_in_order": True,
     # Otherwise a blob column gives where its bytes lie.
@@ -84,8 +86,13 @@ class _LanceSnapshot(Snapshot):
 
     def _read(self, context: Context, names: Sequence[str]) -> Iterator[Chunk]:
         media, done = huggingface.media_columns(self._schema), 0
-        with self._folder.library_errors():
-            batches = self._table.scanner(list(names), **_SCAN).to_batches()
+        batches = (
+            batch
+            for start in range(0, self._rows, _ROWS_A_SCAN)
+            for batch in self._table.scanner(
+                list(names), offset=start, limit=min(_ROWS_A_SCAN, self._rows - start), **_SCAN
+            ).to_batches()
+        )
         while (batch := self._folder.call(lambda: next(batches, None), context.tick)) is not None:
             done += len(batch)
             yield huggingface.unwrap(batch, media), done / max(self._rows, done, 1)
