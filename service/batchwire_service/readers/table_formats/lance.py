@@ -18,10 +18,10 @@ from batchwire_service.readers.table_formats.base import Snapshot, TableFolder, 
 
 _RETRIES = {"client_max_retries": "5", "client_retry_timeout": "20"}
 # A scan holds a page of each column, and pages grow with their files, up to some MiB.
-_ROWS_A_SCAN = 2**18
+_ROWS_A_SCAN = 2**17
 # By default it reads ahead by gigabytes.
 _SCAN: dict[str, Any] = {
-    "batch_size": 131_072,
+    "batch_size": _ROWS_A_SCAN,
     "batch_size_bytes": CHUNK_BYTES,
     "batch_readahead": 2,
     "fragment_readahead": 4,
@@ -35,7 +35,11 @@ _SCAN: dict[str, Any] = {
 def load(folder: TableFolder) -> Snapshot:
     options = object_store.options(folder)
     with _trusting(os.environ.get("AWS_CA_BUNDLE") if options else None):
-        table = lance.dataset(object_store.url(folder), storage_options=options | _RETRIES)
+        table = lance.dataset(
+            object_store.url(folder),
+            storage_options=options | _RETRIES,
+            metadata_cache_size_bytes=2 * CHUNK_BYTES,
+        )
     if (wanted := folder.settings.version) is not None:
         tags = table.tags.list()
         numbers = sorted((each["version"] for each in table.version_refs()), reverse=True)
