@@ -130,7 +130,7 @@ class DatasetSettings(_Table):
     rename: dict[str, str] = {}
     columns: Annotated[list[str], Field(min_length=1)] | None = None
     types: dict[str, Annotated[str, AfterValidator(_known_type)]] = {}
-    shape: dict[str, Annotated[list[Count], Field(min_length=1)]] = {}
+    shape: dict[str, list[Count]] = {}
     encode: dict[str, Vocabulary | None] = {}
 
     # Text files.

@@ -53,7 +53,7 @@ class ColumnSettings:
             )
         fields = []
         for field in read:
-            if field.name in shapes:
+            if shapes.get(field.name):
                 field = _reshaped(field, shapes[field.name])
             if field.name in self.encoders:
                 hint = ColumnStats(classes=self.encoders[field.name].classes)
