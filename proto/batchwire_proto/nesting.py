@@ -47,7 +47,7 @@ def plain(array: pa.Array) -> pa.Array:
     if isinstance(array, pa.ExtensionArray):
         return plain(array.storage)
     if isinstance(array, pa.DictionaryArray):
-        return plain(array.dictionary_decode())
+        return plain(take(array.dictionary, array.indices))
     if isinstance(array, pa.RunEndEncodedArray):
         return plain(pc.run_end_decode(array))
     return array
@@ -112,7 +112,11 @@ def take(array: pa.Array, indices: Array | pa.Array, *, compact: bool = True) ->
             offsets = pa.py_buffer(offsets_of(lengths, np.int32))
             children = [from_dense(kind.value_type, int(lengths.sum()), data)]
             return pa.Array.from_buffers(kind, len(indices), [None, offsets], children=children)
-    return (pa.concat_arrays([array]) if compact and kind.num_fields else array).take(indices)
+    array = pa.concat_arrays([array]) if compact and kind.num_fields else array
+    try:
+        return array.take(indices)
+    except pa.ArrowNotImplementedError:  # It has no `take` for views, which polars writes.
+        return array.cast(_without_views(kind)).take(indices).cast(kind)
 
 
 def dense_rows(array: pa.Array) -> Array | None:
@@ -166,6 +170,20 @@ def expand(starts: Indices, lengths: Indices) -> Indices:
     indices: Indices = np.repeat(starts - offsets[:-1], lengths)
     indices += np.arange(offsets[-1])
     return indices
+
+
+def _without_views(kind: pa.DataType) -> pa.DataType:
+    if is_text(kind) or is_bytes(kind):
+        return pa.large_string() if is_text(kind) else pa.large_binary()
+    fields = [kind.field(index) for index in range(kind.num_fields)]
+    fields = [field.with_type(_without_views(field.type)) for field in fields]
+    if pa.types.is_struct(kind):
+        return pa.struct(fields)
+    if pa.types.is_map(kind):
+        return pa.map_(*fields[0].type)
+    if pa.types.is_fixed_size_list(kind):
+        return pa.list_(fields[0], kind.list_size)
+    return pa.large_list(fields[0]) if is_list(kind) else kind
 
 
 def _bits(array: pa.Array, bitmap: pa.Buffer) -> NDArray[np.bool_]:
