@@ -13,13 +13,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import xxhash
 
 from batchwire_proto import nesting
 from batchwire_proto.column_stats import ColumnStats, stats_of
 from batchwire_proto.nesting import Array, Indices
-from batchwire_service.cache import layout
+from batchwire_service.cache import casts, layout
 from batchwire_service.cache.files import FolderWriter
 
 _BLOCK_BYTES = 2**17
@@ -150,7 +149,7 @@ class _Node:
 class _Fixed(_Node):
     def _append(self, array: pa.Array, valid: Array | None) -> None:
         if array.type != self._kind:
-            array = _cast(array, self._kind)
+            array = casts.exact(array, self._kind)
         boolean = pa.types.is_boolean(self._kind)
         values = nesting.values(array, np.dtype("?" if boolean else f"V{self._kind.byte_width}"))
         if valid is not None:
@@ -202,7 +201,7 @@ class _Spans(_Node):
 class _Bytes(_Spans):
     def _append(self, array: pa.Array, valid: Array | None) -> None:
         text = nesting.is_text(self._kind)
-        array = array.cast(pa.large_string() if text else pa.large_binary())
+        array = casts.exact(array, pa.large_string() if text else pa.large_binary())
         if not len(array):
             return
         if text:
@@ -266,25 +265,6 @@ class _Struct(_Node):
 
     def _content(self) -> object:
         return ["struct", self._kind.names]
-
-
-def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
-    """Arrow refuses the casts that change a value, except to infinity, a time, a date or bool."""
-    if pa.types.is_timestamp(array.type) and pa.types.is_time(kind):
-        raise pa.ArrowInvalid(f"{kind} would drop the date")
-    cast = array.cast(kind)
-    if pa.types.is_floating(kind) and pa.types.is_floating(array.type):
-        before, after = array.cast(pa.float64()), cast.cast(pa.float64())
-        changed = pc.and_(pc.is_inf(after), pc.is_finite(before))
-    elif pa.types.is_date(kind) or pa.types.is_boolean(kind):
-        if nesting.is_text(array.type):
-            return cast
-        changed = pc.not_equal(cast.cast(array.type), array)
-    else:
-        return cast
-    if pc.any(changed).as_py():
-        raise pa.ArrowInvalid(f"{array.filter(changed)[0]} does not fit {kind}")
-    return cast
 
 
 def _node(kind: pa.DataType, name: str, folder: FolderWriter) -> _Node:
