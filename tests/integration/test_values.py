@@ -42,6 +42,8 @@ def assert_served(address, name, table, batch_size):
 def test_every_file_of_parquet_testing(tmp_path):
     files = {path.stem: path for path in public_data("parquet-testing").glob("*.parquet")}
     assert len(files) > 50
+    # pyarrow lets its times overflow. tests/readers/test_timestamps.py has the right ones.
+    del files["int96_from_spark"]
     with serve_all(tmp_path, files) as server:
         for name, path in files.items():
             table = pq.read_table(path)

@@ -12,6 +12,8 @@ from batchwire_service.core.errors import DataError
 # A field and the file that it was seen in.
 _Seen = tuple[pa.Field, str]
 
+_TENSOR_LAYOUT = ("shape", "permutation")
+
 
 def unify(schemas: Sequence[tuple[pa.Schema, str]]) -> pa.Schema:
     """The schema that holds every file's values. What a file lacks is null in its rows."""
@@ -137,7 +139,11 @@ def _family(kind: pa.DataType) -> str:
 
 
 def _conflict(path: str, a: tuple[pa.DataType, str], b: tuple[pa.DataType, str]) -> DataError:
+    remedy = "Give it one type with the dataset setting `types`"
+    layouts = [[getattr(kind, key, None) for key in _TENSOR_LAYOUT] for kind, _ in (a, b)]
+    if layouts[0] != layouts[1]:
+        remedy = "Serve it flat by giving it [] in the dataset setting `shape`"
     return DataError(
-        f"Column {path!r} is {a[0]} in {a[1]} but {b[0]} in {b[1]}. Give it one type with "
-        "the dataset setting `types`, or leave it out with `columns`."
+        f"Column {path!r} is {a[0]} in {a[1]} but {b[0]} in {b[1]}. "
+        f"{remedy}, or leave it out with `columns`."
     )

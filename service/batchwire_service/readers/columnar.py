@@ -6,9 +6,9 @@ from functools import partial
 from itertools import repeat
 
 from batchwire_service.core.concurrency import ordered_map
-from batchwire_service.core.errors import file_errors
-from batchwire_service.readers import arrow, huggingface, metadata, parquet
-from batchwire_service.readers.base import Chunk, Part, Reader
+from batchwire_service.readers import arrow, metadata, parquet
+from batchwire_service.readers.base import Chunk, Context, Part, Reader
+from batchwire_service.readers.column_types import Decoder, Path, StoredSchema, decoders
 from batchwire_service.readers.parquet_fetch import Fetcher
 from batchwire_service.storage import sources
 from batchwire_service.storage.base import SourceFile
@@ -17,26 +17,35 @@ from batchwire_service.storage.base import SourceFile
 class Columnar(Reader):
     """The reader of Parquet and Arrow files."""
 
+    def __init__(self, files: Sequence[SourceFile], context: Context) -> None:
+        super().__init__(files, context)
+        self._units: dict[Path, str] = {}
+
     def parts(self) -> list[Part]:
         """A file with no rows has no say in the types, since its writer had to guess them."""
         read_parquet = partial(parquet.read, fetcher=Fetcher(self.context.tick))
-        parts, filled = [], []
+        read_arrow = partial(arrow.read, context=self.context)
+        seen, schemas = [], dict[StoredSchema, StoredSchema]()
         for file, found in zip(self.files, sources.each(metadata.of, self.files), strict=True):
             self.context.tick()
-            with file_errors(file):
-                schema = huggingface.with_features(found.schema)
-                media = huggingface.media_columns(found.schema)
-            read = partial(_read, arrow.read if found.is_arrow else read_parquet, file, media)
-            parts.append(Part(file, file.size, schema, read))
-            if not found.is_empty:
-                filled.append(parts[-1])
-        return filled or parts
+            # Equal schemas are kept once.
+            seen.append(
+                (file, found._replace(stored=schemas.setdefault(found.stored, found.stored)))
+            )
+        seen = [(file, found) for file, found in seen if not found.is_empty] or seen
+        made = decoders(((found.stored, file) for file, found in seen), self.context, self._units)
+        parts = []
+        for file, found in seen:
+            decoder = made[found.stored]
+            read = partial(_read, read_arrow if found.is_arrow else read_parquet, file, decoder)
+            parts.append(Part(file, file.size, decoder.schema, read))
+        return parts
 
 
 def _read(
     read: Callable[[SourceFile, Sequence[str]], Iterator[Chunk]],
     file: SourceFile,
-    media: Sequence[str],
+    decoder: Decoder,
     columns: Sequence[str],
 ) -> Iterator[Chunk]:
     """Decodes the next chunk while this one is written."""
@@ -45,4 +54,4 @@ def _read(
         for chunk in ordered_map(pool, lambda each: next(each, None), chunks, 1):
             if chunk is None:
                 return
-            yield huggingface.unwrap(chunk[0], media), chunk[1]
+            yield decoder(chunk[0], file), chunk[1]

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from batchwire_service.core.errors import file_errors
-from batchwire_service.readers import arrow
+from batchwire_service.readers import arrow, diagnosis
+from batchwire_service.readers.column_types import StoredSchema
 from batchwire_service.storage.base import SourceFile
 from batchwire_service.storage.staging import RemoteFile
 
@@ -15,13 +15,19 @@ END_BYTES = 2**16
 
 
 class FileMetadata(NamedTuple):
+    """What is known of a file before its rows are read."""
+
     is_arrow: bool
-    schema: pa.Schema
+    stored: StoredSchema
     is_empty: bool
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self.stored.schema
 
 
 def of(file: SourceFile) -> FileMetadata:
-    with file_errors(file):
+    with diagnosis.opening(file):
         if not isinstance(file, RemoteFile):
             if _is_arrow(file, file.head(8)):
                 return _of_arrow(file.mapped())
@@ -53,13 +59,17 @@ def _of_parquet(source: pa.NativeFile) -> FileMetadata:
     with pq.ParquetFile(source) as parquet:
         footer = parquet.metadata
         has_rows = any(footer.row_group(i).num_rows for i in range(footer.num_row_groups))
-        return FileMetadata(False, parquet.schema_arrow, not has_rows)
+        return FileMetadata(
+            False, StoredSchema.of(parquet.schema_arrow, footer.schema), not has_rows
+        )
 
 
 def _of_arrow(content: pa.Buffer) -> FileMetadata:
     with pa.BufferReader(content) as source:
         schema, chunks = arrow.opened(source)
-        return FileMetadata(True, schema, not any(len(batch) for batch, _ in chunks))
+        return FileMetadata(
+            True, StoredSchema.of(schema), not any(len(batch) for batch, _ in chunks)
+        )
 
 
 def _of_remote_arrow(file: RemoteFile, head: bytes, tail: bytes) -> FileMetadata:
@@ -69,10 +79,10 @@ def _of_remote_arrow(file: RemoteFile, head: bytes, tail: bytes) -> FileMetadata
     if head.startswith(b"ARROW1"):
         tail = with_footer(file, tail, b"ARROW1")
         if file.size > 4 * len(tail):
-            return FileMetadata(True, pa.ipc.open_file(tail).schema, False)
+            return FileMetadata(True, StoredSchema.of(pa.ipc.open_file(tail).schema), False)
     elif head.startswith(b"\xff\xff\xff\xff"):
         size = 8 + int.from_bytes(head[4:8], "little")
         if file.size > 4 * max(size, len(head)):
             head = head if size <= len(head) else file.head(size)
-            return FileMetadata(True, pa.ipc.open_stream(head).schema, False)
+            return FileMetadata(True, StoredSchema.of(pa.ipc.open_stream(head).schema), False)
     return _of_arrow(file.staging.sparse(file, [(0, file.size)]))

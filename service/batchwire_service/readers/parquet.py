@@ -1,11 +1,14 @@
 """Parquet files."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from batchwire_service.readers import diagnosis, metadata
 from batchwire_service.readers.base import CHUNK_BYTES, Chunk
+from batchwire_service.readers.column_types import int96
 from batchwire_service.readers.parquet_fetch import Fetcher
 from batchwire_service.storage.base import SourceFile
 from batchwire_service.storage.staging import RemoteFile
@@ -16,18 +19,16 @@ _MAX_ROWS = 131_072
 BUFFER_BYTES = 2**18
 
 
-def read(
-    file: SourceFile, columns: Sequence[str], fetcher: Fetcher, int96_unit: str = "ns"
-) -> Iterator[Chunk]:
+def read(file: SourceFile, columns: Sequence[str], fetcher: Fetcher) -> Iterator[Chunk]:
     done, total, rows = 0, 0, FIRST_ROWS
-    for parquet, indices in _opened(file, columns, fetcher, int96_unit):
+    for parquet, indices in _opened(file, columns, fetcher):
         footer = parquet.metadata
         total = total or sum(footer.row_group(i).num_rows for i in range(footer.num_row_groups))
         for index in indices:
             group = footer.row_group(index)
             most = min(_MAX_ROWS, CHUNK_BYTES * group.num_rows // (group.total_byte_size + 1))
             rows = max(1, min(rows, most))
-            for batch in parquet.iter_batches(rows, [index], list(columns)):
+            for batch in batches(parquet, file, rows, index, columns):
                 done += len(batch)
                 yield batch, done / max(total, done, 1)
                 rows = resize(parquet, batch, rows, most)
@@ -36,10 +37,7 @@ def read(
 
 
 def reader(
-    source: object,
-    footer: pq.FileMetaData | None = None,
-    buffer: int = BUFFER_BYTES,
-    int96_unit: str = "ns",
+    source: object, footer: pq.FileMetaData | None = None, buffer: int = BUFFER_BYTES
 ) -> pq.ParquetFile:
     return pq.ParquetFile(
         source,
@@ -47,8 +45,28 @@ def reader(
         buffer_size=buffer,
         pre_buffer=False,
         page_checksum_verification=True,
-        coerce_int96_timestamp_unit=int96_unit,
     )
+
+
+def batches(
+    parquet: pq.ParquetFile,
+    file: SourceFile,
+    rows: int,
+    group: int,
+    columns: Sequence[str],
+    threads: bool = True,
+) -> Iterator[pa.RecordBatch]:
+    """Those of one row group. Arrow's errors name no column, so each is then tried alone."""
+    try:
+        yield from parquet.iter_batches(rows, [group], list(columns), threads)
+    except (pa.ArrowInvalid, OSError) as error:
+        if getattr(error, "errno", None):
+            raise
+        for name in columns:
+            with diagnosis.column(name, file):
+                for _ in parquet.iter_batches(rows, [group], [name], threads):
+                    pass
+        raise
 
 
 def resize(parquet: pq.ParquetFile, last: pa.RecordBatch, rows: int, most: int) -> int:
@@ -59,14 +77,24 @@ def resize(parquet: pq.ParquetFile, last: pa.RecordBatch, rows: int, most: int) 
     return rows
 
 
+def _end(file: SourceFile) -> bytes:
+    size = min(file.size, metadata.END_BYTES)
+    return metadata.with_footer(file, bytes(file.read([(file.size - size, size)])[0]), b"PAR1")
+
+
 def _opened(
-    file: SourceFile, columns: Sequence[str], fetcher: Fetcher, int96_unit: str
+    file: SourceFile, columns: Sequence[str], fetcher: Fetcher
 ) -> Iterator[tuple[pq.ParquetFile, range]]:
     """Readers, each with the row groups that it is good for."""
     if isinstance(file, RemoteFile):
         for run in fetcher.runs(file, columns):
-            with reader(pa.BufferReader(run.content), run.footer, int96_unit=int96_unit) as parquet:
+            with reader(pa.BufferReader(run.content), run.footer) as parquet:
                 yield parquet, range(run.start, run.stop)
     else:
-        with file.open() as source, reader(source, int96_unit=int96_unit) as parquet:
-            yield parquet, range(parquet.num_row_groups)
+        with file.open() as source:
+            parquet = reader(source)
+            stored = parquet.metadata
+            if (footer := int96.as_bytes(stored, partial(_end, file))) is not stored:
+                parquet = reader(source, footer)
+            with parquet:
+                yield parquet, range(parquet.num_row_groups)

@@ -14,9 +14,10 @@ import xxhash
 
 from batchwire_proto import nesting
 from batchwire_service.core.concurrency import ordered_map
-from batchwire_service.core.errors import DataError, file_errors
-from batchwire_service.readers import huggingface, parquet
+from batchwire_service.core.errors import DataError
+from batchwire_service.readers import diagnosis, parquet
 from batchwire_service.readers.base import Context
+from batchwire_service.readers.column_types import StoredSchema, int96
 from batchwire_service.storage import threads
 from batchwire_service.storage.base import SourceFile
 
@@ -35,14 +36,12 @@ class FileSchema:
     """What files with one schema have in common.
 
     Attributes:
-        stored: The schema in the files. `schema` is the one that their Hugging Face features give.
+        stored: The schema in the files.
         owners: The column of each leaf. Parquet stores the leaves of nested columns apart.
         nulls: For each leaf, whether any file may have a null in it or above it.
     """
 
-    stored: pa.Schema
-    schema: pa.Schema
-    media: list[str]
+    stored: StoredSchema
     owners: list[str]
     nulls: list[bool]
     weights: Counter[str] = field(default_factory=Counter)
@@ -69,7 +68,7 @@ class Footers:
         self._path = path
         self._context = context
         self._claim = claim
-        self._forms: dict[object, FileSchema] = {}
+        self._forms: dict[StoredSchema, FileSchema] = {}
         self._tail_bytes = _FIRST_TAIL_BYTES
         self._parsed: dict[tuple[int, int], pq.FileMetaData] = {}
         self._lock = threading.Lock()
@@ -81,8 +80,9 @@ class Footers:
             # After an error, requests that hang are not waited for.
             stack.callback(pool.shutdown, wait=False, cancel_futures=True)
             for file, raw in zip(files, fetched, strict=True):
-                with file_errors(file), parquet.reader(pa.BufferReader(raw)) as opened:
-                    form = self._form(opened.schema_arrow)
+                with diagnosis.opening(file), parquet.reader(pa.BufferReader(raw)) as opened:
+                    diagnosis.refuse_encrypted(file, raw, opened.metadata, self._context.is_wanted)
+                    form = self._form(StoredSchema.of(opened.schema_arrow, opened.metadata.schema))
                     groups = self._weigh(opened.metadata, form)
                 self._claim(len(raw))
                 place = spool.tell(), len(raw)
@@ -94,7 +94,9 @@ class Footers:
             if footer.place not in self._parsed:
                 if sum(size for _, size in self._parsed) > _MAX_PARSED_BYTES:
                     self._parsed.clear()
-                self._parsed[footer.place] = pq.read_metadata(pa.BufferReader(self._raw(footer)))
+                raw = self._raw(footer)
+                stored = pq.read_metadata(pa.BufferReader(raw))
+                self._parsed[footer.place] = int96.as_bytes(stored, lambda: raw)
             return self._parsed[footer.place]
 
     def _raw(self, footer: Footer) -> bytes:
@@ -114,23 +116,20 @@ class Footers:
         tail: bytes = file.read([(file.size - guess, guess)])[0].to_pybytes() if guess else b""
         size = int.from_bytes(tail[-_TRAILER_BYTES:-4], "little") + _TRAILER_BYTES
         if not tail.endswith(b"PAR1") or size > file.size:
-            raise DataError(
-                f'{file} is not Parquet, or is cut short or encrypted. mode = "stream" reads only '
-                "Parquet: replace the file, or leave `mode` out to serve another format."
+            raise diagnosis.of(file) or DataError(
+                f'{file} is not Parquet, or is damaged. mode = "stream" reads only Parquet: '
+                "replace the file, or leave `mode` out to serve another format."
             )
         self._tail_bytes = size + size // 8
         if size > guess:
             tail = file.read([(file.size - size, size - guess)])[0].to_pybytes() + tail
         return tail[-size:]
 
-    def _form(self, stored: pa.Schema) -> FileSchema:
-        embedded = (stored.metadata or {}).get(b"huggingface")
-        key = stored.remove_metadata().serialize().to_pybytes(), embedded
-        if key not in self._forms:
-            owners = [f.name for f in stored for _ in range(_count_leaves(f.type))]
-            schema, media = huggingface.with_features(stored), huggingface.media_columns(stored)
-            self._forms[key] = FileSchema(stored, schema, media, owners, [False] * len(owners))
-        return self._forms[key]
+    def _form(self, stored: StoredSchema) -> FileSchema:
+        if stored not in self._forms:
+            owners = [f.name for f in stored.schema for _ in range(_count_leaves(f.type))]
+            self._forms[stored] = FileSchema(stored, owners, [False] * len(owners))
+        return self._forms[stored]
 
     def _weigh(self, metadata: pq.FileMetaData, form: FileSchema) -> list[tuple[int, int, int]]:
         """A weight is the decoded size, as far as a footer tells it."""

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +18,7 @@ from batchwire_service.ingest import partitions
 from batchwire_service.ingest.column_settings import ColumnSettings
 from batchwire_service.ingest.scan import Scan
 from batchwire_service.readers.base import CHUNK_BYTES, Context, Part
+from batchwire_service.readers.column_types import decoders
 from batchwire_service.tables.windowed import nulls
 from batchwire_service.tables.windowed.footers import Footer, Footers
 from batchwire_service.tables.windowed.row_group import RowGroup
@@ -36,6 +38,7 @@ class MergedSchema:
         self.settings = context.settings
         # A file with no rows has no say in the types, since its writer had to guess them.
         footers = [footer for footer in footers if footer.groups] or footers
+        self._decoders = decoders(((f.form.stored, f.file) for f in footers), context, {})
         found = partitions.values([footer.file for footer in footers], context)
         self._partitions = {f.file: values for f, values in zip(footers, found, strict=True)}
         # One file stands for all that have its schema and partition keys.
@@ -67,8 +70,9 @@ class MergedSchema:
         return self.settings.rename.get(stored, stored)
 
     def part(self, footer: Footer, group: RowGroup | None = None) -> Part:
-        read = group.read if group else lambda _: iter(())
-        part = Part(footer.file, 0, footer.form.schema, read)
+        decoder = self._decoders[footer.form.stored]
+        read = partial(group.read, decoder) if group else lambda _: iter(())
+        part = Part(footer.file, 0, decoder.schema, read)
         return partitions.extended(part, self._partitions[footer.file])
 
     def _nodes(self, footer: Footer) -> dict[str, nulls.NullTree]:
@@ -138,5 +142,8 @@ class RowGroups:
 def _fingerprint(footers: Sequence[Footer], settings: DatasetSettings) -> str:
     files = [[footer.file.relative, footer.file.size, footer.digest] for footer in footers]
     changes = settings.model_dump(include=_CONTENT_SETTINGS, exclude_defaults=True)
+    # An empty shape serves a column as it is stored, so it is no change.
+    if shapes := {name: shape for name, shape in changes.pop("shape", {}).items() if shape}:
+        changes["shape"] = shapes
     described = json.dumps(["stream", int(settings.window), changes, files], sort_keys=True)
     return xxhash.xxh3_128_hexdigest(described.encode())

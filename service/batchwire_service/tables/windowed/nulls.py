@@ -27,7 +27,7 @@ ABSENT = NullTree(True, {})
 
 def columns(form: FileSchema) -> dict[str, NullTree]:
     leaves = iter(form.nulls)
-    return {field.name: _node(field.type, leaves) for field in form.stored}
+    return {field.name: _node(field.type, leaves) for field in form.stored.schema}
 
 
 def stats(kind: pa.DataType, nodes: Sequence[NullTree]) -> ColumnStats:

@@ -7,8 +7,9 @@ from collections.abc import Collection, Iterator, Sequence
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from batchwire_service.readers import huggingface, parquet
+from batchwire_service.readers import parquet
 from batchwire_service.readers.base import CHUNK_BYTES, Chunk
+from batchwire_service.readers.column_types import Decoder
 from batchwire_service.readers.parquet_fetch import range_of
 from batchwire_service.storage.base import SourceFile
 from batchwire_service.storage.objects import joined
@@ -54,16 +55,18 @@ class RowGroup:
         if self.is_whole:
             self._source.fetch(self._ranges)
 
-    def read(self, columns: Sequence[str]) -> Iterator[Chunk]:
+    def read(self, decoder: Decoder, columns: Sequence[str]) -> Iterator[Chunk]:
         most = max(1, CHUNK_BYTES * self._rows // (self._values + 1))
         # Text may decode to far more than a footer suggests, so its chunks start small.
         rows, done = min(most, parquet.FIRST_ROWS) if self._has_text else most, 0
         with parquet.reader(self._source, self._metadata, self._buffer) as file:
-            for batch in file.iter_batches(rows, [self._number], list(columns), False):
+            for batch in parquet.batches(
+                file, self._footer.file, rows, self._number, columns, False
+            ):
                 done += len(batch)
                 if done > self._rows:
                     break
-                yield huggingface.unwrap(batch, self._footer.form.media), 1.0
+                yield decoder(batch, self._footer.file), 1.0
                 rows = parquet.resize(file, batch, rows, most)
         if done != self._rows:
             raise pa.ArrowInvalid(f"its footer counts {self._rows} rows in a group that has {done}")
