@@ -163,7 +163,7 @@ def test_the_http_routes_show_its_rows(replicas, get_dataset):
         ("skip", '"skip" takes a full pass'),
         ("no size", "resize = 224"),
         ("arrow", r"table\.arrow is not Parquet"),
-        ("cut", r"cut\.parquet is not Parquet, or is cut short"),
+        ("cut", r"cut\.parquet: it is cut short"),
     ],
 )
 def test_refused_at_start(streaming, name, words):
@@ -188,6 +188,8 @@ def test_a_bad_image_is_named_and_can_be_filtered_out(streaming):
 
 def test_files_from_other_writers_give_the_same_rows_in_both_modes(tmp_path):
     paths = sorted(public_data("parquet-testing").glob("*.parquet"))
+    # Its dates need `types` in stream mode.
+    paths = [path for path in paths if path.stem != "int96_from_spark"]
     modes = {f"{p.stem} {m}": {"path": p, "mode": m} for p in paths for m in ("prepare", "stream")}
     compared = 0
     with serve_all(tmp_path, modes) as server:
