@@ -15,6 +15,7 @@ from batchwire_service.readers.base import MAX_DEPTH
 Path = tuple[str, ...]
 
 INT96, INTERVAL, VARIANT = "parquet.int96", "parquet.interval", "arrow.parquet.variant"
+_EXTENSION_NAME = b"ARROW:extension:name"
 
 
 class Node(NamedTuple):
@@ -57,6 +58,9 @@ class StoredSchema:
         return cls(schema, identity, () if parquet is None else _parquet_nodes(schema, parquet))
 
     def nodes(self) -> list[Node]:
+        # Most schemas have no extension type, and a wide one is slow to walk.
+        if _EXTENSION_NAME not in self._identity[0]:
+            return list(self.parquet_nodes)
         found = (_extension(path, member) for path, member in _walk(self.schema))
         return [*filter(None, found), *self.parquet_nodes]
 
@@ -94,7 +98,7 @@ def _extension(path: Path, member: pa.Field) -> Node | None:
         # pyarrow shows the parameters of some of its own types in no other way.
         return Node(path, kind, kind.extension_name, str(kind).encode())
     metadata = member.metadata or {}
-    if name := metadata.get(b"ARROW:extension:name"):
+    if name := metadata.get(_EXTENSION_NAME):
         parameters = metadata.get(b"ARROW:extension:metadata", b"")
         return Node(path, kind, name.decode(errors="replace"), parameters)
     return None
