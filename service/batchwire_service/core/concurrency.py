@@ -2,7 +2,8 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from itertools import repeat
 from typing import TypeVar
 
 A = TypeVar("A")
@@ -24,3 +25,12 @@ def ordered_map(
     finally:
         for future in begun:
             future.cancel()
+
+
+def read_ahead(items: Iterator[T]) -> Iterator[T]:
+    """Makes each item on another thread while the one before is used. None of them may be None."""
+    with ThreadPoolExecutor(1, "batchwire-read") as pool:
+        for item in ordered_map(pool, lambda each: next(each, None), repeat(items), 1):
+            if item is None:
+                return
+            yield item

@@ -1,11 +1,9 @@
 """Parquet and Arrow files, which may share a folder, with their Hugging Face features."""
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import repeat
 
-from batchwire_service.core.concurrency import ordered_map
+from batchwire_service.core.concurrency import read_ahead
 from batchwire_service.readers import arrow, metadata, parquet
 from batchwire_service.readers.base import Chunk, Context, Part, Reader
 from batchwire_service.readers.column_types import Decoder, Path, StoredSchema, decoders
@@ -48,10 +46,5 @@ def _read(
     decoder: Decoder,
     columns: Sequence[str],
 ) -> Iterator[Chunk]:
-    """Decodes the next chunk while this one is written."""
-    chunks = repeat(read(file, columns))
-    with ThreadPoolExecutor(1, "batchwire-read") as pool:
-        for chunk in ordered_map(pool, lambda each: next(each, None), chunks, 1):
-            if chunk is None:
-                return
-            yield decoder(chunk[0], file), chunk[1]
+    for batch, done in read_ahead(read(file, columns)):
+        yield decoder(batch, file), done

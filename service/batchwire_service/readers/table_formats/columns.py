@@ -7,6 +7,7 @@ from functools import cached_property
 import pyarrow as pa
 
 from batchwire_proto import nesting
+from batchwire_service.readers.column_types import int96
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ class Column:
 
     def converted(self, array: pa.Array, constants: Mapping[object, object]) -> pa.Array:
         array, kind = nesting.plain(array), self.field.type
+        if pa.types.is_timestamp(kind) and pa.types.is_fixed_size_binary(array.type):
+            return _from_int96(array, self.field)
         if not self.members or pa.types.is_null(array.type):
             return array if array.type == kind else array.cast(kind)
         if pa.types.is_struct(kind):
@@ -76,6 +79,14 @@ class Column:
             values = self.members[0].converted(array.values, constants)
         own = array.buffers()[:2]
         return pa.Array.from_buffers(kind, len(array), own, offset=array.offset, children=[values])
+
+
+def _from_int96(array: pa.Array, field: pa.Field) -> pa.Array:
+    """Spark writes timestamps so, whatever the table's unit."""
+    try:
+        return int96.timestamps(array, field.type)
+    except (int96.OutOfRangeError, int96.TooPreciseError) as time:
+        raise pa.ArrowInvalid(f"{field.name!r} has {time}, which is no {field.type}") from None
 
 
 def members_of(kind: pa.DataType) -> list[pa.Field]:

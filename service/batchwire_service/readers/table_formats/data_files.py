@@ -5,16 +5,14 @@ are not used: Delta's gives rows in any order, and Iceberg's holds whole files i
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from itertools import repeat
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from batchwire_service.core.concurrency import ordered_map
+from batchwire_service.core.concurrency import read_ahead
 from batchwire_service.readers import metadata, parquet
 from batchwire_service.readers.base import Chunk, Context, Part
 from batchwire_service.readers.parquet_fetch import Fetcher
@@ -91,8 +89,7 @@ class ParquetSnapshot(Snapshot):
         deleted = self._folder.call(data.deleted, context.tick) if data.deleted else None
         wanted = [stored[name] for name in names if name in stored] or [narrow]
         start = 0
-        # Spark writes timestamps as INT96, and in both formats they are microseconds.
-        for batch, done in _ahead(parquet.read(data.file, wanted, fetcher, int96_unit="us")):
+        for batch, done in read_ahead(parquet.read(data.file, wanted, fetcher)):
             arrays = [
                 self._columns[name].converted(batch.column(stored[name]), data.constants)
                 if name in stored
@@ -107,15 +104,6 @@ class ParquetSnapshot(Snapshot):
                 f"it counts {data.rows} rows in {data.file}, which holds {start}",
                 "Put back the file that the table was written with.",
             )
-
-
-def _ahead(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
-    """Decodes the next chunk while this one is written."""
-    with ThreadPoolExecutor(1, "batchwire-read") as pool:
-        for chunk in ordered_map(pool, lambda each: next(each, None), repeat(chunks), 1):
-            if chunk is None:
-                return
-            yield chunk
 
 
 def _without(batch: pa.RecordBatch, deleted: Positions, start: int) -> pa.RecordBatch:
