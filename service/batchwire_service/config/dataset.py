@@ -140,6 +140,7 @@ class DatasetSettings(_Table):
     header: bool | list[str] | None = None
     skip_lines: Annotated[int, Field(ge=0)] | None = None
     day_first: bool | None = None
+    majority_type: bool = True
 
     # Raw token files.
     dtype: (
