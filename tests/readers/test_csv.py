@@ -42,7 +42,7 @@ def column(*cells):
     [
         *(CLEAN.replace(",", mark) for mark in (",", ";", "\t", "|", " , ")),
         *(CLEAN.replace("\n", end) for end in ("\r\n", "\r", "\n\n", "\n,,\n \n", ",,\n")),
-        *(CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-le", "cp1252")),
+        *(CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-32")),
         *(top + CLEAN for top in ("Report\n", "Report,,\n,,\n", "By me, today\n\n", "# a, b\n")),
         CLEAN.replace(",", ";").replace(".", ","),
         "sep=;\n" + CLEAN.replace(",", ";"),

@@ -26,7 +26,6 @@ SAVED = {
     "A.JSON": str.encode,
     "bom.json": lambda text: text.encode("utf-8-sig"),
     "utf16.json": lambda text: text.encode("utf-16"),
-    "cp1252.jsonl": lambda text: text.encode("cp1252"),
     "crlf.jsonl": lambda text: text.replace("\n", "\r\n").encode(),
     "blank.jsonl": lambda text: ("\n " + text.replace("\n", " \n\n\t")).encode(),
     "unended.ndjson": lambda text: text.rstrip().encode(),

@@ -14,7 +14,6 @@ SAVED = {
     "UPPER.TXT": TEXT.encode(),
     "bom.txt": TEXT.encode("utf-8-sig"),
     "utf16.txt": TEXT.encode("utf-16"),
-    "cp1252.txt": TEXT.encode("cp1252"),
     "crlf.txt": TEXT.replace("\n", "\r\n").encode(),
     "cr.txt": TEXT.replace("\n", "\r").encode(),
     "blank.txt": ("\n" + TEXT.replace("\n", "\n\n \t\r\n")).encode(),

@@ -1,5 +1,6 @@
 """A file's delimiter and header, from its first lines."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -7,14 +8,15 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from batchwire_service.core.errors import DataError, LimitError
 from batchwire_service.readers.base import MAX_COLUMNS, Context
 from batchwire_service.readers.csv.records import cut
 from batchwire_service.readers.csv.values import SPACES, is_data
 from batchwire_service.readers.decoding import Block, lines
+from batchwire_service.readers.strays import NULLS
 from batchwire_service.storage.base import SourceFile
+
+log = logging.getLogger(__name__)
 
 # In a tie the first wins, since it is the least likely to be part of a value.
 _DELIMITERS = "\t;,|"
@@ -75,7 +77,13 @@ def detect(file: SourceFile, context: Context) -> Dialect:
             tried[delimiter] = _rows(head, delimiter, line, whole, file)
     rows = tried[delimiter]
     if settings.skip_lines is None:
-        rows = rows[_count_titles(rows) :]
+        rows = _below_titles(rows, settings.header not in (None, True), file)
+        if settings.header is None and _is_above_header(rows):
+            raise DataError(
+                f"{file}, line {rows[0].line}, looks like a title above the header. If it is, set "
+                f"the dataset setting `skip_lines` to {rows[1].line - 1}. If it is the header, set "
+                "`header` to true."
+            )
     line = rows[0].line if rows else line
     if isinstance(settings.header, list):
         return Dialect(delimiter, list(settings.header), line, False)
@@ -107,22 +115,21 @@ def _head(file: SourceFile, context: Context) -> tuple[bytes, int, bool]:
 
 def _rows(head: bytes, delimiter: str, line: int, whole: bool, file: SourceFile) -> list[_Row]:
     """The first records that are not blank."""
-    found, _ = cut(head, delimiter, line, 0, final=whole)
+    found, _ = cut(head, delimiter, line, final=whole)
     if not found.data.strip():
-        found, _ = cut(head, delimiter, line, 0, final=True)
-    widths = np.diff(found.delimiters.searchsorted(found.bounds)) + 1
+        found, _ = cut(head, delimiter, line, final=True)
     rows: list[_Row] = []
-    for index, number in enumerate(found.lines().tolist()):
-        if not rows and widths[index] > MAX_COLUMNS:
+    for number, fields, _ in found.rows():
+        if not rows and len(fields) > MAX_COLUMNS:
             raise LimitError(
                 f"{file} has over {MAX_COLUMNS:,} columns. "
                 "Store them as one list, in a format such as Parquet or npy."
             )
-        cells = [_text(cell) for cell in found.cells(index)[: MAX_COLUMNS + 1]]
+        cells = [cell.strip(SPACES) for cell in fields[: MAX_COLUMNS + 1]]
         while cells and not cells[-1]:
             cells.pop()
         if cells:
-            rows.append(_Row(number, int(widths[index]), cells))
+            rows.append(_Row(number, len(fields), cells))
         if len(rows) == _HEAD_ROWS:
             break
     if found.faults and (not rows or found.faults[0][0] < rows[0].line):
@@ -130,11 +137,6 @@ def _rows(head: bytes, delimiter: str, line: int, whole: bool, file: SourceFile)
         text = head.split(b"\n")[found.faults[0][0] - line].decode()
         rows.insert(0, _Row(found.faults[0][0], text.count(delimiter) + 1, text.split(delimiter)))
     return rows
-
-
-def _text(cell: bytes) -> str:
-    cell = cell[1:-1].replace(b'""', b'"') if cell.startswith(b'"') else cell
-    return cell.decode().strip(SPACES)
 
 
 def _fit(rows: list[_Row]) -> tuple[float, int]:
@@ -182,6 +184,41 @@ def _count_titles(rows: list[_Row]) -> int:
     return 0
 
 
+def _below_titles(rows: list[_Row], headless: bool, file: SourceFile) -> list[_Row]:
+    """With no header, a line that has every field, some empty, may be the first row."""
+    count = _count_titles(rows)
+    for index, row in enumerate(rows[:count] if headless else ()):
+        stated = [i for i, cell in enumerate(row.cells) if cell and cell not in NULLS]
+        words = [i for i in stated if not is_data(row.cells[i])]
+        titled = row.cells[0].startswith("#") or rows[count].line - row.line > count - index
+        if row.width == rows[count].width and not (
+            words and (titled or any(_has_data(rows[count:], i) for i in words))
+        ):
+            count = index
+            break
+    if count:
+        log.warning(
+            f"Leaving out what is above line {rows[count].line} of {file} as a title: "
+            f"{', '.join(rows[0].cells)[:80]!r}. The dataset setting `skip_lines` says how many "
+            "lines to leave out, and 0 keeps all."
+        )
+    return rows[count:]
+
+
+def _has_data(rows: list[_Row], column: int) -> bool:
+    return any(column < len(row.cells) and is_data(row.cells[column]) for row in rows[:9])
+
+
+def _is_above_header(rows: list[_Row]) -> bool:
+    """Whether the first row has gaps where the second has words, with numbers below those."""
+    if len(rows) < 3:
+        return False
+    first, second = rows[0].cells, rows[1].cells
+    gapped = "" in first[1:] or len(first) < len(second)
+    named = all(cell and cell not in NULLS and not is_data(cell) for cell in second[1:])
+    return gapped and named and any(_has_data(rows[2:], i) for i in range(1, len(second)))
+
+
 def _lacks_header(rows: list[_Row]) -> bool:
     """Whether the first row has numbers or dates in all the columns where the next ones do."""
     first = rows[0].cells
@@ -189,12 +226,7 @@ def _lacks_header(rows: list[_Row]) -> bool:
         return False
     if all(is_data(cell) for cell in first if cell):
         return True
-    below = [row.cells for row in rows[1:10]]
-    above_data = [
-        cell
-        for i, cell in enumerate(first)
-        if cell and cell != "NA" and any(i < len(row) and is_data(row[i]) for row in below)
-    ]
+    above_data = [c for i, c in enumerate(first) if c and c != "NA" and _has_data(rows[1:], i)]
     return bool(above_data) and all(map(is_data, above_data))
 
 

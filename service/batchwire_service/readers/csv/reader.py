@@ -1,6 +1,7 @@
 """Guesses types from a sample, checks every block against the guess, and revises it once."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import logging
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -11,16 +12,18 @@ from batchwire_service.core.concurrency import ordered_map
 from batchwire_service.core.errors import DataError, file_errors
 from batchwire_service.readers.base import Chunk, Context, Part, Reader, SchemaRevisedError
 from batchwire_service.readers.csv import dialect, types, values
-from batchwire_service.readers.csv.fields import Columns, split_any, split_clean
+from batchwire_service.readers.csv.fields import Columns, split
 from batchwire_service.readers.csv.records import Records, records
-from batchwire_service.readers.csv.values import Notation, Pattern
+from batchwire_service.readers.csv.values import TEXT, Pattern
+from batchwire_service.readers.strays import Strays
 from batchwire_service.storage.base import SourceFile
+
+log = logging.getLogger(__name__)
 
 BLOCK_BYTES = 4 * 2**20
 SAMPLE_BYTES = 2**18
 # Blocks that are parsed while the consumer works on an earlier one.
 _AHEAD = 3
-_FLOATS = (pa.float32(), pa.float64())
 
 
 class Csv(Reader):
@@ -31,7 +34,8 @@ class Csv(Reader):
         self._dialects: dict[SourceFile, dialect.Dialect] = {}
         self._seen: dict[SourceFile, types.FilePatterns] = {}
         self._types = types.InferredTypes({})
-        self._has_seen_all = False
+        self._has_seen_all = self._has_logged_empty = False
+        self._warned: set[str] = set()
 
     def parts(self) -> list[Part]:
         if not self._dialects:
@@ -44,9 +48,8 @@ class Csv(Reader):
         return [Part(f, f.size, self._schema(f), partial(self._read, f)) for f in self.files]
 
     def _schema(self, file: SourceFile) -> pa.Schema:
-        notations, text = self._types.notations[file], Notation(pa.string())
-        names = filter(None, self._dialects[file].names)
-        return pa.schema([(name, notations.get(name, text).type) for name in names])
+        notations, names = self._types.notations[file], filter(None, self._dialects[file].names)
+        return pa.schema([(name, notations.get(name, TEXT).type) for name in names])
 
     def _sample(self, file: SourceFile) -> None:
         found = self._dialects[file] = dialect.detect(file, self.context)
@@ -73,15 +76,16 @@ class Csv(Reader):
         lines = dialect.lines_from(found.line, file, self.context, size)
         has_header = found.has_header
         for block in records(lines, found.delimiter, file, self.context):
+            block.width = len(found.names)
             if has_header:
                 if block.faults and block.faults[0][0] == found.line:
                     raise DataError(
                         f"{file}, line {found.line}: a quote in the header does not close. "
                         "Correct it, or pass over the line with the dataset setting `skip_lines`."
                     )
-                end, has_header = int(block.bounds[1]), False
-                line = block.line + block.data.count(b"\n", 0, end)
-                block = Records(block.data[end:], found.delimiter, line, block.done, block.faults)
+                header, has_header = next(block.rows())[2].encode(), False
+                block.data = block.data[len(header) :]
+                block.line += header.count(b"\n")
             if block.data:
                 yield block
 
@@ -90,11 +94,8 @@ class Csv(Reader):
         return {i: name for i, name in names if name and name in self._seen[file].columns}
 
     def _as_text(self, file: SourceFile, block: Records) -> Columns:
-        width, wanted = len(self._dialects[file].names), self._wanted(file)
-        if not wanted:
-            return {}
-        clean = split_clean(block, width, dict.fromkeys(wanted, pa.string()), ".")
-        return clean or split_any(block, width, list(wanted))[0]
+        wanted = dict.fromkeys(self._wanted(file), TEXT)
+        return split(block, wanted)[1] if wanted else {}
 
     def _observe(self, file: SourceFile, columns: Columns, *, thorough: bool = False) -> bool:
         """Notes the patterns of the columns that came as text. True if any is new.
@@ -128,73 +129,41 @@ class Csv(Reader):
             raise SchemaRevisedError
 
     def _read(self, file: SourceFile, names: Sequence[str]) -> Iterator[Chunk]:
-        found, notations = self._dialects[file], self._types.notations[file]
-        width = len(found.names)
-        places = {name: i for i, name in enumerate(found.names)}
-        asked = {places[name]: name for name in names}
+        places = {name: i for i, name in enumerate(self._dialects[file].names)}
         # Which rows are malformed must not depend on the columns that one pass asks for.
-        used = self._wanted(file) | asked
-        notation_at = {i: notations.get(name, Notation(pa.string())) for i, name in used.items()}
-        marks = {notation.decimal for notation in notation_at.values() if notation.type in _FLOATS}
-        decimal = max(marks, default=".")
-        direct = {i: _direct_type(notation, decimal) for i, notation in notation_at.items()}
-        quick = partial(split_clean, width=width, types=direct, decimal=decimal)
-        for block, columns in _ahead(quick, self._blocks(file, BLOCK_BYTES)):
-            if columns is not None:
+        used = self._wanted(file) | {places[name]: name for name in names}
+        notations = {i: self._types.notations[file].get(name, TEXT) for i, name in used.items()}
+        strays, blocks = Strays(file, self._warned), self._blocks(file, BLOCK_BYTES)
+        declared = self.context.declared_type
+        with ThreadPoolExecutor(_AHEAD, "csv") as pool:
+            parsed = ordered_map(pool, lambda block: split(block, notations), blocks, _AHEAD)
+            for block, columns in parsed:
                 self._check(file, columns)
-                arrays, failed = self._convert(columns, notation_at, used)
-            if columns is None or failed:
-                columns, lines, faults = split_any(block, width, list(used))
-                self._check(file, columns)
-                arrays, failed = self._convert(columns, notation_at, used)
-                faults += [(int(lines[row]), problem) for row, problem in failed.items()]
-                if faults and self.context.settings.on_error == "skip":
-                    # Starting again later would report these rows twice.
-                    self._revise()
-                for line, problem in sorted(faults):
-                    self.context.malformed(f"{file}, line {line}", problem)
+                arrays, failed = {}, dict[int, str]()
+                for i, name in used.items():
+                    if notations[i].type == pa.string() and declared(name) is None:
+                        arrays[name] = values.trimmed(columns[i])
+                        strays.add(name, arrays[name], block.line_of)
+                        continue
+                    array = arrays[name] = values.convert(columns[i], notations[i])
+                    for row in values.failures(columns[i], array):
+                        value = columns[i][row].as_py()[:80]
+                        failed.setdefault(row, f"{value!r} in column {name!r} is not {array.type}")
+                self._report(file, block, failed)
+                batch = pa.record_batch({name: arrays[name] for name in names})
                 if failed:
-                    keep = pa.array(np.delete(np.arange(len(lines)), list(failed)))
-                    arrays = {i: array.take(keep) for i, array in arrays.items()}
-            batch = pa.record_batch({name: arrays[i] for i, name in asked.items()})
-            if len(batch):
-                yield batch, block.done
+                    batch = batch.take(np.delete(np.arange(len(batch)), list(failed)))
+                if len(batch):
+                    yield batch, block.done
+        strays.warn()
 
-    def _convert(
-        self, columns: Columns, notation_at: dict[int, Notation], names: dict[int, str]
-    ) -> tuple[Columns, dict[int, str]]:
-        """The typed columns, and what is wrong with each row that has a value they cannot hold."""
-        arrays, failed = dict(columns), dict[int, str]()
-        for index, text in columns.items():
-            name, notation = names[index], notation_at[index]
-            if text.type != pa.string():
-                try:
-                    arrays[index] = text if text.type == notation.type else text.cast(notation.type)
-                except pa.ArrowInvalid:
-                    # The caller finds the row when it tries again with text.
-                    return arrays, {0: "out of range"}
-                continue
-            if notation.type == pa.string() and self.context.declared_type(name) is None:
-                arrays[index] = values.trimmed(text)
-                continue
-            arrays[index] = values.convert(text, notation)
-            for row in values.failures(text, arrays[index]):
-                value = text[row].as_py()[:80]
-                failed.setdefault(row, f"{value!r} in column {name!r} is not {notation.type}")
-        return arrays, failed
-
-
-def _direct_type(notation: Notation, decimal: str) -> pa.DataType:
-    """What Arrow may convert a column to by itself."""
-    if pa.types.is_integer(notation.type):
-        return pa.int64()
-    if notation.type in _FLOATS and notation.decimal == decimal:
-        return pa.float64()
-    return pa.date32() if notation.type == pa.date32() else pa.string()
-
-
-def _ahead(
-    split: Callable[[Records], Columns | None], blocks: Iterable[Records]
-) -> Iterator[tuple[Records, Columns | None]]:
-    with ThreadPoolExecutor(_AHEAD, "csv") as pool:
-        yield from ordered_map(pool, lambda block: (block, split(block)), blocks, _AHEAD)
+    def _report(self, file: SourceFile, block: Records, failed: dict[int, str]) -> None:
+        faults = block.faults + [(block.line_of(row), problem) for row, problem in failed.items()]
+        if faults and self.context.settings.on_error == "skip":
+            # Starting again later would report these rows twice.
+            self._revise()
+        for line, problem in sorted(faults):
+            self.context.malformed(f"{file}, line {line}", problem)
+        if block.empty and not self._has_logged_empty:
+            self._has_logged_empty = True
+            log.warning(f"Leaving out rows of only empty fields, first {file}, line {block.empty}.")

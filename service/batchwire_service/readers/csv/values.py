@@ -1,7 +1,7 @@
 """What a column's text looks like, and its conversion to a type."""
 
 import re
-from enum import Enum, auto
+from enum import Enum
 from typing import NamedTuple
 
 import numpy as np
@@ -9,44 +9,44 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchwire_service.readers.csv import dates
+from batchwire_service.readers.strays import NULLS
 
 SPACES = " \t\u00a0"
-NULLS = ["NA", "N/A", "n/a", "na", "#N/A", "<NA>", "NaN", "nan", "NAN", "NaT", "\\N"]
-NULLS += ["null", "NULL", "Null", "None", "#DIV/0!", "#NUM!", "#REF!", "#VALUE!"]
 # float64 holds every integer up to here.
 EXACT = 2**53
 
+_LEAD, _WHOLE = r"[+-]?[1-9]\d{0,2}", r"[+-]?(?:0|[1-9]\d*)"
+_EXPONENT = r"(?:[eE](?:-\d{1,3}|\+?(?:[0-2]?\d?\d|30[0-8])))"
+_GAP = "[ '\u00a0\u202f\u2019]"
+_SHORT = r"-?(?:0|[1-9]\d{0,14})|\+(?:0|[1-9]\d{0,5})"
+
+
+def _decimal(mark: str, other: str) -> str:
+    plain = rf"(?:{_WHOLE}{mark}\d*|[+-]?{mark}\d+){_EXPONENT}?"
+    return rf"{plain}|{_LEAD}(?:(?:{other}|{_GAP})\d{{3}})+{mark}\d+"
+
 
 class Pattern(Enum):
-    """What a field's text looks like."""
+    """What a field's text looks like: the first expression that it matches, or a date or a word."""
 
-    MISSING = auto()
-    WORD = auto()
-    # Digits that a number would not keep: 00123, 0x1F, +4930123456, or beyond int64.
-    CODE = auto()
-    BOOL = auto()
-    INTEGER = auto()
+    INTEGER = rf"{_SHORT}|{_LEAD}(?:{_GAP.replace(' ', '')}\d{{3}}){{1,4}}"
+    POINT_EITHER = rf"{_LEAD}\.\d{{3}}"
+    POINT_DECIMAL = _decimal(r"\.", ",")
+    MISSING = "|".join(map(re.escape, NULLS))
+    COMMA_EITHER = rf"{_LEAD},\d{{3}}"
+    COMMA_DECIMAL = _decimal(",", r"\.")
     # An integer that float64 would round.
-    LONG = auto()
-    # 1e5 or inf.
-    REAL = auto()
-    POINT_DECIMAL = auto()
-    COMMA_DECIMAL = auto()
-    POINT_THOUSANDS = auto()
-    COMMA_THOUSANDS = auto()
-    # 1.234 and 1,234.
-    POINT_EITHER = auto()
-    COMMA_EITHER = auto()
-    # 612 345 678 or 10.100.200.123, which are numbers only among other numbers.
-    GROUPS = auto()
-    ADDRESS = auto()
-    DATE = auto()
-    DAY_FIRST = auto()
-    MONTH_FIRST = auto()
-    EITHER_FIRST = auto()
-    TIME = auto()
-    ZONED_TIME = auto()
-    NANOSECONDS = auto()
+    LONG = r"-?[1-9]\d{15,18}"
+    # Digits that a number would not keep: 00123, 0x1F, +4930123456, or beyond int64.
+    CODE = r"[+-]?(?:\d+|0\d+[.,]\d*|0[xX][0-9a-fA-F]+)"
+    REAL = rf"{_WHOLE}{_EXPONENT}|[+-]?(?i:inf|infinity)"
+    BOOL = "(?i:true|false)"
+    # 10.100.200.123 and 612 345 678 are numbers only among other numbers.
+    ADDRESS = r"[1-9]\d{0,2}(?:\.[0-2]\d\d){3}"
+    GROUPS = rf"{_LEAD}(?: \d{{3}}){{1,4}}"
+    POINT_THOUSANDS = rf"{_LEAD}(?:\.\d{{3}}){{2,4}}"
+    COMMA_THOUSANDS = rf"{_LEAD}(?:,\d{{3}}){{2,4}}"
+    WORD, DATE, DAY_FIRST, MONTH_FIRST, EITHER_FIRST, TIME, ZONED_TIME, NANOSECONDS = range(8)
 
 
 # What has been seen in a column, with an example of each.
@@ -61,38 +61,11 @@ class Notation(NamedTuple):
     day_first: bool = False
 
 
-_LEAD, _WHOLE = r"[+-]?[1-9]\d{0,2}", r"[+-]?(?:0|[1-9]\d*)"
-_EXPONENT = r"(?:[eE](?:-\d{1,3}|\+?(?:[0-2]?\d?\d|30[0-8])))"
-_GAP = "[ '\u00a0\u202f\u2019]"
+TEXT = Notation(pa.string())
 
-
-def _decimal(mark: str, other: str) -> str:
-    plain = rf"(?:{_WHOLE}{mark}\d*|[+-]?{mark}\d+){_EXPONENT}?"
-    return rf"{plain}|{_LEAD}(?:(?:{other}|{_GAP})\d{{3}})+{mark}\d+"
-
-
-# The first that matches counts.
-_PATTERNS = {
-    Pattern.INTEGER: r"-?(?:0|[1-9]\d{0,14})|\+(?:0|[1-9]\d{0,5})|"
-    + rf"{_LEAD}(?:{_GAP.replace(' ', '')}\d{{3}}){{1,4}}",
-    Pattern.POINT_EITHER: rf"{_LEAD}\.\d{{3}}",
-    Pattern.POINT_DECIMAL: _decimal(r"\.", ","),
-    Pattern.MISSING: "|".join(map(re.escape, NULLS)),
-    Pattern.COMMA_EITHER: rf"{_LEAD},\d{{3}}",
-    Pattern.COMMA_DECIMAL: _decimal(",", r"\."),
-    Pattern.LONG: r"-?[1-9]\d{15,18}",
-    Pattern.CODE: r"[+-]?(?:\d+|0\d+[.,]\d*|0[xX][0-9a-fA-F]+)",
-    Pattern.REAL: rf"{_WHOLE}{_EXPONENT}|[+-]?(?i:inf|infinity)",
-    Pattern.BOOL: "(?i:true|false)",
-    Pattern.ADDRESS: r"[1-9]\d{0,2}(?:\.[0-2]\d\d){3}",
-    Pattern.POINT_THOUSANDS: rf"{_LEAD}(?:\.\d{{3}}){{2,4}}",
-    Pattern.COMMA_THOUSANDS: rf"{_LEAD}(?:,\d{{3}}){{2,4}}",
-    Pattern.GROUPS: rf"{_LEAD}(?: \d{{3}}){{1,4}}",
-}
-_DATA = re.compile(
-    "|".join([*(p for key, p in _PATTERNS.items() if key is not Pattern.MISSING), dates.PATTERN]),
-    re.IGNORECASE,
-)
+_PATTERNS = {pattern: pattern.value for pattern in Pattern if isinstance(pattern.value, str)}
+_STATED = [expression for key, expression in _PATTERNS.items() if key is not Pattern.MISSING]
+_DATA = re.compile("|".join([*_STATED, dates.PATTERN]), re.IGNORECASE)
 _TRUE, _FALSE = ["true", "t", "yes", "y", "1"], ["false", "f", "no", "n", "0"]
 
 
@@ -101,8 +74,10 @@ def is_data(cell: str) -> bool:
     return bool(_DATA.fullmatch(cell))
 
 
-def trimmed(text: pa.Array) -> pa.Array:
-    return _without_empty(pc.utf8_trim(text, SPACES))
+def trimmed(text: pa.Array, spaces: str = SPACES) -> pa.Array:
+    """Null where nothing is left."""
+    text = pc.utf8_trim(text, spaces)
+    return _only(text, pc.greater(pc.binary_length(text), 0))
 
 
 def patterns(text: pa.Array) -> Patterns:
@@ -126,8 +101,10 @@ def patterns(text: pa.Array) -> Patterns:
 def convert(text: pa.Array, notation: Notation) -> pa.Array:
     """Values that cannot be read become null; `failures` tells them from the true nulls."""
     kind = notation.type
+    if text.type != pa.string():
+        return text if text.type == kind else text.cast(kind)
     if kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
-        return _without_empty(text).cast(kind)
+        return trimmed(text, "").cast(kind)
     if pa.types.is_null(kind):
         return pa.nulls(len(text))
     text = trimmed(text)
@@ -142,11 +119,10 @@ def convert(text: pa.Array, notation: Notation) -> pa.Array:
 
 
 def failures(text: pa.Array, values: pa.Array) -> list[int]:
-    if not values.null_count:
+    if not values.null_count or text.type != pa.string():
         return []
-    text = trimmed(text)
-    stated = pc.and_(text.is_valid(), pc.invert(pc.is_in(text, pa.array(NULLS))))
-    return list(pc.indices_nonzero(pc.and_(stated, values.is_null())).to_pylist())
+    missing = pc.is_in(pc.utf8_trim(text, SPACES), pa.array(["", *NULLS]))
+    return list(pc.indices_nonzero(pc.and_not(values.is_null(), missing)).to_pylist())
 
 
 def _numbers(text: pa.Array, kind: pa.DataType, decimal: str) -> pa.Array:
@@ -215,10 +191,6 @@ def _signed(text: pa.Array) -> pa.Array:
 
 def _matches(text: pa.Array, pattern: str) -> pa.Array:
     return pc.match_substring_regex(text, f"^(?:{pattern})$")
-
-
-def _without_empty(text: pa.Array) -> pa.Array:
-    return _only(text, pc.greater(pc.binary_length(text), 0))
 
 
 def _only(values: pa.Array, keep: pa.Array) -> pa.Array:

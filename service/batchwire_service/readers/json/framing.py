@@ -1,5 +1,6 @@
-"""Cutting a file into the text of each row, without parsing it."""
+"""Cutting a file into the text of each row."""
 
+import json
 import re
 from collections.abc import Iterator
 from itertools import chain
@@ -13,13 +14,15 @@ from batchwire_proto.nesting import Array
 from batchwire_service.core.errors import DataError
 from batchwire_service.readers import decoding
 from batchwire_service.readers.base import Context
-from batchwire_service.readers.json.syntax import starts_well
+from batchwire_service.readers.json.syntax import ran_out
 from batchwire_service.storage.base import SourceFile
 
 _HEAD_BYTES = 2**16
-_SPACE = " \t\r\n"
-_TOKENS = bytes(byte in b'"{}[],\n' for byte in range(256))
-_STEPS = np.array([(byte in b"{[") - (byte in b"}]") for byte in range(256)], np.int8)
+_GAP = re.compile(r"[ \t\r\n,]*")
+# No string spans lines.
+_TOKEN = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|[][{},]')
+# It only finds where a value ends, so it leaves numbers as they are.
+_SCANNER = json.JSONDecoder(parse_int=len, parse_float=len)
 
 
 class RowTexts(NamedTuple):
@@ -34,6 +37,7 @@ class RowTexts(NamedTuple):
     texts: pa.LargeStringArray
     lines: Array
     done: float
+    in_array: bool = False
     unclosed: int | None = None
 
     def part(self, start: int, count: int) -> "RowTexts":
@@ -42,7 +46,11 @@ class RowTexts(NamedTuple):
 
 
 def rows(file: SourceFile, context: Context, size: int) -> Iterator[RowTexts]:
-    head = _head(file, context)
+    head = b""
+    for start in decoding.utf8(file, context, _HEAD_BYTES):
+        head = head + start.data if head.strip() else start.data
+        if len(head.lstrip()) >= _HEAD_BYTES // 2:
+            break
     blocks = _lines(file, context, size) if _is_lines(head) else _values(file, context, size, head)
     for block in blocks:
         context.tick()
@@ -50,15 +58,6 @@ def rows(file: SourceFile, context: Context, size: int) -> Iterator[RowTexts]:
             sizes = pc.binary_length(block.texts).to_numpy()
             context.check_row(int(sizes.max()), f"{file}, line {block.lines[sizes.argmax()]},")
         yield block
-
-
-def _head(file: SourceFile, context: Context) -> bytes:
-    head = b""
-    for block in decoding.utf8(file, context, _HEAD_BYTES):
-        head = head + block.data if head.strip() else block.data
-        if len(head.lstrip()) >= _HEAD_BYTES // 2:
-            break
-    return head
 
 
 def _is_lines(head: bytes) -> bool:
@@ -77,123 +76,73 @@ def _lines(file: SourceFile, context: Context, size: int) -> Iterator[RowTexts]:
     for data, line, done in decoding.lines(file, context, size):
         ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1
         ends = ends if data.endswith(b"\n") else np.append(ends, len(data))
-        texts = pc.ascii_trim(_segments(data, ends), _SPACE)
-        yield _without(RowTexts(texts, np.arange(line, line + len(ends)), done), "")
+        offsets = pa.py_buffer(np.append(0, ends).astype(np.int64))
+        texts = pa.LargeStringArray.from_buffers(len(ends), offsets, pa.py_buffer(data))
+        texts = pc.ascii_trim(texts, " \t\r\n")
+        kept = np.flatnonzero(pc.binary_length(texts).to_numpy())
+        yield RowTexts(texts.take(kept) if len(kept) < len(texts) else texts, line + kept, done)
 
 
 def _values(file: SourceFile, context: Context, size: int, head: bytes) -> Iterator[RowTexts]:
     """The items of an array, or values that span lines."""
-    opening = unclosed = head.lstrip().startswith(b"[")
-    cutter = _Cutter(head)
-    held, line, enough = b"", 1, 0
+    in_array = opening = unclosed = head.lstrip().startswith(b"[")
+    first = re.match(rb"\s*?(?:\[\s*?\n)?([ \t]*){", head)
+    row_start = f"\n{first[1].decode()}{{" if first else None
+    held, line, enough = "", 1, 0
     for block in chain(decoding.utf8(file, context, size), [None]):
-        held += block.data if block else b""
-        if opening and b"[" in held:
-            held, opening = held.replace(b"[", b" ", 1), False
+        held += block.data.decode() if block else ""
+        if opening and "[" in held:
+            held, opening = held.replace("[", " ", 1), False
         # A long row is scanned again only when it has doubled.
         if block and len(held) < enough:
             continue
-        ends = cutter.ends(held)
-        end = int(ends[-1]) if len(ends) else 0
-        start = len(held) - len(held[end:].lstrip(b" \t\r\n,"))
-        where = "{}, line {}".format(file, line + held.count(b"\n", 0, start))
-        context.check_row(len(held) - start, f"{where},")
-        if block is None and start < len(held):
-            _check_swallowed(held[start:].decode(), where)
-            ends, unclosed = np.append(ends, len(held)), False
-        found = _without(_located(held, ends, line, block.done if block else 1.0), "")
-        kept = _without(found, "]")
-        unclosed &= len(kept.texts) == len(found.texts)
-        # The array's own bracket may have closed a row that lacks one.
-        overrun = pc.and_(pc.starts_with(kept.texts, "{"), pc.ends_with(kept.texts, "]"))
-        for index in pc.indices_nonzero(overrun).to_pylist():
-            _check_swallowed(kept.texts[index].as_py(), f"{file}, line {kept.lines[index]}")
-            unclosed = False
-        held, line = held[start:], line + held.count(b"\n", 0, start)
+        texts, lines, at = [], [], 0
+        while (start := gap.end() if (gap := _GAP.match(held, at)) else at) < len(held):
+            line, at = line + held.count("\n", at, start), start
+            end, is_damaged = _scan(held, start)
+            if end and row_start and row_start in held[start:end]:
+                row_start = None
+            end = end or _end(held, start, row_start if is_damaged else None)
+            if end is None and block:
+                break
+            text = held[start:end].rstrip(" \t\r\n,")
+            # The array's own bracket may have closed a row that lacks one.
+            if end is None or text == "]" or text[0] + text[-1] == "{]":
+                unclosed = False
+                # Skipping a row that has swallowed others would lose them uncounted.
+                if is_damaged and re.search(r"[,}]\s*{", text):
+                    raise DataError(
+                        f"{file}, line {line}: a bracket or quote is not closed, so the rows after "
+                        "it cannot be told apart. Correct it."
+                    )
+            if text != "]":
+                texts.append(text)
+                lines.append(line)
+            line, at = line + text.count("\n"), start + len(text)
+        held = held[at:]
+        context.check_row(len(held), f"{file}, line {line},")
         enough = min(2 * len(held), context.settings.max_row_size)
-        last = int(kept.lines[-1]) if len(kept.lines) else line
-        yield kept._replace(unclosed=last if unclosed and block is None else None)
+        found = pa.array(texts, pa.large_string()), np.array(lines), block.done if block else 1.0
+        yield RowTexts(*found, in_array, line if unclosed and not block else None)
 
 
-def _check_swallowed(text: str, where: str) -> None:
-    """Skipping a row that has swallowed others would lose them uncounted."""
-    if starts_well(text) is False and re.search(r"[,}]\s*{", text):
-        raise DataError(
-            f"{where}: a bracket or quote is not closed, so the rows after it cannot be told "
-            "apart. Correct it."
-        )
+def _scan(text: str, start: int) -> tuple[int | None, bool]:
+    """Where a valid object or list ends, and whether it has a fault besides being cut short."""
+    try:
+        return _SCANNER.raw_decode(text, start)[1] if text[start] in "{[" else None, False
+    except (json.JSONDecodeError, RecursionError) as error:
+        return None, isinstance(error, json.JSONDecodeError) and not ran_out(error)
 
 
-class _Cutter:
-    """Finds where rows end by counting brackets.
-
-    A row that lacks a bracket ends at the next line that starts as the file's first row does.
-    """
-
-    def __init__(self, head: bytes) -> None:
-        first = re.match(rb"\s*?(?:\[\s*?\n)?([ \t]*){", head)
-        self._indent = len(first[1]) if first else None
-
-    def ends(self, data: bytes) -> Array:
-        found, start = [], 0
-        while True:
-            ends, restart = self._until_damage(data[start:])
-            found.append(ends + start)
-            if restart is None:
-                return np.concatenate(found)
-            start += restart
-
-    def _until_damage(self, data: bytes) -> tuple[Array, int | None]:
-        at, tokens = _structure(data)
-        steps = _STEPS[tokens]
-        total = np.cumsum(steps, dtype=np.int64)
-        depth = total - np.minimum.accumulate(np.minimum(total, 0))
-        before = np.append(0, depth)[:-1]
-        closing = (before == 0) & (tokens == ord("]"))
-        ends = np.sort(np.append(at[depth == 0] + 1, at[closing]))
-        if self._indent is None:
-            return ends, None
-        inner = at[(before > 0) & (tokens == ord("{")) & (at > self._indent)]
-        raw = np.frombuffer(data, np.uint8)
-        aligned = inner[(raw[inner - self._indent - 1] == ord("\n")) & (raw[inner - 1] <= 32)]
-        if len(aligned):
-            earlier = ends[ends <= aligned[0]]
-            valid = starts_well(data[earlier[-1] if len(earlier) else 0 :].decode())
-            if valid is False:
-                return np.append(earlier, aligned[0]), int(aligned[0])
-            if valid:
-                self._indent = None
-        return ends, None
-
-
-def _structure(data: bytes) -> tuple[Array, Array]:
-    """The places and bytes of the brackets and commas outside strings. No string spans lines."""
-    if b"\\" in data:
-        data = data.replace(b"\\\\", b"__").replace(b'\\"', b"__")
-    at = np.flatnonzero(np.frombuffer(data.translate(_TOKENS), np.bool_))
-    tokens = np.frombuffer(data, np.uint8)[at]
-    quotes, breaks = tokens == ord('"'), tokens == ord("\n")
-    count = np.cumsum(quotes)
-    count -= np.maximum.accumulate(count * breaks)
-    outside = (count & 1 == 0) & ~quotes & ~breaks
-    return at[outside], tokens[outside]
-
-
-def _located(data: bytes, ends: Array, line: int, done: float) -> RowTexts:
-    texts = pc.ascii_ltrim(_segments(data, ends), _SPACE + ",")
-    breaks = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
-    lines = line + np.searchsorted(breaks, ends - pc.binary_length(texts).to_numpy())
-    return RowTexts(pc.ascii_rtrim(texts, _SPACE + ","), lines, done)
-
-
-def _segments(data: bytes, ends: Array) -> pa.LargeStringArray:
-    offsets = pa.py_buffer(np.append(0, ends).astype(np.int64))
-    return pa.LargeStringArray.from_buffers(len(ends), offsets, pa.py_buffer(data))
-
-
-def _without(found: RowTexts, text: str) -> RowTexts:
-    kept = pc.not_equal(found.texts, text)
-    if not kept.false_count:
-        return found
-    lines = found.lines[kept.to_numpy(zero_copy_only=False)]
-    return RowTexts(found.texts.filter(kept), lines, found.done)
+def _end(text: str, start: int, row_start: str | None) -> int | None:
+    """Where a damaged row ends: its brackets close, or a line starts as the first row does."""
+    depth = 0
+    for token in _TOKEN.finditer(text, start):
+        if depth and row_start and text.endswith(row_start, start, token.end()):
+            return token.start()
+        if token[0] == "]" and not depth:
+            return max(token.start(), start + 1)
+        depth += (token[0] in "{[") - (token[0] in "}]")
+        if depth <= 0 and token[0] in "{}[],":
+            return token.end()
+    return None

@@ -4,195 +4,162 @@ A shape only widens, and a refused row leaves no trace in it. So a row gets the 
 is read again under the final shape, wherever blocks end.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from batchwire_service.core.errors import LimitError
 from batchwire_service.readers.base import MAX_COLUMNS, MAX_DEPTH, Context
 from batchwire_service.readers.json.declared import convert, converted_here
-from batchwire_service.readers.json.syntax import Real, RowError, check_range, check_text, describe
+from batchwire_service.readers.json.syntax import AS_TEXT, KINDS, RowError, check_range, check_text
 
 # Beyond this, float64 skips integers.
 EXACT = 2**53
+TOO_DEEP = f"the row is nested over {MAX_DEPTH} deep. Flatten it."
 
-_TEXT, _NUMBER, _BOOLEAN, _LIST, _OBJECT = map(describe, ("", 0, True, [], {}))
-_KINDS = {str: _TEXT, int: _NUMBER, Real: _NUMBER, bool: _BOOLEAN, list: _LIST, dict: _OBJECT}
-_AS_TEXT = 'the dataset setting `types` can read its column as "string"'
-_AS_EITHER = _AS_TEXT + ' or "float64"'
+_TEXT, _NUMBER, _BOOLEAN, _LIST, _OBJECT = (KINDS[kind] for kind in (str, int, bool, list, dict))
+
+# The keys that lead to a value. None stands for the items of a list.
+Path = tuple[str | None, ...]
 
 
 class TooLargeError(LimitError):
     """The rows have too many keys, or nest too deep. Its words follow a file and line."""
 
 
-@dataclass
-class KeyType:
-    """What has been seen at one path of the rows.
+class Seen(NamedTuple):
+    """What one path has held. `low` and `high` bound its integers, as far as they decide a type."""
 
-    Attributes:
-        members: An object's by key, or a list's one under "".
-        low, high: Bounds on the integers, exact as far as they decide the type.
-    """
-
-    path: str
-    depth: int
-    declared: pa.DataType | None = None
+    declared: pa.DataType | None
     kind: str | None = None
-    members: dict[str, "KeyType"] = field(default_factory=dict)
     real: bool = False
     low: int = 0
     high: int = 0
 
-    def type(self) -> pa.DataType:
-        if self.kind == _OBJECT:
-            return pa.struct({key: node.type() for key, node in self.members.items()})
-        if self.kind == _LIST:
-            return pa.list_(self.members[""].type())
-        if self.kind != _NUMBER:
-            return {_TEXT: pa.string(), _BOOLEAN: pa.bool_(), None: pa.null()}[self.kind]
-        if self.declared is not None:
-            return self.declared if pa.types.is_integer(self.declared) else pa.float64()
-        return pa.float64() if self.real else pa.uint64() if self.high >= 2**63 else pa.int64()
 
-
-class InferredSchema:
+class Shape:
     """The keys and types of the rows that have been seen so far.
 
     Attributes:
-        columns: The wanted ones.
-        others: The rest, followed only so that Arrow can parse them. None where they are irregular.
-        fields: How many keys the objects have between them.
+        votes: How many values of each kind a path has had, in refused rows too.
     """
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self.columns: dict[str, KeyType] = {}
-        self.others: dict[str, KeyType | None] = {}
-        self.fields = 0
-        self._leaves = {True: 0, False: 0}
-        self._wanted = True
-        self._undo: list[Callable[[], object]] = []
+    def __init__(self, context: Context, kinds: Mapping[Path, str] = {}) -> None:
+        """`kinds` has the kind of any path whose first value is not to set it."""
+        self._context, self._kinds = context, kinds
+        self.seen: dict[Path, Seen] = {}
+        self.votes = Counter[tuple[Path, str]]()
+        self._changed: dict[Path, Seen] = {}
+        self._clashes: list[str] = []
+        self._leaves = self._new_leaves = 0
 
     def schema(self) -> pa.Schema:
-        return pa.schema({key: node.type() for key, node in self.columns.items()})
+        members: dict[Path, list[pa.Field]] = {}
+        for path, seen in reversed(self.seen.items()):
+            kind = _type(seen, members.pop(path, [])[::-1])
+            members.setdefault(path[:-1], []).append(pa.field(path[-1] or "", kind))
+        return pa.schema(members.get((), [])[::-1])
 
-    def parsed_schema(self) -> pa.Schema:
-        others = [pa.field(key, node.type()) for key, node in self.others.items() if node]
-        return pa.schema([*self.schema(), *others])
+    def majority(self) -> dict[Path, str] | None:
+        """The commonest kind of each path, if that is not the kind that some path has now."""
+        now = {path: seen.kind for path, seen in self.seen.items() if seen.kind}
+        best = dict(now)
+        for (path, kind), count in self.votes.items():
+            if path in best and count > self.votes[path, best[path]]:
+                best[path] = kind
+        return best if best != now else None
 
     def absorb(self, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """The wanted values of one line's rows. If any is refused, all are."""
-        self._undo.clear()
-        try:
-            return [self._row(row) for row in rows]
-        except RowError:
-            self._roll_back(0)
-            raise
-
-    def _roll_back(self, mark: int) -> None:
-        while len(self._undo) > mark:
-            self._undo.pop()()
-
-    def _set(self, target: object, name: str, value: object) -> None:
-        self._undo.append(partial(setattr, target, name, getattr(target, name)))
-        setattr(target, name, value)
-
-    def _row(self, row: dict[str, Any]) -> dict[str, Any]:
-        kept = {}
-        for key, value in row.items():
-            node = self.columns.get(key)
-            if node is None and self._context.is_wanted(check_text(key, key)):
-                declared = converted_here(self._context.declared_type(key))
-                node = self._add(self.columns, key, KeyType(key, 0, declared), leaves=1)
-            if node is None:
-                self._follow(key, value)
-            else:
-                kept[key] = self._value(node, value)
+        """One line's rows, as their columns' types hold them. If any is refused, all are."""
+        self._changed, self._clashes, self._new_leaves = {}, [], 0
+        kept = [self._members((), row) for row in rows]
+        if self._clashes:
+            raise RowError(self._clashes[0])
+        self.seen |= self._changed
+        self._leaves += self._new_leaves
         return kept
 
-    def _follow(self, key: str, value: Any) -> None:
-        if key not in self.others and len(self.others) < MAX_COLUMNS:
-            self._add(self.others, key, KeyType(key, 0), leaves=0)
-        if node := self.others.get(key):
-            mark, self._wanted = len(self._undo), False
-            try:
-                self._value(node, value)
-            except (RowError, TooLargeError):
-                self._roll_back(mark)
-                self.others[key] = None
-            self._wanted = True
+    def _members(self, path: Path, members: dict[str, Any]) -> dict[str, Any]:
+        return {key: self._value((*path, key), value) for key, value in members.items()}
 
-    def _add(self, members: dict[str, Any], key: str, node: KeyType, leaves: int) -> KeyType:
-        if node.depth > MAX_DEPTH:
-            raise too_deep()
-        count = self._leaves[self._wanted] + leaves
-        if count > MAX_COLUMNS:
-            raise TooLargeError(
-                f"the key {node.path!r} makes over {MAX_COLUMNS:,} columns and fields. Pick some "
-                f"with the dataset setting `columns`. If an object's keys are data, {_AS_TEXT}."
-            )
-        self._set(self, "_leaves", self._leaves | {self._wanted: count})
-        self._set(self, "fields", self.fields + 1)
-        self._undo.append(partial(members.pop, key))
-        members[key] = node
-        return node
-
-    def _value(self, node: KeyType, value: Any) -> Any:
+    def _value(self, path: Path, value: Any) -> Any:
+        seen = self._changed.get(path) or self.seen.get(path) or self._add(path, value)
         if value is None:
             return None
-        kind = _KINDS.get(type(value), _NUMBER)
-        if node.declared is not None and (kind != _LIST or node.kind == _TEXT):
-            value = convert(value, node.declared, node.path)
-            kind = describe(value)
-            if kind == _TEXT and node.kind == _LIST:
-                self._set(node, "kind", _TEXT)
-        if node.kind is None:
-            self._set(node, "kind", kind)
-            if kind == _LIST:
-                self._add(node.members, "", KeyType(node.path, node.depth + 1, node.declared), 0)
-        elif node.kind != kind:
-            raise RowError(
-                f"the key {node.path!r} has {kind} here but {node.kind} before ({_AS_TEXT})"
-            )
-        if kind == _NUMBER:
-            return value if node.declared is not None else self._number(node, value)
+        kind = KINDS[type(value)]
+        if seen.declared is not None and (kind != _LIST or seen.kind == _TEXT):
+            value = convert(value, seen.declared, _name(path))
+            kind = KINDS[type(value)]
+            if kind == _TEXT and seen.kind == _LIST:
+                seen = seen._replace(kind=None)
+        elif path in self.seen or len(self.votes) < MAX_COLUMNS:
+            self.votes[path, kind] += 1
+        expected = seen.kind or (seen.declared is None and self._kinds.get(path)) or kind
+        if kind != expected:
+            # The row's other values still vote.
+            where = "in most rows" if path in self._kinds else "before"
+            problem = f"has {kind} here but {expected} {where} ({AS_TEXT})"
+            return self._clashes.append(f"the key {_name(path)!r} {problem}")
+        if seen.kind is None:
+            seen = self._changed[path] = seen._replace(kind=kind)
         if kind == _LIST:
-            item = node.members[""]
-            return [self._value(item, each) for each in value]
+            items = (*path, None)
+            return [self._value(items, each) for each in value or [None]][: len(value)]
         if kind == _OBJECT:
-            return {key: self._value(self._member(node, key), each) for key, each in value.items()}
-        return check_text(value, node.path) if kind == _TEXT else value
+            return self._members(path, value)
+        if kind == _NUMBER and seen.declared is None:
+            return self._number(path, seen, value)
+        return check_text(value, _name(path)) if kind == _TEXT and not value.isascii() else value
 
-    def _member(self, node: KeyType, key: str) -> KeyType:
-        if key in node.members:
-            return node.members[key]
-        member = KeyType(f"{node.path}.{check_text(key, node.path)}", node.depth + 1)
-        return self._add(node.members, key, member, leaves=1 if node.members else 0)
+    def _add(self, path: Path, value: Any) -> Seen:
+        if len(path) > MAX_DEPTH + 1:
+            raise TooLargeError(TOO_DEEP)
+        name = check_text(_name(path), _name(path))
+        self._new_leaves += not isinstance(value, list) and not (isinstance(value, dict) and value)
+        if self._leaves + self._new_leaves > MAX_COLUMNS:
+            raise TooLargeError(
+                f"the key {name!r} makes over {MAX_COLUMNS:,} columns and fields. Pick some "
+                f"with the dataset setting `columns`. If an object's keys are data, {AS_TEXT}."
+            )
+        declared = converted_here(self._context.declared_type(path[0] or ""))
+        return self._changed.setdefault(path, Seen(declared))
 
-    def _number(self, node: KeyType, value: float) -> float:
+    def _number(self, path: Path, seen: Seen, value: Any) -> float:
         if isinstance(value, float):
-            check_range(value, node.path)
-            if not node.real:
-                self._set(node, "real", True)
-        elif not node.low <= value <= node.high:
-            self._set(node, "low" if value < 0 else "high", value)
-        if node.high > EXACT or node.low < -EXACT:
-            widest = max(node.low, node.high, key=abs)
-            if node.real:
+            if not -EXACT < value < EXACT:
+                check_range(value, _name(path))
+            if not seen.real:
+                seen = self._changed[path] = seen._replace(real=True)
+        elif not seen.low <= value <= seen.high:
+            seen = seen._replace(low=min(seen.low, value), high=max(seen.high, value))
+            self._changed[path] = seen
+        if seen.high > EXACT or seen.low < -EXACT:
+            widest = max(seen.low, seen.high, key=abs)
+            if seen.real:
                 problem = f"both floats and {widest}, which a float may not hold exactly"
-            elif node.high >= 2**64 or node.low < -(2**63):
+            elif seen.high >= 2**64 or seen.low < -(2**63):
                 problem = f"{widest}, which does not fit 64 bits"
-            elif node.high >= 2**63 and node.low < 0:
-                problem = f"both {node.low} and {node.high}, which fit no one integer type"
+            elif seen.high >= 2**63 and seen.low < 0:
+                problem = f"both {seen.low} and {seen.high}, which fit no one integer type"
             else:
-                return value
-            raise RowError(f"the key {node.path!r} has {problem} ({_AS_EITHER})")
-        return float(value) if node.real else value
+                return int(value)
+            raise RowError(f'the key {_name(path)!r} has {problem} ({AS_TEXT} or "float64")')
+        return float(value) if seen.real else int(value)
 
 
-def too_deep() -> TooLargeError:
-    return TooLargeError(f"the row is nested over {MAX_DEPTH} deep. Flatten it.")
+def _name(path: Path) -> str:
+    return ".".join([key for key in path if key is not None])
+
+
+def _type(seen: Seen, members: list[pa.Field]) -> pa.DataType:
+    if seen.kind == _OBJECT:
+        return pa.struct(members)
+    if seen.kind == _LIST:
+        return pa.list_(members[0].type)
+    if seen.kind != _NUMBER:
+        return {_TEXT: pa.string(), _BOOLEAN: pa.bool_(), None: pa.null()}[seen.kind]
+    if seen.declared is not None:
+        return seen.declared if pa.types.is_integer(seen.declared) else pa.float64()
+    return pa.float64() if seen.real else pa.uint64() if seen.high >= 2**63 else pa.int64()

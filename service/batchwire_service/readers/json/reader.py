@@ -1,5 +1,6 @@
 """Guessing each file's schema, reading under it, and revising it at most once."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -7,12 +8,21 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from batchwire_proto.nesting import Array
 from batchwire_service.core.errors import DataError, LimitError, file_errors
-from batchwire_service.readers.base import Chunk, Context, Part, Reader, SchemaRevisedError
+from batchwire_service.readers.base import (
+    MAX_COLUMNS,
+    Chunk,
+    Context,
+    Part,
+    Reader,
+    SchemaRevisedError,
+)
 from batchwire_service.readers.decoding import BLOCK_BYTES
-from batchwire_service.readers.json import fast, framing, syntax
+from batchwire_service.readers.json import fast, framing, orient, syntax
 from batchwire_service.readers.json.framing import RowTexts
-from batchwire_service.readers.json.inference import InferredSchema, TooLargeError, too_deep
+from batchwire_service.readers.json.inference import TOO_DEEP, Shape, TooLargeError
+from batchwire_service.readers.strays import Strays
 from batchwire_service.storage.base import SourceFile
 
 SAMPLE_ROWS = 500
@@ -26,6 +36,7 @@ _FEW_FIELDS = 64
 
 class _Piece(NamedTuple):
     rows: pa.Table | list[dict[str, Any]]
+    lines: Sequence[int] | Array
     problems: list[tuple[int, str]]
     done: float
 
@@ -37,17 +48,19 @@ class Json(Reader):
         super().__init__(files, context)
         self._files = [_File(file, context) for file in files]
         self._sampled = self._settled = False
+        self._warned: set[str] = set()
 
     def parts(self) -> list[Part]:
         if not self._sampled:
             self._sampled = True
             for file in self._files:
-                file.sample()
+                file.sample(is_first=file is self._files[0])
             if self._lacks_named_columns():
                 self._settle()
         keys = [key for file in self._files for key in file.names()]
-        if not keys:
-            self._refuse_keyless()
+        for file in self._files:
+            for line, problem in () if keys else file.first_problem:
+                raise DataError(f"{file.source}, line {line}: {problem}. Correct it.")
         parts = []
         for file in self._files:
             # A part with no columns is never read, but its rows and bad rows count.
@@ -60,7 +73,7 @@ class Json(Reader):
     def _lacks_named_columns(self) -> bool:
         """Settings are checked against the schema before any row is read."""
         settings = self.context.settings
-        known = {key for file in self._files for key in file.shape.others} | {
+        known = {key for file in self._files for key in file.others} | {
             field.name
             for file in self._files
             for field in file.shape.schema()
@@ -70,12 +83,6 @@ class Json(Reader):
         named = {*(settings.columns or ()), *settings.rename, *settings.types}
         return not known >= {*named, *settings.shape, *settings.encode}
 
-    def _refuse_keyless(self) -> None:
-        for file in self._files:
-            if file.first_problem:
-                line, problem = file.first_problem
-                raise DataError(f"{file.source}, line {line}: {problem}. Correct it.")
-
     def _settle(self) -> None:
         if not self._settled:
             self._settled = True
@@ -84,7 +91,8 @@ class Json(Reader):
 
     def _read(self, file: "_File", columns: Sequence[str]) -> Iterator[Chunk]:
         skipping = self.context.settings.on_error == "skip"
-        for rows, problems, done in file.pieces():
+        strays = Strays(file.source, self._warned)
+        for rows, lines, problems, done in file.pieces():
             # Settling before the first skip keeps a restart from logging it again.
             if not self._settled and ((problems and skipping) or file.outgrown()):
                 self._settle()
@@ -92,58 +100,70 @@ class Json(Reader):
                     raise SchemaRevisedError
             for line, problem in problems:
                 self.context.malformed(f"{file.source}, line {line}", problem)
-            if len(rows):
-                yield from ((batch, done) for batch in _batches(rows, file.schema, columns))
-
-
-def _batches(
-    rows: pa.Table | list[dict[str, Any]], schema: pa.Schema, columns: Sequence[str]
-) -> list[pa.RecordBatch]:
-    if isinstance(rows, list):
-        table = pa.Table.from_pylist(rows, schema)
-    else:
-        table = rows.select(schema.names)
-    held = dict(zip(schema.names, table.columns, strict=True))
-    arrays = {name: held[name] if name in held else pa.nulls(len(rows)) for name in columns}
-    return list(pa.table(arrays).combine_chunks().to_batches())
+            if not len(rows):
+                continue
+            table = pa.Table.from_pylist(rows, file.schema) if isinstance(rows, list) else rows
+            held = dict(zip(table.column_names, table.combine_chunks().columns, strict=True))
+            arrays = {name: held.get(name, pa.nulls(len(rows))) for name in columns}
+            for name, text in arrays.items():
+                if text.type == pa.string() and self.context.declared_type(name) is None:
+                    strays.add(name, text.chunk(0), lines.__getitem__)
+            yield from ((batch, done) for batch in pa.table(arrays).to_batches())
+        strays.warn()
 
 
 class _File:
-    """
+    """One file, and what has been learnt of its rows.
+
     Attributes:
         schema: Of the wanted columns, as last given out.
+        others: The unwanted keys, followed only so that Arrow can parse them. False if irregular.
     """
 
     def __init__(self, source: SourceFile, context: Context) -> None:
         self.source = source
-        self.shape = InferredSchema(context)
+        self.shape, self._unwanted = Shape(context), Shape(context)
+        self.others: dict[str, bool] = {}
         self.schema = pa.schema([])
-        self.first_problem: tuple[int, str] | None = None
+        self.first_problem: list[tuple[int, str]] = []
         self._context = context
         self._complete = False
         # While a wide schema keeps gaining keys, Arrow would be slow to set up and then refuse.
         self._growing = False
 
     def names(self) -> list[str]:
-        return [*self.shape.columns, *self.shape.others]
+        return [*self.shape.schema().names, *self.others]
 
     def outgrown(self) -> bool:
         return bool(self.shape.schema() != self.schema)
 
-    def sample(self) -> None:
-        with file_errors(self.source):
-            for rows in framing.rows(self.source, self._context, _SAMPLE_BYTES):
-                if len(rows.texts):
+    def sample(self, *, is_first: bool) -> None:
+        source, context = self.source, self._context
+        with file_errors(source):
+            blocks = (b for b in framing.rows(source, context, _SAMPLE_BYTES) if len(b.texts))
+            for rows in blocks:
+                is_alone = len(rows.texts) == 1 and not any(blocks)
+                if is_alone and context.settings.format != "jsonl" and not rows.in_array:
+                    orient.check(rows.texts[0].as_py(), source, warn=is_first)
+                self._one_by_one(rows.part(0, SAMPLE_ROWS))
+                # So the error names the odd value, though it comes first.
+                if context.settings.on_error == "error" and (kinds := self.shape.majority()):
+                    self.shape, self.first_problem = Shape(context, kinds), []
                     self._one_by_one(rows.part(0, SAMPLE_ROWS))
-                    break
+                break
         if not self.names():
             self.settle()
 
     def settle(self) -> None:
-        if not self._complete:
-            with file_errors(self.source):
-                for _ in self.pieces():
-                    pass
+        """Looks at all rows, and again if most of them disagree with a key's first value."""
+        if self._complete:
+            return
+        self.shape.votes.clear()
+        with file_errors(self.source):
+            deque(self.pieces(), 0)
+            if self._context.settings.majority_type and (kinds := self.shape.majority()):
+                self.shape = Shape(self._context, kinds)
+                deque(self.pieces(), 0)
 
     def pieces(self) -> Iterator[_Piece]:
         for rows in framing.rows(self.source, self._context, BLOCK_BYTES):
@@ -151,20 +171,27 @@ class _File:
                 yield from self._parsed(rows)
             if rows.unclosed:
                 problem = rows.unclosed, "the array has no closing bracket, so it may be cut short"
-                self.first_problem = self.first_problem or problem
-                yield _Piece([], [problem], rows.done)
+                self.first_problem = self.first_problem or [problem]
+                yield _Piece([], [], [problem], rows.done)
         self._complete = True
+
+    @property
+    def _fields(self) -> int:
+        return len(self.shape.seen) + len(self._unwanted.seen)
 
     def _parsed(self, rows: RowTexts) -> Iterator[_Piece]:
         self._context.tick()
-        count, shares = len(rows.texts), 1
-        if count > 1:
-            shares += self._records(rows) * self.shape.fields // _MAX_CELLS
-        if shares == 1:
-            if not self._growing and (table := fast.parse(rows.texts, self.shape)) is not None:
-                yield _Piece(table, [], rows.done)
+        count = records = len(rows.texts)
+        if self._fields > _FEW_FIELDS:
+            # About how many objects the rows' lists hold.
+            records += pc.sum(pc.count_substring_regex(rows.texts, r"[\[,]\s*\{")).as_py()
+        shares = min(count, 1 + records * self._fields // _MAX_CELLS)
+        if shares == 1 and not self._growing:
+            others = [field for field in self._unwanted.schema() if self.others[field.name]]
+            if (table := fast.parse(rows.texts, self.shape, others)) is not None:
+                yield _Piece(table, rows.lines, [], rows.done)
                 return
-            shares = min(count, 1 + rows.texts.nbytes // _RETRY_BYTES)
+        shares = shares if shares > 1 else min(count, 1 + rows.texts.nbytes // _RETRY_BYTES)
         if shares == 1:
             yield self._one_by_one(rows)
             return
@@ -172,23 +199,29 @@ class _File:
         for start in range(0, count, step):
             yield from self._parsed(rows.part(start, step))
 
-    def _records(self, rows: RowTexts) -> int:
-        """The rows, and where there are many keys, about how many objects their lists hold."""
-        if self.shape.fields <= _FEW_FIELDS:
-            return len(rows.texts)
-        items: int = pc.sum(pc.count_substring_regex(rows.texts, r"[\[,]\s*\{")).as_py()
-        return len(rows.texts) + items
-
     def _one_by_one(self, rows: RowTexts) -> _Piece:
-        good, problems, fields = [], [], self.shape.fields
+        good, lines, problems, fields = [], list[int](), [], self._fields
         for text, line in zip(rows.texts.to_pylist(), rows.lines.tolist(), strict=True):
             try:
-                good += self.shape.absorb(syntax.objects(text, line))
+                good += self._absorb(syntax.objects(text, line))
+                lines += [line] * (len(good) - len(lines))
             except syntax.RowError as error:
                 problems.append((line, str(error)))
             except (TooLargeError, RecursionError) as error:
-                reason = too_deep() if isinstance(error, RecursionError) else error
+                reason = TOO_DEEP if isinstance(error, RecursionError) else error
                 raise LimitError(f"{self.source}, line {line}: {reason}") from None
-        self._growing = _FEW_FIELDS < fields < self.shape.fields
-        self.first_problem = self.first_problem or next(iter(problems), None)
-        return _Piece(good, problems, rows.done)
+        self._growing = _FEW_FIELDS < fields < self._fields
+        self.first_problem = self.first_problem or problems[:1]
+        return _Piece(good, lines, problems, rows.done)
+
+    def _absorb(self, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        wanted = self._context.is_wanted
+        others = [(syntax.check_text(k, k), r.pop(k)) for r in rows for k in [*r] if not wanted(k)]
+        rows = self.shape.absorb(rows)
+        for key, value in others:
+            if self.others.get(key, len(self.others) < MAX_COLUMNS):
+                try:
+                    self.others[key] = bool(self._unwanted.absorb([{key: value}]))
+                except (syntax.RowError, TooLargeError):
+                    self.others[key] = False
+        return rows

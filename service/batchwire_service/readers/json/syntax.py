@@ -6,6 +6,8 @@ import re
 from collections import Counter
 from typing import Any
 
+AS_TEXT = 'the dataset setting `types` can read its column as "string"'
+
 _SPACE = re.compile(r"[ \t\r\n]*")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 _LAST_WORD = re.compile(r"[^\s{}\[\],]*\s*")
@@ -31,6 +33,10 @@ class NegativeZero(int):
         return -0.0
 
 
+KINDS = {str: "text", bool: "a boolean", list: "a list", dict: "an object", type(None): "null"}
+KINDS |= dict.fromkeys([int, float, Real, NegativeZero], "a number")
+
+
 def _integer(text: str) -> int:
     return NegativeZero() if text == "-0" else int(text)
 
@@ -53,7 +59,7 @@ def objects(text: str, line: int) -> list[dict[str, Any]]:
         try:
             value, position = _DECODER.raw_decode(text, position)
         except json.JSONDecodeError as error:
-            if _ran_out(error) and text.startswith("{") and not text.endswith("}"):
+            if ran_out(error) and text.startswith("{") and not text.endswith("}"):
                 raise RowError("the row is not valid JSON, as it is cut short") from None
             if error.pos == 0:
                 raise RowError(f"{text[:20]!r} starts no JSON row") from None
@@ -66,45 +72,25 @@ def objects(text: str, line: int) -> list[dict[str, Any]]:
             raise RowError("a number has thousands of digits") from None
         if not isinstance(value, dict):
             raise RowError(
-                f'a row must be an object such as {{"value": 1}}, but this is {describe(value)}'
+                f'a row must be an object such as {{"value": 1}}, as pandas writes with `orient` '
+                f'"records", but this is {KINDS[type(value)]}'
             )
         found.append(value)
         position = space.end() if (space := _SPACE.match(text, position)) else position
     return found
 
 
-def starts_well(text: str) -> bool | None:
-    """Whether a valid value starts the text, or None if it ends too soon to tell."""
-    try:
-        json.JSONDecoder(parse_int=str).raw_decode(text.lstrip(" \t\r\n,"))
-    except json.JSONDecodeError as error:
-        return None if _ran_out(error) else False
-    except RecursionError:
-        return True
-    return True
-
-
-def describe(value: object) -> str:
-    for kind, words in ((bool, "a boolean"), (str, "text"), (list, "a list"), (dict, "an object")):
-        if isinstance(value, kind):
-            return words
-    return "null" if value is None else "a number"
-
-
 def check_range(value: float, path: str) -> float:
     if isinstance(value, Real) and math.isinf(value) and "inf" not in value.text.lower():
-        raise RowError(
-            f"the key {path!r} has {value.text[:40]}, which is too large for a float "
-            '(the dataset setting `types` can read its column as "string")'
-        )
+        raise RowError(f"the key {path!r} has {value.text[:40]}, too large for a float ({AS_TEXT})")
     return value
 
 
 def check_text(text: str, path: str) -> str:
-    if not text.isascii() and _SURROGATE.search(text):
+    if _SURROGATE.search(text):
         raise RowError(f"the key {path!r} has half of a surrogate pair, which is no character")
     return text
 
 
-def _ran_out(error: json.JSONDecodeError) -> bool:
+def ran_out(error: json.JSONDecodeError) -> bool:
     return error.msg.startswith("Unterminated") or bool(_LAST_WORD.fullmatch(error.doc, error.pos))
