@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from batchwire_service.readers.csv.records import Records
-from batchwire_service.readers.csv.values import EXACT, TEXT, Notation, trimmed
+from batchwire_service.readers.csv.values import EXACT, Notation, trimmed
 from batchwire_service.readers.strays import NULLS
 
 Columns = dict[int, pa.Array]
@@ -18,16 +18,24 @@ _FLOATS = (pa.float32(), pa.float64())
 
 
 def split(block: Records, wanted: Mapping[int, Notation]) -> tuple[Records, Columns]:
-    """Columns come as text, unless Arrow converts all their values as `values.convert` would."""
+    with suppress(pa.ArrowInvalid):
+        columns = _columns(block.data, block, wanted)
+        if not block.faults and not _has_blank(columns):
+            return block, columns
+    return block, _columns(block.good_rows[0], block, wanted)
+
+
+def _columns(data: bytes, block: Records, wanted: Mapping[int, Notation]) -> Columns:
+    """They come as text, unless Arrow converts all their values as `values.convert` would."""
     decimal = max((n.decimal for n in wanted.values() if n.type in _FLOATS), default=".")
     types = {i: _direct_type(notation, decimal) for i, notation in wanted.items()}
-    if any(notation != TEXT for notation in wanted.values()):
-        types |= dict.fromkeys(_odd_columns(block) & types.keys(), pa.string())
-    with suppress(pa.ArrowInvalid):
-        columns = _parse(block.data, block, types, decimal)
-        if not block.faults and all(map(_is_exact, columns.values())) and not _has_blank(columns):
-            return block, columns
-    return block, _parse(block.good_rows[0], block, dict.fromkeys(wanted, pa.string()), ".")
+    if types != (texts := dict.fromkeys(wanted, pa.string())):
+        types |= dict.fromkeys(_odd_columns(data, block) & types.keys(), pa.string())
+        with suppress(pa.ArrowInvalid):
+            columns = _parse(data, block, types, decimal)
+            if all(map(_is_exact, columns.values())):
+                return columns
+    return _parse(data, block, texts, decimal)
 
 
 def _direct_type(notation: Notation, decimal: str) -> pa.DataType:
@@ -60,9 +68,9 @@ def _parse(data: bytes, block: Records, types: Mapping[int, pa.DataType], decima
     return dict(zip(types, arrays, strict=True))
 
 
-def _odd_columns(block: Records) -> set[int]:
+def _odd_columns(data: bytes, block: Records) -> set[int]:
     """Where a field may start like 007, 0x1F or +49, all of which Arrow would take as numbers."""
-    codes, mark = np.frombuffer(block.data, np.uint8), ord(block.delimiter)
+    codes, mark = np.frombuffer(data, np.uint8), ord(block.delimiter)
     zeros = (codes[:-1] == ord("0")) & (codes[1:] >= ord("0"))
     # Spaces, quotes, signs and line breaks all sort below the point.
     starts = codes[:-2] < ord(".")
@@ -70,13 +78,13 @@ def _odd_columns(block: Records) -> set[int]:
     at = np.flatnonzero(zeros)
     at = at[codes[at + 1] != mark]
     at -= codes[at - 1] == ord("-")
-    at = np.append(at, np.flatnonzero(codes == ord("+"))) if b"+" in block.data else at
+    at = np.append(at, np.flatnonzero(codes == ord("+"))) if b"+" in data else at
     at = at[np.isin(codes[at - 1], [mark, *b' \t\r\n"'], kind="table")]
     if not len(at):
         return set()
     breaks = (codes == ord("\n")) | (codes == ord("\r"))
     ends = np.flatnonzero((codes == mark) | (breaks & ~np.roll(breaks, 1)))
-    if b'"' in block.data:
+    if b'"' in data:
         ends = ends[np.flatnonzero(codes == ord('"')).searchsorted(ends) % 2 == 0]
     return set(np.unique(ends.searchsorted(at) % block.width).tolist())
 
