@@ -76,7 +76,7 @@ class LeftOut(NamedTuple):
 
 @dataclass(frozen=True)
 class Recognised:
-    """What operators are told of a dataset's files. Making one logs it."""
+    """What operators are told of a dataset's files. Each way of making one logs its part."""
 
     layout: str
     version: str | None
