@@ -86,6 +86,16 @@ def test_a_large_result_is_counted_or_refused_by_its_row(tmp_path):
         assert get(server, "/datasets/t").json()["serving_errors"] == 1
 
 
+@pytest.mark.parametrize("size", [30 * MIB, 200 * MIB])
+def test_a_row_that_is_refused_leaves_the_others_served(tmp_path, size):
+    with swelling(tmp_path, [1] * 7 + [size], 64 * MIB) as server:
+        whole = Loader(Dataset(server.address, augment=True), 8)
+        with pytest.raises(BatchwireError, match=r"Row 7 of 't' needs"):
+            ids(whole)
+        others = Dataset(server.address, augment=True, filters=[("id", "<", 7)])
+        assert ids(Loader(others, 8)) == list(range(7))
+
+
 def test_a_full_server_keeps_held_selections_and_has_new_ones_wait(tmp_path, caplog):
     path = save(tmp_path / "t.arrow", {"id": np.arange(4000), "blob": [bytes(2**14)] * 4000})
     split, whole = pb.Selection(split=pb.Split(stop=0.9)), pb.Runs(length=3000, count=1)

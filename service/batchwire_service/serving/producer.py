@@ -129,7 +129,11 @@ class Producer:
                     yield self._result(pending[0], make)
                 except _OutgrownError as error:
                     first, *others = (job.part for job in pending)
-                    waiting.extendleft(reversed([first._replace(size=error.size), *others]))
+                    size = error.size
+                    if len(first.rows) > 1:
+                        # Which of the rows are large is still a guess.
+                        size = min(size, len(first.rows) * self._largest_guess())
+                    waiting.extendleft(reversed([first._replace(size=size), *others]))
                     self._abandon(pending)
                 else:
                     self._budget.give(pending.popleft().claim)
@@ -142,10 +146,15 @@ class Producer:
         """Puts the next frame's rows first in `waiting`, if there are any."""
         part = waiting.popleft() if waiting else next(parts, None)
         if part and self._view.stages:
-            waiting.extendleft(reversed(framing.trim(part, self._view.dataset.staged_row_bytes)))
+            row_bytes = min(self._view.dataset.staged_row_bytes, self._largest_guess())
+            waiting.extendleft(reversed(framing.trim(part, row_bytes)))
         elif part:
             waiting.appendleft(part)
         return part is not None
+
+    def _largest_guess(self) -> int:
+        """A row is refused only for its own size. Only rows that are made can correct a guess."""
+        return max(LARGEST_BODY, (self._budget.limit - self._budget.used) // _COPIES)
 
     def _claim(self, part: FrameRows, reserved: int, *, ahead: bool) -> int | None:
         """The bytes that were taken for a frame. None if it is `ahead` and they are not spare."""
