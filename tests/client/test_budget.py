@@ -74,6 +74,40 @@ def test_buffers_stay_within_the_budget_and_one_batch(skewed, seed):
     assert 4 * MIB < peak < budget + batch_size * LARGE
 
 
+def arrow_bytes():
+    pools = {
+        pool.backend_name: pool for pool in (pa.default_memory_pool(), pa.system_memory_pool())
+    }
+    return sum(pool.bytes_allocated() for pool in pools.values())
+
+
+def test_many_compressed_sources_count_at_their_full_size(tmp_path):
+    zeros = pa.FixedSizeListArray.from_arrays(np.zeros(500 * 2**13, np.uint8), 2**13)
+    path = save(tmp_path / "t.arrow", {"id": range(500), "x": zeros})
+    with serve(tmp_path, path, *FREE_PORTS) as server:
+        data = Dataset(server.address, compression="zstd")
+        mixture = Mixture([(data, 1)] * 50, rows_per_epoch=14_000)
+        gc.collect()
+        before, seen = arrow_bytes(), []
+        for batch in Loader(mixture, 16, prefetch_bytes=32 * MIB, collate_fn=Arrays()):
+            seen += batch["id"].tolist()
+            assert arrow_bytes() - before < 32 * MIB
+    assert seen == in_order([1] * 50, 14_000, 500)
+
+
+def test_compressed_rows_far_above_the_mean_count_at_their_full_size(skewed):
+    def collate(batch):
+        assert arrow_bytes() - before < 48 * MIB
+        return {"id": np.array(batch["id"].to_pylist())}
+
+    data = Dataset(skewed[0], "large first", compression="zstd")
+    mixture = Mixture([(data, 1)] * 2, rows_per_epoch=600)
+    gc.collect()
+    before = arrow_bytes()
+    seen = ids(Loader(mixture, 9, prefetch_bytes=48 * MIB, collate_fn=collate))
+    assert seen == in_order([1, 1], 600, len(data))
+
+
 @pytest.mark.parametrize("world_size", [1, 3])
 @pytest.mark.parametrize("prefetch_bytes", [0, 256 * MIB])
 def test_many_sources_give_the_rows_that_each_gives_alone(counting, world_size, prefetch_bytes):

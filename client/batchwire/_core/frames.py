@@ -20,6 +20,15 @@ class ReceivedFrame(NamedTuple):
     def batch(self) -> pa.RecordBatch:
         return pa.ipc.read_record_batch(pa.py_buffer(self.body), self.schema)
 
+    @property
+    def nbytes(self) -> int:
+        return len(self.body)
+
+    def decompressed(self) -> "ReceivedFrame":
+        # Arrow's own pool keeps freed messages of mixed sizes, to many times those in use.
+        message = self.batch().serialize(pa.system_memory_pool())
+        return self._replace(body=memoryview(message).toreadonly())
+
 
 class MixedFrame(NamedTuple):
     """A frame of a mixture, not yet put together.
@@ -34,6 +43,11 @@ class MixedFrame(NamedTuple):
     scatter: Scatter
     schema: pa.Schema
     alike: bool
+
+    @property
+    def nbytes(self) -> int:
+        """Its rows' share of the sources' frames."""
+        return sum(each.nbytes * (end - start) // each.rows for _, each, start, end in self.pieces)
 
     def batch(self) -> pa.RecordBatch:
         slices = [frame.batch().slice(start, stop - start) for _, frame, start, stop in self.pieces]

@@ -3,6 +3,8 @@
 A few sources each keep a stream open. Hundreds cannot, since each would cost the server a stream
 and the trainer a window and a frame. They are asked a block of positions at a time, each for just
 its rows of that block, in short calls of which only a few are under way.
+
+Interleaving decodes a frame of every source at once, so frames are held and counted uncompressed.
 """
 
 import contextlib
@@ -42,7 +44,7 @@ def by_streams(
         receiver, left = connect(source, meter), runs
         while left:
             some = _first_block(left, steps.total(left))
-            yield from receiver.receive(_own(next(islice(_used(blend, some), source, None))))
+            yield from _receive(receiver, _own(next(islice(_used(blend, some), source, None))))
             left = steps.skip(left, steps.total(some))
 
     with contextlib.ExitStack() as stack:
@@ -71,7 +73,8 @@ class BlockFetcher:
             block = _first_block(runs, rows)
             rows = steps.total(block)
             frames, taken = self._fetch(block, self.limit if rows > 1 else float("inf"))
-            fitting = self.limit // 2 * taken.received_rows // taken.received_bytes
+            held = sum(frame.nbytes for own in frames for frame in own)
+            fitting = self.limit // 2 * taken.received_rows // held
             if taken.received_rows < rows:
                 rows = max(1, min(fitting, rows // 2))
             else:
@@ -89,18 +92,20 @@ class BlockFetcher:
         drawn = ((source, _own(used)) for source, used in enumerate(_used(self.blend, block)))
         wanted = ((source, own) for source, own in drawn if own)
         meters, lock = [Meter() for _ in range(self.calls)], threading.Lock()
+        held = dict.fromkeys(meters, 0)
         errors: list[Exception] = []
 
         def may_go_on() -> bool:
-            return not errors and sum(meter.received_bytes for meter in meters) <= limit
+            return not errors and sum(held.values()) <= limit
 
         def call(meter: Meter) -> bool:
             with lock:
                 source, own = next(wanted, (0, None))
             if own:
-                with contextlib.closing(self.connect(source, meter).receive(own)) as coming:
+                with contextlib.closing(_receive(self.connect(source, meter), own)) as coming:
                     for frame in coming:
                         frames[source].append(frame)
+                        held[meter] += frame.nbytes
                         if not may_go_on():
                             break
             return bool(own) and may_go_on()
@@ -137,6 +142,13 @@ class BlockFetcher:
         total.received_rows = sum(meter.received_rows for meter in meters)
         total.received_bytes = sum(meter.received_bytes for meter in meters)
         return total
+
+
+def _receive(receiver: Receiver, runs: list[Runs]) -> Generator[ReceivedFrame, None, None]:
+    with contextlib.closing(receiver.receive(runs)) as frames:
+        yield from (
+            map(ReceivedFrame.decompressed, frames) if receiver.request.compression else frames
+        )
 
 
 def _first_block(runs: list[Runs], rows: int) -> list[Runs]:

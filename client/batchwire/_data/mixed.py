@@ -32,8 +32,6 @@ from batchwire_proto.steps import Runs
 _SEED_STEP = 0x9E3779B97F4A7C15
 # Each stream takes about this much of the budget, for its window and its frames.
 _STREAM_BYTES, _MIN_STREAMS, _MAX_STREAMS = 8 * FRAME_BYTES, 2, 8
-# Compressed frames are larger than they look, so their number is bounded too.
-_MAX_QUEUED_FRAMES = 16
 _MAX_FRAME_ROWS, _MAX_FRAME_BYTES = 65_536, 4 * FRAME_BYTES
 
 
@@ -132,9 +130,7 @@ class _FrameQueue:
     def fill(self, rows: int) -> int:
         """Receives up to this many rows, and one at least. Gives how many are at hand."""
         queued = self._queued
-        while self._rows < rows and len(queued) < _MAX_QUEUED_FRAMES:
-            if sum(len(frame.body) for frame in queued) >= self._limit:
-                break
+        while self._rows < rows and sum(frame.nbytes for frame in queued) < self._limit:
             queued.append(next(self._coming))
             self._rows += queued[-1].rows
         return self._rows

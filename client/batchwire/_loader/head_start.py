@@ -36,11 +36,12 @@ class HeadStart:
         """
         rows, meter, frames = max(runs[0].length, self._min_rows), Meter(), deque[Frame]()
         # The first rows may be far larger than the mean.
-        most = min(limit, 2 * rows * self._row_bytes)
+        room = min(limit, 2 * rows * self._row_bytes)
         coming = receive(epoch, steps.first(runs, rows), meter)
         with contextlib.suppress(BatchwireError), contextlib.closing(coming):
-            while meter.received_bytes < most and (frame := next(coming, None)) is not None:
+            while room > 0 and (frame := next(coming, None)) is not None:
                 frames.append(frame)
+                room -= frame.nbytes
         self._kept = (epoch, runs, frames, meter) if frames else None
 
     def frames(self, receive: Receive, epoch: int, runs: list[Runs], meter: Meter) -> Frames:
