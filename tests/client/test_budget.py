@@ -6,15 +6,17 @@ import signal
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import numpy as np
 import pyarrow as pa
 import pytest
 
 from batchwire import Arrays, Dataset, Loader, Mixture
 from batchwire._data.blend import Blend, whole_weights
-from support.processes import succeed
+from batchwire_proto import batchwire_pb2 as pb
+from support.processes import eventually, succeed
 from support.rows import as_is, ids, save
-from support.servers import BATCHWIRE, FREE_PORTS, serve, serve_all
+from support.servers import BATCHWIRE, FREE_PORTS, read_call, serve, serve_all
 
 MIB = 2**20
 LARGE, LARGE_ROWS, SMALL_ROWS = 200_000, 800, 300_000
@@ -128,6 +130,23 @@ def test_ranks_that_mix_hundreds_of_sources_fit_a_server_with_few_streams(tmp_pa
             found = list(pool.map(ids, loaders))
     steps = np.reshape(in_order([1] * 300, 1200, 100), (2, 2, 300))
     assert found == [steps[:, rank].ravel().tolist() for rank in range(2)]
+
+
+def test_many_sources_wait_for_a_server_that_others_have_filled(tmp_path, caplog):
+    path = save(tmp_path / "t.arrow", {"id": np.arange(100)})
+    with (
+        serve(tmp_path, path, *FREE_PORTS, "--max-streams", 1) as server,
+        grpc.insecure_channel(server.address, [("grpc.http2.bdp_probe", 0)]) as channel,
+        ThreadPoolExecutor() as pool,
+    ):
+        mixture = Mixture([(Dataset(server.address), 1)] * 60, rows_per_epoch=120)
+        other = read_call(channel, pb.Selection(), pb.Runs(length=10**9, count=1), run_on=True)
+        next(other)
+        reading = pool.submit(ids, Loader(mixture, 60))
+        eventually(lambda: "is full" in caplog.text or reading.done())
+        other.cancel()
+        assert reading.result() == in_order([1] * 60, 120, 100)
+    assert caplog.text.count("is full") == 1
 
 
 def test_many_sources_route_round_a_frozen_replica_together(tmp_path, caplog):

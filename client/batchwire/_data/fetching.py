@@ -108,7 +108,7 @@ class BlockFetcher:
                         held[meter] += frame.nbytes
                         if not may_go_on():
                             break
-            return bool(own) and may_go_on()
+            return bool(own)
 
         def lane(meter: Meter) -> None:
             try:
@@ -118,8 +118,6 @@ class BlockFetcher:
                 errors.append(error)
 
         began = time.perf_counter()
-        # The first call goes alone. Once a loader has been let in, it waits for a full server.
-        call(meters[0])
         lanes = [
             threading.Thread(target=lane, args=(meter,), name="batchwire-source", daemon=True)
             for meter in meters

@@ -72,7 +72,9 @@ class MixedSource(Source[MixtureCursor]):
         window = max(FRAME_BYTES // 4, options.window_bytes // streams)
         # A block takes the budget that the replicas of a few sources would share.
         ahead = options.ahead_bytes // streams if drawn == streams else 0
-        share = options._replace(window_bytes=window, ahead_bytes=ahead)
+        share = options._replace(
+            window_bytes=window, ahead_bytes=ahead, short_calls=drawn > streams
+        )
         # What one source learns of a slow replica holds for the others.
         rests: Rests = {}
 

@@ -13,6 +13,7 @@ log = logging.getLogger("batchwire")
 _FIRST_PAUSE, _MAX_PAUSE = 0.02, 0.5
 # A server takes a moment to free a cancelled stream, so a loader can find its own place taken.
 _FREEING_SECONDS = 10
+_WARN_EVERY_SECONDS = 60
 
 
 def pauses(longest: float = _MAX_PAUSE) -> Iterator[float]:
@@ -54,17 +55,28 @@ class Backoff:
 
 @dataclass
 class Admission:
-    """Whether a loader has received any row, in this pass or an earlier one."""
+    """What all the Reads of one loader share about full servers.
+
+    Attributes:
+        granted: It has received some row, in this pass or an earlier one.
+        quiet_until: It warns no earlier, since a mixture makes hundreds of calls.
+    """
 
     granted: bool = False
+    quiet_until: float = 0.0
 
 
 class FullServerWait:
-    """Decides how long a loader waits when every server that it could read from is full."""
+    """Decides how long a loader waits when every server that it could read from is full.
 
-    def __init__(self, servers: str, timeout: float, admission: Admission) -> None:
+    With `short_calls` it holds no stream between them, so others may take its place at any time.
+    """
+
+    def __init__(
+        self, servers: str, timeout: float, admission: Admission, *, short_calls: bool = False
+    ) -> None:
         self._servers, self._timeout, self._admission = servers, timeout, admission
-        self._warned = False
+        self._short_calls = short_calls
         self._since: float | None = None
 
     def admitted(self) -> None:
@@ -73,16 +85,17 @@ class FullServerWait:
     def refused(self, error: BatchwireError, *, several: bool) -> float:
         """The seconds to pause before asking again. Raises if it is time to give up."""
         # Several replicas get a call for each task, so any of those may find them busy.
-        who, limit = f"Every replica at {self._servers}", self._timeout
-        if not several:
-            who, limit = f"The server at {self._servers}", min(limit, _FREEING_SECONDS)
+        who = f"{'Every replica' if several else 'The server'} at {self._servers}"
+        limit = self._timeout
+        if not several and not self._short_calls:
+            limit = min(limit, _FREEING_SECONDS)
             if not self._admission.granted:
                 raise error
         if self._since is None:
             self._since, self._pauses = time.monotonic(), pauses()
         if time.monotonic() - self._since > limit:
             raise BatchwireError(f"{who} was full for {limit:g} s. {error}") from error
-        if not self._warned:
-            self._warned = True
+        if (now := time.monotonic()) >= self._admission.quiet_until:
+            self._admission.quiet_until = now + _WARN_EVERY_SECONDS
             log.warning("%s is full. Waiting for room. %s", who, error)
         return next(self._pauses)

@@ -30,6 +30,7 @@ class ReadOptions(NamedTuple):
         request: The loader's part of each request: the trainer, the batch size and the order.
         window_bytes: What a transport may hold for a stream.
         ahead_bytes: What several replicas, or the sources of a mixture, may send ahead.
+        short_calls: The pass is made of many brief Reads, and holds no stream between them.
     """
 
     request: pb.ReadRequest
@@ -37,6 +38,7 @@ class ReadOptions(NamedTuple):
     ahead_bytes: int
     cancellation: Cancellation
     admission: Admission
+    short_calls: bool = False
 
 
 @dataclass
@@ -58,7 +60,8 @@ class Receiver:
         replicas, cancellation = self.replicas, self.options.cancellation
         waited = self.meter.receiving
         backoff = Backoff(replicas.timeout, cancellation)
-        full = FullServerWait(str(replicas), replicas.timeout, self.options.admission)
+        admission, short_calls = self.options.admission, self.options.short_calls
+        full = FullServerWait(str(replicas), replicas.timeout, admission, short_calls=short_calls)
         expected, received = steps.total(runs), 0
         while received < expected:
             began = time.perf_counter()
