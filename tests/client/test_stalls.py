@@ -114,6 +114,25 @@ def test_one_silent_server_of_a_mixture_is_not_hidden_by_another(server, countin
             link.mend()
 
 
+def test_a_block_of_many_sources_that_is_coming_is_not_called_a_hang(tmp_path):
+    path = save(tmp_path / "t.arrow", {"id": np.arange(5)})
+    with (
+        serve_all(tmp_path, {"t": {"path": path, "transform": "user_transforms:slow"}}) as server,
+        ThreadPoolExecutor(1) as pool,
+        Loader(Mixture([(Dataset(server.address), 1)] * 500), 500, prefetch_bytes=0) as loader,
+    ):
+        pool.submit(list, loader)
+        stats = stalled(loader, "its rows are slow to come")
+        assert stats["wait_fraction"] > 0.5
+
+
+def test_many_sources_are_told_what_their_calls_cost(counting):
+    loader = Loader(Mixture([(counting[5], 1)] * 100), 1, prefetch_bytes=0)
+    ids(loader)
+    loader._meter._waits.network = 1e6
+    assert "raise prefetch_bytes" in loader.stats()["verdict"]
+
+
 def test_a_hung_collate_fn_is_named_and_a_wait_that_is_cut_short_counts(server, counting):
     go_on = threading.Event()
 

@@ -34,6 +34,7 @@ class Meter:
     Attributes:
         receiving: What the background thread waited for, up to the last frame.
         answer: When the servers were last called, and whether they answered.
+        short_calls: Rows come in blocks, with a call for each of many sources.
     """
 
     def __init__(self, device: Any = None, pinned: bool = False) -> None:
@@ -41,6 +42,7 @@ class Meter:
         self.received_rows = self.received_bytes = self.buffered_bytes = 0
         self.receiving = WaitTimes()
         self.answer: tuple[float, bool] | None = None
+        self.short_calls = False
         self.device = "cpu" if device is None else device
         self._pinned = pinned
         self._allocated = None if device is None else memory_stats(device)["allocated_bytes"]
@@ -76,6 +78,13 @@ class Meter:
     def end_frame(self) -> None:
         if self._frame:
             self._last_frame_seconds, self._frame = time.perf_counter() - self._frame[0], None
+
+    def note_progress(self) -> None:
+        """Some rows of the awaited frame have come, so the servers are not silent."""
+        self.end_frame()
+        # Calls that overlap answer in bursts, and the gaps between those are no stall.
+        self._last_frame_seconds = max(self._last_frame_seconds, STALL_SECONDS / 2)
+        self.begin_frame()
 
     # On the trainer's thread.
 
@@ -186,5 +195,7 @@ class Meter:
             ),
             "wait_seconds": tally.waits,
             "wait_fraction": tally.wait_fraction,
-            "verdict": verdict(tally, wait, delivered=bool(tally.batches)),
+            "verdict": verdict(
+                tally, wait, delivered=bool(tally.batches), short_calls=self.short_calls
+            ),
         }

@@ -14,6 +14,9 @@ _ADVICE = {
     "transfer": "try pin_memory=True, or send smaller types",
 }
 _STARTING = "most of that was for an epoch's first batch, which matters only if epochs are short"
+_SHORT_CALLS = (
+    "raise prefetch_bytes, since each source costs a call per block, or use a faster link"
+)
 
 
 class Tally(NamedTuple):
@@ -71,15 +74,18 @@ class Wait(NamedTuple):
     cause: str
     answered: bool | None
 
-    @property
-    def reason(self) -> str:
+    def reason(self, *, short_calls: bool) -> str:
         if self.cause == "decode":
             return "its rows have come, so look for a collate_fn that is slow or hangs"
         if self.cause == "transfer":
             return "a copy to the device has not ended, so check the device"
         if self.answered is None:
             slow = "its rows are slow to come"
-            return f"{slow}, so {_ADVICE['network']}" if self.cause == "network" else slow
+            return (
+                f"{slow}, so {_advice(self.cause, short_calls)}"
+                if self.cause == "network"
+                else slow
+            )
         if self.answered:
             return (
                 "the server answers but sends no rows, so see its log, and look for a transform "
@@ -88,7 +94,11 @@ class Wait(NamedTuple):
         return "the server does not answer, so check that it is running and can be reached"
 
 
-def verdict(tally: Tally, wait: Wait | None, *, delivered: bool) -> str:
+def _advice(cause: str, short_calls: bool) -> str:
+    return _SHORT_CALLS if short_calls and cause == "network" else _ADVICE[cause]
+
+
+def verdict(tally: Tally, wait: Wait | None, *, delivered: bool, short_calls: bool = False) -> str:
     """Programs may match its opening words."""
     share, waits = tally.wait_fraction, tally.waits
     waited = f"the trainer waited {share:.0%} of the time"
@@ -96,7 +106,7 @@ def verdict(tally: Tally, wait: Wait | None, *, delivered: bool) -> str:
     if wait and wait.seconds >= STALL_SECONDS:
         stall = (
             f"The bottleneck is {wait.cause}, and {waited}. "
-            f"It has had no batch for {wait.seconds:.0f} s: {wait.reason}."
+            f"It has had no batch for {wait.seconds:.0f} s: {wait.reason(short_calls=short_calls)}."
         )
         return stall if delivered else f"{nothing} {stall}"
     if not delivered:
@@ -105,4 +115,5 @@ def verdict(tally: Tally, wait: Wait | None, *, delivered: bool) -> str:
         return f"The trainer is the bottleneck: it waited for data {share:.1%} of the time."
     cause = max(waits, key=waits.__getitem__)
     starting = cause == "network" and tally.starting > tally.network / 2
-    return f"The bottleneck is {cause}, and {waited}: {_STARTING if starting else _ADVICE[cause]}."
+    advice = _STARTING if starting else _advice(cause, short_calls)
+    return f"The bottleneck is {cause}, and {waited}: {advice}."

@@ -11,13 +11,13 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import numpy as np
 
 from batchwire._core.frames import ReceivedFrame
-from batchwire._core.meter import Meter
+from batchwire._core.meter import Meter, WaitTimes
 from batchwire._data.blend import Blend
 from batchwire._net.receiver import Receiver
 from batchwire_proto import steps
@@ -69,6 +69,7 @@ class BlockFetcher:
 
     def blocks(self, runs: list[Runs], rows: int, max_rows: int) -> Generator[Block, None, None]:
         """`rows` is the size of the first."""
+        self.meter.short_calls = True
         while runs:
             block = _first_block(runs, rows)
             rows = steps.total(block)
@@ -94,6 +95,7 @@ class BlockFetcher:
         meters, lock = [Meter() for _ in range(self.calls)], threading.Lock()
         held = dict.fromkeys(meters, 0)
         errors: list[Exception] = []
+        began, before = time.perf_counter(), replace(self.meter.receiving)
 
         def may_go_on() -> bool:
             return not errors and sum(held.values()) <= limit
@@ -106,6 +108,8 @@ class BlockFetcher:
                     for frame in coming:
                         frames[source].append(frame)
                         held[meter] += frame.nbytes
+                        with lock:
+                            self._share_out(meters, time.perf_counter() - began, before)
                         if not may_go_on():
                             break
             return bool(own)
@@ -117,7 +121,6 @@ class BlockFetcher:
             except Exception as error:
                 errors.append(error)
 
-        began = time.perf_counter()
         lanes = [
             threading.Thread(target=lane, args=(meter,), name="batchwire-source", daemon=True)
             for meter in meters
@@ -128,18 +131,18 @@ class BlockFetcher:
             thread.join()
         if errors:
             raise errors[0]
-        return frames, self._count(meters, time.perf_counter() - began)
-
-    def _count(self, meters: list[Meter], seconds: float) -> Meter:
-        """The calls overlapped, so the time that they took together is shared out by cause."""
-        server = sum(meter.receiving.server for meter in meters)
-        share = server / (server + sum(meter.receiving.network for meter in meters) or 1)
-        self.meter.receiving.server += seconds * share
-        self.meter.receiving.network += seconds * (1 - share)
         total = Meter()
         total.received_rows = sum(meter.received_rows for meter in meters)
         total.received_bytes = sum(meter.received_bytes for meter in meters)
-        return total
+        return frames, total
+
+    def _share_out(self, meters: list[Meter], seconds: float, before: WaitTimes) -> None:
+        """The calls overlap, so the time that they have taken together is shared out by cause."""
+        server = sum(meter.receiving.server for meter in meters)
+        share = server / (server + sum(meter.receiving.network for meter in meters) or 1)
+        self.meter.receiving.server = before.server + seconds * share
+        self.meter.receiving.network = before.network + seconds * (1 - share)
+        self.meter.note_progress()
 
 
 def _receive(receiver: Receiver, runs: list[Runs]) -> Generator[ReceivedFrame, None, None]:

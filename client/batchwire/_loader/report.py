@@ -48,7 +48,7 @@ class Reporter:
                 _shortened(self._source.name),
                 _shortened(", ".join(dict.fromkeys(map(str, self._source.servers)))),
                 wait.seconds,
-                wait.reason,
+                wait.reason(short_calls=meter.short_calls),
             )
 
     def _run(self, who: pb.TrainerReport, meter: Meter, stop: threading.Event) -> None:
@@ -85,7 +85,7 @@ class Reporter:
             rows_per_second=tally.rows_per_second,
             bytes_per_second=tally.bytes_per_second,
             wait_fraction=tally.wait_fraction,
-            verdict=verdict(tally, wait, delivered=delivered),
+            verdict=verdict(tally, wait, delivered=delivered, short_calls=meter.short_calls),
         )
         report.MergeFrom(who)
         return report
