@@ -22,6 +22,7 @@ def server(tmp_path_factory):
     path = save(folder / "t.parquet", rows)
     datasets = {
         "raising": {"path": path, "transform": "user_transforms:faulty"},
+        "twice": {"path": path, "transform": "user_transforms:faulty"},
         "damaged": {"path": damaged, "mode": "stream"},
         "filtered": {"path": damaged, "mode": "stream"},
         "sound": path,
@@ -64,3 +65,11 @@ def test_a_wrong_request_or_a_closed_loader_is_no_error(server):
         next(iter(loader))
     info = get(server, "/datasets/sound").json()
     assert (info["serving_errors"], info["last_serving_error"]) == (0, None)
+
+
+def test_errors_that_take_turns_are_each_logged_once(server):
+    rows = 1002, 1003
+    for row in rows * 2:
+        with pytest.raises(BatchwireError):
+            ids(Loader(Dataset(server.address, "twice", filters=[("id", "==", row)]), 1))
+    assert server.log.count("ERROR Serving 'twice' failed.") == len(rows)

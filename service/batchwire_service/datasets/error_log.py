@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 # Every rank meets the same error, and meets a transient one at each try.
 _REPEAT_SECONDS = 60
-_MAX_TEXT = 2000
+_MAX_TEXT, _MAX_REMEMBERED = 2000, 256
 
 
 class ErrorLog:
@@ -21,7 +21,8 @@ class ErrorLog:
         self.count = 0
         self.last: str | None = None
         self.last_time: float | None = None
-        self._quiet_until = 0.0
+        # When each recent message was logged, the oldest first.
+        self._logged: dict[str, float] = {}
         self._lock = threading.Lock()
 
     def add(self, dataset: str, error: Exception) -> None:
@@ -32,7 +33,9 @@ class ErrorLog:
         # A file's name may hold surrogates, which JSON cannot.
         text = text[:_MAX_TEXT].encode(errors="backslashreplace").decode()
         with self._lock:
-            if text != self.last or time.monotonic() >= self._quiet_until:
-                self._quiet_until = time.monotonic() + _REPEAT_SECONDS
+            now, latest = time.monotonic(), list(self._logged.items())[-_MAX_REMEMBERED:]
+            self._logged = {each: at for each, at in latest if now - at < _REPEAT_SECONDS}
+            if text not in self._logged:
+                self._logged[text] = now
                 log.error("Serving %r failed. %s", dataset, text)
             self.count, self.last, self.last_time = self.count + 1, text, time.time()
