@@ -87,7 +87,7 @@ class RemoteSource(Source[Cursor]):
     """
 
     def __init__(self, replicas: Replicas, compression: str | None) -> None:
-        self._description = found = replicas.connect(Backoff(replicas.timeout))
+        self.description = found = replicas.connect(Backoff(replicas.timeout))
         replicas.measure_round_trip()
         self.name = replicas.selection.dataset = found.dataset
         self.rows, self.fingerprint = found.rows, found.fingerprint
@@ -120,13 +120,13 @@ class RemoteSource(Source[Cursor]):
         request = pb.ReadRequest(
             selection=self.selection,
             fingerprint=self.fingerprint,
-            types=self._description.types,
+            types=self.description.types,
             order=order,
             compression=self._compression,
         )
         request.MergeFrom(options.request)
         transport = GrpcTransport(self.wire_schema, options.window_bytes)
-        return Receiver(self.servers[0], transport, self._description, request, options, meter)
+        return Receiver(self.servers[0], transport, self.description, request, options, meter)
 
 
 def _split(given: Any) -> pb.Split | None:

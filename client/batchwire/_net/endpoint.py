@@ -49,6 +49,7 @@ class Endpoint:
         self.target = target
         self._name = name
         self.security = security
+        self.round_trip = float("inf")
         self._timeout = timeout
         self._channels: dict[int, grpc.Channel] = {}
 

@@ -50,7 +50,6 @@ class Replicas:
 
     Attributes:
         live: Replaced whole when it changes, so any thread may read it.
-        round_trip: Seconds to a server and back, or 0 if that could not be told.
     """
 
     def __init__(
@@ -64,7 +63,7 @@ class Replicas:
         self.may_be_several = len(self._hosts) > 1 or not _is_ip(self._hosts[0][0])
         self.live: tuple[Endpoint, ...] = ()
         self.fingerprint = self.types = ""
-        self.round_trip = 0.0
+        self._round_trip = 0.0
         self._security = security
         self.selection = selection
         self._known: dict[str, Endpoint] = {}
@@ -75,7 +74,7 @@ class Replicas:
 
     def __reduce__(self) -> tuple[Any, ...]:
         arguments = self._addresses, self._security, self.timeout, self.selection
-        learned = {key: vars(self)[key] for key in ("fingerprint", "types", "round_trip")}
+        learned = {key: vars(self)[key] for key in ("fingerprint", "types", "_round_trip")}
         return Replicas, arguments, learned
 
     def __str__(self) -> str:
@@ -137,14 +136,21 @@ class Replicas:
         self._verify(endpoint, answer)
         return endpoint not in self.live
 
+    @property
+    def round_trip(self) -> float:
+        """Seconds to a server and back, or 0 if that could not be told.
+
+        It is the least that any dataset has seen, so that all ask for one window on one connection.
+        """
+        return min([self._round_trip, *(endpoint.round_trip for endpoint in self.live[:1])])
+
     def measure_round_trip(self) -> None:
-        times = []
         with contextlib.suppress(BatchwireError):
             for endpoint in self.live[:1] * 2:
                 began = time.perf_counter()
                 endpoint.start("List", pb.ListRequest(), 1, Cancellation())[1]()
-                times.append(time.perf_counter() - began)
-        self.round_trip = min(times, default=0)
+                seconds = time.perf_counter() - began
+                self._round_trip = endpoint.round_trip = min(endpoint.round_trip, seconds)
 
     def names(self) -> list[str]:
         backoff, request = Backoff(self.timeout), pb.ListRequest()

@@ -44,6 +44,7 @@ class _Service:
                 ticks = self._catalog.ticks + self._catalog.selections.ticks
                 progress = pb.Progress(fraction=error.fraction, ticks=ticks)
                 return pb.Description(dataset=error.name, preparing=progress)
+            recognised = self._catalog.find(view.name).recognised
             return pb.Description(
                 dataset=view.name,
                 schema=view.schema.serialize().to_pybytes(),
@@ -53,6 +54,7 @@ class _Service:
                 server_id=self._id,
                 rows_at_once=view.rows_at_once,
                 types=view.types,
+                recognised=vars(recognised) if recognised else None,
             )
 
     def report(self, report: pb.TrainerReport, context: grpc.ServicerContext) -> pb.ReportResponse:

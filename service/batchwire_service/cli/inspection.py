@@ -5,7 +5,7 @@ import logging
 import re
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,8 @@ from rich.console import Console
 from rich.table import Table
 
 import batchwire
-from batchwire._data.dataset import served_names
+from batchwire._data.dataset import RemoteSource, served_names
+from batchwire._data.source import source_of
 from batchwire._net.security import Tls
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import column_stats
@@ -23,6 +24,7 @@ from batchwire_service.app import console
 from batchwire_service.config import loading
 from batchwire_service.core.budget import Budget
 from batchwire_service.datasets.catalog import Catalog
+from batchwire_service.ingest.discovery import Recognised
 from batchwire_service.serving.producer import Producer
 from batchwire_service.storage import sources
 
@@ -84,7 +86,16 @@ def _from_server(address: str, rows: int, tls: Tls, timeout: float) -> Iterator[
             dataset, max(rows, 1), rank=0, world_size=1, collate_fn=lambda b: b, device="cpu"
         )
         head = loader.batch_at(0) if len(dataset) else _no_rows(dataset.schema)
-        yield _report(name, len(dataset), dataset.fingerprint, head, rows)
+        report = _report(name, len(dataset), dataset.fingerprint, head, rows)
+        yield report | _recognised(cast(RemoteSource, source_of(dataset)).description)
+
+
+def _recognised(description: pb.Description) -> Report:
+    if not description.HasField("recognised"):
+        return {}
+    given = description.recognised
+    lists = list(given.left_out), given.left_out_count, list(given.warnings)
+    return vars(Recognised(given.layout, given.version or None, *lists))
 
 
 def _no_rows(schema: pa.Schema) -> pa.RecordBatch:
@@ -134,10 +145,12 @@ def _print(report: Report, out: Console) -> None:
     out.print(f"{report['name']}: {report['rows']:,} rows, fingerprint {report['fingerprint']}")
     if "layout" in report:
         version = f", version {report['version']}" if report["version"] else ""
-        out.print(f"Recognised as {report['layout']}{version}.")
+        out.print(_escaped(f"Recognised as {report['layout']}{version}."))
     if count := report.get("left_out_count"):
         names = [*map(_clip, report["left_out"]), *["..."] * (count > len(report["left_out"]))]
         out.print(f"Left out {count:,} file(s): {', '.join(names)}")
+    for warning in report.get("warnings", ()):
+        out.print(f"Warning: {_escaped(warning)}")
     table = Table()
     for heading in ("Column", "Arrow type", "Becomes", "First rows"):
         table.add_column(heading, overflow="fold")
@@ -161,6 +174,9 @@ def _describe(tensor: Report, column: str) -> str:
 
 
 def _clip(text: str) -> str:
-    """Short, and with no control character that a terminal would obey."""
-    text = text if len(text) <= _MAX_CELL else text[: _MAX_CELL - 3] + "..."
+    return _escaped(text if len(text) <= _MAX_CELL else text[: _MAX_CELL - 3] + "...")
+
+
+def _escaped(text: str) -> str:
+    """With no control character that a terminal would obey."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -63,9 +63,7 @@ class LeftOut(NamedTuple):
 
     @classmethod
     def of(cls, names: Sequence[str]) -> Self:
-        return cls(
-            [name.encode(errors="replace").decode() for name in names[:_MAX_NAMED]], len(names)
-        )
+        return cls(list(map(_valid_text, names[:_MAX_NAMED])), len(names))
 
     def log(self, path: str, reason: str) -> None:
         if self.names:
@@ -90,7 +88,7 @@ class Recognised:
         left_out.log(path, "that are not in its format or in any split")
         for warning in found.warnings:
             log.warning("%s: %s", path, warning)
-        return cls(found.layout, found.version, *left_out, found.warnings)
+        return cls(found.layout, found.version, *left_out, list(map(_valid_text, found.warnings)))
 
     def with_unlisted(self, unlisted: LeftOut, path: str) -> Self:
         unlisted.log(path, "that no row names")
@@ -110,3 +108,8 @@ def discover(settings: DatasetSettings, stopping: threading.Event) -> DatasetFil
             "Leave out the dataset setting `version`."
         )
     return found
+
+
+def _valid_text(text: str) -> str:
+    """A file's name may hold bytes that are no UTF-8, which JSON and protobuf refuse."""
+    return text.encode(errors="replace").decode()
