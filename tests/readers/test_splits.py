@@ -23,6 +23,8 @@ from support.servers import FREE_PORTS, get, serve
         "v1/set_train/a.txt v1/set_testing/a.txt",
         "data/train_sft-00000-of-00001.jsonl data/gen-00000-of-00001.jsonl",
         "train.csv test_a.csv test_b.csv sample_submission.csv",
+        "train.csv test.csv oil.csv stores.csv holidays.csv",
+        "lang=en/train.csv lang=en/test.csv",
         "train/test_1.csv train/2.csv test/train_1.csv",
     ],
 )
@@ -60,7 +62,10 @@ def resolved(pattern, folder):
         ("contest.csv strain.csv latest.csv", "", False),
         ("split=train/0.parquet split=test/0.parquet", "", False),
         ("night-train.txt emma.txt", "", False),
+        ("developers-00000-of-00001.jsonl books-00000-of-00001.jsonl", "", False),
         ("data.csv test.csv", "", True),
+        ("data.csv data_val.csv data_test.csv", "", True),
+        ("dev/setup.txt testing/howto.txt guide/a.txt", "", True),
         ("night-train.txt the-test.txt a.txt b.txt c.txt", "", True),
     ],
 )

@@ -54,10 +54,7 @@ def divide(listing: Listing, files: Sequence[SourceFile], *, even_one: bool = Fa
 
 
 def by_words(listing: Listing, files: Sequence[SourceFile], *, allowed: bool = True) -> Division:
-    """By a word in a folder's name, or else in the file's, if most files have one.
-
-    It takes two splits, since one word may be chance, as in `night-train.txt`.
-    """
+    """By a word in a folder's name, or else in the file's."""
     folders = {folder_of(file) for file in files}
     shared = len(commonpath(folders)) if folders else 0
     by_folder = {folder: _first_named(folder[shared:]) for folder in folders}
@@ -66,14 +63,12 @@ def by_words(listing: Listing, files: Sequence[SourceFile], *, allowed: bool = T
     rest = []
     for file in files:
         folder = folder_of(file)
-        # A Hive partition is a column, and its files are named by their writer.
-        word = by_folder[folder] or ("=" not in folder and named_by(formats.stem(file)))
-        if word:
+        if word := by_folder[folder] or _in_name(file):
             splits.setdefault(meaning(word), []).append(file)
             spellings.setdefault(meaning(word), set()).add(word)
         else:
             rest.append(file)
-    if allowed and listing.kind == "folder" and len(splits) > 1 and 2 * len(rest) <= len(files):
+    if allowed and listing.kind == "folder" and _are_meant(splits, rest, shared):
         names = {
             split: min(words) if len(words) == 1 else split for split, words in spellings.items()
         }
@@ -88,6 +83,28 @@ def by_words(listing: Listing, files: Sequence[SourceFile], *, allowed: bool = T
     return Division({"": list(files)}, warnings=[warning])
 
 
+def _are_meant(splits: Splits, rest: Sequence[SourceFile], shared: int) -> bool:
+    """One word may be chance, as in `night-train.txt`, and so may a few among many files."""
+    if len(splits) < 2 or not rest:
+        return len(splits) > 1
+    # With no split for training, the other files are probably the data.
+    if not any("train" in split for split in splits):
+        return False
+    tops = {
+        meaning(re.split("[/.]", file.relative[shared:].lstrip("/"))[0].lower())
+        for own in splits.values()
+        for file in own
+    }
+    is_plain = "train" in tops and len(tops & _SYNONYMS.keys()) > 1
+    return is_plain or len(rest) <= sum(map(len, splits.values()))
+
+
+def _in_name(file: SourceFile) -> str | None:
+    """The files of a Hive partition are named by their writer, so only a bare word counts."""
+    stem = formats.stem(file)
+    return named_by(stem) if "=" not in folder_of(file) or stem in _MEANINGS else None
+
+
 def _first_named(folders: str) -> str | None:
     return next(filter(None, (named_by(f) for f in folders.split("/") if "=" not in f)), None)
 
@@ -97,7 +114,8 @@ def _hub_style(files: Sequence[SourceFile], even_one: bool) -> Splits | None:
     named = [pair for file in files if (pair := _config_and_split(file))]
     if len(named) < len(files):
         return None
-    usual = any(re.match(_WORDS, split) for _, split in named)
+    # Parquet and Arrow have always been divided by a name that only begins with the word.
+    usual = any(re.match(_WORDS, split) if even_one else named_by(split) for _, split in named)
     in_data = all(
         config == "data" and split not in ("part", "data", "shard") for config, split in named
     )
