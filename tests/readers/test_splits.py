@@ -1,6 +1,7 @@
 """Splits in the names of files and folders."""
 
 import datasets
+import numpy as np
 import pytest
 from datasets.data_files import get_data_patterns, resolve_pattern
 
@@ -91,6 +92,18 @@ def test_arrays_of_each_split_have_the_same_columns(tmp_path, prepared):
     write(tmp_path / "d", "x_train.npy train_y.npy x_test.npy test_y.npy")
     assert contents(prepared(tmp_path / "d", split="train")) == {"x": [0], "y": [1]}
     assert contents(prepared(tmp_path / "d", split="test")) == {"x": [2], "y": [3]}
+
+
+def test_arrays_under_two_words_of_one_split_are_both_served(tmp_path, prepared):
+    write(tmp_path / "d", "x_train.npy x_eval.npy x_test.npy")
+    assert contents(prepared(tmp_path / "d", split="test")) == {"x": [1, 2]}
+
+
+def test_masks_of_splits_are_columns_beside_arrays_of_their_length(tmp_path, prepared):
+    write(tmp_path / "a", "x.npy train_mask.npy test_mask.npy")
+    assert contents(prepared(tmp_path / "a")) == {"x": [0], "train_mask": [1], "test_mask": [2]}
+    write(tmp_path / "b", "x_train.npy x_test.npy", **{"classes.npy": np.arange(3)})
+    assert contents(prepared(tmp_path / "b", split="test")) == {"x": [1]}
 
 
 def test_splits_are_served_under_their_synonyms_too(tmp_path):

@@ -1,6 +1,7 @@
 """Files of one format, among whatever else lies in their folder. The layout of last resort."""
 
 import dataclasses
+import io
 import re
 from collections.abc import Sequence
 from posixpath import join
@@ -9,7 +10,7 @@ from typing import NamedTuple
 from batchwire_service.core.errors import DataError
 from batchwire_service.ingest.layouts import huggingface, sidecars, splits
 from batchwire_service.ingest.layouts.base import DatasetFiles, Listing, Splits, folder_of
-from batchwire_service.readers import formats
+from batchwire_service.readers import formats, numpy
 from batchwire_service.readers.base import Reader
 from batchwire_service.readers.columnar import Columnar
 from batchwire_service.readers.formats import FORMATS
@@ -37,6 +38,8 @@ def find(listing: Listing) -> DatasetFiles:
     if not (listing.settings.format or listing.settings.dtype):
         sidecars.refuse_alone(listing, choice.format, choice.files, choice.left_out)
     division = splits.divide(listing, choice.files, even_one=choice.reader is Columnar)
+    if choice.format == "npy" and division.left_out and _are_one_table(choice.files):
+        division = splits.Division({"": choice.files})
     own = _same_columns(division.splits) if choice.format == "npy" else division.splits
     left_out = [*division.left_out, *choice.left_out]
     return DatasetFiles(choice.format, choice.reader, own, left_out, division.warnings)
@@ -92,18 +95,30 @@ def _strongest(found: dict[str | None, list[SourceFile]], path: str) -> str:
     return names[0]
 
 
+def _are_one_table(files: Sequence[SourceFile]) -> bool:
+    """As `x.npy` is with `train_mask.npy` and `test_mask.npy`, which have its length."""
+    if len(set(map(folder_of, files))) > 1:
+        return False
+    try:
+        return len({numpy.header(io.BytesIO(file.head(2**16)))[0][:1] for file in files}) == 1
+    except ValueError:
+        return False
+
+
 def _same_columns(divided: Splits) -> Splits:
     """An `.npy` file names a column, so `x_train.npy` is read as if it were `train/x.npy`."""
 
-    def moved(split: str, file: SourceFile) -> SourceFile:
-        column = _WORD_AND_SEPARATOR.sub("", formats.stem(file)).strip("-._ ") or "data"
-        return dataclasses.replace(file, relative=join(folder_of(file), split, f"{column}.npy"))
+    def moved(file: SourceFile) -> SourceFile:
+        column = _WORD_AND_SEPARATOR.sub("", stem := formats.stem(file)).strip("-._ ") or "data"
+        # By its own word, since `x_val.npy` and `x_dev.npy` are two tables of one split.
+        folder = join(folder_of(file), "_".join(splits.WORD.findall(stem)).lower())
+        return dataclasses.replace(file, relative=f"{folder}/{column}.npy")
 
     def in_names(split: str, files: Sequence[SourceFile]) -> bool:
         names = (splits.named_by(formats.stem(file)) for file in files)
         return bool(split) and all(names) and all(formats.suffix(f) == ".npy" for f in files)
 
     return {
-        split: [moved(split, file) for file in files] if in_names(split, files) else files
+        split: list(map(moved, files)) if in_names(split, files) else files
         for split, files in divided.items()
     }
