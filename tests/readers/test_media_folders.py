@@ -23,6 +23,7 @@ def labels(table):
         "archive/{split}/{label}/1.png",
         "seg_{split}/seg_{split}/{label}/1.png",
         "{label}/{split}/1.png",
+        "{split}_{label}/1.png",
         "{label}/{split}_1.png",
         "{split}/{label}/1.wav",
     ],

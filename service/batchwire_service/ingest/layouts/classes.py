@@ -31,7 +31,10 @@ def find(listing: Listing) -> DatasetFiles | None:
     labels = _labels(division.splits)
     by_split = {split: set(filter(None, own.values())) for split, own in labels.items()}
     classes = set[str]().union(*by_split.values())
-    if not listing.settings.format and (len(classes) < 2 or choice.format == "audio"):
+    # `train2017`, `val2017` and `unlabeled2017` are no true classes.
+    named = sum(bool(splits.named_by(name)) for name in classes)
+    is_unlabelled = len(classes) < 2 or 2 * named > len(classes)
+    if not listing.settings.format and (is_unlabelled or choice.format == "audio"):
         _refuse_annotated(listing, choice)
     warnings, empty = [*division.warnings, *_unlike_splits(by_split)], set[str]()
     if listing.kind == "folder" and classes and "" in labels:
@@ -58,17 +61,23 @@ def are_classes(files: Sequence[SourceFile]) -> bool:
 
 
 def _labels(divided: Splits) -> dict[str, Labels]:
-    """A file's folders, less those that all splits share and that which names its own."""
+    """A file's folders, less those that all splits share and that which names its own.
+
+    What else that one says is kept if it tells folders apart, as `train_cats` and `train_dogs`.
+    """
     if "" in divided:
         return {"": {file: folder_of(file) or None for file in divided[""]}}
     folders = {split: set(map(folder_of, files)) for split, files in divided.items()}
     shared = len(commonpath(set[str]().union(*folders.values())))
+    heads = [{splits.first_named(f[shared:]) for f in own} - {""} for own in folders.values()]
+    are_told_apart = any(len(set(map(splits.without_words, own))) > 1 for own in heads)
     labels = {}
     for split, files in divided.items():
         paths = {folder: folder[shared:].strip("/").split("/") for folder in folders[split]}
-        for path in paths.values():
-            if named := next(filter(splits.named_by, path), None):
-                path.remove(named)
+        for folder, path in paths.items():
+            if named := splits.first_named(folder[shared:]):
+                place, kept = path.index(named), are_told_apart and splits.without_words(named)
+                path[place : place + 1] = [kept] if kept else []
         # An archive that was unpacked into a folder of its own name gives `train/train/`.
         firsts = {path[0] if path else "" for path in paths.values()}
         twice = len(firsts) == 1 and splits.named_by(min(firsts)) in splits.synonyms(split)

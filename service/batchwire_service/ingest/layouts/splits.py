@@ -46,6 +46,16 @@ def named_by(name: str) -> str | None:
     return "_".join(words.values()) or None
 
 
+def first_named(folders: str) -> str:
+    """The first folder of a path that names a split, or "". A Hive partition is a column."""
+    return next((name for name in folders.split("/") if "=" not in name and named_by(name)), "")
+
+
+def without_words(name: str) -> str:
+    """`masks` for `train_masks`, and nothing for `train2017`."""
+    return "_".join(filter(None, re.split("[-._ 0-9]+", WORD.sub("", name))))
+
+
 def divide(listing: Listing, files: Sequence[SourceFile], *, even_one: bool = False) -> Division:
     """Only a folder is divided. `even_one` keeps the name of a Hub layout's only split."""
     if listing.kind == "folder" and (splits := _hub_style(files, even_one)):
@@ -57,7 +67,7 @@ def by_words(listing: Listing, files: Sequence[SourceFile], *, allowed: bool = T
     """By a word in a folder's name, or else in the file's."""
     folders = {folder_of(file) for file in files}
     shared = len(commonpath(folders)) if folders else 0
-    by_folder = {folder: _first_named(folder[shared:]) for folder in folders}
+    by_folder = {folder: named_by(first_named(folder[shared:])) for folder in folders}
     splits: Splits = {}
     spellings: dict[str, set[str]] = {}
     rest = []
@@ -103,10 +113,6 @@ def _in_name(file: SourceFile) -> str | None:
     """The files of a Hive partition are named by their writer, so only a bare word counts."""
     stem = formats.stem(file)
     return named_by(stem) if "=" not in folder_of(file) or stem in _MEANINGS else None
-
-
-def _first_named(folders: str) -> str | None:
-    return next(filter(None, (named_by(f) for f in folders.split("/") if "=" not in f)), None)
 
 
 def _hub_style(files: Sequence[SourceFile], even_one: bool) -> Splits | None:

@@ -6,6 +6,7 @@ from posixpath import split
 
 from batchwire_service.core.errors import DataError
 from batchwire_service.ingest.layouts.base import Listing
+from batchwire_service.ingest.layouts.splits import named_by, without_words
 
 _INPUTS = {"image", "images", "img", "imgs", "jpegimages", "leftimg8bit", "rgb", "input", "inputs"}
 _TARGETS = {
@@ -52,11 +53,13 @@ def has_targets_beside_images(listing: Listing) -> bool:
     if "images" not in found or {"parquet", "arrow"} & found.keys():
         return False
     folders = {split(path.lower().rstrip("/")) for path in listing.others if path.endswith("/")}
-    inputs = {parent for parent, name in folders if name in _INPUTS}
+    # `train_masks` may lie beside `train_images`, or beside `train`.
+    kinds = {name: without_words(name) if named_by(name) else name for _, name in folders}
+    inputs = {(parent, named_by(name)) for parent, name in folders if kinds[name] in ("", *_INPUTS)}
     targets = [
         f"{parent}/{name}/".lstrip("/")
         for parent, name in folders
-        if name in _TARGETS and parent in inputs
+        if kinds[name] in _TARGETS and (parent, named_by(name)) in inputs
     ]
     return bool(targets) and any(
         file.relative.lower().startswith(tuple(targets)) and not file.relative.endswith(".json")
