@@ -179,6 +179,11 @@ def test_a_manifest_of_shards_lists_no_rows(tmp_path):
     assert [file.relative for file in found(tmp_path).files] == ["a.parquet"]
 
 
+def test_a_manifest_beside_a_paper_lists_no_rows(tmp_path):
+    write(tmp_path, "a.csv paper.pdf", **{"metadata.json": lines({"file_name": "a.csv"})})
+    assert [file.relative for file in found(tmp_path).files] == ["a.csv"]
+
+
 def test_files_in_no_row_are_reported_at_every_start(tmp_path):
     table = "file_name,notes_file_name\ntrain/a.png,a.txt\n"
     write(tmp_path / "d", "train/a.png a.txt test/b.png extra/c.png", **{"metadata.csv": table})

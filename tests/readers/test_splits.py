@@ -143,3 +143,8 @@ def test_results_of_map_are_left_out_of_datasets_that_were_saved_apart(tmp_path,
         datasets.Dataset.from_dict({"x": values}).save_to_disk(tmp_path / "d" / split)
         datasets.load_from_disk(tmp_path / "d" / split).map(lambda row: {"x": 0})
     assert contents(prepared(tmp_path / "d", split="train")) == {"x": [1, 2]}
+
+
+def test_another_tools_info_file_is_not_read(tmp_path):
+    write(tmp_path, "a.jsonl", **{"dataset_info.json": "{} // a comment"})
+    assert [file.relative for file in found(tmp_path).files] == ["a.jsonl"]

@@ -35,7 +35,11 @@ def find(listing: Listing) -> DatasetFiles | None:
     files = [file for file in listing.candidates if not _is_metadata(file)]
     media = [file for file in files if formats.suffix(file) in _COLUMNS]
     columnar = (f for each in ("parquet", "arrow") for f in listing.by_format.get(each, ()))
-    if not media or not all(map(_is_metadata, columnar)) or not _lists_files(name, tables[0]):
+    if (
+        not media
+        or not all(map(_is_metadata, columnar))
+        or not _lists_files(tables[0], name, media)
+    ):
         return None
     if others:
         raise DataError(
@@ -88,7 +92,10 @@ def _is_metadata(file: SourceFile) -> bool:
     return formats.stem(file).lower() == "metadata"
 
 
-def _lists_files(name: str, table: SourceFile) -> bool:
+def _lists_files(table: SourceFile, name: str, media: list[SourceFile]) -> bool:
+    """A manifest of shards has `file_name` too, but names no file of these kinds."""
     if name == "parquet":
         return any(map(FILE_COLUMN.fullmatch, metadata.of(table).schema.names))
-    return b"file_name" in table.head(2**20).replace(b"\0", b"")
+    start = table.head(2**20).replace(b"\0", b"")
+    suffixes = set(map(formats.suffix, media))
+    return b"file_name" in start and any(each.encode() in start.lower() for each in suffixes)

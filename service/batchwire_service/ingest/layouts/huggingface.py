@@ -50,7 +50,7 @@ def saved(listing: Listing) -> DatasetFiles | None:
 
 def cached(listing: Listing) -> DatasetFiles | None:
     """What `load_dataset` keeps: `NAME-SPLIT.arrow`, perhaps in shards, beside its info file."""
-    if not _applies(listing) or _INFO not in listing.marks or "state.json" in listing.marks:
+    if not _applies(listing) or not _has_info(listing) or "state.json" in listing.marks:
         return None
     infos = {folder_of(f): f for f in listing.files if basename(f.relative) == _INFO}
     left_out, found, folders = derived(listing), Splits(), set()
@@ -79,7 +79,7 @@ def cached(listing: Listing) -> DatasetFiles | None:
 
 def derived(listing: Listing) -> list[SourceFile]:
     """The results of `map` and its like, which would repeat the rows beside them."""
-    if listing.kind != "folder" or _INFO not in listing.marks:
+    if listing.kind != "folder" or not _has_info(listing):
         return []
     folders = {folder_of(f) for f in listing.files if basename(f.relative) == _INFO}
     return [
@@ -87,6 +87,11 @@ def derived(listing: Listing) -> list[SourceFile]:
         for file in listing.files
         if folder_of(file) in folders and _DERIVED.fullmatch(basename(file.relative))
     ]
+
+
+def _has_info(listing: Listing) -> bool:
+    """Other tools have a file of that name too, but not beside Arrow files."""
+    return {_INFO, "*.arrow"} <= listing.marks
 
 
 def _applies(listing: Listing) -> bool:
