@@ -33,6 +33,7 @@ REFUSED = [
     ("train2017/01.png val2017/02.png", {"annotations/a.json": COCO}, "COCO", "images"),
     ("01.png", {"_annotations.coco.json": COCO}, "COCO", "images"),
     ("Images/a.png", {"captions.txt": "a.png,A dog\n"}, "list of them, captions.txt", "images"),
+    ("yes/a.wav no/b.wav", {"testing_list.txt": "yes/a.wav\nno/b.wav\n"}, "list of", "audio"),
     ("a.png labels.csv", {}, "both csv.*file_name", "images"),
     ("audio/a.wav", {"esc.csv": "filename,y\na.wav,1\n"}, r"1 \.wav.*file_name", "audio"),
     ("wavs/1.wav wavs/2.wav clips.csv", {}, r"2 \.wav.*file_name", "audio"),
@@ -67,6 +68,20 @@ def test_a_table_format_that_is_not_read(tmp_path, s3, names, name):
         with pytest.raises(BatchwireError, match=f"{name} table.*Export"):
             found(path, format="parquet")
         assert len(found(f"{path}/*.parquet").files) == 1
+
+
+@pytest.mark.parametrize(
+    ("names", "given", "served"),
+    [
+        ("features.csv scaler.pkl", {}, "features.csv"),
+        ("labels.csv model.joblib", {}, "labels.csv"),
+        ("book.txt", {"chunks.jsonl": lines(*[{"source": "book.txt"}] * 2)}, "chunks.jsonl"),
+        ("book.txt", {"chunks.parquet": {"source": ["book.txt"] * 2}}, "chunks.parquet"),
+        ("a.png", {"files.txt": "a.png\n"}, "a.png"),
+    ],
+)
+def test_data_is_not_taken_for_a_sidecar(tmp_path, names, given, served):
+    assert [file.relative for file in found(write(tmp_path, names, **given)).files] == [served]
 
 
 def test_a_script_beside_parquet_is_left_out(tmp_path):

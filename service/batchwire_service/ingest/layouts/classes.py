@@ -95,9 +95,12 @@ def _refuse_annotated(listing: Listing, choice: one_format.Choice) -> None:
         and (file in choice.left_out[:_MAX_LISTS] or "annotation" in file.relative)
         and not _CHECKSUMS.search(file.relative)
     ]
+    if not texts:
+        return
+    names = sidecars.Names(choice.files)
     for file in texts[:_MAX_LISTS]:
         is_coco = formats.suffix(file) == ".json" and b'"image_id"' in file.head(2**16)
-        if is_coco or sidecars.names_files(file, choice.files):
+        if is_coco or (names.are_in(file) and _says_more(file)):
             is_coco |= b'"images"' in file.head(2**16)
             raise DataError(
                 f"{listing.settings.path} holds {choice.format} beside "
@@ -105,6 +108,12 @@ def _refuse_annotated(listing: Listing, choice: one_format.Choice) -> None:
                 f"batchwire does not read. {sidecars.JOIN} To serve the files alone, set "
                 f'format = "{choice.format}".'
             )
+
+
+def _says_more(table: SourceFile) -> bool:
+    """Bare names, one to a line, label nothing, unless they are those of a split."""
+    is_bare = formats.suffix(table) == ".txt" and not re.search(rb"[ \t,;|]", table.head(2**16))
+    return not is_bare or bool(splits.named_by(formats.stem(table)))
 
 
 def _unlike_splits(classes: Mapping[str, set[str]]) -> list[str]:

@@ -21,14 +21,15 @@ JOIN = (
 TEXT_FORMATS = ("csv", "tsv", "json", "jsonl", "text")
 
 _NAME = re.compile(
-    r"(.*[-._])?(index|meta|metadata|manifest|info|config|features|schema|stats|statistics"
+    r"(.*[-._])?(index|meta|metadata|manifest|info|config|schema|stats|statistics"
     r"|labels|classes|annotations|attributes)",
     re.IGNORECASE,
 )
-# Code, documents, checksums and the archive that a folder came in.
+# Code, documents, checksums, models and the archive that a folder came in.
 _NOT_DATA = re.compile(
     r"|\.(py|pyc|ipynb|sh|bat|r|sql|js|md|rst|html?|pdf|docx?|xlsx?|ods|ya?ml|toml|cfg|ini|log|lock"
-    r"|bak|orig|tmp|crc|md5|sha\d*|dvc|zip|7z|rar|svg|db|names|cff|bib)"
+    r"|bak|orig|tmp|crc|md5|sha\d*|dvc|zip|7z|rar|svg|eps|db|names|cff|bib"
+    r"|joblib|ckpt|onnx)"
 )
 _HEAD_BYTES, _HEAD_ROWS = 2**16, 256
 # Enough to rule out chance, both as files that are named and as files that are looked into.
@@ -60,15 +61,29 @@ def refuse_alone(
     )
 
 
-def names_files(table: SourceFile, files: Sequence[SourceFile]) -> bool:
-    """Whether the start of a table has the names of several of these files, or of all."""
-    words = set(_words(table))
-    named = (
-        basename(file.relative) in words or (len(stem) > 3 and stem in words and not stem.isalpha())
-        for file in files
-        for stem in [formats.stem(file)]
-    )
-    return sum(named) >= min(len(files), _FEW)
+class Names:
+    """What a table might call some files by."""
+
+    def __init__(self, files: Sequence[SourceFile]) -> None:
+        self._files = {basename(file.relative): file for file in files}
+        self._needed = min(len(self._files), _FEW)
+        for file in files:
+            if len(stem := formats.stem(file)) > 3 and not stem.isalpha():
+                self._files[stem] = file
+
+    def are_in(self, table: SourceFile) -> bool:
+        """Whether the start of a table has the names of several of the files, or of all.
+
+        A table that names a document again and again was made from it, and is the data.
+        """
+        counts = Counter(word for word in _words(table) if word in self._files)
+        named = {
+            file
+            for word, count in counts.items()
+            for file in [self._files[word]]
+            if count == 1 or formats.BY_SUFFIX.get(formats.suffix(file)) not in TEXT_FORMATS
+        }
+        return len(named) >= self._needed
 
 
 def _describes(
@@ -82,7 +97,7 @@ def _describes(
         is_binary = name != "parquet" and not kinds.keys() <= set(TEXT_FORMATS)
         if is_binary or sum(file.size for file in data) > sum(file.size for file in served):
             return True
-    return names_files(table, data)
+    return Names(data).are_in(table)
 
 
 def _words(table: SourceFile) -> Iterator[str]:
