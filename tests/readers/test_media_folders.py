@@ -45,6 +45,13 @@ def test_a_class_may_be_called_train(tmp_path, prepared):
     assert labels(prepared(tmp_path / "b", split="test")) == ([1], ["car", "train"])
 
 
+def test_two_folders_of_one_split_share_their_classes(tmp_path, prepared):
+    write(tmp_path / "a", "train_old/ant/1.png train_new/ant/1.png val/bee/1.png")
+    assert labels(prepared(tmp_path / "a", split="train")) == ([0, 0], ["ant", "bee"])
+    write(tmp_path / "b", "train/1.png test_a/1.png test_b/1.png")
+    assert list(contents(prepared(tmp_path / "b", split="test"))) == ["image"]
+
+
 def test_splits_with_no_classes(tmp_path, prepared, caplog):
     write(tmp_path / "a", "train/1.png test/1.png")
     assert contents(prepared(tmp_path / "a", split="test")) == {"image": [picture(1)]}

@@ -61,29 +61,29 @@ def are_classes(files: Sequence[SourceFile]) -> bool:
 
 
 def _labels(divided: Splits) -> dict[str, Labels]:
-    """A file's folders, less those that all splits share and that which names its own.
-
-    What else that one says is kept if it tells folders apart, as `train_cats` and `train_dogs`.
-    """
+    """A file's folders, less those that all splits share and that which names its own."""
     if "" in divided:
         return {"": {file: folder_of(file) or None for file in divided[""]}}
     folders = {split: set(map(folder_of, files)) for split, files in divided.items()}
     shared = len(commonpath(set[str]().union(*folders.values())))
-    heads = [{splits.first_named(f[shared:]) for f in own} - {""} for own in folders.values()]
-    are_told_apart = any(len(set(map(splits.without_words, own))) > 1 for own in heads)
     labels = {}
     for split, files in divided.items():
         paths = {folder: folder[shared:].strip("/").split("/") for folder in folders[split]}
         for folder, path in paths.items():
             if named := splits.first_named(folder[shared:]):
-                place, kept = path.index(named), are_told_apart and splits.without_words(named)
-                path[place : place + 1] = [kept] if kept else []
+                path.remove(named)
         # An archive that was unpacked into a folder of its own name gives `train/train/`.
         firsts = {path[0] if path else "" for path in paths.values()}
         twice = len(firsts) == 1 and splits.named_by(min(firsts)) in splits.synonyms(split)
         names = {folder: "/".join(path[twice:]) or None for folder, path in paths.items()}
         labels[split] = {file: names[folder_of(file)] for file in files}
-    return labels
+    if any(any(own.values()) for own in labels.values()):
+        return labels
+    # The class may be in the name of the split's folder, as with `train_cats` and `train_dogs`.
+    rests = {f: splits.without_words(basename(f)) for own in folders.values() for f in own}
+    if len({rests[folder] for folder in folders.get("train", ())} - {""}) < 2:
+        return labels
+    return {s: {f: rests[folder_of(f)] or None for f in files} for s, files in divided.items()}
 
 
 def _refuse_annotated(listing: Listing, choice: one_format.Choice) -> None:
