@@ -99,6 +99,12 @@ def test_arrays_under_two_words_of_one_split_are_both_served(tmp_path, prepared)
     assert contents(prepared(tmp_path / "d", split="test")) == {"x": [1, 2]}
 
 
+def test_arrays_of_two_splits_in_one_folder_are_never_one_table(tmp_path, prepared):
+    write(tmp_path / "d", "train/x.npy x_train.npy test/x.npy x_test.npy")
+    assert contents(prepared(tmp_path / "d", split="train")) == {"x": [0, 1]}
+    assert contents(prepared(tmp_path / "d", split="test")) == {"x": [2, 3]}
+
+
 def test_masks_of_splits_are_columns_beside_arrays_of_their_length(tmp_path, prepared):
     write(tmp_path / "a", "x.npy train_mask.npy test_mask.npy")
     assert contents(prepared(tmp_path / "a")) == {"x": [0], "train_mask": [1], "test_mask": [2]}

@@ -114,11 +114,9 @@ def _same_columns(divided: Splits) -> Splits:
         folder = join(folder_of(file), "_".join(splits.WORD.findall(stem)).lower())
         return dataclasses.replace(file, relative=f"{folder}/{column}.npy")
 
-    def in_names(split: str, files: Sequence[SourceFile]) -> bool:
-        names = (splits.named_by(formats.stem(file)) for file in files)
-        return bool(split) and all(names) and all(formats.suffix(f) == ".npy" for f in files)
+    def renamed(files: list[SourceFile]) -> list[SourceFile]:
+        arrays = {file for file in files if formats.suffix(file) == ".npy"}
+        plain = {folder_of(file) for file in arrays if not splits.named_by(formats.stem(file))}
+        return [moved(f) if f in arrays and folder_of(f) not in plain else f for f in files]
 
-    return {
-        split: list(map(moved, files)) if in_names(split, files) else files
-        for split, files in divided.items()
-    }
+    return {split: renamed(files) if split else files for split, files in divided.items()}
