@@ -1,5 +1,7 @@
 """Splits in the names of files and folders."""
 
+import gzip
+
 import datasets
 import numpy as np
 import pytest
@@ -103,6 +105,13 @@ def test_arrays_of_two_splits_in_one_folder_are_never_one_table(tmp_path, prepar
     write(tmp_path / "d", "train/x.npy x_train.npy test/x.npy x_test.npy")
     assert contents(prepared(tmp_path / "d", split="train")) == {"x": [0, 1]}
     assert contents(prepared(tmp_path / "d", split="test")) == {"x": [2, 3]}
+
+
+def test_compressed_arrays_in_splits(tmp_path, prepared):
+    for path in list(write(tmp_path / "d", "x_train.npy x_test.npy").iterdir()):
+        path.write_bytes(gzip.compress(path.read_bytes()))
+        path.rename(f"{path}.gz")
+    assert contents(prepared(tmp_path / "d", split="test")) == {"x": [1]}
 
 
 def test_masks_of_splits_are_columns_beside_arrays_of_their_length(tmp_path, prepared):

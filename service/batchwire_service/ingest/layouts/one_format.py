@@ -4,7 +4,7 @@ import dataclasses
 import io
 import re
 from collections.abc import Sequence
-from posixpath import join
+from posixpath import basename, join
 from typing import NamedTuple
 
 from batchwire_service.core.errors import DataError
@@ -112,7 +112,8 @@ def _same_columns(divided: Splits) -> Splits:
         column = _WORD_AND_SEPARATOR.sub("", stem := formats.stem(file)).strip("-._ ") or "data"
         # By its own word, since `x_val.npy` and `x_dev.npy` are two tables of one split.
         folder = join(folder_of(file), "_".join(splits.WORD.findall(stem)).lower())
-        return dataclasses.replace(file, relative=f"{folder}/{column}.npy")
+        ending = basename(file.relative).removeprefix(stem)
+        return dataclasses.replace(file, relative=f"{folder}/{column}{ending}")
 
     def renamed(files: list[SourceFile]) -> list[SourceFile]:
         arrays = {file for file in files if formats.suffix(file) == ".npy"}
