@@ -72,6 +72,7 @@ def test_siblings_that_are_served_apart(tmp_path, prepared, caplog, full, partia
     assert labels(prepared(folder / partial, encode=shared)) == ([0, 2], shared["label"])
     (folder / partial / "bee").mkdir()
     assert labels(prepared(folder / partial)) == ([0, 2], shared["label"])
+    assert labels(prepared(folder / partial, encode=["label"])) == ([0, 2], shared["label"])
     assert labels(prepared(folder / full)) == ([0, 1, 2], shared["label"])
     assert not caplog.text
 

@@ -29,9 +29,10 @@ class ColumnSettings:
         self._scan = scan
         self._settings = settings
         renamed = {settings.rename.get(name, name): words for name, words in implied.items()}
-        given = {name: words for name, words in renamed.items() if name in scan.schema.names} | {
-            scan.resolve(name, "encode"): words for name, words in settings.encode.items()
-        }
+        given = {name: words for name, words in renamed.items() if name in scan.schema.names}
+        for key, words in settings.encode.items():
+            name = scan.resolve(key, "encode")
+            given[name] = given.get(name) if words is None else words
         for name in list(given):
             known = stats_of(scan.schema.field(name)).classes
             if known is not None and given.pop(name) not in (None, list(known)):
