@@ -77,6 +77,8 @@ def test_a_table_format_that_is_not_read(tmp_path, s3, names, name):
         ("labels.csv model.joblib", {}, "labels.csv"),
         ("book.txt", {"chunks.jsonl": lines(*[{"source": "book.txt"}] * 2)}, "chunks.jsonl"),
         ("book.txt", {"chunks.parquet": {"source": ["book.txt"] * 2}}, "chunks.parquet"),
+        ("a.wav b.wav", {"corpus.json": lines(*[{"x": 1}] * 99)}, "corpus.json"),
+        ("a.wav b.wav", {"corpus.jsonl": lines(*[{"x": 1}] * 99)}, "corpus.jsonl"),
         ("a.png", {"files.txt": "a.png\n"}, "a.png"),
     ],
 )

@@ -74,11 +74,13 @@ def _strongest(found: dict[str | None, list[SourceFile]], path: str) -> str:
             f"{path} holds no data in a format that batchwire recognises. If it is one of "
             f"{', '.join(FORMATS)}, say which with the dataset setting `format`."
         )
-    # A few recordings may be samples, so audio has to outnumber even notes.
+    # A few recordings may be samples, so audio has to outnumber and outweigh even notes.
     others = [name for name in names if name != "audio"]
-    notes = sum(len(found[name]) for name in others)
-    if "audio" in names and not (set(others) <= set(_WEAK) and len(found["audio"]) > notes):
-        names.remove("audio")
+    if "audio" in names:
+        audio, notes = found["audio"], [file for name in others for file in found[name]]
+        is_most = len(audio) > len(notes) and sidecars.outweigh(audio, notes)
+        if others and not (is_most and set(others) <= set(_WEAK)):
+            names.remove("audio")
     for weak in _WEAK:
         if len(names) > 1 and weak in names:
             names.remove(weak)

@@ -61,6 +61,10 @@ def refuse_alone(
     )
 
 
+def outweigh(files: Sequence[SourceFile], others: Sequence[SourceFile]) -> bool:
+    return sum(file.size for file in files) > sum(file.size for file in others)
+
+
 class Names:
     """What a table might call some files by."""
 
@@ -90,12 +94,12 @@ def _describes(
     table: SourceFile, name: str, served: Sequence[SourceFile], data: Sequence[SourceFile]
 ) -> bool:
     kinds = Counter(formats.BY_SUFFIX.get(formats.suffix(file)) for file in data)
-    if name != "parquet" and kinds["audio"] >= max(2, len(served)):
+    if name != "parquet" and kinds["audio"] >= max(2, len(served)) and outweigh(data, served):
         return True
     if _NAME.fullmatch(formats.stem(table)):
         # Beside Parquet lie its statistics and figures, and beside a table its notes.
         is_binary = name != "parquet" and not kinds.keys() <= set(TEXT_FORMATS)
-        if is_binary or sum(file.size for file in data) > sum(file.size for file in served):
+        if is_binary or outweigh(data, served):
             return True
     return Names(data).are_in(table)
 
