@@ -192,6 +192,12 @@ def test_a_manifest_beside_a_paper_lists_no_rows(tmp_path):
     assert [file.relative for file in found(tmp_path).files] == ["a.csv"]
 
 
+def test_a_parquet_manifest_beside_a_figure_lists_no_rows(tmp_path):
+    write(tmp_path, "0.tar figure.png", **{"metadata.parquet": {"file_name": ["0.tar"]}})
+    with pytest.raises(BatchwireError, match=r"both parquet .* and webdataset"):
+        found(tmp_path)
+
+
 def test_files_in_no_row_are_reported_at_every_start(tmp_path):
     table = "file_name,notes_file_name\ntrain/a.png,a.txt\n"
     write(tmp_path / "d", "train/a.png a.txt test/b.png extra/c.png", **{"metadata.csv": table})

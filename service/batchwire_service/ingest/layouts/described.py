@@ -4,13 +4,16 @@ import dataclasses
 from collections import Counter
 from functools import partial
 
-from batchwire_service.core.errors import DataError
+import pyarrow.parquet as pq
+
+from batchwire_service.core.errors import DataError, file_errors
 from batchwire_service.ingest.layouts import classes, splits
 from batchwire_service.ingest.layouts.base import DatasetFiles, Listing
 from batchwire_service.readers import formats, metadata
 from batchwire_service.readers.listed import FILE_COLUMN, ListedFiles
 from batchwire_service.storage.base import SourceFile
 
+_HEAD_ROWS = 256
 _TABLES = ("csv", "tsv", "jsonl", "json", "parquet")
 # What the column `file_name` is served as, by the kind of most files.
 _COLUMNS = {
@@ -95,7 +98,11 @@ def _is_metadata(file: SourceFile) -> bool:
 def _lists_files(table: SourceFile, name: str, media: list[SourceFile]) -> bool:
     """A manifest of shards has `file_name` too, but names no file of these kinds."""
     if name == "parquet":
-        return any(map(FILE_COLUMN.fullmatch, metadata.of(table).schema.names))
-    start = table.head(2**20).replace(b"\0", b"")
+        columns = list(filter(FILE_COLUMN.fullmatch, metadata.of(table).schema.names))
+        with file_errors(table), table.open() as source, pq.ParquetFile(source) as parquet:
+            rows = next(parquet.iter_batches(_HEAD_ROWS, columns=columns), None)
+        start = str(rows.to_pydict() if rows else "").encode()
+    else:
+        start = table.head(2**20).replace(b"\0", b"")
     suffixes = set(map(formats.suffix, media))
     return b"file_name" in start and any(each.encode() in start.lower() for each in suffixes)
