@@ -18,6 +18,7 @@ CASES = {
     "model": ("data.csv model.pt prepare.py", {}, {}),
     "called_metadata": ("metadata.csv prepare.py archive.zip", {}, {}),
     "columns": ("x.npy y.npy", {}, {}),
+    "graph": ("x.npy train_mask.npy test_mask.npy", {}, {}),
     "classes": ("car/1.png empty/ test_tube/1.png train/1.png classes.txt", {}, {}),
     "nested": ("a/x/1.png a/y/1.png b/x/1.png 0.png", {}, {}),
     "masked": ("with_mask/1.png without_mask/1.png", {}, {}),
@@ -40,6 +41,8 @@ CASES = {
     ),
     "masks": ("images/1.png masks/1.png", {}, {"format": "images"}),
     "sidecar": ("a.wav b.wav clips.csv", {}, {"format": "csv"}),
+    "sidecar_splits": ("a.wav b.wav train.csv test.csv", {}, {"path": "*", "format": "csv"}),
+    "audio": ("a.wav b.wav notes.txt", {}, {"format": "text"}),
     "mds": ("index.json shard.00000.mds", {}, {"format": "json"}),
     "hudi": (".hoodie/hoodie.properties a.parquet", {}, {"path": "*"}),
 }
