@@ -113,7 +113,8 @@ def _same_columns(divided: Splits) -> Splits:
     def moved(file: SourceFile) -> SourceFile:
         column = _WORD_AND_SEPARATOR.sub("", stem := formats.stem(file)).strip("-._ ") or "data"
         # By its own word, since `x_val.npy` and `x_dev.npy` are two tables of one split.
-        folder = join(folder_of(file), "_".join(splits.WORD.findall(stem)).lower())
+        # No listed folder begins with a dot, so this is no real one.
+        folder = join(folder_of(file), ".".join(["", *splits.WORD.findall(stem)]).lower())
         ending = basename(file.relative).removeprefix(stem)
         return dataclasses.replace(file, relative=f"{folder}/{column}{ending}")
 
