@@ -14,6 +14,8 @@ COCO = json.dumps(
     {"images": [{"id": 1, "file_name": "01.png"}], "annotations": [{"image_id": 1, "bbox": [0]}]}
 )
 
+BIG = bytes(1000)
+
 # The files, the files with given content, what the error says, and a format that reads some.
 REFUSED = [
     ("index.json shard.00000.mds", {}, "Mosaic MDS", "json"),
@@ -43,6 +45,13 @@ REFUSED = [
     ("meta.json train.bin", {}, 'format = "tokens"', "json"),
     ("a.h5 b.h5 metadata.csv", {}, r"not read \.h5 files", "csv"),
     ("a.mp4", {"clips.jsonl": lines({"video": "a.mp4"})}, r"not read \.mp4", "jsonl"),
+    ("vocab.txt", {"a.tfrecord": BIG}, r"not read \.tfrecord", "text"),
+    ("labels.txt", {"train-00000-of-00001": BIG}, "1 other file", "text"),
+    ("dataset.json", {"imagesTr/1.nii.gz": BIG}, r"not read \.nii", "json"),
+    ("SHA256SUMS.txt", {"00.jsonl.xz": BIG}, r"not read \.xz", "text"),
+    ("train.csv", {"a/1.dcm": BIG, "a/2.dcm": BIG}, r"not read \.dcm", "csv"),
+    ("submission.csv", {"train.zip": BIG, "test.zip": BIG}, r"not read \.zip", "csv"),
+    ("tokenizer.json", {"train.bin": BIG, "val.bin": BIG}, 'format = "tokens"', "json"),
     ("info.json", {"corpus.txt": "word\n" * 100}, 'format = "text"', "text"),
 ]
 
@@ -79,6 +88,8 @@ def test_a_table_format_that_is_not_read(tmp_path, s3, names, name):
         ("book.txt", {"chunks.parquet": {"source": ["book.txt"] * 2}}, "chunks.parquet"),
         ("a.wav b.wav", {"corpus.json": lines(*[{"x": 1}] * 99)}, "corpus.json"),
         ("a.wav b.wav", {"corpus.jsonl": lines(*[{"x": 1}] * 99)}, "corpus.jsonl"),
+        ("corpus.txt", {"model.h5": BIG, "training_args.bin": b"x"}, "corpus.txt"),
+        ("data.csv", {"demo.mp4": BIG}, "data.csv"),
         ("a.png", {"files.txt": "a.png\n"}, "a.png"),
     ],
 )

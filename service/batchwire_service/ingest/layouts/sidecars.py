@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from batchwire_proto import nesting
 from batchwire_service.core.errors import DataError, file_errors
+from batchwire_service.ingest.layouts import splits
 from batchwire_service.ingest.layouts.base import Listing
 from batchwire_service.readers import formats
 from batchwire_service.storage.base import SourceFile
@@ -31,6 +32,15 @@ _NOT_DATA = re.compile(
     r"|bak|orig|tmp|crc|md5|sha\d*|dvc|zip|7z|rar|svg|eps|db|names|cff|bib"
     r"|joblib|ckpt|onnx)"
 )
+# Data that batchwire does not read, and what may be that if it is named for a split.
+_BULK = re.compile(
+    r"\.(tfrecords?(-.*)?|tfrec|array_record(-.*)?|h5|hdf5|nc|mat|orc|avro|nii|dcm"
+    r"|mp4|mov|avi|mkv|webm|xz|bz2|lz4)"
+)
+_BULK_IN_SPLITS = ("", ".bin", ".zip", ".7z", ".rar")
+_MODEL = re.compile("model|weights|checkpoint|ckpt|epoch", re.IGNORECASE)
+# How many times as large such data must be, for any text beside it to count as a note.
+_DWARFS = 10
 _HEAD_BYTES, _HEAD_ROWS = 2**16, 256
 # Enough to rule out chance, both as files that are named and as files that are looked into.
 _FEW = 3
@@ -42,9 +52,13 @@ def refuse_alone(
     """Raises if the files that would be served, in the format `name`, only describe others."""
     if name not in (*TEXT_FORMATS, "parquet"):
         return
-    data = [file for file in left_out if not _NOT_DATA.fullmatch(formats.suffix(file))]
-    if not data or not all(_describes(file, name, served, data) for file in served[:_FEW]):
-        return
+    data = list(filter(_is_bulk, left_out))
+    # One such file may be a demonstration beside a table.
+    is_many = len(data) > (name not in ("text", "json"))
+    if name == "parquet" or not (is_many and outweigh(data, served, _DWARFS)):
+        data = [file for file in left_out if not _NOT_DATA.fullmatch(formats.suffix(file))]
+        if not data or not all(_describes(file, name, served, data) for file in served[:_FEW]):
+            return
     [(suffix, count)] = Counter(map(formats.suffix, data)).most_common(1)
     example = next(file for file in data if formats.suffix(file) == suffix)
     theirs = formats.BY_SUFFIX.get(suffix)
@@ -53,16 +67,16 @@ def refuse_alone(
     elif theirs:
         remedy = f'To serve those, set format = "{theirs}".'
     else:
-        remedy = f"batchwire does not read {suffix} files, so convert them to Parquet."
+        remedy = f"batchwire does not read {suffix or 'those'} files, so convert them to Parquet."
     raise DataError(
-        f"{listing.settings.path} holds {count:,} {suffix} file(s), such as {example.relative}, "
+        f"{listing.settings.path} holds {count:,} {suffix or 'other'} file(s), such as {example.relative}, "
         f"and {served[0].relative} seems only to describe them. {remedy} "
         f'If {served[0].relative} is the data, set format = "{name}".'
     )
 
 
-def outweigh(files: Sequence[SourceFile], others: Sequence[SourceFile]) -> bool:
-    return sum(file.size for file in files) > sum(file.size for file in others)
+def outweigh(files: Sequence[SourceFile], others: Sequence[SourceFile], times: int = 1) -> bool:
+    return sum(file.size for file in files) > times * sum(file.size for file in others)
 
 
 class Names:
@@ -88,6 +102,12 @@ class Names:
             if count == 1 or formats.BY_SUFFIX.get(formats.suffix(file)) not in TEXT_FORMATS
         }
         return len(named) >= self._needed
+
+
+def _is_bulk(file: SourceFile) -> bool:
+    suffix = formats.suffix(file)
+    is_split = suffix in _BULK_IN_SPLITS and splits.named_by(formats.stem(file))
+    return bool(is_split or _BULK.fullmatch(suffix)) and not _MODEL.search(file.relative)
 
 
 def _describes(
