@@ -50,7 +50,7 @@ REFUSED = [
     ("dataset.json", {"imagesTr/1.nii.gz": BIG}, r"not read \.nii", "json"),
     ("SHA256SUMS.txt", {"00.jsonl.xz": BIG}, r"not read \.xz", "text"),
     ("train.csv", {"a/1.dcm": BIG, "a/2.dcm": BIG}, r"not read \.dcm", "csv"),
-    ("submission.csv", {"train.zip": BIG, "test.zip": BIG}, r"not read \.zip", "csv"),
+    ("submission.csv", {"train.zip": BIG}, r"not read \.zip", "csv"),
     ("tokenizer.json", {"train.bin": BIG, "val.bin": BIG}, 'format = "tokens"', "json"),
     ("info.json", {"corpus.txt": "word\n" * 100}, 'format = "text"', "text"),
 ]

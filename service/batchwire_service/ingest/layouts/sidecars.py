@@ -54,8 +54,8 @@ def refuse_alone(
         return
     data = list(filter(_is_bulk, left_out))
     # One such file may be a demonstration beside a table.
-    is_many = len(data) > (name not in ("text", "json"))
-    if name == "parquet" or not (is_many and outweigh(data, served, _DWARFS)):
+    is_demo = len(data) == 1 and name not in ("text", "json") and not _is_split(data[0])
+    if name == "parquet" or is_demo or not outweigh(data, served, _DWARFS):
         data = [file for file in left_out if not _NOT_DATA.fullmatch(formats.suffix(file))]
         if not data or not all(_describes(file, name, served, data) for file in served[:_FEW]):
             return
@@ -69,8 +69,8 @@ def refuse_alone(
     else:
         remedy = f"batchwire does not read {suffix or 'those'} files, so convert them to Parquet."
     raise DataError(
-        f"{listing.settings.path} holds {count:,} {suffix or 'other'} file(s), such as {example.relative}, "
-        f"and {served[0].relative} seems only to describe them. {remedy} "
+        f"{listing.settings.path} holds {count:,} {suffix or 'other'} file(s), such as "
+        f"{example.relative}, and {served[0].relative} seems only to describe them. {remedy} "
         f'If {served[0].relative} is the data, set format = "{name}".'
     )
 
@@ -106,8 +106,12 @@ class Names:
 
 def _is_bulk(file: SourceFile) -> bool:
     suffix = formats.suffix(file)
-    is_split = suffix in _BULK_IN_SPLITS and splits.named_by(formats.stem(file))
-    return bool(is_split or _BULK.fullmatch(suffix)) and not _MODEL.search(file.relative)
+    is_data = _BULK.fullmatch(suffix) or (suffix in _BULK_IN_SPLITS and _is_split(file))
+    return bool(is_data) and not _MODEL.search(file.relative)
+
+
+def _is_split(file: SourceFile) -> bool:
+    return bool(splits.named_by(formats.stem(file)))
 
 
 def _describes(
