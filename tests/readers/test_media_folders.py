@@ -52,6 +52,12 @@ def test_two_folders_of_one_split_share_their_classes(tmp_path, prepared):
     assert list(contents(prepared(tmp_path / "b", split="test"))) == ["image"]
 
 
+def test_a_split_that_only_a_list_names_gets_a_warning(tmp_path):
+    write(tmp_path, "pie/1001.png pho/1002.png", **{"meta/test.txt": "pie/1001\npho/1002\n"})
+    [warning] = found(tmp_path).warnings
+    assert "meta/test.txt seems to list a split" in warning
+
+
 def test_splits_with_no_classes(tmp_path, prepared, caplog):
     write(tmp_path / "a", "train/1.png test/1.png")
     assert contents(prepared(tmp_path / "a", split="test")) == {"image": [picture(1)]}

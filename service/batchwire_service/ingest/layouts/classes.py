@@ -37,6 +37,8 @@ def find(listing: Listing) -> DatasetFiles | None:
     if not listing.settings.format and (is_unlabelled or choice.format == "audio"):
         _refuse_annotated(listing, choice)
     warnings, empty = [*division.warnings, *_unlike_splits(by_split)], set[str]()
+    if "" in labels and not division.warnings:
+        warnings += _splits_in_lists(choice)
     if listing.kind == "folder" and classes and "" in labels:
         empty, differing = _beside_siblings(listing, classes)
         warnings += differing
@@ -114,6 +116,23 @@ def _says_more(table: SourceFile) -> bool:
     """Bare names, one to a line, label nothing, unless they are those of a split."""
     is_bare = formats.suffix(table) == ".txt" and not re.search(rb"[ \t,;|]", table.head(2**16))
     return not is_bare or bool(splits.named_by(formats.stem(table)))
+
+
+def _splits_in_lists(choice: one_format.Choice) -> list[str]:
+    """Some datasets keep all files together, and name those for testing in a `test.txt`."""
+    lists = [
+        file
+        for file in choice.left_out
+        if formats.BY_SUFFIX.get(formats.suffix(file)) in sidecars.TEXT_FORMATS
+        and splits.meaning(splits.named_by(formats.stem(file)) or "train") != "train"
+    ]
+    names = sidecars.Names(choice.files if lists else [])
+    return [
+        f"{file.relative} seems to list a split, but all files are served as one dataset. "
+        "If they should not be, give each split a folder of its own."
+        for file in lists[:_MAX_LISTS]
+        if names.are_in(file)
+    ][:1]
 
 
 def _unlike_splits(classes: Mapping[str, set[str]]) -> list[str]:
