@@ -44,6 +44,7 @@ CASES = {
     "sidecar_splits": ("a.wav b.wav train.csv test.csv", {}, {"path": "*", "format": "csv"}),
     "audio": ("a.wav b.wav notes.txt", {}, {"format": "text"}),
     "mds": ("index.json shard.00000.mds", {}, {"format": "json"}),
+    "quotes": ("", {"a.tsv": 'x\ty\n1\t"a\n2\tb"\n3\tc\n'}, {"quoting": True}),
     "hudi": (".hoodie/hoodie.properties a.parquet", {}, {"path": "*"}),
 }
 

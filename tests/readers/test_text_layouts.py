@@ -202,3 +202,20 @@ def test_the_way_back_to_one_row_of_structs(read, tmp_path, prepared):
     table = read('{"x": {"0": 1, "1": 2}}', "json", format="jsonl")
     assert (table.rows, table.fingerprint) == (1, "33f920924825260d7ff225a691b6c9b8")
     assert prepared(tmp_path, format="jsonl").fingerprint == table.fingerprint
+
+
+def test_quotes_that_are_just_text(read):
+    values = ['"Hello there', "plain", 'He said bye"', '"Quoted" start', '"whole"', '"']
+    rows = [f"{number}\t{value}\t0\n" for number, value in enumerate(values)]
+    assert contents(read("id\ts\ty\n" + "".join(rows), "tsv", quoting=False))["s"] == values
+    with pytest.raises(DataError, match=r"line 2: a quote opens.*quoting = false"):
+        read("id\ts\ty\n" + "".join(rows[:2]), "tsv")
+    paired = "id\ts\ty\n" + "".join(rows[:4])
+    with pytest.raises(DataError, match=r"a\.tsv, line 2: quotes join lines.*`quoting`"):
+        read(paired, "tsv", on_error="skip")
+    assert contents(read(paired, "tsv", quoting=True))["id"] == [0, 3]
+
+
+def test_a_quoted_value_may_hold_tabs_and_lines(read):
+    frame = pd.DataFrame({"id": [1, 2], "s": ["a\tb\nc", "d"], "y": [0, 1]})
+    assert contents(read(frame.to_csv(sep="\t", index=False), "tsv")) == frame.to_dict("list")

@@ -136,6 +136,7 @@ class DatasetSettings(_Table):
     # Text files.
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    quoting: bool | None = None
     decimal: Literal[".", ","] | None = None
     header: bool | list[str] | None = None
     skip_lines: Annotated[int, Field(ge=0)] | None = None

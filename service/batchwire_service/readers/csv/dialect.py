@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from batchwire_service.core.errors import DataError, LimitError
 from batchwire_service.readers.base import MAX_COLUMNS, Context
-from batchwire_service.readers.csv.records import cut
+from batchwire_service.readers.csv.records import cut, with_literal_quotes
 from batchwire_service.readers.csv.values import SPACES, is_data
 from batchwire_service.readers.decoding import Block, lines
 from batchwire_service.readers.strays import NULLS
@@ -69,12 +69,16 @@ def detect(file: SourceFile, context: Context) -> Dialect:
             f"Cannot split {file} at {delimiter!r}. The dataset setting `delimiter` must be an "
             "ASCII character other than a quote or a line break."
         )
-    tried = {mark: _rows(head, mark, line, whole, file) for mark in delimiter or _DELIMITERS}
+
+    def cut_at(mark: str) -> list[_Row]:
+        return _rows(with_literal_quotes(head, mark, context), mark, line, whole, file)
+
+    tried = {mark: cut_at(mark) for mark in delimiter or _DELIMITERS}
     if delimiter is None:
         delimiter = max(tried, key=lambda mark: _fit(tried[mark]))
         if not _fit(tried[delimiter])[0] or _is_one_column(tried[delimiter], delimiter):
             delimiter = _NO_DELIMITER
-            tried[delimiter] = _rows(head, delimiter, line, whole, file)
+            tried[delimiter] = cut_at(delimiter)
     rows = tried[delimiter]
     if settings.skip_lines is None:
         rows = _below_titles(rows, settings.header not in (None, True), file)

@@ -77,6 +77,13 @@ class Csv(Reader):
         has_header = found.has_header
         for block in records(lines, found.delimiter, file, self.context):
             block.width = len(found.names)
+            # Many writers of TSV quote nothing, so two stray quotes may look like a pair.
+            is_open = found.delimiter == "\t" and self.context.settings.quoting is None
+            if is_open and b'"' in block.data and (line := block.joined_line()):
+                raise DataError(
+                    f"{file}, line {line}: quotes join lines that each look like a row. If quotes "
+                    "are just text here, set the dataset setting `quoting` to false, else to true."
+                )
             if has_header:
                 if block.faults and block.faults[0][0] == found.line:
                     raise DataError(

@@ -19,6 +19,8 @@ from batchwire_service.storage.base import SourceFile
 # A line, and what is wrong with the row that starts there.
 Fault = tuple[int, str]
 
+_UNCLOSED = "a quote opens and does not close (if quotes are just text here, set quoting = false)"
+
 # `max_row_size` is the limit, and the module has no setting for one reader.
 csv.field_size_limit(2**31 - 1)
 
@@ -70,6 +72,16 @@ class Records:
     def line_of(self, row: int) -> int:
         return self.good_rows[1][row]
 
+    def joined_line(self) -> int | None:
+        """Where quotes make one record of several lines that each have a whole row's fields."""
+        codes = np.frombuffer(self.data, np.uint8)
+        quotes, marks = (np.flatnonzero(codes == ord(each)) for each in '"' + self.delimiter)
+        for line, _, text in self.rows() if (quotes.searchsorted(marks) % 2).any() else ():
+            counts = [each.count(self.delimiter) + 1 for each in text.rstrip("\n").split("\n")]
+            if len(counts) > 1 and set(counts) == {self.width}:
+                return line
+        return None
+
 
 def records(
     blocks: Iterable[Block], delimiter: str, file: SourceFile, context: Context
@@ -79,6 +91,7 @@ def records(
     start = 0
     for data, line, done in blocks:
         start = start if held else line
+        data = with_literal_quotes(data, delimiter, context)
         held.append(data if data.endswith(b"\n") else data + b"\n")
         if len(held) == 1 or b'"' in data:
             whole, rest = cut(b"".join(held), delimiter, start, final=False)
@@ -90,6 +103,14 @@ def records(
         context.check_row(sum(map(len, held)), where)
     if held:
         yield cut(b"".join(held), delimiter, start, final=True)[0]
+
+
+def with_literal_quotes(data: bytes, delimiter: str, context: Context) -> bytes:
+    """Under `quoting = false`, quotes each field that has a quote in it."""
+    if context.settings.quoting is not False:
+        return data
+    field = rb'(?<![^%s\r\n])[^"%s\r\n]*+"[^%s\r\n]*' % ((re.escape(delimiter.encode()),) * 3)
+    return re.sub(field, lambda match: b'"%s"' % match[0].replace(b'"', b'""'), data)
 
 
 def cut(data: bytes, delimiter: str, line: int, *, final: bool) -> tuple[Records, bytes]:
@@ -132,7 +153,7 @@ def _requoted(data: bytes, delimiter: str, line: int, final: bool) -> tuple[Reco
             if not final and re.compile(pad + opened).fullmatch(data, at):
                 return replace(found, data=b"".join(pieces)), data[start:]
             line, counted = line + data.count(b"\n", counted, at), at
-            found.faults.append((line, "a quote opens and does not close"))
+            found.faults.append((line, _UNCLOSED))
             at = data.index(b"\n", at) + 1
             record = [b"\n" * data.count(b"\n", start, at)]
         pieces += record
