@@ -11,6 +11,7 @@ from typing import Any
 import lance
 import xxhash
 
+from batchwire_service.core.concurrency import read_ahead
 from batchwire_service.readers import huggingface
 from batchwire_service.readers.base import CHUNK_BYTES, Chunk, Context, Part
 from batchwire_service.readers.table_formats import object_store
@@ -21,7 +22,7 @@ _RETRIES = {"client_max_retries": "5", "client_retry_timeout": "20"}
 _ROWS_A_SCAN = 2**17
 # By default it reads ahead by gigabytes.
 _SCAN: dict[str, Any] = {
-    "batch_size": _ROWS_A_SCAN,
+    "batch_size": 2**15,
     "batch_size_bytes": CHUNK_BYTES,
     "batch_readahead": 2,
     "fragment_readahead": 4,
@@ -90,7 +91,7 @@ class _LanceSnapshot(Snapshot):
 
     def _read(self, context: Context, names: Sequence[str]) -> Iterator[Chunk]:
         media, done = huggingface.media_columns(self._schema), 0
-        batches = (
+        batches = read_ahead(
             batch
             for start in range(0, self._rows, _ROWS_A_SCAN)
             for batch in self._table.scanner(
