@@ -50,9 +50,11 @@ gpu-check:
 image-check: $(INSTALLED)
 	$(BIN)/python deploy/check_image.py $(if $(SUITE),--suite $(SUITE)) $(if $(MIRROR),--mirror $(MIRROR))
 
+# pip compiles on one core. Some packages ship files that do not compile, and are never imported.
 $(INSTALLED): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt
+	$(BIN)/python -m compileall -qq -j0 .venv/lib || true
 	$(BIN)/pip install --quiet --no-build-isolation --editable .
 	touch $@
 

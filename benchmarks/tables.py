@@ -15,14 +15,14 @@ import lance
 import pyarrow as pa
 from pyiceberg.table import StaticTable
 
-from preparing import GROUP_ROWS, ROWS, alone, sample, seconds, with_batchwire
+from preparing import GROUP_ROWS, alone, sample, seconds, with_batchwire
 from scaling import in_fresh_process
 from workloads import DATA
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from support.table_formats import FORMATS, Writer
 
-ROUNDS = 5
+ROWS, ROUNDS = 1_000_000, 5
 
 
 def source(kind, rows):
