@@ -120,7 +120,7 @@ def _hub_style(files: Sequence[SourceFile], even_one: bool) -> Splits | None:
     named = [pair for file in files if (pair := _config_and_split(file))]
     if len(named) < len(files):
         return None
-    # Parquet and Arrow have always been divided by a name that only begins with the word.
+    # For Parquet and Arrow a name need only begin with the word, and programs use those splits.
     usual = any(re.match(_WORDS, split) if even_one else named_by(split) for _, split in named)
     in_data = all(
         config == "data" and split not in ("part", "data", "shard") for config, split in named
