@@ -4,15 +4,18 @@ INSTALLED := .venv/installed
 PEERS := .venv/peers
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto proto/batchwire_proto/batchwire.proto
 
+# The tests start hundreds of processes, and each would compile what it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint proto bench bench-all gpu-check fault-check image-check
 
 demo: $(INSTALLED)
 	$(BIN)/batchwire demo
 
-# The tests start hundreds of processes, which may be told not to write bytecode.
+# A third worker fills the time that the others spend waiting for servers.
+test: export OMP_WAIT_POLICY := PASSIVE
 test: lint
-	$(BIN)/python -m compileall -q proto service client
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
@@ -50,11 +53,10 @@ gpu-check:
 image-check: $(INSTALLED)
 	$(BIN)/python deploy/check_image.py $(if $(SUITE),--suite $(SUITE)) $(if $(MIRROR),--mirror $(MIRROR))
 
-# pip compiles on one core. Some packages ship files that do not compile, and are never imported.
+# Most of these packages' modules are never imported, so none is compiled in advance.
 $(INSTALLED): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt
-	$(BIN)/python -m compileall -qq -j0 .venv/lib || true
 	$(BIN)/pip install --quiet --no-build-isolation --editable .
 	touch $@
 

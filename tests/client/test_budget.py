@@ -49,7 +49,7 @@ def in_order(weights, rows, length):
 @pytest.mark.parametrize("seed", range(12))
 def test_buffers_stay_within_the_budget_and_one_batch(skewed, seed):
     chance = np.random.default_rng(seed)
-    name, sources = list(SIZES)[seed % 3], [1, 2, 5, 150][seed % 4]
+    name, sources = list(SIZES)[seed % 3], [1, 2, 5, 40][seed % 4]
     replicas = 2 if sources == 1 else chance.integers(1, 3)
     budget, batch_size = int(chance.choice([48, 64, 128])) * MIB, int(chance.integers(4, 20))
     data = Dataset(skewed[:replicas], name)

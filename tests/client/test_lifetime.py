@@ -26,7 +26,17 @@ def streams(server):
 def assert_freed(server):
     eventually(lambda: not streams(server))
     assert get(server, "/memory").json()["budget"]["used_bytes"] == 0
-    assert "batchwire-prefetch" not in [thread.name for thread in threading.enumerate()]
+    assert not is_prefetching()
+
+
+def is_prefetching():
+    return "batchwire-prefetch" in [thread.name for thread in threading.enumerate()]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_other_loader():
+    """One of an earlier module may still be waiting for the answer of a server that is gone."""
+    eventually(lambda: gc.collect() >= 0 and not is_prefetching(), 60)
 
 
 @pytest.fixture

@@ -6,9 +6,14 @@ from support.processes import ROOT, succeed
 from support.rows import public_data
 
 
+def output(example, *arguments):
+    """On one thread, since torch's wait for each other while other tests have the cores."""
+    script = ROOT / "examples" / example
+    return succeed(sys.executable, script, *arguments, env={"OMP_NUM_THREADS": "1"})
+
+
 def last_accuracy(example, *arguments):
-    shown = succeed(sys.executable, ROOT / "examples" / example, *arguments)
-    return float(re.findall(r"accuracy ([\d.]+)%", shown)[-1])
+    return float(re.findall(r"accuracy ([\d.]+)%", output(example, *arguments))[-1])
 
 
 def test_digits():
@@ -26,7 +31,5 @@ def test_omniglot(tmp_path):
 
 
 def test_language_model():
-    shown = succeed(
-        sys.executable, ROOT / "examples/language_model.py", public_data("banking77/train.csv")
-    )
+    shown = output("language_model.py", public_data("banking77/train.csv"))
     assert float(shown.split()[-1]) < 60

@@ -72,14 +72,15 @@ def test_a_wheel_and_a_git_install_serve_and_feed_numpy(tmp_path):
     sources = list(tmp_path.glob("*.whl"))
     if (ROOT / ".git").exists():
         sources.append(f"git+{ROOT.as_uri()}")
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"], check=True)
     python, command = tmp_path / "venv/bin/python", [tmp_path / "venv/bin/batchwire"]
     path = save(tmp_path / "t.parquet", {"id": [1, 2, 3]})
+    pip = sys.executable, "-m", "pip", "--python", python
     for source in sources:
         pins = ["--constraint", ROOT / "requirements-dev.txt"]
-        succeed(python, "-m", "pip", "install", "--no-compile", *pins, source, timeout=500)
+        succeed(*pip, "install", "--no-compile", *pins, source, timeout=500)
         with serve(tmp_path, path, *FREE_PORTS, command=command) as server:
             done = run(python, "-c", TRAINER, server.address, cwd=tmp_path)
         assert done.stdout == "[[1, 2], [3]]\n"
         assert "pip install 'batchwire[torch]'" in done.stderr
-        succeed(python, "-m", "pip", "uninstall", "--yes", "batchwire")
+        succeed(*pip, "uninstall", "--yes", "batchwire")
