@@ -13,6 +13,7 @@ import pytest
 
 from batchwire import Arrays, Dataset, Loader, Mixture
 from batchwire._data.blend import Blend, whole_weights
+from batchwire._net.grpc_transport import GrpcTransport
 from batchwire_proto import batchwire_pb2 as pb
 from support.processes import eventually, succeed
 from support.rows import as_is, ids, save
@@ -81,6 +82,27 @@ def arrow_bytes():
         pool.backend_name: pool for pool in (pa.default_memory_pool(), pa.system_memory_pool())
     }
     return sum(pool.bytes_allocated() for pool in pools.values())
+
+
+def test_rows_of_the_mean_size_are_cut_into_equal_tasks(tmp_path, monkeypatch):
+    asked, read = {}, GrpcTransport.read
+
+    def recording(transport, endpoint, request, cancellation):
+        count = sum(runs.length * runs.count for runs in request.runs)
+        asked.setdefault(request.runs[0].start, count)
+        return read(transport, endpoint, request, cancellation)
+
+    monkeypatch.setattr(GrpcTransport, "read", recording)
+    rows = pa.FixedSizeListArray.from_arrays(np.zeros(2**24, np.int32), 1024)
+    path = save(tmp_path / "t.arrow", {"x": rows})
+    with serve(tmp_path, path, *FREE_PORTS) as first, serve(tmp_path, path, *FREE_PORTS) as second:
+        data = Dataset([first.address, second.address])
+        # With a larger budget, the size of a task would follow the round trip.
+        loader = Loader(data, 32, prefetch_bytes=64 * MIB, collate_fn=as_is)
+        assert sum(map(len, loader)) == len(rows)
+    assert len(asked) >= 16
+    # A task that another replica takes over adds a start of its own.
+    assert set(range(0, len(rows), asked[0])) <= set(asked)
 
 
 def test_many_compressed_sources_count_at_their_full_size(tmp_path):

@@ -40,6 +40,8 @@ _LATE_FACTOR, _LATE_SECONDS = 3, 0.1
 _LATE_AT_FIRST_SECONDS = 2
 _FIRST_REST, _MAX_REST = 0.5, 30
 _MAX_PAUSE = 0.25
+# A task that nearly fits stays whole. Arrow's header alone would cost every task a batch.
+_NEARLY = 7 / 8
 
 
 # When each slow replica may work again, and how long its next rest is.
@@ -63,6 +65,11 @@ class TaskSizes(NamedTuple):
     task_bytes: int
     held_bytes: int
     tasks: int
+
+    def rows_like(self, frame: ReceivedFrame) -> int:
+        """The rows of a task, if they are as large as those of `frame`."""
+        fitting = self.task_bytes * frame.rows // len(frame.body)
+        return self.rows if fitting >= _NEARLY * self.rows else max(1, fitting)
 
 
 @dataclass(eq=False)
@@ -197,8 +204,7 @@ class ReplicaScheduler:
                     task.frames.append(frame)
                     task.held += len(frame.body)
                     self._held += len(frame.body)
-                    fitting = self._sizes.task_bytes * frame.rows // len(frame.body)
-                    self._task_rows = max(1, min(self._sizes.rows, fitting))
+                    self._task_rows = self._sizes.rows_like(frame)
                     task.full.clear()
                     task.left = steps.skip(task.left, frame.rows)
                     if not task.left:
