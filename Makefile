@@ -60,6 +60,7 @@ $(INSTALLED): pyproject.toml requirements-dev.txt
 	$(BIN)/pip install --quiet --no-build-isolation --editable .
 	touch $@
 
-$(PEERS): $(INSTALLED) benchmarks/requirements.txt
+$(PEERS): $(INSTALLED) benchmarks/requirements.txt benchmarks/requirements-no-deps.txt
 	$(BIN)/pip install --quiet --constraint requirements-dev.txt -r benchmarks/requirements.txt
+	$(BIN)/pip install --quiet --no-deps -r benchmarks/requirements-no-deps.txt
 	touch $@

@@ -5,8 +5,6 @@ import contextlib
 import json
 import os
 import platform
-import shutil
-import statistics
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
@@ -15,30 +13,45 @@ import numpy as np
 
 import chart
 import peers
+import summary
 import tensors
 import trainer
 from contenders import CONTENDERS, wire_bytes
 from workloads import DATA, WORKLOADS
 
-TRIAL_SECONDS, CHECK_SECONDS = 1, 4
+WARM_UP_SECONDS, TRIAL_SECONDS, CHECK_SECONDS = 0.5, 0.75, 3
+PACKAGES = (
+    *("torch", "pyarrow", "grpcio", "numpy", "simplejpeg", "opencv-python-headless"),
+    *("datasets", "grain", "litdata", "pylance"),
+)
 
 
-def best_settings(name, workload, folder):
-    def rate(settings):
-        with trainer.started(name, workload, folder, settings) as (call, _):
-            call("run", TRIAL_SECONDS / 2)
-            return call("run", TRIAL_SECONDS)[0]
-
-    choices = CONTENDERS[name][1]
-    return max(choices, key=rate) if len(choices) > 1 else choices[0]
-
-
-def cold_seconds(name, workload, folder, settings):
-    """To the first batch from the Parquet file alone. What it converts stays in `folder`."""
-    shutil.rmtree(folder)
+def convert(name, workload, folder):
+    """Fills `folder`, and gives the seconds to the first batch from the Parquet file alone."""
     folder.mkdir()
+    settings = CONTENDERS[name].choices[workload.name][0]
     with trainer.started(name, workload, folder, settings) as (_, seconds):
-        return seconds
+        pass
+    os.sync()
+    return seconds
+
+
+def start_fastest(name, workload, folder, stack):
+    """Tries each of a contender's settings, and leaves the fastest running until `stack` closes."""
+    choices, trials, best = CONTENDERS[name].choices[workload.name], [], None
+    winner = stack.enter_context(contextlib.ExitStack())
+    for settings in choices:
+        with contextlib.ExitStack() as trial:
+            call, warm = trial.enter_context(trainer.started(name, workload, folder, settings))
+            trainer_mib, server_mib = call("peaks", WARM_UP_SECONDS)
+            rate = call("run", TRIAL_SECONDS)[0] if len(choices) > 1 else None
+            trials.append({"settings": settings, "rows_per_second": rate})
+            if best is None or rate > best[0]:
+                result = {"settings": settings, "trials": trials, "warm_seconds": warm}
+                best = rate, call, result | {"trainer_mib": trainer_mib, "server_mib": server_mib}
+                winner.close()
+                winner.push(trial.pop_all())
+    return best[1:]
 
 
 def expected_rows(workload):
@@ -62,81 +75,79 @@ def check(name, call, names, expected):
     return len(found)
 
 
-def spread(values):
-    return {"median": statistics.median(values), "least": min(values), "most": max(values)}
+def turn_order(names, number, rounds):
+    """Each round starts further along, and every other one runs backwards."""
+    first = number * len(names) // rounds
+    return (names[first:] + names[:first])[:: -1 if number % 2 else 1]
 
 
 def measure(workload, names, rounds, seconds):
-    results, calls = {}, {}
+    results, calls, cold = {}, {}, {}
     row_gigabytes, rows = wire_bytes(workload) / workload.rows / 1e9, expected_rows(workload)
     with contextlib.ExitStack() as stack:
+        stores = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=DATA)))
         for name in names:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=DATA)))
-            settings = best_settings(name, workload, folder)
-            cold = None if name == "raw TCP" else cold_seconds(name, workload, folder, settings)
-            calls[name], warm = stack.enter_context(
-                trainer.started(name, workload, folder, settings)
-            )
-            results[name] = {"settings": settings, "cold_seconds": cold, "warm_seconds": warm}
-            results[name]["trainer_mib"], results[name]["server_mib"] = calls[name]("peaks", 1)
-        os.sync()
-        runs = [{name: call("run", seconds) for name, call in calls.items()} for _ in range(rounds)]
-        for name, result in results.items():
-            result["rows_per_second"] = spread([run[name][0] for run in runs])
-            result["trainer_cpu_s_per_gb"] = spread([run[name][1] / row_gigabytes for run in runs])
-            result["batchwire_ratio"] = spread([run["batchwire"][0] / run[name][0] for run in runs])
-            result["rows_checked"] = 0 if name == "raw TCP" else check(name, calls[name], *rows)
+            contender = CONTENDERS[name]
+            folder = contender.store and stores / contender.store
+            if folder and folder not in cold:
+                cold[folder] = convert(name, workload, folder)
+            calls[name], result = start_fastest(name, workload, folder, stack)
+            results[name] = result | {
+                "kind": contender.kind,
+                "cached_pixels": contender.cached_pixels,
+                "cold_seconds": cold.get(folder, result["warm_seconds"]),
+                "rows_checked": 0 if name == "raw TCP" else check(name, calls[name], *rows),
+                "rows_per_second": [],
+                "trainer_cpu_s_per_gb": [],
+            }
+        for number in range(rounds):
+            for name in turn_order(names, number, rounds):
+                rate, row_cpu = calls[name]("run", seconds)
+                results[name]["rows_per_second"].append(rate)
+                results[name]["trainer_cpu_s_per_gb"].append(row_cpu / row_gigabytes)
     return results
 
 
-def show(workload, results):
-    print(
-        f"\n| {workload} | Rows/s | Spread | batchwire is | Trainer CPU, s/GB | Trainer, MiB "
-        "| Server, MiB | Cold, s | Warm, s |\n" + "|---" * 9 + "|"
-    )
-    for name, result in results.items():
-        rate, settings = result["rows_per_second"], result["settings"]
-        chosen = [name, settings.get("form"), settings.get("workers") and "2 workers"]
-        cells = [
-            ", ".join(filter(None, chosen)),
-            f"{rate['median']:,.0f}",
-            f"±{(rate['most'] - rate['least']) / 2 / rate['median']:.0%}",
-            f"{result['batchwire_ratio']['median']:.2f}x",
-            f"{result['trainer_cpu_s_per_gb']['median']:.2f}",
-            f"{result['trainer_mib']:,.0f}",
-            f"{result['server_mib']:,.0f}" if result["server_mib"] else "",
-            f"{result['cold_seconds'] or 0:.1f}",
-            f"{result['warm_seconds']:.1f}",
-        ]
-        # Raw TCP loads nothing, so its memory and its start say nothing.
-        cells[5:] = [""] * 4 if name == "raw TCP" else cells[5:]
-        print(f"| {' | '.join(cells)} |", flush=True)
+def named(text):
+    """The contenders whose names contain this text."""
+    names = [name for name in CONTENDERS if text.lower() in name.lower()]
+    if not names:
+        raise argparse.ArgumentTypeError(f"{text!r} is in none of: {'; '.join(CONTENDERS)}")
+    return [text] if text in names else names
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
-    parser.add_argument("--against", nargs="*", choices=CONTENDERS, default=list(CONTENDERS)[1:])
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        type=named,
+        default=[list(CONTENDERS)],
+        metavar="NAME",
+        help="contenders, each by its name or a part of it, such as batchwire, socket or grain",
+    )
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=1.5, help="of each turn")
+    parser.add_argument("--seconds", type=float, default=1, help="of each turn")
     parser.add_argument("--out", type=Path, default=Path("build/bench"))
     given = parser.parse_args()
-    packages = "torch", "pyarrow", "grpcio", "numpy", "datasets", "pylance", "pillow"
+    chosen = [name for name in CONTENDERS if any(name in names for names in given.only)]
     report = {
         "machine": {"cores": os.cpu_count(), "python": platform.python_version()},
-        "versions": {package: version(package) for package in packages},
+        "versions": {package: version(package) for package in PACKAGES},
         "workloads": {},
     }
-    for name in given.workloads:
-        WORKLOADS[name].parquet()
-        results = measure(
-            WORKLOADS[name], ["batchwire", *given.against], given.rounds, given.seconds
-        )
-        report["workloads"][name] = results
-        show(name, results)
+    for workload in (WORKLOADS[name] for name in given.workloads):
+        names = [name for name in chosen if workload.name in CONTENDERS[name].choices]
+        if not names:
+            continue
+        results = measure(workload, names, given.rounds, given.seconds)
+        report["workloads"][workload.name] = results
+        summary.show_workload(workload.name, results)
         given.out.mkdir(parents=True, exist_ok=True)
         (given.out / "compare.json").write_text(json.dumps(report, indent=1))
         chart.draw(report, given.out / "compare.svg")
+    summary.show_ratios(report["workloads"])
 
 
 if __name__ == "__main__":

@@ -1,12 +1,17 @@
 """Everything that `compare.py` runs.
 
-A contender is a context manager. It takes a workload, a folder for whatever it converts or caches,
-and one of its settings. It gives an iterable of one shuffled epoch, and its server's process id.
+A contender starts as a context manager. It takes a workload, a folder for whatever it converts or
+caches, and one of its settings. It gives an iterable of one shuffled epoch, and its server's
+process id.
 """
 
 import contextlib
+import enum
+import functools
 import multiprocessing
 import socket
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -17,28 +22,26 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import batchwire
 import batchwire_service
+import grain_peer
+import litdata_peer
 import peers
 import tensors
-from photographs import SIDE, augmented
+from decoding import augmented
+from peers import Epochs
+from photographs import SIDE
+from workloads import WORKLOADS
 
 MIB = 2**20
 
 
 @contextlib.contextmanager
-def remote(workload, folder):
+def served(workload, folder, transport, **image):
     augment = workload.name == "jpeg"
-    settings = {"image": {"random_resized_crop": SIDE, "flip": True}} if augment else {}
-    with batchwire_service.local(workload.parquet(), cache_dir=folder, **settings) as server:
-        dataset = batchwire.Dataset(server.address, augment=augment)
+    settings = {"image": {"random_resized_crop": SIDE, "flip": True, **image}} if augment else {}
+    path = workload.parquet()
+    with batchwire_service.local(path, cache_dir=folder, socket_port=0, **settings) as server:
+        dataset = batchwire.Dataset(server.address, augment=augment, transport=transport)
         yield batchwire.Loader(dataset, workload.batch_size, shuffle=True, device="cpu"), server.pid
-
-
-class Epochs:
-    def __init__(self, make):
-        self._make = make
-
-    def __iter__(self):
-        return iter(self._make())
 
 
 def in_ram(workload):
@@ -57,23 +60,17 @@ def pad(rows):
     return ids, torch.arange(ids.shape[1]) < lengths[:, None]
 
 
-class Photographs:
-    def __init__(self, table):
-        self._rows = list(zip(*table.to_pydict().values(), strict=True))
-
-    def __len__(self):
-        return len(self._rows)
-
-    def __getitem__(self, index):
-        data, label = self._rows[index]
-        return torch.from_numpy(augmented(data)), label
+def decode(rows):
+    files, labels = zip(*rows, strict=True)
+    return augmented(files), torch.tensor(labels)
 
 
 @contextlib.contextmanager
 def dataloader(workload, _, workers):
     names, collate = pq.read_schema(workload.parquet()).names, default_collate
     if workload.name == "jpeg":
-        rows = Photographs(pq.read_table(workload.parquet()))
+        columns = pq.read_table(workload.parquet()).to_pydict().values()
+        rows, collate = list(zip(*columns, strict=True)), decode
     elif workload.name == "ragged":
         lists = pq.read_table(workload.parquet())[0].combine_chunks()
         rows = torch.from_numpy(lists.flatten().to_numpy()).split(np.diff(lists.offsets).tolist())
@@ -142,17 +139,74 @@ def raw_tcp(workload, _):
             sender.kill()
 
 
-WORKERS = [{"workers": 0}, {"workers": 2}]
-FORMS = [{"form": form, **each} for form in ("numpy", "torch", "arrow") for each in WORKERS]
+class Kind(enum.StrEnum):
+    REMOTE = "remote"
+    SAME_HOST = "same host"
+    PEER = "peer"
+    REFERENCE = "reference"
 
-# Each with the settings that are tried for it.
-CONTENDERS = {
-    "batchwire": (remote, [{}]),
-    "DataLoader": (dataloader, WORKERS),
-    "datasets": (peers.datasets, FORMS),
-    "Lance": (peers.lance, WORKERS),
-    "Flight": (peers.over_flight, WORKERS),
-    "index_select": (index_select, [{}]),
-    "raw TCP": (raw_tcp, [{}]),
+
+@dataclass(frozen=True)
+class Contender:
+    """One row of a table.
+
+    Attributes:
+        start: The context manager.
+        kind: REMOTE and SAME_HOST are batchwire's transports.
+        choices: The settings to try, by workload. Those that are always far behind are left out.
+        store: Names its converted copy of the data, if it has one. Several may share a copy.
+        cached_pixels: Whether batchwire keeps the photographs decoded, so that it decodes none.
+    """
+
+    start: Callable
+    kind: Kind
+    choices: dict[str, list[dict]]
+    store: str | None = None
+    cached_pixels: bool = False
+
+
+def everywhere(choices, **exceptions):
+    return dict.fromkeys(WORKLOADS, choices) | exceptions
+
+
+def transport_name(transport, cached_pixels=False):
+    return f"batchwire, {transport}" + ", cached pixels" * cached_pixels
+
+
+def transport(name, cached_pixels):
+    option, kind = TRANSPORTS[name]
+    start = functools.partial(served, transport=option)
+    if cached_pixels:
+        start = functools.partial(start, cache="decoded")
+        return Contender(start, kind, {"jpeg": [{}]}, "batchwire-decoded", cached_pixels)
+    return Contender(start, kind, everywhere([{}]), "batchwire")
+
+
+TRANSPORTS = {
+    "gRPC": ("grpc", Kind.REMOTE),
+    "socket": ("socket", Kind.REMOTE),
+    "shared memory": ("shared_memory", Kind.SAME_HOST),
 }
-REFERENCES = ("index_select", "raw TCP")
+ALONE, WORKERS, THREADS = {"workers": 0}, {"workers": 2}, {"threads": 2}
+EITHER = everywhere([ALONE, WORKERS], jpeg=[WORKERS])
+RECORDS, ARROW = ([{"form": form, "threads": n} for n in (0, 2)] for form in ("records", "arrow"))
+GRAIN = everywhere(RECORDS, ragged=ARROW, pixels=ARROW, jpeg=ARROW[1:])
+LITDATA = everywhere(
+    [ALONE], tabular=[ALONE, WORKERS], pixels=[ALONE, THREADS, WORKERS], jpeg=[THREADS, WORKERS]
+)
+
+CONTENDERS = {
+    **{
+        transport_name(name, cached_pixels): transport(name, cached_pixels)
+        for cached_pixels in (False, True)
+        for name in TRANSPORTS
+    },
+    "DataLoader": Contender(dataloader, Kind.PEER, EITHER),
+    "datasets": Contender(peers.datasets, Kind.PEER, EITHER, "datasets"),
+    "Grain": Contender(grain_peer.loader, Kind.PEER, GRAIN, "grain"),
+    "LitData": Contender(litdata_peer.loader, Kind.PEER, LITDATA, "litdata"),
+    "Lance": Contender(peers.lance, Kind.PEER, EITHER, "lance"),
+    "Flight": Contender(peers.over_flight, Kind.PEER, everywhere([ALONE], jpeg=[WORKERS])),
+    "index_select": Contender(index_select, Kind.REFERENCE, everywhere([{}])),
+    "raw TCP": Contender(raw_tcp, Kind.REFERENCE, everywhere([{}])),
+}

@@ -15,14 +15,24 @@ import flight_server
 import tensors
 from flight_server import shuffled
 
-os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ.update(
+    HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", AWS_EC2_METADATA_DISABLED="true"
+)
+
+
+class Epochs:
+    def __init__(self, make):
+        self._make = make
+
+    def __iter__(self):
+        return iter(self._make())
 
 
 class Batches(IterableDataset):
     """Whole batches are fetched at once, in this process or shared among workers."""
 
-    def __init__(self, workload, place, form=None):
-        self.shape, self.place, self.form = (workload.rows, workload.batch_size), place, form
+    def __init__(self, workload, place):
+        self.shape, self.place = (workload.rows, workload.batch_size), place
         self.epoch, self.source = 0, None
 
     def __iter__(self):
@@ -41,13 +51,12 @@ class FromDatasets(Batches):
     def open(self):
         import datasets
 
-        # Without `dtype`, it would widen every integer to int64.
-        options = {} if self.form == "arrow" else {"dtype": None}
-        return datasets.Dataset.from_file(self.place).with_format(self.form, **options)
+        # Its NumPy and torch formats are slower on every workload.
+        return datasets.Dataset.from_file(self.place).with_format("arrow")
 
     def read(self, *order):
-        convert = tensors.from_arrow if self.form == "arrow" else tensors.from_columns
-        return (tensors.unflattened(convert(self.source[rows])) for rows in shuffled(*order))
+        tables = (self.source[rows] for rows in shuffled(*order))
+        return (tensors.unflattened(tensors.from_arrow(table)) for table in tables)
 
 
 class FromLance(Batches):
@@ -78,7 +87,7 @@ def groups(workload):
 
 
 @contextlib.contextmanager
-def datasets(workload, folder, form, workers):
+def datasets(workload, folder, workers):
     """Its cache is a mapped Arrow stream. It has no tensor type, so pixels are flat lists."""
     path = folder / "data.arrow"
     if not path.exists():
@@ -92,7 +101,7 @@ def datasets(workload, folder, form, workers):
         with pa.ipc.new_stream(str(path), first.schema) as writer:
             for table in itertools.chain([first], plain):
                 writer.write_table(table)
-    yield FromDatasets(workload, str(path), form).on(workers, "fork"), None
+    yield FromDatasets(workload, str(path)).on(workers, "fork"), None
 
 
 @contextlib.contextmanager

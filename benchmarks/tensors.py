@@ -5,9 +5,11 @@ import warnings
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 
-from photographs import SIDE, augmented
+from decoding import augmented
+from photographs import SIDE
 
 _IMAGE = (3, SIDE, SIDE), torch.uint8
 
@@ -34,32 +36,45 @@ def from_arrow(table):
         elif isinstance(array, pa.ListArray):
             batch |= padded(name, array.flatten().to_numpy(), np.diff(array.offsets))
         elif isinstance(array, pa.BinaryArray):
-            batch[name] = decoded(array.to_pylist())
+            batch[name] = augmented([np.frombuffer(file.as_buffer(), np.uint8) for file in array])
         else:
             batch[name] = torch.from_numpy(array.to_numpy())
     return batch
 
 
-def from_columns(columns):
-    """From what `datasets` gives in its NumPy or torch format."""
-    batch = {}
-    for name, column in columns.items():
-        if isinstance(column[0], bytes):
-            batch[name] = decoded(column)
-        elif isinstance(column, list) or column.dtype == object:
-            batch |= padded(name, np.concatenate(column), np.array(list(map(len, column))))
-        else:
-            batch[name] = torch.as_tensor(column)
-    return batch
+def record_type(workload):
+    """The NumPy type of a whole row, for a workload whose rows have a fixed size."""
+    return _record_type(pq.read_schema(workload.parquet()))
+
+
+def _record_type(schema):
+    def layout(kind):
+        if isinstance(kind, pa.FixedShapeTensorType):
+            return kind.value_type.to_pandas_dtype(), tuple(kind.shape)
+        if isinstance(kind, pa.FixedSizeListType):
+            return kind.value_type.to_pandas_dtype(), (kind.list_size,)
+        return kind.to_pandas_dtype(), ()
+
+    return np.dtype([(field.name, *layout(field.type)) for field in schema])
+
+
+def to_records(table):
+    """As [rows, bytes], with the columns of each row side by side."""
+    records = np.empty(len(table), _record_type(table.schema))
+    for name, column in from_arrow(table).items():
+        records[name] = column.numpy()
+    return records.view(np.uint8).reshape(len(table), -1)
+
+
+def from_records(record, rows):
+    """Each column is a strided view of `rows`: the copy that makes it contiguous is spared."""
+    records = rows.view(record)[:, 0]
+    return {name: torch.from_numpy(records[name]) for name in record.names}
 
 
 def unflattened(batch):
     """`datasets` holds pixels as flat lists."""
     return batch | {"image": batch["image"].view(-1, *_IMAGE[0])} if "image" in batch else batch
-
-
-def decoded(files):
-    return torch.from_numpy(np.stack([augmented(file) for file in files]))
 
 
 def check_form(batch):

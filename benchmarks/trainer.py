@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import os
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -13,38 +14,68 @@ import psutil
 import tensors
 from contenders import CONTENDERS
 
+SETTLE_SECONDS, MAX_SETTLE_SECONDS = 0.05, 10
+
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["contenders"])
+_context.set_forkserver_preload(["torch", "cv2", "pyarrow.parquet", "pyarrow.flight"])
 
 
 def mib(pid, file, *keys):
-    lines = Path(f"/proc/{pid}/{file}").read_text().splitlines()
+    try:
+        lines = Path(f"/proc/{pid}/{file}").read_text().splitlines()
+    except (FileNotFoundError, ProcessLookupError):
+        return 0
     return sum(int(line.split()[1]) for line in lines if line.startswith(keys)) / 1024
 
 
-def anonymous_mib(pid, workers=()):
+def trainer_mib(workers=()):
     """Mapped files do not count, nor what a worker still shares with its parent."""
-    own = mib(pid, "status", "RssAnon", "RssShmem") if pid else 0
+    own = mib("self", "status", "RssAnon") + mib("self", "smaps_rollup", "Pss_Shmem")
     return own + sum(mib(worker, "smaps_rollup", "Private_Dirty") for worker in workers)
+
+
+def server_mib(pids):
+    """Mapped files do not count, and a shared page is divided among those who map it."""
+    return sum(mib(pid, "smaps_rollup", "Pss_Anon", "Pss_Shmem") for pid in pids)
+
+
+def family(pid):
+    """A process and all its descendants."""
+    return {pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))}
+
+
+def cpu_seconds(pids):
+    """By process, from the clock that `clock_getcpuclockid` names. /proc counts in 10 ms."""
+    seconds = {}
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            seconds[pid] = time.clock_gettime(~pid << 3 | 2)
+    return seconds
+
+
+def cpu_since(before, pids):
+    return sum(seconds - before.get(pid, 0) for pid, seconds in cpu_seconds(pids).items())
 
 
 class _Trainer:
     def start(self, name, workload, folder, settings):
         """The seconds to the first batch."""
-        self._idle, began = anonymous_mib("self"), time.perf_counter()
+        self._idle, began = trainer_mib(), time.perf_counter()
         self._stack, self._rows = contextlib.ExitStack(), workload.rows
-        contender = CONTENDERS[name][0](workload, folder, **settings)
+        contender = CONTENDERS[name].start(workload, folder, **settings)
         self._loader, self._server = self._stack.enter_context(contender)
         next(iter(self._loader))
-        return time.perf_counter() - began
+        seconds = time.perf_counter() - began
+        self._settle()
+        return seconds
 
     def run(self, seconds):
         """Epochs, for about so long: rows a second, and the CPU seconds for each row.
 
         Whoever reads only a part of an epoch pays only that part of the wait for its first batch.
         """
-        own, rows, first = self._processes(), 0, None
-        before, began = self._cpu(own), time.perf_counter()
+        rows, first = 0, None
+        before, began = cpu_seconds(self._own()), time.perf_counter()
         while (spent := time.perf_counter() - began) < seconds:
             for batch in self._loader:
                 rows += batch if type(batch) is float else next(iter(batch.values())).shape[0]
@@ -53,20 +84,20 @@ class _Trainer:
                     first = rows, spent
                 elif spent > seconds:
                     break
-        used = self._cpu(own) - before
-        self._settle(own)
+        used = cpu_since(before, self._own())
+        self._settle()
         # Among a few batches that would mislead, as workers deliver their first ones together.
         unread = max(0, 1 - rows / self._rows) if rows >= 10 * first[0] else 0
         return (rows - unread * first[0]) / (spent - unread * first[1]), used / rows
 
     def peaks(self, seconds):
-        """MiB of the trainer and its workers, beyond an idle torch, and of the server."""
-        workers, samples, done = [p.pid for p in self._processes()[1:]], [], threading.Event()
+        """MiB of the trainer, beyond an idle torch, and of the server. Both include workers."""
+        workers, servers = self._own() - {os.getpid()}, self._servers()
+        samples, done = [], threading.Event()
 
         def sample():
             while not done.wait(0.05):
-                own = anonymous_mib("self", workers) - self._idle
-                samples.append((own, anonymous_mib(self._server)))
+                samples.append((trainer_mib(workers) - self._idle, server_mib(servers)))
 
         (sampler := threading.Thread(target=sample)).start()
         self.run(seconds)
@@ -76,31 +107,34 @@ class _Trainer:
 
     def delivered(self, names, seconds):
         """The hashes of an epoch's rows, and whether it ended in time."""
-        hashes, began = [], time.perf_counter()
+        hashes, whole, began = [], True, time.perf_counter()
         for batch in self._loader:
             tensors.check_form(batch)
             hashes.append(tensors.row_hashes(batch, names))
             if time.perf_counter() - began > seconds:
-                return np.concatenate(hashes), False
-        return np.concatenate(hashes), True
+                whole = False
+                break
+        self._settle()
+        return np.concatenate(hashes), whole
 
     def stop(self):
         self._loader = None
         self._stack.close()
 
-    def _processes(self):
-        me = psutil.Process()
-        return [me, *(child for child in me.children() if child.pid != self._server)]
+    def _servers(self):
+        return family(self._server) if self._server else set()
 
-    def _cpu(self, processes):
-        return sum(sum(process.cpu_times()[:2]) for process in processes)
+    def _own(self):
+        return family(os.getpid()) - self._servers()
 
-    def _settle(self, processes):
-        """Workers go on prefetching after a `break`, which must not slow the next contender."""
-        before = None
-        while before is None or self._cpu(processes) - before > 0.025:
-            before = self._cpu(processes)
-            time.sleep(0.1)
+    def _settle(self):
+        """Prefetching goes on after a `break`, which must not slow the next contender."""
+        pids, busy = family(os.getpid()), True
+        deadline = time.monotonic() + MAX_SETTLE_SECONDS
+        while busy and time.monotonic() < deadline:
+            before = cpu_seconds(pids)
+            time.sleep(SETTLE_SECONDS)
+            busy = cpu_since(before, pids) > SETTLE_SECONDS / 4
 
 
 _trainer = _Trainer()
