@@ -162,6 +162,32 @@ class Frame(_message.Message):
     body: bytes
     def __init__(self, rows: _Optional[int] = ..., remaining_bytes: _Optional[int] = ..., server_seconds: _Optional[float] = ..., body: _Optional[bytes] = ...) -> None: ...
 
+class OfferRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Transports(_message.Message):
+    __slots__ = ("key", "socket_port", "unix_socket")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    SOCKET_PORT_FIELD_NUMBER: _ClassVar[int]
+    UNIX_SOCKET_FIELD_NUMBER: _ClassVar[int]
+    key: bytes
+    socket_port: int
+    unix_socket: str
+    def __init__(self, key: _Optional[bytes] = ..., socket_port: _Optional[int] = ..., unix_socket: _Optional[str] = ...) -> None: ...
+
+class DeliverRequest(_message.Message):
+    __slots__ = ("read", "ticket")
+    READ_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    read: ReadRequest
+    ticket: bytes
+    def __init__(self, read: _Optional[_Union[ReadRequest, _Mapping]] = ..., ticket: _Optional[bytes] = ...) -> None: ...
+
+class DeliverResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class TrainerReport(_message.Message):
     __slots__ = ("trainer", "dataset", "epoch", "device", "host_rss_bytes", "pinned_bytes", "buffered_bytes", "device_allocated_bytes", "device_reserved_bytes", "device_total_bytes", "rows_per_second", "bytes_per_second", "wait_fraction", "verdict")
     TRAINER_FIELD_NUMBER: _ClassVar[int]

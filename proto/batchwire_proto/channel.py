@@ -35,9 +35,14 @@ def server_options(max_connections: int) -> Options:
     ]
 
 
+def ping_seconds(timeout: float) -> float:
+    """How long a client lets a server be silent, and then waits for the answer to a ping."""
+    return min(_PING_MS / 1000, max(1, timeout / 3))
+
+
 def client_options(window_bytes: int, timeout: float) -> Options:
     """Options for a channel that buffers up to `window_bytes` a stream."""
-    ping_ms = int(min(_PING_MS, max(1000, timeout * 1000 / 3)))
+    ping_ms = int(1000 * ping_seconds(timeout))
     return [
         # Frames are small, but a schema holds vocabularies.
         ("grpc.max_receive_message_length", 256 * 2**20),

@@ -41,9 +41,9 @@ def encode(message: Any, rows: int, server_seconds: float) -> Iterator[bytes]:
         yield b"".join((_header(rows, remaining, seconds, len(piece)), piece))
 
 
-def stamp(frame: memoryview, server_seconds: float) -> None:
-    """Change the time in an encoded frame."""
-    struct.pack_into("<d", frame, struct.calcsize("<BQBQB"), server_seconds)
+def write_header(frame: memoryview, rows: int, server_seconds: float) -> None:
+    """Complete a frame whose body, a whole record batch, is in place."""
+    frame[:HEADER_BYTES] = _header(rows, 0, server_seconds, len(frame) - HEADER_BYTES)
 
 
 def decode(data: bytes) -> Frame:

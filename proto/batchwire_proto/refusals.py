@@ -17,4 +17,5 @@ class Reason(StrEnum):
     UNAVAILABLE = "unavailable"
     DATA = "data"
     UNAUTHENTICATED = "unauthenticated"
+    TICKET = "ticket"
     INTERNAL = "internal"

@@ -53,7 +53,7 @@ def collate(
     """Batches by the user's `collate_fn`, one to a chunk, since it may be slow."""
 
     def decode(frame: Frame) -> tuple[pa.RecordBatch, float]:
-        batch = frame.batch()
+        batch = frame.owned().batch()
         batch = batch if batch.schema == schema else batch.cast(schema)
         return batch, batch.get_total_buffer_size() / frame.rows
 

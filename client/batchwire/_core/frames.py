@@ -10,12 +10,20 @@ from batchwire._core.scatter import Scatter
 
 
 class ReceivedFrame(NamedTuple):
-    """One record batch from a server, as its IPC message."""
+    """One record batch from a server, as its IPC message.
+
+    Attributes:
+        transport: The name of the one that brought it.
+        borrowed: The body lies in the transport's own memory, and takes room there while it or any
+            view of it lives.
+    """
 
     rows: int
     body: memoryview
     schema: pa.Schema
     server_seconds: float
+    transport: str
+    borrowed: bool = False
 
     def batch(self) -> pa.RecordBatch:
         return pa.ipc.read_record_batch(pa.py_buffer(self.body), self.schema)
@@ -24,10 +32,16 @@ class ReceivedFrame(NamedTuple):
     def nbytes(self) -> int:
         return len(self.body)
 
+    def owned(self) -> "ReceivedFrame":
+        """The same frame, for keeping or for users' code, which may keep views of it."""
+        if not self.borrowed:
+            return self
+        return self._replace(body=np.array(self.body).data.toreadonly(), borrowed=False)
+
     def decompressed(self) -> "ReceivedFrame":
         # Arrow's own pool keeps freed messages of mixed sizes, to many times those in use.
         message = self.batch().serialize(pa.system_memory_pool())
-        return self._replace(body=memoryview(message).toreadonly())
+        return self._replace(body=memoryview(message).toreadonly(), borrowed=False)
 
 
 class MixedFrame(NamedTuple):
@@ -48,6 +62,14 @@ class MixedFrame(NamedTuple):
     def nbytes(self) -> int:
         """Its rows' share of the sources' frames."""
         return sum(each.nbytes * (end - start) // each.rows for _, each, start, end in self.pieces)
+
+    @property
+    def transport(self) -> str:
+        return self.pieces[0][1].transport
+
+    def owned(self) -> "MixedFrame":
+        """Putting it together copies its rows anyway."""
+        return self
 
     def batch(self) -> pa.RecordBatch:
         slices = [frame.batch().slice(start, stop - start) for _, frame, start, stop in self.pieces]

@@ -34,6 +34,7 @@ class Meter:
     Attributes:
         receiving: What the background thread waited for, up to the last frame.
         answer: When the servers were last called, and whether they answered.
+        transport: The one that brought the latest frame.
         short_calls: Rows come in blocks, with a call for each of many sources.
     """
 
@@ -42,6 +43,7 @@ class Meter:
         self.received_rows = self.received_bytes = self.buffered_bytes = 0
         self.receiving = WaitTimes()
         self.answer: tuple[float, bool] | None = None
+        self.transport: str | None = None
         self.short_calls = False
         self.device = "cpu" if device is None else device
         self._pinned = pinned
@@ -186,6 +188,7 @@ class Meter:
             "seconds": tally.seconds,
             "rows_per_second": tally.rows_per_second,
             "bytes_per_second": tally.bytes_per_second,
+            "transport": self.transport,
             "buffered_bytes": self.buffered_bytes,
             "pinned_bytes": self.pinned_bytes,
             "device_memory_change_bytes": (

@@ -13,10 +13,11 @@ from batchwire._core.meter import Meter
 from batchwire._data.cursor import Cursor
 from batchwire._data.source import BaseDataset, Source
 from batchwire._net.backoff import Backoff
-from batchwire._net.grpc_transport import GrpcTransport
 from batchwire._net.receiver import ReadOptions, Receiver
 from batchwire._net.replicas import Replicas
 from batchwire._net.security import Security, Tls
+from batchwire._net.transports import choice
+from batchwire._net.transports.base import Transport
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import filters as filter_form
 from batchwire_proto.errors import OptionError
@@ -42,6 +43,8 @@ class Dataset(BaseDataset):
         tls: True to trust the public authorities, the path of a CA certificate, or for mutual TLS
             a dict of the paths `ca`, `cert` and `key`.
         compression: "lz4" or "zstd", for a link that is slower than the server.
+        transport: How rows travel. "auto" takes shared memory on one host, else the server's plain
+            socket if it has one, else gRPC. Any other is used alone, or is an error.
         timeout: Seconds to keep trying a server that does not answer, now or in an epoch.
     """
 
@@ -58,6 +61,7 @@ class Dataset(BaseDataset):
         token: str | None = None,
         tls: Tls = None,
         compression: Literal["lz4", "zstd"] | None = None,
+        transport: Literal["auto", "grpc", "socket", "shared_memory"] = "auto",
         timeout: float = 60,
     ) -> None:
         if compression is not None and compression not in CODECS:
@@ -76,7 +80,7 @@ class Dataset(BaseDataset):
             augment=checks.flag("augment", augment),
         )
         replicas = Replicas(address, Security(token, tls), timeout, selection)
-        super().__init__(RemoteSource(replicas, compression))
+        super().__init__(RemoteSource(replicas, compression, choice.named(transport)))
 
 
 class RemoteSource(Source[Cursor]):
@@ -86,9 +90,10 @@ class RemoteSource(Source[Cursor]):
         stored_selection: What a loader's state holds of the choice of rows.
     """
 
-    def __init__(self, replicas: Replicas, compression: str | None) -> None:
+    def __init__(self, replicas: Replicas, compression: str | None, transport: Transport) -> None:
         self.description = found = replicas.connect(Backoff(replicas.timeout))
         replicas.measure_round_trip()
+        choice.check(transport, replicas.live)
         self.name = replicas.selection.dataset = found.dataset
         self.rows, self.fingerprint = found.rows, found.fingerprint
         self.row_bytes, self.rows_at_once = found.row_bytes, found.rows_at_once
@@ -102,7 +107,7 @@ class RemoteSource(Source[Cursor]):
         if self.selection.HasField("split"):
             split = self.selection.split
             self.stored_selection["split"] = f"{split.start!r}:{split.stop!r}"
-        self._compression = compression
+        self._compression, self._transport = compression, transport
 
     def __repr__(self) -> str:
         return f"<Dataset {self.name!r} at {self.servers[0]}, {self.rows} rows>"
@@ -125,8 +130,8 @@ class RemoteSource(Source[Cursor]):
             compression=self._compression,
         )
         request.MergeFrom(options.request)
-        transport = GrpcTransport(self.wire_schema, options.window_bytes)
-        return Receiver(self.servers[0], transport, self.description, request, options, meter)
+        described = self.description, self.wire_schema
+        return Receiver(self.servers[0], self._transport, *described, request, options, meter)
 
 
 def _split(given: Any) -> pb.Split | None:

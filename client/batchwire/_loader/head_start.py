@@ -40,7 +40,7 @@ class HeadStart:
         coming = receive(epoch, steps.first(runs, rows), meter)
         with contextlib.suppress(BatchwireError), contextlib.closing(coming):
             while room > 0 and (frame := next(coming, None)) is not None:
-                frames.append(frame)
+                frames.append(frame.owned())
                 room -= frame.nbytes
         self._kept = (epoch, runs, frames, meter) if frames else None
 

@@ -40,6 +40,7 @@ from batchwire._net.backoff import Admission
 from batchwire._net.cancellation import Cancellation
 from batchwire._net.endpoint import refuse_fork
 from batchwire._net.receiver import ReadOptions
+from batchwire._net.transports.idle import IdleConnections
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import column_stats
 from batchwire_proto.errors import BatchwireError, OptionError, choices
@@ -311,7 +312,9 @@ class Loader:
         limit = max(0, self._prefetch_bytes - window - ahead)
         rows = min(self._batch_size, source.rows)
         request = pb.ReadRequest(trainer=trainer, batch_size=rows, order=self._order)
-        options = ReadOptions(request, window, ahead, cancellation, self._admission)
+        options = ReadOptions(
+            request, window, ahead, cancellation, self._admission, IdleConnections()
+        )
         receive = partial(source.frames, self._cursor, options)
         head_start = self._head_start
         read = partial(head_start.frames, receive) if is_pass else receive
@@ -328,6 +331,7 @@ class Loader:
         timeout = min(replicas.timeout for replicas in source.servers)
         stall = Stall(timeout, partial(reporter.log_stall, who, meter))
         pipeline = Pipeline(chunks, cancellation.cancel, limit, placement, meter, stall)
+        pipeline.on_close(options.idle.close)
         if self._normalize:
             pipeline.finish_with(self._normalize)
         if is_pass:

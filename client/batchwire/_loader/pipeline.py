@@ -81,6 +81,7 @@ def timed(frames: Frames, meter: Meter) -> Frames:
         meter.begin_frame()
         for frame in frames:
             meter.end_frame()
+            meter.transport = frame.transport
             yield frame
             meter.begin_frame()
         meter.end_frame()

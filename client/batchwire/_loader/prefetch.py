@@ -1,8 +1,8 @@
 """The background thread that keeps batches ready, bounded in bytes.
 
-In flight are gRPC's window, the frame being decoded, the queued chunks and the chunk that the
-trainer is taking from. The thread makes another chunk only if one like the last would fit, or if
-the queue is empty, so that a batch larger than the budget still gets through.
+In flight are the transport's window, the frame being decoded, the queued chunks and the chunk that
+the trainer is taking from. The thread makes another chunk only if one like the last would fit, or
+if the queue is empty, so that a batch larger than the budget still gets through.
 """
 
 import atexit

@@ -1,5 +1,6 @@
 """The gRPC connection to one server, and what its errors mean."""
 
+import math
 import os
 import threading
 import weakref
@@ -10,6 +11,7 @@ import grpc
 
 from batchwire._net.cancellation import Cancellation, CancelledError
 from batchwire._net.security import Security
+from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import refusals
 from batchwire_proto.channel import SERVICE, client_options
 from batchwire_proto.errors import BatchwireError, OptionError
@@ -42,31 +44,69 @@ class FullError(BatchwireError):
     """The server has no room for another stream now."""
 
 
+class UnimplementedError(BatchwireError):
+    """The server does not know the call."""
+
+
+class TicketError(BatchwireError):
+    """The call reached a server that does not have the connection which its ticket names."""
+
+
 class Endpoint:
-    """One server. `target` is its IP address and port, and `name` the address that led to it."""
+    """One server. `target` is its IP address and port, and `name` the address that led to it.
+
+    Attributes:
+        no_route_until: For each transport that has failed, when to try it again.
+        warning: Taken for good by whoever first tells the user of such a failure.
+    """
 
     def __init__(self, target: str, name: str, security: Security, timeout: float) -> None:
         self.target = target
         self._name = name
         self.security = security
         self.round_trip = float("inf")
-        self._timeout = timeout
+        self.timeout = timeout
+        self.no_route_until: dict[str, float] = {}
+        self.warning = threading.Lock()
+        self._offer: pb.Transports | None = None
         self._channels: dict[int, grpc.Channel] = {}
 
     def __str__(self) -> str:
         return self.target if self.target == self._name else f"{self._name} ({self.target})"
 
+    @property
+    def host(self) -> str:
+        return self.target.rpartition(":")[0].strip("[]")
+
+    @property
+    def known_round_trip(self) -> float:
+        """Seconds, or a guess that suits a data centre if it has not been measured."""
+        return self.round_trip if math.isfinite(self.round_trip) else 0.05
+
+    def offer(self, cancellation: Cancellation, *, again: bool = False) -> pb.Transports:
+        """What the server has beside gRPC, as it last said. An older release has nothing."""
+        if (offer := self._offer) is None or again:
+            _, answer = self.start("Offer", pb.OfferRequest(), None, cancellation)
+            try:
+                offer = pb.Transports.FromString(answer())
+            except UnimplementedError:
+                offer = pb.Transports()
+            if self._offer not in (None, offer):
+                self.no_route_until.clear()
+            self._offer = offer
+        return offer
+
     def start(
-        self, method: str, request: Any, seconds: float, cancellation: Cancellation
-    ) -> tuple[Any, Callable[[], bytes]]:
+        self, method: str, request: Any, seconds: float | None, cancellation: Cancellation
+    ) -> tuple[Any, Callable[..., bytes]]:
         """Begins a call. Gives its future, and the function that waits for its answer."""
         unary: Any = self.channel(FRAME_BYTES).unary_unary(f"/{SERVICE}/{method}")
         call = unary.future(request.SerializeToString(), seconds, self.security.metadata)
         cancellation.watch(call)
 
-        def answer() -> bytes:
+        def answer(wait: float | None = None) -> bytes:
             try:
-                return bytes(call.result())
+                return bytes(call.result(wait))
             except grpc.FutureCancelledError:
                 raise CancelledError("The loader was closed.") from None
             except grpc.RpcError as error:
@@ -81,7 +121,7 @@ class Endpoint:
         window_bytes -= window_bytes % (1 << max(0, window_bytes.bit_length() - 3))
         if window_bytes not in self._channels:
             # The certificate is checked against the name, not the address behind it.
-            options = client_options(window_bytes, self._timeout)
+            options = client_options(window_bytes, self.timeout)
             options.append(("grpc.default_authority", self._name))
             if tls := self.security.credentials:
                 made = grpc.secure_channel(self.target, tls, options)
@@ -101,8 +141,10 @@ class Endpoint:
         given = dict(cast(Any, error.trailing_metadata()) or ()).get(refusals.KEY)
         if code in _TRANSIENT or (not given and any(text in details for text in _RESET)):
             return UnavailableError(reason)
+        if given == refusals.Reason.TICKET:
+            return TicketError(details)
         if code == grpc.StatusCode.UNIMPLEMENTED:
-            return BatchwireError(f"{self} answers gRPC, but is not a batchwire server.")
+            return UnimplementedError(f"{self} answers gRPC, but is not a batchwire server.")
         if "message larger than max" in details:
             return BatchwireError(f"The request is too large ({reason}). Use fewer filter values.")
         is_full = given == refusals.Reason.FULL if given else any(t in details for t in _FULL)

@@ -6,6 +6,8 @@ from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import pyarrow as pa
+
 from batchwire._core.frames import ReceivedFrame
 from batchwire._core.meter import Meter
 from batchwire._net.backoff import Admission, Backoff, FullServerWait
@@ -13,7 +15,8 @@ from batchwire._net.cancellation import Cancellation
 from batchwire._net.endpoint import Endpoint, FullError, UnavailableError
 from batchwire._net.replicas import Replicas
 from batchwire._net.scheduler import LANES, ReplicaScheduler, Rests, TaskSizes
-from batchwire._net.transport import Transport
+from batchwire._net.transports.base import Read, Transport
+from batchwire._net.transports.idle import IdleConnections
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import frames, steps
 from batchwire_proto.errors import BatchwireError
@@ -38,6 +41,7 @@ class ReadOptions(NamedTuple):
     ahead_bytes: int
     cancellation: Cancellation
     admission: Admission
+    idle: IdleConnections
     short_calls: bool = False
 
 
@@ -51,6 +55,7 @@ class Receiver:
     replicas: Replicas
     transport: Transport
     description: pb.Description
+    schema: pa.Schema
     request: pb.ReadRequest
     options: ReadOptions
     meter: Meter
@@ -142,8 +147,10 @@ class Receiver:
         asked = [pb.Runs(start=a, length=b, stride=c, count=d) for a, b, c, d in runs]
         request = pb.ReadRequest(runs=asked)
         request.MergeFrom(self.request)
-        rows = 0
-        with contextlib.closing(self.transport.read(endpoint, request, cancellation)) as coming:
+        rows, size = 0, int(steps.total(runs) * self.description.row_bytes)
+        window, idle = self.options.window_bytes, self.options.idle
+        read = Read(request, self.schema, window, size, cancellation, idle)
+        with contextlib.closing(self.transport.read(endpoint, read)) as coming:
             for frame in coming:
                 rows += frame.rows
                 yield frame

@@ -17,6 +17,7 @@ from batchwire_service.core.errors import (
     NotReadyError,
     PreparingError,
     StoppingError,
+    TicketError,
     UnreachableError,
 )
 
@@ -30,6 +31,7 @@ _REASONS = {
     StoppingError: Reason.STOPPING,
     NotReadyError: Reason.UNAVAILABLE,
     UnreachableError: Reason.UNAVAILABLE,
+    TicketError: Reason.TICKET,
     FullError: Reason.FULL,
     LimitError: Reason.LIMIT,
     BatchwireError: Reason.DATA,
@@ -43,6 +45,7 @@ _CODES = {
     Reason.FULL: grpc.StatusCode.RESOURCE_EXHAUSTED,
     Reason.LIMIT: grpc.StatusCode.RESOURCE_EXHAUSTED,
     Reason.DATA: grpc.StatusCode.FAILED_PRECONDITION,
+    Reason.TICKET: grpc.StatusCode.ABORTED,
     Reason.UNAUTHENTICATED: grpc.StatusCode.UNAUTHENTICATED,
     Reason.INTERNAL: grpc.StatusCode.INTERNAL,
 }

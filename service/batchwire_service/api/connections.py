@@ -19,10 +19,16 @@ K = TypeVar("K")
 
 @dataclass(frozen=True)
 class ConnectionLimits:
-    """The most gRPC connections, and unproven ones a port. Other descriptors are for files."""
+    """The most connections of each kind. Other descriptors are for files.
+
+    Attributes:
+        unproven: On each port.
+        idle: Those of the other transports that are between two Reads.
+    """
 
     grpc: int
     unproven: int
+    idle: int
 
     @classmethod
     def claim(cls) -> Self:
@@ -37,7 +43,8 @@ class ConnectionLimits:
                 unchanged = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
                 resource.setrlimit(resource.RLIMIT_NOFILE, (hard, unchanged))
                 soft = hard
-        return cls(grpc=min(soft, _MOST) * 5 // 8, unproven=min(soft // 8, _MAX_UNPROVEN))
+        soft = min(soft, _MOST)
+        return cls(grpc=soft * 5 // 8, unproven=min(soft // 8, _MAX_UNPROVEN), idle=soft // 32)
 
 
 def surplus(hosts: Mapping[K, str], limit: int) -> Iterator[K]:

@@ -1,6 +1,7 @@
 """The gRPC side: the service's calls, and the token check before them."""
 
 import uuid
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -14,9 +15,12 @@ from batchwire_proto.refusals import Reason
 from batchwire_service.api import health
 from batchwire_service.api.aborting import abort, translating
 from batchwire_service.api.access import Access
+from batchwire_service.api.frame_listener import FrameListener
 from batchwire_service.api.pools import on_pool
 from batchwire_service.api.sweeper import Sweeper
-from batchwire_service.core.errors import DataError, FullError, PreparingError
+from batchwire_service.core.errors import DataError, FullError, PreparingError, StoppingError
+from batchwire_service.serving.senders.base import Sender
+from batchwire_service.serving.senders.grpc import GrpcSender
 from batchwire_service.serving.state import ServerState
 
 # A selection that takes longer is reported as being prepared, and the client asks again.
@@ -26,8 +30,8 @@ _SPARE_THREADS = 64
 
 
 class _Service:
-    def __init__(self, state: ServerState, sweeper: Sweeper) -> None:
-        self._sweeper = sweeper
+    def __init__(self, state: ServerState, sweeper: Sweeper, listener: FrameListener) -> None:
+        self._sweeper, self._listener = sweeper, listener
         self._catalog, self._streams, self._trainers = state.catalog, state.streams, state.trainers
         self._id = uuid.uuid4().hex
 
@@ -62,26 +66,46 @@ class _Service:
         self._trainers.add(report)
         return pb.ReportResponse()
 
-    def read(self, request: pb.ReadRequest, context: grpc.ServicerContext) -> Iterator[bytes]:
+    def offer(self, request: pb.OfferRequest, context: grpc.ServicerContext) -> pb.Transports:
         self._sweeper.keep(context.peer())
         with translating(context):
-            try:
-                view = self._catalog.view(request.selection, _SELECTING_SECONDS)
-            except FullError as error:
-                # A client that knows no reasons waits if it finds the first four words.
-                raise FullError(f"A new stream needs room for its selection. {error}") from None
-            if request.fingerprint not in ("", view.dataset.fingerprint):
-                raise DataError(
-                    f"Dataset {view.name!r} is now different data: its fingerprint is "
-                    f"{view.dataset.fingerprint}, not {request.fingerprint}. Serve the same files "
-                    "again, or make a new Dataset."
-                )
-            if request.types not in ("", view.types):
-                raise DataError(
-                    f"Dataset {view.name!r} now has other Arrow types. Serve the same files again, "
-                    "or make a new Dataset."
-                )
-            yield from self._streams.serve(view, request, context.peer(), context.is_active)
+            if self._catalog.stopping.is_set():
+                raise StoppingError
+            return self._listener.offer
+
+    def read(self, request: pb.ReadRequest, context: grpc.ServicerContext) -> Iterator[bytes]:
+        with translating(context):
+            yield from self._serve(request, GrpcSender(), context)
+
+    def deliver(
+        self, request: pb.DeliverRequest, context: grpc.ServicerContext
+    ) -> pb.DeliverResponse:
+        tickets = self._listener.tickets
+        with translating(context), tickets.redeem(request.ticket, context.add_callback) as sender:
+            deque(self._serve(request.read, sender, context), 0)
+        return pb.DeliverResponse()
+
+    def _serve(
+        self, request: pb.ReadRequest, sender: Sender, context: grpc.ServicerContext
+    ) -> Iterator[bytes]:
+        self._sweeper.keep(context.peer())
+        try:
+            view = self._catalog.view(request.selection, _SELECTING_SECONDS)
+        except FullError as error:
+            # A client that knows no reasons waits if it finds the first four words.
+            raise FullError(f"A new stream needs room for its selection. {error}") from None
+        if request.fingerprint not in ("", view.dataset.fingerprint):
+            raise DataError(
+                f"Dataset {view.name!r} is now different data: its fingerprint is "
+                f"{view.dataset.fingerprint}, not {request.fingerprint}. Serve the same files "
+                "again, or make a new Dataset."
+            )
+        if request.types not in ("", view.types):
+            raise DataError(
+                f"Dataset {view.name!r} now has other Arrow types. Serve the same files again, "
+                "or make a new Dataset."
+            )
+        return self._streams.serve(view, request, sender, context.peer(), context.is_active)
 
 
 class _TokenCheck(grpc.ServerInterceptor):
@@ -110,9 +134,10 @@ def make_server(
     access: Access,
     probes: health.Health,
     sweeper: Sweeper,
+    listener: FrameListener,
     max_connections: int,
 ) -> grpc.Server:
-    service = _Service(state, sweeper)
+    service = _Service(state, sweeper, listener)
     unary = grpc.unary_unary_rpc_method_handler
     handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
         "List": unary(service.list, pb.ListRequest.FromString, pb.ListResponse.SerializeToString),
@@ -121,6 +146,10 @@ def make_server(
         ),
         "Report": unary(
             service.report, pb.TrainerReport.FromString, pb.ReportResponse.SerializeToString
+        ),
+        "Offer": unary(service.offer, pb.OfferRequest.FromString, pb.Transports.SerializeToString),
+        "Deliver": unary(
+            service.deliver, pb.DeliverRequest.FromString, pb.DeliverResponse.SerializeToString
         ),
         # Frames are serialized already.
         "Read": grpc.unary_stream_rpc_method_handler(service.read, pb.ReadRequest.FromString),

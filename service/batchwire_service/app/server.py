@@ -14,6 +14,7 @@ from batchwire_proto.errors import OptionError
 from batchwire_service.api import grpc
 from batchwire_service.api.access import Access
 from batchwire_service.api.connections import ConnectionLimits
+from batchwire_service.api.frame_listener import FrameListener
 from batchwire_service.api.health import Health
 from batchwire_service.api.http.app import make_app
 from batchwire_service.api.http.listener import Listener
@@ -52,11 +53,15 @@ class Server:
         )
         self._http = make_http_server(make_app(state), access, self._socket)
 
+        self._frames = FrameListener(_socket_listener(settings, access), limits)
+
         # gRPC reports a failure to bind without its cause, and none if one of two addresses works.
         _listen(settings, settings.port, "--port", access).close()
         self._health = Health(self.catalog)
         self._sweeper = Sweeper(limits.unproven)
-        self._grpc = grpc.make_server(state, access, self._health, self._sweeper, limits.grpc)
+        self._grpc = grpc.make_server(
+            state, access, self._health, self._sweeper, self._frames, limits.grpc
+        )
         target, tls = channel.host_port(settings.host, settings.port), access.grpc_credentials()
         try:
             if tls:
@@ -85,9 +90,13 @@ class Server:
         threading.Thread(target=self._health.inform_watchers, daemon=True).start()
         sweeping = self._port, self.catalog.stopping
         threading.Thread(target=self._sweeper.run, args=sweeping, daemon=True).start()
+        grpc_stopped = threading.Event()
+        threading.Thread(target=self._frames.run, args=(grpc_stopped,), daemon=True).start()
         self._grpc.start()
         try:
             log.info("Listening on %s (gRPC) and %s", self.address, self.url)
+            if port := self._frames.offer.socket_port:
+                log.info("Frames are also offered over a plain socket, on port %d.", port)
             self.catalog.prepare_all(watch)
             failures = self.catalog.failures()
             if len(failures) == len(self.catalog.entries):
@@ -107,6 +116,7 @@ class Server:
                 log.info("Stopping.")
                 time.sleep(_GRACE_SECONDS)
             stopped.wait()
+            grpc_stopped.set()
             self._http.should_exit = True
             self.catalog.close()
             http.join()
@@ -114,6 +124,18 @@ class Server:
     def stop(self) -> None:
         # From a signal handler, setting the event here could deadlock with the wait for it.
         threading.Thread(target=self.catalog.stopping.set).start()
+
+
+def _socket_listener(settings: Settings, access: Access) -> socket.socket | None:
+    if settings.socket_port is None:
+        return None
+    if access.cert:
+        log.warning(
+            "--socket-port stays closed, since it would send rows in the clear and this server has "
+            "TLS. Trainers on other machines use gRPC."
+        )
+        return None
+    return _listen(settings, settings.socket_port, "--socket-port", access)
 
 
 def _listen(settings: Settings, port: int, flag: str, access: Access) -> socket.socket:

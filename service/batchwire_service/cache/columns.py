@@ -125,6 +125,39 @@ class _Bytes(_Spans):
         return sizes
 
 
+class Borrowed(Column):
+    """A column of bytes without nulls, as views of the cache. `byte_views` reads them.
+
+    Such an array holds the whole file, so it must never be serialized.
+    """
+
+    kind = pa.large_list_view(pa.uint8())
+    fixed_bytes = 16
+    dense_bytes = 0
+
+    def __init__(self, source: Column) -> None:
+        if not isinstance(source, _Bytes):
+            raise TypeError("Only bytes can be borrowed.")
+        self._source, self._items = source, pa.array(source.values)
+
+    def take(self, rows: Indices, run: int = 1) -> pa.Array:
+        starts, stops = self._source._offsets[rows], self._source._offsets[rows + 1]
+        buffers = [None, pa.py_buffer(starts), pa.py_buffer(stops - starts)]
+        return pa.Array.from_buffers(self.kind, len(rows), buffers, children=[self._items])
+
+    def spans(self, starts: Indices, stops: Indices) -> Iterator[pages.Spans]:
+        return self._source.spans(starts, stops)
+
+
+def byte_views(array: pa.Array) -> list[memoryview | None]:
+    """The values of a column of bytes, borrowed or not."""
+    if array.type != Borrowed.kind:
+        return [memoryview(each.as_buffer()) if each.is_valid else None for each in array]
+    whole = memoryview(array.values.buffers()[1])
+    spans = zip(array.offsets.to_pylist(), array.sizes.to_pylist(), strict=True)
+    return [whole[start : start + size] for start, size in spans]
+
+
 class _List(_Spans):
     def _open(self, stats: ColumnStats, name: str, entry: CacheEntry) -> None:
         super()._open(stats, name, entry)

@@ -1,5 +1,6 @@
 """The files of one cache entry: appended to with a checksum, then verified and mapped."""
 
+import contextlib
 import copy
 import os
 import time
@@ -13,7 +14,7 @@ import pyarrow as pa
 import xxhash
 
 from batchwire_proto.nesting import Array
-from batchwire_service.core.errors import DataError
+from batchwire_service.core.errors import DataError, MovedError
 
 # File name to size and checksum.
 Checksums = dict[str, tuple[int, str]]
@@ -93,6 +94,15 @@ class ModificationCheck:
             self._next_look = began + 50 * (time.perf_counter() - began)
         return self._intact
 
+    def map_again(self, file: str) -> pa.Buffer:
+        """For another process, which can only find the file by its name."""
+        with contextlib.suppress(OSError), pa.memory_map(file) as mapped:
+            old, new = self._stats[file], os.fstat(mapped.fileno())
+            # A number may pass to a new file only once no process maps the old one.
+            if os.path.samestat(old, new) and old.st_size == new.st_size:
+                return mapped.read_buffer()
+        raise MovedError(f"{file} is no longer in the cache.")
+
     def _was_written(self, file: str) -> bool:
         try:
             old, new = self._stats[file], os.stat(file)  # noqa: PTH116 (it runs for every frame)
@@ -104,12 +114,22 @@ class ModificationCheck:
 
 @dataclass(frozen=True)
 class CacheEntry:
-    """A whole entry, mapped. It stays readable if its files are deleted."""
+    """A whole entry, mapped. It stays readable if its files are deleted.
+
+    Its pickle holds no rows: the process that loads it maps the same files.
+
+    Attributes:
+        prefix: What comes before a buffer's name in the path of its file.
+    """
 
     layout: dict[str, Any]
     buffers: dict[str, pa.Buffer]
     reused: bool
     check: ModificationCheck
+    prefix: str = ""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _mapped_again, (self.layout, list(self.buffers), self.check, self.prefix)
 
     @property
     def size(self) -> int:
@@ -118,13 +138,20 @@ class CacheEntry:
     def within(self, prefix: str, layout: dict[str, Any]) -> "CacheEntry":
         own = [name for name in self.buffers if name.startswith(prefix)]
         buffers = {name.removeprefix(prefix): self.buffers[name] for name in own}
-        return CacheEntry(layout, buffers, self.reused, self.check)
+        return CacheEntry(layout, buffers, self.reused, self.check, self.prefix + prefix)
 
     def buffer(self, name: str) -> pa.Buffer:
         return self.buffers.get(name, pa.py_buffer(b""))
 
     def array(self, name: str, dtype: Any) -> Array:
         return np.frombuffer(self.buffer(name), dtype)
+
+
+def _mapped_again(
+    layout: dict[str, Any], names: list[str], check: ModificationCheck, prefix: str
+) -> CacheEntry:
+    buffers = {name: check.map_again(prefix + name) for name in names}
+    return CacheEntry(layout, buffers, True, check, prefix)
 
 
 def unwritable(root: Path, error: OSError) -> DataError:

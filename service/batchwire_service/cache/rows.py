@@ -41,6 +41,9 @@ class CachedRows:
             for number, (size, members) in enumerate(layout.groups(self.schema))
         ]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CachedRows, (self._entry,)
+
     def spans(self, name: str) -> tuple[Indices, pa.Buffer]:
         """The offsets of a list or text column, if it has any, and the values of a flat list."""
         index = self.schema.get_field_index(name)
@@ -63,13 +66,19 @@ class CachedRows:
 
 
 class CachedColumns:
-    """Some columns of `CachedRows`, in a given order."""
+    """Some columns of `CachedRows`, in a given order. Those in `borrowed` are not copied."""
 
-    def __init__(self, table: CachedRows, names: Sequence[str]) -> None:
+    def __init__(
+        self, table: CachedRows, names: Sequence[str], borrowed: Sequence[str] = ()
+    ) -> None:
+        self._arguments = table, names, borrowed
         indices = [table.schema.get_field_index(name) for name in names]
         self._piece = table.piece
         self.fields = [table.schema.field(index) for index in indices]
         self._columns = [table.columns[index] for index in indices]
+        for slot in (names.index(name) for name in borrowed if name in names):
+            self._columns[slot] = columns.Borrowed(self._columns[slot])
+            self.fields[slot] = pa.field(names[slot], columns.Borrowed.kind)
         self._varying = [column for column in self._columns if column.fixed_bytes is None]
         self.varies = bool(self._varying)
         self._fixed_bytes = sum(column.fixed_bytes or 0 for column in self._columns)
@@ -89,6 +98,12 @@ class CachedColumns:
         whole = np.array([0]), np.array([table.rows])
         varying = sum(int(column.bytes_between(*whole)[0]) for column in self._varying)
         self.row_bytes = self._fixed_bytes + varying / max(1, table.rows)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CachedColumns, self._arguments
+
+    def for_workers(self, borrowed: Sequence[str]) -> "CachedColumns":
+        return CachedColumns(*self._arguments[:2], borrowed)
 
     def sizes(self, rows: Indices) -> Indices | int:
         """The bytes of each of these rows, or of any row if all have the same."""

@@ -165,8 +165,8 @@ class CacheStore:
 
 def _mapped(path: Path, manifest: dict[str, Any], *, reused: bool) -> CacheEntry:
     buffers = files.map_files(path, manifest["files"])
-    check = files.ModificationCheck(path / name for name in buffers)
-    return CacheEntry(manifest["layout"], buffers, reused, check)
+    check = files.ModificationCheck(path.absolute() / name for name in buffers)
+    return CacheEntry(manifest["layout"], buffers, reused, check, f"{path.absolute()}/")
 
 
 def _usage(path: Path) -> tuple[float, int]:

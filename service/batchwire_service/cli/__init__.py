@@ -71,10 +71,14 @@ def serve(
     http_port: Annotated[
         str | None, _option("PORT", "For HTTP. 0 picks a free one.", "8000")
     ] = None,
+    socket_port: Annotated[
+        str | None, _option("PORT", "Also offer frames over a plain socket.", "off")
+    ] = None,
     cache_dir: CacheDir = None,
     cache_limit: Annotated[str | None, _option("SIZE", "Disk for the cache.", "100GiB")] = None,
     memory_limit: Annotated[
-        str | None, _option("SIZE", "Memory for buffers.", "half the cgroup's, or 2GiB")
+        str | None,
+        _option("SIZE", "Memory for buffers and workers.", "half the cgroup's, or 2GiB and up"),
     ] = None,
     max_streams: Annotated[str | None, _option("N", "Streams open at once.", "256")] = None,
     max_batch_size: Annotated[str | None, _option("N", "Rows in a batch.", "16777216")] = None,
@@ -141,6 +145,9 @@ def bench(
     name: Annotated[str | None, typer.Argument(help="The dataset, if there are several.")] = None,
     batch_size: Annotated[int, typer.Option(min=1, help="Rows in a batch.")] = 256,
     seconds: Annotated[float, typer.Option(min=0, help="How long to read.")] = 5,
+    transport: Annotated[
+        str, typer.Option(metavar="auto|grpc|socket|shared_memory", help="How rows travel.")
+    ] = "auto",
     json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     tls_ca: TlsCa = None,
     tls_cert: TlsCert = None,
@@ -152,8 +159,8 @@ def bench(
     from batchwire_service.cli import benchmark
 
     logging.getLogger("batchwire").setLevel(logging.ERROR)
-    tls = _tls(tls_ca, tls_cert, tls_key)
-    dataset = batchwire.Dataset(address.split(","), name, augment=True, tls=tls, timeout=timeout)
+    options: dict[str, Any] = {"tls": _tls(tls_ca, tls_cert, tls_key), "transport": transport}
+    dataset = batchwire.Dataset(address.split(","), name, augment=True, timeout=timeout, **options)
     benchmark.run(dataset, batch_size, seconds, json)
 
 

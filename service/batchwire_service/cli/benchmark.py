@@ -31,11 +31,13 @@ def run(dataset: batchwire.Dataset, batch_size: int, seconds: float, as_json: bo
         "bytes_per_second": size / taken,
         "first_batch_seconds": first,
         "cpu_cores": (time.process_time() - cpu) / taken,
+        "transport": stats["transport"],
         "verdict": stats["verdict"],
     }
     if as_json:
         print(json.dumps(result, indent=2))
         return
     print(f"{rows / taken:,.0f} rows/s, {human(size / taken)}/s, at batch size {batch_size}")
+    print(f"Transport: {stats['transport']}")
     print(f"First batch after {1000 * first:.0f} ms, using {result['cpu_cores']:.1f} cores here")
     print(stats["verdict"])

@@ -84,6 +84,7 @@ class ImageSettings(_Table):
     scale: tuple[Share, Share] = (0.08, 1.0)
     ratio: tuple[Ratio, Ratio] = (3 / 4, 4 / 3)
     flip: bool = False
+    cache: Literal["encoded", "decoded"] = "encoded"
     max_pixels: Count = 100_000_000
 
     @model_validator(mode="after")
@@ -178,6 +179,10 @@ class DatasetSettings(_Table):
         for key in ("endpoint", "virtual_hosted"):
             if getattr(self, key) and urls.scheme(self.path) != "s3":
                 raise ValueError(f"`{key}` has no effect unless the path begins with s3://")
+        if self.image and self.image.cache == "decoded" and self.mode == "stream":
+            raise ValueError(
+                'mode = "stream" keeps no rows between epochs, so leave out `mode` or `image.cache`'
+            )
         if self.pack and self.image:
             raise ValueError("packed rows have only tokens, so set either `pack` or `image`")
         return self

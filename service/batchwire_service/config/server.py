@@ -16,7 +16,8 @@ Port = Annotated[int, Field(ge=0, le=65535)]
 def _default_memory_limit() -> ByteSize:
     """The other half of a container is for Python itself, preparing and the cache's pages."""
     limit = machine.cgroup_limit()
-    return ByteSize(limit // 2 if limit else 2 * 2**30)
+    # Without one: a worker for each core, and the frames that they make ahead.
+    return ByteSize(limit // 2 if limit else max(2 * 2**30, machine.cores() * 192 * 2**20))
 
 
 class Settings(BaseSettings):
@@ -29,6 +30,7 @@ class Settings(BaseSettings):
     host: str = "127.0.0.1"
     port: Port = 50051
     http_port: Port = 8000
+    socket_port: Port | None = None
     cache_dir: Path = Field(default_factory=lambda: platformdirs.user_cache_path("batchwire"))
     cache_limit: Size = ByteSize(100 * 2**30)
     memory_limit: Size = Field(default_factory=_default_memory_limit)

@@ -21,31 +21,39 @@ class Budget:
 
     Args:
         evict: Drops something that is only cached, and says whether there was any.
+
+    Attributes:
+        used: What the buffers have claimed.
+        workers: What the worker processes hold besides. Their pool keeps it up to date.
     """
 
     def __init__(self, limit: int, evict: Callable[[], bool] = lambda: False) -> None:
         self.limit = limit
-        self.used = 0
+        self.used = self.workers = 0
         self._evict = evict
         # What each thread has in `claim` blocks. Waiting for others cannot free that.
         self._claimed = Counter[int]()
         # Reentrant, because evicting gives back on the same thread.
         self._freed = threading.Condition(threading.RLock())
 
+    @property
+    def free(self) -> int:
+        return self.limit - self.used - self.workers
+
     def take(self, size: int, purpose: str, wait: float = 0) -> None:
         """Raises `FullError` if others hold the room, and `LimitError` if there never is any."""
 
         def fits() -> bool:
-            while self.used + size > self.limit and self._evict():
+            while size > self.free and self._evict():
                 pass
-            return self.used + size <= self.limit
+            return size <= self.free
 
         with self._freed:
             can_fit = size + self._claimed[threading.get_ident()] <= self.limit
             if not can_fit or not self._freed.wait_for(fits, wait):
                 raise (FullError if can_fit else LimitError)(
                     f"{purpose} needs {human(size)} of the server's memory, but "
-                    f"{human(self.limit - self.used)} of {human(self.limit)} is free. "
+                    f"{human(max(0, self.free))} of {human(self.limit)} is free. "
                     "Raise --memory-limit."
                 )
             self.used += size
@@ -53,7 +61,7 @@ class Budget:
     def take_spare(self, size: int) -> bool:
         """For work done ahead. It never takes the last quarter, which is left for new streams."""
         with self._freed:
-            spare = self.used + size <= self.limit * 3 // 4
+            spare = self.used + self.workers + size <= self.limit * 3 // 4
             self.used += size * spare
             return spare
 

@@ -5,7 +5,7 @@ import errno
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import cramjam
 import pyarrow as pa
@@ -28,6 +28,21 @@ class DataError(BatchwireError):
     """A dataset's files cannot be served."""
 
 
+class RowError(DataError):
+    """One row cannot be served. Only its table can say where it comes from."""
+
+    def __init__(self, row: int, problem: str) -> None:
+        super().__init__(row, problem)
+        self.row, self.problem = row, problem
+
+    def located(self, origin: Callable[[int], str]) -> DataError:
+        return DataError(f"{origin(self.row)}: {self.problem}")
+
+
+class MovedError(BatchwireError):
+    """A worker cannot map a cache entry, whose files have been deleted or replaced."""
+
+
 class UnreachableError(DataError):
     """A dataset's store does not answer, which may be transient."""
 
@@ -45,6 +60,17 @@ class StoppingError(NotReadyError):
 
     def __init__(self) -> None:
         super().__init__("The server is stopping.")
+
+
+class DisconnectedError(NotReadyError):
+    """The connection that a Read's frames went to has ended, or its client broke the protocol."""
+
+    def __init__(self) -> None:
+        super().__init__("The connection for the frames was lost.")
+
+
+class TicketError(BatchwireError):
+    """A ticket names no connection of this server."""
 
 
 class PreparingError(NotReadyError):

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 # cgroup v1 writes "no limit" as a number near 2**63.
 _UNLIMITED = 2**60
+_STATUS = Path("/proc/self/status")
 
 
 class ProcessMemory(BaseModel):
@@ -21,16 +22,29 @@ class ProcessMemory(BaseModel):
     file_backed_bytes: int | None
 
 
-def process_memory(status: Path = Path("/proc/self/status")) -> ProcessMemory:
+def _sizes(status: Path) -> dict[str, int]:
     sizes = {}
     with contextlib.suppress(OSError, ValueError):
         for line in status.read_text().splitlines():
-            if line.startswith(("Rss", "VmRSS")):
+            if line.startswith(("Rss", "VmRSS", "VmPTE")):
                 key, kibibytes, _ = line.split()
                 sizes[key] = int(kibibytes) * 1024
     if "VmRSS:" not in sizes:
         with contextlib.suppress(psutil.Error, OSError):
             sizes["VmRSS:"] = psutil.Process().memory_info().rss
+    return sizes
+
+
+def private_bytes() -> int | None:
+    """What ending this process would free. Page tables count, since a mapped cache needs many."""
+    sizes = _sizes(_STATUS)
+    return (
+        sizes["RssAnon:"] + sizes.get("VmPTE:", 0) if "RssAnon:" in sizes else sizes.get("VmRSS:")
+    )
+
+
+def process_memory(status: Path = _STATUS) -> ProcessMemory:
+    sizes = _sizes(status)
     mapped = sizes.get("RssFile:")
     return ProcessMemory(
         rss_bytes=sizes.get("VmRSS:"),

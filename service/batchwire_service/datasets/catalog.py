@@ -26,6 +26,7 @@ from batchwire_service.datasets.selections import SelectionCache
 from batchwire_service.datasets.view import View
 from batchwire_service.ingest.discovery import Recognised
 from batchwire_service.ingest.layouts import splits
+from batchwire_service.stages.workers.pool import WorkerPool
 from batchwire_service.tables.opening import TableFactory
 
 log = logging.getLogger(__name__)
@@ -58,14 +59,15 @@ class CatalogEntry:
 
 
 class Catalog:
-    """A server's datasets by name, with the memory budget and the selections that they share."""
+    """A server's datasets by name, with the budget, workers and selections that they share."""
 
     def __init__(self, datasets: Mapping[str, DatasetSettings], settings: Settings) -> None:
         self.entries = {name: CatalogEntry(name, name, given) for name, given in datasets.items()}
         self.ticks = 0
         self.stopping = threading.Event()
         self.selections = SelectionCache(self.stopping)
-        self.budget = Budget(settings.memory_limit, self.selections.evict)
+        self.budget = Budget(settings.memory_limit, self._evict)
+        self.workers = WorkerPool(self.budget)
         self._store = CacheStore(settings.cache_dir, settings.cache_limit)
         self._tables = TableFactory(self._store, self.budget, self.stopping)
         self._changing = threading.Lock()
@@ -95,6 +97,7 @@ class Catalog:
         for entry in self.entries.values():
             if entry.dataset:
                 entry.dataset.close()
+        self.workers.close()
         self._store.close()
 
     def find(self, name: str) -> CatalogEntry:
@@ -132,6 +135,9 @@ class Catalog:
             self.entries.values(), key=lambda entry: entry.settings.mode == "stream"
         ):
             self._try_preparing(entry, watch)
+
+    def _evict(self) -> bool:
+        return self.selections.evict() or self.workers.evict()
 
     def _rebuild(self, damaged: CatalogEntry) -> CatalogEntry:
         fresh = CatalogEntry(damaged.root, damaged.root, damaged.settings)
@@ -183,7 +189,7 @@ class Catalog:
         for name, table in self._tables.open(entry.name, entry.settings, progress).items():
             if name != entry.name and name in self.entries:
                 raise DataError(f"Its split {name!r} has the name of another dataset. Rename one.")
-            dataset = ServedDataset(table, entry.settings, self.budget)
+            dataset = ServedDataset(table, entry.settings, self.budget, self.workers)
             recognised = self._tables.recognised[entry.name]
             ready[name] = replace(
                 entry, name=name, progress=1.0, dataset=dataset, recognised=recognised

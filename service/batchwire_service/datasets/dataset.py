@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow as pa
@@ -11,9 +12,11 @@ from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core import machine
 from batchwire_service.core.budget import Budget
 from batchwire_service.datasets.error_log import ErrorLog
+from batchwire_service.datasets.staging import Staging
 from batchwire_service.stages.base import Stage, Upstream
 from batchwire_service.stages.image import ImageStage
 from batchwire_service.stages.transform import TransformStage
+from batchwire_service.stages.workers.pool import WorkerPool
 from batchwire_service.tables.base import Table
 
 # In the order in which they run.
@@ -25,6 +28,7 @@ _MIN_STAGED_ROWS, _MAX_STAGED_ROWS = 8, 256
 _BUDGET_FOR_A_STAGED_ROW = 4 * 2**20
 # What is left, after each frame, of the memory of large rows.
 _DECAY = 0.9
+_STAGINGS_KEPT = 8
 
 
 class ServedDataset:
@@ -32,21 +36,24 @@ class ServedDataset:
 
     Attributes:
         schema: The columns that a client can ask for.
-        pool: Runs the stages. Its threads start only when there is work.
+        pool: Its threads run the stages, or wait for a worker to. They start only for work.
         max_staged_rows: The most rows in one call of a stage.
         staged_row_bytes: The size of the largest rows that the stages have made of late.
         frames_without_disk_reads: How many in a row have been gathered from memory alone.
     """
 
-    def __init__(self, table: Table, settings: DatasetSettings, budget: Budget) -> None:
-        self.table = table
-        # One more than the cores keeps them busy while a worker waits for the GIL.
+    def __init__(
+        self, table: Table, settings: DatasetSettings, budget: Budget, processes: WorkerPool
+    ) -> None:
+        self.table, self._processes = table, processes
+        self._stagings: dict[object, Staging] = {}
+        # One more than the cores keeps them busy while a thread waits for the GIL.
         self.workers = settings.transform_workers or machine.cores() + 1
         self.stages: list[Stage] = []
         self.schema, fingerprint = table.schema, table.fingerprint
         for kind in STAGES:
             if getattr(settings, kind.name) is not None:
-                stage = kind(settings, Upstream(table, tuple(self.stages), budget, self.workers))
+                stage = kind(settings, Upstream(table, tuple(self.stages), budget, processes))
                 self.stages.append(stage)
                 self.schema = stage.schema
                 fingerprint = fingerprint.with_setting(stage.name, stage.fingerprint)
@@ -58,8 +65,20 @@ class ServedDataset:
         self.frames_without_disk_reads = 0
         self.errors = ErrorLog()
 
-    def note_staged(self, batch: pa.RecordBatch) -> None:
-        self.staged_row_bytes = max(batch.nbytes / len(batch), _DECAY * self.staged_row_bytes)
+    def staging(
+        self, needed: Sequence[str], stages: Sequence[Stage], schema: pa.Schema, row_ids: bool
+    ) -> Staging:
+        """The latest are kept, so that a worker need not load its plan for every Read."""
+        key = tuple(schema.names), row_ids
+        staging = self._stagings.get(key)
+        staging = staging or Staging(self.table, needed, stages, schema, row_ids, self._processes)
+        # Replaced whole, since other threads are reading it.
+        others = [each for each in self._stagings.items() if each[0] != key]
+        self._stagings = dict([*others[-_STAGINGS_KEPT:], (key, staging)])
+        return staging
+
+    def note_staged(self, row_bytes: float) -> None:
+        self.staged_row_bytes = max(row_bytes, _DECAY * self.staged_row_bytes)
 
     @functools.cached_property
     def layouts(self) -> dict[str, str]:
@@ -68,8 +87,6 @@ class ServedDataset:
 
     def close(self) -> None:
         self.pool.shutdown(wait=False, cancel_futures=True)
-        for stage in self.stages:
-            stage.close()
 
 
 def _layout(kind: pa.DataType) -> list[object]:

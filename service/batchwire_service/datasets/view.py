@@ -12,6 +12,7 @@ from batchwire_proto.column_stats import ColumnStats
 from batchwire_proto.errors import OptionError, choices
 from batchwire_proto.frames import LARGE_FRAME_BYTES
 from batchwire_service.datasets.dataset import ServedDataset
+from batchwire_service.datasets.staging import Staging
 from batchwire_service.stages.base import Stage
 from batchwire_service.tables.base import Table
 
@@ -24,7 +25,7 @@ class View:
     Attributes:
         table: The selected rows.
         columns: What must be gathered from the table.
-        stages: Those that make `names` from `columns`.
+        staging: Runs the stages that make `names` from `columns`, if any are needed.
         row_bytes: The mean size of a row that is sent.
         min_row_bytes: What a row counts for in a frame at the least, since stages may enlarge it.
         rows_at_once: How many rows keep all the stages' workers busy, or 0 if there is no stage.
@@ -37,16 +38,18 @@ class View:
         self.row_ids, self.augment = selection.row_ids, selection.augment
         self.names = _columns(name, dataset.schema, selection)
         self.schema = pa.schema([*map(dataset.schema.field, self.names)] + [ROW_ID] * self.row_ids)
-        self.stages: list[Stage] = []
+        stages: list[Stage] = []
         needed: Sequence[str] = self.names
         for stage in reversed(dataset.stages):
             if (inputs := stage.inputs(needed)) is not None:
-                self.stages.insert(0, stage)
+                stages.insert(0, stage)
                 needed = inputs
         self.columns = table.project(needed)
         self.row_bytes = self.columns.row_bytes + 8 * self.row_ids
         self.min_row_bytes = self.rows_at_once = 0
-        if sizes := [stage.row_bytes for stage in self.stages]:
+        self.staging: Staging | None = None
+        if sizes := [stage.row_bytes for stage in stages]:
+            self.staging = dataset.staging(needed, stages, self.schema, self.row_ids)
             self.row_bytes = sizes[-1]
             self.min_row_bytes = int(max(*sizes, LARGE_FRAME_BYTES // dataset.max_staged_rows))
             self.rows_at_once = dataset.workers * max(1, LARGE_FRAME_BYTES // self.min_row_bytes)

@@ -2,8 +2,9 @@
 
 import json
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
@@ -20,9 +21,10 @@ from batchwire_service.ingest.discovery import LeftOut, discover
 from batchwire_service.ingest.layouts.base import DatasetFiles
 from batchwire_service.ingest.scan import Scan
 from batchwire_service.ingest.steps import tokenize
-from batchwire_service.ingest.steps.base import Step
+from batchwire_service.ingest.steps.base import Rows, Step
 from batchwire_service.ingest.steps.documents import documents
 from batchwire_service.ingest.steps.image_check import ImageCheck
+from batchwire_service.ingest.steps.image_decode import ImageDecode
 from batchwire_service.ingest.steps.tokenize import Tokenize
 from batchwire_service.readers.base import Context, Part, Reader, SchemaRevisedError
 from batchwire_service.storage import sources
@@ -152,9 +154,10 @@ class _Job:
     def _chunks(
         self, scan: Scan, part: Part, steps: Sequence[Step]
     ) -> Iterator[dict[str, pa.Array]]:
-        for rows in scan.read(part, scan.schema.names, self._advance):
-            for step in steps:
-                rows = step(rows)
+        chunks: Iterable[Rows] = scan.read(part, scan.schema.names, self._advance)
+        for step in steps:
+            chunks = map(step, chain.from_iterable(map(step.pieces, chunks)))
+        for rows in chunks:
             yield rows.arrays
         if steps and (held := steps[-1].flush()):
             yield held
@@ -163,6 +166,9 @@ class _Job:
         settings, steps = self.settings, list[Step]()
         if settings.image:
             steps.append(ImageCheck(schema, settings.image, self._context))
+        if settings.image and settings.image.cache == "decoded":
+            steps.append(ImageDecode(schema, settings.image, settings.path, self._total))
+            schema = steps[-1].schema
         if settings.tokenize:
             steps.append(Tokenize(schema, settings.tokenize, self.tokenizer, self._context))
         if settings.pack:

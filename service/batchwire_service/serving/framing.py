@@ -47,7 +47,8 @@ def cut(view: View, locate: Locate, runs: Iterable[Runs]) -> Iterator[FrameRows]
     for starts, lengths in steps.blocks(runs, block_rows, block_rows):
         positions, ends = nesting.expand(starts, lengths), np.cumsum(lengths)
         for rows, gather in locate(positions):
-            sizes = np.maximum(gather.sizes(rows) + 8 * view.row_ids, view.min_row_bytes)
+            copier = (view.staging and view.staging.in_worker) or gather
+            sizes = np.maximum(copier.sizes(rows) + 8 * view.row_ids, view.min_row_bytes)
             filled, start = nesting.offsets_of(np.broadcast_to(sizes, len(rows))), 0
             for stop in _stops(filled, np.append(ends[ends < len(rows)], len(rows))):
                 size = int(filled[stop] - filled[start])

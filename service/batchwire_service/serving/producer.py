@@ -4,7 +4,7 @@
     `View`       `Locate` `Gather` `Stage`  `FrameEncoder`
 
 Rows that need no stage are made on the caller's thread, when they are asked for. The others are
-made on the dataset's pool, and for a stream ahead of time as far as memory is spare.
+made on the dataset's threads or in workers, and for a stream ahead as far as memory is spare.
 
 Only its result tells how much a stage makes. Frames are therefore sized by the latest results, and
 one that outgrows its claim is dropped and made again in smaller pieces.
@@ -16,7 +16,7 @@ from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import CancelledError, Future
 from contextlib import closing, suppress
 from functools import partial
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -28,13 +28,13 @@ from batchwire_proto.steps import Runs
 from batchwire_service.cache import pages
 from batchwire_service.core.budget import Budget
 from batchwire_service.core.errors import StoppingError
+from batchwire_service.datasets import plan
+from batchwire_service.datasets.staging import Staging
 from batchwire_service.datasets.view import View
 from batchwire_service.order import sequence
-from batchwire_service.serving import framing
-from batchwire_service.serving.encoding import Encoded, FrameEncoder
+from batchwire_service.serving import encoding, framing
+from batchwire_service.serving.encoding import FrameEncoder, Message
 from batchwire_service.serving.framing import FrameRows
-from batchwire_service.stages import base as stages
-from batchwire_service.stages.base import Seeds
 from batchwire_service.tables.base import Check, Locate
 
 T = TypeVar("T")
@@ -76,7 +76,7 @@ class Producer:
     ) -> None:
         self._view, self._order, self._budget = view, order or pb.Order(), budget
         self._check = check
-        self._stored = pa.schema(view.columns.fields)
+        self._seeding = self._order.SerializeToString() if view.augment else None
         self._locate: Locate = lambda positions: [(positions, view.columns)]
         if order is not None:
             sequence.check(order)
@@ -90,23 +90,26 @@ class Producer:
         """Record batches. Each is claimed until the next is asked for or the block ends."""
         return closing(self._produce([run] if run.length else [], self._batch, 0, 1))
 
-    def frames(self, runs: list[Runs], codec: str) -> Generator[tuple[bytes, int], None, None]:
-        """Serialized frames, each with the rows that it begins. Claim `STREAM_BYTES` first."""
+    def frames(self, runs: list[Runs], codec: str) -> Generator[Message, None, None]:
+        """Each must be written before the next is asked for. Claim `STREAM_BYTES` first."""
         view = self._view
-        dense_bytes = [] if view.stages else view.columns.dense_bytes + [8] * view.row_ids
-        encoder = FrameEncoder(view.schema, codec, dense_bytes)
+        encoding.check_codec(codec)
+        encoder = FrameEncoder(view.schema, codec, view.columns.dense_bytes + [8] * view.row_ids)
+        serialize = partial(encoding.serialize, codec=codec)
 
-        def make(part: FrameRows) -> tuple[Encoded, int]:
-            refilled = encoder.refill(len(part.rows), partial(self._take_into, part))
-            return refilled or encoder.encode(self._batch(part)), len(part.rows)
+        def make(part: FrameRows) -> Message:
+            if view.staging:
+                return Message.of(len(part.rows), self._staged(view.staging, part, serialize))
+            message = encoder.like_earlier(len(part.rows), partial(self._take_into, part))
+            return message or encoder.encode(self._batch(part))
 
-        depth = 2 * view.dataset.workers if view.stages else 1
+        depth = 2 * view.dataset.workers if view.staging else 1
         began = time.perf_counter()
         with closing(self._produce(runs, make, STREAM_BYTES, depth)) as made:
-            for encoded, rows in made:
-                for index, frame in enumerate(encoded(time.perf_counter() - began)):
-                    yield frame, 0 if index else rows
-                del encoded
+            for message in made:
+                message.seconds = time.perf_counter() - began
+                yield message
+                del message
                 began = time.perf_counter()
 
     def _produce(
@@ -145,7 +148,7 @@ class Producer:
     def _line_up(self, waiting: deque[FrameRows], parts: Iterator[FrameRows]) -> bool:
         """Puts the next frame's rows first in `waiting`, if there are any."""
         part = waiting.popleft() if waiting else next(parts, None)
-        if part and self._view.stages:
+        if part and self._view.staging:
             row_bytes = min(self._view.dataset.staged_row_bytes, self._largest_guess())
             waiting.extendleft(reversed(framing.trim(part, row_bytes)))
         elif part:
@@ -154,7 +157,7 @@ class Producer:
 
     def _largest_guess(self) -> int:
         """A row is refused only for its own size. Only rows that are made can correct a guess."""
-        return max(LARGEST_BODY, (self._budget.limit - self._budget.used) // _COPIES)
+        return max(LARGEST_BODY, self._budget.free // _COPIES)
 
     def _claim(self, part: FrameRows, reserved: int, *, ahead: bool) -> int | None:
         """The bytes that were taken for a frame. None if it is `ahead` and they are not spare."""
@@ -167,7 +170,7 @@ class Producer:
 
     def _submit(self, make: Callable[[FrameRows], T], part: FrameRows) -> Future[T] | None:
         """A pool that has been shut down cancels new work, as it did what was waiting."""
-        if not self._view.stages:
+        if not self._view.staging:
             return None
         # Cancelled work stays in the pool's queue while its threads hang, and must keep nothing.
         work = [partial(make, part)]
@@ -213,28 +216,25 @@ class Producer:
         yield from coming
 
     def _batch(self, part: FrameRows) -> pa.RecordBatch:
-        view, rows, arrays = self._view, part.rows, part.gather.take(part.rows)
-        if view.stages:
-            batch = pa.RecordBatch.from_arrays(arrays, schema=self._stored)
-            batch = stages.run(view.stages, batch, partial(self._seeds, part))
-            view.dataset.note_staged(batch)
-            batch = batch.select(view.names)
-            if (size := batch.nbytes) > max(_TOLERANCE * part.size, 2 * LARGE_FRAME_BYTES):
-                # The error's traceback would keep them.
-                del batch, arrays
-                raise _OutgrownError(size)
-            arrays = batch.columns
-        if view.row_ids:
-            arrays.append(pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(rows)]))
-        return pa.RecordBatch.from_arrays(arrays, schema=view.schema)
+        view = self._view
+        if view.staging:
+            return self._staged(view.staging, part, None)
+        return plan.served(part.gather.take(part.rows), part.rows, view.schema, view.row_ids)
+
+    def _staged(
+        self, staging: Staging, part: FrameRows, finish: Callable[[pa.RecordBatch], Any] | None
+    ) -> Any:
+        dataset, laps = self._view.dataset, part.positions // self._view.table.rows
+        most = max(_TOLERANCE * part.size, 2 * LARGE_FRAME_BYTES)
+        made = staging.make(plan.Work(part.rows, laps, self._seeding, most, finish), part.gather)
+        dataset.note_staged(made.staged_bytes / len(part.rows))
+        if made.read_disk:
+            dataset.frames_without_disk_reads = 0
+        if made.result is None:
+            raise _OutgrownError(made.served_bytes)
+        return made.result
 
     def _take_into(self, part: FrameRows, targets: list[Array]) -> None:
         part.gather.take_into(part.rows, targets)
         if self._view.row_ids:
             targets[-1].view(np.int64)[:] = part.rows
-
-    def _seeds(self, part: FrameRows, stage: str) -> Seeds:
-        if not self._view.augment:
-            return Seeds.fixed(stage, part.rows)
-        laps = part.positions // self._view.table.rows
-        return Seeds(sequence.row_seeds(self._order, laps, part.rows, stage), part.rows, True)

@@ -1,6 +1,6 @@
 """Serving the frames of a Read, and keeping track of those under way.
 
-A stream makes its next frame only when gRPC has taken the last, so it holds one frame however slow
+A stream makes its next frame only when the last has been sent, so it holds one frame however slow
 its trainer is. It claims that much of the budget when it opens, and cannot be starved later.
 """
 
@@ -21,6 +21,7 @@ from batchwire_service.datasets.view import View
 from batchwire_service.order import sequence
 from batchwire_service.serving import framing
 from batchwire_service.serving.producer import STREAM_BYTES, Producer
+from batchwire_service.serving.senders.base import Sender
 
 
 @dataclass
@@ -35,6 +36,7 @@ class Stream:
     world_size: int
     epoch: int
     started: float
+    transport: str
     rows_sent: int = 0
     bytes_sent: int = 0
 
@@ -65,11 +67,22 @@ class StreamRegistry:
             return list(self._open.values())
 
     def serve(
-        self, view: View, request: pb.ReadRequest, peer: str, is_active: Callable[[], bool]
+        self,
+        view: View,
+        request: pb.ReadRequest,
+        sender: Sender,
+        peer: str,
+        is_active: Callable[[], bool],
     ) -> Iterator[bytes]:
+        """Gives whatever `sender` leaves for gRPC to send."""
+        thread = threading.get_ident()
+
         def check() -> None:
             if self._stopping.is_set() or not is_active():
                 raise StoppingError
+            # The stages' threads check too, while they wait for a window.
+            if threading.get_ident() == thread:
+                sender.keep_alive()
 
         runs = [Runs(r.start, r.length, r.stride, r.count) for r in request.runs]
         framing.check(runs, view.table.rows, run_on=request.order.run_on)
@@ -82,28 +95,32 @@ class StreamRegistry:
         own = STREAM_BYTES + sequence.sorting_bytes(request.order, view.table.rows)
         totals = self.totals[view.name]
         with (
-            self._admitted(view, request, peer) as stream,
+            self._admitted(view, request, peer, sender.name) as stream,
             self._budget.claim(own, "A new stream"),
             contextlib.closing(made),
         ):
             try:
-                for frame, rows in made:
+                for message in made:
+                    sender.load(message)
                     if self._stopping.is_set():
                         raise StoppingError
                     if not view.table.stored.is_intact():
                         raise NotReadyError("The cache was damaged, and will be rebuilt.")
                     with self._lock:
-                        totals.rows += rows
-                        totals.bytes += len(frame)
-                    stream.rows_sent += rows
-                    stream.bytes_sent += len(frame)
-                    yield frame
+                        totals.rows += message.rows
+                        totals.bytes += message.size
+                    stream.rows_sent += message.rows
+                    stream.bytes_sent += message.size
+                    del message
+                    yield from sender.send()
             except Exception as error:
                 view.dataset.errors.add(view.name, error)
                 raise
 
     @contextlib.contextmanager
-    def _admitted(self, view: View, request: pb.ReadRequest, peer: str) -> Iterator[Stream]:
+    def _admitted(
+        self, view: View, request: pb.ReadRequest, peer: str, transport: str
+    ) -> Iterator[Stream]:
         who = request.trainer
         with self._lock:
             if len(self._open) >= self._settings.max_streams:
@@ -120,6 +137,7 @@ class StreamRegistry:
                 world_size=who.world_size,
                 epoch=request.order.epoch,
                 started=time.time(),
+                transport=transport,
             )
             self._open[stream.id] = stream
             self.totals[view.name].streams += 1

@@ -6,7 +6,8 @@ A dataset holds a list of stages, and each frame's rows pass through it in order
 
 A stage takes a record batch and a seed for each row, and gives a record batch of the same length.
 Its result may depend on nothing else, so that any replica gives the same rows after any resume.
-It is called on several threads at once. A selection skips the stages that its columns do not need.
+It is called on several threads at once, or pickled and called in workers. A selection skips the
+stages that its columns do not need.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,10 +19,12 @@ import pyarrow as pa
 from batchwire_proto.nesting import Array, Indices
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.budget import Budget
+from batchwire_service.core.errors import DataError, RowError
 from batchwire_service.order import permutation
+from batchwire_service.stages.workers.pool import WorkerPool
 from batchwire_service.tables.base import Table
 
-_SAMPLE_ROWS = 32
+_SAMPLE_ROWS, _ROWS_NAMED = 32, 12
 
 
 class Seeds(NamedTuple):
@@ -44,12 +47,18 @@ class Stage(Protocol):
 
     Attributes:
         name: The dataset setting that asks for it. It also keys its seeds, so it may never change.
+        title: What an error calls it.
+        in_workers: Whether it runs in the worker pool. Such stages come before any others.
+        borrows: Columns of bytes that it replaces, and can read where they lie. See `byte_views`.
         schema: All the columns that it can give.
         fingerprint: JSON for all that decides its results. Loader states hold a hash of it.
         row_bytes: About the size of a row that it gives.
     """
 
     name: ClassVar[str]
+    title: str
+    in_workers: bool
+    borrows: Sequence[str] = ()
     schema: pa.Schema
     fingerprint: object
     row_bytes: float
@@ -65,19 +74,15 @@ class Stage(Protocol):
 
     def __call__(self, batch: pa.RecordBatch, seeds: Seeds) -> pa.RecordBatch: ...
 
-    def close(self) -> None:
-        """Ends whatever it has started."""
-        return
-
 
 @dataclass(frozen=True)
 class Upstream:
-    """What a stage is built on: the table, the stages before it, and the threads that call it."""
+    """What a stage is built on: the table, the stages before it, and the server's resources."""
 
     table: Table
     stages: Sequence[Stage]
     budget: Budget
-    workers: int
+    workers: WorkerPool
 
     @property
     def schema(self) -> pa.Schema:
@@ -88,7 +93,10 @@ class Upstream:
         table = self.table
         rows = table.sample(min(table.rows, _SAMPLE_ROWS))
         batch = pa.record_batch(table.project(table.schema.names).take(rows), schema=table.schema)
-        return run(self.stages, batch, lambda name: Seeds.fixed(name, rows)), rows
+        try:
+            return run(self.stages, batch, lambda name: Seeds.fixed(name, rows)), rows
+        except RowError as error:
+            raise error.located(table.stored.origin) from error
 
 
 def run(
@@ -98,3 +106,9 @@ def run(
     for stage in stages:
         batch = stage(batch, seeds(stage.name))
     return batch
+
+
+def failure(title: str, problem: str, rows: Indices) -> DataError:
+    more = f" and {len(rows) - _ROWS_NAMED} more" if len(rows) > _ROWS_NAMED else ""
+    named = ", ".join(map(str, rows[:_ROWS_NAMED]))
+    return DataError(f"On rows {named}{more}, {title} {problem}.")

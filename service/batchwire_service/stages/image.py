@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire_proto.column_stats import ColumnStats
+from batchwire_service.cache.columns import byte_views
 from batchwire_service.config.dataset import DatasetSettings, ImageSettings
-from batchwire_service.core.errors import DataError, missing_extra
+from batchwire_service.core.errors import RowError, missing_extra
 from batchwire_service.media.images.errors import BadImageError
 from batchwire_service.stages.base import Seeds, Stage, Upstream
 
@@ -22,14 +23,21 @@ class ImageStage(Stage):
     """Decodes, crops and resizes one column."""
 
     name = "image"
+    title = "the image decoder"
 
     def __init__(self, settings: DatasetSettings, upstream: Upstream) -> None:
         with missing_extra("images", "image"):
+            from batchwire_service.media.images.decoded import DecodedImages
             from batchwire_service.media.images.decoder import Decoder
         image, notes = settings.image or ImageSettings(), upstream.table.stored.notes
         self.fingerprint = image.model_dump(exclude={"max_pixels"}, exclude_defaults=True)
-        self._decoder = Decoder(image, checked=notes.get("image_checked", True))
-        self._origin = upstream.table.stored.origin
+        self._decoder: Decoder | DecodedImages = (
+            DecodedImages(image)
+            if image.cache == "decoded"
+            else Decoder(image, checked=notes.get("image_checked", True))
+        )
+        self.in_workers = upstream.workers.is_affordable or settings.transform_processes
+        self.borrows = [image.column]
         self._budget = upstream.budget
         self._working: float = notes["image_working_bytes"]
         self._shape = (self._decoder.channels, *(notes["image_size"] or (1, 1)))
@@ -43,25 +51,28 @@ class ImageStage(Stage):
 
     def __call__(self, batch: pa.RecordBatch, seeds: Seeds) -> pa.RecordBatch:
         index = batch.schema.get_field_index(self._field.name)
-        images = [image.as_buffer() for image in batch.column(index)]
+        images = byte_views(batch.column(index))
         pixels = np.empty((len(images), *self._shape), np.uint8)
         at, working = 0, self._working
         try:
             if working > _SMALL_WORKING_BYTES:
                 working = 0
                 for at, image in enumerate(images):  # noqa: B007 (an error names it)
-                    if image is None:
-                        raise BadImageError("it is null")
-                    working = max(working, self._decoder.working_bytes(memoryview(image)))
+                    working = max(working, self._decoder.working_bytes(_present(image)))
             with self._budget.claim(int(working), "Decoding an image", _WAIT_SECONDS):
                 for at, seed in enumerate(seeds.values.tolist()):
                     chosen = seed if seeds.augment else None
-                    self._decoder.decode_into(memoryview(images[at]), chosen, pixels[at])
+                    self._decoder.decode_into(_present(images[at]), chosen, pixels[at])
         except BadImageError as error:
-            raise DataError(
-                f"{self._origin(int(seeds.rows[at]))}: the image cannot be used, as {error}. "
-                "Correct it, or keep it out with `filters`."
-            ) from error
+            problem = f"the image cannot be used, as {error}"
+            remedy = "Correct it, or keep it out with `filters`"
+            raise RowError(int(seeds.rows[at]), f"{problem}. {remedy}.") from error
         values = pa.Array.from_buffers(pa.uint8(), pixels.size, [None, pa.py_buffer(pixels)])
         lists = pa.FixedSizeListArray.from_arrays(values, math.prod(self._shape))
         return batch.set_column(index, self._field, self._field.type.wrap_array(lists))
+
+
+def _present(image: memoryview | None) -> memoryview:
+    if image is None:
+        raise BadImageError("it is null")
+    return image

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -11,12 +12,11 @@ from batchwire_proto import nesting
 from batchwire_proto.column_stats import ColumnStats, observe
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.errors import DataError
-from batchwire_service.stages.base import Seeds, Stage, Upstream
-from batchwire_service.stages.workers import UserFunction
+from batchwire_service.stages.base import Seeds, Stage, Upstream, failure
+from batchwire_service.stages.user_function import Failure, UserFunction
+from batchwire_service.stages.workers.process import CrashError
 
 log = logging.getLogger(__name__)
-
-_ROWS_NAMED = 12
 
 
 class TransformStage(Stage):
@@ -29,8 +29,16 @@ class TransformStage(Stage):
         self.fingerprint = [name, None if version is None else str(version)]
         sample, rows = upstream.sample()
         self._inputs: list[str] = sample.schema.names
-        self._function = UserFunction(name, upstream.workers * settings.transform_processes)
-        result = self._call(sample, seeds := Seeds.fixed(self.name, rows))
+        self.title, self.in_workers = f"the transform {name}", settings.transform_processes
+        self._function, seeds = UserFunction(name), Seeds.fixed(self.name, rows)
+        if self.in_workers:
+            # Code that waits more than it computes may ask for more processes than there are cores.
+            upstream.workers.size = max(upstream.workers.size, settings.transform_workers or 0)
+        call = partial(upstream.workers.run, self._function) if self.in_workers else self._function
+        try:
+            result = self._checked(call(sample, seeds), seeds)
+        except CrashError as error:
+            raise self._failure(str(error), seeds) from None
         if len(set(result.schema.names)) < max(1, result.num_columns):
             raise self._failure("returned no columns, or two with one name", seeds)
         self.row_bytes = result.nbytes / max(1, len(result))
@@ -45,7 +53,7 @@ class TransformStage(Stage):
         return self._inputs
 
     def __call__(self, batch: pa.RecordBatch, seeds: Seeds) -> pa.RecordBatch:
-        result = self._call(batch, seeds)
+        result = self._checked(self._function(batch, seeds), seeds)
         if result.schema.names != self.schema.names:
             raise self._failure(f"returned {result.schema.names}, not {self.schema.names}", seeds)
         arrays = []
@@ -61,24 +69,17 @@ class TransformStage(Stage):
                 raise self._failure(f"{problem}. Fill it", seeds)
         return pa.RecordBatch.from_arrays(arrays, schema=self.schema)
 
-    def close(self) -> None:
-        self._function.close()
-
-    def _call(self, batch: pa.RecordBatch, seeds: Seeds) -> pa.RecordBatch:
-        result = self._function(batch, seeds)
+    def _checked(self, result: pa.RecordBatch | Failure, seeds: Seeds) -> pa.RecordBatch:
         if isinstance(result, tuple):
             (summary, details), rows = result, seeds.rows.tolist()
             log.error("The transform %s failed on rows %s.\n%s", self._function.name, rows, details)
             raise self._failure(summary, seeds)
-        if len(result) != len(batch):
-            raise self._failure(f"returned {len(result)} rows for {len(batch)}", seeds)
+        if len(result) != len(seeds.rows):
+            raise self._failure(f"returned {len(result)} rows for {len(seeds.rows)}", seeds)
         return result
 
     def _failure(self, problem: str, seeds: Seeds) -> DataError:
-        rows = seeds.rows
-        more = f" and {len(rows) - _ROWS_NAMED} more" if len(rows) > _ROWS_NAMED else ""
-        named = ", ".join(map(str, rows[:_ROWS_NAMED]))
-        return DataError(f"On rows {named}{more}, the transform {self._function.name} {problem}.")
+        return failure(self.title, problem, seeds.rows)
 
 
 def _stats(field: pa.Field, array: pa.Array, given: pa.Schema) -> ColumnStats:

@@ -60,6 +60,13 @@ class Projection(Gather, Protocol):
     row_bytes: float
     dense_bytes: list[int]
 
+    def for_workers(self, borrowed: Sequence[str]) -> "Projection | None":
+        """One that a worker can unpickle and gather from, or None if only this process can.
+
+        The `borrowed` columns of bytes are then given as views, and count for nothing in `sizes`.
+        """
+        return None
+
 
 # Gives the rows at some positions, in consecutive pieces that each have one gather.
 Locate = Callable[[Indices], Iterable[tuple[Indices, Gather]]]

@@ -52,7 +52,7 @@ class History:
             rows, size = sum(t.rows for t in totals), sum(t.bytes for t in totals)
             point = Point(
                 seconds=round(now - began, 2),
-                budget_bytes=self._budget.used,
+                budget_bytes=self._budget.used + self._budget.workers,
                 anonymous_bytes=machine.process_memory().anonymous_bytes,
                 rows_per_second=round((rows - last_rows) / (now - last), 2),
                 bytes_per_second=round((size - last_bytes) / (now - last)),

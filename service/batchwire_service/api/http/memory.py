@@ -13,9 +13,12 @@ def read(state: ServerState) -> models.Memory:
         name: entry.dataset.table.stored.cache_bytes if entry.dataset else None
         for name, entry in state.catalog.entries.items()
     }
+    workers = state.catalog.workers.snapshot()
     return models.Memory(
         process=machine.process_memory(),
-        budget=models.BudgetMemory(limit_bytes=budget.limit, used_bytes=budget.used),
+        budget=models.BudgetMemory(
+            limit_bytes=budget.limit, used_bytes=budget.used, workers_bytes=budget.workers
+        ),
         cgroup=models.CgroupMemory(limit_bytes=machine.cgroup_limit()),
         arrow=models.ArrowMemory(
             backend=pool.backend_name,
@@ -27,6 +30,7 @@ def read(state: ServerState) -> models.Memory:
             used_bytes=sum(filter(None, cached.values())),
             datasets=cached,
         ),
+        workers=workers,
         streams=state.streams.snapshot(),
         trainers=state.trainers.snapshot(),
     )

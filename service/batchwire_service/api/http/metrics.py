@@ -45,8 +45,10 @@ class Exporter(Collector):
 
     def collect(self) -> Iterator[Metric]:
         memory = read_memory(self._state)
+        crashes = self._catalog.workers.crashes
         families = (
             *_server(memory, ready=Readiness.of(self._catalog).ready),
+            _family("worker_crashes", "Workers that died.", [({}, crashes)], "counter"),
             *self._traffic(memory),
             *self._datasets(memory),
             *_trainers(memory.trainers),
@@ -92,7 +94,9 @@ def _server(memory: Memory, *, ready: bool) -> Iterator[Metric]:
     process = memory.process
     for name, value, meaning in (
         ("ready", ready, "1 while /ready answers 200."),
-        ("budget_used_bytes", memory.budget.used_bytes, "What is claimed of --memory-limit."),
+        ("budget_used_bytes", memory.budget.used_bytes, "What buffers claim of --memory-limit."),
+        ("budget_workers_bytes", memory.budget.workers_bytes, "What workers claim of it."),
+        ("workers", len(memory.workers), "Worker processes that are running."),
         ("budget_limit_bytes", memory.budget.limit_bytes, "--memory-limit."),
         ("process_rss_bytes", process.rss_bytes, "The server's resident memory."),
         ("process_anonymous_bytes", process.anonymous_bytes, "The part that is really held."),

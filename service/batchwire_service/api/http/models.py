@@ -10,6 +10,7 @@ from batchwire_service.core.machine import ProcessMemory
 from batchwire_service.datasets.catalog import Catalog, CatalogEntry, State
 from batchwire_service.serving.streams import Stream
 from batchwire_service.serving.trainers import Trainer
+from batchwire_service.stages.workers.pool import WorkerInfo
 
 
 class Problem(BaseModel):
@@ -120,10 +121,11 @@ class Batch(BaseModel):
 
 
 class BudgetMemory(BaseModel):
-    """What the server's buffers have claimed of --memory-limit."""
+    """What the server's buffers and workers have claimed of --memory-limit."""
 
     limit_bytes: int
-    used_bytes: int
+    used_bytes: int = Field(description="By the buffers.")
+    workers_bytes: int = Field(description="By the worker processes, besides.")
 
 
 class CgroupMemory(BaseModel):
@@ -156,5 +158,6 @@ class Memory(BaseModel):
     cgroup: CgroupMemory
     arrow: ArrowMemory
     cache: CacheMemory
+    workers: list[WorkerInfo]
     streams: list[Stream]
     trainers: list[Trainer]

@@ -1,6 +1,6 @@
 """The interface of a preparing step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -15,6 +15,10 @@ class Rows(NamedTuple):
     arrays: dict[str, pa.Array]
     origin: Callable[[int], str]
 
+    def slice(self, start: int, stop: int) -> "Rows":
+        arrays = {name: array[start:stop] for name, array in self.arrays.items()}
+        return Rows(arrays, lambda index: self.origin(start + index))
+
 
 class Step:
     """Something that is done once to each chunk of rows, before it is cached.
@@ -28,6 +32,10 @@ class Step:
 
     def __init__(self) -> None:
         self.notes: dict[str, Any] = {}
+
+    def pieces(self, rows: Rows) -> Iterable[Rows]:
+        """A step that makes rows far larger takes a chunk in several pieces."""
+        return [rows]
 
     def __call__(self, rows: Rows) -> Rows:
         raise NotImplementedError

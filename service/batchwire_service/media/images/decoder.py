@@ -4,6 +4,8 @@
 `resample` crops and resizes in one pass. Rotation and flip are strides of the final copy.
 """
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 from PIL.ImageFile import ImageFile
@@ -11,7 +13,7 @@ from PIL.ImageFile import ImageFile
 from batchwire_service.config.dataset import ImageSettings
 from batchwire_service.media.images import formats, jpeg
 from batchwire_service.media.images.errors import BadImageError
-from batchwire_service.media.images.geometry import Crop, Size, output_size, plan_crop
+from batchwire_service.media.images.geometry import Box, Crop, Size, output_size, plan_crop
 from batchwire_service.media.images.orientation import Orientation
 from batchwire_service.media.images.resample import resample, write_planes
 
@@ -41,6 +43,12 @@ class Decoder:
             stored = _size(pixels)
         return plan_crop(self._settings, orientation.turned(stored), None).size
 
+    def pixel_count(self, data: memoryview) -> int:
+        """Judged from the header."""
+        data = data.cast("B")
+        header = self._jpeg_header(data)
+        return math.prod(header.size if header else self._open(data).size)
+
     def working_bytes(self, data: memoryview) -> int:
         """About how much memory decoding takes, judged from the header."""
         data = data.cast("B")
@@ -59,7 +67,7 @@ class Decoder:
         mode, decoded = self._settings.mode, None
         if header := self._jpeg_header(data):
             orientation = header.orientation
-            crop = self._stored_crop(header.size, orientation, seed)
+            crop = self.stored_crop(header.size, orientation, seed)
             decoded = jpeg.decode(data, header, crop, gray=mode == "L", checked=self._checked)
             if not decoded and not self._checked:
                 jpeg.is_sound(data)
@@ -67,14 +75,36 @@ class Decoder:
             pixels, shrink = decoded
         else:
             pixels, orientation = formats.load(self._open(data), mode)
-            crop, shrink = self._stored_crop(_size(pixels), orientation, seed), 1
+            crop, shrink = self.stored_crop(_size(pixels), orientation, seed), 1
+        self.render(pixels, orientation, crop, out, shrink, alpha=mode == "RGBA" and not decoded)
+
+    def decode_whole(self, data: memoryview) -> tuple[NDArray[np.uint8], Orientation]:
+        """All of an image that has passed `check`, as it is stored, in [H, W, 1 or 4]."""
+        data, mode = data.cast("B"), self._settings.mode
+        if header := self._jpeg_header(data):
+            box = Box(0, 0, *header.size)
+            whole = Crop(box, box, header.size)
+            if decoded := jpeg.decode(data, header, whole, gray=mode == "L", checked=True):
+                return decoded[0], header.orientation
+        return formats.load(self._open(data), mode)
+
+    def render(
+        self,
+        pixels: NDArray[np.uint8],
+        orientation: Orientation,
+        crop: Crop,
+        out: NDArray[np.uint8],
+        shrink: int = 1,
+        *,
+        alpha: bool,
+    ) -> None:
+        """Fills `out` with a crop of stored pixels, `shrink` times smaller than planned."""
         shape = (self.channels, *orientation.turned(crop.size))
         if out.shape != shape:
             raise BadImageError(f"it decodes to shape {shape}, not {out.shape}")
-        pixels = resample(pixels, crop, shrink, alpha=mode == "RGBA" and not decoded)
-        write_planes(orientation.upright(pixels, crop.flip), out)
+        write_planes(orientation.upright(resample(pixels, crop, shrink, alpha), crop.flip), out)
 
-    def _stored_crop(self, stored: Size, orientation: Orientation, seed: int | None) -> Crop:
+    def stored_crop(self, stored: Size, orientation: Orientation, seed: int | None) -> Crop:
         upright = orientation.turned(stored)
         return orientation.stored_crop(plan_crop(self._settings, upright, seed), upright)
 

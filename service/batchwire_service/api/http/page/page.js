@@ -27,6 +27,7 @@ const TRAINERS = [
 ];
 const STREAMS = [
   ["Peer", (s) => s.peer, "words"],
+  ["Transport", (s) => s.transport],
   ["Dataset", (s) => s.dataset, "words"],
   ["Rank", rank, "figure"],
   ["Epoch", (s) => count(s.epoch), "figure"],
@@ -53,7 +54,7 @@ function smoothed(history, key) {
 
 function showMemory({ budget, process }, history) {
   const points = (key) => history.filter((p) => p[key] != null).map((p) => [p.seconds, p[key]]);
-  byId("memory-now").textContent = bytes(budget.used_bytes);
+  byId("memory-now").textContent = bytes(budget.used_bytes + budget.workers_bytes);
   byId("memory-more").textContent =
     `of ${bytes(budget.limit_bytes)} · ${bytes(process.rss_bytes)} resident`;
   const series = { second: points("anonymous_bytes"), first: points("budget_bytes") };

@@ -2,34 +2,26 @@
 
 import os
 from collections.abc import Generator
-from dataclasses import dataclass
 from typing import Any
 
 import grpc
-import pyarrow as pa
 
 from batchwire._core.frames import ReceivedFrame
-from batchwire._net.cancellation import Cancellation
 from batchwire._net.endpoint import Endpoint
-from batchwire._net.transport import Transport
-from batchwire_proto import batchwire_pb2 as pb
+from batchwire._net.transports.base import Read, Transport
 from batchwire_proto import frames
 from batchwire_proto.channel import SERVICE
 
 
-@dataclass(frozen=True)
 class GrpcTransport(Transport):
     """Reads gRPC's own messages, and joins a large record batch from its pieces."""
 
-    schema: pa.Schema
-    window_bytes: int
+    name = "grpc"
 
-    def read(
-        self, endpoint: Endpoint, request: pb.ReadRequest, cancellation: Cancellation
-    ) -> Generator[ReceivedFrame, None, None]:
-        method: Any = endpoint.channel(self.window_bytes).unary_stream(f"/{SERVICE}/Read")
-        call = method(request.SerializeToString(), metadata=endpoint.security.metadata)
-        cancellation.watch(call)
+    def read(self, endpoint: Endpoint, read: Read) -> Generator[ReceivedFrame, None, None]:
+        method: Any = endpoint.channel(read.window_bytes).unary_stream(f"/{SERVICE}/Read")
+        call = method(read.request.SerializeToString(), metadata=endpoint.security.metadata)
+        read.cancellation.watch(call)
         pieces, seconds, process = list[memoryview](), 0.0, os.getpid()
         try:
             for frame in map(frames.decode, call):
@@ -38,7 +30,7 @@ class GrpcTransport(Transport):
                 if not frame.remaining_bytes:
                     body = frame.body if len(pieces) == 1 else memoryview(b"".join(pieces))
                     pieces.clear()
-                    yield ReceivedFrame(frame.rows, body, self.schema, seconds)
+                    yield ReceivedFrame(frame.rows, body, read.schema, seconds, self.name)
                     seconds = 0.0
         except grpc.RpcError as error:
             raise endpoint.translate(error) from error

@@ -1,0 +1,1 @@
+"""The `Transport` protocol, its kinds, and the choice among them. Start at `base`."""

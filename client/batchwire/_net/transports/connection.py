@@ -1,0 +1,106 @@
+"""Reading a server's records from a socket, and from a ring of shared memory beside it."""
+
+import contextlib
+import os
+import socket
+import struct
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from batchwire_proto import records
+from batchwire_proto.nesting import Array
+from batchwire_proto.records import Kind
+
+# Called after each tick in which nothing came, with the seconds of silence. It raises to give up.
+Waiting = Callable[[float], None]
+
+_TICK_SECONDS = 0.05
+
+
+class Record(NamedTuple):
+    """One record from a server. Its body is read-only."""
+
+    kind: int
+    rows: int
+    seconds: float
+    body: memoryview
+
+
+class Connection:
+    """A connected socket. Any failure is an `OSError`, after which it can only be closed.
+
+    Attributes:
+        ticket: For the next Deliver call.
+    """
+
+    def __init__(self, connected: socket.socket) -> None:
+        self.ticket = b""
+        self._socket = connected
+        self._process = os.getpid()
+        self._header = memoryview(bytearray(records.HEADER.size))
+        # With the kernel's timeout in place of Python's, one call receives a whole frame.
+        connected.setblocking(True)
+        timeout = struct.pack("ll", 0, int(_TICK_SECONDS * 1e6))
+        connected.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout)
+
+    def next_record(self, waiting: Waiting) -> Record:
+        self._fill(self._header, waiting)
+        kind, rows, size, offset, seconds = records.HEADER.unpack(self._header)
+        if not Kind.TICKET <= kind <= Kind.HEARTBEAT:
+            raise ConnectionError("what answers there is no batchwire server")
+        return Record(kind, rows, seconds, self._body(kind, size, offset, waiting).toreadonly())
+
+    def close(self) -> None:
+        # A forked process may hold the socket too, and must neither keep it open nor end it.
+        if self._process == os.getpid():
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()
+
+    def _body(self, kind: int, size: int, offset: int, waiting: Waiting) -> memoryview:
+        body = np.empty(size, np.uint8).data
+        self._fill(body, waiting)
+        return body
+
+    def _fill(self, target: memoryview, waiting: Waiting) -> None:
+        ticks = 0
+        while target:
+            try:
+                received = self._socket.recv_into(target, 0, socket.MSG_WAITALL)
+            except BlockingIOError:
+                waiting((ticks := ticks + 1) * _TICK_SECONDS)
+                continue
+            if not received:
+                raise ConnectionError("the server closed the connection")
+            target, ticks = target[received:], 0
+
+
+class RingConnection(Connection):
+    """A Unix socket whose frames mostly lie in `ring`.
+
+    A frame's room is given back once its last view is freed, so no view ever sees it overwritten.
+    """
+
+    def __init__(self, connected: socket.socket, ring: Array) -> None:
+        super().__init__(connected)
+        self._ring = ring
+        # Views are freed on any thread, so the server is told with the next request.
+        self._freed: deque[int] = deque()
+
+    def next_record(self, waiting: Waiting) -> Record:
+        words = [*(self._freed.popleft() for _ in range(len(self._freed))), records.NEXT]
+        # A server that has hung up may have left frames to read.
+        with contextlib.suppress(ConnectionError):
+            self._socket.sendall(b"".join(map(records.WORD.pack, words)), socket.MSG_NOSIGNAL)
+        return super().next_record(waiting)
+
+    def _body(self, kind: int, size: int, offset: int, waiting: Waiting) -> memoryview:
+        if kind != Kind.FRAME_IN_RING:
+            return super()._body(kind, size, offset, waiting)
+        lease = self._ring[offset : offset + size]
+        weakref.finalize(lease, self._freed.append, offset).atexit = False
+        return lease.data

@@ -1,0 +1,97 @@
+"""`Plan`: from the numbers of some rows to the record batch that is served, in any process."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto.nesting import Indices
+from batchwire_service.cache import pages
+from batchwire_service.order import sequence
+from batchwire_service.stages import base as stages
+from batchwire_service.stages.base import Seeds, Stage
+from batchwire_service.tables.base import Projection
+
+
+class Work(NamedTuple):
+    """The rows of one frame.
+
+    Attributes:
+        laps: For each row, how many epochs past that of `order` it is in.
+        order: The serialized `Order` that keys the seeds, or None without augmentation.
+        most: A result of more bytes than this is dropped.
+        finish: What to make of the record batch, if it is not wanted as it is.
+    """
+
+    rows: Indices
+    laps: Indices
+    order: bytes | None
+    most: float
+    finish: Callable[[pa.RecordBatch], Any] | None
+
+    def seeds(self, stage: str) -> Seeds:
+        if self.order is None:
+            return Seeds.fixed(stage, self.rows)
+        values = sequence.row_seeds(pb.Order.FromString(self.order), self.laps, self.rows, stage)
+        return Seeds(values, self.rows, augment=True)
+
+
+class Made(NamedTuple):
+    """What came of some work.
+
+    Attributes:
+        result: None if it was too large.
+        staged_bytes: Of all that the stages gave, or 0 if some are still to run.
+        served_bytes: Of the selected columns.
+        read_disk: Whether a worker had to wait for the disk.
+    """
+
+    result: Any
+    staged_bytes: int = 0
+    served_bytes: int = 0
+    read_disk: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """Some stages in a row, with what comes before and after them.
+
+    Attributes:
+        columns: Where it gathers its rows, unless it is given them.
+        schema: That of the result. None if more stages follow, which get all columns.
+        row_ids: The last column of `schema` is the rows' numbers.
+    """
+
+    columns: Projection | None
+    stages: Sequence[Stage]
+    schema: pa.Schema | None
+    row_ids: bool
+
+    def __call__(self, work: Work, batch: pa.RecordBatch | None) -> Made:
+        before = pages.disk_reads()
+        if self.columns is not None:
+            batch = gathered(self.columns.take(work.rows), self.columns.fields)
+        batch = stages.run(self.stages, batch, work.seeds)
+        read_disk = self.columns is not None and pages.disk_reads() != before
+        if self.schema is None:
+            return Made(batch, read_disk=read_disk)
+        staged = batch.nbytes
+        batch = batch.select(self.schema.names[: len(self.schema) - self.row_ids])
+        if (size := batch.nbytes) > work.most:
+            return Made(None, staged, size, read_disk)
+        batch = served(batch.columns, work.rows, self.schema, self.row_ids)
+        return Made(work.finish(batch) if work.finish else batch, staged, size, read_disk)
+
+
+def gathered(arrays: list[pa.Array], fields: list[pa.Field]) -> pa.RecordBatch:
+    return pa.RecordBatch.from_arrays(arrays, schema=pa.schema(fields))
+
+
+def served(
+    arrays: list[pa.Array], rows: Indices, schema: pa.Schema, row_ids: bool
+) -> pa.RecordBatch:
+    if row_ids:
+        arrays = [*arrays, pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(rows)])]
+    return pa.RecordBatch.from_arrays(arrays, schema=schema)

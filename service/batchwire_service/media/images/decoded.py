@@ -1,0 +1,47 @@
+"""Images as `image.cache = "decoded"` keeps them: a header, and then the pixels.
+
+Each takes one byte in mode "L", and otherwise four, with which the resizer is fastest. They stay
+as they were stored, with their orientation beside them, so a crop is what the file would give.
+"""
+
+import struct
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwire_service.config.dataset import ImageSettings
+from batchwire_service.media.images.decoder import Decoder
+from batchwire_service.media.images.orientation import Orientation
+
+# The height, the width and the orientation. Its size keeps the pixels aligned.
+_HEADER = struct.Struct("<II???x")
+# The crop, the resizer's copy of it and its own intermediate.
+_COPIES = 3
+
+
+class DecodedImages:
+    """Makes such images, and takes a `Decoder`'s place for them."""
+
+    def __init__(self, settings: ImageSettings) -> None:
+        self._decoder = Decoder(settings)
+        self._alpha = settings.mode == "RGBA"
+        self._depth = 1 if settings.mode == "L" else 4
+        self.channels = self._decoder.channels
+
+    def size_of(self, file: memoryview) -> int:
+        """The bytes that `from_file` will give, judged from the header."""
+        return _HEADER.size + self._depth * self._decoder.pixel_count(file)
+
+    def from_file(self, file: memoryview) -> bytes:
+        pixels, orientation = self._decoder.decode_whole(file)
+        return b"".join((_HEADER.pack(*pixels.shape[:2], *orientation), pixels.data))
+
+    def working_bytes(self, data: memoryview) -> int:
+        return _COPIES * len(data)
+
+    def decode_into(self, data: memoryview, seed: int | None, out: NDArray[np.uint8]) -> None:
+        height, width, *steps = _HEADER.unpack_from(data)
+        pixels = np.frombuffer(data, np.uint8, offset=_HEADER.size).reshape(height, width, -1)
+        orientation = Orientation(*steps)
+        crop = self._decoder.stored_crop((height, width), orientation, seed)
+        self._decoder.render(pixels, orientation, crop, out, alpha=self._alpha)

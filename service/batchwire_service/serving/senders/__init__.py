@@ -1,0 +1,1 @@
+"""The sending side of each transport. Start at `base`."""

@@ -1,0 +1,1 @@
+"""The server's one pool of worker processes. Start at `pool`."""

@@ -1,0 +1,130 @@
+"""A worker process. It answers one call at a time, until the server is gone."""
+
+import contextlib
+import fcntl
+import io
+import logging
+import logging.handlers
+import mmap
+import os
+import pickle
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from typing import Any
+
+from batchwire_proto import channel
+from batchwire_proto.errors import BatchwireError
+from batchwire_service.core import machine
+from batchwire_service.stages.workers.arena import SLOT_BYTES
+from batchwire_service.stages.workers.messages import Call, Claim, Reply, Result
+
+# A smaller claim is part of what the worker itself is charged.
+_CLAIMED_FROM = 8 * 2**20
+_MEASURE_EVERY_SECONDS = 0.5
+_ALIGNMENT = 64
+
+
+class _Server:
+    """The way back to the server, which also stands in for its budget and for a log's queue."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.receive = connection.recv
+        self._connection = connection
+        # Users' code may log from threads of its own.
+        self._sending = threading.Lock()
+
+    def send(self, reply: Reply) -> None:
+        with self._sending:
+            self._connection.send(reply)
+
+    put_nowait = send
+
+    @contextlib.contextmanager
+    def claim(self, size: int, purpose: str, wait: float = 0) -> Iterator[None]:
+        if size > _CLAIMED_FROM:
+            self.send(Claim(size, purpose, wait))
+            if refusal := self.receive():
+                raise refusal
+        try:
+            yield
+        finally:
+            if size > _CLAIMED_FROM:
+                self.send(Claim(-size))
+
+
+class _Worker:
+    def __init__(self, server: _Server, arena: memoryview) -> None:
+        self._server, self._arena = server, arena
+        self._functions: dict[int, Callable[..., object]] = {}
+        self._measured = 0.0
+
+    def answer(self, call: Call) -> Result:
+        for key in call.dropped:
+            self._functions.pop(key, None)
+        try:
+            if call.function:
+                self._functions[call.key] = self._unpickle(call.function)
+            value, failed = self._functions[call.key](*call.arguments), False
+        except BatchwireError as error:
+            value, failed = error, True
+        except Exception:
+            value, failed = RuntimeError(f"A worker failed.\n{traceback.format_exc()}"), True
+        loaded = call.key in self._functions
+        return Result(*self._pickle(value, call.slot), failed, loaded, self._memory())
+
+    def _unpickle(self, function: bytes) -> Any:
+        server = self._server
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, _: object) -> object:
+                return server
+
+        return Unpickler(io.BytesIO(function)).load()
+
+    def _pickle(self, value: object, slot: int | None) -> tuple[bytes, list[tuple[int, int]]]:
+        spans: list[tuple[int, int]] = []
+
+        def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+            raw, start = buffer.raw(), spans[-1][1] + -spans[-1][1] % _ALIGNMENT if spans else 0
+            if slot is None or (end := start + len(raw)) > SLOT_BYTES:
+                return True
+            self._arena[slot + start : slot + end] = raw
+            spans.append((start, end))
+            return False
+
+        return pickle.dumps(value, 5, buffer_callback=stays_inside), spans
+
+    def _memory(self) -> int | None:
+        if time.monotonic() - self._measured < _MEASURE_EVERY_SECONDS:
+            return None
+        self._measured = time.monotonic()
+        return machine.private_bytes()
+
+
+def _die_with(lifeline: int) -> None:
+    """When the pipe's other end closes, Linux sends SIGIO, which ends even a call that hangs."""
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def main(descriptor: int, arena: int, lifeline: int) -> None:
+    _die_with(lifeline)
+    os.set_inheritable(descriptor, False)
+    channel.keep_freed_memory()
+    server = _Server(Connection(descriptor))
+    worker = _Worker(server, memoryview(mmap.mmap(arena, 0)))
+    os.close(arena)
+    log = logging.getLogger("batchwire_service")
+    log.propagate = False
+    log.addHandler(logging.handlers.QueueHandler(server))  # type: ignore[arg-type]
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            server.send(worker.answer(server.receive()))
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
