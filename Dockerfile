@@ -37,7 +37,7 @@ ENV PATH=/opt/batchwire/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/s
 # Numeric, so that Kubernetes can verify runAsNonRoot.
 USER 10001:10001
 VOLUME /cache
-EXPOSE 50051 8000
+EXPOSE 50051 50052 8000
 HEALTHCHECK --interval=15s --timeout=10s --start-period=30s \
     CMD ["python", "-I", "-B", "/opt/batchwire/healthcheck.py"]
 ENTRYPOINT ["batchwire"]

@@ -55,9 +55,14 @@ spec:
               value: 40GiB
             - name: BATCHWIRE_LOG_FORMAT
               value: json
+            # Faster than gRPC from other pods. With TLS it stays closed.
+            - name: BATCHWIRE_SOCKET_PORT
+              value: "50052"
           ports:
             - name: grpc
               containerPort: 50051
+            - name: socket
+              containerPort: 50052
             - name: http
               containerPort: 8000
           # With TLS, add `scheme: HTTPS` to all three. /health also answers while data is prepared.
@@ -89,7 +94,7 @@ spec:
               ephemeral-storage: 50Gi
             limits:
               cpu: "4"
-              # The server's buffers get half of this.
+              # The server's buffers and workers get half of this.
               memory: 4Gi
           securityContext:
             readOnlyRootFilesystem: true

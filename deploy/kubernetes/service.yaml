@@ -12,6 +12,9 @@ spec:
     - name: grpc
       port: 50051
       targetPort: grpc
+    - name: socket
+      port: 50052
+      targetPort: socket
     - name: http
       port: 8000
       targetPort: http

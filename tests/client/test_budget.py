@@ -13,7 +13,7 @@ import pytest
 
 from batchwire import Arrays, Dataset, Loader, Mixture
 from batchwire._data.blend import Blend, whole_weights
-from batchwire._net.grpc_transport import GrpcTransport
+from batchwire._net.transports.grpc import GrpcTransport
 from batchwire_proto import batchwire_pb2 as pb
 from support.processes import eventually, succeed
 from support.rows import as_is, ids, save
@@ -87,16 +87,16 @@ def arrow_bytes():
 def test_rows_of_the_mean_size_are_cut_into_equal_tasks(tmp_path, monkeypatch):
     asked, read = {}, GrpcTransport.read
 
-    def recording(transport, endpoint, request, cancellation):
-        count = sum(runs.length * runs.count for runs in request.runs)
-        asked.setdefault(request.runs[0].start, count)
-        return read(transport, endpoint, request, cancellation)
+    def recording(transport, endpoint, call):
+        runs = call.request.runs
+        asked.setdefault(runs[0].start, sum(each.length * each.count for each in runs))
+        return read(transport, endpoint, call)
 
     monkeypatch.setattr(GrpcTransport, "read", recording)
     rows = pa.FixedSizeListArray.from_arrays(np.zeros(2**24, np.int32), 1024)
     path = save(tmp_path / "t.arrow", {"x": rows})
     with serve(tmp_path, path, *FREE_PORTS) as first, serve(tmp_path, path, *FREE_PORTS) as second:
-        data = Dataset([first.address, second.address])
+        data = Dataset([first.address, second.address], transport="grpc")
         # With a larger budget, the size of a task would follow the round trip.
         loader = Loader(data, 32, prefetch_bytes=64 * MIB, collate_fn=as_is)
         assert sum(map(len, loader)) == len(rows)

@@ -183,8 +183,9 @@ def test_a_slow_trainer_holds_the_server_back(server, wide, collate_fn):
 
 
 @pytest.mark.parametrize("batch_size", [2, 100])
-def test_holding_one_tensor_keeps_nothing_else_alive(wide, batch_size):
+def test_holding_one_tensor_keeps_nothing_else_alive(server, batch_size):
     """tracemalloc sees both gRPC's messages and NumPy's arrays, which back every tensor."""
+    wide = Dataset(server.address, "wide", transport="grpc")
     tracemalloc.start()
     try:
         with Loader(wide, batch_size) as loader:

@@ -23,6 +23,7 @@ DOCKERFILE = (ROOT / "Dockerfile").read_text()
 IMAGE_ENV = dict(re.findall(r"^(?:ENV|   ) ([A-Z_]+)=(\S+)", DOCKERFILE, re.MULTILINE))
 PORTS = {
     "grpc": Settings.model_fields["port"].default,
+    "socket": 50052,
     "http": Settings.model_fields["http_port"].default,
 }
 VERSIONS = ["1.30", "1.37"]
@@ -81,7 +82,7 @@ def server(tmp_path_factory):
     token.parent.mkdir(parents=True)
     token.write_text("secret\n")
     assert container_of(DEPLOYMENT)["args"] == ["serve"]
-    with serve(folder, *FREE_PORTS, env=env) as served:
+    with serve(folder, *FREE_PORTS, "--socket-port", 0, env=env) as served:
         # The log is JSON, so a quote ends the URL.
         served.url = served.url.partition('"')[0]
         yield served
@@ -144,7 +145,8 @@ def test_ports_are_the_servers_own():
     assert SERVICE["spec"]["clusterIP"] == "None"
     assert {p["targetPort"]: p["port"] for p in SERVICE["spec"]["ports"]} == PORTS
     assert container_of(JOB)["args"] == [f"{SERVICE['metadata']['name']}:{PORTS['grpc']}"]
-    assert f"\nEXPOSE {PORTS['grpc']} {PORTS['http']}\n" in DOCKERFILE
+    assert f"\nEXPOSE {' '.join(map(str, PORTS.values()))}\n" in DOCKERFILE
+    assert COMPOSE["environment"]["BATCHWIRE_SOCKET_PORT"] == str(PORTS["socket"])
     assert [int(p.rpartition(":")[2]) for p in COMPOSE["ports"]] == list(PORTS.values())
 
 
@@ -165,7 +167,8 @@ def test_the_pods_settings_fit_its_volumes(monkeypatch):
         mount["name"]: PurePosixPath(mount["mountPath"])
         for mount in container_of(DEPLOYMENT)["volumeMounts"]
     }
-    assert (settings.host, settings.port, settings.http_port) == ("0.0.0.0", *PORTS.values())
+    assert settings.host == "0.0.0.0"
+    assert [settings.port, settings.socket_port, settings.http_port] == list(PORTS.values())
     assert variables_of(DEPLOYMENT)["BATCHWIRE_PATHS"] == f"train={mounts['data']}"
     assert settings.token_file == mounts["token"] / volumes["token"]["secret"]["items"][0]["path"]
     assert settings.cache_limit < size(volumes["cache"]["emptyDir"]["sizeLimit"])

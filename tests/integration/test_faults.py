@@ -1,4 +1,7 @@
-"""Seeded kills, restarts, freezes and cuts among three replicas, under two ranks."""
+"""Seeded kills, restarts, freezes and cuts among three replicas, under two ranks.
+
+Each replica serves its rows twice: as they are, and through a worker. The trainer reads both.
+"""
 
 import contextlib
 import hashlib
@@ -9,31 +12,45 @@ import threading
 from itertools import chain, islice, repeat
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pytest
 
 from batchwire import Arrays, Dataset, Loader
 from support.links import Link
 from support.rows import save
-from support.servers import free_port, serve
+from support.servers import TRANSPORTS, free_port, serve
 
-FAULTS = int(os.environ.get("BATCHWIRE_TEST_FAULTS", 15))
-KINDS = ["kill", "restart", "freeze", "silence", "reset"]
+FAULTS = int(os.environ.get("BATCHWIRE_TEST_FAULTS", 8))
+KINDS = ["kill", "restart", "freeze", "silence", "reset", "worker"]
+# A replica goes on serving after these.
+BRIEF = None, "reset", "worker"
+CONFIG = """
+[datasets]
+plain = { path = "t.arrow" }
+worked = { path = "t.arrow", transform = "user_transforms:same", transform_processes = true }
+"""
 
 
 class Replica:
     """All three share one cache folder."""
 
     def __init__(self, folder, stack):
-        self._folder, self._stack, self._port = folder, stack, free_port()
-        self.link = stack.enter_context(contextlib.closing(Link(f"127.0.0.1:{self._port}")))
-        self.fault = None
+        self._folder, self._stack, self._ports = folder, stack, (free_port(), free_port())
+        link = Link(f"127.0.0.1:{self._ports[0]}", self._ports[1])
+        self.link = stack.enter_context(contextlib.closing(link))
+        self.fault, self.workers_killed = None, 0
         self._start()
 
     def suffer(self, kind):
         self.fault = kind
         if kind in ("silence", "reset"):
             getattr(self.link, kind)()
+        elif kind == "worker":
+            for worker in psutil.Process(self.server.process.pid).children():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    worker.kill()
+                    self.workers_killed += 1
         else:
             signals = {"kill": signal.SIGKILL, "restart": signal.SIGTERM, "freeze": signal.SIGSTOP}
             self.server.process.send_signal(signals[kind])
@@ -48,23 +65,34 @@ class Replica:
             self.server.process.send_signal(signal.SIGCONT)
 
     def _start(self):
-        arguments = "t.arrow", "--port", self._port, "--http-port", 0
-        self.server = self._stack.enter_context(serve(self._folder, *arguments))
+        ports = "--port", self._ports[0], "--socket-port", self._ports[1], "--http-port", 0
+        self.server = self._stack.enter_context(serve(self._folder, *ports))
 
 
-def steps(addresses):
+def steps(addresses, transport):
     """A hash of both ranks' batches at each step, epoch after epoch."""
-    dataset = Dataset(addresses, row_ids=True, timeout=60)
     options = {"shuffle": True, "world_size": 2, "collate_fn": Arrays(), "prefetch_bytes": 2**23}
-    ranks = [chain.from_iterable(repeat(Loader(dataset, 50, rank=r, **options))) for r in range(2)]
+    ranks = []
+    for rank, name in enumerate(["plain", "worked"]):
+        dataset = Dataset(addresses, name, row_ids=True, timeout=60, transport=transport)
+        ranks.append(chain.from_iterable(repeat(Loader(dataset, 50, rank=rank, **options))))
     for batches in zip(*ranks, strict=True):
         yield hashlib.sha1(
             b"".join(a.tobytes() for batch in batches for a in batch.values())
         ).digest()
 
 
+def schedule(chance):
+    """Each fault and its victim. The first three leave no replica, and every kind follows."""
+    yield from zip(["kill", "silence", "freeze"], range(3), strict=True)
+    kinds = chain(["worker", "reset", "restart"], iter(lambda: chance.choice(KINDS), None))
+    for kind in islice(kinds, FAULTS - 3):
+        yield kind, chance.randrange(3)
+
+
 @pytest.mark.timeout(1800)
-def test_batches_are_those_of_an_undisturbed_run(tmp_path):
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_batches_are_those_of_an_undisturbed_run(tmp_path, transport):
     generator = np.random.default_rng(0)
     lengths = generator.integers(2000, size=20_011)
     tokens = generator.integers(2**31, size=lengths.sum(), dtype=np.int32)
@@ -72,18 +100,19 @@ def test_batches_are_those_of_an_undisturbed_run(tmp_path):
         tmp_path / "t.arrow",
         {"x": pa.ListArray.from_arrays(np.append(0, lengths.cumsum()), tokens)},
     )
-    chance, seen, outages = random.Random(1), [], 0
+    (tmp_path / "batchwire.toml").write_text(CONFIG)
+    chance, seen, outages = random.Random(TRANSPORTS.index(transport)), [], 0
     with contextlib.ExitStack() as stack:
         replicas = [Replica(tmp_path, stack) for _ in range(3)]
         disturbed = stack.enter_context(
-            contextlib.closing(steps([r.link.address for r in replicas]))
+            contextlib.closing(steps([r.link.address for r in replicas], transport))
         )
-        for kind in chance.sample(KINDS * (FAULTS // len(KINDS)), FAULTS):
-            victim = chance.choice(replicas)
-            victim.recover()
-            victim.suffer(kind)
+        seen += islice(disturbed, 10)
+        for kind, victim in schedule(chance):
+            replicas[victim].recover()
+            replicas[victim].suffer(kind)
             rescue = threading.Timer(0.5, chance.choice(replicas).recover)
-            if outage := all(replica.fault not in (None, "reset") for replica in replicas):
+            if outage := all(replica.fault not in BRIEF for replica in replicas):
                 outages += 1
                 rescue.start()
             # More than can have been prefetched.
@@ -91,5 +120,6 @@ def test_batches_are_those_of_an_undisturbed_run(tmp_path):
             if outage:
                 rescue.join()
         replicas[0].recover()
-        assert seen == list(islice(steps(replicas[0].server.address), len(seen)))
+        assert seen == list(islice(steps(replicas[0].server.address, "grpc"), len(seen)))
     assert outages
+    assert any(replica.workers_killed for replica in replicas)

@@ -30,8 +30,9 @@ def steady(folder):
         yield server
 
 
-def loader(address, **options):
-    return Loader(Dataset(address, **options), 10, shuffle=True, prefetch_bytes=2**20)
+def loader(address, transport="grpc", **options):
+    dataset = Dataset(address, transport=transport, **options)
+    return Loader(dataset, 10, shuffle=True, prefetch_bytes=2**20)
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +66,23 @@ def test_one_of_two_replicas_is_killed(folder, tmp_path, epoch):
     ):
         first, rest = begin(proxy)
         kill(one if streams(one) else other)
+        assert first + ids(rest) == epoch
+
+
+def test_a_ticket_that_reaches_another_replica_falls_back_to_grpc(folder, steady, tmp_path, epoch):
+    with (
+        serve(folder, "t.arrow", *FREE_PORTS) as other,
+        nginx(tmp_path, steady.address, other.address) as proxy,
+    ):
+        batches = loader(proxy.address, "auto")
+        assert ids(batches) == epoch
+        assert len(ids(batches)) == ROWS
+
+
+def test_a_call_that_is_cut_while_frames_go_round_the_proxy_loses_no_row(steady, tmp_path, epoch):
+    with nginx(tmp_path, steady.address, settings="grpc_read_timeout 1s;") as proxy:
+        first, rest = begin(proxy, transport="shared_memory")
+        eventually(lambda: not streams(steady))
         assert first + ids(rest) == epoch
 
 

@@ -229,10 +229,13 @@ def test_sigterm_turns_ready_off_and_hands_streams_over(start):
     assert leaving.process.wait(20) == 0
 
 
-@pytest.mark.parametrize("fault", ["freeze", "silence"])
-def test_with_no_other_replica_it_goes_on_or_gives_up(start, fault):
-    server = start()
-    with contextlib.closing(Link(server.address)) as link:
+@pytest.mark.parametrize(
+    ("fault", "transport"),
+    [("freeze", "grpc"), ("freeze", "shared_memory"), ("silence", "grpc"), ("silence", "socket")],
+)
+def test_with_no_other_replica_it_goes_on_or_gives_up(start, fault, transport):
+    server = start("--socket-port", 0)
+    with contextlib.closing(Link(server.address, server.socket_port)) as link:
         stop, go_on = (
             (link.silence, link.mend)
             if fault == "silence"
@@ -241,7 +244,7 @@ def test_with_no_other_replica_it_goes_on_or_gives_up(start, fault):
                 lambda: server.process.send_signal(signal.SIGCONT),
             )
         )
-        loader = Loader(Dataset(link.address, timeout=1), 10, prefetch_bytes=0)
+        loader = Loader(Dataset(link.address, timeout=1, transport=transport), 10, prefetch_bytes=0)
         batches = iter(loader)
         seen = [next(batches)]
         stop()

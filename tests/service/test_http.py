@@ -233,7 +233,8 @@ def test_metrics_count_what_was_sent(web):
     after = get(web, "/metrics")
     assert after.headers["content-type"].startswith("text/plain; version=0.0.4")
     assert by_dataset(after, "sent_rows_total")["tokenized"] == corpus.ROWS
-    assert by_dataset(after, "sent_bytes_total")["tokenized"] == sum(map(len, frames))
+    bodies = [pb.Frame.FromString(frame).body for frame in frames]
+    assert by_dataset(after, "sent_bytes_total")["tokenized"] == sum(map(len, bodies))
     assert by_dataset(after, "streams_total")["tokenized"] == 1
     assert by_dataset(after, "dataset_rows")["few"] == 7
     assert by_dataset(after, "dataset_skipped_rows")["few"] == 0

@@ -7,7 +7,7 @@ import pytest
 import batchwire_service
 from batchwire import BatchwireError, Dataset, Loader
 from support import corpus
-from support.processes import eventually
+from support.processes import eventually, has_ended
 from support.rows import ids, read_table, save
 from support.servers import FREE_PORTS, USER_CODE, get, serve, serve_all
 
@@ -126,14 +126,7 @@ def test_the_module_may_lie_beside_the_config_and_workers_end_with_the_server(tm
         assert ids(Loader(Dataset(server.address), 1)) == [1]
         workers = psutil.Process(server.process.pid).children()
         assert workers
-
-    def ended(worker):
-        try:
-            return worker.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    eventually(lambda: all(map(ended, workers)))
+    eventually(lambda: all(map(has_ended, workers)))
 
 
 def test_local_finds_what_its_parent_can_import(tmp_path, monkeypatch):

@@ -6,17 +6,24 @@ import threading
 
 
 class Link:
-    def __init__(self, address):
+    """Leads to `address`. With `socket_port`, it leads to that port too, under the same number."""
+
+    def __init__(self, address, socket_port=None):
         host, port = address.rsplit(":", 1)
-        self._target = host, int(port)
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        near = "127.0.0.2" if socket_port else "127.0.0.1"
+        ports = {0: int(port)} | ({socket_port: socket_port} if socket_port else {})
+        self._listeners = [socket.create_server((near, own)) for own in ports]
+        self.address = f"{near}:{self._listeners[0].getsockname()[1]}"
         self._flowing = threading.Event()
         self._flowing.set()
         self._held = threading.Event()
         self._sockets = []
-        self._accepting = threading.Thread(target=self._accept)
-        self._accepting.start()
+        self._accepting = [
+            threading.Thread(target=self._accept, args=(listener, (host, far)))
+            for listener, far in zip(self._listeners, ports.values(), strict=True)
+        ]
+        for thread in self._accepting:
+            thread.start()
 
     def silence(self):
         self._held.clear()
@@ -35,18 +42,19 @@ class Link:
                 end.shutdown(socket.SHUT_RDWR)
 
     def close(self):
-        self._listener.shutdown(socket.SHUT_RDWR)
-        self._accepting.join()
-        self._listener.close()
+        for listener, thread in zip(self._listeners, self._accepting, strict=True):
+            listener.shutdown(socket.SHUT_RDWR)
+            thread.join()
+            listener.close()
         self.reset()
         self.mend()
 
-    def _accept(self):
+    def _accept(self, listener, target):
         with contextlib.suppress(OSError):
             while True:
-                near = self._listener.accept()[0]
+                near = listener.accept()[0]
                 try:
-                    far = socket.create_connection(self._target)
+                    far = socket.create_connection(target)
                 except OSError:
                     near.close()
                     continue

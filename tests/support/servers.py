@@ -19,10 +19,15 @@ from support.processes import ROOT, eventually
 USER_CODE = ROOT / "tests/support"
 BATCHWIRE = [sys.executable, "-m", "batchwire_service"]
 FREE_PORTS = ["--port", "0", "--http-port", "0"]
+TRANSPORTS = ["grpc", "socket", "shared_memory"]
 
 
 def get(server, route, **options):
     return httpx.get(server.url + route, trust_env=False, timeout=30, **options)
+
+
+def memory(server):
+    return get(server, "/memory").json()
 
 
 def read_call(channel, selection, runs, **order):
@@ -46,6 +51,10 @@ class Served:
     @property
     def log(self):
         return self.log_path.read_text()
+
+    @property
+    def socket_port(self):
+        return int(self.wait_for(r"plain socket, on port (\d+)")[1])
 
     def wait_for(self, pattern):
         def look():

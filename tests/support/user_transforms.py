@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
+_KEPT = []
+
 
 def noisy(batch, seeds, augment):
     batch = batch.append_column("seed", pa.array(seeds))
@@ -21,8 +23,33 @@ def pid(batch, seeds):
     return batch.append_column("pid", pa.array([os.getpid()] * len(batch), pa.int64()))
 
 
+def same(batch, seeds):
+    return batch
+
+
+def busy(batch, seeds, augment):
+    """Never lets go of the GIL, and so of no signal handler either."""
+    if augment:
+        Path("busy").touch()
+        sum(range(10**15))
+    return batch
+
+
+def heavy(batch, seeds):
+    """Keeps 60 MiB for as long as its process lives."""
+    if not _KEPT:
+        _KEPT.append(b"x" * 60 * 2**20)
+    time.sleep(0.02)
+    return batch
+
+
 def slow(batch, seeds):
     time.sleep(0.3)
+    return batch
+
+
+def very_slow(batch, seeds, augment):
+    time.sleep(2.5 * augment)
     return batch
 
 

@@ -9,7 +9,7 @@ STALL_SECONDS = 2.0
 _KEEPING_UP_BELOW = 0.05
 _ADVICE = {
     "server": "give it more cores or a faster disk, or add replicas",
-    "network": "send fewer columns or smaller types, or use a faster link",
+    "network": "send fewer columns or smaller types, or use a faster link or transport",
     "decode": "use a larger batch or a lighter collate_fn",
     "transfer": "try pin_memory=True, or send smaller types",
 }

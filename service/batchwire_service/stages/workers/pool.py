@@ -29,7 +29,9 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 # Python, NumPy, Arrow and the decoders, with a frame or two. It stands until a worker has measured.
-_FIRST_GUESS = 64 * 2**20
+_FIRST_GUESS = 96 * 2**20
+# Threads that decode keep about so many cores busy, before the GIL holds them back.
+_CORES_FOR_THREADS = 4
 _SPARE_SLOTS = 2
 # A call that has taken this long may hang, so its worker no longer keeps another from starting.
 _OVERDUE_SECONDS = 3
@@ -53,7 +55,7 @@ class WorkerPool:
 
     Attributes:
         size: The most that run at once, memory allowing.
-        is_affordable: Whether the budget holds two. Work that can stay on threads does otherwise.
+        is_affordable: Whether the budget holds enough of them to beat threads.
         crashes: How many have died by themselves.
     """
 
@@ -61,7 +63,9 @@ class WorkerPool:
         self.size, self.crashes = machine.cores(), 0
         self._budget = budget
         self._share = budget.limit // 2
-        self.is_affordable = self._share >= 2 * _FIRST_GUESS
+        self.is_affordable = self._share >= min(self.size, _CORES_FOR_THREADS) * _charged(
+            _FIRST_GUESS
+        )
         self._arena: Arena | None = None
         self._busy: set[WorkerProcess] = set()
         # The last to be used is used next.
@@ -135,8 +139,8 @@ class WorkerPool:
         now = time.monotonic()
         working = sum(now - worker.since < _OVERDUE_SECONDS for worker in self._busy)
         memory = max((worker.memory for worker in self._busy), default=_FIRST_GUESS)
-        # With none at work, one starts whatever it costs, or nothing would be served.
-        if working and (working >= self.size or not self._has_room(memory)):
+        # The first starts whatever it costs, or nothing would be served.
+        if self._busy and (working >= self.size or not self._has_room(memory)):
             return None
         if self._arena is None:
             slots = min(self._budget.limit // SLOT_BYTES, 2**14) + 1
@@ -144,7 +148,7 @@ class WorkerPool:
         return WorkerProcess(self._arena, self._budget, memory)
 
     def _has_room(self, memory: int) -> bool:
-        wanted = self._held() + memory + _SPARE_SLOTS * SLOT_BYTES
+        wanted = self._held() + _charged(memory)
         if wanted > self._share and not self._warned:
             self._warned = True
             log.warning(
@@ -183,7 +187,11 @@ class WorkerPool:
         return [*self._busy, *self._idle]
 
     def _held(self) -> int:
-        return sum(worker.memory + _SPARE_SLOTS * SLOT_BYTES for worker in self._all())
+        return sum(_charged(worker.memory) for worker in self._all())
 
     def _charge(self) -> None:
         self._budget.workers = min(self._held(), self._share)
+
+
+def _charged(memory: int) -> int:
+    return memory + _SPARE_SLOTS * SLOT_BYTES

@@ -1,0 +1,106 @@
+"""The one pool of worker processes."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+
+from batchwire import BatchwireError, Dataset, Loader
+from batchwire_service.core import machine
+from support import corpus
+from support.processes import eventually, has_ended
+from support.rows import ids, read_table, save
+from support.servers import get, memory, serve_all
+
+MIB, ROWS = 2**20, 400
+
+
+def children(server):
+    return psutil.Process(server.process.pid).children()
+
+
+def transformed(folder, function, **more):
+    path = save(folder / "t.arrow", {"id": np.arange(ROWS)})
+    return {"path": path, "transform": f"user_transforms:{function}", **more}
+
+
+@pytest.fixture(scope="module")
+def images(tmp_path_factory):
+    columns = {"id": range(ROWS), "image": list(map(corpus.png, range(ROWS)))}
+    path = save(tmp_path_factory.mktemp("images") / "i.arrow", columns)
+    return {"path": path, "image": {"random_resized_crop": 128, "flip": True}}
+
+
+def epoch(server, name=None):
+    return read_table(Dataset(server.address, name, augment=True), 20, shuffle=True)
+
+
+def test_workers_start_only_when_rows_need_them(tmp_path, images):
+    datasets = {"images": images, "threads": transformed(tmp_path, "pid")}
+    with serve_all(tmp_path, datasets) as server:
+        assert set(epoch(server, "threads")["pid"].to_pylist()) == {server.process.pid}
+        assert len(read_table(Dataset(server.address, "images", columns=["id"]))) == ROWS
+        assert children(server) == memory(server)["workers"] == []
+        epoch(server, "images")
+        seen = memory(server)
+        assert {w["pid"] for w in seen["workers"]} == {child.pid for child in children(server)}
+        assert 1 <= len(seen["workers"]) <= machine.cores()
+        held = sum(worker["private_bytes"] for worker in seen["workers"])
+        assert 10 * MIB < held <= seen["budget"]["workers_bytes"]
+
+
+def test_datasets_share_the_pool(tmp_path, images):
+    own = transformed(tmp_path, "pid", transform_processes=True)
+    with serve_all(tmp_path, {"a": own, "b": own, "images": images}) as server:
+        with ThreadPoolExecutor() as pool:
+            a, b, _ = pool.map(epoch, [server] * 3, ["a", "b", "images"])
+        workers = {child.pid for child in children(server)}
+        assert {*a["pid"].to_pylist(), *b["pid"].to_pylist()} <= workers
+        assert len(workers) <= machine.cores()
+
+
+def test_pixels_are_the_same_on_threads_after_a_kill_and_without_the_cache_files(tmp_path, images):
+    with serve_all(tmp_path, {"i": images}, "--memory-limit", "128MiB") as server:
+        expected = epoch(server)
+        assert not children(server)
+    with serve_all(tmp_path, {"i": images}) as server:
+        assert epoch(server) == expected
+        workers = children(server)
+        for worker in workers:
+            worker.kill()
+        shutil.rmtree(tmp_path / ".cache")
+        assert epoch(server) == expected
+        crashes = f"batchwire_worker_crashes_total {len(workers)}.0"
+        assert crashes in get(server, "/metrics").text
+
+
+def test_a_transform_on_threads_stays_there_after_images(tmp_path, images):
+    with serve_all(tmp_path, {"i": images | {"transform": "user_transforms:pid"}}) as server:
+        assert set(epoch(server)["pid"].to_pylist()) == {server.process.pid}
+        assert children(server)
+
+
+def test_workers_stay_within_half_of_the_memory_limit(tmp_path):
+    heavy = transformed(tmp_path, "heavy", transform_processes=True, transform_workers=8)
+    with serve_all(tmp_path, {"t": heavy}, "--memory-limit", "500MiB") as server:
+        for _ in range(3):
+            assert ids(Loader(Dataset(server.address), 2)) == list(range(ROWS))
+        seen = memory(server)
+        held = sum(child.memory_full_info().uss for child in children(server))
+        assert 60 * MIB < held <= 250 * MIB
+        assert 60 * MIB < seen["budget"]["workers_bytes"] <= 250 * MIB
+        assert "Raise it to use more cores" in server.log
+
+
+def test_a_worker_that_hangs_dies_with_a_killed_server(tmp_path):
+    busy = transformed(tmp_path, "busy", transform_processes=True)
+    with ThreadPoolExecutor() as pool:
+        with serve_all(tmp_path, {"t": busy}) as server:
+            reading = pool.submit(list, Loader(Dataset(server.address, augment=True, timeout=1), 9))
+            eventually((tmp_path / "busy").exists)
+            workers = children(server)
+        assert isinstance(reading.exception(), BatchwireError)
+    assert workers
+    eventually(lambda: all(map(has_ended, workers)))
