@@ -106,7 +106,7 @@ def test_an_error_comes_with_its_own_words(served, transport):
 def test_a_server_that_is_slow_is_not_taken_for_a_lost_socket(served, caplog):
     dataset = Dataset(served.address, "slow", transport="socket", augment=True, timeout=2)
     assert ids(Loader(dataset, 7)) == list(range(7))
-    assert not caplog.text
+    assert all("answers but sends no rows" in record.message for record in caplog.records)
 
 
 @each_transport

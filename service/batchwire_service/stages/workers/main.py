@@ -13,7 +13,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from batchwire_proto import channel
@@ -109,6 +109,9 @@ def _die_with(lifeline: int) -> None:
     """When the pipe's other end closes, Linux sends SIGIO, which ends even a call that hangs."""
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    # The server may have died while this process was starting, with a call already sent.
+    if wait([lifeline], 0):
+        sys.exit()
 
 
 def main(descriptor: int, arena: int, lifeline: int) -> None:
