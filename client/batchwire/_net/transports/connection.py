@@ -2,8 +2,9 @@
 
 import contextlib
 import os
+import select
 import socket
-import struct
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -12,13 +13,14 @@ from typing import NamedTuple
 import numpy as np
 
 from batchwire_proto import records
+from batchwire_proto.frames import FRAME_BYTES
 from batchwire_proto.nesting import Array
 from batchwire_proto.records import Kind
 
-# Called after each tick in which nothing came, with the seconds of silence. It raises to give up.
+# Called after each tick in which too little came, with the seconds of silence. It raises to give up.
 Waiting = Callable[[float], None]
 
-_TICK_SECONDS = 0.05
+_TICK_MILLISECONDS = 50
 
 
 class Record(NamedTuple):
@@ -42,10 +44,9 @@ class Connection:
         self._socket = connected
         self._process = os.getpid()
         self._header = memoryview(bytearray(records.HEADER.size))
-        # With the kernel's timeout in place of Python's, one call receives a whole frame.
         connected.setblocking(True)
-        timeout = struct.pack("ll", 0, int(_TICK_SECONDS * 1e6))
-        connected.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout)
+        self._readable = select.poll()
+        self._readable.register(connected, select.POLLIN)
 
     def next_record(self, waiting: Waiting) -> Record:
         self._fill(self._header, waiting)
@@ -67,16 +68,20 @@ class Connection:
         return body
 
     def _fill(self, target: memoryview, waiting: Waiting) -> None:
-        ticks = 0
+        heard = time.monotonic()
         while target:
-            try:
-                received = self._socket.recv_into(target, 0, socket.MSG_WAITALL)
-            except BlockingIOError:
-                waiting((ticks := ticks + 1) * _TICK_SECONDS)
-                continue
-            if not received:
-                raise ConnectionError("the server closed the connection")
-            target, ticks = target[received:], 0
+            with contextlib.suppress(BlockingIOError):
+                if not (received := self._socket.recv_into(target, 0, socket.MSG_DONTWAIT)):
+                    raise ConnectionError("the server closed the connection")
+                target, heard = target[received:], time.monotonic()
+            if target and not self._await(min(len(target), FRAME_BYTES)):
+                waiting(time.monotonic() - heard)
+
+    def _await(self, size: int) -> bool:
+        """Whether so many bytes came within a tick. Waking for each packet costs both ends CPU."""
+        with contextlib.suppress(OSError):
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, size)
+        return bool(self._readable.poll(_TICK_MILLISECONDS))
 
 
 class RingConnection(Connection):

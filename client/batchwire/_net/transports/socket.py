@@ -16,7 +16,7 @@ _CONNECT_SECONDS, _CONNECT_ROUND_TRIPS = 0.15, 2
 
 
 class SocketTransport(TicketedTransport):
-    """Receives each frame from the kernel in one call, and so with one copy."""
+    """Receives each frame from the kernel straight into the memory that it is decoded in."""
 
     name = "socket"
 
