@@ -82,6 +82,19 @@ def test_a_transform_on_threads_stays_there_after_images(tmp_path, images):
         assert children(server)
 
 
+def test_every_frame_before_a_failing_one_is_served(tmp_path):
+    """Each row fills a frame, and several frames go to a worker in one call."""
+    columns = {"id": range(ROWS), "x": [bytes(MIB)] * ROWS}
+    failing = transformed(tmp_path, "fails_at_300", transform_processes=True)
+    failing["path"] = save(tmp_path / "wide.arrow", columns)
+    with serve_all(tmp_path, {"t": failing}) as server:
+        seen = []
+        with pytest.raises(BatchwireError, match=r"row.* 300.* raised ValueError"):
+            seen.extend(b["id"].item() for b in Loader(Dataset(server.address, augment=True), 1))
+        assert seen == list(range(300))
+        eventually(lambda: memory(server)["budget"]["used_bytes"] == 0)
+
+
 def test_workers_stay_within_half_of_the_memory_limit(tmp_path):
     heavy = transformed(tmp_path, "heavy", transform_processes=True, transform_workers=8)
     with serve_all(tmp_path, {"t": heavy}, "--memory-limit", "500MiB") as server:

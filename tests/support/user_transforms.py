@@ -43,6 +43,12 @@ def heavy(batch, seeds):
     return batch
 
 
+def fails_at_300(batch, seeds, augment):
+    if augment and 300 in batch["id"].to_pylist():
+        raise ValueError("no")
+    return batch
+
+
 def slow(batch, seeds):
     time.sleep(0.3)
     return batch

@@ -1,5 +1,6 @@
 """`Plan`: from the numbers of some rows to the record batch that is served, in any process."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -46,12 +47,14 @@ class Made(NamedTuple):
         staged_bytes: Of all that the stages gave, or 0 if some are still to run.
         served_bytes: Of the selected columns.
         read_disk: Whether a worker had to wait for the disk.
+        seconds: What it took, if no stage is still to run.
     """
 
     result: Any
     staged_bytes: int = 0
     served_bytes: int = 0
     read_disk: bool = False
+    seconds: float = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +73,7 @@ class Plan:
     row_ids: bool
 
     def __call__(self, work: Work, batch: pa.RecordBatch | None) -> Made:
-        before = pages.disk_reads()
+        before, began = pages.disk_reads(), time.perf_counter()
         if self.columns is not None:
             batch = gathered(self.columns.take(work.rows), self.columns.fields)
         batch = stages.run(self.stages, batch, work.seeds)
@@ -82,7 +85,8 @@ class Plan:
         if (size := batch.nbytes) > work.most:
             return Made(None, staged, size, read_disk)
         batch = served(batch.columns, work.rows, self.schema, self.row_ids)
-        return Made(work.finish(batch) if work.finish else batch, staged, size, read_disk)
+        result = work.finish(batch) if work.finish else batch
+        return Made(result, staged, size, read_disk, time.perf_counter() - began)
 
 
 def gathered(arrays: list[pa.Array], fields: list[pa.Field]) -> pa.RecordBatch:

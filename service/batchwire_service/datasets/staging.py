@@ -20,6 +20,7 @@ class Staging:
     Attributes:
         columns: What must be gathered from the table.
         in_worker: The same columns as a worker gathers them by itself, if it can.
+        rows_a_second: One worker's latest rate. 0 unless it does everything, and until it has.
     """
 
     def __init__(
@@ -33,33 +34,43 @@ class Staging:
     ) -> None:
         self._workers, self._origin = workers, table.stored.origin
         self.columns = table.project(needed)
+        self.rows_a_second = 0.0
         away = list(takewhile(lambda stage: stage.in_workers, stages))
         rest = stages[len(away) :]
         self.in_worker = self.columns.for_workers(away[0].borrows) if away else None
         self._away = Plan(self.in_worker, away, None if rest else schema, row_ids) if away else None
         self._here = Plan(None, rest, schema, row_ids) if rest else None
 
-    def make(self, work: Work, gather: Gather) -> Made:
-        """Any number of threads may call it."""
+    def make(self, works: Sequence[Work], gather: Gather) -> list[Made]:
+        """Any number of threads may call it. All of `works` go to one worker."""
         try:
             if self._away is None:
-                made = Made(gathered(gather.take(work.rows), self.columns.fields))
+                made = [Made(self._gathered(work, gather)) for work in works]
             else:
-                made = self._in_worker(self._away, work, gather)
+                made = self._in_worker(self._away, works, gather)
             if self._here is None:
                 return made
-            return self._here(work, made.result)._replace(read_disk=made.read_disk)
+            return [
+                self._here(work, each.result)._replace(read_disk=each.read_disk)
+                for work, each in zip(works, made, strict=True)
+            ]
         except RowError as error:
             raise error.located(self._origin) from error
 
-    def _in_worker(self, plan: Plan, work: Work, gather: Gather) -> Made:
-        batch = None if plan.columns else gathered(gather.take(work.rows), self.columns.fields)
+    def _gathered(self, work: Work, gather: Gather) -> pa.RecordBatch:
+        return gathered(gather.take(work.rows), self.columns.fields)
+
+    def _in_worker(self, plan: Plan, works: Sequence[Work], gather: Gather) -> list[Made]:
+        calls = [(work, None if plan.columns else self._gathered(work, gather)) for work in works]
         try:
-            return self._workers.run(plan, work, batch)
+            made = self._workers.run(plan, calls)
         except MovedError:
             # This process still has the files mapped, and gathers for the workers from now on.
             self._away, self.in_worker = replace(plan, columns=None), None
-            return self._in_worker(self._away, work, gather)
+            return self._in_worker(self._away, works, gather)
         except CrashError as error:
             title = " or ".join(stage.title for stage in plan.stages)
-            raise failure(title, str(error), work.rows) from None
+            raise failure(title, str(error), works[0].rows) from None
+        seconds = sum(each.seconds for each in made) if plan.columns else 0
+        self.rows_a_second = seconds and sum(len(work.rows) for work in works) / seconds
+        return made

@@ -22,6 +22,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto import steps
 from batchwire_proto.frames import LARGE_FRAME_BYTES, LARGEST_BODY
 from batchwire_proto.nesting import Array, Indices
 from batchwire_proto.steps import Runs
@@ -35,9 +36,11 @@ from batchwire_service.order import sequence
 from batchwire_service.serving import encoding, framing
 from batchwire_service.serving.encoding import FrameEncoder, Message
 from batchwire_service.serving.framing import FrameRows
+from batchwire_service.serving.tasks import Task, TaskSizer, claim_ahead
 from batchwire_service.tables.base import Check, Locate
 
 T = TypeVar("T")
+Make = Callable[[Task], list[T]]
 
 # A frame exists as gathered arrays, as one message and in gRPC's buffers.
 _COPIES = 3
@@ -51,15 +54,15 @@ _CHECK_SECONDS = 0.1
 
 
 class _Job(NamedTuple, Generic[T]):
-    """A frame that has its memory. One that needs no stage has no future."""
+    """Frames that are made together, and have their memory. Without a stage there is no future."""
 
-    part: FrameRows
+    task: Task
     claim: int
-    future: Future[T] | None
+    future: Future[list[T]] | None
 
 
-class _OutgrownError(Exception):
-    """The stages made `size` bytes, which is more than was claimed."""
+class _RemakeError(Exception):
+    """A task must be made again, and its first frame comes to `size` bytes."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -88,7 +91,7 @@ class Producer:
 
     def batches(self, run: Runs) -> closing[Generator[pa.RecordBatch, None, None]]:
         """Record batches. Each is claimed until the next is asked for or the block ends."""
-        return closing(self._produce([run] if run.length else [], self._batch, 0, 1))
+        return closing(self._produce([run] if run.length else [], self._batches, 0, 1))
 
     def frames(self, runs: list[Runs], codec: str) -> Generator[Message, None, None]:
         """Each must be written before the next is asked for. Claim `STREAM_BYTES` first."""
@@ -97,11 +100,12 @@ class Producer:
         encoder = FrameEncoder(view.schema, codec, view.columns.dense_bytes + [8] * view.row_ids)
         serialize = partial(encoding.serialize, codec=codec)
 
-        def make(part: FrameRows) -> Message:
+        def make(task: Task) -> list[Message]:
+            counts = [len(part.rows) for part in task]
             if view.staging:
-                return Message.of(len(part.rows), self._staged(view.staging, part, serialize))
-            message = encoder.like_earlier(len(part.rows), partial(self._take_into, part))
-            return message or encoder.encode(self._batch(part))
+                return list(map(Message.of, counts, self._staged(view.staging, task, serialize)))
+            message = encoder.like_earlier(counts[0], partial(self._take_into, task[0]))
+            return [message or encoder.encode(*self._batches(task))]
 
         depth = 2 * view.dataset.workers if view.staging else 1
         began = time.perf_counter()
@@ -113,32 +117,44 @@ class Producer:
                 began = time.perf_counter()
 
     def _produce(
-        self, runs: list[Runs], make: Callable[[FrameRows], T], reserved: int, depth: int
+        self, runs: list[Runs], make: Make[T], reserved: int, depth: int
     ) -> Generator[T, None, None]:
-        """What `make` gives for each frame, up to `depth` at once. `reserved` bytes are claimed."""
+        """Each frame, by up to `depth` calls of `make` at once. `reserved` bytes are claimed."""
         parts = self._prefetched(framing.cut(self._view, self._locate, runs))
         waiting, pending = deque[FrameRows](), deque[_Job[T]]()
+        sizer = TaskSizer(self._view.staging, steps.total(runs), depth, self._budget)
         try:
             while True:
                 while len(pending) < depth and self._line_up(waiting, parts):
-                    claim = self._claim(waiting[0], reserved, ahead=bool(pending))
-                    if claim is None:
+                    task = [waiting.popleft()]
+                    while (
+                        pending
+                        and sizer.allows(task)
+                        and self._line_up(waiting, parts)
+                        and sizer.allows([*task, waiting[0]])
+                    ):
+                        task.append(waiting.popleft())
+                    if (claim := self._claim(task, reserved, ahead=bool(pending))) is None:
+                        waiting.extendleft(reversed(task))
                         break
-                    part = waiting.popleft()
-                    pending.append(_Job(part, claim, self._submit(make, part)))
+                    sizer.begin(task)
+                    pending.append(_Job(task, claim, self._submit(make, task)))
                 if not pending:
                     return
                 try:
-                    yield self._result(pending[0], make)
-                except _OutgrownError as error:
-                    first, *others = (job.part for job in pending)
+                    made = self._result(pending[0], make)
+                except _RemakeError as error:
+                    first, *others = again = [part for job in pending for part in job.task]
                     size = error.size
                     if len(first.rows) > 1:
                         # Which of the rows are large is still a guess.
                         size = min(size, len(first.rows) * self._largest_guess())
                     waiting.extendleft(reversed([first._replace(size=size), *others]))
+                    sizer.begin_anew(again)
                     self._abandon(pending)
                 else:
+                    while made:
+                        yield made.pop(0)
                     self._budget.give(pending.popleft().claim)
         except CancelledError:
             raise StoppingError from None
@@ -159,36 +175,40 @@ class Producer:
         """A row is refused only for its own size. Only rows that are made can correct a guess."""
         return max(LARGEST_BODY, self._budget.free // _COPIES)
 
-    def _claim(self, part: FrameRows, reserved: int, *, ahead: bool) -> int | None:
-        """The bytes that were taken for a frame. None if it is `ahead` and they are not spare."""
+    def _claim(self, task: Task, reserved: int, *, ahead: bool) -> int | None:
+        """The bytes that were taken for a task. None if it is `ahead` and they are not spare."""
         if ahead:
-            claim = 2 * max(part.size, LARGE_FRAME_BYTES)
+            claim = claim_ahead(task)
             return claim if self._budget.take_spare(claim) else None
+        (part,) = task
         if claim := max(0, _COPIES * part.size - reserved):
             self._budget.take(claim, f"Row {part.rows[0]} of {self._view.name!r}")
         return claim
 
-    def _submit(self, make: Callable[[FrameRows], T], part: FrameRows) -> Future[T] | None:
+    def _submit(self, make: Make[T], task: Task) -> Future[list[T]] | None:
         """A pool that has been shut down cancels new work, as it did what was waiting."""
         if not self._view.staging:
             return None
         # Cancelled work stays in the pool's queue while its threads hang, and must keep nothing.
-        work = [partial(make, part)]
+        work = [partial(make, task)]
         try:
             future = self._view.dataset.pool.submit(lambda: work.pop()())
         except RuntimeError:
-            future = Future[T]()
+            future = Future[list[T]]()
             future.cancel()
         future.add_done_callback(lambda _: work.clear())
         return future
 
-    def _result(self, job: _Job[T], make: Callable[[FrameRows], T]) -> T:
+    def _result(self, job: _Job[T], make: Make[T]) -> list[T]:
         if job.future is None:
-            return make(job.part)
+            return make(job.task)
         while not job.future.done():
             self._check()
             with suppress(TimeoutError):
                 job.future.exception(_CHECK_SECONDS)
+        if len(job.task) > 1 and job.future.exception():
+            # Made singly, the frames before the one at fault are still served.
+            raise _RemakeError(job.task[0].size)
         return job.future.result()
 
     def _abandon(self, pending: deque[_Job[T]]) -> None:
@@ -215,24 +235,28 @@ class Producer:
                 dataset.frames_without_disk_reads = 0
         yield from coming
 
-    def _batch(self, part: FrameRows) -> pa.RecordBatch:
+    def _batches(self, task: Task) -> list[pa.RecordBatch]:
         view = self._view
         if view.staging:
-            return self._staged(view.staging, part, None)
-        return plan.served(part.gather.take(part.rows), part.rows, view.schema, view.row_ids)
+            return self._staged(view.staging, task, None)
+        return [plan.served(p.gather.take(p.rows), p.rows, view.schema, view.row_ids) for p in task]
 
     def _staged(
-        self, staging: Staging, part: FrameRows, finish: Callable[[pa.RecordBatch], Any] | None
-    ) -> Any:
-        dataset, laps = self._view.dataset, part.positions // self._view.table.rows
-        most = max(_TOLERANCE * part.size, 2 * LARGE_FRAME_BYTES)
-        made = staging.make(plan.Work(part.rows, laps, self._seeding, most, finish), part.gather)
-        dataset.note_staged(made.staged_bytes / len(part.rows))
-        if made.read_disk:
-            dataset.frames_without_disk_reads = 0
-        if made.result is None:
-            raise _OutgrownError(made.served_bytes)
-        return made.result
+        self, staging: Staging, task: Task, finish: Callable[[pa.RecordBatch], Any] | None
+    ) -> list[Any]:
+        def work(part: FrameRows) -> plan.Work:
+            most = max(_TOLERANCE * part.size, 2 * LARGE_FRAME_BYTES)
+            laps = part.positions // self._view.table.rows
+            return plan.Work(part.rows, laps, self._seeding, most, finish)
+
+        dataset, results = self._view.dataset, staging.make([*map(work, task)], task[0].gather)
+        for part, made in zip(task, results, strict=True):
+            dataset.note_staged(made.staged_bytes / len(part.rows))
+            if made.read_disk:
+                dataset.frames_without_disk_reads = 0
+            if made.result is None:
+                raise _RemakeError(made.served_bytes)
+        return [made.result for made in results]
 
     def _take_into(self, part: FrameRows, targets: list[Array]) -> None:
         part.gather.take_into(part.rows, targets)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from itertools import starmap
 
 import numpy as np
 import pyarrow as pa
@@ -34,9 +34,10 @@ class TransformStage(Stage):
         if self.in_workers:
             # Code that waits more than it computes may ask for more processes than there are cores.
             upstream.workers.size = max(upstream.workers.size, settings.transform_workers or 0)
-        call = partial(upstream.workers.run, self._function) if self.in_workers else self._function
+        call = upstream.workers.run if self.in_workers else starmap
         try:
-            result = self._checked(call(sample, seeds), seeds)
+            (given,) = call(self._function, [(sample, seeds)])
+            result = self._checked(given, seeds)
         except CrashError as error:
             raise self._failure(str(error), seeds) from None
         if len(set(result.schema.names)) < max(1, result.num_columns):

@@ -17,7 +17,7 @@ from batchwire_proto.frames import FRAME_BYTES
 from batchwire_proto.nesting import Array
 from batchwire_proto.records import Kind
 
-# Called after each tick in which too little came, with the seconds of silence. It raises to give up.
+# Called after each tick in which too little came, with the seconds of silence. Raises to give up.
 Waiting = Callable[[float], None]
 
 _TICK_MILLISECONDS = 50

@@ -20,7 +20,7 @@ from batchwire_proto import channel
 from batchwire_proto.errors import BatchwireError
 from batchwire_service.core import machine
 from batchwire_service.stages.workers.arena import SLOT_BYTES
-from batchwire_service.stages.workers.messages import Call, Claim, Reply, Result
+from batchwire_service.stages.workers.messages import Call, Claim, Pickled, Reply, Result
 
 # A smaller claim is part of what the worker itself is charged.
 _CLAIMED_FROM = 8 * 2**20
@@ -65,16 +65,19 @@ class _Worker:
     def answer(self, call: Call) -> Result:
         for key in call.dropped:
             self._functions.pop(key, None)
+        values: list[Pickled] = []
+        failure: Exception | None = None
         try:
             if call.function:
                 self._functions[call.key] = self._unpickle(call.function)
-            value, failed = self._functions[call.key](*call.arguments), False
+            function = self._functions[call.key]
+            calls = zip(call.arguments, call.slots, strict=True)
+            values = [self._pickle(function(*arguments), slot) for arguments, slot in calls]
         except BatchwireError as error:
-            value, failed = error, True
+            failure = error
         except Exception:
-            value, failed = RuntimeError(f"A worker failed.\n{traceback.format_exc()}"), True
-        loaded = call.key in self._functions
-        return Result(*self._pickle(value, call.slot), failed, loaded, self._memory())
+            failure = RuntimeError(f"A worker failed.\n{traceback.format_exc()}")
+        return Result(values, failure, call.key in self._functions, self._memory())
 
     def _unpickle(self, function: bytes) -> Any:
         server = self._server
@@ -85,7 +88,7 @@ class _Worker:
 
         return Unpickler(io.BytesIO(function)).load()
 
-    def _pickle(self, value: object, slot: int | None) -> tuple[bytes, list[tuple[int, int]]]:
+    def _pickle(self, value: object, slot: int | None) -> Pickled:
         spans: list[tuple[int, int]] = []
 
         def stays_inside(buffer: pickle.PickleBuffer) -> bool:

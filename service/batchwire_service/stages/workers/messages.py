@@ -1,24 +1,25 @@
 """What the server and a worker say to each other, as pickles. Both ends are the server's own."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 
 class Call(NamedTuple):
-    """Asks for `function(*arguments)`.
+    """Asks for `function(*each)`, for each of `arguments` in turn.
 
     Attributes:
         key: Names the function, which the worker keeps.
         function: Its pickle, unless the worker has it already.
         dropped: The keys of functions that will not be called again.
-        slot: Where in the arena the result's buffers go, if anywhere.
+        slots: Where in the arena each value's buffers go, if anywhere.
     """
 
     key: int
     function: bytes | None
     dropped: list[int]
-    arguments: tuple[Any, ...]
-    slot: int | None
+    arguments: Sequence[tuple[Any, ...]]
+    slots: Sequence[int | None]
 
 
 class Claim(NamedTuple):
@@ -32,19 +33,21 @@ class Claim(NamedTuple):
     wait: float = 0
 
 
+# A pickle, and where in its slot each of its out-of-band buffers begins and ends.
+Pickled = tuple[bytes, list[tuple[int, int]]]
+
+
 class Result(NamedTuple):
     """Ends a call.
 
     Attributes:
-        value: The pickle of what was returned, or of the error if it `failed`.
-        buffers: Where in the slot the pickle's out-of-band buffers begin and end.
+        values: What was returned, unless there was an `error`.
         loaded: Whether the worker now has the function.
         memory: The bytes that the worker holds, if it has just looked.
     """
 
-    value: bytes
-    buffers: list[tuple[int, int]]
-    failed: bool
+    values: list[Pickled]
+    error: Exception | None
     loaded: bool
     memory: int | None
 

@@ -1,9 +1,10 @@
 """`WorkerPool`: the spawned processes that all datasets share for decoding and for users' code.
 
-    result = pool.run(function, *arguments)
+    results = pool.run(function, [arguments, ...])
 
-The function is pickled once for each worker, which keeps it for as long as it lives here. The
-result's buffers come back through shared memory. The calling thread only waits, without the GIL.
+One worker calls the function with each tuple of arguments. The function is pickled once for each
+worker, which keeps it for as long as it lives here. The results' buffers come back through shared
+memory. The calling thread only waits, without the GIL.
 
 A worker starts when a call finds none idle, up to one for each core and as far as memory allows:
 the workers together are charged to the budget, for up to half of it.
@@ -13,7 +14,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -28,11 +29,12 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+# The most results of one call. Each worker is charged for as many slots, which are kept warm.
+MAX_RESULTS = 6
 # Python, NumPy, Arrow and the decoders, with a frame or two. It stands until a worker has measured.
-_FIRST_GUESS = 96 * 2**20
+_FIRST_GUESS = 88 * 2**20
 # Threads that decode keep about so many cores busy, before the GIL holds them back.
 _CORES_FOR_THREADS = 4
-_SPARE_SLOTS = 2
 # A call that has taken this long may hang, so its worker no longer keeps another from starting.
 _OVERDUE_SECONDS = 3
 # A worker that has rested this long gives way to a stream or a large row.
@@ -75,14 +77,13 @@ class WorkerPool:
         # Never held while the budget's own is taken, since the budget calls `evict` under that.
         self._lock = threading.Lock()
 
-    def run(self, function: Callable[..., T], *arguments: Any) -> T:
+    def run(self, function: Callable[..., T], arguments: Sequence[tuple[Any, ...]]) -> list[T]:
         """Raises what `function` does if that is a `BatchwireError`, or else `CrashError`."""
         crashes = kills = 0
         while True:
             worker = self._take()
             try:
-                result: T = worker.call(function, arguments)
-                return result
+                return worker.call(function, arguments)
             except CrashError as error:
                 if self._closed:
                     raise StoppingError from None
@@ -144,7 +145,7 @@ class WorkerPool:
             return None
         if self._arena is None:
             slots = min(self._budget.limit // SLOT_BYTES, 2**14) + 1
-            self._arena = Arena(slots, _SPARE_SLOTS * self.size)
+            self._arena = Arena(slots, MAX_RESULTS * self.size)
         return WorkerProcess(self._arena, self._budget, memory)
 
     def _has_room(self, memory: int) -> bool:
@@ -194,4 +195,4 @@ class WorkerPool:
 
 
 def _charged(memory: int) -> int:
-    return memory + _SPARE_SLOTS * SLOT_BYTES
+    return memory + MAX_RESULTS * SLOT_BYTES

@@ -12,15 +12,17 @@ import subprocess
 import sys
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing import Pipe
-from typing import Any
+from typing import Any, TypeVar
 
 from batchwire_proto.errors import BatchwireError
 from batchwire_service.core.budget import Budget
 from batchwire_service.stages.workers import messages
 from batchwire_service.stages.workers.arena import Arena
 from batchwire_service.stages.workers.messages import Call, Claim, Result
+
+T = TypeVar("T")
 
 _LOOK_MILLISECONDS = 1000
 
@@ -50,7 +52,7 @@ class WorkerProcess:
     def __init__(self, arena: Arena, budget: Budget, memory: int) -> None:
         self.memory, self.since = memory, time.monotonic()
         self._arena, self._budget = arena, budget
-        self._functions: dict[weakref.ref[Callable[..., object]], int] = {}
+        self._functions: dict[weakref.ref[Any], int] = {}
         self._connection, theirs = Pipe()
         lifeline, held = Pipe(duplex=False)
         with theirs, lifeline:
@@ -72,14 +74,15 @@ class WorkerProcess:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def call(self, function: Callable[..., object], arguments: tuple[Any, ...]) -> Any:
-        """Buffers in the result are views of the arena."""
-        offset, slot = self._arena.lease() or (None, None)
+    def call(self, function: Callable[..., T], arguments: Sequence[tuple[Any, ...]]) -> list[T]:
+        """Buffers in the results are views of the arena."""
+        leases = (self._arena.lease() or (None, None) for _ in arguments)
+        offsets, slots = zip(*leases, strict=True)
         dropped = [self._functions.pop(ref) for ref in list(self._functions) if ref() is None]
         known = self._functions.get(reference := weakref.ref(function))
         key, pickled = (next(_keys), self._pickle(function)) if known is None else (known, None)
         try:
-            self._connection.send(Call(key, pickled, dropped, arguments, offset))
+            self._connection.send(Call(key, pickled, dropped, arguments, offsets))
             result = self._wait()
         except (EOFError, OSError):
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -88,13 +91,14 @@ class WorkerProcess:
             self.stop()
             raise CrashError(killed=killed) from None
         self.memory = result.memory or self.memory
-        buffers = [] if slot is None else [slot[start:end] for start, end in result.buffers]
-        value = pickle.loads(result.value, buffers=buffers)
         if result.loaded:
             self._functions[reference] = key
-        if result.failed:
-            raise value
-        return value
+        if result.error:
+            raise result.error
+        return [
+            pickle.loads(value, buffers=[slot[start:end] for start, end in spans])
+            for (value, spans), slot in zip(result.values, slots, strict=True)
+        ]
 
     def stop(self) -> None:
         self._process.kill()
