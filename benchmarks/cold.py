@@ -35,7 +35,10 @@ def epoch(loader):
 
 def measure(workload):
     with batchwire_service.local(workload.parquet(), cache_dir=CACHE) as server:
-        dataset, process = batchwire.Dataset(server.address), psutil.Process(server.pid)
+        dataset, process = (
+            batchwire.Dataset(server.address, transport="grpc"),
+            psutil.Process(server.pid),
+        )
         loader = batchwire.Loader(dataset, workload.batch_size, shuffle=True, device="cpu")
         drop_pages()
         before = process.io_counters().read_bytes

@@ -8,6 +8,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -36,8 +37,8 @@ def serve(name, **settings):
     return batchwire_service.local(CASES[name].parquet(), cache_dir=CACHE, **settings)
 
 
-def loader(name, address, seed=0, **options):
-    dataset = Dataset(address, **options)
+def loader(name, address, seed=0, transport="grpc", **options):
+    dataset = Dataset(address, transport=transport, **options)
     return Loader(dataset, CASES[name].batch_size, shuffle=True, seed=seed, device="cpu")
 
 
@@ -63,35 +64,39 @@ def heading(*cells):
     print(f"\n| {' | '.join(cells)} |\n" + "|---" * len(cells) + "|")
 
 
-def train(name, address, seed, start):
+def train(name, address, seed, transport, start):
     """Rows a second, and CPU seconds. It begins before `start`, so that all are under way."""
-    batches, before = loader(name, address, seed), time.process_time()
+    batches, before = loader(name, address, seed, transport), time.process_time()
     return rate(batches, start, 2 * SECONDS), time.process_time() - before
 
 
 def trainers(names):
-    heading("Workload", "One trainer, rows/s", "Eight together", "CPU a row: server", "Trainers")
-    with ProcessPoolExecutor(
-        8, multiprocessing.get_context("spawn"), __import__, ["torch"]
-    ) as pool:
+    costs = "CPU a row: server", "Trainers"
+    heading("Workload", "Transport", "One trainer, rows/s", "Eight together", *costs)
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(8, spawn, __import__, ["torch"]) as pool:
 
-        def together(count, name, server):
+        def together(count, name, server, transport):
             start, process = time.time() + 0.7, psutil.Process(server.pid)
             before = sum(process.cpu_times()[:2])
-            jobs = [pool.submit(train, name, server.address, seed, start) for seed in range(count)]
+            jobs = [
+                pool.submit(train, name, server.address, seed, transport, start)
+                for seed in range(count)
+            ]
             rows, cpu = np.sum([job.result() for job in jobs], axis=0)
             return np.array([rows, (sum(process.cpu_times()[:2]) - before) / rows, cpu / rows])
 
         list(pool.map(time.sleep, [2] * 24))
-        for name in names:
-            with serve(name) as server:
-                rounds = [[together(n, name, server) for n in (1, 8)] for _ in range(ROUNDS + 1)][
-                    1:
-                ]
+        for name, transport in product(names, ("grpc", "socket")):
+            with serve(name, socket_port=0) as server:
+                _, *rounds = (
+                    [together(count, name, server, transport) for count in (1, 8)]
+                    for _ in range(ROUNDS + 1)
+                )
             one = statistics.median(alone[0] for alone, _ in rounds)
-            share, *costs = np.median([eight / alone for alone, eight in rounds], axis=0)
+            share, own, theirs = np.median([eight / alone for alone, eight in rounds], axis=0)
             print(
-                f"| {name} | {one:,.0f} | {share:.0%} | {costs[0]:.2f}x | {costs[1]:.2f}x |",
+                f"| {name} | {transport} | {one:,.0f} | {share:.0%} | {own:.2f}x | {theirs:.2f}x |",
                 flush=True,
             )
 

@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +21,7 @@ def compare(label, loader, plain):
             pass
         return len(loader.dataset) / (time.perf_counter() - began)
 
-    rounds = [(rate(loader), rate(plain)) for _ in range(6)][1:]
+    rounds = [(rate(loader), rate(plain)) for _ in range(10)][1:]
     ours, theirs = map(statistics.median, zip(*rounds, strict=True))
     ratio = statistics.median(a / b for a, b in rounds)
     print(f"| {label} | {ours:,.0f} | {theirs:,.0f} | {ratio:.0%} |", flush=True)
@@ -28,18 +29,19 @@ def compare(label, loader, plain):
 
 def selecting_and_mixing(name, filters):
     workload = WORKLOADS[name]
-    with batchwire_service.local(workload.parquet(), cache_dir=CACHE) as server:
+    with batchwire_service.local(workload.parquet(), cache_dir=CACHE, socket_port=0) as server:
 
         def loader(data):
             return Loader(data, workload.batch_size, shuffle=True)
 
-        plain = Dataset(server.address)
-        if filters:
-            compare(
-                f"filter, {name}", loader(Dataset(server.address, filters=filters)), loader(plain)
-            )
-        mixture = Mixture([(plain, 0.7), (Dataset(server.address), 0.3)], rows_per_epoch=len(plain))
-        compare(f"mixture, {name}", loader(mixture), loader(plain))
+        for transport in ("grpc", "socket"):
+            dataset = partial(Dataset, server.address, transport=transport)
+            plain, case = loader(dataset()), f"{name}, {transport}"
+            if filters and transport == "grpc":
+                compare(f"filter, {case}", loader(dataset(filters=filters)), plain)
+            sources = [(dataset(), 0.7), (dataset(), 0.3)]
+            mixture = Mixture(sources, rows_per_epoch=workload.rows)
+            compare(f"mixture, {case}", loader(mixture), plain)
 
 
 def packing():
@@ -48,7 +50,7 @@ def packing():
     with batchwire_service.local(
         WORKLOADS["ragged"].parquet(), cache_dir=CACHE, pack=pack
     ) as server:
-        packed = Dataset(server.address)
+        packed = Dataset(server.address, transport="grpc")
         if not saved.exists():
             kinds = {
                 "input_ids": pa.list_(pa.int32(), 1024),
@@ -58,7 +60,9 @@ def packing():
             pq.write_table(table.cast(pa.schema(kinds)), saved)
         with batchwire_service.local(saved, cache_dir=CACHE) as other:
             widen = batchwire.Tensors(dtypes=dict.fromkeys(packed.schema.names, "int64"))
-            plain = Loader(Dataset(other.address), 32, shuffle=True, collate_fn=widen)
+            plain = Loader(
+                Dataset(other.address, transport="grpc"), 32, shuffle=True, collate_fn=widen
+            )
             compare("packing, ragged into 1,024", Loader(packed, 32, shuffle=True), plain)
 
 

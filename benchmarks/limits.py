@@ -25,7 +25,13 @@ def counts(*pids):
 def churn(address, server_pid):
     """Each dataset is left in the middle of an epoch, so that its call is cancelled."""
     for made in range(1, DATASETS + 1):
-        next(iter(batchwire.Loader(batchwire.Dataset(address), 32, collate_fn=batchwire.Arrays())))
+        next(
+            iter(
+                batchwire.Loader(
+                    batchwire.Dataset(address, transport="grpc"), 32, collate_fn=batchwire.Arrays()
+                )
+            )
+        )
         if made in (10, DATASETS // 2, DATASETS):
             figures = " | ".join(map(str, counts(os.getpid(), server_pid)))
             print(f"| {made:,} | {figures} |", flush=True)
@@ -38,7 +44,7 @@ def mix(address, rank):
         time.sleep(0.2)
     with Peaks(me.pid) as busy:
         parts = [(index / SOURCES, (index + 1) / SOURCES) for index in range(SOURCES)]
-        sources = [batchwire.Dataset(address, split=part) for part in parts]
+        sources = [batchwire.Dataset(address, split=part, transport="grpc") for part in parts]
         weighted = [(source, 1 / place) for place, source in enumerate(sources, 1)]
         mixture = batchwire.Mixture(weighted, rows_per_epoch=RANKS * 2**15)
         options = {"prefetch_bytes": PREFETCH_BYTES, "collate_fn": batchwire.Arrays()}

@@ -17,7 +17,7 @@ PROCESSES, LOADERS, SECONDS, LIMIT_MIB = 4, 16, 10, 512
 
 def trainers(address, start):
     """The rows that each active loader of this process got between `start` and its end."""
-    dataset = batchwire.Dataset(address)
+    dataset = batchwire.Dataset(address, transport="grpc")
     options = {"shuffle": True, "collate_fn": batchwire.Arrays(), "prefetch_bytes": 2**25}
     loaders = [batchwire.Loader(dataset, 32, seed=seed, **options) for seed in range(LOADERS)]
     stalled = [iter(loader) for loader in loaders[::2]]

@@ -1,7 +1,8 @@
-"""Today's rate as a share of a release's, whose server and client come from git history."""
+"""Today's rate over gRPC as a share of a release's, whose code comes from git history."""
 
 import argparse
 import contextlib
+import inspect
 import os
 import statistics
 import subprocess
@@ -39,6 +40,8 @@ def train(workload, settings, mixed=False, replicas=1, **selection):
             )
             for _ in range(replicas)
         ]
+        if "transport" in inspect.signature(batchwire.Dataset).parameters:
+            selection["transport"] = "grpc"
         data = batchwire.Dataset([server.address for server in servers], **selection)
         if mixed:
             data = batchwire.Mixture([(data, 0.7), (data, 0.3)], rows_per_epoch=len(data))

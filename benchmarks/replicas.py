@@ -21,7 +21,7 @@ def sleepy(batch, seeds):
 
 
 def rate(addresses):
-    loader = batchwire.Loader(batchwire.Dataset(addresses), 64, shuffle=True)
+    loader = batchwire.Loader(batchwire.Dataset(addresses, transport="grpc"), 64, shuffle=True)
     began = time.perf_counter()
     return sum(len(batch["id"]) for batch in loader) / (time.perf_counter() - began)
 

@@ -57,7 +57,7 @@ def measure(rows):
         tempfile.TemporaryDirectory() as cache,
         batchwire_service.local(workload.parquet(), cache_dir=cache) as server,
     ):
-        dataset = batchwire.Dataset(server.address)
+        dataset = batchwire.Dataset(server.address, transport="grpc")
         loader = batchwire.Loader(dataset, workload.batch_size, shuffle=True, device="cpu")
         with Peaks(server.pid, os.getpid()) as peaks:
             for _ in loader:

@@ -78,7 +78,9 @@ def timed(epoch, *pids):
 def with_batchwire(store, proxy, name):
     """The footers are read first, but the wait for the first window counts."""
     with serve(store, proxy, name) as server:
-        loader = batchwire.Loader(batchwire.Dataset(server.address), BATCH[name], shuffle=True)
+        loader = batchwire.Loader(
+            batchwire.Dataset(server.address, transport="grpc"), BATCH[name], shuffle=True
+        )
         return timed(lambda: count(loader), store.pid, server.pid, os.getpid())
 
 
@@ -135,7 +137,7 @@ def peaks(pid):
 def eight_ranks(store, _):
     size = upload(store, "tokens")
     with StoreProxy(store.endpoint) as proxy, serve(store, proxy, "tokens") as server:
-        dataset = batchwire.Dataset(server.address)
+        dataset = batchwire.Dataset(server.address, transport="grpc")
         ranks = [
             batchwire.Loader(dataset, 32, shuffle=True, rank=r, world_size=8) for r in range(8)
         ]
@@ -153,7 +155,9 @@ def first_batch(store, rounds):
     def seconds(proxy, window, share):
         began = time.perf_counter()
         with serve(store, proxy, "tokens", window=window) as server:
-            loader = batchwire.Loader(batchwire.Dataset(server.address), 32, shuffle=True)
+            loader = batchwire.Loader(
+                batchwire.Dataset(server.address, transport="grpc"), 32, shuffle=True
+            )
             loader.set_epoch(0, step=int(share * len(loader)))
             next(iter(loader))
             return time.perf_counter() - began
@@ -188,7 +192,9 @@ def mixing(*_):
 
     def served(**settings):
         with batchwire_service.local(path, **settings) as server:
-            loader = batchwire.Loader(batchwire.Dataset(server.address), 65_536, shuffle=True)
+            loader = batchwire.Loader(
+                batchwire.Dataset(server.address, transport="grpc"), 65_536, shuffle=True
+            )
             return np.concatenate([batch["label"].numpy() for batch in loader])
 
     orders = {"Global shuffle (default mode)": served()}

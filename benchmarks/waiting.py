@@ -29,7 +29,7 @@ def epoch(loader, step_seconds):
 
 def waiting(name, batch_size):
     with batchwire_service.local(WORKLOADS[name].parquet(), cache_dir=CACHE) as server:
-        dataset = batchwire.Dataset(server.address)
+        dataset = batchwire.Dataset(server.address, transport="grpc")
         with batchwire.Loader(dataset, batch_size, shuffle=True) as loader:
             step = 2 * statistics.median(epoch(loader, 0)[0] for _ in range(3)) / len(loader)
         with batchwire.Loader(dataset, batch_size, shuffle=True) as loader:
@@ -41,7 +41,9 @@ def waiting(name, batch_size):
 
 def memory(path):
     with batchwire_service.local(path, cache_dir=CACHE) as server:
-        loader = batchwire.Loader(batchwire.Dataset(server.address), 512, shuffle=True)
+        loader = batchwire.Loader(
+            batchwire.Dataset(server.address, transport="grpc"), 512, shuffle=True
+        )
         step, peaks = 0.004, []
         for _ in range(200):
             with Peaks(os.getpid()) as sampled:
