@@ -1,6 +1,8 @@
 """The decoder, against Pillow doing the same steps one at a time."""
 
+import functools
 import io
+import itertools
 import struct
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -277,6 +279,19 @@ def test_smaller_than_the_centre_crop():
 def test_working_bytes_come_from_the_header(kind):
     start = memoryview(encoded(picture(600, 800), kind)[:1000])
     assert 4 <= Decoder(ImageSettings(resize=32)).working_bytes(start) / (600 * 800) <= 32
+
+
+def test_pixels_do_not_depend_on_the_image_before():
+    translucent = picture().convert("RGBA")
+    translucent.putalpha(picture().getchannel(0))
+    files = [encoded(translucent, "PNG"), encoded(picture(300, 200)), encoded(picture(2, 1), "PNG")]
+    cases = [
+        functools.partial(decode, data, 1, mode=mode, random_resized_crop=side)
+        for data, side, mode in itertools.product(files, (7, 40), ("RGBA", "RGB", "L"))
+    ]
+    for case in cases + cases[::-1]:
+        with ThreadPoolExecutor(1) as new_thread:
+            assert (case() == new_thread.submit(case).result()).all()
 
 
 def test_threads_share_a_decoder_and_an_arrow_buffer():

@@ -1,6 +1,8 @@
 """Antialiased bilinear resampling of [H, W, 1 or 4] pixels, and the move to channels first."""
 
+import functools
 import math
+import threading
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +16,28 @@ except ImportError:  # It has no wheel for some platforms. Pillow has the same f
     HAS_SIMD = False
 else:
     HAS_SIMD = True
+
+# A resizer keeps its largest intermediate, which no budget counts, so larger images get a new one.
+_REUSE_PIXELS = 2**19
+_thread = threading.local()
+
+
+class _Resizer:
+    """The SIMD resizer with its options and output, which are slow to make for each image."""
+
+    def __init__(self) -> None:
+        self._resizer = simd.Resizer()
+        self._options = simd.ResizeOptions(simd.ResizeAlg.convolution(simd.FilterType.bilinear))
+        self._output = functools.lru_cache(1)(simd.ImageData)
+
+    def resize(self, window: NDArray[np.uint8], box: Box, size: Size, alpha: bool) -> bytes:
+        height, width, depth = window.shape
+        kind = simd.PixelType.U8 if depth == 1 else simd.PixelType.U8x4
+        self._options.use_alpha = alpha
+        self._options.crop_box = simd.CropBox(box.left, box.top, box.width, box.height)
+        source = simd.ImageData(width, height, kind, window.tobytes())
+        self._resizer.resize(source, output := self._output(size[1], size[0], kind), self._options)
+        return bytes(output.get_buffer())
 
 
 def resample(pixels: NDArray[np.uint8], crop: Crop, shrink: int, alpha: bool) -> NDArray[np.uint8]:
@@ -29,16 +53,12 @@ def resample(pixels: NDArray[np.uint8], crop: Crop, shrink: int, alpha: bool) ->
 
 
 def _with_simd(window: NDArray[np.uint8], box: Box, size: Size, alpha: bool) -> bytes:
-    height, width, depth = window.shape
-    kind = simd.PixelType.U8 if depth == 1 else simd.PixelType.U8x4
-    options = simd.ResizeOptions(
-        simd.ResizeAlg.convolution(simd.FilterType.bilinear),
-        use_alpha=alpha,
-        crop_box=simd.CropBox(box.left, box.top, box.width, box.height),
-    )
-    resized = simd.ImageData(size[1], size[0], kind)
-    simd.Resizer().resize(simd.ImageData(width, height, kind, window.tobytes()), resized, options)
-    return bytes(resized.get_buffer())
+    if max(math.prod(window.shape[:2]), math.prod(size)) > _REUSE_PIXELS:
+        return _Resizer().resize(window, box, size, alpha)
+    if not hasattr(_thread, "resizer"):
+        _thread.resizer = _Resizer()
+    resizer: _Resizer = _thread.resizer
+    return resizer.resize(window, box, size, alpha)
 
 
 def _with_pillow(window: NDArray[np.uint8], box: Box, size: Size, alpha: bool) -> bytes:
