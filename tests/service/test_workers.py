@@ -1,5 +1,7 @@
 """The one pool of worker processes."""
 
+import contextlib
+import importlib
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,8 +11,11 @@ import pytest
 
 from batchwire import BatchwireError, Dataset, Loader
 from batchwire_service.core import machine
+from batchwire_service.core.budget import Budget
+from batchwire_service.stages.workers import process
+from batchwire_service.stages.workers.pool import WorkerPool
 from support import corpus
-from support.processes import eventually, has_ended
+from support.processes import eventually, has_ended, pid_once_exists
 from support.rows import ids, read_table, save
 from support.servers import get, memory, serve_all
 
@@ -105,6 +110,32 @@ def test_workers_stay_within_half_of_the_memory_limit(tmp_path):
         assert 60 * MIB < held <= 250 * MIB
         assert 60 * MIB < seen["budget"]["workers_bytes"] <= 250 * MIB
         assert "Raise it to use more cores" in server.log
+
+
+def test_a_worker_stands_in_only_while_a_call_is_overdue(tmp_path, monkeypatch):
+    pool, go = WorkerPool(Budget(2**30)), tmp_path / "go"
+    pool.size = 1
+    with ThreadPoolExecutor() as threads, contextlib.closing(pool):
+        with monkeypatch.context() as patch:
+            patch.setattr(process, "_OVERDUE_SECONDS", 0.1)
+            overdue = threads.submit(pool.run, pid_once_exists, [(go,)])
+            eventually(pool.snapshot)
+            stand_in = pool.run(pid_once_exists, [(tmp_path,)])
+            go.touch()
+            assert overdue.result() != stand_in
+        calls = [threads.submit(pool.run, pid_once_exists, [(go,)]) for _ in range(50)]
+        assert {call.result()[0] for call in calls} == set(overdue.result())
+
+
+def test_a_worker_that_is_still_importing_is_not_overdue(tmp_path, monkeypatch):
+    monkeypatch.setattr(process, "_OVERDUE_SECONDS", 1)
+    (tmp_path / "slow_import.py").write_text("import time\ntime.sleep(2)\ndef call(): return 7")
+    monkeypatch.syspath_prepend(tmp_path)
+    call = importlib.import_module("slow_import").call
+    with ThreadPoolExecutor() as threads, contextlib.closing(WorkerPool(Budget(2**30))) as pool:
+        pool.size = 1
+        assert list(threads.map(pool.run, [call] * 2, [[()]] * 2)) == [[7], [7]]
+        assert len(pool.snapshot()) == 1
 
 
 def test_a_worker_that_hangs_dies_with_a_killed_server(tmp_path):

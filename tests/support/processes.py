@@ -18,6 +18,13 @@ def eventually(condition, seconds=30):
     return result
 
 
+def pid_once_exists(path):
+    """For a worker to call."""
+    eventually(path.exists)
+    time.sleep(0.01)
+    return os.getpid()
+
+
 def has_ended(process):
     """An orphan stays a zombie where the first process reaps none."""
     try:

@@ -20,7 +20,7 @@ from batchwire_proto import channel
 from batchwire_proto.errors import BatchwireError
 from batchwire_service.core import machine
 from batchwire_service.stages.workers.arena import SLOT_BYTES
-from batchwire_service.stages.workers.messages import Call, Claim, Pickled, Reply, Result
+from batchwire_service.stages.workers.messages import Call, Claim, Loaded, Pickled, Reply, Result
 
 # A smaller claim is part of what the worker itself is charged.
 _CLAIMED_FROM = 8 * 2**20
@@ -70,6 +70,7 @@ class _Worker:
         try:
             if call.function:
                 self._functions[call.key] = self._unpickle(call.function)
+                self._server.send(Loaded())
             function = self._functions[call.key]
             calls = zip(call.arguments, call.slots, strict=True)
             values = [self._pickle(function(*arguments), slot) for arguments, slot in calls]
@@ -77,7 +78,7 @@ class _Worker:
             failure = error
         except Exception:
             failure = RuntimeError(f"A worker failed.\n{traceback.format_exc()}")
-        return Result(values, failure, call.key in self._functions, self._memory())
+        return Result(values, failure, self._memory())
 
     def _unpickle(self, function: bytes) -> Any:
         server = self._server

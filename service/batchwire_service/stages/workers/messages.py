@@ -33,6 +33,10 @@ class Claim(NamedTuple):
     wait: float = 0
 
 
+class Loaded:
+    """Says that the worker has the call's function, and has imported what that needs."""
+
+
 # A pickle, and where in its slot each of its out-of-band buffers begins and ends.
 Pickled = tuple[bytes, list[tuple[int, int]]]
 
@@ -42,17 +46,15 @@ class Result(NamedTuple):
 
     Attributes:
         values: What was returned, unless there was an `error`.
-        loaded: Whether the worker now has the function.
         memory: The bytes that the worker holds, if it has just looked.
     """
 
     values: list[Pickled]
     error: Exception | None
-    loaded: bool
     memory: int | None
 
 
-Reply = Claim | logging.LogRecord | Result
+Reply = Claim | Loaded | logging.LogRecord | Result
 
 # Stands for the server's `Budget` in the pickle of a function.
 BUDGET = "budget"

@@ -35,8 +35,8 @@ MAX_RESULTS = 6
 _FIRST_GUESS = 88 * 2**20
 # Threads that decode keep about so many cores busy, before the GIL holds them back.
 _CORES_FOR_THREADS = 4
-# A call that has taken this long may hang, so its worker no longer keeps another from starting.
-_OVERDUE_SECONDS = 3
+# How often the first caller in the queue looks for an overdue worker, or for room.
+_LOOK_SECONDS = 0.3
 # A worker that has rested this long gives way to a stream or a large row.
 _EVICTABLE_SECONDS = 1
 # A call is given up after so many crashes, or more if the worker was killed from outside.
@@ -122,7 +122,7 @@ class WorkerPool:
             self._queue.append(turn := threading.Condition(self._lock))
             try:
                 while not (worker := self._queue[0] is turn and self._available()):
-                    turn.wait(_OVERDUE_SECONDS / 10 if self._queue[0] is turn else None)
+                    turn.wait(_LOOK_SECONDS if self._queue[0] is turn else None)
             finally:
                 self._queue.remove(turn)
                 self._wake()
@@ -135,13 +135,14 @@ class WorkerPool:
         if self._closed:
             raise StoppingError
         self._drop_dead()
+        # Another may stand in for an overdue worker, and is left idle once that one has answered.
+        if sum(not worker.is_overdue() for worker in self._busy) >= self.size:
+            return None
         if self._idle:
             return self._idle.pop()
-        now = time.monotonic()
-        working = sum(now - worker.since < _OVERDUE_SECONDS for worker in self._busy)
         memory = max((worker.memory for worker in self._busy), default=_FIRST_GUESS)
         # The first starts whatever it costs, or nothing would be served.
-        if self._busy and (working >= self.size or not self._has_room(memory)):
+        if self._busy and not self._has_room(memory):
             return None
         if self._arena is None:
             slots = min(self._budget.limit // SLOT_BYTES, 2**14) + 1

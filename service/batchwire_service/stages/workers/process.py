@@ -20,11 +20,13 @@ from batchwire_proto.errors import BatchwireError
 from batchwire_service.core.budget import Budget
 from batchwire_service.stages.workers import messages
 from batchwire_service.stages.workers.arena import Arena
-from batchwire_service.stages.workers.messages import Call, Claim, Result
+from batchwire_service.stages.workers.messages import Call, Claim, Loaded, Result
 
 T = TypeVar("T")
 
 _LOOK_MILLISECONDS = 1000
+# A call that has taken this long may hang. Starting and importing may well take longer.
+_OVERDUE_SECONDS, _OVERDUE_LOADING_SECONDS = 3, 30
 
 _keys = itertools.count()
 
@@ -53,6 +55,7 @@ class WorkerProcess:
         self.memory, self.since = memory, time.monotonic()
         self._arena, self._budget = arena, budget
         self._functions: dict[weakref.ref[Any], int] = {}
+        self._is_loading = True
         self._connection, theirs = Pipe()
         lifeline, held = Pipe(duplex=False)
         with theirs, lifeline:
@@ -74,6 +77,10 @@ class WorkerProcess:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
+    def is_overdue(self) -> bool:
+        allowed = _OVERDUE_LOADING_SECONDS if self._is_loading else _OVERDUE_SECONDS
+        return time.monotonic() - self.since >= allowed
+
     def call(self, function: Callable[..., T], arguments: Sequence[tuple[Any, ...]]) -> list[T]:
         """Buffers in the results are views of the arena."""
         leases = (self._arena.lease() or (None, None) for _ in arguments)
@@ -81,6 +88,7 @@ class WorkerProcess:
         dropped = [self._functions.pop(ref) for ref in list(self._functions) if ref() is None]
         known = self._functions.get(reference := weakref.ref(function))
         key, pickled = (next(_keys), self._pickle(function)) if known is None else (known, None)
+        self._is_loading = known is None
         try:
             self._connection.send(Call(key, pickled, dropped, arguments, offsets))
             result = self._wait()
@@ -91,7 +99,7 @@ class WorkerProcess:
             self.stop()
             raise CrashError(killed=killed) from None
         self.memory = result.memory or self.memory
-        if result.loaded:
+        if not self._is_loading:
             self._functions[reference] = key
         if result.error:
             raise result.error
@@ -114,6 +122,9 @@ class WorkerProcess:
             while not isinstance(reply := self._receive(), Result):
                 if isinstance(reply, logging.LogRecord):
                     logging.getLogger(reply.name).handle(reply)
+                elif isinstance(reply, Loaded):
+                    self.since = time.monotonic()
+                    self._is_loading = False
                 elif reply.size < 0:
                     claims.close()
                 else:
