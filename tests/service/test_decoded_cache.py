@@ -48,6 +48,9 @@ def served(tmp_path_factory):
             datasets[f"{name} {cache}"] = {"path": paths["small"], "image": crop | {"cache": cache}}
         image = CROPS["centre"] | {"cache": cache}
         datasets[f"large {cache}"] = {"path": paths["large"], "image": image}
+    depths = [np.random.default_rng(row).bytes(400_000) for row in range(24)]
+    wide = save(folder / "wide.parquet", {"image": files["large"], "depth": depths})
+    datasets["wide decoded"] = {"path": wide, "image": image}
     datasets["skipping"] = {"path": paths["damaged"], "image": image, "on_error": "skip"}
     datasets["damaged"] = {"path": paths["damaged"], "image": image}
     with serve_all(folder, datasets) as server:
@@ -75,12 +78,13 @@ def test_they_differ_slightly_where_a_jpeg_would_be_decoded_at_a_smaller_scale(s
     assert len(prints) == 2
 
 
-def test_the_cost_is_stated_before_it_is_paid(served):
-    stated = re.search(r"large.parquet will take about ([\d.]+) MiB", served.log)
-    assert stated.start() < served.log.index("Prepared 'large decoded'")
-    taken = memory(served)["cache"]["datasets"]["large decoded"]
-    assert taken == pytest.approx(24 * 900 * 700 * 4, rel=0.01)
-    assert float(stated[1]) * 2**20 == pytest.approx(taken, rel=0.25)
+@pytest.mark.parametrize(("name", "other_bytes"), [("large", 8), ("wide", 400_000)])
+def test_the_cost_is_stated_before_it_is_paid(served, name, other_bytes):
+    stated = re.search(rf"{name}.parquet will take about ([\d.]+) MiB", served.log)
+    assert stated.start() < served.log.index(f"Prepared '{name} decoded'")
+    taken = memory(served)["cache"]["datasets"][f"{name} decoded"]
+    assert taken == pytest.approx(24 * (900 * 700 * 4 + other_bytes), rel=0.01)
+    assert float(stated[1]) * 2**20 == pytest.approx(taken, rel=0.05)
 
 
 def test_damaged_images_are_treated_as_ever(served):

@@ -61,9 +61,10 @@ class Scan:
             for batch, done in part.read(asked or [part.narrow_column]) if held else ():
                 self._check_rows(batch, part)
                 arrays = {name: self._column(batch, name, held) for name in columns}
-                yield Rows(arrays, partial(_origin, part, batch, first))
-                progress(int(done * part.size) - before)
-                before, first = int(done * part.size), first + len(batch)
+                size = int(done * part.size) - before
+                yield Rows(arrays, partial(_origin, part, batch, first), size)
+                progress(size)
+                before, first = before + size, first + len(batch)
 
     def _schema_of(self, part: Part) -> pa.Schema:
         fields, rename = [], self._context.settings.rename

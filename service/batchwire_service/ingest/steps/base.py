@@ -10,10 +10,16 @@ from batchwire_service.core.errors import DataError
 
 
 class Rows(NamedTuple):
-    """A chunk. `origin` says where in the source files one of its rows is."""
+    """A chunk.
+
+    Attributes:
+        origin: Says where in the source files one of its rows is.
+        source_bytes: About how much of those files it stands for, or 0 if that is not known.
+    """
 
     arrays: dict[str, pa.Array]
     origin: Callable[[int], str]
+    source_bytes: int = 0
 
     def slice(self, start: int, stop: int) -> "Rows":
         arrays = {name: array[start:stop] for name, array in self.arrays.items()}

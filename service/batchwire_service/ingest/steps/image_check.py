@@ -50,7 +50,7 @@ class ImageCheck(Step):
         if len(good) == len(column):
             return rows
         arrays = {name: nesting.take(array, good) for name, array in rows.arrays.items()}
-        return Rows(arrays, lambda index: rows.origin(int(good[index])))
+        return Rows(arrays, lambda index: rows.origin(int(good[index])), rows.source_bytes)
 
     def _check(self, image: pa.Scalar) -> tuple[tuple[int, int], int] | str:
         if not image.is_valid:

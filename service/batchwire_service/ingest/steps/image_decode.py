@@ -35,7 +35,9 @@ class ImageDecode(Step):
     def pieces(self, rows: Rows) -> Iterator[Rows]:
         sizes = list(map(self._images.size_of, files := self._files(rows)))
         if files and not self._stated:
-            self._state_cost(sum(sizes) / sum(map(len, files)), len(files))
+            others = sum(array.nbytes for name, array in rows.arrays.items() if name != self._name)
+            stored = rows.source_bytes or others + sum(map(len, files))
+            self._state_cost((others + sum(sizes)) / stored, len(files))
         start = filled = 0
         for index, size in enumerate(sizes):
             if filled and filled + size > _PIECE_BYTES:
