@@ -71,6 +71,12 @@ def test_a_socket_that_cannot_be_reached_costs_one_line(offering, caplog):
             Dataset(link.address, transport="socket")
 
 
+@pytest.mark.usefixtures("without_memfd")
+def test_a_socket_that_drops_frames_is_left_for_grpc(offering):
+    with contextlib.closing(Link(offering.address, offering.socket_port, 2**16)) as link:
+        assert used(link.address, timeout=6) == "grpc"
+
+
 def test_a_server_with_tls_opens_no_socket(folder, tmp_path):
     authority, ca, pair, port = trustme.CA(), tmp_path / "ca", tmp_path / "pair", free_port()
     authority.cert_pem.write_to_path(ca)

@@ -1,14 +1,19 @@
 """A network link on loopback that can be reset or silenced."""
 
 import contextlib
+import math
 import socket
 import threading
 
 
 class Link:
-    """Leads to `address`. With `socket_port`, it leads to that port too, under the same number."""
+    """Leads to `address`. With `socket_port`, it leads to that port too, under the same number.
 
-    def __init__(self, address, socket_port=None):
+    With `socket_bytes`, a connection to that port falls silent once it has carried so many.
+    """
+
+    def __init__(self, address, socket_port=None, socket_bytes=math.inf):
+        self._most = {socket_port: socket_bytes}
         host, port = address.rsplit(":", 1)
         near = "127.0.0.2" if socket_port else "127.0.0.1"
         ports = {0: int(port)} | ({socket_port: socket_port} if socket_port else {})
@@ -59,16 +64,18 @@ class Link:
                     near.close()
                     continue
                 self._sockets += near, far
-                for ends in ((near, far), (far, near)):
+                most = self._most.get(target[1], math.inf)
+                for ends in ((near, far, most), (far, near, most)):
                     ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._pump, args=ends, daemon=True).start()
 
-    def _pump(self, source, sink):
+    def _pump(self, source, sink, most):
         with contextlib.suppress(OSError):
             while data := source.recv(2**18):
                 if not self._flowing.is_set():
                     self._held.set()
                 self._flowing.wait()
-                sink.sendall(data)
+                if (most := most - len(data)) >= 0:
+                    sink.sendall(data)
         with contextlib.suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from batchwire._core.frames import ReceivedFrame
 from batchwire._net.cancellation import Cancellation
-from batchwire._net.endpoint import Endpoint
+from batchwire._net.endpoint import Endpoint, UnavailableError
 from batchwire._net.transports.idle import IdleConnections
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.errors import BatchwireError
@@ -48,6 +48,10 @@ class NoRouteError(BatchwireError):
     def __init__(self, message: str, *, surprising: bool = False) -> None:
         super().__init__(message)
         self.surprising = surprising
+
+
+class SilenceError(UnavailableError):
+    """A transport's own connection has fallen silent, though gRPC's has not failed."""
 
 
 class Transport(Protocol):

@@ -6,7 +6,7 @@ from collections.abc import Generator, Sequence
 
 from batchwire._core.frames import ReceivedFrame
 from batchwire._net.endpoint import Endpoint, UnavailableError
-from batchwire._net.transports.base import NoRouteError, Read, Transport
+from batchwire._net.transports.base import NoRouteError, Read, SilenceError, Transport
 from batchwire._net.transports.grpc import GrpcTransport
 from batchwire._net.transports.shared_memory import SharedMemoryTransport
 from batchwire._net.transports.socket import SocketTransport
@@ -36,6 +36,10 @@ class Fastest(Transport):
                 endpoint.no_route_until[kind.name] = time.monotonic() + _RETRY_SECONDS
                 if error.surprising and endpoint.warning.acquire(blocking=False):
                     log.warning("%s Going on over gRPC.", error)
+            except SilenceError:
+                # Frames may have come, so it is the caller who asks again, from the exact row.
+                endpoint.no_route_until[kind.name] = time.monotonic() + _RETRY_SECONDS
+                raise
         return None
 
 

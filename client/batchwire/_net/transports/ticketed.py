@@ -16,7 +16,7 @@ import grpc
 from batchwire._core.frames import ReceivedFrame
 from batchwire._net.cancellation import Cancellation
 from batchwire._net.endpoint import Endpoint, TicketError, UnavailableError, UnimplementedError
-from batchwire._net.transports.base import NoRouteError, Read, Transport
+from batchwire._net.transports.base import NoRouteError, Read, SilenceError, Transport
 from batchwire._net.transports.connection import Connection
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import channel
@@ -117,7 +117,8 @@ class TicketedTransport(Transport):
             except OSError as error:
                 with contextlib.suppress(grpc.FutureTimeoutError):
                     answer(_STATUS_SECONDS + endpoint.known_round_trip)
-                raise UnavailableError(f"{self.name}: {error.strerror or error}") from error
+                kind = SilenceError if isinstance(error, TimeoutError) else UnavailableError
+                raise kind(f"{self.name}: {error.strerror or error}") from error
             connection.ticket = bytes(record.body)
             on_failure.pop_all()
 
