@@ -2,16 +2,20 @@
 
 import contextlib
 import importlib
+import io
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
 import pytest
+from PIL import Image
 
 from batchwire import BatchwireError, Dataset, Loader
 from batchwire_service.core import machine
 from batchwire_service.core.budget import Budget
+from batchwire_service.core.errors import LimitError
 from batchwire_service.stages.workers import process
 from batchwire_service.stages.workers.pool import WorkerPool
 from support import corpus
@@ -136,6 +140,80 @@ def test_a_worker_that_is_still_importing_is_not_overdue(tmp_path, monkeypatch):
         pool.size = 1
         assert list(threads.map(pool.run, [call] * 2, [[()]] * 2)) == [[7], [7]]
         assert len(pool.snapshot()) == 1
+
+
+def test_a_free_worker_goes_to_the_function_that_has_the_fewest(tmp_path, monkeypatch):
+    monkeypatch.setattr(process, "_OVERDUE_SECONDS", 60)
+    first, rest, queued = tmp_path / "first", tmp_path / "rest", set()
+
+    def waiting(function, *arguments):
+        """Only a call that is in the queue is checked."""
+        call = threads.submit(pool.run, function, [arguments], lambda: queued.add(function))
+        eventually(lambda: function in queued)
+        return call
+
+    with ThreadPoolExecutor() as threads, contextlib.closing(WorkerPool(Budget(2**30))) as pool:
+        pool.size = 2
+        for path in (first, rest):
+            threads.submit(pool.run, pid_once_exists, [(path,)])
+        eventually(lambda: len(pool.snapshot()) == 2)
+        waiting(pid_once_exists, rest)
+        quick = waiting(machine.cores)
+        first.touch()
+        assert quick.result(20) == [machine.cores()]
+
+
+def test_calls_that_hang_or_wait_end_with_their_streams(tmp_path):
+    stuck = transformed(tmp_path, "stuck", transform_processes=True)
+    datasets = {"stuck": stuck, "next": transformed(tmp_path, "same", transform_processes=True)}
+    # It holds one worker, so none can stand in.
+    with serve_all(tmp_path, datasets, "--memory-limit", "200MiB") as server:
+        (hung,) = children(server)
+        hanging, waiting = (Loader(Dataset(server.address, n, augment=True), 9) for n in datasets)
+        with ThreadPoolExecutor() as threads, contextlib.closing(hanging):
+            threads.submit(list, hanging)
+            eventually(lambda: memory(server)["workers"][0]["busy"])
+            used = memory(server)["budget"]["used_bytes"]
+            with contextlib.closing(waiting):
+                threads.submit(list, waiting)
+                eventually(lambda: any(s["dataset"] == "next" for s in memory(server)["streams"]))
+            eventually(lambda: memory(server)["budget"]["used_bytes"] <= used)
+        eventually(lambda: has_ended(hung) and not memory(server)["budget"]["used_bytes"])
+        assert ids(Loader(Dataset(server.address, "next"), 9)) == list(range(ROWS))
+        assert "crashed" not in server.log
+
+
+def test_a_claim_that_waits_evicts_a_worker_once_it_has_rested():
+    rested = threading.Event()
+
+    def evict():
+        evicted, budget.workers = budget.workers * rested.is_set(), 50 * (not rested.is_set())
+        looked.set()
+        return bool(evicted)
+
+    budget, looked = Budget(100, evict), threading.Event()
+    budget.workers = 50
+    with ThreadPoolExecutor() as threads:
+        claim = threads.submit(budget.take, 80, "An image", 30)
+        looked.wait()
+        rested.set()
+        claim.result(10)
+    assert (budget.used, budget.workers) == (80, 0)
+
+
+def test_an_image_that_does_not_fit_beside_the_workers_is_decoded_on_threads(tmp_path):
+    Image.new("RGB", (5500, 5500), "white").save(file := io.BytesIO(), "JPEG")
+    path = save(tmp_path / "large.parquet", {"image": [file.getvalue()]})
+    large = {"path": path, "image": {"resize": [8, 8]}}
+    with serve_all(tmp_path, {"large": large}, "--memory-limit", "400MiB") as server:
+        (batch,) = Loader(Dataset(server.address, "large"), 1)
+        assert batch["image"].min() == 255
+        assert not children(server)
+
+
+def test_a_claim_that_cannot_fit_beside_its_own_worker_does_not_wait():
+    with pytest.raises(LimitError):
+        Budget(100).take(80, "An image", 30, held=30)
 
 
 def test_a_worker_that_hangs_dies_with_a_killed_server(tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -12,6 +13,9 @@ from numpy.typing import DTypeLike
 from batchwire_proto.nesting import Array
 from batchwire_service.core.errors import FullError, LimitError
 from batchwire_service.core.sizes import human
+
+# Nothing announces that a worker has rested long enough to be evicted.
+_LOOK_SECONDS = 0.25
 
 
 class Budget:
@@ -40,8 +44,11 @@ class Budget:
     def free(self) -> int:
         return self.limit - self.used - self.workers
 
-    def take(self, size: int, purpose: str, wait: float = 0) -> None:
-        """Raises `FullError` if others hold the room, and `LimitError` if there never is any."""
+    def take(self, size: int, purpose: str, wait: float = 0, held: int = 0) -> None:
+        """Raises `FullError` if others hold the room, and `LimitError` if there never is any.
+
+        `held` is what the caller keeps while it waits, besides its claims.
+        """
 
         def fits() -> bool:
             while size > self.free and self._evict():
@@ -49,8 +56,11 @@ class Budget:
             return size <= self.free
 
         with self._freed:
-            can_fit = size + self._claimed[threading.get_ident()] <= self.limit
-            if not can_fit or not self._freed.wait_for(fits, wait):
+            can_fit = size + held + self._claimed[threading.get_ident()] <= self.limit
+            deadline = time.monotonic() + wait
+            while can_fit and not fits() and (left := deadline - time.monotonic()) > 0:
+                self._freed.wait(min(left, _LOOK_SECONDS))
+            if not can_fit or not fits():
                 raise (FullError if can_fit else LimitError)(
                     f"{purpose} needs {human(size)} of the server's memory, but "
                     f"{human(max(0, self.free))} of {human(self.limit)} is free. "
@@ -82,10 +92,10 @@ class Budget:
         return array
 
     @contextlib.contextmanager
-    def claim(self, size: int, purpose: str, wait: float = 0) -> Iterator[None]:
+    def claim(self, size: int, purpose: str, wait: float = 0, held: int = 0) -> Iterator[None]:
         thread = threading.get_ident()
         with self._freed:
-            self.take(size, purpose, wait)
+            self.take(size, purpose, wait, held)
             self._claimed[thread] += size
         try:
             yield

@@ -11,7 +11,7 @@ from batchwire_service.datasets.plan import Made, Plan, Work, gathered
 from batchwire_service.stages.base import Stage, failure
 from batchwire_service.stages.workers.pool import WorkerPool
 from batchwire_service.stages.workers.process import CrashError
-from batchwire_service.tables.base import Gather, Table
+from batchwire_service.tables.base import Check, Gather, Table
 
 
 class Staging:
@@ -41,13 +41,13 @@ class Staging:
         self._away = Plan(self.in_worker, away, None if rest else schema, row_ids) if away else None
         self._here = Plan(None, rest, schema, row_ids) if rest else None
 
-    def make(self, works: Sequence[Work], gather: Gather) -> list[Made]:
+    def make(self, works: Sequence[Work], gather: Gather, check: Check) -> list[Made]:
         """Any number of threads may call it. All of `works` go to one worker."""
         try:
             if self._away is None:
                 made = [Made(self._gathered(work, gather)) for work in works]
             else:
-                made = self._in_worker(self._away, works, gather)
+                made = self._in_worker(self._away, works, gather, check)
             if self._here is None:
                 return made
             return [
@@ -60,14 +60,16 @@ class Staging:
     def _gathered(self, work: Work, gather: Gather) -> pa.RecordBatch:
         return gathered(gather.take(work.rows), self.columns.fields)
 
-    def _in_worker(self, plan: Plan, works: Sequence[Work], gather: Gather) -> list[Made]:
+    def _in_worker(
+        self, plan: Plan, works: Sequence[Work], gather: Gather, check: Check
+    ) -> list[Made]:
         calls = [(work, None if plan.columns else self._gathered(work, gather)) for work in works]
         try:
-            made = self._workers.run(plan, calls)
+            made = self._workers.run(plan, calls, check)
         except MovedError:
             # This process still has the files mapped, and gathers for the workers from now on.
             self._away, self.in_worker = replace(plan, columns=None), None
-            return self._in_worker(self._away, works, gather)
+            return self._in_worker(self._away, works, gather, check)
         except CrashError as error:
             title = " or ".join(stage.title for stage in plan.stages)
             raise failure(title, str(error), works[0].rows) from None

@@ -212,7 +212,7 @@ class Producer:
         return job.future.result()
 
     def _abandon(self, pending: deque[_Job[T]]) -> None:
-        """A call that has begun cannot be stopped, and keeps its claim until it ends."""
+        """A call that has begun keeps its claim until it ends."""
         while pending:
             _, claim, future = pending.pop()
             if future is None or future.cancel():
@@ -249,7 +249,8 @@ class Producer:
             laps = part.positions // self._view.table.rows
             return plan.Work(part.rows, laps, self._seeding, most, finish)
 
-        dataset, results = self._view.dataset, staging.make([*map(work, task)], task[0].gather)
+        dataset = self._view.dataset
+        results = staging.make([*map(work, task)], task[0].gather, self._check)
         for part, made in zip(task, results, strict=True):
             dataset.note_staged(made.staged_bytes / len(part.rows))
             if made.read_disk:

@@ -80,7 +80,7 @@ class StreamRegistry:
         def check() -> None:
             if self._stopping.is_set() or not is_active():
                 raise StoppingError
-            # The stages' threads check too, while they wait for a window.
+            # The stages' threads check too, while they wait for a window or a worker.
             if threading.get_ident() == thread:
                 sender.keep_alive()
 

@@ -13,10 +13,10 @@ the workers together are charged to the budget, for up to half of it.
 import logging
 import threading
 import time
-from collections import deque
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from batchwire_service.core import machine
 from batchwire_service.core.budget import Budget
@@ -24,6 +24,7 @@ from batchwire_service.core.errors import StoppingError
 from batchwire_service.core.sizes import human
 from batchwire_service.stages.workers.arena import SLOT_BYTES, Arena
 from batchwire_service.stages.workers.process import CrashError, WorkerProcess
+from batchwire_service.tables.base import Check
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ MAX_RESULTS = 6
 _FIRST_GUESS = 88 * 2**20
 # Threads that decode keep about so many cores busy, before the GIL holds them back.
 _CORES_FOR_THREADS = 4
-# How often the first caller in the queue looks for an overdue worker, or for room.
+# How often a caller in the queue looks for an overdue worker, for room, and whether it may leave.
 _LOOK_SECONDS = 0.3
 # A worker that has rested this long gives way to a stream or a large row.
 _EVICTABLE_SECONDS = 1
@@ -52,12 +53,18 @@ class WorkerInfo:
     private_bytes: int
 
 
+class _Turn(NamedTuple):
+    """A caller's place in the queue. `function` is the id of what it wants called."""
+
+    function: int
+    may_go: threading.Condition
+
+
 class WorkerPool:
     """A server's workers. It has none until `run` is called.
 
     Attributes:
         size: The most that run at once, memory allowing.
-        is_affordable: Whether the budget holds enough of them to beat threads.
         crashes: How many have died by themselves.
     """
 
@@ -65,25 +72,37 @@ class WorkerPool:
         self.size, self.crashes = machine.cores(), 0
         self._budget = budget
         self._share = budget.limit // 2
-        self.is_affordable = self._share >= min(self.size, _CORES_FOR_THREADS) * _charged(
-            _FIRST_GUESS
-        )
         self._arena: Arena | None = None
-        self._busy: set[WorkerProcess] = set()
+        # Each with the id of the function that it is calling.
+        self._busy: dict[WorkerProcess, int] = {}
         # The last to be used is used next.
         self._idle: list[WorkerProcess] = []
-        self._queue = deque[threading.Condition]()
+        self._queue: list[_Turn] = []
         self._closed = self._warned = False
         # Never held while the budget's own is taken, since the budget calls `evict` under that.
         self._lock = threading.Lock()
 
-    def run(self, function: Callable[..., T], arguments: Sequence[tuple[Any, ...]]) -> list[T]:
-        """Raises what `function` does if that is a `BatchwireError`, or else `CrashError`."""
+    def is_affordable(self, working_bytes: float) -> bool:
+        """Whether the budget holds enough workers to beat threads, and such a claim beside them."""
+        each = _charged(_FIRST_GUESS)
+        room = self._budget.limit * 3 // 4 - min(self._share, self.size * each)
+        return self._share >= min(self.size, _CORES_FOR_THREADS) * each and working_bytes <= room
+
+    def run(
+        self,
+        function: Callable[..., T],
+        arguments: Sequence[tuple[Any, ...]],
+        check: Check = lambda: None,
+    ) -> list[T]:
+        """Raises what `function` does if that is a `BatchwireError`, or else `CrashError`.
+
+        Once `check` raises, a call that is waiting is dropped, and one that is overdue is ended.
+        """
         crashes = kills = 0
         while True:
-            worker = self._take()
+            worker = self._take(id(function), check)
             try:
-                return worker.call(function, arguments)
+                return worker.call(function, arguments, check)
             except CrashError as error:
                 if self._closed:
                     raise StoppingError from None
@@ -116,20 +135,24 @@ class WorkerPool:
                 self._idle.pop().close()
             self._wake()
 
-    def _take(self) -> WorkerProcess:
-        """Callers are served in turn, so that a busy dataset cannot starve another."""
+    def _take(self, function: int, check: Check) -> WorkerProcess:
         with self._lock:
-            self._queue.append(turn := threading.Condition(self._lock))
+            self._queue.append(turn := _Turn(function, threading.Condition(self._lock)))
             try:
-                while not (worker := self._queue[0] is turn and self._available()):
-                    turn.wait(_LOOK_SECONDS if self._queue[0] is turn else None)
+                while not (worker := self._next() is turn and self._available()):
+                    turn.may_go.wait(_LOOK_SECONDS)
+                    check()
+                worker.since, self._busy[worker] = time.monotonic(), function
+                self._charge()
             finally:
                 self._queue.remove(turn)
                 self._wake()
-            worker.since = time.monotonic()
-            self._busy.add(worker)
-            self._charge()
         return worker
+
+    def _next(self) -> _Turn:
+        """The function with the fewest workers goes first, so slow calls cannot take them all."""
+        running = Counter(self._busy.values())
+        return min(self._queue, key=lambda turn: running[turn.function])
 
     def _available(self) -> WorkerProcess | None:
         if self._closed:
@@ -151,7 +174,7 @@ class WorkerPool:
 
     def _has_room(self, memory: int) -> bool:
         wanted = self._held() + _charged(memory)
-        if wanted > self._share and not self._warned:
+        if wanted > self._share and len(self._busy) < self.size and not self._warned:
             self._warned = True
             log.warning(
                 "Only %d of %d workers run, since each takes %s and together they get half of "
@@ -164,9 +187,9 @@ class WorkerPool:
         with self._lock:
             room = min(self._share, self._budget.limit * 15 // 16 - self._budget.used)
             is_surplus = self._held() > room and len(self._busy) + len(self._idle) > 1
-            self._busy.remove(worker)
+            del self._busy[worker]
             worker.since = time.monotonic()
-            if self._closed or (is_surplus and worker.is_alive()):
+            if self._closed or worker.is_abandoned or (is_surplus and worker.is_alive()):
                 worker.close()
             else:
                 self._idle.append(worker)
@@ -183,7 +206,7 @@ class WorkerPool:
 
     def _wake(self) -> None:
         if self._queue:
-            self._queue[0].notify()
+            self._next().may_go.notify()
 
     def _all(self) -> list[WorkerProcess]:
         return [*self._busy, *self._idle]

@@ -21,6 +21,7 @@ from batchwire_service.core.budget import Budget
 from batchwire_service.stages.workers import messages
 from batchwire_service.stages.workers.arena import Arena
 from batchwire_service.stages.workers.messages import Call, Claim, Loaded, Result
+from batchwire_service.tables.base import Check
 
 T = TypeVar("T")
 
@@ -49,13 +50,14 @@ class WorkerProcess:
     Attributes:
         memory: The bytes that it holds of its own, as it last said.
         since: When it began its call, or ended its last.
+        is_abandoned: Its call was overdue and no longer wanted, so it can only be closed.
     """
 
     def __init__(self, arena: Arena, budget: Budget, memory: int) -> None:
         self.memory, self.since = memory, time.monotonic()
         self._arena, self._budget = arena, budget
         self._functions: dict[weakref.ref[Any], int] = {}
-        self._is_loading = True
+        self._is_loading, self.is_abandoned = True, False
         self._connection, theirs = Pipe()
         lifeline, held = Pipe(duplex=False)
         with theirs, lifeline:
@@ -81,8 +83,10 @@ class WorkerProcess:
         allowed = _OVERDUE_LOADING_SECONDS if self._is_loading else _OVERDUE_SECONDS
         return time.monotonic() - self.since >= allowed
 
-    def call(self, function: Callable[..., T], arguments: Sequence[tuple[Any, ...]]) -> list[T]:
-        """Buffers in the results are views of the arena."""
+    def call(
+        self, function: Callable[..., T], arguments: Sequence[tuple[Any, ...]], check: Check
+    ) -> list[T]:
+        """Buffers in the results are views of the arena. `check` may give up an overdue call."""
         leases = (self._arena.lease() or (None, None) for _ in arguments)
         offsets, slots = zip(*leases, strict=True)
         dropped = [self._functions.pop(ref) for ref in list(self._functions) if ref() is None]
@@ -91,7 +95,7 @@ class WorkerProcess:
         self._is_loading = known is None
         try:
             self._connection.send(Call(key, pickled, dropped, arguments, offsets))
-            result = self._wait()
+            result = self._wait(check)
         except (EOFError, OSError):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(1)
@@ -117,9 +121,9 @@ class WorkerProcess:
         self._connection.close()
         self._lifeline.close()
 
-    def _wait(self) -> Result:
+    def _wait(self, check: Check) -> Result:
         with contextlib.ExitStack() as claims:
-            while not isinstance(reply := self._receive(), Result):
+            while not isinstance(reply := self._receive(check), Result):
                 if isinstance(reply, logging.LogRecord):
                     logging.getLogger(reply.name).handle(reply)
                 elif isinstance(reply, Loaded):
@@ -131,17 +135,26 @@ class WorkerProcess:
                     self._connection.send(self._claim(reply, claims))
         return reply
 
-    def _receive(self) -> messages.Reply:
+    def _receive(self, check: Check) -> messages.Reply:
         """A child of users' code may hold the socket open after the worker has died."""
         while not self._readable.poll(_LOOK_MILLISECONDS):
             if not self.is_alive():
                 raise EOFError
+            try:
+                if self.is_overdue():
+                    check()
+            except BatchwireError:
+                # Ended here, before its slots of the arena can go to another worker.
+                self.is_abandoned = True
+                self.stop()
+                raise
         reply: messages.Reply = self._connection.recv()
         return reply
 
     def _claim(self, claim: Claim, claims: contextlib.ExitStack) -> BatchwireError | None:
         try:
-            claims.enter_context(self._budget.claim(*claim))
+            held = min(self.memory, self._budget.workers)
+            claims.enter_context(self._budget.claim(*claim, held))
         except BatchwireError as error:
             return error
         return None
