@@ -11,6 +11,7 @@ import trustme
 import batchwire_service
 from batchwire import BatchwireError, Dataset, Loader
 from support.links import Link
+from support.processes import eventually
 from support.rows import ids, save
 from support.servers import FREE_PORTS, free_port, serve
 
@@ -115,8 +116,14 @@ def test_replicas_are_read_over_what_each_offers(offering, folder, without_memfd
     with serve(folder, "t.arrow", *FREE_PORTS) as plain:
         loader = Loader(Dataset([offering.address, plain.address]), 10, prefetch_bytes=2**24)
         found, transports = [], set()
-        for batch in loader:
-            found += batch["id"].tolist()
-            transports.add(loader.stats()["transport"])
-    assert found == list(range(ROWS))
-    assert transports == {"socket", "grpc"}
+
+        def both_were_used():
+            found.clear()
+            for batch in loader:
+                found.extend(batch["id"].tolist())
+                transports.add(loader.stats()["transport"])
+            assert found == list(range(ROWS))
+            return transports == {"socket", "grpc"}
+
+        # The faster replica may take a whole pass.
+        eventually(both_were_used)
