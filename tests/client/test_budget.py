@@ -3,11 +3,13 @@
 import contextlib
 import gc
 import signal
+import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import numpy as np
+import psutil
 import pyarrow as pa
 import pytest
 
@@ -15,9 +17,9 @@ from batchwire import Arrays, Dataset, Loader, Mixture
 from batchwire._data.blend import Blend, whole_weights
 from batchwire._net.transports.grpc import GrpcTransport
 from batchwire_proto import batchwire_pb2 as pb
-from support.processes import eventually, succeed
+from support.processes import eventually
 from support.rows import as_is, ids, save
-from support.servers import BATCHWIRE, FREE_PORTS, read_call, serve, serve_all
+from support.servers import FREE_PORTS, read_call, serve, serve_all
 
 MIB = 2**20
 LARGE, LARGE_ROWS, SMALL_ROWS = 200_000, 800, 300_000
@@ -39,6 +41,13 @@ def skewed(tmp_path_factory):
         yield [stack.enter_context(serve_all(folder, datasets)).address for _ in range(2)]
 
 
+def ring_bytes():
+    """The shared memory of this process, which tracemalloc does not see."""
+    return sum(
+        each.size for each in psutil.Process().memory_maps() if "batchwire-ring" in each.path
+    )
+
+
 def in_order(weights, rows, length):
     """The ids of a mixture whose sources are not shuffled."""
     found = np.empty(rows, np.int64)
@@ -53,8 +62,10 @@ def test_buffers_stay_within_the_budget_and_one_batch(skewed, seed):
     name, sources = list(SIZES)[seed % 3], [1, 2, 5, 40][seed % 4]
     replicas = 2 if sources == 1 else chance.integers(1, 3)
     budget, batch_size = int(chance.choice([48, 64, 128])) * MIB, int(chance.integers(4, 20))
-    data = Dataset(skewed[:replicas], name)
-    weights, rows = chance.uniform(0.2, 1, sources), 1500 + 30 * sources * (name == "large later")
+    data = Dataset(skewed[:replicas], name, transport=("shared_memory", "grpc")[seed // 4 % 2])
+    # Past the last large row of one source, or more than any budget from many.
+    rows = (1500 if sources <= 2 else 700) + 30 * sources * (name == "large later")
+    weights = chance.uniform(0.2, 1, sources)
     if sources > 1:
         data = Mixture([(data, weight) for weight in weights], rows_per_epoch=10**6)
     loader = Loader(data, batch_size, prefetch_bytes=budget, collate_fn=Arrays(masks=False))
@@ -64,12 +75,13 @@ def test_buffers_stay_within_the_budget_and_one_batch(skewed, seed):
     try:
         for batch in loader:
             if not seen:
-                # The trainer is held up for as long as another takes to start and read.
-                succeed(*BATCHWIRE, "bench", skewed[0], "all large", "--seconds", 0)
+                # A slow step, during which the buffers fill.
+                time.sleep(1.5)
+                rings = ring_bytes()
             seen += batch["id"].tolist()
             if len(seen) >= rows:
                 break
-        peak = tracemalloc.get_traced_memory()[1]
+        peak = tracemalloc.get_traced_memory()[1] + rings
     finally:
         tracemalloc.stop()
     assert seen == in_order(weights, len(seen), len(SIZES[name]))
