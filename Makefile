@@ -14,13 +14,14 @@ demo: $(INSTALLED)
 
 # A third worker fills the time that the others spend waiting for servers.
 test: export OMP_WAIT_POLICY := PASSIVE
+test: export OPENBLAS_NUM_THREADS := 1
 test: lint
 	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/mypy
+	$(BIN)/mypy --num-workers 2
 	$(BIN)/lint-imports
 	rm -rf build/proto && mkdir -p build/proto
 	$(PROTOC) --python_out=build/proto --pyi_out=build/proto
@@ -53,9 +54,12 @@ gpu-check:
 image-check: $(INSTALLED)
 	$(BIN)/python deploy/check_image.py $(if $(SUITE),--suite $(SUITE)) $(if $(MIRROR),--mirror $(MIRROR))
 
-# Most of these packages' modules are never imported, so none is compiled in advance.
+# Most of these packages' modules are never imported, so none is compiled in advance. Two pips
+# share the work, and a third resolves the whole list and fetches whatever they missed.
 $(INSTALLED): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
+	-grep -v '^#' requirements-dev.txt | xargs -d '\n' -n 32 -P 2 \
+		$(BIN)/pip install --quiet --no-compile --no-deps
 	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt
 	$(BIN)/pip install --quiet --no-build-isolation --editable .
 	touch $@

@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 import threading
 
 import numpy as np
@@ -14,7 +15,7 @@ from batchwire_service.ingest.discovery import Recognised, discover
 from batchwire_service.ingest.prepare import prepare
 from support import corpus, object_store
 from support.rows import save
-from support.servers import serve_all
+from support.servers import BATCHWIRE, serve_all
 from support.store_proxy import StoreProxy
 
 settings.register_profile(
@@ -27,6 +28,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 SIZES = [0, 1, 2, 5, 16, 17, 23, 100, 4096, 4097, 8192, 8193]
+
+
+def pytest_collection_finish():
+    """The frameworks that have been imported need not be searched for garbage again and again."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -81,11 +87,12 @@ def prepared(tmp_path):
 
 @pytest.fixture(scope="session")
 def replicas(tmp_path_factory):
-    """Two servers, each with its own copy of the corpus."""
+    """Two servers, each with its own copy of the corpus and its own seed for Python's hashes."""
     with contextlib.ExitStack() as stack:
         folders = [tmp_path_factory.mktemp("replica") for _ in range(2)]
         yield [
-            stack.enter_context(serve_all(folder, corpus.datasets(folder))) for folder in folders
+            stack.enter_context(serve_all(folder, corpus.datasets(folder), command=BATCHWIRE))
+            for folder in folders
         ]
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 import httpx
 
 from batchwire_proto import batchwire_pb2 as pb
+from support import forking
 from support.processes import ROOT, eventually
 
 USER_CODE = ROOT / "tests/support"
@@ -43,7 +44,7 @@ def free_port():
 
 @dataclass
 class Served:
-    process: subprocess.Popen
+    process: subprocess.Popen | forking.Forked
     log_path: Path
     address: str = ""
     url: str = ""
@@ -67,17 +68,23 @@ class Served:
 
 
 @contextlib.contextmanager
-def serve(folder, *arguments, env=None, ready=True, command=BATCHWIRE):
-    """`batchwire serve`, run in `folder`, which also gets its log and, by default, its cache."""
+def serve(folder, *arguments, env=None, ready=True, command=None):
+    """`batchwire serve`, run in `folder`, which also gets its log and, by default, its cache.
+
+    With `env` or `command` it gets a new interpreter, and otherwise it is forked if it can be.
+    """
     log_path = folder / f".log-{time.monotonic_ns()}"
     defaults = {"BATCHWIRE_CACHE_DIR": str(folder / ".cache"), "PYTHONPATH": str(USER_CODE)}
+    arguments, variables = (
+        ["serve", *map(str, arguments)],
+        {**os.environ, **defaults, **(env or {})},
+    )
     with log_path.open("w") as log:
-        process = subprocess.Popen(
-            [*command, "serve", *map(str, arguments)],
-            cwd=folder,
-            stderr=log,
-            env={**os.environ, **defaults, **(env or {})},
-        )
+        if env or command or not forking.is_possible():
+            words = [*(command or BATCHWIRE), *arguments]
+            process = subprocess.Popen(words, cwd=folder, stderr=log, env=variables)
+        else:
+            process = forking.Forked(arguments, folder, log_path, variables)
     served = Served(process, log_path)
     try:
         served.address, served.url = served.wait_for(r"on (\S+) \(gRPC\) and ([^\s\"]+)").groups()
@@ -90,12 +97,12 @@ def serve(folder, *arguments, env=None, ready=True, command=BATCHWIRE):
 
 
 @contextlib.contextmanager
-def serve_all(folder, datasets, *arguments):
+def serve_all(folder, datasets, *arguments, **options):
     """One server for many datasets, each a path or a dict of settings."""
     tables = {name: d if isinstance(d, dict) else {"path": d} for name, d in datasets.items()}
     lines = [f"{toml(name)} = {toml(table)}" for name, table in tables.items()]
     (folder / "batchwire.toml").write_text("\n".join(["[datasets]", *lines]))
-    with serve(folder, *FREE_PORTS, *arguments) as server:
+    with serve(folder, *FREE_PORTS, *arguments, **options) as server:
         yield server
 
 
