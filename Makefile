@@ -7,21 +7,25 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto proto/batchwire_proto/batchw
 # The tests start hundreds of processes, and each would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint proto bench bench-all gpu-check fault-check image-check
+.PHONY: demo test lint pytest proto bench bench-all gpu-check fault-check image-check
 
 demo: $(INSTALLED)
 	$(BIN)/batchwire demo
 
+# mypy would leave a core idle.
+test: $(INSTALLED)
+	$(MAKE) --jobs 2 lint pytest
+
 # A third worker fills the time that the others spend waiting for servers.
-test: export OMP_WAIT_POLICY := PASSIVE
-test: export OPENBLAS_NUM_THREADS := 1
-test: lint
+pytest: export OMP_WAIT_POLICY := PASSIVE
+pytest: export OPENBLAS_NUM_THREADS := 1
+pytest: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/mypy --num-workers 2
+	$(BIN)/mypy
 	$(BIN)/lint-imports
 	rm -rf build/proto && mkdir -p build/proto
 	$(PROTOC) --python_out=build/proto --pyi_out=build/proto

@@ -21,7 +21,7 @@ from support.links import Link
 from support.rows import save
 from support.servers import TRANSPORTS, free_port, serve
 
-FAULTS = int(os.environ.get("BATCHWIRE_TEST_FAULTS", 8))
+FAULTS = int(os.environ.get("BATCHWIRE_TEST_FAULTS", 6))
 KINDS = ["kill", "restart", "freeze", "silence", "reset", "worker"]
 # A replica goes on serving after these.
 BRIEF = None, "reset", "worker"

@@ -12,7 +12,7 @@ import pytest
 
 import batchwire
 from support.processes import ROOT, run, succeed
-from support.servers import free_port, serve_all
+from support.servers import BATCHWIRE, free_port, serve_all
 from support.stacks import ENVIRONMENT, EXAMPLES, Run, fork_server, launch, rows_of
 
 
@@ -23,7 +23,7 @@ def files(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def address(files):
-    with serve_all(files["train"].parent, files) as served:
+    with serve_all(files["train"].parent, files, command=BATCHWIRE) as served:
         yield served.address
 
 

@@ -66,11 +66,14 @@ def servers(folder):
         yield first, second
 
 
-@with_blocks("python")
-def test_python_examples_run(page, folder, servers):
+@pytest.mark.timeout(600)
+def test_python_examples_run(folder, servers):
+    """In one process, which imports torch once. A traceback names the page."""
+    pages = [page for page in PAGES if blocks(page, "python")]
+    assert pages
     addresses = [server.address for server in servers]
-    script = ROOT / "tests/support/manual.py"
-    succeed(sys.executable, script, page, *addresses, cwd=folder, env={"HF_HUB_OFFLINE": "1"})
+    script, offline = ROOT / "tests/support/manual.py", {"HF_HUB_OFFLINE": "1"}
+    succeed(sys.executable, script, *addresses, *pages, cwd=folder, env=offline, timeout=500)
 
 
 @with_blocks("toml")

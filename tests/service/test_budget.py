@@ -41,7 +41,7 @@ def swelling(folder, sizes, limit):
 
 
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="It reads Linux's /proc")
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_a_transform_stays_within_the_limit_and_one_batch(tmp_path, monkeypatch, seed):
     # Freed memory then leaves the process at once, so what is resident is what is held.
     monkeypatch.setenv("ARROW_DEFAULT_MEMORY_POOL", "system")

@@ -11,9 +11,7 @@ import subprocess
 import sys
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [f"batchwire_service.{name}" for name in ("cli", "app.console", "app.server")]
-)
+_PRELOADED = [f"batchwire_service.{name}" for name in ("cli", "app.console", "app.server")]
 
 
 def _read_at_import():
@@ -33,6 +31,7 @@ class Forked:
     """The part of `subprocess.Popen` that the tests use."""
 
     def __init__(self, arguments, cwd, log_path, env):
+        _CONTEXT.set_forkserver_preload(_PRELOADED)
         self._process = _CONTEXT.Process(target=_main, args=(arguments, cwd, log_path, env))
         self._process.start()
         self.pid = self._process.pid

@@ -1,4 +1,4 @@
-"""Runs one page's Python examples in order: `manual.py PAGE ADDRESS ADDRESS`."""
+"""Runs each page's Python examples in order: `manual.py ADDRESS ADDRESS PAGE...`."""
 
 import re
 import sys
@@ -53,7 +53,7 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-def main(page, address, replica):
+def run_page(page, address, replica):
     names = {"address": address}
     exec(COMMON, names)
     for block in blocks(Path(page), "python"):
@@ -69,6 +69,13 @@ def main(page, address, replica):
             ).batch_at(0)
         if "loader = " in block:
             assert names["loader"].batch_at(0)
+    if names["torch"].distributed.is_initialized():
+        names["torch"].distributed.destroy_process_group()
+
+
+def main(address, replica, *pages):
+    for page in pages:
+        run_page(page, address, replica)
 
 
 if __name__ == "__main__":

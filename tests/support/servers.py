@@ -75,10 +75,8 @@ def serve(folder, *arguments, env=None, ready=True, command=None):
     """
     log_path = folder / f".log-{time.monotonic_ns()}"
     defaults = {"BATCHWIRE_CACHE_DIR": str(folder / ".cache"), "PYTHONPATH": str(USER_CODE)}
-    arguments, variables = (
-        ["serve", *map(str, arguments)],
-        {**os.environ, **defaults, **(env or {})},
-    )
+    arguments = ["serve", *map(str, arguments)]
+    variables = {**os.environ, **defaults, **(env or {})}
     with log_path.open("w") as log:
         if env or command or not forking.is_possible():
             words = [*(command or BATCHWIRE), *arguments]

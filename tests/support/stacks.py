@@ -36,6 +36,8 @@ FORKS = multiprocessing.get_context("forkserver")
 
 @contextlib.contextmanager
 def fork_server(*preload):
+    """A process has only one, so this ends the servers' own. None of them may be running."""
+    multiprocessing.forkserver._forkserver._stop()
     FORKS.set_forkserver_preload(["support.stacks", *preload])
     with pytest.MonkeyPatch.context() as patch:
         for name, value in ENVIRONMENT.items():
