@@ -18,11 +18,12 @@ import trustme
 import batchwire_service
 from batchwire import Dataset, Loader
 from link import link
+from rates import SECONDS, heading, rate
 from workloads import CACHE, WORKLOADS, Workload, dense
 
 NAMES = "small", "tokens", "pixels"
 COMPRESSED = "tabular", "ragged", "sparse"
-ROUNDS, SECONDS = 5, 1.5
+ROUNDS = 5
 
 
 def sparse(random, rows):
@@ -42,26 +43,12 @@ def loader(name, address, seed=0, transport="grpc", **options):
     return Loader(dataset, CASES[name].batch_size, shuffle=True, seed=seed, device="cpu")
 
 
-def rate(batches, start=None, seconds=SECONDS):
-    """Over whole and part epochs, from `start` on."""
-    rows, start = 0, start or time.time()
-    while True:
-        for batch in batches:
-            if (now := time.time()) > start + seconds:
-                return rows / seconds
-            rows += next(iter(batch.values())).shape[0] * (now > start)
-
-
 def compare(label, plain, *others):
     rounds = [[run() for run in (plain, *others)] for _ in range(ROUNDS)]
     cells = [f"{statistics.median(each[0] for each in rounds):,.0f}"]
     for index in range(1, len(others) + 1):
         cells.append(f"{statistics.median(each[index] / each[0] for each in rounds):.0%}")
     print(f"| {label} | {' | '.join(cells)} |", flush=True)
-
-
-def heading(*cells):
-    print(f"\n| {' | '.join(cells)} |\n" + "|---" * len(cells) + "|")
 
 
 def train(name, address, seed, transport, start):
