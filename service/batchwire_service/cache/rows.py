@@ -50,6 +50,11 @@ class CachedRows:
         offsets = self._entry.array(f"{index}.offsets", np.int64)
         return offsets, self._entry.buffer(f"{index}.0.values")
 
+    def lengths(self, name: str, rows: Indices) -> Indices:
+        """What `group_by_length` sorts these rows by."""
+        offsets = self.spans(name)[0]
+        return offsets[rows + 1] - offsets[rows]
+
     def scan(self, names: Sequence[str]) -> Iterator[tuple[int, int, "CachedColumns"]]:
         yield 0, self.rows, self.project(names)
 

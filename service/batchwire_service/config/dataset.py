@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from batchwire_service.config.audio import AudioSettings
 from batchwire_service.storage import urls
 from batchwire_service.storage.base import Location
 
@@ -154,6 +155,7 @@ class DatasetSettings(_Table):
     decompress: bool = False
 
     image: ImageSettings | None = None
+    audio: AudioSettings | None = None
     tokenize: TokenizeSettings | None = None
     pack: PackSettings | None = None
     transform: Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")] | None = None
@@ -170,7 +172,7 @@ class DatasetSettings(_Table):
 
     @model_validator(mode="after")
     def _compatible(self) -> Self:
-        for key in ("image", "tokenize", "pack"):
+        for key in ("image", "audio", "tokenize", "pack"):
             step = getattr(self, key)
             if step and step.column in self.rename and step.column not in self.rename.values():
                 vars(self)[key] = step.model_copy(update={"column": self.rename[step.column]})
@@ -183,14 +185,15 @@ class DatasetSettings(_Table):
             raise ValueError(
                 'mode = "stream" keeps no rows between epochs, so leave out `mode` or `image.cache`'
             )
-        if self.pack and self.image:
-            raise ValueError("packed rows have only tokens, so set either `pack` or `image`")
+        for key in ("image", "audio"):
+            if self.pack and getattr(self, key):
+                raise ValueError(f"packed rows have only tokens, so set either `pack` or `{key}`")
         return self
 
-    @field_validator("image", "tokenize", "pack", mode="before")
+    @field_validator("image", "audio", "tokenize", "pack", mode="before")
     @classmethod
     def _short_forms(cls, value: Any, info: ValidationInfo) -> Any:
-        if info.field_name == "image":
+        if info.field_name in ("image", "audio"):
             return ({} if value else None) if isinstance(value, bool) else value
         main = "tokenizer" if info.field_name == "tokenize" else "length"
         return {main: value} if isinstance(value, str | int) else value

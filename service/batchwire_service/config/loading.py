@@ -12,6 +12,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from batchwire_proto.errors import OptionError, choices
+from batchwire_service.config.audio import AudioSettings
 from batchwire_service.config.dataset import (
     DatasetSettings,
     ImageSettings,
@@ -67,6 +68,7 @@ def dataset_settings(name: str, table: Mapping[str, Any], origin: str = "") -> D
         place = [str(part) for part in error.errors()[0]["loc"]]
         nested: dict[str, type[BaseModel]] = {
             "image": ImageSettings,
+            "audio": AudioSettings,
             "tokenize": TokenizeSettings,
             "pack": PackSettings,
         }

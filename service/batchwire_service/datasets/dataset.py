@@ -13,6 +13,7 @@ from batchwire_service.core import machine
 from batchwire_service.core.budget import Budget
 from batchwire_service.datasets.error_log import ErrorLog
 from batchwire_service.datasets.staging import Staging
+from batchwire_service.stages.audio import AudioStage
 from batchwire_service.stages.base import Stage, Upstream
 from batchwire_service.stages.image import ImageStage
 from batchwire_service.stages.transform import TransformStage
@@ -20,7 +21,7 @@ from batchwire_service.stages.workers.pool import WorkerPool
 from batchwire_service.tables.base import Table
 
 # In the order in which they run.
-STAGES: tuple[type[Stage], ...] = (ImageStage, TransformStage)
+STAGES: tuple[type[Stage], ...] = (ImageStage, AudioStage, TransformStage)
 
 # However small its rows, a frame of a slow transform must come soon, and leave work for others.
 _MIN_STAGED_ROWS, _MAX_STAGED_ROWS = 8, 256

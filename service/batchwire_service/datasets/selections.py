@@ -57,7 +57,7 @@ class SelectionCache:
             return None
         if split and not 0 <= split[0] <= split[1] <= 1:
             raise OptionError(f"split must lie within (0.0, 1.0), not {split}.")
-        groups = filtering.parse(text, table.stored.schema) if text else []
+        groups = filtering.parse(text, table.stored_schema("filters")) if text else []
         key = table, permutation.keys(text), split
         with self._lock:
             job = self._jobs.get(key)

@@ -39,6 +39,8 @@ _SERVING_ONLY: dict[str, Any] = {
     **dict.fromkeys(
         ["transform", "transform_version", "transform_workers", "transform_processes"], True
     ),
+    **dict.fromkeys(["source", "source_args", "source_version"], True),
+    **dict.fromkeys(["map", "map_version", "row_schema"], True),
     "path": True,
     "endpoint": True,
     "virtual_hosted": True,

@@ -129,12 +129,19 @@ class Table(Protocol):
 
     Attributes:
         rows: The number of positions in an epoch.
+        repeats_rows: Whether an epoch may hold a row twice. Seeds then follow the position, so
+            that each copy is augmented in its own way.
     """
 
     schema: pa.Schema
     rows: int
     fingerprint: Fingerprint
     stored: StoredRows
+    repeats_rows: bool = False
+
+    def stored_schema(self, option: str) -> pa.Schema:
+        """The columns that an option such as `filters` can read. Raises if none can be."""
+        return self.stored.schema
 
     def subset(self, masks: Masks, budget: Budget) -> "Table":
         """The table of just these stored rows. Its memory is claimed until it is dropped."""

@@ -27,8 +27,7 @@ class CachedTable(Table):
 
     def order(self, asked: pb.Order, columns: Projection, check: Check) -> Locate:
         def lengths(indices: Indices) -> Indices:
-            offsets, rows = self.stored.spans(asked.group_by)[0], self._rows_at(indices)
-            return offsets[rows + 1] - offsets[rows]
+            return self.stored.lengths(asked.group_by, self._rows_at(indices))
 
         if asked.group_by:
             base.check_grouping(self.schema, asked.group_by)
