@@ -10,9 +10,9 @@ import pytest
 
 from batchwire import Arrays, BatchwireError, Dataset, Loader, Mixture
 from support import corpus
-from support.processes import eventually, succeed
+from support.processes import eventually
 from support.rows import as_is, ids, read_table, save
-from support.servers import BATCHWIRE, TRANSPORTS, memory, serve_all
+from support.servers import TRANSPORTS, cli_output, memory, serve_all
 
 MIB = 2**20
 WIDE_ROWS, WIDE_ITEMS = 1500, 2**14
@@ -128,4 +128,4 @@ def test_passes_leave_no_descriptor_open_on_either_side(served, transport):
 @pytest.mark.parametrize(("asked", "used"), [("auto", "shared_memory"), ("socket", "socket")])
 def test_bench_names_the_transport(served, asked, used):
     command = "bench", served.address, "plain", "--seconds", 0.1, "--json", "--transport", asked
-    assert json.loads(succeed(*BATCHWIRE, *command))["transport"] == used
+    assert json.loads(cli_output(*command))["transport"] == used

@@ -1,15 +1,25 @@
 import re
-import sys
 import zipfile
 
-from support.processes import ROOT, succeed
+import pytest
+
+from support.forking import ForkServer
+from support.processes import ROOT
 from support.rows import public_data
+
+# Optimizers import torch._dynamo. On one thread, since torch's wait for each other while other
+# tests have the cores.
+PYTHON = ForkServer("batchwire", "torch._dynamo", env={"OMP_NUM_THREADS": "1"})
+
+
+@pytest.fixture(scope="module", autouse=True)
+def fork_server():
+    yield
+    PYTHON.close()
 
 
 def output(example, *arguments):
-    """On one thread, since torch's wait for each other while other tests have the cores."""
-    script = ROOT / "examples" / example
-    return succeed(sys.executable, script, *arguments, env={"OMP_NUM_THREADS": "1"})
+    return PYTHON.succeed(ROOT / "examples" / example, *arguments)
 
 
 def last_accuracy(example, *arguments):

@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import batchwire
-from support.processes import ROOT, run, succeed
-from support.servers import BATCHWIRE, free_port, serve_all
-from support.stacks import ENVIRONMENT, EXAMPLES, Run, fork_server, launch, rows_of
+from support.processes import ROOT, succeed
+from support.servers import free_port, serve_all
+from support.stacks import EXAMPLES, PYTHON, Run, launch, rows_of
 
 
 @pytest.fixture(scope="module")
@@ -23,16 +23,14 @@ def files(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def address(files):
-    with serve_all(files["train"].parent, files, command=BATCHWIRE) as served:
+    with serve_all(files["train"].parent, files) as served:
         yield served.address
 
 
 @pytest.fixture(scope="module", autouse=True)
 def frameworks():
-    with fork_server(
-        "support.stack_scenarios", "with_accelerate", "transformers.models.gpt2.modeling_gpt2"
-    ):
-        yield
+    yield
+    PYTHON.close()
 
 
 def epochs(address, column, global_batch, steps=None):
@@ -58,11 +56,11 @@ def check(unbroken, killed, resumed, expected, *, saved_at):
 
 
 def torchrun(ranks, *arguments):
-    return run(
-        *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks),
+    return PYTHON.run(
+        *("-c", "from torch.distributed.run import main; main()", "--nproc-per-node", ranks),
+        *("--run-path", "--start-method", "fork"),
         *("--rdzv-backend", "static", "--master-addr", "127.0.0.1", "--local-addr", "127.0.0.1"),
         *("--master-port", free_port(), ROOT / "tests/support/stacks.py", *arguments),
-        env=ENVIRONMENT,
     )
 
 

@@ -13,9 +13,8 @@ from PIL import Image
 from batchwire import BatchwireError, Dataset, Loader
 from batchwire_service.config.loading import dataset_settings
 from batchwire_service.ingest.discovery import discover
-from support.processes import succeed
 from support.rows import contents, save
-from support.servers import BATCHWIRE, FREE_PORTS, get, serve
+from support.servers import FREE_PORTS, cli_output, get, serve
 
 
 def test_hive_partitions(tmp_path, prepared):
@@ -96,7 +95,7 @@ def test_a_hugging_face_folder(tmp_path, hub, write):
             Dataset(server.address, "zoo")
         train, test = (Dataset(server.address, f"zoo/{split}") for split in ("train", "test"))
         first, second = (Loader(split, 3).batch_at(0) for split in (train, test))
-        assert "zoo/test" in succeed(*BATCHWIRE, "inspect", server.address)
+        assert "zoo/test" in cli_output("inspect", server.address)
     assert train.schema.equals(test.schema, check_metadata=True)
     assert test.classes == {
         "label": ["zebra", "ant", "moth"],

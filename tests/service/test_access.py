@@ -18,9 +18,8 @@ from batchwire_proto.errors import OptionError
 from batchwire_service.api.access import Access
 from batchwire_service.config import loading
 from batchwire_service.core import machine
-from support.processes import run, succeed
 from support.rows import ids, save
-from support.servers import BATCHWIRE, FREE_PORTS, get, serve
+from support.servers import FREE_PORTS, cli_output, get, run_cli, serve
 
 TOKEN = "s3cret-token"
 ROUTES = [
@@ -104,12 +103,10 @@ def test_the_token_reaches_no_log_error_or_state(guarded):
 
 
 def test_bench(guarded):
-    command = *BATCHWIRE, "bench", guarded.address, "private", "--seconds", 0.2
-    assert (
-        json.loads(succeed(*command, "--json", env={"BATCHWIRE_TOKEN": TOKEN}))["rows_per_second"]
-        > 0
-    )
-    assert run(*command).stderr.startswith("Error: The server needs a token")
+    command = "bench", guarded.address, "private", "--seconds", 0.2
+    shown = cli_output(*command, "--json", env={"BATCHWIRE_TOKEN": TOKEN})
+    assert json.loads(shown)["rows_per_second"] > 0
+    assert run_cli(*command).stderr.startswith("Error: The server needs a token")
 
 
 def test_reflection(server):
@@ -165,13 +162,11 @@ def test_mutual_tls(folder):
         assert get(server, "/memory", verify=trusting(folder)).status_code == 403
         assert get(server, "/ready", verify=trusting(folder)).status_code == 200
         flags = [f"--tls-{name}={path}" for name, path in tls("client").items()]
-        assert "private: 3 rows" in succeed(*BATCHWIRE, "inspect", address, *flags)
+        assert "private: 3 rows" in cli_output("inspect", address, *flags)
 
 
 def test_it_refuses_to_listen_in_the_open(folder, monkeypatch):
-    done = run(
-        *BATCHWIRE, "serve", "private.parquet", *FREE_PORTS, "--host", "0.0.0.0", *TLS, cwd=folder
-    )
+    done = run_cli("serve", "private.parquet", *FREE_PORTS, "--host", "0.0.0.0", *TLS, cwd=folder)
     assert (done.returncode, "--no-auth" in done.stderr) == (1, True)
     monkeypatch.chdir(folder)
     mutual = {"tls_cert": "server.pem", "tls_key": "server.key", "tls_client_ca": "ca.pem"}

@@ -13,9 +13,18 @@ import pyarrow as pa
 import pytest
 
 import batchwire
-from support.processes import eventually, run, succeed
+from support.processes import eventually, succeed
 from support.rows import save
-from support.servers import BATCHWIRE, FREE_PORTS, free_port, get, serve, serve_all
+from support.servers import (
+    BATCHWIRE,
+    FREE_PORTS,
+    cli_output,
+    free_port,
+    get,
+    run_cli,
+    serve,
+    serve_all,
+)
 
 
 @pytest.fixture
@@ -86,7 +95,7 @@ def test_bad_input_gets_one_clear_message(folder, arguments, env, config, parts)
     if config:
         (folder / "batchwire.toml").write_text(config + "\n")
     env = {"BATCHWIRE_PORT": "0", "BATCHWIRE_HTTP_PORT": "0", **env}
-    assert_refused(run(*BATCHWIRE, "serve", *arguments, env=env), *parts)
+    assert_refused(run_cli("serve", *arguments, env=env), *parts)
 
 
 @pytest.mark.parametrize("name", ["cut.parquet", "cut.arrow", "flipped.parquet", "flipped.arrow"])
@@ -95,7 +104,7 @@ def test_a_damaged_file_is_named(folder, name):
     path = save(folder / "data" / name, {"text": [str(i) for i in range(5000)]}, **options)
     data = path.read_bytes()
     path.write_bytes(data[:2000] + (b"" if "cut" in name else b"\xff" * 8 + data[2008:]))
-    assert_refused(run(*BATCHWIRE, "serve", "data", *FREE_PORTS), str(path))
+    assert_refused(run_cli("serve", "data", *FREE_PORTS), str(path))
     assert not list(folder.glob(".cache/*.entry"))
 
 
@@ -103,7 +112,7 @@ def test_a_damaged_file_is_named(folder, name):
 def test_a_taken_port_is_named(folder, flag):
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as holder:
         port = holder.getsockname()[1]
-        done = run(*BATCHWIRE, "serve", "t.parquet", *FREE_PORTS, flag, port)
+        done = run_cli("serve", "t.parquet", *FREE_PORTS, flag, port)
     assert_refused(done, f"Port {port}", f" {flag} ")
 
 
@@ -122,12 +131,9 @@ def test_a_terminal_shows_a_progress_bar(folder):
 
 
 def test_inspect_says_the_same_of_a_path_and_of_its_server(folder):
-    report = json.loads(succeed(*BATCHWIRE, "inspect", "t.parquet", "--json", "--rows", 1))
+    report = json.loads(cli_output("inspect", "t.parquet", "--json", "--rows", 1))
     with serve(folder, "t.parquet", *FREE_PORTS) as server:
-        assert (
-            json.loads(succeed(*BATCHWIRE, "inspect", server.address, "--json", "--rows", 1))
-            == report
-        )
+        assert json.loads(cli_output("inspect", server.address, "--json", "--rows", 1)) == report
     (dataset,) = report["datasets"]
     assert dataset["rows"] == 2
     assert dataset["first_rows"] == [{"id": 1, "tokens": [1], "text": "[red]\x1b"}]
@@ -138,15 +144,15 @@ def test_inspect_says_the_same_of_a_path_and_of_its_server(folder):
 
 
 def test_inspect_prints_users_text_as_text(folder):
-    shown = succeed(*BATCHWIRE, "inspect", "t.parquet", env={"COLUMNS": "200"})
+    shown = cli_output("inspect", "t.parquet", env={"COLUMNS": "200"})
     assert "int64 [B, *]" in shown
     assert r"[red]\u001b" in shown
 
 
 def test_inspect_names_what_it_cannot_find(folder):
     address = f"127.0.0.1:{free_port()}"
-    assert_refused(run(*BATCHWIRE, "inspect", address, "--timeout", 0.3), address)
-    assert_refused(run(*BATCHWIRE, "inspect", "absent"), "absent does not exist")
+    assert_refused(run_cli("inspect", address, "--timeout", 0.3), address)
+    assert_refused(run_cli("inspect", "absent"), "absent does not exist")
 
 
 def test_inspect_shows_a_dataset_with_no_rows_and_one_with_a_huge_row(folder):
@@ -154,8 +160,9 @@ def test_inspect_shows_a_dataset_with_no_rows_and_one_with_a_huge_row(folder):
     save(folder / "empty.arrow", {"x": tensors[:0]})
     save(folder / "huge.arrow", {"x": [bytes(2**22)]})
     for name, rows in (("empty", 0), ("huge", 1)):
-        words = *BATCHWIRE, "inspect", f"{name}.arrow", "--json"
-        (report,) = json.loads(succeed(*words, env={"BATCHWIRE_MEMORY_LIMIT": "8MiB"}))["datasets"]
+        env = {"BATCHWIRE_MEMORY_LIMIT": "8MiB"}
+        shown = cli_output("inspect", f"{name}.arrow", "--json", env=env)
+        (report,) = json.loads(shown)["datasets"]
         assert report["rows"] == len(report["first_rows"]) == rows
 
 
@@ -185,7 +192,7 @@ def test_a_transform_that_hangs_does_not_hold_up_the_exit(tmp_path):
 
 def test_a_fatal_error_is_json_too(tmp_path):
     options = *FREE_PORTS, "--log-format", "json"
-    done = run(*BATCHWIRE, "serve", "nope.parquet", *options, cwd=tmp_path)
+    done = run_cli("serve", "nope.parquet", *options, cwd=tmp_path)
     last = [json.loads(line) for line in done.stderr.splitlines()][-1]
     assert (done.returncode, last["level"]) == (1, "CRITICAL")
     assert "nope.parquet does not exist" in last["message"]

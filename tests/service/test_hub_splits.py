@@ -15,9 +15,8 @@ from batchwire_service.core.errors import DataError
 from batchwire_service.ingest.discovery import discover
 from batchwire_service.ingest.prepare import prepare
 from support.hub_server import card, parquet, running
-from support.processes import succeed
 from support.rows import contents
-from support.servers import BATCHWIRE
+from support.servers import cli_output
 
 URL = "hf://datasets/owner/data"
 
@@ -108,7 +107,7 @@ def test_the_rows_of_release_51425d5_can_still_be_had(hub, tmp_path):
     hub.push("data", GLUE | {"README.md": GLUE_CARD})
 
     def fingerprints(url):
-        out = succeed(*BATCHWIRE, "inspect", url, "--json", "--cache-dir", tmp_path / "cache")
+        out = cli_output("inspect", url, "--json", "--cache-dir", tmp_path / "cache")
         return {entry["name"]: entry["fingerprint"] for entry in json.loads(out)["datasets"]}
 
     assert fingerprints(f"fsspec+{URL}") == {

@@ -17,9 +17,9 @@ from batchwire_service.storage import sources
 from batchwire_service.storage.base import Location
 from batchwire_service.storage.objects import PIECE_BYTES
 from support.object_store import DOMAIN
-from support.processes import eventually, run, succeed
+from support.processes import eventually
 from support.rows import as_arrow, contents, read_table, save
-from support.servers import BATCHWIRE, FREE_PORTS, free_port, get, serve
+from support.servers import FREE_PORTS, cli_output, free_port, get, run_cli, serve
 from support.stored_formats import FORMATS, ROWS, write_formats
 
 MIB = 2**20
@@ -360,8 +360,8 @@ def test_local_takes_an_endpoint(local, s3, monkeypatch):
 
 def test_inspect_takes_a_url(s3, tmp_path):
     url = s3.upload(save(tmp_path / "t.parquet", {"id": [7]}), "inspected/at:50051")
-    out = succeed(*BATCHWIRE, "inspect", url, "--json", "--cache-dir", tmp_path / "cache")
+    out = cli_output("inspect", url, "--json", "--cache-dir", tmp_path / "cache")
     assert json.loads(out)["datasets"][0]["first_rows"] == [{"id": 7}]
-    done = run(*BATCHWIRE, "inspect", "s3://key:hunter2@data")
+    done = run_cli("inspect", "s3://key:hunter2@data")
     assert "may not hold credentials" in done.stderr
     assert "hunter2" not in done.stderr

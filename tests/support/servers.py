@@ -14,13 +14,30 @@ from pathlib import Path
 import httpx
 
 from batchwire_proto import batchwire_pb2 as pb
-from support import forking
+from support.forking import Forked, ForkServer
 from support.processes import ROOT, eventually
 
 USER_CODE = ROOT / "tests/support"
 BATCHWIRE = [sys.executable, "-m", "batchwire_service"]
 FREE_PORTS = ["--port", "0", "--http-port", "0"]
 TRANSPORTS = ["grpc", "socket", "shared_memory"]
+
+_SERVICE = [f"batchwire_service.{name}" for name in ("cli", "app.console", "app.server")]
+_SERVERS = ForkServer(*_SERVICE, env={"PYTHONPATH": str(USER_CODE)})
+# A server never imports the client, so the commands that do have a fork server of their own.
+_CLIENTS = ForkServer("batchwire_service.cli.inspection", "batchwire_service.cli.benchmark")
+
+
+def run_cli(command, *arguments, **options):
+    """`batchwire COMMAND`, forked if it can be, as `processes.run` would run it."""
+    python = _SERVERS if command == "serve" else _CLIENTS
+    return python.run("-m", "batchwire_service", command, *arguments, **options)
+
+
+def cli_output(command, *arguments, **options):
+    done = run_cli(command, *arguments, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
 def get(server, route, **options):
@@ -44,7 +61,7 @@ def free_port():
 
 @dataclass
 class Served:
-    process: subprocess.Popen | forking.Forked
+    process: subprocess.Popen | Forked
     log_path: Path
     address: str = ""
     url: str = ""
@@ -71,18 +88,18 @@ class Served:
 def serve(folder, *arguments, env=None, ready=True, command=None):
     """`batchwire serve`, run in `folder`, which also gets its log and, by default, its cache.
 
-    With `env` or `command` it gets a new interpreter, and otherwise it is forked if it can be.
+    With `command` it gets a new interpreter, and otherwise it is forked if it can be.
     """
     log_path = folder / f".log-{time.monotonic_ns()}"
-    defaults = {"BATCHWIRE_CACHE_DIR": str(folder / ".cache"), "PYTHONPATH": str(USER_CODE)}
     arguments = ["serve", *map(str, arguments)]
-    variables = {**os.environ, **defaults, **(env or {})}
+    env = {"BATCHWIRE_CACHE_DIR": str(folder / ".cache"), **(env or {})}
     with log_path.open("w") as log:
-        if env or command or not forking.is_possible():
-            words = [*(command or BATCHWIRE), *arguments]
-            process = subprocess.Popen(words, cwd=folder, stderr=log, env=variables)
+        if command:
+            env = {**os.environ, "PYTHONPATH": str(USER_CODE), **env}
+            process = subprocess.Popen([*command, *arguments], cwd=folder, stderr=log, env=env)
         else:
-            process = forking.Forked(arguments, folder, log_path, variables)
+            words = "-m", "batchwire_service", *arguments
+            process = _SERVERS.start(*words, cwd=folder, stderr=log_path, env=env)
     served = Served(process, log_path)
     try:
         served.address, served.url = served.wait_for(r"on (\S+) \(gRPC\) and ([^\s\"]+)").groups()

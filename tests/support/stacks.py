@@ -1,16 +1,16 @@
 """Runs the examples of examples/frameworks in child processes, and records what they train on.
 
 Importing the frameworks takes longer than any run, so a fork server imports them once and every
-rank of every run is forked from it. Only torchrun starts its own ranks, with this file as script.
+rank of every run is forked from it. torchrun forks its own ranks, with this file as their script.
 """
 
 import contextlib
 import importlib
 import json
-import multiprocessing
-import multiprocessing.forkserver
 import os
+import pickle
 import signal
+import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +18,7 @@ from pathlib import Path
 import pytest
 
 import batchwire
+from support.forking import ForkServer
 from support.processes import ROOT
 from support.servers import free_port
 
@@ -31,22 +32,13 @@ ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "OMP_NUM_THREADS": "1",
 }
-FORKS = multiprocessing.get_context("forkserver")
-
-
-@contextlib.contextmanager
-def fork_server(*preload):
-    """A process has only one, so this ends the servers' own. None of them may be running."""
-    multiprocessing.forkserver._forkserver._stop()
-    FORKS.set_forkserver_preload(["support.stacks", *preload])
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in ENVIRONMENT.items():
-            patch.setenv(name, value)
-        multiprocessing.forkserver.ensure_running()
-    try:
-        yield
-    finally:
-        multiprocessing.forkserver._forkserver._stop()
+PYTHON = ForkServer(
+    "support.stack_scenarios",
+    "torch.distributed.run",
+    "transformers.models.gpt2.modeling_gpt2",
+    "with_accelerate",
+    env=ENVIRONMENT,
+)
 
 
 @dataclass
@@ -115,19 +107,20 @@ def record(folder, function, *arguments, kill_at=None, **options):
     write("result", weights(result) if hasattr(result, "parameters") else result)
 
 
-def run_rank(variables, folder, target, arguments, options):
-    os.environ.update(variables)
-    os.chdir(folder)
-    with (folder / f"output-{variables.get('RANK', 0)}").open("w") as output:
-        os.dup2(output.fileno(), 1)
-        os.dup2(output.fileno(), 2)
+def run_rank():
+    """Makes the call that `launch` left in the working folder."""
+    target, arguments, options = pickle.loads(Path("call.pickle").read_bytes())
     module, name = target.rsplit(".", 1)
-    record(folder, getattr(importlib.import_module(module), name), *arguments, **options)
+    record(Path.cwd(), getattr(importlib.import_module(module), name), *arguments, **options)
+    # Taking the frameworks' modules apart would take longer than the run.
+    sys.stdout.flush()
+    os._exit(0)
 
 
 def launch(folder, target, *arguments, ranks=1, **options):
     """Call `target`, a "module.function", on each rank, with a launcher's variables."""
     folder.mkdir()
+    (folder / "call.pickle").write_bytes(pickle.dumps((target, arguments, options)))
     job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     job |= {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
     processes = []
@@ -135,19 +128,17 @@ def launch(folder, target, *arguments, ranks=1, **options):
         for rank in range(ranks):
             variables = job | {"RANK": rank, "LOCAL_RANK": rank} if ranks > 1 else {}
             variables = {name: str(value) for name, value in variables.items()}
-            process = FORKS.Process(
-                target=run_rank, args=(variables, folder, target, arguments, options)
-            )
-            process.start()
-            processes.append(process)
+            code, output = "from support.stacks import run_rank; run_rank()", f"output-{rank}"
+            files = dict.fromkeys(["stdout", "stderr"], folder / output)
+            processes.append(PYTHON.start("-c", code, env=variables, cwd=folder, **files))
         for process in processes:
-            process.join(120 / ranks)
-        codes = [process.exitcode for process in processes]
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(120 / ranks)
+        codes = [process.poll() for process in processes]
     finally:
         for process in processes:
-            if process.is_alive():
-                process.kill()
-            process.join()
+            process.kill()
+            process.wait()
     run = Run(folder)
     expected = -signal.SIGKILL in codes if "kill_at" in options else codes == [0] * ranks
     assert expected, f"exit codes {codes}\n{run.output}"
