@@ -16,11 +16,12 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	$(MAKE) --jobs 2 lint pytest
 
-# A third worker fills the time that the others spend waiting for servers.
+# A third worker fills the time that the others spend waiting for servers. Files start in
+# the order of tests/conftest.py.
 pytest: export OMP_WAIT_POLICY := PASSIVE
 pytest: export OPENBLAS_NUM_THREADS := 1
 pytest: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 3 --dist loadfile
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
@@ -59,11 +60,13 @@ image-check: $(INSTALLED)
 	$(BIN)/python deploy/check_image.py $(if $(SUITE),--suite $(SUITE)) $(if $(MIRROR),--mirror $(MIRROR))
 
 # Most of these packages' modules are never imported, so none is compiled in advance. Two pips
-# share the work, and a third resolves the whole list and fetches whatever they missed.
-$(INSTALLED): pyproject.toml requirements-dev.txt
+# share the work, and the next rule resolves the whole list and fetches whatever they missed.
+$(BIN)/pip:
 	$(PYTHON) -m venv .venv
 	-grep -v '^#' requirements-dev.txt | xargs -d '\n' -n 32 -P 2 \
 		$(BIN)/pip install --quiet --no-compile --no-deps
+
+$(INSTALLED): pyproject.toml requirements-dev.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt
 	$(BIN)/pip install --quiet --no-build-isolation --editable .
 	touch $@

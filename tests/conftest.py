@@ -2,7 +2,9 @@ import contextlib
 import functools
 import gc
 import threading
+from pathlib import Path
 
+import filelock
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -14,6 +16,7 @@ from batchwire_service.config.loading import dataset_settings
 from batchwire_service.ingest.discovery import Recognised, discover
 from batchwire_service.ingest.prepare import prepare
 from support import corpus, object_store
+from support.processes import ROOT
 from support.rows import save
 from support.servers import BATCHWIRE, serve_all
 from support.store_proxy import StoreProxy
@@ -29,10 +32,47 @@ settings.load_profile("seeded")
 
 SIZES = [0, 1, 2, 5, 16, 17, 23, 100, 4096, 4097, 8192, 8193]
 
+# These start first, in this order, so that a run does not end with one worker and a long file. The
+# first three run beside mypy, and mind a busy machine least.
+LONGEST_FILES = """
+    integration/test_frameworks integration/test_package integration/test_releases
+    client/test_budget integration/test_replicas integration/test_examples integration/test_faults
+    integration/test_manual integration/test_combined_order service/test_workers
+    service/test_stream_cache service/test_storage service/test_budget integration/test_values
+    readers/test_json client/test_frameworks_copies client/test_lifetime service/test_cli
+    service/test_status_page_outages service/test_status_page service/test_status_page_batch
+""".split()  # noqa: SIM905
 
-def pytest_collection_finish():
-    """The frameworks that have been imported need not be searched for garbage again and again."""
-    gc.freeze()
+
+@contextlib.contextmanager
+def one_worker_first(config):
+    """The first import of a module compiles it, which xdist's workers would all do at once."""
+    if hasattr(config, "workerinput"):
+        begun = Path(config.option.basetemp).parent / "collecting"
+        with filelock.FileLock(begun.with_suffix(".lock")):
+            if not begun.exists():
+                begun.touch()
+                yield
+                return
+    yield
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection(session):
+    """The frameworks that it imports need not be searched for garbage, then or later."""
+    gc.disable()
+    try:
+        with one_worker_first(session.config):
+            return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    places = {ROOT / f"tests/{name}.py": place for place, name in enumerate(LONGEST_FILES)}
+    items.sort(key=lambda item: places.get(item.path, len(places)))
 
 
 @pytest.fixture(autouse=True)
