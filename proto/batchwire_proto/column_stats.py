@@ -7,13 +7,18 @@ travel as JSON in each top-level field's metadata, so they follow a column throu
 
 import json
 from dataclasses import asdict, dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import pyarrow as pa
 
 from batchwire_proto import nesting
 
 _KEY = b"batchwire"
+
+# "bare" is a row that is one value, and "int_keys" a dict whose keys are integers.
+Container = Literal["tuple", "namedtuple", "list", "int_keys", "bare"]
+# The column of a bare row.
+BARE_KEY = "value"
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,9 @@ class ColumnStats:
         bfloat16: The uint16 values are the bits of bfloat16 numbers.
         classes: The int64 values are indices into this vocabulary.
         int64: The integers travel in a narrower type, and are delivered as int64.
+        complex: The fixed-size bytes are complex numbers.
+        member_of: What held this column or struct field in the row that users' code made, unless
+            that was a dict with text keys.
     """
 
     nulls: bool = False
@@ -35,6 +43,8 @@ class ColumnStats:
     bfloat16: bool = False
     classes: tuple[Any, ...] | None = None
     int64: bool = False
+    complex: bool = False
+    member_of: Container | None = None
 
     @classmethod
     def of(cls, field: pa.Field) -> Self | None:
@@ -51,10 +61,18 @@ class ColumnStats:
             bfloat16=node.get("bfloat16", False),
             classes=None if classes is None else tuple(classes),
             int64=node.get("int64", False),
+            complex=node.get("complex", False),
+            member_of=node.get("member_of"),
         )
 
     def attach(self, field: pa.Field) -> pa.Field:
-        return field.with_metadata({_KEY: json.dumps(asdict(self), separators=(",", ":"))})
+        node = asdict(self, dict_factory=_without_unset)
+        return field.with_metadata({_KEY: json.dumps(node, separators=(",", ":"))})
+
+
+def _without_unset(items: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Stored columns never have these, and their schemas are part of caches and fingerprints."""
+    return {key: value for key, value in items if value or key not in ("complex", "member_of")}
 
 
 def stats_of(field: pa.Field) -> ColumnStats:

@@ -47,7 +47,7 @@ class Converter:
         self._options = Options(dtypes, stack, fill, masks, max_length, pad_side, pad_to_multiple)
         self._last: tuple[pa.Schema, Conversion] | None = None
 
-    def __call__(self, batch: pa.RecordBatch) -> dict[str, Any]:
+    def __call__(self, batch: pa.RecordBatch) -> Any:
         if not isinstance(batch, pa.RecordBatch):
             raise OptionError(
                 f"{type(self).__name__} takes a pyarrow.RecordBatch, not {type(batch).__name__}."
@@ -75,7 +75,8 @@ class Converter:
 class Tensors(Converter):
     """Turns a `pyarrow.RecordBatch` into a dict of tensors. The default `collate_fn`.
 
-    Each tensor is writable, contiguous and shares its storage with nothing.
+    Rows that users' code made as tuples or lists keep that structure. Each tensor is writable,
+    contiguous and shares its storage with nothing.
     """
 
     def _wrapper(self) -> Callable[[Array], Any]:

@@ -1,20 +1,20 @@
 """The conversion of one schema under one set of options."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from batchwire._convert.leaves import Leaf, Path, leaves
+from batchwire._convert.containers import Containers
+from batchwire._convert.leaves import Leaf, Path, containers, leaves
 from batchwire._convert.memory import Allocator
 from batchwire._convert.options import Options
 from batchwire._convert.outputs import Decoded, Key, Objects, Stack, Tensor, key_of
 from batchwire._convert.padding import Lists
 from batchwire_proto.column_stats import ColumnStats
 from batchwire_proto.errors import OptionError, choices
-
-Batch = dict[Any, Any]
 
 
 class Conversion:
@@ -34,7 +34,9 @@ class Conversion:
         _refuse_collisions(paths)
         self._blank: dict[Key, Any] = dict.fromkeys(map(key_of, paths))
         self.dense = not any(isinstance(each, Objects) or each.ragged for each in self._outputs)
-        self._nested = any(len(path) > 1 for path in paths)
+        held = dict(chain.from_iterable(map(containers, schema, stats)))
+        nest = Containers((output.paths for output in self._outputs), held)
+        self._nest = None if nest.is_flat else nest
 
     def decode(self, frame: pa.RecordBatch) -> Decoded:
         decoded = Decoded()
@@ -42,8 +44,18 @@ class Conversion:
             output.decode(frame, decoded)
         return decoded
 
-    def cut(self, decoded: Decoded, start: int, stop: int, memory: Allocator) -> Batch:
+    def cut(self, decoded: Decoded, start: int, stop: int, memory: Allocator) -> Any:
         """A batch that lies within one frame."""
+        batch = self.by_key(decoded, start, stop, memory)
+        return self._nest(batch) if self._nest else batch
+
+    def row(self, batch: pa.RecordBatch, memory: Allocator) -> Any:
+        """The first row, without the batch dimension."""
+        row = {k: values[0] for k, values in self.by_key(self.decode(batch), 0, 1, memory).items()}
+        return self._nest(row) if self._nest else row
+
+    def by_key(self, decoded: Decoded, start: int, stop: int, memory: Allocator) -> dict[Key, Any]:
+        """Like `cut`, but not nested."""
         batch = self._blank.copy()
         copy = memory.copy
         for key, array, dtype in decoded.dense:
@@ -56,11 +68,9 @@ class Conversion:
                 batch[mask_key] = mask
         if decoded.objects:
             memory.used += int(decoded.object_bytes_per_row * (stop - start))
-        return _nest(batch) if self._nested else batch
+        return batch
 
-    def join(
-        self, rows: int, pieces: Iterator[tuple[Decoded, int, int]], memory: Allocator
-    ) -> Batch:
+    def join(self, rows: int, pieces: Iterator[tuple[Decoded, int, int]], memory: Allocator) -> Any:
         """A batch that spans frames. Each is copied as it comes, while it is in the CPU's cache."""
         batch = self._blank.copy()
         arrays: dict[Key, Any] = {}
@@ -82,7 +92,7 @@ class Conversion:
             batch[key], mask = padding(lists[key], memory)
             if mask_key is not None:
                 batch[mask_key] = mask
-        return _nest(batch) if self._nested else batch
+        return self._nest(batch) if self._nest else batch
 
 
 def _outputs(found: list[Leaf], options: Options) -> Iterator[Objects | Tensor | Stack]:
@@ -112,14 +122,3 @@ def _refuse_collisions(paths: list[Path]) -> None:
                 "or leave the column out."
             )
         taken.add(path)
-
-
-def _nest(flat: dict[Key, Any]) -> Batch:
-    root: Batch = {}
-    for key, value in flat.items():
-        *parents, name = (key,) if isinstance(key, str) else key
-        node = root
-        for parent in parents:
-            node = node.setdefault(parent, {})
-        node[name] = value
-    return root

@@ -10,10 +10,10 @@ import struct
 import numpy as np
 
 from batchwire._convert.conversion import Conversion
-from batchwire._convert.dtypes import DType
 from batchwire._convert.memory import Shape
 from batchwire._convert.outputs import Decoded, Key
 from batchwire._core.frames import Frame, MixedFrame, ReceivedFrame
+from batchwire_proto.casts import DType
 
 _View = tuple[Key, Shape, DType, int, DType]
 

@@ -1,16 +1,15 @@
-"""The one table from Arrow's types to NumPy's, and casts that change no value silently."""
+"""The one table from Arrow's types to NumPy's."""
 
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from batchwire._core.lazy_torch import BFLOAT16
 from batchwire_proto import nesting
+from batchwire_proto.casts import BFLOAT16, DType
+from batchwire_proto.column_stats import ColumnStats
 from batchwire_proto.errors import OptionError
 from batchwire_proto.nesting import Array
-
-DType = np.dtype[Any]
 
 _NAMES = ["bool", "float16", "float32", "float64"] + [
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
@@ -21,10 +20,12 @@ _BY_ARROW: dict[pa.DataType, DType] = {pa.type_for_alias(name): np.dtype(name) f
 _FLOAT_DIGITS, _EXACT_POWERS = 15, 22
 
 
-def of(kind: pa.DataType, bfloat16: bool) -> DType | None:
+def of(kind: pa.DataType, stats: ColumnStats) -> DType | None:
     """The dtype that a column of this type becomes, or None if it becomes Python objects."""
-    if bfloat16:
+    if stats.bfloat16:
         return BFLOAT16
+    if stats.complex:
+        return np.dtype(f"c{kind.byte_width}")
     if isinstance(kind, pa.Bool8Type):
         return np.dtype(np.bool_)
     kind = nesting.plain_type(kind)
@@ -64,27 +65,7 @@ def parse(key: str, given: Any) -> DType:
     return np.dtype(dtype.name)
 
 
-def is_float(dtype: DType) -> bool:
-    return dtype.kind == "f" or dtype == BFLOAT16
-
-
 def promote(dtypes: list[DType]) -> DType:
     if len(set(dtypes)) == 1:
         return dtypes[0]
     return np.result_type(*(np.float32 if dtype == BFLOAT16 else dtype for dtype in dtypes))
-
-
-def misfit(values: Array, dtype: DType, *, rounding: bool) -> Any:
-    """A value that a cast to `dtype` would change, or None. Floats may round if `rounding`."""
-    if values.dtype == dtype:
-        return None
-    rounds = values.dtype.kind in "iu" and values.itemsize == 8 and is_float(dtype)
-    if np.can_cast(values.dtype, dtype) and (rounding or not rounds):
-        return None
-    with np.errstate(all="ignore"):
-        cast = values.astype(dtype)
-        if is_float(dtype) and rounding:
-            changed = np.isinf(cast) & ~np.isinf(values)
-        else:
-            changed = (cast != values) | (cast.astype(values.dtype) != values)
-    return values[changed][0].item() if changed.any() else None

@@ -10,7 +10,8 @@ import pyarrow as pa
 
 from batchwire._convert import dtypes
 from batchwire_proto import nesting
-from batchwire_proto.column_stats import ColumnStats
+from batchwire_proto.casts import DType
+from batchwire_proto.column_stats import ColumnStats, Container
 from batchwire_proto.errors import BatchwireError
 from batchwire_proto.nesting import Array, Indices
 
@@ -46,7 +47,7 @@ class Leaf:
     path: Path
     column: int
     steps: tuple[Level | int, ...]
-    dtype: dtypes.DType | None
+    dtype: DType | None
     nulls: bool
     int64: bool
 
@@ -135,9 +136,21 @@ def leaves(field: pa.Field, column: int, stats: ColumnStats) -> Iterator[Leaf]:
                 yield from walk(member.type, known, (*path, member.name), (*steps, index), nulls)
         else:
             int64 = stats.int64 and pa.types.is_integer(kind)
-            yield Leaf(path, column, steps, dtypes.of(kind, stats.bfloat16), nulls, int64)
+            yield Leaf(path, column, steps, dtypes.of(kind, stats), nulls, int64)
 
     return walk(field.type, stats, (field.name,), (), False)
+
+
+def containers(field: pa.Field, stats: ColumnStats) -> Iterator[tuple[Path, Container]]:
+    """The paths in a column whose members a tuple, a list or the like holds."""
+    if stats.member_of:
+        yield (field.name,), stats.member_of
+    kind = field.type
+    while nesting.is_list(kind) and not pa.types.is_map(kind):
+        kind, stats = kind.value_type, stats.children[0]
+    if pa.types.is_struct(kind):
+        for member, known in zip(kind, stats.children, strict=True):
+            yield from (((field.name, *path), held) for path, held in containers(member, known))
 
 
 def _level(kind: pa.DataType, stats: ColumnStats) -> Level:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from batchwire._convert.dtypes import DType
+from batchwire_proto.casts import DType
 from batchwire_proto.nesting import Array
 
 Shape = tuple[int, ...]

@@ -10,11 +10,12 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire._convert import dtypes
-from batchwire._convert.dtypes import DType
 from batchwire._convert.leaves import Leaf, Level, Path
 from batchwire._convert.memory import Allocator
 from batchwire._convert.options import Options
 from batchwire._convert.padding import Lists, Padding
+from batchwire_proto import casts
+from batchwire_proto.casts import DType
 from batchwire_proto.errors import BatchwireError, OptionError
 from batchwire_proto.nesting import Array
 
@@ -74,7 +75,7 @@ class _Numeric:
                 f"Widen it, as in dtypes={{{self.name!r}: 'int64'}}."
             )
         self._pad_fill = 0 if fill is None else fill
-        is_nan = fill is None and dtypes.is_float(self._dtype)
+        is_nan = fill is None and casts.is_float(self._dtype)
         self._null_fill = np.nan if is_nan else self._pad_fill
 
     def _holds(self, fill: float) -> bool:
@@ -82,10 +83,10 @@ class _Numeric:
         whole = isinstance(fill, numbers.Integral)
         values = np.array([fill if whole else float(fill)])
         is_number = values.dtype != object
-        return is_number and dtypes.misfit(values, self._dtype, rounding=not whole) is None
+        return is_number and casts.misfit(values, self._dtype, rounding=not whole) is None
 
     def _check(self, values: Array, column: str) -> None:
-        stray = dtypes.misfit(values, self._dtype, rounding=self._requested)
+        stray = casts.misfit(values, self._dtype, rounding=self._requested)
         if stray is not None:
             raise BatchwireError(
                 f"Column {column!r} holds {stray!r}, which would change as {self._dtype}. "

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from batchwire._convert.dtypes import DType
 from batchwire._convert.leaves import Level
 from batchwire._convert.memory import Allocator
 from batchwire_proto import nesting
+from batchwire_proto.casts import DType
 from batchwire_proto.nesting import Array, Indices
 
 _BOOL = np.dtype(np.bool_)

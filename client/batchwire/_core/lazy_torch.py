@@ -4,13 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from batchwire_proto.casts import BFLOAT16
 from batchwire_proto.errors import BatchwireError
 from batchwire_proto.nesting import Array
-
-BFLOAT16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """The one schema that holds the rows of all of a mixture's sources."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -35,7 +36,8 @@ def join_schemas(sources: Sequence[RemoteSource]) -> pa.Schema:
                 )
                 raise OptionError(
                     f"Column {name!r} is {seen[0].type} in {first!r}, but {differs} in {source!r}. "
-                    "Make them agree with the dataset settings `types` and `encode`."
+                    "Make them agree with the dataset settings `types` and `encode`, or with "
+                    "`row_schema` and one kind of container for rows that your code makes."
                 )
             kind, known = joined
         fields.append(known.attach(pa.field(name, kind)))
@@ -52,7 +54,7 @@ def _join(
     a: pa.DataType, of_a: ColumnStats, b: pa.DataType, of_b: ColumnStats
 ) -> tuple[pa.DataType, ColumnStats] | None:
     """The type and stats that hold both columns without a change, if there are any."""
-    if (of_a.classes, of_a.bfloat16) != (of_b.classes, of_b.bfloat16):
+    if _meaning(of_a) != _meaning(of_b):
         return None
     lists = all(nesting.is_list(kind) and not pa.types.is_map(kind) for kind in (a, b))
     if a != b and not lists:
@@ -73,7 +75,11 @@ def _join(
         a = pa.list_(joined[0][0], length if sized else -1)
     children = tuple(known for _, known in joined)
     nulls, int64 = of_a.nulls or of_b.nulls, of_a.int64 or of_b.int64
-    return a, ColumnStats(nulls, length, children, of_a.bfloat16, of_a.classes, int64)
+    return a, replace(of_a, nulls=nulls, length=length, children=children, int64=int64)
+
+
+def _meaning(stats: ColumnStats) -> object:
+    return stats.classes, stats.bfloat16, stats.complex, stats.member_of
 
 
 def _common_leaf(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:

@@ -1,11 +1,13 @@
 """The `normalize` option. It runs after the transfer, so images cross the bus as uint8."""
 
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from batchwire._core import lazy_torch
+from batchwire_proto.column_stats import BARE_KEY
 from batchwire_proto.errors import OptionError, choices
 from batchwire_proto.nesting import Array
 
@@ -25,8 +27,7 @@ class Normalize:
 
     def __call__(self, batch: Any) -> Any:
         for key in self._moments:
-            owner, name = _find(batch, key)
-            owner[name] = self._apply(key, owner[name])
+            batch = _changed(batch, str(key), partial(self._apply, key))
         return batch
 
     def _apply(self, key: str, value: Any) -> Any:
@@ -75,13 +76,19 @@ def _moments(key: str, pair: Any) -> Array:
     raise OptionError(f"normalize[{key!r}] must be (mean, std) with std above 0, not {pair!r}.")
 
 
-def _find(batch: Any, key: str) -> tuple[Any, str]:
+def _changed(batch: Any, key: str, change: Callable[[Any], Any]) -> Any:
+    """`batch` with the value at a dotted key changed. A tuple's keys are its indices or fields."""
     known = list(map(str, batch)) if isinstance(batch, MutableMapping) else []
-    head, _, rest = str(key).partition(".")
-    if key in known:
-        return batch, key
-    if rest and head in known:
-        return _find(batch[head], rest)
-    raise OptionError(
-        f"normalize names {key!r}, which is no key of the batch. {choices(str(key), known)}"
-    )
+    if isinstance(batch, tuple | list):
+        known = list(getattr(batch, "_fields", map(str, range(len(batch)))))
+    elif key == BARE_KEY and hasattr(batch, "dtype"):
+        return change(batch)
+    name, _, rest = (key, "", "") if key in known else key.partition(".")
+    if name not in known:
+        raise OptionError(
+            f"normalize names {key!r}, which is no key of the batch. {choices(key, known)}"
+        )
+    items = batch if isinstance(batch, MutableMapping) else dict(enumerate(batch))
+    place = list(items)[known.index(name)]
+    items[place] = _changed(items[place], rest, change) if rest else change(items[place])
+    return batch if items is batch else getattr(batch, "_make", type(batch))(items.values())

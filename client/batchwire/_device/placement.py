@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from batchwire._convert.dtypes import DType
 from batchwire._convert.memory import Shape
 from batchwire._core import checks, lazy_torch
 from batchwire._core.structure import map_leaves
 from batchwire._device.backend import Backend, TorchBackend
+from batchwire_proto.casts import DType
 from batchwire_proto.errors import OptionError
 from batchwire_proto.nesting import Array
 
