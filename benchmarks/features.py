@@ -1,6 +1,10 @@
-"""What a filter, packing and a mixture cost, and what length grouping saves."""
+"""What a filter, sampling, packing and a mixture cost, and what length grouping saves.
+
+Name some of `selecting`, `sampling`, `packing` and `grouping` to run only those.
+"""
 
 import statistics
+import sys
 import time
 from functools import partial
 
@@ -11,17 +15,19 @@ import pyarrow.parquet as pq
 import batchwire
 import batchwire_service
 from batchwire import Dataset, Loader, Mixture
-from workloads import CACHE, DATA, WORKLOADS
+from workloads import CACHE, DATA, WORKLOADS, Workload, small, tabular
+
+SAMPLED_ROWS = 10_000_000
 
 
-def compare(label, loader, plain):
+def compare(label, loader, plain, repeats=9):
     def rate(loader):
         began = time.perf_counter()
         for _ in loader:
             pass
         return len(loader.dataset) / (time.perf_counter() - began)
 
-    rounds = [(rate(loader), rate(plain)) for _ in range(10)][1:]
+    rounds = [(rate(loader), rate(plain)) for _ in range(1 + repeats)][1:]
     ours, theirs = map(statistics.median, zip(*rounds, strict=True))
     ratio = statistics.median(a / b for a, b in rounds)
     print(f"| {label} | {ours:,.0f} | {theirs:,.0f} | {ratio:.0%} |", flush=True)
@@ -42,6 +48,39 @@ def selecting_and_mixing(name, filters):
             sources = [(dataset(), 0.7), (dataset(), 0.3)]
             mixture = Mixture(sources, rows_per_epoch=workload.rows)
             compare(f"mixture, {case}", loader(mixture), plain)
+
+
+def selecting():
+    selecting_and_mixing("small", [("label", "<", 5)])
+    selecting_and_mixing("tabular", [("f0", "<", 0)])
+    selecting_and_mixing("tokens", None)
+    selecting_and_mixing("ragged", None)
+
+
+def with_weights(make):
+    """Adds log-normal weights, and 100 classes that fall steeply in size."""
+
+    def weighted(random, rows):
+        weights, kinds = random.lognormal(size=rows), np.minimum(random.zipf(1.5, rows), 100)
+        return make(random, rows) | {"weight": weights, "kind": kinds}
+
+    weighted.__name__ = f"weighted-{make.__name__}"
+    return weighted
+
+
+def sampling():
+    for make in (small, tabular):
+        usual = WORKLOADS[make.__name__]
+        path = Workload(with_weights(make), SAMPLED_ROWS, 0, usual.group_rows).parquet()
+        with batchwire_service.local(path, cache_dir=CACHE) as server:
+            columns = [
+                name for name in pq.read_schema(path).names if name not in ("weight", "kind")
+            ]
+            dataset = partial(Dataset, server.address, columns=columns, transport="grpc")
+            loader = partial(Loader, batch_size=usual.batch_size, shuffle=True)
+            for option, column in (("weights", "weight"), ("balance", "kind")):
+                label = f"{option}, {usual.name}, {SAMPLED_ROWS:,} rows"
+                compare(label, loader(dataset(**{option: column})), loader(dataset()), repeats=3)
 
 
 def packing():
@@ -94,15 +133,14 @@ def grouping():
             )
 
 
-def main():
+def main(*names):
+    parts = {part.__name__: part for part in (selecting, sampling, packing, grouping)}
+    if unknown := set(names) - set(parts):
+        sys.exit(f"There is no part {min(unknown)!r}. Choose from {', '.join(parts)}.")
     print("| Feature | Rows a second | Plain | Kept |\n|---|---|---|---|")
-    selecting_and_mixing("small", [("label", "<", 5)])
-    selecting_and_mixing("tabular", [("f0", "<", 0)])
-    selecting_and_mixing("tokens", None)
-    selecting_and_mixing("ragged", None)
-    packing()
-    grouping()
+    for name in names or parts:
+        parts[name]()
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -11,6 +11,8 @@ from batchwire_proto.nesting import Indices
 
 # Names this arithmetic together with the server's mapping from positions to rows.
 ORDER_VERSION = 1
+# The same, with `weights` or `balance`. A server that would ignore those refuses this version.
+SAMPLED_ORDER_VERSION = 2
 MAX_GROUP_ROWS = 2**22
 # Each run becomes Python objects in the trainer, which outweigh very small rows.
 MAX_RUNS_IN_FRAME = 256

@@ -1,12 +1,16 @@
 """Where a loader is in the order, and the state that stores it. No I/O."""
 
-import contextlib
 import copy
+import logging
 from collections.abc import Mapping
 from typing import Any, Self
 
 from batchwire._core import checks
+from batchwire._data import states
+from batchwire._data.states import Change, integer
 from batchwire_proto.errors import BatchwireError, OptionError
+
+log = logging.getLogger("batchwire")
 
 # Users keep states in checkpoints: every version ever written must stay loadable.
 STATE_VERSION = 1
@@ -28,6 +32,8 @@ class Cursor:
         self._next: tuple[int, int] | None = (0, 0)
         # Kept until a pass begins, so that `set_epoch` can return to it.
         self._restored: tuple[int, int] | None = None
+        # Likewise an epoch that was left because the data changed, which counts as finished.
+        self._left: int | None = None
         # Where the last batch began, for as long as it can be taken back.
         self._before: tuple[int, int] | None = None
 
@@ -41,7 +47,7 @@ class Cursor:
 
     def begin(self) -> None:
         self.epoch, self.position = self._next or (self.epoch + 1, 0)
-        self._next = self._restored = self._before = None
+        self._next = self._restored = self._left = self._before = None
 
     def advance(self, rows: int, *, last: bool) -> None:
         """Past a step that is being handed over. The last also passes any rows that are dropped."""
@@ -66,7 +72,8 @@ class Cursor:
         if position is not None:
             self._restored = epoch, position
         restored = self._restored
-        self._next = restored if restored and restored[0] == epoch else (epoch, 0)
+        start = epoch, self._rows if epoch == self._left else 0
+        self._next = restored if restored and restored[0] == epoch else start
         self.epoch, self.position = self._next
 
     def rewind(self) -> None:
@@ -75,7 +82,7 @@ class Cursor:
             self.restore(*self._before or (self.epoch, self.position))
 
     def restore(self, epoch: int, position: int) -> None:
-        self._before = None
+        self._before = self._left = None
         self.epoch, self.position = self._restored = epoch, position
         self._next = None if position and position == self._rows else self._restored
 
@@ -96,7 +103,7 @@ class Cursor:
             "position": self.position,
         }
 
-    def load(self, state: Any) -> None:
+    def load(self, state: Any, *, strict: bool = True) -> None:
         if not isinstance(state, Mapping) or "version" not in state:
             raise OptionError(
                 "This is no loader state, which is a dict with a 'version'. "
@@ -107,69 +114,33 @@ class Cursor:
                 f"The state has format version {version}, which is newer than this "
                 f"batchwire's {STATE_VERSION}. Upgrade batchwire."
             )
-        self._check_origin(state)
-        for key in self.state().keys() - state.keys():
-            raise OptionError(f"The state has no {key!r}. Pass all that state_dict() returned.")
+        change = self._change(state)
+        if change and strict:
+            raise change.refusal()
+        states.require(state, "seed", "epoch", "position")
         seed = integer("The state's seed", state["seed"], 0, MAX_SEED)
         epoch = integer("The state's epoch", state["epoch"], 0)
-        position = integer("The state's position", state["position"], 0, self._rows)
-        self._load_extras(state, epoch, position)
+        if change:
+            position = integer("The state's position", state["position"], 0)
+            log.warning("%s. %s", change.difference, self._adapt(state, epoch, position))
+            self._left = epoch if self.epoch > epoch else None
+        else:
+            position = integer("The state's position", state["position"], 0, self._rows)
+            self._resume(state, epoch, position)
         self.seed = seed
+
+    def _change(self, state: Mapping[str, Any]) -> Change | None:
+        return states.change_of(state, self.state(), "The state")
+
+    def _resume(self, state: Mapping[str, Any], epoch: int, position: int) -> None:
+        """Goes on from a state of the same data. It changes nothing if it raises."""
         self.restore(epoch, position)
 
-    def _load_extras(self, state: Mapping[str, Any], epoch: int, position: int) -> None:
-        pass
+    def _adapt(self, state: Mapping[str, Any], epoch: int, position: int) -> str:
+        """The same for a state of other data, and says what it did.
 
-    def _check_origin(self, state: Mapping[str, Any]) -> None:
-        check_origin(state, self.state(), "The state")
-
-
-def check_origin(saved: Mapping[str, Any], ours: Mapping[str, Any], what: str) -> None:
-    if not _same(fingerprint := saved.get("fingerprint"), ours["fingerprint"]):
-        if not isinstance(fingerprint, str):
-            raise malformed(f"{what} must have a string as its fingerprint", fingerprint)
-        raise BatchwireError(
-            f"{what} is from other data: its fingerprint is {fingerprint}, and "
-            f"this dataset's is {ours['fingerprint']}. Serve the same content with the same "
-            "settings, or start a new epoch with set_epoch()."
-        )
-    theirs, selection = saved.get("selection"), ours["selection"]
-    if not isinstance(theirs, Mapping) or not all(isinstance(key, str) for key in theirs):
-        raise malformed(f"{what} must have a dict with string keys as its selection", theirs)
-    for key in sorted({*theirs, *selection}):
-        if not _same(theirs.get(key), selection.get(key)):
-            raise BatchwireError(
-                f"{what} is from another selection: it has {key}={_shown(theirs.get(key))}, and "
-                f"this loader has {key}={selection.get(key)!r}. Make them the same."
-            )
-
-
-# A checkpoint may hold anything, such as arrays, tensors or an integer of 5,000 digits. Comparing,
-# converting or printing those can raise any error.
-
-
-def integer(name: str, value: Any, least: int, most: int = 2**63 - 1) -> int:
-    try:
-        return checks.integer(name, value, least, most)
-    except BatchwireError:
-        raise
-    except Exception:
-        wanted = f"{name} must be an integer from {least} to {most}"
-        raise OptionError(f"{wanted}, not {_shown(value)}.") from None
-
-
-def malformed(rule: str, value: Any) -> OptionError:
-    return OptionError(f"{rule}, not {_shown(value)}. Pass what state_dict() returned, unchanged.")
-
-
-def _same(saved: Any, ours: Any) -> bool:
-    with contextlib.suppress(Exception):
-        return bool(saved == ours)
-    return False
-
-
-def _shown(value: Any) -> str:
-    with contextlib.suppress(Exception):
-        text = repr(value)
-        return text if len(text) <= 600 else f"{text[:600]}..."
-    return f"an unprintable {type(value).__name__}"
+        A position means nothing in another order, so an epoch that has begun is left.
+        """
+        epoch = integer("The state's epoch", epoch + bool(position), 0)
+        self.restore(epoch, 0)
+        return f"Going on from the start of epoch {epoch}."

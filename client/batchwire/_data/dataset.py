@@ -1,34 +1,31 @@
-"""`Dataset`, a selection of a server's dataset, and the source behind it."""
+"""`Dataset`, a selection of a server's dataset."""
 
 import contextlib
-import hashlib
-from collections.abc import Sequence
-from typing import Any, Literal
-
-import pyarrow as pa
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NoReturn
 
 from batchwire._core import checks
-from batchwire._core.frames import Frames
-from batchwire._core.meter import Meter
-from batchwire._data.cursor import Cursor
-from batchwire._data.source import BaseDataset, Source
-from batchwire._net.backoff import Backoff
-from batchwire._net.receiver import ReadOptions, Receiver
+from batchwire._data import summary
+from batchwire._data.remote import RemoteSource
+from batchwire._data.rows import RowReader
+from batchwire._data.source import BaseDataset
 from batchwire._net.replicas import Replicas
 from batchwire._net.security import Security, Tls
 from batchwire._net.transports import choice
-from batchwire._net.transports.base import Transport
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import filters as filter_form
 from batchwire_proto.errors import OptionError
 from batchwire_proto.frames import CODECS
-from batchwire_proto.steps import Runs
+
+__all__ = ["Dataset", "RemoteSource", "served_names"]
 
 
 class Dataset(BaseDataset):
     """One of a server's datasets. It holds no rows: give it to a `Loader`.
 
-    It connects when it is made, and waits for a server that is starting or preparing.
+    It connects when it is made, and waits for a server that is starting or preparing. To look at
+    the data, index it or iterate over it: that gives single rows, in order and unaugmented.
 
     Args:
         address: The server's gRPC address, as `host:port`, or a list of them. The loader reads
@@ -37,6 +34,8 @@ class Dataset(BaseDataset):
         columns: The columns to send, in this order. The default is all.
         filters: Keep the rows that pass these, in the tuple form of `pyarrow.parquet`.
         split: Keep a stable random part: `(0.0, 0.9)` is nine tenths, and `(0.9, 1.0)` the rest.
+        weights: A number column. Each epoch draws rows in proportion to it, and keeps its length.
+        balance: A column of classes. Each epoch draws every class equally often.
         row_ids: Add an int64 `row_id`: the index in the unfiltered dataset, or of the packed row.
         augment: Apply the server's random steps, such as crops and flips.
         token: The server's token. Defaults to that in `BATCHWIRE_TOKEN_FILE` or `BATCHWIRE_TOKEN`.
@@ -48,6 +47,8 @@ class Dataset(BaseDataset):
         timeout: Seconds to keep trying a server that does not answer, now or in an epoch.
     """
 
+    _source: RemoteSource
+
     def __init__(
         self,
         address: str | Sequence[str],
@@ -56,6 +57,8 @@ class Dataset(BaseDataset):
         columns: Sequence[str] | None = None,
         filters: Sequence[Any] | None = None,
         split: tuple[float, float] | None = None,
+        weights: str | None = None,
+        balance: str | None = None,
         row_ids: bool = False,
         augment: bool = False,
         token: str | None = None,
@@ -71,67 +74,58 @@ class Dataset(BaseDataset):
         wanted = None if columns is None else checks.names("columns", columns)
         if wanted == []:
             raise OptionError("columns is empty. Name at least one, or leave it out to get all.")
+        if weights is not None and balance is not None:
+            raise OptionError("weights and balance cannot be combined. Give one of them.")
         selection = pb.Selection(
             dataset=name,
             columns=wanted,
             filters=None if filters is None else filter_form.encode(filters),
             split=_split(split),
+            weights=_column("weights", weights),
+            balance=_column("balance", balance),
             row_ids=checks.flag("row_ids", row_ids),
             augment=checks.flag("augment", augment),
         )
         replicas = Replicas(address, Security(token, tls), timeout, selection)
         super().__init__(RemoteSource(replicas, compression, choice.named(transport)))
 
+    def __getitem__(self, index: int) -> Any:
+        """A row of the selection, as a batch of one without the batch dimension, on the CPU.
 
-class RemoteSource(Source[Cursor]):
-    """The rows of one selection. It connects when it is made.
+        `weights`, `balance` and `augment` do not apply. Without torch it has NumPy values.
+        """
+        return self._reader.row(index)
 
-    Attributes:
-        stored_selection: What a loader's state holds of the choice of rows.
-    """
+    def __iter__(self) -> Iterator[Any]:
+        """The rows that indexing gives, from one stream."""
+        return self._reader.rows()
 
-    def __init__(self, replicas: Replicas, compression: str | None, transport: Transport) -> None:
-        self.description = found = replicas.connect(Backoff(replicas.timeout))
-        replicas.measure_round_trip()
-        choice.check(transport, replicas.live)
-        self.name = replicas.selection.dataset = found.dataset
-        self.rows, self.fingerprint = found.rows, found.fingerprint
-        self.row_bytes, self.rows_at_once = found.row_bytes, found.rows_at_once
-        self.wire_schema = pa.ipc.read_schema(pa.py_buffer(found.schema))
-        self.servers = [replicas]
-        self.selection = replicas.selection
-        self.stored_selection: dict[str, Any] = {}
-        if text := self.selection.filters:
-            short = text if len(text) <= 500 else hashlib.sha256(text.encode()).hexdigest()
-            self.stored_selection["filters"] = short
-        if self.selection.HasField("split"):
-            split = self.selection.split
-            self.stored_selection["split"] = f"{split.start!r}:{split.stop!r}"
-        self._compression, self._transport = compression, transport
+    def __getitems__(self, indices: object) -> NoReturn:
+        """torch's `DataLoader` prefers this to indexing."""
+        raise OptionError(
+            "A batchwire Dataset cannot go inside a torch DataLoader, which would make a call for "
+            "each row, and ignore augment, weights and balance. Use batchwire.Loader(dataset, ...) "
+            "in the DataLoader's place."
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The reader is left out, since a copy may go where there is no torch."""
+        return {key: value for key, value in vars(self).items() if key != "_reader"}
 
     def __repr__(self) -> str:
-        return f"<Dataset {self.name!r} at {self.servers[0]}, {self.rows} rows>"
+        source = self._source
+        return summary.summary(repr(source), summary.options(source.selection), source.wire_schema)
 
-    def cursor(self, selection: dict[str, Any], seed: int) -> Cursor:
-        return Cursor(self.rows, self.fingerprint, selection | self.stored_selection, seed)
+    @functools.cached_property
+    def _reader(self) -> RowReader:
+        return RowReader(self._source)
 
-    def frames(
-        self, cursor: Cursor, options: ReadOptions, epoch: int, runs: list[Runs], meter: Meter
-    ) -> Frames:
-        return self.receiver(pb.Order(seed=cursor.seed, epoch=epoch), options, meter).receive(runs)
 
-    def receiver(self, order: pb.Order, options: ReadOptions, meter: Meter) -> Receiver:
-        """`order` completes the loader's own."""
-        request = pb.ReadRequest(
-            selection=self.selection,
-            fingerprint=self.fingerprint,
-            types=self.description.types,
-            order=order,
-            compression=self._compression,
-        )
-        request.MergeFrom(options.request)
-        described = self.description, self.wire_schema
-        return Receiver(self.servers[0], self._transport, *described, request, options, meter)
+def _column(option: str, given: Any) -> str | None:
+    if given is None or (isinstance(given, str) and given):
+        return given
+    shown = repr(given) if isinstance(given, str | int) else f"a {type(given).__name__}"
+    raise OptionError(f"{option} must be the name of a stored column, not {shown}.")
 
 
 def _split(given: Any) -> pb.Split | None:

@@ -14,10 +14,9 @@ from batchwire._core.meter import Meter
 from batchwire._core.scatter import Scatter
 from batchwire._data import fetching
 from batchwire._data.blend import Blend, whole_weights
-from batchwire._data.cursor import MAX_SEED
-from batchwire._data.dataset import RemoteSource
 from batchwire._data.mixture_cursor import MixtureCursor
 from batchwire._data.mixture_schema import join_schemas
+from batchwire._data.remote import RemoteSource
 from batchwire._data.source import Source
 from batchwire._net.receiver import ReadOptions, Receiver
 from batchwire._net.scheduler import Rests
@@ -28,8 +27,6 @@ from batchwire_proto.frames import FRAME_BYTES
 from batchwire_proto.nesting import Indices
 from batchwire_proto.steps import Runs
 
-# Source i is shuffled with the seed plus i times this. It may never change.
-_SEED_STEP = 0x9E3779B97F4A7C15
 # Each stream takes about this much of the budget, for its window and its frames.
 _STREAM_BYTES, _MIN_STREAMS, _MAX_STREAMS = 8 * FRAME_BYTES, 2, 8
 _MAX_FRAME_ROWS, _MAX_FRAME_BYTES = 65_536, 4 * FRAME_BYTES
@@ -79,7 +76,7 @@ class MixedSource(Source[MixtureCursor]):
         rests: Rests = {}
 
         def connect(source: int, meter: Meter) -> Receiver:
-            order = pb.Order(seed=(cursor.seed + source * _SEED_STEP) & MAX_SEED, run_on=True)
+            order = pb.Order(seed=cursor.seed_of(source), run_on=True)
             return replace(self._parts[source].receiver(order, share, meter), rests=rests)
 
         # Interleaving has a cost for each frame, so frames grow with the prefetch budget.

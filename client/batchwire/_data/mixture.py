@@ -3,12 +3,13 @@
 import math
 import numbers
 from collections.abc import Iterable
-from typing import Any, cast
+from typing import Any
 
 from batchwire._core import checks
-from batchwire._data.dataset import Dataset, RemoteSource
+from batchwire._data import summary
+from batchwire._data.dataset import Dataset
 from batchwire._data.mixed import MixedSource
-from batchwire._data.source import BaseDataset, source_of
+from batchwire._data.source import BaseDataset
 from batchwire_proto.errors import OptionError
 
 
@@ -25,21 +26,39 @@ class Mixture(BaseDataset):
     def __init__(
         self, sources: Iterable[tuple[Dataset, float]], *, rows_per_epoch: int | None = None
     ) -> None:
-        pairs = list(sources) if isinstance(sources, Iterable) else []
+        is_list = isinstance(sources, Iterable) and not isinstance(sources, Dataset)
+        pairs = list(sources) if is_list else []
         if not pairs or not all(map(_is_pair, pairs)):
-            raise OptionError(f"A Mixture takes [(dataset, weight), ...], not {sources!r}.")
+            wrong = next((pair for pair in pairs if not _is_pair(pair)), sources)
+            raise OptionError(f"A Mixture takes [(dataset, weight), ...], not {_brief(wrong)}.")
         for dataset, weight in pairs:
             if not 0 <= weight < math.inf or (weight and not len(dataset)):
                 raise OptionError(
-                    f"{dataset!r} has the weight {weight!r}. Give 0 or more, and 0 if it is empty."
+                    f"{_brief(dataset)} has the weight {weight!r}. "
+                    "Give 0 or more, and 0 if it is empty."
                 )
         if not any(weight for _, weight in pairs):
             raise OptionError("Every weight is 0. Give some dataset a positive one.")
         rows = sum(len(dataset) for dataset, _ in pairs)
         if rows_per_epoch is not None:
             rows = checks.integer("rows_per_epoch", rows_per_epoch, 1)
-        parts = [cast(RemoteSource, source_of(dataset)) for dataset, _ in pairs]
+        parts = [dataset._source for dataset, _ in pairs]
         super().__init__(MixedSource(parts, [float(weight) for _, weight in pairs], rows))
+        self._details = [
+            " ".join([f"{float(weight):g} x {part!r}", *summary.options(part.selection)])
+            for part, (_, weight) in zip(parts, pairs, strict=True)
+        ]
+
+    def __repr__(self) -> str:
+        return summary.summary(repr(self._source), self._details, self._source.wire_schema)
+
+
+def _brief(value: Any) -> str:
+    """A repr in which each dataset takes only its first line."""
+    if isinstance(value, tuple | list):
+        items = ", ".join(map(_brief, value))
+        return f"[{items}]" if isinstance(value, list) else f"({items})"
+    return repr(value).partition("\n")[0]
 
 
 def _is_pair(pair: Any) -> bool:

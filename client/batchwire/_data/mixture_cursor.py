@@ -1,16 +1,37 @@
-"""A mixture's cursor also says how far each source has been used, so that weights can change."""
+"""A mixture's cursor also says how far each source has been used, so that the mixture can change.
+
+A source is shuffled by the seed and by a number of its own, which at first is its index. It keeps
+that number when it moves, since its count of used rows holds only in that order.
+"""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from batchwire._data import states
 from batchwire._data.blend import Blend
-from batchwire._data.cursor import Cursor, check_origin, integer, malformed
-from batchwire._data.dataset import RemoteSource
-from batchwire_proto.errors import BatchwireError, OptionError
+from batchwire._data.cursor import MAX_SEED, Cursor
+from batchwire._data.remote import RemoteSource
+from batchwire._data.states import Change, integer, malformed
+from batchwire_proto.errors import OptionError
 
 # Rows are counted from the start of the whole run in 64 bits, and a server counts those of one
 # source up to 2**62.
 _MAX_INDEX, _MAX_USED = 2**63 - 1, 2**62
+# The source with number i is shuffled with the seed plus i times this. It may never change.
+_SEED_STEP = 0x9E3779B97F4A7C15
+# A number that is not the index is stored in the source's selection. A client that does not know
+# the key then refuses the state, where it would otherwise resume in another order.
+_NUMBER = "shuffled_as"
+# A loader's own part of a selection.
+_ORDERING = ("shuffle", "group_by_length", "group_rows")
+
+
+class _Saved(NamedTuple):
+    """One source of a state. `origin` has its fingerprint and its selection."""
+
+    origin: dict[str, Any]
+    number: int
+    used: Any
 
 
 class MixtureCursor(Cursor):
@@ -23,18 +44,22 @@ class MixtureCursor(Cursor):
         self._sources: list[dict[str, Any]] = [
             {"fingerprint": part.fingerprint, "selection": part.stored_selection} for part in parts
         ]
+        self._names, self._lengths = [part.name for part in parts], [part.rows for part in parts]
+        self._numbers = list(range(len(parts)))
         self.blend = Blend(weights, 0, (0,) * len(parts))
 
+    def seed_of(self, source: int) -> int:
+        return (self.seed + self._numbers[source] * _SEED_STEP) & MAX_SEED
+
     def state(self) -> dict[str, Any]:
-        used = self.blend.used(self.epoch * self._rows + self.position)
-        sources = zip(self._sources, self.blend.weights, used, strict=True)
-        return super().state() | {
-            "weights_since": self.blend.since,
-            "sources": [
-                {**source, "selection": dict(source["selection"]), "weight": weight, "used": count}
-                for source, weight, count in sources
-            ],
-        }
+        used, sources = self.blend.used(self.epoch * self._rows + self.position), []
+        for index, (source, number) in enumerate(zip(self._sources, self._numbers, strict=True)):
+            selection = source["selection"] | ({} if number == index else {_NUMBER: number})
+            weight = self.blend.weights[index]
+            sources.append(
+                {**source, "selection": selection, "weight": weight, "used": used[index]}
+            )
+        return super().state() | {"weights_since": self.blend.since, "sources": sources}
 
     def check_reach(self, epoch: int) -> None:
         self._check_index("epoch", epoch)
@@ -48,23 +73,26 @@ class MixtureCursor(Cursor):
     def _check_index(self, name: str, epoch: int) -> None:
         integer(name, epoch, 0, _MAX_INDEX // self._rows - 1)
 
-    def _load_extras(self, state: Mapping[str, Any], epoch: int, position: int) -> None:
-        self._check_index("The state's epoch", epoch)
-        index, weights, sources = (
-            epoch * self._rows + position,
-            self.blend.weights,
-            state["sources"],
-        )
-        used = [
-            integer(
-                f"The state's sources[{number}]['used']",
-                source.get("used"),
-                0,
-                _MAX_USED if weights[number] else _MAX_INDEX,
+    def _change(self, state: Mapping[str, Any]) -> Change | None:
+        saved, overall = _saved_sources(state), super()._change(state)
+        if len(saved) != len(self._sources):
+            return Change(
+                f"The state is from a mixture of {len(saved)} datasets, not {len(self._sources)}",
+                "Give it the same sources, with the weight 0 for one that is no longer wanted",
             )
-            for number, source in enumerate(sources)
+        changes = [
+            states.change_of(theirs.origin, ours, f"Source {index} of the state")
+            for index, (theirs, ours) in enumerate(zip(saved, self._sources, strict=True))
         ]
-        since, saved = index, tuple(source.get("weight") for source in sources)
+        return next(filter(None, changes), overall)
+
+    def _resume(self, state: Mapping[str, Any], epoch: int, position: int) -> None:
+        states.require(state, "weights_since")
+        self._check_index("The state's epoch", epoch)
+        index, weights = epoch * self._rows + position, self.blend.weights
+        sources = _saved_sources(state)
+        used = [_used(sources, number, weight) for number, weight in enumerate(weights)]
+        since, saved = index, tuple(source.get("weight") for source in state["sources"])
         try:
             unchanged = saved == weights
         except Exception:
@@ -77,16 +105,92 @@ class MixtureCursor(Cursor):
         if max(base) > _MAX_INDEX:
             raise malformed("The state's weights_since must fit its sources' used rows", since)
         self.blend = Blend(weights, since, base)
+        self._numbers = [source.number for source in sources]
+        super()._resume(state, epoch, position)
 
-    def _check_origin(self, state: Mapping[str, Any]) -> None:
-        saved = state.get("sources", [])
-        if not isinstance(saved, list) or not all(isinstance(s, Mapping) for s in saved):
-            raise malformed("The state's sources must be a list of dicts", saved)
-        if len(saved) != len(self._sources):
-            raise BatchwireError(
-                f"The state is from a mixture of {len(saved)} datasets, not {len(self._sources)}. "
-                "Its sources must match: to stop using one, keep it with the weight 0."
+    def _adapt(self, state: Mapping[str, Any], epoch: int, position: int) -> str:
+        theirs = state["selection"]
+        if "sources" in state or "rows_per_epoch" in theirs:
+            states.require(state, "sources", "weights_since")
+            rows = integer(
+                "The state's selection['rows_per_epoch']", theirs.get("rows_per_epoch"), 1
             )
-        for index, (theirs, ours) in enumerate(zip(saved, self._sources, strict=True)):
-            check_origin(theirs, ours, f"Source {index} of the state")
-        super()._check_origin(state)
+            integer("The state's position", position, 0, rows)
+            saved = _saved_sources(state)
+        else:
+            rows, saved = 0, [self._as_source(state, epoch, position)]
+        if rows != self._rows:
+            epoch, position = epoch + bool(position), 0
+        self._check_index("The state's epoch", epoch)
+        reordered = any(states.differs(theirs, self._selection, key) for key in _ORDERING)
+        used, numbers, notes = self._places(saved, reordered=reordered)
+        self.blend = Blend(self.blend.weights, epoch * self._rows + position, tuple(used))
+        self._numbers = numbers
+        self.restore(epoch, position)
+        return " ".join([f"The mixture goes on from row {position} of epoch {epoch}.", *notes])
+
+    def _as_source(self, state: Mapping[str, Any], epoch: int, position: int) -> _Saved:
+        """A dataset on its own has the order of a mixture's first source."""
+        selection = {k: v for k, v in state["selection"].items() if k not in _ORDERING}
+        saved = _Saved({"fingerprint": state["fingerprint"], "selection": selection}, 0, 0)
+        for ours, rows in zip(self._sources, self._lengths, strict=True):
+            if not states.change_of(saved.origin, ours, "The state"):
+                integer("The state's position", position, 0, rows)
+                integer("The state's epoch", epoch, 0, _MAX_USED // max(1, rows) - 1)
+                return saved._replace(used=epoch * rows + position)
+        return saved
+
+    def _places(
+        self, saved: list[_Saved], *, reordered: bool
+    ) -> tuple[list[int], list[int], list[str]]:
+        """Each source's used rows and its number, and what to tell the user of them.
+
+        Equal sources take the places of their equals in turn. A new one gets an order of its own.
+        """
+        left = {index: _used(saved, index, 1) for index in range(len(saved))}
+        fresh = 1 + max((source.number for source in saved), default=-1)
+        used, numbers, kept, new = [], [], [], []
+        for index, (ours, rows) in enumerate(zip(self._sources, self._lengths, strict=True)):
+            name = f"{index} ({self._names[index]!r})"
+            for match in left:
+                if not states.change_of(saved[match].origin, ours, f"Source {match} of the state"):
+                    count = left.pop(match)
+                    used.append(count + (-count % rows if reordered and rows else 0))
+                    numbers.append(saved[match].number)
+                    kept.append(f"{name} after {used[-1]} rows")
+                    break
+            else:
+                used.append(0)
+                numbers.append(fresh + len(new))
+                new.append(name)
+        for index in left:
+            states.change_of(saved[index].origin, self._sources[0], f"Source {index} of the state")
+        going_on = "begin their next pass, in the new order" if reordered else "keep their places"
+        lists = {
+            f"Sources that {going_on}": kept,
+            "Sources that are new or changed, and start": new,
+            "Sources of the state that are gone or changed": [*map(str, left)],
+        }
+        return (
+            used,
+            numbers,
+            [f"{what}: {', '.join(all_)}." for what, all_ in lists.items() if all_],
+        )
+
+
+def _saved_sources(state: Mapping[str, Any]) -> list[_Saved]:
+    sources, saved = state.get("sources", []), []
+    if not isinstance(sources, list) or not all(isinstance(s, Mapping) for s in sources):
+        raise malformed("The state's sources must be a list of dicts", sources)
+    for index, source in enumerate(sources):
+        selection = dict(states.selection_of(source, f"Source {index} of the state"))
+        name = f"The state's sources[{index}]['selection'][{_NUMBER!r}]"
+        number = integer(name, selection.pop(_NUMBER, index), 0, _MAX_USED)
+        origin = {"fingerprint": source.get("fingerprint"), "selection": selection}
+        saved.append(_Saved(origin, number, source.get("used")))
+    return saved
+
+
+def _used(saved: list[_Saved], index: int, weight: int) -> int:
+    name = f"The state's sources[{index}]['used']"
+    return integer(name, saved[index].used, 0, _MAX_USED if weight else _MAX_INDEX)

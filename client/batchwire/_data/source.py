@@ -73,9 +73,6 @@ class BaseDataset:
     def __len__(self) -> int:
         return self._source.rows
 
-    def __repr__(self) -> str:
-        return repr(self._source)
-
 
 def source_of(data: object) -> Source[Any]:
     if not isinstance(data, BaseDataset):

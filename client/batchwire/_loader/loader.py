@@ -24,7 +24,7 @@ from batchwire._data.mixture import Mixture
 from batchwire._data.source import receive_buffers, source_of
 from batchwire._device.normalize import Normalize
 from batchwire._device.placement import DeviceOptions
-from batchwire._loader import frameworks
+from batchwire._loader import frameworks, seeds
 from batchwire._loader.head_start import HeadStart
 from batchwire._loader.pipeline import (
     Collate,
@@ -61,7 +61,7 @@ class Loader:
         world_size: The number of shares. Defaults to that of `torch.distributed`, then
             `WORLD_SIZE`, then 1.
         collate_fn: Makes a batch from a `pyarrow.RecordBatch`, on a background thread. Defaults to
-            `Tensors()`.
+            `Tensors()`. If it has a parameter `seeds`, that gets a uint64 for each row and epoch.
         device: Where batches go. "auto" is the iterating thread's current accelerator, or the CPU.
         pin_memory: Whether to decode into pinned memory. "auto" does so for batches of 256 KiB or
             more that go to a CUDA or XPU device.
@@ -107,6 +107,7 @@ class Loader:
         self._ranks = rank, world_size
         ranks.resolve(*self._ranks)
         self._collate = _collate_function(collate_fn, self._source.wire_schema)
+        self._wants_seeds = seeds.wants_seeds(self._collate)
         numpy = isinstance(self._collate, Arrays)
         self._devices = DeviceOptions(device, pin_memory, non_blocking, skip_keys, numpy=numpy)
         grouping = {"group_by_length": order.group_by, "group_rows": order.group_rows}
@@ -228,13 +229,15 @@ class Loader:
         """A small JSON-safe dict, equal on all ranks, that counts the batches handed over."""
         return self._cursor.state()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Continue from a saved state, with its seed, at any batch size and world size.
 
         Args:
             state: What `state_dict` returned.
+            strict: False goes on, with a warning, although the data or the selection has changed.
+                A dataset begins its next epoch. A mixture's unchanged sources keep their places.
         """
-        self._cursor.load(state)
+        self._cursor.load(state, strict=checks.flag("strict", strict))
         self._drop_pipeline()
         self._head_start = HeadStart(self._source)
 
@@ -319,9 +322,10 @@ class Loader:
         head_start = self._head_start
         read = partial(head_start.frames, receive) if is_pass else receive
         frames = timed(read(epoch, runs, meter), meter)
-        chunks = make_chunks(
-            frames, lengths(runs), source, self._collate, placement, self._pool, limit
-        )
+        collate = self._collate
+        if self._wants_seeds:
+            collate = seeds.seeded(collate, self._cursor.seed, epoch, runs)
+        chunks = make_chunks(frames, lengths(runs), source, collate, placement, self._pool, limit)
         # The last pass shows that this loader makes several, and whether it has time to spare.
         if is_pass and self._meter.batches and self._meter.wait_fraction < 0.5:
             following = partial(head_start.fetch, receive, epoch + 1, self._steps(0).runs(), limit)

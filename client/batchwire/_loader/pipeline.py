@@ -5,8 +5,6 @@ from collections.abc import Callable, Generator, Iterable
 from functools import partial
 from typing import Any, cast
 
-import pyarrow as pa
-
 from batchwire._convert import assemble
 from batchwire._convert.assemble import Chunk
 from batchwire._convert.collate import Arrays, Converter, Tensors
@@ -21,7 +19,7 @@ from batchwire._loader.prefetch import Prefetcher, Stall
 from batchwire_proto import channel, column_stats
 from batchwire_proto.frames import FRAME_BYTES
 
-Collate = Callable[[pa.RecordBatch], Any]
+Collate = Callable[..., Any]
 
 _MAX_CHUNK_BYTES = 4 * FRAME_BYTES
 

@@ -5,6 +5,7 @@ call to it fails. Nothing runs between passes: a reader calls `refresh`, which l
 """
 
 import contextlib
+import copy
 import ipaddress
 import logging
 import queue
@@ -79,6 +80,12 @@ class Replicas:
 
     def __str__(self) -> str:
         return ", ".join(self._addresses)
+
+    def of(self, selection: pb.Selection) -> "Replicas":
+        """The same servers, for another selection of the same data and columns. None is live."""
+        other = copy.copy(self)
+        other.selection = selection
+        return other
 
     def connect(self, backoff: Backoff) -> pb.Description:
         """Waits until some server is live, and while one that is preparing gets on."""
@@ -227,6 +234,7 @@ class Replicas:
             answer: Answer
             try:
                 answer = pb.Description.FromString(calls.pop(endpoint)[1]())
+                self._check_sampling(endpoint, answer)
                 wait = _STRAGGLER_SECONDS
             except CancelledError:
                 raise
@@ -236,6 +244,14 @@ class Replicas:
         for endpoint, (call, _) in calls.items():
             call.cancel()
             yield endpoint, UnavailableError("no answer")
+
+    def _check_sampling(self, endpoint: Endpoint, answer: pb.Description) -> None:
+        """A server ignores the fields that it does not know, and would give every row once."""
+        for option in ("weights", "balance"):
+            if getattr(self.selection, option) and answer.fingerprint and not answer.sampled:
+                raise BatchwireError(
+                    f"The server at {endpoint} is too old for {option}=. Upgrade the server."
+                )
 
     def _agree(self, answers: list[tuple[Endpoint, Answer]]) -> None:
         """At first nothing says which of two replicas is right, so neither is trusted."""

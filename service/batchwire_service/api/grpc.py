@@ -59,6 +59,7 @@ class _Service:
                 rows_at_once=view.rows_at_once,
                 types=view.types,
                 recognised=vars(recognised) if recognised else None,
+                sampled=bool(selection.weights or selection.balance),
             )
 
     def report(self, report: pb.TrainerReport, context: grpc.ServicerContext) -> pb.ReportResponse:

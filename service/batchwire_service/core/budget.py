@@ -58,14 +58,14 @@ class Budget:
         with self._freed:
             can_fit = size + held + self._claimed[threading.get_ident()] <= self.limit
             deadline = time.monotonic() + wait
-            while can_fit and not fits() and (left := deadline - time.monotonic()) > 0:
+            while not (can_fit and fits()):
+                if not can_fit or (left := deadline - time.monotonic()) <= 0:
+                    raise (FullError if can_fit else LimitError)(
+                        f"{purpose} needs {human(size)} of the server's memory, but "
+                        f"{human(max(0, self.free))} of {human(self.limit)} is free. "
+                        "Raise --memory-limit."
+                    )
                 self._freed.wait(min(left, _LOOK_SECONDS))
-            if not can_fit or not fits():
-                raise (FullError if can_fit else LimitError)(
-                    f"{purpose} needs {human(size)} of the server's memory, but "
-                    f"{human(max(0, self.free))} of {human(self.limit)} is free. "
-                    "Raise --memory-limit."
-                )
             self.used += size
 
     def take_spare(self, size: int) -> bool:

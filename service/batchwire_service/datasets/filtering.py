@@ -17,7 +17,7 @@ from batchwire_proto.nesting import Array, Indices
 from batchwire_service.core.errors import LimitError
 from batchwire_service.core.sizes import human
 from batchwire_service.order import permutation
-from batchwire_service.tables.base import Gather, StoredRows
+from batchwire_service.tables.base import Gather, Projection, StoredRows
 
 MAX_FILTER_BYTES = 2 * 2**20
 MAX_CONDITIONS = 256
@@ -32,7 +32,7 @@ def masks(
     """For each chunk of rows: its first, and which are kept."""
     names = _columns(groups)
     columns = stored.project(names)
-    step = int(np.clip(CHUNK_BYTES / 4 / max(1, columns.row_bytes), 1, _MAX_CHUNK_ROWS))
+    step = chunk_rows(columns)
     for first, end, gather in stored.scan(names):
         for start in range(first, end, step):
             rows = np.arange(start, min(start + step, end))
@@ -40,6 +40,11 @@ def masks(
             if groups:
                 kept = _matching(columns.fields, gather, rows, groups)
             yield start, kept & permutation.in_split(rows, *split) if split else kept
+
+
+def chunk_rows(columns: Projection) -> int:
+    """How many rows can be worked on within `CHUNK_BYTES`."""
+    return int(np.clip(CHUNK_BYTES / 4 / max(1, columns.row_bytes), 1, _MAX_CHUNK_ROWS))
 
 
 def _columns(groups: list[list[Condition]]) -> list[str]:
@@ -51,7 +56,7 @@ def _matching(
 ) -> Array:
     """Columns go by number here, so that no name can be mistaken for a path or for the index."""
     numbers = {name: str(number) for number, name in enumerate(_columns(groups))}
-    arrays = map(_comparable, fields, gather.take(rows))
+    arrays = map(comparable, fields, gather.take(rows))
     chunk = pa.table([*arrays, np.arange(len(rows))], names=[*numbers.values(), "index"])
     renamed = [[(numbers[column], op, value) for column, op, value in group] for group in groups]
     kept = np.zeros(len(rows), np.bool_)
@@ -66,7 +71,8 @@ def _matching(
     return kept
 
 
-def _comparable(column: pa.Field, array: pa.Array) -> pa.Array:
+def comparable(column: pa.Field, array: pa.Array) -> pa.Array:
+    """The values in a form that Arrow computes on, with null for the code of no class."""
     array = nesting.plain(array)
     if stats_of(column).classes is not None:
         return pc.if_else(pc.equal(array, -1), pa.scalar(None, array.type), array)

@@ -13,9 +13,9 @@ from batchwire_proto.errors import OptionError
 from batchwire_proto.nesting import Array
 from batchwire_service.core.budget import Budget
 from batchwire_service.core.errors import StoppingError
-from batchwire_service.datasets import filtering
+from batchwire_service.datasets import filtering, sampling
 from batchwire_service.order import permutation
-from batchwire_service.tables.base import SELECTION, Masks, Table
+from batchwire_service.tables.base import SELECTION, Masks, Sampling, Table
 
 _MAX_KEPT = 1024
 
@@ -45,26 +45,27 @@ class SelectionCache:
     def __init__(self, stopping: threading.Event) -> None:
         self.ticks = 0
         self._stopping = stopping
-        self._jobs: OrderedDict[tuple[Table, bytes, object], SelectionJob] = OrderedDict()
+        self._jobs: OrderedDict[tuple[Table, bytes, object, object], SelectionJob] = OrderedDict()
         self._lock = threading.Lock()
         self._workers = ThreadPoolExecutor(2, "batchwire-select")
 
     def find(self, table: Table, selection: pb.Selection, budget: Budget) -> SelectionJob | None:
-        """None if every row is kept."""
+        """None if every row is kept, and comes once."""
+        rule = sampling.parse(selection, table)
         text, given = selection.filters, selection.split
         split = (given.start, given.stop) if selection.HasField("split") else None
-        if not text and split is None:
+        if not text and split is None and rule is None:
             return None
         if split and not 0 <= split[0] <= split[1] <= 1:
             raise OptionError(f"split must lie within (0.0, 1.0), not {split}.")
         groups = filtering.parse(text, table.stored_schema("filters")) if text else []
-        key = table, permutation.keys(text), split
+        key = table, permutation.keys(text), split, rule
         with self._lock:
             job = self._jobs.get(key)
             if job is None or job.reported:
                 self._jobs[key] = job = SelectionJob()
                 masks = filtering.masks(table.stored, groups, split)
-                job.future = self._workers.submit(self._compute, job, table, masks, budget)
+                job.future = self._workers.submit(self._compute, job, table, masks, rule, budget)
             self._jobs.move_to_end(key)
         if len(self._jobs) > _MAX_KEPT:
             self.evict()
@@ -85,16 +86,25 @@ class SelectionCache:
             jobs = [self._jobs.pop(key) for key in list(self._jobs) if key[0] is table]
         jobs.clear()
 
-    def _compute(self, job: SelectionJob, table: Table, masks: Masks, budget: Budget) -> Table:
+    def _compute(
+        self, job: SelectionJob, table: Table, masks: Masks, rule: Sampling | None, budget: Budget
+    ) -> Table:
+        def tick() -> None:
+            if self._stopping.is_set():
+                raise StoppingError
+            self.ticks += 1
+
         def watched() -> Iterator[tuple[int, Array]]:
             for start, kept in masks:
-                if self._stopping.is_set():
-                    raise StoppingError
+                tick()
                 yield start, kept
-                job.progress, self.ticks = start / table.stored.rows, self.ticks + 1
+                # Working out the draws comes after, and takes at least as long.
+                job.progress = start / table.stored.rows / (2 if rule else 1)
 
         with budget.claim(table.stored.rows // 8 + filtering.CHUNK_BYTES, SELECTION):
             try:
+                if rule:
+                    return table.sampled(watched(), rule, budget, tick)
                 return table.subset(watched(), budget)
             except Exception as error:
                 # The job keeps the error, whose frames would keep a half-made subset claimed.

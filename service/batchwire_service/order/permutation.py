@@ -5,33 +5,17 @@ only SHA-256 and wrapping integer arithmetic, none of NumPy's generators. docs/t
 specifies it, and fixed vectors in the tests pin it.
 """
 
-import hashlib
-import struct
-
 import numpy as np
 from numpy.typing import NDArray
 
+from batchwire_proto.hashing import hash64, keys
 from batchwire_proto.nesting import Indices
+
+__all__ = ["Permutation", "hash64", "in_split", "keys", "shuffled"]
 
 # A Feistel network mixes poorly over a small domain, so up to here rows are sorted by a hash.
 _SORTED_UP_TO = 4096
 _ROUNDS = 8
-
-
-def keys(purpose: str, *numbers: int) -> bytes:
-    """32 key bytes. Any two argument lists give unrelated ones."""
-    packed = struct.pack(f"<{len(numbers)}Q", *numbers)
-    return hashlib.sha256(f"batchwire/1/{purpose}".encode() + packed).digest()
-
-
-def hash64(key: bytes, numbers: Indices) -> NDArray[np.uint64]:
-    """Output `numbers` of the SplitMix64 sequence that the first 8 bytes of `key` seed."""
-    x = (numbers.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
-    x += np.frombuffer(key, "<u8", 1)
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    mixed: NDArray[np.uint64] = x ^ (x >> np.uint64(31))
-    return mixed
 
 
 class Permutation:

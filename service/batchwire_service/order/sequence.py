@@ -12,8 +12,9 @@ import numpy as np
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.errors import OptionError
 from batchwire_proto.nesting import Array, Indices
-from batchwire_proto.steps import MAX_GROUP_ROWS, ORDER_VERSION
+from batchwire_proto.steps import MAX_GROUP_ROWS, ORDER_VERSION, SAMPLED_ORDER_VERSION
 from batchwire_service.order import permutation
+from batchwire_service.order.draws import Draws
 
 # Lengths rise and fall twice in a group. Fewer sweeps would tie length more closely to the step,
 # and more would widen the range of lengths in a batch.
@@ -27,6 +28,7 @@ class EpochOrder:
         lengths: Gives the rows' lengths, for grouping.
         check: Called between epochs and sweeps, of which one block of positions may touch
             thousands. It raises to give up.
+        draws: If given, the shuffled indices number an epoch's draws, and their rows are returned.
     """
 
     def __init__(
@@ -35,11 +37,13 @@ class EpochOrder:
         asked: pb.Order,
         lengths: Callable[[Indices], Indices] | None,
         check: Callable[[], None],
+        draws: Draws | None = None,
     ) -> None:
         self._size = size
         self._asked = asked
         self._lengths = lengths
         self._check = check
+        self._draws = draws
         # A stream moves forwards, so it needs only the latest of each.
         self._shuffled: tuple[int, Callable[[Indices], Indices]] | None = None
         self._sorted: tuple[tuple[int, int], Indices] | None = None
@@ -54,11 +58,15 @@ class EpochOrder:
     def _within(self, epoch: int, positions: Indices) -> Indices:
         self._check()
         if self._lengths is None:
-            return self._permute(epoch, positions)
+            return self._ungrouped(epoch, positions)
         groups, inside = np.divmod(positions, self._asked.group_rows)
         sizes = np.minimum(self._asked.group_rows, self._size - groups * self._asked.group_rows)
         sweeps = groups * _SWEEPS + inside * _SWEEPS // sizes
         return by_key(sweeps, positions, functools.partial(self._from_sweep, epoch))
+
+    def _ungrouped(self, epoch: int, positions: Indices) -> Indices:
+        indices = self._permute(epoch, positions)
+        return self._draws(self._asked.seed, epoch, indices) if self._draws else indices
 
     def _permute(self, epoch: int, positions: Indices) -> Indices:
         if not self._asked.shuffle:
@@ -75,7 +83,7 @@ class EpochOrder:
         size = min(self._asked.group_rows, self._size - first)
         start, stop = (first - (-size * end // _SWEEPS) for end in (part, part + 1))
         if self._lengths and (self._sorted is None or self._sorted[0] != (epoch, sweep)):
-            indices = self._permute(epoch, np.arange(start, stop))
+            indices = self._ungrouped(epoch, np.arange(start, stop))
             key = permutation.keys("group", self._asked.seed, epoch)
             flipped = self._asked.shuffle and key[0] & 1
             sign = 1 if (sweep + flipped) % 2 else -1
@@ -86,10 +94,10 @@ class EpochOrder:
 
 def check(asked: pb.Order) -> None:
     """Raises unless this server can give the order."""
-    if asked.version != ORDER_VERSION:
+    if not ORDER_VERSION <= asked.version <= SAMPLED_ORDER_VERSION:
         raise OptionError(
-            f"This server knows order version {ORDER_VERSION}, not {asked.version}. "
-            "Upgrade the server."
+            f"This server knows order version {ORDER_VERSION} and {SAMPLED_ORDER_VERSION}, "
+            f"not {asked.version}. Upgrade the server."
         )
     if asked.group_by and not 0 < asked.group_rows <= MAX_GROUP_ROWS:
         raise OptionError(f"group_rows must be from 1 to {MAX_GROUP_ROWS}.")

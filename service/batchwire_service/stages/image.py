@@ -41,7 +41,7 @@ class ImageStage(Stage):
         self._working: float = notes["image_working_bytes"]
         # In stream mode no image has been seen yet.
         known = self._working if math.isfinite(self._working) else 0
-        self.in_workers = upstream.workers.is_affordable(known) or settings.transform_processes
+        self.in_workers = upstream.workers.is_affordable(known)
         self._shape = (self._decoder.channels, *(notes["image_size"] or (1, 1)))
         self.row_bytes = size = math.prod(self._shape)
         field = pa.field(image.column, pa.fixed_shape_tensor(pa.uint8(), self._shape))

@@ -2,7 +2,7 @@
 
 A Read asks three things of a table, each once:
 
-    table = table.subset(masks, budget)         # only for a filter or a split
+    table = table.subset(masks, budget)         # only for a filter or a split; or `sampled`
     columns = table.project(["x", "label"])
     locate = table.order(asked, columns, check)
 
@@ -17,7 +17,7 @@ which a subset does not change. Nothing outside a kind asks which kind it holds.
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +28,7 @@ from batchwire_proto import nesting
 from batchwire_proto.errors import OptionError, choices
 from batchwire_proto.nesting import Array, Indices
 from batchwire_service.core.budget import Budget
+from batchwire_service.order.draws import Draws
 
 # What a refusal calls the memory of a subset.
 SELECTION = "This selection"
@@ -124,6 +125,15 @@ class StoredRows(Protocol):
         """The log's line for a dataset of this name and size that has become ready."""
 
 
+class Sampling(Protocol):
+    """A rule for how often an epoch draws each row. `option` is what users call it."""
+
+    option: ClassVar[str]
+
+    def draws(self, stored: StoredRows, rows: Array, budget: Budget, check: Check) -> Draws:
+        """The draws among these rows, which rise and are not empty."""
+
+
 class Table(Protocol):
     """The rows of a dataset, or of a selection of it, before any stage.
 
@@ -145,6 +155,10 @@ class Table(Protocol):
 
     def subset(self, masks: Masks, budget: Budget) -> "Table":
         """The table of just these stored rows. Its memory is claimed until it is dropped."""
+
+    def sampled(self, masks: Masks, sampling: Sampling, budget: Budget, check: Check) -> "Table":
+        """Like `subset`, but each epoch draws from those rows, some more often than others."""
+        raise OptionError(f"This kind of dataset cannot be drawn from with {sampling.option}.")
 
     def project(self, names: Sequence[str]) -> Projection:
         return self.stored.project(names)

@@ -8,7 +8,16 @@ from batchwire_service.cache.rows import CachedRows
 from batchwire_service.core.budget import Budget
 from batchwire_service.order.sequence import EpochOrder
 from batchwire_service.tables import base
-from batchwire_service.tables.base import Check, Fingerprint, Locate, Masks, Projection, Table
+from batchwire_service.tables.base import (
+    Check,
+    Fingerprint,
+    Locate,
+    Masks,
+    Projection,
+    Sampling,
+    Table,
+)
+from batchwire_service.tables.sampled import SampledTable
 
 
 class CachedTable(Table):
@@ -24,6 +33,13 @@ class CachedTable(Table):
 
     def subset(self, masks: Masks, budget: Budget) -> Table:
         return CachedTable(self.stored, kept_rows(masks, self.stored.rows, budget))
+
+    def sampled(self, masks: Masks, sampling: Sampling, budget: Budget, check: Check) -> Table:
+        rows = kept_rows(masks, self.stored.rows, budget)
+        if not len(rows):
+            return CachedTable(self.stored, rows)
+        draws = sampling.draws(self.stored, rows, budget, check)
+        return SampledTable(self.stored, len(rows), draws)
 
     def order(self, asked: pb.Order, columns: Projection, check: Check) -> Locate:
         def lengths(indices: Indices) -> Indices:

@@ -21,7 +21,15 @@ from batchwire_service.config.dataset import PackSettings
 from batchwire_service.core.budget import Budget
 from batchwire_service.order.sequence import EpochOrder
 from batchwire_service.tables import base
-from batchwire_service.tables.base import Check, Fingerprint, Locate, Masks, Projection, Table
+from batchwire_service.tables.base import (
+    Check,
+    Fingerprint,
+    Locate,
+    Masks,
+    Projection,
+    Sampling,
+    Table,
+)
 from batchwire_service.tables.cached import kept_rows
 
 POSITIONS = "position_ids"
@@ -71,6 +79,12 @@ class PackedTable(Table):
             ends = np.cumsum(self.offsets[rows + 1] - self.offsets[rows]) + starts[at]
             starts[at + 1 : at + 1 + len(rows)] = ends
         return PackedTable(self._name, self.stored, self._settings, (kept, starts))
+
+    def sampled(self, masks: Masks, sampling: Sampling, budget: Budget, check: Check) -> Table:
+        raise OptionError(
+            f"Dataset {self._name!r} is packed, so a row joins several documents and has no one "
+            f"value for {sampling.option}. Draw from a Mixture of filtered datasets, by weight."
+        )
 
     def project(self, names: Sequence[str]) -> Projection:
         return _PackedColumns(self, names)

@@ -43,6 +43,8 @@ class Query(BaseModel):
     columns: list[str] = Field([], description="Repeat it for each column. The default is all.")
     filters: str | None = Field(None, description='JSON, such as [["label", "in", [1, 2]]].')
     split: str | None = Field(None, description="A start and a stop, such as 0,0.9.")
+    weights: str | None = Field(None, description="A number column to draw rows by.")
+    balance: str | None = Field(None, description="A column whose classes come equally often.")
     augment: bool = False
     group_by_length: str | None = Field(None, description="A column, or true for the ragged one.")
     group_rows: int = Field(65_536, ge=1, le=MAX_GROUP_ROWS)
@@ -85,6 +87,8 @@ def locate(
         columns=query.columns,
         filters=_filters(query.filters),
         split=_split(query.split),
+        weights=query.weights,
+        balance=query.balance,
         augment=query.augment,
     )
     view = catalog.view(selection, _SELECTING_SECONDS)

@@ -8,12 +8,21 @@ from typing import NamedTuple
 import numpy as np
 
 from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto.errors import OptionError
 from batchwire_proto.nesting import Indices
 from batchwire_service.core.budget import Budget
 from batchwire_service.order.sequence import EpochOrder, keyed_runs
 from batchwire_service.order.windows import RangeMap, WindowPlan
 from batchwire_service.tables import base
-from batchwire_service.tables.base import Check, Fingerprint, Locate, Masks, Projection, Table
+from batchwire_service.tables.base import (
+    Check,
+    Fingerprint,
+    Locate,
+    Masks,
+    Projection,
+    Sampling,
+    Table,
+)
 from batchwire_service.tables.windowed.bitmap import Bitmap
 from batchwire_service.tables.windowed.cache import WindowKey
 from batchwire_service.tables.windowed.rows import StreamedRows, WindowGather
@@ -41,6 +50,13 @@ class WindowedTable(Table):
 
     def subset(self, masks: Masks, budget: Budget) -> Table:
         return WindowedTable(self.stored, Bitmap(self.stored.rows, masks, budget))
+
+    def sampled(self, masks: Masks, sampling: Sampling, budget: Budget, check: Check) -> Table:
+        raise OptionError(
+            f"{sampling.option} needs every row at hand, but stream mode holds only a window of "
+            "them, so the copies of a row would all come together. Serve the dataset with "
+            'mode = "prepare", or draw from a Mixture of filtered datasets, by weight.'
+        )
 
     def order(self, asked: pb.Order, columns: Projection, check: Check) -> Locate:
         if asked.group_by:

@@ -1,0 +1,91 @@
+"""Reading the parts of a saved state, and comparing where it is from with a loader's own data.
+
+A checkpoint may hold anything, such as arrays, tensors or an integer of 5,000 digits. Comparing,
+converting or printing those can raise any error.
+"""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from batchwire._core import checks
+from batchwire_proto.errors import BatchwireError, OptionError
+
+
+class Change(NamedTuple):
+    """How a state differs from the loader that is to take it, and how that could be undone."""
+
+    difference: str
+    remedy: str
+
+    def refusal(self) -> BatchwireError:
+        return BatchwireError(
+            f"{self.difference}. {self.remedy}, or go on regardless with "
+            "load_state_dict(state, strict=False)."
+        )
+
+
+def change_of(saved: Mapping[str, Any], ours: Mapping[str, Any], what: str) -> Change | None:
+    """The first difference in the fingerprint or the selection. Raises if either is malformed."""
+    theirs, selection = selection_of(saved, what), ours["selection"]
+    keys = [key for key in sorted({*theirs, *selection}) if differs(theirs, selection, key)]
+    for key in keys:
+        if not isinstance(theirs.get(key), int | str | None):
+            raise malformed(
+                f"{what} must have plain values in its selection, as {key}", theirs[key]
+            )
+    if differs(saved, ours, "fingerprint"):
+        if not isinstance(fingerprint := saved.get("fingerprint"), str):
+            raise malformed(f"{what} must have a string as its fingerprint", fingerprint)
+        return Change(
+            f"{what} is from other data: its fingerprint is {fingerprint}, and "
+            f"this dataset's is {ours['fingerprint']}",
+            "Serve the same content with the same settings",
+        )
+    for key in keys:
+        return Change(
+            f"{what} is from another selection: it has {key}={_shown(theirs.get(key))}, and "
+            f"this loader has {key}={selection.get(key)!r}",
+            "Make them the same",
+        )
+    return None
+
+
+def selection_of(saved: Mapping[str, Any], what: str) -> Mapping[str, Any]:
+    selection = saved.get("selection")
+    if not isinstance(selection, Mapping) or not all(isinstance(key, str) for key in selection):
+        raise malformed(f"{what} must have a dict with string keys as its selection", selection)
+    return selection
+
+
+def differs(saved: Mapping[str, Any], ours: Mapping[str, Any], key: str) -> bool:
+    with contextlib.suppress(Exception):
+        return not bool(saved.get(key) == ours.get(key))
+    return True
+
+
+def require(state: Mapping[str, Any], *keys: str) -> None:
+    for key in keys:
+        if key not in state:
+            raise OptionError(f"The state has no {key!r}. Pass all that state_dict() returned.")
+
+
+def integer(name: str, value: Any, least: int, most: int = 2**63 - 1) -> int:
+    try:
+        return checks.integer(name, value, least, most)
+    except BatchwireError:
+        raise
+    except Exception:
+        wanted = f"{name} must be an integer from {least} to {most}"
+        raise OptionError(f"{wanted}, not {_shown(value)}.") from None
+
+
+def malformed(rule: str, value: Any) -> OptionError:
+    return OptionError(f"{rule}, not {_shown(value)}. Pass what state_dict() returned, unchanged.")
+
+
+def _shown(value: Any) -> str:
+    with contextlib.suppress(Exception):
+        text = repr(value)
+        return text if len(text) <= 600 else f"{text[:600]}..."
+    return f"an unprintable {type(value).__name__}"

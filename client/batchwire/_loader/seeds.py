@@ -1,0 +1,48 @@
+"""The `seeds` that a `collate_fn` may ask for: one for each position of each epoch.
+
+They are worked out in the trainer, so any server will do. Users' runs are reproduced from them, so
+**no value computed here may ever change**.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from batchwire_proto import hashing
+from batchwire_proto.steps import Runs
+
+
+def wants_seeds(collate: Callable[..., Any]) -> bool:
+    """Whether it has a parameter `seeds` after the batch, and no value of its own for it."""
+    inner: Any = collate
+    while isinstance(inner := inspect.unwrap(inner), functools.partial):
+        if "seeds" in inner.keywords:
+            return False
+        inner = inner.func
+    try:
+        # A decorator shows the signature of what it wraps, but may take less.
+        inspect.signature(collate, follow_wrapped=False).bind_partial(None, seeds=None)
+        signature = inspect.signature(collate)
+        named = signature.bind_partial(None, seeds=None).arguments
+    except (TypeError, ValueError):  # The second: some built-in functions have no signature.
+        return False
+    if "seeds" not in named or (found := signature.parameters["seeds"]).kind is found.VAR_KEYWORD:
+        return False
+    return found.default is found.empty or found.default is None
+
+
+def seeded(
+    collate: Callable[..., Any], seed: int, epoch: int, runs: list[Runs]
+) -> Callable[[pa.RecordBatch], Any]:
+    """`collate` with its seeds. It is to be called once for each of the runs, in order."""
+    key = hashing.keys("collate", seed, epoch)
+    starts = (run.start + index * run.stride for run in runs for index in range(run.repeats))
+
+    def call(batch: pa.RecordBatch) -> Any:
+        return collate(batch, seeds=hashing.hash64(key, next(starts) + np.arange(len(batch))))
+
+    return call
