@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x62\x61tchwire_proto/batchwire.proto\x12\x0c\x62\x61tchwire.v1\"\r\n\x0bListRequest\"\x1d\n\x0cListResponse\x12\r\n\x05names\x18\x01 \x03(\t\"\x84\x01\n\tSelection\x12\x0f\n\x07\x64\x61taset\x18\x01 \x01(\t\x12\x0f\n\x07\x63olumns\x18\x02 \x03(\t\x12\x0f\n\x07row_ids\x18\x03 \x01(\x08\x12\x0f\n\x07\x66ilters\x18\x04 \x01(\t\x12\"\n\x05split\x18\x05 \x01(\x0b\x32\x13.batchwire.v1.Split\x12\x0f\n\x07\x61ugment\x18\x06 \x01(\x08\"$\n\x05Split\x12\r\n\x05start\x18\x01 \x01(\x01\x12\x0c\n\x04stop\x18\x02 \x01(\x01\"\xf5\x01\n\x0b\x44\x65scription\x12\x0f\n\x07\x64\x61taset\x18\x01 \x01(\t\x12)\n\tpreparing\x18\x02 \x01(\x0b\x32\x16.batchwire.v1.Progress\x12\x0e\n\x06schema\x18\x03 \x01(\x0c\x12\x0c\n\x04rows\x18\x04 \x01(\x04\x12\x13\n\x0b\x66ingerprint\x18\x05 \x01(\t\x12\x11\n\trow_bytes\x18\x06 \x01(\x01\x12\x11\n\tserver_id\x18\x07 \x01(\t\x12\x14\n\x0crows_at_once\x18\x08 \x01(\x04\x12\r\n\x05types\x18\t \x01(\t\x12,\n\nrecognised\x18\n \x01(\x0b\x32\x18.batchwire.v1.Recognised\"i\n\nRecognised\x12\x0e\n\x06layout\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x10\n\x08left_out\x18\x03 \x03(\t\x12\x16\n\x0eleft_out_count\x18\x04 \x01(\x04\x12\x10\n\x08warnings\x18\x05 \x03(\t\"+\n\x08Progress\x12\x10\n\x08\x66raction\x18\x01 \x01(\x01\x12\r\n\x05ticks\x18\x02 \x01(\x04\"|\n\x05Order\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x0f\n\x07shuffle\x18\x02 \x01(\x08\x12\x0c\n\x04seed\x18\x03 \x01(\x04\x12\r\n\x05\x65poch\x18\x04 \x01(\x04\x12\x0e\n\x06run_on\x18\x05 \x01(\x08\x12\x10\n\x08group_by\x18\x06 \x01(\t\x12\x12\n\ngroup_rows\x18\x07 \x01(\r\"D\n\x04Runs\x12\r\n\x05start\x18\x01 \x01(\x04\x12\x0e\n\x06length\x18\x02 \x01(\x04\x12\x0e\n\x06stride\x18\x03 \x01(\x04\x12\r\n\x05\x63ount\x18\x04 \x01(\x04\"m\n\x07Trainer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x12\n\nworld_size\x18\x04 \x01(\r\x12\x17\n\nprocess_id\x18\x05 \x01(\rH\x00\x88\x01\x01\x42\r\n\x0b_process_id\"\xf4\x01\n\x0bReadRequest\x12*\n\tselection\x18\x01 \x01(\x0b\x32\x17.batchwire.v1.Selection\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\"\n\x05order\x18\x03 \x01(\x0b\x32\x13.batchwire.v1.Order\x12 \n\x04runs\x18\x04 \x03(\x0b\x32\x12.batchwire.v1.Runs\x12&\n\x07trainer\x18\x05 \x01(\x0b\x32\x15.batchwire.v1.Trainer\x12\x12\n\nbatch_size\x18\x06 \x01(\x04\x12\x13\n\x0b\x63ompression\x18\x07 \x01(\t\x12\r\n\x05types\x18\x08 \x01(\t\"T\n\x05\x46rame\x12\x0c\n\x04rows\x18\x01 \x01(\x06\x12\x17\n\x0fremaining_bytes\x18\x02 \x01(\x06\x12\x16\n\x0eserver_seconds\x18\x03 \x01(\x01\x12\x0c\n\x04\x62ody\x18\x04 \x01(\x0c\"\x0e\n\x0cOfferRequest\"C\n\nTransports\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x13\n\x0bsocket_port\x18\x02 \x01(\r\x12\x13\n\x0bunix_socket\x18\x03 \x01(\t\"I\n\x0e\x44\x65liverRequest\x12\'\n\x04read\x18\x01 \x01(\x0b\x32\x19.batchwire.v1.ReadRequest\x12\x0e\n\x06ticket\x18\x02 \x01(\x0c\"\x11\n\x0f\x44\x65liverResponse\"\xce\x04\n\rTrainerReport\x12&\n\x07trainer\x18\x01 \x01(\x0b\x32\x15.batchwire.v1.Trainer\x12\x0f\n\x07\x64\x61taset\x18\x02 \x01(\t\x12\r\n\x05\x65poch\x18\x03 \x01(\x04\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\x1b\n\x0ehost_rss_bytes\x18\x05 \x01(\x04H\x00\x88\x01\x01\x12\x19\n\x0cpinned_bytes\x18\x06 \x01(\x04H\x01\x88\x01\x01\x12\x1b\n\x0e\x62uffered_bytes\x18\x07 \x01(\x04H\x02\x88\x01\x01\x12#\n\x16\x64\x65vice_allocated_bytes\x18\x08 \x01(\x04H\x03\x88\x01\x01\x12\"\n\x15\x64\x65vice_reserved_bytes\x18\t \x01(\x04H\x04\x88\x01\x01\x12\x1f\n\x12\x64\x65vice_total_bytes\x18\n \x01(\x04H\x05\x88\x01\x01\x12\x1c\n\x0frows_per_second\x18\x0b \x01(\x01H\x06\x88\x01\x01\x12\x1d\n\x10\x62ytes_per_second\x18\x0c \x01(\x01H\x07\x88\x01\x01\x12\x1a\n\rwait_fraction\x18\r \x01(\x01H\x08\x88\x01\x01\x12\x0f\n\x07verdict\x18\x0e \x01(\tB\x11\n\x0f_host_rss_bytesB\x0f\n\r_pinned_bytesB\x11\n\x0f_buffered_bytesB\x19\n\x17_device_allocated_bytesB\x18\n\x16_device_reserved_bytesB\x15\n\x13_device_total_bytesB\x12\n\x10_rows_per_secondB\x13\n\x11_bytes_per_secondB\x10\n\x0e_wait_fraction\"\x10\n\x0eReportResponse2\x90\x03\n\tBatchwire\x12=\n\x04List\x12\x19.batchwire.v1.ListRequest\x1a\x1a.batchwire.v1.ListResponse\x12>\n\x08\x44\x65scribe\x12\x17.batchwire.v1.Selection\x1a\x19.batchwire.v1.Description\x12\x38\n\x04Read\x12\x19.batchwire.v1.ReadRequest\x1a\x13.batchwire.v1.Frame0\x01\x12\x43\n\x06Report\x12\x1b.batchwire.v1.TrainerReport\x1a\x1c.batchwire.v1.ReportResponse\x12=\n\x05Offer\x12\x1a.batchwire.v1.OfferRequest\x1a\x18.batchwire.v1.Transports\x12\x46\n\x07\x44\x65liver\x12\x1c.batchwire.v1.DeliverRequest\x1a\x1d.batchwire.v1.DeliverResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x62\x61tchwire_proto/batchwire.proto\x12\x0c\x62\x61tchwire.v1\"\r\n\x0bListRequest\"\x1d\n\x0cListResponse\x12\r\n\x05names\x18\x01 \x03(\t\"\xa6\x01\n\tSelection\x12\x0f\n\x07\x64\x61taset\x18\x01 \x01(\t\x12\x0f\n\x07\x63olumns\x18\x02 \x03(\t\x12\x0f\n\x07row_ids\x18\x03 \x01(\x08\x12\x0f\n\x07\x66ilters\x18\x04 \x01(\t\x12\"\n\x05split\x18\x05 \x01(\x0b\x32\x13.batchwire.v1.Split\x12\x0f\n\x07\x61ugment\x18\x06 \x01(\x08\x12\x0f\n\x07weights\x18\x07 \x01(\t\x12\x0f\n\x07\x62\x61lance\x18\x08 \x01(\t\"$\n\x05Split\x12\r\n\x05start\x18\x01 \x01(\x01\x12\x0c\n\x04stop\x18\x02 \x01(\x01\"\x86\x02\n\x0b\x44\x65scription\x12\x0f\n\x07\x64\x61taset\x18\x01 \x01(\t\x12)\n\tpreparing\x18\x02 \x01(\x0b\x32\x16.batchwire.v1.Progress\x12\x0e\n\x06schema\x18\x03 \x01(\x0c\x12\x0c\n\x04rows\x18\x04 \x01(\x04\x12\x13\n\x0b\x66ingerprint\x18\x05 \x01(\t\x12\x11\n\trow_bytes\x18\x06 \x01(\x01\x12\x11\n\tserver_id\x18\x07 \x01(\t\x12\x14\n\x0crows_at_once\x18\x08 \x01(\x04\x12\r\n\x05types\x18\t \x01(\t\x12,\n\nrecognised\x18\n \x01(\x0b\x32\x18.batchwire.v1.Recognised\x12\x0f\n\x07sampled\x18\x0b \x01(\x08\"i\n\nRecognised\x12\x0e\n\x06layout\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x10\n\x08left_out\x18\x03 \x03(\t\x12\x16\n\x0eleft_out_count\x18\x04 \x01(\x04\x12\x10\n\x08warnings\x18\x05 \x03(\t\"+\n\x08Progress\x12\x10\n\x08\x66raction\x18\x01 \x01(\x01\x12\r\n\x05ticks\x18\x02 \x01(\x04\"|\n\x05Order\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x0f\n\x07shuffle\x18\x02 \x01(\x08\x12\x0c\n\x04seed\x18\x03 \x01(\x04\x12\r\n\x05\x65poch\x18\x04 \x01(\x04\x12\x0e\n\x06run_on\x18\x05 \x01(\x08\x12\x10\n\x08group_by\x18\x06 \x01(\t\x12\x12\n\ngroup_rows\x18\x07 \x01(\r\"D\n\x04Runs\x12\r\n\x05start\x18\x01 \x01(\x04\x12\x0e\n\x06length\x18\x02 \x01(\x04\x12\x0e\n\x06stride\x18\x03 \x01(\x04\x12\r\n\x05\x63ount\x18\x04 \x01(\x04\"m\n\x07Trainer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x12\n\nworld_size\x18\x04 \x01(\r\x12\x17\n\nprocess_id\x18\x05 \x01(\rH\x00\x88\x01\x01\x42\r\n\x0b_process_id\"\xf4\x01\n\x0bReadRequest\x12*\n\tselection\x18\x01 \x01(\x0b\x32\x17.batchwire.v1.Selection\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\"\n\x05order\x18\x03 \x01(\x0b\x32\x13.batchwire.v1.Order\x12 \n\x04runs\x18\x04 \x03(\x0b\x32\x12.batchwire.v1.Runs\x12&\n\x07trainer\x18\x05 \x01(\x0b\x32\x15.batchwire.v1.Trainer\x12\x12\n\nbatch_size\x18\x06 \x01(\x04\x12\x13\n\x0b\x63ompression\x18\x07 \x01(\t\x12\r\n\x05types\x18\x08 \x01(\t\"T\n\x05\x46rame\x12\x0c\n\x04rows\x18\x01 \x01(\x06\x12\x17\n\x0fremaining_bytes\x18\x02 \x01(\x06\x12\x16\n\x0eserver_seconds\x18\x03 \x01(\x01\x12\x0c\n\x04\x62ody\x18\x04 \x01(\x0c\"\x0e\n\x0cOfferRequest\"C\n\nTransports\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x13\n\x0bsocket_port\x18\x02 \x01(\r\x12\x13\n\x0bunix_socket\x18\x03 \x01(\t\"I\n\x0e\x44\x65liverRequest\x12\'\n\x04read\x18\x01 \x01(\x0b\x32\x19.batchwire.v1.ReadRequest\x12\x0e\n\x06ticket\x18\x02 \x01(\x0c\"\x11\n\x0f\x44\x65liverResponse\"\xce\x04\n\rTrainerReport\x12&\n\x07trainer\x18\x01 \x01(\x0b\x32\x15.batchwire.v1.Trainer\x12\x0f\n\x07\x64\x61taset\x18\x02 \x01(\t\x12\r\n\x05\x65poch\x18\x03 \x01(\x04\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\x1b\n\x0ehost_rss_bytes\x18\x05 \x01(\x04H\x00\x88\x01\x01\x12\x19\n\x0cpinned_bytes\x18\x06 \x01(\x04H\x01\x88\x01\x01\x12\x1b\n\x0e\x62uffered_bytes\x18\x07 \x01(\x04H\x02\x88\x01\x01\x12#\n\x16\x64\x65vice_allocated_bytes\x18\x08 \x01(\x04H\x03\x88\x01\x01\x12\"\n\x15\x64\x65vice_reserved_bytes\x18\t \x01(\x04H\x04\x88\x01\x01\x12\x1f\n\x12\x64\x65vice_total_bytes\x18\n \x01(\x04H\x05\x88\x01\x01\x12\x1c\n\x0frows_per_second\x18\x0b \x01(\x01H\x06\x88\x01\x01\x12\x1d\n\x10\x62ytes_per_second\x18\x0c \x01(\x01H\x07\x88\x01\x01\x12\x1a\n\rwait_fraction\x18\r \x01(\x01H\x08\x88\x01\x01\x12\x0f\n\x07verdict\x18\x0e \x01(\tB\x11\n\x0f_host_rss_bytesB\x0f\n\r_pinned_bytesB\x11\n\x0f_buffered_bytesB\x19\n\x17_device_allocated_bytesB\x18\n\x16_device_reserved_bytesB\x15\n\x13_device_total_bytesB\x12\n\x10_rows_per_secondB\x13\n\x11_bytes_per_secondB\x10\n\x0e_wait_fraction\"\x10\n\x0eReportResponse2\x90\x03\n\tBatchwire\x12=\n\x04List\x12\x19.batchwire.v1.ListRequest\x1a\x1a.batchwire.v1.ListResponse\x12>\n\x08\x44\x65scribe\x12\x17.batchwire.v1.Selection\x1a\x19.batchwire.v1.Description\x12\x38\n\x04Read\x12\x19.batchwire.v1.ReadRequest\x1a\x13.batchwire.v1.Frame0\x01\x12\x43\n\x06Report\x12\x1b.batchwire.v1.TrainerReport\x1a\x1c.batchwire.v1.ReportResponse\x12=\n\x05Offer\x12\x1a.batchwire.v1.OfferRequest\x1a\x18.batchwire.v1.Transports\x12\x46\n\x07\x44\x65liver\x12\x1c.batchwire.v1.DeliverRequest\x1a\x1d.batchwire.v1.DeliverResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,37 +36,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTRESPONSE']._serialized_start=64
   _globals['_LISTRESPONSE']._serialized_end=93
   _globals['_SELECTION']._serialized_start=96
-  _globals['_SELECTION']._serialized_end=228
-  _globals['_SPLIT']._serialized_start=230
-  _globals['_SPLIT']._serialized_end=266
-  _globals['_DESCRIPTION']._serialized_start=269
-  _globals['_DESCRIPTION']._serialized_end=514
-  _globals['_RECOGNISED']._serialized_start=516
-  _globals['_RECOGNISED']._serialized_end=621
-  _globals['_PROGRESS']._serialized_start=623
-  _globals['_PROGRESS']._serialized_end=666
-  _globals['_ORDER']._serialized_start=668
-  _globals['_ORDER']._serialized_end=792
-  _globals['_RUNS']._serialized_start=794
-  _globals['_RUNS']._serialized_end=862
-  _globals['_TRAINER']._serialized_start=864
-  _globals['_TRAINER']._serialized_end=973
-  _globals['_READREQUEST']._serialized_start=976
-  _globals['_READREQUEST']._serialized_end=1220
-  _globals['_FRAME']._serialized_start=1222
-  _globals['_FRAME']._serialized_end=1306
-  _globals['_OFFERREQUEST']._serialized_start=1308
-  _globals['_OFFERREQUEST']._serialized_end=1322
-  _globals['_TRANSPORTS']._serialized_start=1324
-  _globals['_TRANSPORTS']._serialized_end=1391
-  _globals['_DELIVERREQUEST']._serialized_start=1393
-  _globals['_DELIVERREQUEST']._serialized_end=1466
-  _globals['_DELIVERRESPONSE']._serialized_start=1468
-  _globals['_DELIVERRESPONSE']._serialized_end=1485
-  _globals['_TRAINERREPORT']._serialized_start=1488
-  _globals['_TRAINERREPORT']._serialized_end=2078
-  _globals['_REPORTRESPONSE']._serialized_start=2080
-  _globals['_REPORTRESPONSE']._serialized_end=2096
-  _globals['_BATCHWIRE']._serialized_start=2099
-  _globals['_BATCHWIRE']._serialized_end=2499
+  _globals['_SELECTION']._serialized_end=262
+  _globals['_SPLIT']._serialized_start=264
+  _globals['_SPLIT']._serialized_end=300
+  _globals['_DESCRIPTION']._serialized_start=303
+  _globals['_DESCRIPTION']._serialized_end=565
+  _globals['_RECOGNISED']._serialized_start=567
+  _globals['_RECOGNISED']._serialized_end=672
+  _globals['_PROGRESS']._serialized_start=674
+  _globals['_PROGRESS']._serialized_end=717
+  _globals['_ORDER']._serialized_start=719
+  _globals['_ORDER']._serialized_end=843
+  _globals['_RUNS']._serialized_start=845
+  _globals['_RUNS']._serialized_end=913
+  _globals['_TRAINER']._serialized_start=915
+  _globals['_TRAINER']._serialized_end=1024
+  _globals['_READREQUEST']._serialized_start=1027
+  _globals['_READREQUEST']._serialized_end=1271
+  _globals['_FRAME']._serialized_start=1273
+  _globals['_FRAME']._serialized_end=1357
+  _globals['_OFFERREQUEST']._serialized_start=1359
+  _globals['_OFFERREQUEST']._serialized_end=1373
+  _globals['_TRANSPORTS']._serialized_start=1375
+  _globals['_TRANSPORTS']._serialized_end=1442
+  _globals['_DELIVERREQUEST']._serialized_start=1444
+  _globals['_DELIVERREQUEST']._serialized_end=1517
+  _globals['_DELIVERRESPONSE']._serialized_start=1519
+  _globals['_DELIVERRESPONSE']._serialized_end=1536
+  _globals['_TRAINERREPORT']._serialized_start=1539
+  _globals['_TRAINERREPORT']._serialized_end=2129
+  _globals['_REPORTRESPONSE']._serialized_start=2131
+  _globals['_REPORTRESPONSE']._serialized_end=2147
+  _globals['_BATCHWIRE']._serialized_start=2150
+  _globals['_BATCHWIRE']._serialized_end=2550
 # @@protoc_insertion_point(module_scope)

@@ -17,20 +17,24 @@ class ListResponse(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Selection(_message.Message):
-    __slots__ = ("dataset", "columns", "row_ids", "filters", "split", "augment")
+    __slots__ = ("dataset", "columns", "row_ids", "filters", "split", "augment", "weights", "balance")
     DATASET_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     ROW_IDS_FIELD_NUMBER: _ClassVar[int]
     FILTERS_FIELD_NUMBER: _ClassVar[int]
     SPLIT_FIELD_NUMBER: _ClassVar[int]
     AUGMENT_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    BALANCE_FIELD_NUMBER: _ClassVar[int]
     dataset: str
     columns: _containers.RepeatedScalarFieldContainer[str]
     row_ids: bool
     filters: str
     split: Split
     augment: bool
-    def __init__(self, dataset: _Optional[str] = ..., columns: _Optional[_Iterable[str]] = ..., row_ids: _Optional[bool] = ..., filters: _Optional[str] = ..., split: _Optional[_Union[Split, _Mapping]] = ..., augment: _Optional[bool] = ...) -> None: ...
+    weights: str
+    balance: str
+    def __init__(self, dataset: _Optional[str] = ..., columns: _Optional[_Iterable[str]] = ..., row_ids: _Optional[bool] = ..., filters: _Optional[str] = ..., split: _Optional[_Union[Split, _Mapping]] = ..., augment: _Optional[bool] = ..., weights: _Optional[str] = ..., balance: _Optional[str] = ...) -> None: ...
 
 class Split(_message.Message):
     __slots__ = ("start", "stop")
@@ -41,7 +45,7 @@ class Split(_message.Message):
     def __init__(self, start: _Optional[float] = ..., stop: _Optional[float] = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("dataset", "preparing", "schema", "rows", "fingerprint", "row_bytes", "server_id", "rows_at_once", "types", "recognised")
+    __slots__ = ("dataset", "preparing", "schema", "rows", "fingerprint", "row_bytes", "server_id", "rows_at_once", "types", "recognised", "sampled")
     DATASET_FIELD_NUMBER: _ClassVar[int]
     PREPARING_FIELD_NUMBER: _ClassVar[int]
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +56,7 @@ class Description(_message.Message):
     ROWS_AT_ONCE_FIELD_NUMBER: _ClassVar[int]
     TYPES_FIELD_NUMBER: _ClassVar[int]
     RECOGNISED_FIELD_NUMBER: _ClassVar[int]
+    SAMPLED_FIELD_NUMBER: _ClassVar[int]
     dataset: str
     preparing: Progress
     schema: bytes
@@ -62,7 +67,8 @@ class Description(_message.Message):
     rows_at_once: int
     types: str
     recognised: Recognised
-    def __init__(self, dataset: _Optional[str] = ..., preparing: _Optional[_Union[Progress, _Mapping]] = ..., schema: _Optional[bytes] = ..., rows: _Optional[int] = ..., fingerprint: _Optional[str] = ..., row_bytes: _Optional[float] = ..., server_id: _Optional[str] = ..., rows_at_once: _Optional[int] = ..., types: _Optional[str] = ..., recognised: _Optional[_Union[Recognised, _Mapping]] = ...) -> None: ...
+    sampled: bool
+    def __init__(self, dataset: _Optional[str] = ..., preparing: _Optional[_Union[Progress, _Mapping]] = ..., schema: _Optional[bytes] = ..., rows: _Optional[int] = ..., fingerprint: _Optional[str] = ..., row_bytes: _Optional[float] = ..., server_id: _Optional[str] = ..., rows_at_once: _Optional[int] = ..., types: _Optional[str] = ..., recognised: _Optional[_Union[Recognised, _Mapping]] = ..., sampled: _Optional[bool] = ...) -> None: ...
 
 class Recognised(_message.Message):
     __slots__ = ("layout", "version", "left_out", "left_out_count", "warnings")
