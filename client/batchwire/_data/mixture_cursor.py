@@ -149,7 +149,7 @@ class MixtureCursor(Cursor):
         """
         left = {index: _used(saved, index, 1) for index in range(len(saved))}
         fresh = 1 + max((source.number for source in saved), default=-1)
-        used, numbers, kept, new = [], [], [], []
+        used, numbers, kept, new = [], [], [], list[str]()
         for index, (ours, rows) in enumerate(zip(self._sources, self._lengths, strict=True)):
             name = f"{index} ({self._names[index]!r})"
             for match in left:
@@ -163,6 +163,7 @@ class MixtureCursor(Cursor):
                 used.append(0)
                 numbers.append(fresh + len(new))
                 new.append(name)
+        # One that was never compared may yet be malformed.
         for index in left:
             states.change_of(saved[index].origin, self._sources[0], f"Source {index} of the state")
         going_on = "begin their next pass, in the new order" if reordered else "keep their places"

@@ -31,8 +31,9 @@ def change_of(saved: Mapping[str, Any], ours: Mapping[str, Any], what: str) -> C
     keys = [key for key in sorted({*theirs, *selection}) if differs(theirs, selection, key)]
     for key in keys:
         if not isinstance(theirs.get(key), int | str | None):
-            raise malformed(
-                f"{what} must have plain values in its selection, as {key}", theirs[key]
+            raise OptionError(
+                f"{what} has {key}={_shown(theirs[key])} in its selection, which holds only text, "
+                "integers and flags. Pass what state_dict() returned, unchanged."
             )
     if differs(saved, ours, "fingerprint"):
         if not isinstance(fingerprint := saved.get("fingerprint"), str):
