@@ -1,0 +1,120 @@
+"""`Clip`: one file's samples as they are stored, read through libsndfile a block at a time."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import soundfile
+from numpy.typing import NDArray
+
+from batchwire_service.media.audio import flac, id3, mp3, ogg, wav
+from batchwire_service.media.audio.encoded import Encoded, EncodedFile
+from batchwire_service.media.audio.errors import (
+    CUT_SHORT,
+    DAMAGED,
+    EMPTY,
+    TOO_LONG,
+    UNKNOWN,
+    BadClipError,
+)
+
+Samples = NDArray[np.float32]
+
+BLOCK_SAMPLES = 2**16
+_UNCOUNTED = 2**63 - 1
+
+
+class _Stream(soundfile.SoundFile):  # type: ignore[misc]
+    """soundfile seeks after each read of a seekable file, which restarts an MP3's decoder."""
+
+    def seekable(self) -> bool:
+        return False
+
+    def can_seek(self) -> bool:
+        return bool(super().seekable())
+
+
+class Clip:
+    """An open clip, to be read once and closed. Everything here raises `BadClipError`.
+
+    Args:
+        tick: Called for each block. It raises to give up.
+    """
+
+    def __init__(self, data: memoryview, tick: Callable[[], None] = lambda: None) -> None:
+        self._encoded, self._tick = _inspect(data.cast("B")), tick
+        self._stream = self._open()
+        self.rate: int = self._stream.samplerate
+        self.channels: int = self._stream.channels
+        self.frames: int = self._encoded.frames or self._stream.frames
+        if self.frames == _UNCOUNTED:
+            with self._stream:
+                self.frames = sum(map(len, self._read(_UNCOUNTED, BLOCK_SAMPLES)))
+            self._stream = self._open()
+        if self.frames <= 0:
+            raise BadClipError(EMPTY)
+
+    def close(self) -> None:
+        self._stream.close()
+
+    def blocks(self, start: int = 0, most: int = BLOCK_SAMPLES) -> Iterator[Samples]:
+        """The frames from `start` on, as [frames, channels] with up to `most` samples at a time."""
+        at = self._approach(start) if start else 0
+        at += sum(map(len, self._read(start - at, BLOCK_SAMPLES)))
+        for block in self._read(self.frames - start, most):
+            if not np.isfinite(block).all():
+                raise BadClipError("it holds NaN or infinity")
+            at += len(block)
+            yield block
+        if at < self.frames:
+            raise BadClipError(CUT_SHORT)
+        # What follows the last frame need not be audio.
+        with contextlib.suppress(soundfile.SoundFileError):
+            if not self._encoded.padding and len(self._stream.read(1)):
+                raise BadClipError(TOO_LONG)
+
+    def _approach(self, frame: int) -> int:
+        """Goes as near to a frame as can be done exactly without decoding, and says where to."""
+        if self._encoded.shorten:
+            at, self._encoded = self._encoded.shorten(frame)
+            self._stream.close()
+            self._stream = self._open()
+        elif at := self._encoded.seek_before(frame) if self._stream.can_seek() else 0:
+            with _damage():
+                self._stream.seek(at)
+        return at
+
+    def _open(self) -> _Stream:
+        with _damage(f"{DAMAGED}, or its codec is not supported"):
+            return _Stream(EncodedFile(self._encoded))
+
+    def _read(self, frames: int, most: int) -> Iterator[Samples]:
+        """Ends early if the file does."""
+        step = max(1, most // self.channels)
+        while frames > 0:
+            self._tick()
+            with _damage():
+                block = self._stream.read(min(frames, step), "float32", always_2d=True)
+            if not len(block):
+                return
+            frames -= len(block)
+            yield block
+
+
+def _inspect(data: memoryview) -> Encoded:
+    if not len(data):
+        raise BadClipError("it is empty")
+    data = data[id3.skip(data, 0) :]
+    for framing in (wav, flac, ogg, mp3):
+        if framing.MAGIC.match(data):
+            encoded: Encoded = framing.inspect(data)
+            return encoded
+    raise BadClipError(UNKNOWN if len(data) else CUT_SHORT)
+
+
+@contextlib.contextmanager
+def _damage(problem: str = f"{DAMAGED} or cut short") -> Iterator[None]:
+    try:
+        yield
+    except soundfile.SoundFileError as error:
+        raise BadClipError(problem) from error

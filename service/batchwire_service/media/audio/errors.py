@@ -1,0 +1,11 @@
+"""Why a clip cannot be used."""
+
+CUT_SHORT = "it is cut short"
+DAMAGED = "it is damaged"
+EMPTY = "it has no samples"
+TOO_LONG = "it goes on past the end that its header gives"
+UNKNOWN = "it is not WAV, FLAC, Ogg (Vorbis or Opus) or MP3"
+
+
+class BadClipError(Exception):
+    """A clip cannot be used. The text is a lower-case phrase, to follow the name of its row."""

@@ -1,0 +1,22 @@
+"""The framing of FLAC. Its frames have checksums, so only the header's count needs care."""
+
+import re
+
+from batchwire_service.media.audio.encoded import Encoded
+from batchwire_service.media.audio.errors import CUT_SHORT, BadClipError
+
+MAGIC = re.compile(rb"fLaC")
+
+# The count is the 36 bits that end here. A writer to a pipe leaves it 0.
+_COUNT_END, _MAX_COUNT = 26, 2**36 - 1
+
+
+def inspect(data: memoryview) -> Encoded:
+    if len(data) < _COUNT_END:
+        raise BadClipError(CUT_SHORT)
+    head = int.from_bytes(data[:_COUNT_END])
+    frames = head & _MAX_COUNT
+    if frames in (0, _MAX_COUNT):
+        return Encoded(data)
+    # libsndfile stops at the count. Told of one frame more, it shows whether there is one.
+    return Encoded(data, head=(head + 1).to_bytes(_COUNT_END), frames=frames)

@@ -1,0 +1,44 @@
+"""The sizes of decoded clips. A *frame* is one sample of each channel."""
+
+from typing import NamedTuple
+
+# The blocks and the resampler's buffers, for each channel that is served.
+_SCRATCH_BYTES = 2 * 2**20
+
+
+class Shape(NamedTuple):
+    """What one clip is served as."""
+
+    rate: int
+    channels: int
+    frames: int
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * self.channels * self.frames
+
+    @property
+    def working_bytes(self) -> int:
+        """About how much memory decoding takes."""
+        return self.nbytes + _SCRATCH_BYTES * self.channels
+
+
+class ClipStats(NamedTuple):
+    """What is known of a dataset's clips as they are served. The cache holds it as a JSON list.
+
+    Attributes:
+        clips: How many have been measured. In stream mode, none has.
+        frames: Of all those together.
+        longest: The frames of the longest.
+    """
+
+    rate: int = 0
+    channels: int = 1
+    clips: int = 0
+    frames: int = 0
+    longest: int = 0
+
+    def including(self, shape: Shape) -> "ClipStats":
+        rate, channels, frames = shape
+        longest = max(self.longest, frames)
+        return ClipStats(rate, channels, self.clips + 1, self.frames + frames, longest)

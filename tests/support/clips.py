@@ -1,0 +1,33 @@
+"""Clips from real encoders, and what soundfile alone makes of them."""
+
+import io
+
+import numpy as np
+import soundfile
+
+# The format and subtype of each codec.
+CODECS = {
+    "wav": ("WAV", "PCM_16"),
+    "float": ("WAV", "FLOAT"),
+    "gsm": ("WAV", "GSM610"),
+    "rf64": ("RF64", "PCM_24"),
+    "flac": ("FLAC", "PCM_16"),
+    "ogg": ("OGG", "VORBIS"),
+    "opus": ("OGG", "OPUS"),
+    "mp3": ("MP3", "MPEG_LAYER_III"),
+}
+
+
+def noise(frames, channels=1, seed=0):
+    return np.random.default_rng(seed).uniform(-0.4, 0.4, (frames, channels)).astype(np.float32)
+
+
+def encode(samples, codec="wav", rate=16_000, **options):
+    (kind, subtype), file = CODECS[codec], io.BytesIO()
+    soundfile.write(file, samples, rate, subtype, format=kind, **options)
+    return file.getvalue()
+
+
+def reference(data):
+    with soundfile.SoundFile(io.BytesIO(data)) as file:
+        return file.read(file.frames, "float32", always_2d=True)
