@@ -8,6 +8,8 @@ three files:
                    (a fixed-size list needs none)
     NAME.valid     a byte for each value, only if some value is null
 
+A column that a stage decodes may also have `NAME.lengths`, the int64 length of each decoded row.
+
 Narrow top-level columns have no values file. They lie side by side, row by row, in `group-N`, so
 that a shuffled row costs one cache miss and not one for each column.
 """

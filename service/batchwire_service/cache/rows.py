@@ -51,7 +51,10 @@ class CachedRows:
         return offsets, self._entry.buffer(f"{index}.0.values")
 
     def lengths(self, name: str, rows: Indices) -> Indices:
-        """What `group_by_length` sorts these rows by."""
+        """What `group_by_length` sorts these rows by: as decoded if that is known, or as stored."""
+        decoded = self._entry.array(f"{self.schema.get_field_index(name)}.lengths", np.int64)
+        if len(decoded):
+            return decoded[rows]
         offsets = self.spans(name)[0]
         return offsets[rows + 1] - offsets[rows]
 

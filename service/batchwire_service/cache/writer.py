@@ -48,6 +48,10 @@ class TableWriter:
     def append(self, column: int, array: pa.Array) -> None:
         self._columns[column].append(array)
 
+    def append_lengths(self, name: str, lengths: Indices) -> None:
+        """What rows are grouped by, in place of their stored sizes. The fingerprint omits it."""
+        self._folder.append(f"{self._schema.get_field_index(name)}.lengths", lengths)
+
     def end_chunk(self) -> None:
         for number, (size, members) in enumerate(self._groups):
             columns = [self._grouped[index].chunk.view(f"u{size}") for index in members]

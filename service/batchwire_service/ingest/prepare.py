@@ -21,6 +21,7 @@ from batchwire_service.ingest.discovery import LeftOut, discover
 from batchwire_service.ingest.layouts.base import DatasetFiles
 from batchwire_service.ingest.scan import Scan
 from batchwire_service.ingest.steps import tokenize
+from batchwire_service.ingest.steps.audio_check import AudioCheck
 from batchwire_service.ingest.steps.base import Rows, Step
 from batchwire_service.ingest.steps.documents import documents
 from batchwire_service.ingest.steps.image_check import ImageCheck
@@ -89,7 +90,9 @@ def recover(
 
 def _identity(settings: DatasetSettings) -> object:
     where = sources.identity(settings.location)
-    return [where, settings.model_dump(exclude=_SERVING_ONLY)]
+    # A newer setting counts only when it is set, so that the entries of older releases are found.
+    unset = {} if settings.audio else {"audio": True}
+    return [where, settings.model_dump(exclude=_SERVING_ONLY | unset)]
 
 
 def _splits(entry: CacheEntry) -> dict[str, CachedRows]:
@@ -136,10 +139,12 @@ class _Job:
             writers.append(writer := TableWriter(schema, self.folder.within(f"{index}-")))
             self._context.skipped, mine = 0, set(files)
             for part in (part for part in parts if part.file in mine):
-                for arrays in self._chunks(scan, part, steps):
-                    for column, (name, array) in enumerate(arrays.items()):
+                for rows in self._chunks(scan, part, steps):
+                    for column, (name, array) in enumerate(rows.arrays.items()):
                         with column_errors(name, part):
                             writer.append(column, shaping.encoded(name, array, part))
+                    for name, lengths in rows.lengths.items():
+                        writer.append_lengths(name, lengths)
                     writer.end_chunk()
             skipped.append(self._context.skipped)
             if skipped[-1] and not writer.rows:
@@ -153,16 +158,13 @@ class _Job:
             for name, writer, count in zip(self.found.splits, writers, skipped, strict=True)
         }
 
-    def _chunks(
-        self, scan: Scan, part: Part, steps: Sequence[Step]
-    ) -> Iterator[dict[str, pa.Array]]:
+    def _chunks(self, scan: Scan, part: Part, steps: Sequence[Step]) -> Iterator[Rows]:
         chunks: Iterable[Rows] = scan.read(part, scan.schema.names, self._advance)
         for step in steps:
             chunks = map(step, chain.from_iterable(map(step.pieces, chunks)))
-        for rows in chunks:
-            yield rows.arrays
+        yield from chunks
         if steps and (held := steps[-1].flush()):
-            yield held
+            yield Rows(held, lambda _: str(part.file))
 
     def _steps(self, schema: pa.Schema, reader: Reader) -> list[Step]:
         settings, steps = self.settings, list[Step]()
@@ -177,6 +179,8 @@ class _Job:
             schema = steps[-1].schema if steps else schema
             ended = reader.may_be_ended
             steps.append(documents(schema, settings.pack, self.tokenizer, may_be_ended=ended))
+        if settings.audio:
+            steps.append(AudioCheck(steps[-1].schema if steps else schema, self._context))
         return steps
 
     def _learn(self, shaping: ColumnSettings, scan: Scan, parts: Sequence[Part]) -> None:

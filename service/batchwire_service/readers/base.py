@@ -105,6 +105,11 @@ class Context:
             name = types.get(column)
         return None if name is None else arrow_type(name)
 
+    def is_decoded(self, column: str) -> bool:
+        """Whether `image` or `audio` decodes a column, by its name in the file."""
+        served = self.settings.rename.get(column, column)
+        return any(s and s.column == served for s in (self.settings.image, self.settings.audio))
+
     def is_wanted(self, column: str) -> bool:
         """False if the `columns` setting leaves a column out, by its name in the file."""
         wanted = self.settings.columns

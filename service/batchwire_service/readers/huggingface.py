@@ -4,7 +4,7 @@ Its array features need nothing here: they are stored as nested lists of one len
 """
 
 import json
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import pyarrow as pa
@@ -15,9 +15,9 @@ from batchwire_proto.column_stats import ColumnStats
 _MEDIA = ("Image", "Audio", "Video", "Pdf")
 
 
-def with_features(schema: pa.Schema) -> pa.Schema:
-    """Class labels get their names, and images become their bytes."""
-    features, media = _features(schema), media_columns(schema)
+def with_features(schema: pa.Schema, media: Collection[str]) -> pa.Schema:
+    """Class labels get their names, and the `media` columns become their bytes."""
+    features = _features(schema)
     fields = []
     for field in schema:
         feature = _innermost(features.get(field.name))
@@ -30,8 +30,11 @@ def with_features(schema: pa.Schema) -> pa.Schema:
     return pa.schema(fields)
 
 
-def media_columns(schema: pa.Schema) -> list[str]:
-    return [name for name, f in _features(schema).items() if _innermost(f).get("_type") in _MEDIA]
+def media_columns(schema: pa.Schema, is_decoded: Callable[[str], bool]) -> list[str]:
+    """Other writers drop the metadata, so a column of files that is to be decoded needs none."""
+    declared = [n for n, f in _features(schema).items() if _innermost(f).get("_type") in _MEDIA]
+    structs = (field for field in schema if pa.types.is_struct(field.type))
+    return declared + [f.name for f in structs if "bytes" in f.type.names and is_decoded(f.name)]
 
 
 def unwrap(batch: pa.RecordBatch, media: Collection[str]) -> pa.RecordBatch:

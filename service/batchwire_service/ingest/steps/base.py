@@ -1,11 +1,13 @@
 """The interface of a preparing step."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from batchwire_proto import nesting
 from batchwire_proto.errors import choices
+from batchwire_proto.nesting import Indices
 from batchwire_service.core.errors import DataError
 
 
@@ -15,15 +17,22 @@ class Rows(NamedTuple):
     Attributes:
         origin: Says where in the source files one of its rows is.
         source_bytes: About how much of those files it stands for, or 0 if that is not known.
+        lengths: For a column that a stage will decode, how long each row then is. Only the last
+            step can give them.
     """
 
     arrays: dict[str, pa.Array]
     origin: Callable[[int], str]
     source_bytes: int = 0
+    lengths: Mapping[str, Indices] = {}
 
     def slice(self, start: int, stop: int) -> "Rows":
         arrays = {name: array[start:stop] for name, array in self.arrays.items()}
         return Rows(arrays, lambda index: self.origin(start + index))
+
+    def take(self, kept: Indices) -> "Rows":
+        arrays = {name: nesting.take(array, kept) for name, array in self.arrays.items()}
+        return Rows(arrays, lambda index: self.origin(int(kept[index])), self.source_bytes)
 
 
 class Step:

@@ -56,14 +56,14 @@ def decoders(
     for schema, file in examples.items():
         with file_errors(file):
             found = {n.path: one for n in nodes[schema] if (one := rules.conversion(n, file))}
-            made[schema] = _decoder(schema.schema, found)
+            made[schema] = _decoder(schema.schema, found, context)
     return made
 
 
-def _decoder(schema: pa.Schema, found: Mapping[Path, Conversion]) -> Decoder:
-    fields, conversions, media = [], {}, huggingface.media_columns(schema)
+def _decoder(schema: pa.Schema, found: Mapping[Path, Conversion], context: Context) -> Decoder:
+    fields, conversions, media = [], {}, huggingface.media_columns(schema, context.is_decoded)
     changed = {path[0] for path in found}
-    for field in huggingface.with_features(schema):
+    for field in huggingface.with_features(schema, media):
         if field.name in changed and (whole := _within((field.name,), field.type, found)):
             field, conversions[field.name] = field.with_type(whole.type), whole
         fields.append(field)

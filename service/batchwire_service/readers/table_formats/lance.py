@@ -86,11 +86,12 @@ class _LanceSnapshot(Snapshot):
         self.facts = [xxhash.xxh3_128_hexdigest(described), str(table.get_version()["timestamp"])]
 
     def parts(self, context: Context) -> list[Part]:
-        [file], schema = self.files, huggingface.with_features(self._schema)
+        media = huggingface.media_columns(self._schema, context.is_decoded)
+        [file], schema = self.files, huggingface.with_features(self._schema, media)
         return [Part(file, file.size, schema, partial(self._read, context))]
 
     def _read(self, context: Context, names: Sequence[str]) -> Iterator[Chunk]:
-        media, done = huggingface.media_columns(self._schema), 0
+        media, done = huggingface.media_columns(self._schema, context.is_decoded), 0
         batches = read_ahead(
             batch
             for start in range(0, self._rows, _ROWS_A_SCAN)

@@ -12,13 +12,15 @@ from batchwire_service.core.errors import DataError, LimitError
 from batchwire_service.core.sizes import human
 from batchwire_service.ingest.layouts.base import DatasetFiles
 from batchwire_service.ingest.prepare import Progress
-from batchwire_service.ingest.steps.image_check import image_column
+from batchwire_service.ingest.steps.media_check import encoded_column
+from batchwire_service.media import audio
+from batchwire_service.media.audio.shapes import ClipStats
 from batchwire_service.media.images.geometry import output_size
 from batchwire_service.readers.base import Context
 from batchwire_service.tables.windowed.cache import WindowCache
 from batchwire_service.tables.windowed.footers import Footer, Footers
 from batchwire_service.tables.windowed.groups import MergedSchema, RowGroups
-from batchwire_service.tables.windowed.rows import StreamedRows
+from batchwire_service.tables.windowed.rows import Measures, StreamedRows
 from batchwire_service.tables.windowed.table import WindowedTable
 
 _UNSEEN = 0, 0
@@ -49,12 +51,12 @@ def open_streamed(
     except OSError as error:
         raise files.unwritable(store.scratch().parent, error) from error
     columns, by_file = MergedSchema(read, context), {footer.file: footer for footer in read}
-    notes = _image_notes(columns)
+    notes, measures = _image_notes(columns) | _audio_notes(columns), _measures(settings)
     tables = {}
     for name, own in found.splits.items():
         groups = RowGroups([by_file[file] for file in own], footers, columns)
         _check_room(groups, settings, store)
-        tables[name] = WindowedTable(StreamedRows(groups, notes, windows, budget))
+        tables[name] = WindowedTable(StreamedRows(groups, notes, measures, windows, budget))
     windows.measure_room()
     return tables
 
@@ -78,7 +80,7 @@ def _image_notes(columns: MergedSchema) -> dict[str, Any]:
     image = columns.settings.image
     if image is None:
         return {}
-    image_column(columns.schema, image)
+    encoded_column(columns.schema, image.column, "image")
     size = output_size(image, _UNSEEN)
     if size == _UNSEEN:
         raise DataError(
@@ -86,6 +88,24 @@ def _image_notes(columns: MergedSchema) -> dict[str, Any]:
             "image = { resize = 224 }, or leave `mode` out."
         )
     return {"image_size": size, "image_working_bytes": math.inf, "image_checked": False}
+
+
+def _audio_notes(columns: MergedSchema) -> dict[str, Any]:
+    """No clip is seen in advance, so the settings must give the rate and the channels."""
+    clips = columns.settings.audio
+    if clips is None:
+        return {}
+    encoded_column(columns.schema, clips.column, "audio")
+    if clips.sample_rate is None or not clips.mono:
+        raise DataError(
+            'mode = "stream" cannot learn the rate or the channels of the clips. Give a rate and '
+            "no `mono`, as with audio = { sample_rate = 16000 }, or leave `mode` out."
+        )
+    return {"audio": ClipStats(clips.sample_rate)}
+
+
+def _measures(settings: DatasetSettings) -> Measures:
+    return {settings.audio.column: audio.decoder(settings).length} if settings.audio else {}
 
 
 def _check_room(groups: RowGroups, settings: DatasetSettings, store: CacheStore) -> None:

@@ -1,6 +1,6 @@
 """A streamed dataset, from which rows are gathered through the cache of windows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,8 @@ import pyarrow as pa
 from batchwire_proto.column_stats import stats_of
 from batchwire_proto.nesting import Array, Indices
 from batchwire_service.cache import layout
+from batchwire_service.cache.columns import byte_views
+from batchwire_service.cache.rows import CachedColumns
 from batchwire_service.core.budget import Budget
 from batchwire_service.order.windows import WindowPlan
 from batchwire_service.tables.base import Check, Gather, Projection, StoredRows
@@ -20,6 +22,9 @@ from batchwire_service.tables.windowed.writer import WindowWriter
 # The next window is begun once this share of one is served, so that `batch_at` reads only its own.
 _READ_AHEAD_FROM = 1 / 32
 
+# For each column of files that a stage decodes, what gives the length that one will have.
+Measures = Mapping[str, Callable[[memoryview], int]]
+
 
 class StreamedRows(StoredRows):
     """The rows of Parquet files, of which only some windows are in the cache at any time."""
@@ -27,13 +32,19 @@ class StreamedRows(StoredRows):
     skipped = 0
 
     def __init__(
-        self, groups: RowGroups, notes: dict[str, Any], windows: WindowCache, budget: Budget
+        self,
+        groups: RowGroups,
+        notes: dict[str, Any],
+        measures: Measures,
+        windows: WindowCache,
+        budget: Budget,
     ) -> None:
         self.groups = groups
         self.windows = windows
         self.schema = groups.schema
         self.rows = int(groups.starts[-1])
         self.notes = notes
+        self.measures = measures
         self._budget = budget
 
     @property
@@ -98,8 +109,14 @@ class WindowGather:
 
     def lengths(self, column: str, rows: Indices) -> Indices:
         with self.table.windows.pinned(self.key, self.check) as (_, content):
-            offsets, local = content.table.spans(column)[0], content.local(rows)
-            return offsets[local + 1] - offsets[local]
+            if not (measure := self.table.measures.get(column)):
+                return content.table.lengths(column, content.local(rows))
+            (files,) = CachedColumns(content.table, [column], [column]).take(content.local(rows))
+            lengths = np.zeros(len(rows), np.int64)
+            for index, file in enumerate(byte_views(files)):
+                self.check()
+                lengths[index] = measure(file) if file else 0
+            return lengths
 
     def take(self, rows: Indices) -> list[pa.Array]:
         with self.table.windows.pinned(self.key, self.check) as (window, content):
