@@ -18,8 +18,6 @@ from batchwire_proto import filters as filter_form
 from batchwire_proto.errors import OptionError
 from batchwire_proto.frames import CODECS
 
-__all__ = ["Dataset", "RemoteSource", "served_names"]
-
 
 class Dataset(BaseDataset):
     """One of a server's datasets. It holds no rows: give it to a `Loader`.

@@ -6,12 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from batchwire._data.dataset import RemoteSource
+from batchwire._data.remote import RemoteSource
 from batchwire_proto import nesting
 from batchwire_proto.column_stats import ColumnStats, stats_of
 from batchwire_proto.errors import OptionError
 
 SOURCE_ID = ColumnStats().attach(pa.field("source_id", pa.int64(), nullable=False))
+_RATE = b"sample_rate"
 
 
 def join_schemas(sources: Sequence[RemoteSource]) -> pa.Schema:
@@ -40,7 +41,7 @@ def join_schemas(sources: Sequence[RemoteSource]) -> pa.Schema:
                     "`row_schema` and one kind of container for rows that your code makes."
                 )
             kind, known = joined
-        fields.append(known.attach(pa.field(name, kind)))
+        fields.append(_with_sample_rate(known.attach(pa.field(name, kind)), seen))
     if first.selection.row_ids:
         if SOURCE_ID.name in first.wire_schema.names:
             raise OptionError(
@@ -48,6 +49,16 @@ def join_schemas(sources: Sequence[RemoteSource]) -> pa.Schema:
             )
         fields.append(SOURCE_ID)
     return pa.schema(fields)
+
+
+def _with_sample_rate(joined: pa.Field, seen: list[pa.Field]) -> pa.Field:
+    rates = sorted({int(f.metadata[_RATE]) for f in seen if _RATE in (f.metadata or {})})
+    if len(rates) > 1:
+        raise OptionError(
+            f"Column {joined.name!r} has the sample rates {rates}. "
+            "Give the datasets the same `audio.sample_rate`."
+        )
+    return joined.with_metadata({**joined.metadata, _RATE: str(rates[0])}) if rates else joined
 
 
 def _join(

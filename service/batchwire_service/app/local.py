@@ -8,13 +8,14 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from batchwire_proto.errors import BatchwireError, OptionError
-
-_Path = str | os.PathLike[str]
+from batchwire_service.app.local_data import LocalData
 
 _STOP_SECONDS = 10
+_CODE = "map", "transform"
 
 
 @dataclass(frozen=True)
@@ -33,21 +34,28 @@ class LocalServer:
 
 
 @contextlib.contextmanager
-def local(path: _Path | Mapping[str, _Path], **settings: Any) -> Iterator[LocalServer]:
+def local(path: Any, **settings: Any) -> Iterator[LocalServer]:
     """Serve `path` from a child process, on free loopback ports, for the length of a `with` block.
 
     The block starts once the data is prepared. The server also stops if this process dies.
 
     Args:
-        path: A file, folder, glob or `s3://` URL, or a dict of several by name.
+        path: A file, folder, glob or `s3://` URL; a table, such as pyarrow's or pandas'; a dict of
+            arrays; or an object with `__len__` and `__getitem__` that can be pickled. Or a dict of
+            several of these by name.
         **settings: Any options of `batchwire serve` and any dataset settings, by their names in
-            `batchwire.toml`. Without `cache_dir`, the cache is temporary.
+            `batchwire.toml`. Without `cache_dir`, the cache is temporary. `map` and `transform`
+            may be the functions themselves.
     """
     with contextlib.ExitStack() as stack:
         defaults: dict[str, Any] = {"host": "127.0.0.1", "port": 0, "http_port": 0}
         if "cache_dir" not in settings and not os.environ.get("BATCHWIRE_CACHE_DIR"):
             defaults["cache_dir"] = stack.enter_context(tempfile.TemporaryDirectory("-batchwire"))
-        order = json.dumps([path, {**defaults, **settings}, sys.path], default=_jsonable)
+        folder = stack.enter_context(tempfile.TemporaryDirectory("-batchwire"))
+        data = LocalData(Path(folder))
+        settings |= {key: data.function(settings[key]) for key in _CODE if key in settings}
+        given = [data.datasets(path), {**defaults, **settings}, [*sys.path, folder]]
+        order = json.dumps(given, default=_jsonable)
         # A session of its own keeps Ctrl-C, as in a notebook cell, from stopping the server.
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "batchwire_service.app.local_main"],

@@ -17,7 +17,7 @@ from batchwire_service.storage import urls
 
 def main() -> None:
     path, given, imports = json.loads(sys.stdin.readline())
-    # A transform can be any module that the parent could import.
+    # Users' code can be in any module that the parent could import.
     sys.path += [entry for entry in imports if entry not in sys.path]
     # Only the answer may reach the parent's pipe, whatever else in this process prints.
     parent = os.fdopen(os.dup(1), "w")
@@ -36,12 +36,12 @@ def main() -> None:
         answer(error=str(error))
 
 
-def _make_server(path: str | dict[str, str], given: dict[str, Any]) -> Server:
+def _make_server(path: str | dict[str, dict[str, str]], given: dict[str, Any]) -> Server:
     flags = {key: given.pop(key) for key in Settings.model_fields if key in given}
-    paths = path if isinstance(path, dict) else {loading.default_name(path): path}
-    tables = {name: {**given, "path": path} for name, path in paths.items()}
+    origins = path if isinstance(path, dict) else {loading.default_name(path): {"path": path}}
+    tables = {name: {**given, **origin} for name, origin in origins.items()}
     # The settings are given once for all datasets, of which only some may be in a store.
-    on_disk = [table for table in tables.values() if urls.scheme(table["path"]) != "s3"]
+    on_disk = [table for table in tables.values() if urls.scheme(table.get("path", "")) != "s3"]
     for table in on_disk if len(on_disk) < len(tables) else ():
         table.pop("endpoint", None)
         table.pop("virtual_hosted", None)

@@ -59,7 +59,8 @@ def serve(
     paths: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[NAME=]PATH...", help="Files, folders, quoted globs or s3:// URLs."
+            metavar="[NAME=]PATH...",
+            help="Files, folders, quoted globs, s3:// URLs or python:module:function.",
         ),
     ] = None,
     config: Annotated[

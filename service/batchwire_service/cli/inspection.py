@@ -13,7 +13,9 @@ from rich.console import Console
 from rich.table import Table
 
 import batchwire
-from batchwire._data.dataset import RemoteSource, served_names
+from batchwire._convert.memory import Allocator
+from batchwire._data.dataset import served_names
+from batchwire._data.remote import RemoteSource
 from batchwire._data.source import source_of
 from batchwire._net.security import Tls
 from batchwire_proto import batchwire_pb2 as pb
@@ -118,24 +120,20 @@ def _report(name: str, total: int, fingerprint: str, head: pa.RecordBatch, rows:
 
 def _tensors(column: pa.RecordBatch) -> Iterator[Report]:
     """What `Tensors()` makes of a column. A ragged dimension is None."""
-    convert = batchwire.Arrays()
+    conversion = batchwire.Arrays()._conversion(column.schema, column)
     # With no rows, a ragged dimension is 0. Only rows show what a list of objects holds.
-    empty, filled = convert(column.slice(0, 0)), convert(column)
-    for (key, value), (_, sample) in zip(_flatten(empty), _flatten(filled), strict=True):
+    empty, filled = (
+        conversion.by_key(conversion.decode(rows), 0, len(rows), Allocator(np.asarray))
+        for rows in (column.slice(0, 0), column)
+    )
+    for path, value in empty.items():
+        key = path if isinstance(path, str) else ".".join(path)
         if isinstance(value, np.ndarray):
             shape = [size or None for size in value.shape[1:]]
             yield {"key": key, "dtype": value.dtype.name, "shape": shape}
         else:
-            kinds = [type(item).__name__ for item in sample if item is not None]
+            kinds = [type(item).__name__ for item in filled[path] if item is not None]
             yield {"key": key, "dtype": f"list[{kinds[0]}]" if kinds else "list", "shape": None}
-
-
-def _flatten(batch: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in batch.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
 
 
 def _print(report: Report, out: Console) -> None:

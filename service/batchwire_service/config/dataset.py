@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from batchwire_service.config.audio import AudioSettings
+from batchwire_service.config.code import Declared, FunctionName
 from batchwire_service.storage import urls
 from batchwire_service.storage.base import Location
 
@@ -44,6 +45,14 @@ Format = Literal[
     "iceberg",
     "lance",
 ]
+
+
+_NEEDS = {
+    "source_args": ["source"],
+    "source_version": ["source"],
+    "map_version": ["map"],
+    "row_schema": ["source", "map"],
+}
 
 
 def arrow_type(name: str) -> pa.DataType:
@@ -118,7 +127,7 @@ class PackSettings(_Table):
 class DatasetSettings(_Table):
     """Where one dataset is, and what is done to its rows."""
 
-    path: Annotated[str, AfterValidator(urls.checked_path), Field(min_length=1)]
+    path: Annotated[str, AfterValidator(urls.checked_path), Field(min_length=1)] = ""
     endpoint: Annotated[str, AfterValidator(urls.checked_endpoint)] | None = None
     virtual_hosted: bool = False
     format: Format | None = None
@@ -158,7 +167,15 @@ class DatasetSettings(_Table):
     audio: AudioSettings | None = None
     tokenize: TokenizeSettings | None = None
     pack: PackSettings | None = None
-    transform: Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")] | None = None
+
+    # Users' own code.
+    source: FunctionName | None = None
+    source_args: dict[str, Any] | list[Any] = {}
+    source_version: str | int | None = None
+    map: FunctionName | None = None
+    map_version: str | int | None = None
+    row_schema: dict[str, Declared] = {}
+    transform: FunctionName | None = None
     transform_version: str | int | None = None
     transform_workers: Annotated[int, Field(gt=0, le=256)] | None = None
     transform_processes: bool = False
@@ -169,6 +186,22 @@ class DatasetSettings(_Table):
     @property
     def location(self) -> Location:
         return Location(self.path, self.endpoint, self.virtual_hosted, self.version)
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        given = [key for key in self.model_fields_set if getattr(self, key) is not None]
+        if not self.path and not self.source:
+            raise ValueError("the setting `path` is required, or in its place `source`")
+        for key in sorted(given):
+            if self.source and not key.startswith(("source", "transform", "row_schema")):
+                raise ValueError(
+                    f"`{key}` is for stored data, and a `source` makes its rows by itself. "
+                    "Leave one of them out"
+                )
+            owners = _NEEDS.get(key, ())
+            if owners and not any(getattr(self, owner) for owner in owners):
+                raise ValueError(f"`{key}` has no effect without `{'` or `'.join(owners)}`")
+        return self
 
     @model_validator(mode="after")
     def _compatible(self) -> Self:

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 
 from batchwire_proto.errors import OptionError, choices
 from batchwire_service.config.audio import AudioSettings
+from batchwire_service.config.code import Declared
 from batchwire_service.config.dataset import (
     DatasetSettings,
     ImageSettings,
@@ -23,6 +24,7 @@ from batchwire_service.config.server import Settings
 from batchwire_service.storage import sources, urls
 
 DEFAULT_CONFIG = Path("batchwire.toml")
+_PYTHON = "python:"
 _PATHS = ("cache_dir", "token_file", "tls_cert", "tls_key", "tls_client_ca")
 
 
@@ -37,7 +39,8 @@ def load(
     settings = server_settings(flags, in_file, origin)
     named = _name_paths(paths or shlex.split(os.environ.get("BATCHWIRE_PATHS", "")))
     for name, path in named.items():
-        tables[name] = {**tables.get(name, {}), "path": path}
+        table = {k: v for k, v in tables.get(name, {}).items() if k not in ("path", "source")}
+        tables[name] = {**table, "path": path}
     return settings, {name: dataset_settings(name, table, origin) for name, table in tables.items()}
 
 
@@ -63,7 +66,7 @@ def dataset_settings(name: str, table: Mapping[str, Any], origin: str = "") -> D
     if not name or not name.isprintable():
         raise OptionError(f"{name!r} cannot name a dataset. Give one with NAME=PATH.")
     try:
-        return DatasetSettings(**table)
+        return DatasetSettings(**_with_source(table))
     except ValidationError as error:
         place = [str(part) for part in error.errors()[0]["loc"]]
         nested: dict[str, type[BaseModel]] = {
@@ -74,10 +77,25 @@ def dataset_settings(name: str, table: Mapping[str, Any], origin: str = "") -> D
         }
         inner = nested.get(place[0]) if len(place) > 1 else None
         key = ".".join(place[: 2 if inner else 1])
+        if place[:1] == ["row_schema"]:
+            inner, key = Declared, ".".join(place[:3])
         where = f"{key!r} of dataset {name!r}{origin}" if key else f"dataset {name!r}{origin}"
         raise OptionError(
             _explain(error, where, list((inner or DatasetSettings).model_fields))
         ) from None
+
+
+def _source_in(path: object) -> str | None:
+    """`python:module:function` is short for the setting `source`, unless a file is called so."""
+    if isinstance(path, str) and path.startswith(_PYTHON) and not sources.exists(path):
+        return path.removeprefix(_PYTHON)
+    return None
+
+
+def _with_source(table: Mapping[str, Any]) -> Mapping[str, Any]:
+    if (source := _source_in(table.get("path"))) is None or "source" in table:
+        return table
+    return {key: value for key, value in table.items() if key != "path"} | {"source": source}
 
 
 def _variable(key: str) -> str | None:
@@ -91,8 +109,8 @@ def _explain(error: ValidationError, where: str, known: list[str]) -> str:
     if problem["type"] == "missing":
         return f"The setting {where} is required."
     # With no place, the input is a whole table. The others may hold a secret.
-    hidden = ((), ("token",), ("path",), ("endpoint",))
-    shown = "" if problem["loc"] in hidden else f" {problem['input']!r}"
+    hidden = ((), ("token",), ("path",), ("endpoint",), ("source_args",))
+    shown = "" if problem["loc"][:1] in hidden else f" {problem['input']!r}"
     message = f"Bad value{shown} for {where}: {problem['msg']}."
     if problem["type"].startswith("byte_size"):
         message += " Write a size such as 512MiB or 2GiB."
@@ -117,6 +135,7 @@ def _read(config: Path) -> dict[str, Any]:
         raise OptionError(
             f"In {config}, write each dataset as a [datasets.NAME] table with a path."
         )
+    datasets.update({name: _with_source(dataset) for name, dataset in datasets.items()})
     for owner, key in [
         *((table, key) for key in _PATHS),
         *((dataset, "path") for dataset in datasets.values()),
@@ -133,16 +152,18 @@ def _read(config: Path) -> dict[str, Any]:
 
 
 def _anchor_code(dataset: dict[str, Any], folder: Path) -> None:
-    """A tokenizer's file and a transform's module may lie beside the config file."""
+    """A tokenizer's file and the module of a user's code may lie beside the config file."""
     given = dataset.get("tokenize")
     owner, key = (given, "tokenizer") if isinstance(given, dict) else (dataset, "tokenize")
     if isinstance(owner.get(key), str) and (folder / owner[key]).exists():
         owner[key] = str(folder / owner[key])
-    if "transform" in dataset:
+    if dataset.keys() & {"source", "map", "transform"}:
         sys.path.append(str(folder.absolute()))
 
 
 def default_name(path: str) -> str:
+    if source := _source_in(path):
+        return source.rpartition(":")[2] or source
     # Errors show the name, which could otherwise be a piece of a secret.
     _check_url(path)
     return sources.default_name(path)

@@ -27,7 +27,10 @@ from batchwire_service.datasets.view import View
 from batchwire_service.ingest.discovery import Recognised
 from batchwire_service.ingest.layouts import splits
 from batchwire_service.stages.workers.pool import WorkerPool
+from batchwire_service.stages.workers.process import CrashError
+from batchwire_service.tables.base import Check
 from batchwire_service.tables.opening import TableFactory
+from batchwire_service.user_code.source import Source
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +72,7 @@ class Catalog:
         self.budget = Budget(settings.memory_limit, self._evict)
         self.workers = WorkerPool(self.budget)
         self._store = CacheStore(settings.cache_dir, settings.cache_limit)
-        self._tables = TableFactory(self._store, self.budget, self.stopping)
+        self._tables = TableFactory(self._store, self.budget, self.stopping, self._measure)
         self._changing = threading.Lock()
 
     def view(self, selection: pb.Selection, wait: float) -> View:
@@ -136,6 +139,15 @@ class Catalog:
         ):
             self._try_preparing(entry, watch)
 
+    def _measure(self, source: Source, check: Check) -> int:
+        """Two workers make the source at once, since its rows are then compared between two."""
+        try:
+            first, second = self.workers.run_apart(source.measure, [(), ()], check)
+        except CrashError as error:
+            raise DataError(f"The source {source.name} {error}.") from None
+        replace(source, length=first).check_length(second)
+        return first
+
     def _evict(self) -> bool:
         return self.selections.evict() or self.workers.evict()
 
@@ -185,12 +197,18 @@ class Catalog:
             self.ticks += 1
             watch(entry)
 
+        def go_on() -> None:
+            progress(entry.progress)
+
         ready = {}
         for name, table in self._tables.open(entry.name, entry.settings, progress).items():
             if name != entry.name and name in self.entries:
                 raise DataError(f"Its split {name!r} has the name of another dataset. Rename one.")
-            dataset = ServedDataset(table, entry.settings, self.budget, self.workers)
+            dataset = ServedDataset(table, entry.settings, self.budget, self.workers, go_on)
             recognised = self._tables.recognised[entry.name]
+            for warning in (warning for stage in dataset.stages for warning in stage.warnings):
+                log.warning("Dataset %r: %s", name, warning)
+                recognised = replace(recognised, warnings=[*recognised.warnings, warning])
             ready[name] = replace(
                 entry, name=name, progress=1.0, dataset=dataset, recognised=recognised
             )

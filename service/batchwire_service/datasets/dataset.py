@@ -16,12 +16,14 @@ from batchwire_service.datasets.staging import Staging
 from batchwire_service.stages.audio import AudioStage
 from batchwire_service.stages.base import Stage, Upstream
 from batchwire_service.stages.image import ImageStage
+from batchwire_service.stages.map import MapStage
+from batchwire_service.stages.source import SourceStage
 from batchwire_service.stages.transform import TransformStage
 from batchwire_service.stages.workers.pool import WorkerPool
-from batchwire_service.tables.base import Table
+from batchwire_service.tables.base import Check, Table
 
 # In the order in which they run.
-STAGES: tuple[type[Stage], ...] = (ImageStage, AudioStage, TransformStage)
+STAGES: tuple[type[Stage], ...] = (SourceStage, ImageStage, AudioStage, MapStage, TransformStage)
 
 # However small its rows, a frame of a slow transform must come soon, and leave work for others.
 _MIN_STAGED_ROWS, _MAX_STAGED_ROWS = 8, 256
@@ -44,7 +46,12 @@ class ServedDataset:
     """
 
     def __init__(
-        self, table: Table, settings: DatasetSettings, budget: Budget, processes: WorkerPool
+        self,
+        table: Table,
+        settings: DatasetSettings,
+        budget: Budget,
+        processes: WorkerPool,
+        check: Check,
     ) -> None:
         self.table, self._processes = table, processes
         self._stagings: dict[object, Staging] = {}
@@ -54,8 +61,8 @@ class ServedDataset:
         self.schema, fingerprint = table.schema, table.fingerprint
         for kind in STAGES:
             if getattr(settings, kind.name) is not None:
-                stage = kind(settings, Upstream(table, tuple(self.stages), budget, processes))
-                self.stages.append(stage)
+                upstream = Upstream(table, tuple(self.stages), budget, processes, check)
+                self.stages.append(stage := kind(settings, upstream))
                 self.schema = stage.schema
                 fingerprint = fingerprint.with_setting(stage.name, stage.fingerprint)
         self.fingerprint = fingerprint.digest()

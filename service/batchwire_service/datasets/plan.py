@@ -11,7 +11,6 @@ from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.nesting import Indices
 from batchwire_service.cache import pages
 from batchwire_service.order import sequence
-from batchwire_service.stages import base as stages
 from batchwire_service.stages.base import Seeds, Stage
 from batchwire_service.tables.base import Projection
 
@@ -21,21 +20,25 @@ class Work(NamedTuple):
 
     Attributes:
         laps: For each row, how many epochs past that of `order` it is in.
-        order: The serialized `Order` that keys the seeds, or None without augmentation.
+        order: The serialized `Order` that keys the seeds under augmentation.
+        places: Where in its epoch each row is, if seeds follow that and not the row's number.
         most: A result of more bytes than this is dropped.
         finish: What to make of the record batch, if it is not wanted as it is.
     """
 
     rows: Indices
     laps: Indices
-    order: bytes | None
+    order: bytes
+    places: Indices | None
+    augment: bool
     most: float
     finish: Callable[[pa.RecordBatch], Any] | None
 
-    def seeds(self, stage: str) -> Seeds:
-        if self.order is None:
-            return Seeds.fixed(stage, self.rows)
-        values = sequence.row_seeds(pb.Order.FromString(self.order), self.laps, self.rows, stage)
+    def seeds(self, stage: Stage) -> Seeds:
+        if not (self.augment or stage.always_augments):
+            return Seeds.fixed(stage.name, self.rows)
+        keys = self.rows if self.places is None else self.places
+        values = sequence.row_seeds(pb.Order.FromString(self.order), self.laps, keys, stage.name)
         return Seeds(values, self.rows, augment=True)
 
 
@@ -72,11 +75,13 @@ class Plan:
     schema: pa.Schema | None
     row_ids: bool
 
-    def __call__(self, work: Work, batch: pa.RecordBatch | None) -> Made:
+    def __call__(self, work: Work, batch: pa.RecordBatch) -> Made:
+        """`batch` is None if the plan has `columns`."""
         before, began = pages.disk_reads(), time.perf_counter()
         if self.columns is not None:
             batch = gathered(self.columns.take(work.rows), self.columns.fields)
-        batch = stages.run(self.stages, batch, work.seeds)
+        for stage in self.stages:
+            batch = stage(batch, work.seeds(stage))
         read_disk = self.columns is not None and pages.disk_reads() != before
         if self.schema is None:
             return Made(batch, read_disk=read_disk)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import takewhile
 
 import pyarrow as pa
 
@@ -35,8 +34,8 @@ class Staging:
         self._workers, self._origin = workers, table.stored.origin
         self.columns = table.project(needed)
         self.rows_a_second = 0.0
-        away = list(takewhile(lambda stage: stage.in_workers, stages))
-        rest = stages[len(away) :]
+        count = max((at + 1 for at, stage in enumerate(stages) if stage.in_workers), default=0)
+        away, rest = stages[:count], stages[count:]
         self.in_worker = self.columns.for_workers(away[0].borrows) if away else None
         self._away = Plan(self.in_worker, away, None if rest else schema, row_ids) if away else None
         self._here = Plan(None, rest, schema, row_ids) if rest else None

@@ -18,6 +18,9 @@ from batchwire_service.tables.base import Table
 
 ROW_ID = ColumnStats().attach(pa.field("row_id", pa.int64(), nullable=False))
 
+# Slow rows go in small frames, so that the first comes soon and all workers get some.
+_FRAME_SECONDS = 0.25
+
 
 class View:
     """A selection, resolved against its dataset. It only describes: the producer does the reading.
@@ -51,7 +54,9 @@ class View:
         if sizes := [stage.row_bytes for stage in stages]:
             self.staging = dataset.staging(needed, stages, self.schema, self.row_ids)
             self.row_bytes = sizes[-1]
-            self.min_row_bytes = int(max(*sizes, LARGE_FRAME_BYTES // dataset.max_staged_rows))
+            share = min(1, sum(stage.row_seconds for stage in stages) / _FRAME_SECONDS)
+            share = max(share, 1 / dataset.max_staged_rows)
+            self.min_row_bytes = int(max(*sizes, LARGE_FRAME_BYTES * share))
             self.rows_at_once = dataset.workers * max(1, LARGE_FRAME_BYTES // self.min_row_bytes)
 
     @property

@@ -79,7 +79,7 @@ class Producer:
     ) -> None:
         self._view, self._order, self._budget = view, order or pb.Order(), budget
         self._check = check
-        self._seeding = self._order.SerializeToString() if view.augment else None
+        self._seeding = self._order.SerializeToString()
         self._locate: Locate = lambda positions: [(positions, view.columns)]
         if order is not None:
             sequence.check(order)
@@ -246,10 +246,11 @@ class Producer:
     ) -> list[Any]:
         def work(part: FrameRows) -> plan.Work:
             most = max(_TOLERANCE * part.size, 2 * LARGE_FRAME_BYTES)
-            laps = part.positions // self._view.table.rows
-            return plan.Work(part.rows, laps, self._seeding, most, finish)
+            laps = part.positions // table.rows
+            places = part.positions % table.rows if table.repeats_rows else None
+            return plan.Work(part.rows, laps, self._seeding, places, augment, most, finish)
 
-        dataset = self._view.dataset
+        dataset, table, augment = self._view.dataset, self._view.table, self._view.augment
         results = staging.make([*map(work, task)], task[0].gather, self._check)
         for part, made in zip(task, results, strict=True):
             dataset.note_staged(made.staged_bytes / len(part.rows))

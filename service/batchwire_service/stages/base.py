@@ -2,7 +2,7 @@
 
 A dataset holds a list of stages, and each frame's rows pass through it in order:
 
-    table -> image -> transform -> frame
+    table -> source, or image -> audio -> map -> transform -> frame
 
 A stage takes a record batch and a seed for each row, and gives a record batch of the same length.
 Its result may depend on nothing else, so that any replica gives the same rows after any resume.
@@ -12,7 +12,8 @@ stages that its columns do not need.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Protocol
+from itertools import starmap
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import pyarrow as pa
 
@@ -22,7 +23,10 @@ from batchwire_service.core.budget import Budget
 from batchwire_service.core.errors import DataError, RowError
 from batchwire_service.order import permutation
 from batchwire_service.stages.workers.pool import WorkerPool
-from batchwire_service.tables.base import Table
+from batchwire_service.stages.workers.process import CrashError
+from batchwire_service.tables.base import Check, Table
+
+T = TypeVar("T")
 
 _SAMPLE_ROWS, _ROWS_NAMED = 32, 12
 
@@ -48,20 +52,26 @@ class Stage(Protocol):
     Attributes:
         name: The dataset setting that asks for it. It also keys its seeds, so it may never change.
         title: What an error calls it.
-        in_workers: Whether it runs in the worker pool. Such stages come before any others.
+        in_workers: Whether it runs in the worker pool. The stages before it then do too.
+        always_augments: Whether its seeds follow the loader's seed and epoch without `augment`.
         borrows: Columns of bytes that it replaces, and can read where they lie. See `byte_views`.
         schema: All the columns that it can give.
         fingerprint: JSON for all that decides its results. Loader states hold a hash of it.
         row_bytes: About the size of a row that it gives.
+        row_seconds: About how long a row takes, if that may be long.
+        warnings: What its operator should know.
     """
 
     name: ClassVar[str]
     title: str
     in_workers: bool
+    always_augments: ClassVar[bool] = False
     borrows: Sequence[str] = ()
     schema: pa.Schema
     fingerprint: object
     row_bytes: float
+    row_seconds: float = 0
+    warnings: Sequence[str] = ()
 
     def __init__(self, settings: DatasetSettings, upstream: "Upstream") -> None: ...
 
@@ -83,29 +93,39 @@ class Upstream:
     stages: Sequence[Stage]
     budget: Budget
     workers: WorkerPool
+    check: Check
 
     @property
     def schema(self) -> pa.Schema:
         return self.stages[-1].schema if self.stages else self.table.schema
 
-    def sample(self) -> tuple[pa.RecordBatch, Indices]:
+    def sample(self, count: int = _SAMPLE_ROWS) -> tuple[pa.RecordBatch, Indices]:
         """A few rows as the next stage would get them, and their numbers."""
         table = self.table
-        rows = table.sample(min(table.rows, _SAMPLE_ROWS))
+        rows = table.sample(min(table.rows, count))
         batch = pa.record_batch(table.project(table.schema.names).take(rows), schema=table.schema)
+        for stage in self.stages:
+            arguments = batch, Seeds.fixed(stage.name, rows)
+            (batch,) = self.call(stage.title, stage, [arguments], in_workers=stage.in_workers)
+        return batch, rows
+
+    def call(
+        self,
+        title: str,
+        function: Callable[..., T],
+        arguments: Sequence[tuple[Any, ...]],
+        *,
+        in_workers: bool = True,
+    ) -> list[T]:
+        """Calls a stage that is being set up with each tuple, in a worker for each."""
         try:
-            return run(self.stages, batch, lambda name: Seeds.fixed(name, rows)), rows
+            if in_workers:
+                return self.workers.run_apart(function, arguments, self.check)
+            return list(starmap(function, arguments))
         except RowError as error:
-            raise error.located(table.stored.origin) from error
-
-
-def run(
-    stages: Sequence[Stage], batch: pa.RecordBatch, seeds: Callable[[str], Seeds]
-) -> pa.RecordBatch:
-    """`seeds` gives those of each stage, by its name."""
-    for stage in stages:
-        batch = stage(batch, seeds(stage.name))
-    return batch
+            raise error.located(self.table.stored.origin) from error
+        except CrashError as error:
+            raise DataError(f"On a sample of rows, {title} {error}.") from None
 
 
 def failure(title: str, problem: str, rows: Indices) -> DataError:

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import starmap
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +13,6 @@ from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.errors import DataError
 from batchwire_service.stages.base import Seeds, Stage, Upstream, failure
 from batchwire_service.stages.user_function import Failure, UserFunction
-from batchwire_service.stages.workers.process import CrashError
 
 log = logging.getLogger(__name__)
 
@@ -32,14 +30,10 @@ class TransformStage(Stage):
         self.title, self.in_workers = f"the transform {name}", settings.transform_processes
         self._function, seeds = UserFunction(name), Seeds.fixed(self.name, rows)
         if self.in_workers:
-            # Code that waits more than it computes may ask for more processes than there are cores.
-            upstream.workers.size = max(upstream.workers.size, settings.transform_workers or 0)
-        call = upstream.workers.run if self.in_workers else starmap
-        try:
-            (given,) = call(self._function, [(sample, seeds)])
-            result = self._checked(given, seeds)
-        except CrashError as error:
-            raise self._failure(str(error), seeds) from None
+            upstream.workers.allow(settings.transform_workers)
+        calls = [(sample, seeds)]
+        (given,) = upstream.call(self.title, self._function, calls, in_workers=self.in_workers)
+        result = self._checked(given, seeds)
         if len(set(result.schema.names)) < max(1, result.num_columns):
             raise self._failure("returned no columns, or two with one name", seeds)
         self.row_bytes = result.nbytes / max(1, len(result))

@@ -1,7 +1,7 @@
 """Choosing the kind of table that a dataset's settings ask for."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from batchwire_service.cache.store import CacheStore
 from batchwire_service.config.dataset import DatasetSettings
@@ -9,21 +9,33 @@ from batchwire_service.core.budget import Budget
 from batchwire_service.ingest.discovery import LeftOut, Recognised, discover
 from batchwire_service.ingest.layouts.base import DatasetFiles
 from batchwire_service.ingest.prepare import Progress, prepare, recover
-from batchwire_service.tables.base import Table
+from batchwire_service.tables.base import Check, Table
 from batchwire_service.tables.cached import CachedTable
 from batchwire_service.tables.packed import PackedTable
+from batchwire_service.tables.source import SourceTable
 from batchwire_service.tables.windowed.cache import WindowCache
 from batchwire_service.tables.windowed.opening import open_streamed
+from batchwire_service.user_code.source import Source
 
 
 class TableFactory:
     """Opens a server's tables, which share its cache and its memory.
 
+    Args:
+        measure: Gives the length of a Python source, which only a worker can.
+
     Attributes:
         recognised: What was made of each dataset's files, when it was last opened.
     """
 
-    def __init__(self, store: CacheStore, budget: Budget, stopping: threading.Event) -> None:
+    def __init__(
+        self,
+        store: CacheStore,
+        budget: Budget,
+        stopping: threading.Event,
+        measure: Callable[[Source, Check], int],
+    ) -> None:
+        self._measure = measure
         self._store = store
         self._budget = budget
         self._stopping = stopping
@@ -44,6 +56,12 @@ class TableFactory:
             self.recognised[name] = Recognised.of(found, settings.path)
             return found
 
+        if settings.source:
+            length = self._measure(
+                Source(settings.source, settings.source_args), lambda: progress(0)
+            )
+            self.recognised[name] = Recognised("a Python source", None, [], 0, [])
+            return {name: SourceTable(settings.source, length)}
         if settings.mode == "stream":
             tables = open_streamed(find(), settings, self._windows, self._budget, progress)
             return {served(split): table for split, table in tables.items()}

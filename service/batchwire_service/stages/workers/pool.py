@@ -10,11 +10,13 @@ A worker starts when a call finds none idle, up to one for each core and as far 
 the workers together are charged to the budget, for up to half of it.
 """
 
+import contextlib
 import logging
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -42,6 +44,7 @@ _LOOK_SECONDS = 0.3
 _EVICTABLE_SECONDS = 1
 # A call is given up after so many crashes, or more if the worker was killed from outside.
 _CRASHES, _KILLS = 2, 8
+_APART_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -88,20 +91,27 @@ class WorkerPool:
         room = self._budget.limit * 3 // 4 - min(self._share, self.size * each)
         return self._share >= min(self.size, _CORES_FOR_THREADS) * each and working_bytes <= room
 
+    def allow(self, size: int | None) -> None:
+        """Code that waits more than it computes may ask for more processes than there are cores."""
+        self.size = max(self.size, size or 0)
+
     def run(
         self,
         function: Callable[..., T],
         arguments: Sequence[tuple[Any, ...]],
         check: Check = lambda: None,
+        taken: Callable[[], None] = lambda: None,
     ) -> list[T]:
         """Raises what `function` does if that is a `BatchwireError`, or else `CrashError`.
 
         Once `check` raises, a call that is waiting is dropped, and one that is overdue is ended.
+        `taken` is called once a worker has been set aside.
         """
         crashes = kills = 0
         while True:
             worker = self._take(id(function), check)
             try:
+                taken()
                 return worker.call(function, arguments, check)
             except CrashError as error:
                 if self._closed:
@@ -111,6 +121,20 @@ class WorkerPool:
                     raise
             finally:
                 self._give(worker)
+
+    def run_apart(
+        self, function: Callable[..., T], arguments: Sequence[tuple[Any, ...]], check: Check
+    ) -> list[T]:
+        """Like `run`, but each tuple goes to another worker, if so many are to be had soon."""
+        all_taken = threading.Barrier(len(arguments), timeout=_APART_SECONDS * (self.size > 1))
+
+        def taken() -> None:
+            with contextlib.suppress(threading.BrokenBarrierError):
+                all_taken.wait()
+
+        with ThreadPoolExecutor(len(arguments), "batchwire-sample") as threads:
+            calls = [threads.submit(self.run, function, [each], check, taken) for each in arguments]
+            return [call.result()[0] for call in calls]
 
     def snapshot(self) -> list[WorkerInfo]:
         with self._lock:

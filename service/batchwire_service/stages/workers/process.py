@@ -29,6 +29,9 @@ _LOOK_MILLISECONDS = 1000
 # A call that has taken this long may hang. Starting and importing may well take longer.
 _OVERDUE_SECONDS, _OVERDUE_LOADING_SECONDS = 3, 30
 
+# Users' code may number its classes in the order of a set, which all workers must agree on.
+_SAME_EVERYWHERE = {"PYTHONHASHSEED": "0"}
+
 _keys = itertools.count()
 
 
@@ -68,7 +71,7 @@ class WorkerProcess:
                 [sys.executable, "-P", "-m", module, *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                env=os.environ | _SAME_EVERYWHERE | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 start_new_session=True,
             )
         self._lifeline = held

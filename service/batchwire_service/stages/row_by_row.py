@@ -1,0 +1,157 @@
+"""What `source` and `map` share: the user's code makes one row at a time, under seeded generators.
+
+That needs a process to itself, so every method here but `_learn` runs in a worker.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from batchwire_service.config.code import Declared
+from batchwire_service.config.dataset import DatasetSettings
+from batchwire_service.core.errors import DataError, RowError
+from batchwire_service.stages.base import Seeds, Stage, Upstream
+from batchwire_service.user_code import functions, generators, learning, values
+from batchwire_service.user_code.layouts import Record
+from batchwire_service.user_code.learning import Known
+from batchwire_service.user_code.values import MisfitError
+
+log = logging.getLogger(__name__)
+
+SAMPLE_ROWS, _ROWS_MADE_TWICE = 64, 16
+
+# Makes one row, as often as it is called.
+Maker = Callable[[], object]
+Digests = list[tuple[str, int]]
+
+
+class _Study(NamedTuple):
+    layout: Record
+    row_bytes: float
+    row_seconds: float
+
+
+class RowByRowStage(Stage):
+    """Holds the rows of a subclass's `_makers` to the layout of a sample."""
+
+    in_workers = True
+
+    def _makers(self, batch: pa.RecordBatch, augment: bool) -> Iterable[Maker]:
+        raise NotImplementedError
+
+    def _passed_on(self, batch: pa.RecordBatch, made: list[Digests]) -> dict[str, Known]:
+        """What is known of some keys beside the sample, given the rows that were made of it."""
+        return {}
+
+    def _learn(self, settings: DatasetSettings, upstream: Upstream) -> tuple[pa.RecordBatch, Seeds]:
+        """Finds the schema, and whether rows are reproducible. Gives a few to try more on."""
+        if not upstream.table.rows:
+            raise DataError(f"There are no rows, so {self.title} has none to learn a schema from.")
+        upstream.workers.allow(settings.transform_workers)
+        sample, rows = upstream.sample(SAMPLE_ROWS)
+        self._inputs: list[str] = sample.schema.names
+        # Random steps, such as a crop that loses every box, belong in the sample.
+        seeds = Seeds.fixed(self.name, rows)._replace(augment=True)
+        (study,) = upstream.call(self.title, self._study, [(sample, seeds, settings.row_schema)])
+        self._layout, self.row_bytes, self.row_seconds = study
+        self.schema = self._layout.schema()
+        few = np.unique(np.linspace(0, len(rows) - 1, _ROWS_MADE_TWICE).astype(np.int64))
+        forth, back = (_some(sample, seeds, order) for order in (few, few[::-1].copy()))
+        first, second = upstream.call(self.title, self._digests, [forth, back])
+        for row, ours, theirs in zip(rows[few], first, reversed(second), strict=True):
+            if differing := sorted(set(ours) ^ set(theirs)):
+                self._warn(int(row), differing[0][0])
+                break
+        return forth
+
+    def _warn(self, row: int, key: str) -> None:
+        where = f" at {key!r}" if key else ""
+        self.warnings = [
+            f"{self.title[0].upper()}{self.title[1:]} is not reproducible: row {row} was made "
+            f"twice from one seed, and differed{where}. Draw only from the global generators of "
+            "random, NumPy and torch, or from ones that you seed from those for each row, and keep "
+            "no state between rows."
+        ]
+
+    def inputs(self, names: Sequence[str]) -> Sequence[str]:
+        return self._inputs
+
+    def __call__(self, batch: pa.RecordBatch, seeds: Seeds) -> pa.RecordBatch:
+        return self._batch(seeds.rows.tolist(), self._rows(batch, seeds))
+
+    def _rows(self, batch: pa.RecordBatch, seeds: Seeds) -> Iterator[Any]:
+        makers = self._makers(batch, seeds.augment)
+        generators.use_one_thread()
+        for row, seed, make in zip(seeds.rows.tolist(), seeds.values.tolist(), makers, strict=True):
+            try:
+                made = generators.seeded(seed, make)
+            except BaseException as error:
+                raise self._failure(row, error) from None
+            yield made
+
+    def _batch(self, rows: list[int], made: Iterable[Any]) -> pa.RecordBatch:
+        snapshots = self._each(self._layout.snapshot, rows, made)
+        return pa.RecordBatch.from_arrays(self._layout.columns(snapshots), schema=self.schema)
+
+    def _each(self, function: Callable[[Any], Any], rows: list[int], made: Iterable[Any]) -> Any:
+        """Reading a value may run users' code too, as a lazily opened image does."""
+        results = []
+        for row, value in zip(rows, made, strict=True):
+            try:
+                results.append(function(value))
+            except Exception as error:
+                raise self._failure(row, error) from None
+        return results
+
+    def _failure(self, row: int, error: BaseException) -> RowError:
+        if isinstance(error, MisfitError):
+            return RowError(row, f"{self.title} {error}")
+        log.error("On row %d, %s failed.", row, self.title, exc_info=error)
+        problem = f"{self.title} {functions.raised(error)}"
+        return RowError(row, f"{problem.rstrip('.')}. The server's log has the traceback.")
+
+    def _digests(self, batch: pa.RecordBatch, seeds: Seeds) -> list[Digests]:
+        return list(self._each(digests, seeds.rows.tolist(), self._rows(batch, seeds)))
+
+    def _study(self, batch: pa.RecordBatch, seeds: Seeds, said: Mapping[str, Declared]) -> _Study:
+        rows, began = seeds.rows.tolist(), time.perf_counter()
+
+        def outline(row: Any) -> tuple[Any, Digests, float]:
+            nonlocal began
+            seconds, found = time.perf_counter() - began, (values.hollow(row), digests(row))
+            began = time.perf_counter()
+            return *found, seconds
+
+        outlines = self._each(outline, rows, self._rows(batch, seeds))
+        hollows, made, seconds = map(list, zip(*outlines, strict=True))
+        known = self._passed_on(batch, made) | {key: _known(each) for key, each in said.items()}
+        try:
+            layout = learning.learn(hollows, known)
+        except MisfitError as error:
+            raise DataError(f"In its sample, {self.title} {error}") from None
+        if not layout.members:
+            raise RowError(rows[0], f"{self.title} gave an empty dict. Give it a key.")
+
+        def size(row: Any) -> int:
+            return int(layout.array([layout.snapshot(row)]).nbytes)
+
+        sizes = self._each(size, rows, hollows)
+        return _Study(layout, float(np.mean(sizes)), float(np.median(seconds)))
+
+
+def digests(row: Any) -> Digests:
+    return list(values.digests(row))
+
+
+def _some(batch: pa.RecordBatch, seeds: Seeds, places: Any) -> tuple[pa.RecordBatch, Seeds]:
+    some = pa.concat_batches([batch.slice(place, 1) for place in places])
+    return some, Seeds(seeds.values[places], seeds.rows[places], seeds.augment)
+
+
+def _known(said: Declared) -> Known:
+    shape = None if said.shape is None else tuple(None if n < 0 else n for n in said.shape)
+    return Known(said.dtype, shape, said.optional, declared=True)

@@ -1,0 +1,110 @@
+"""The table of a user's Python source. It holds only the rows' numbers, which a stage looks up."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto import nesting
+from batchwire_proto.errors import OptionError
+from batchwire_proto.nesting import Array, Indices
+from batchwire_service.core.budget import Budget
+from batchwire_service.order import permutation
+from batchwire_service.order.sequence import EpochOrder
+from batchwire_service.tables.base import (
+    Check,
+    Fingerprint,
+    Gather,
+    Locate,
+    Masks,
+    Projection,
+    StoredRows,
+    Table,
+)
+from batchwire_service.tables.cached import kept_rows
+
+_SCHEMA = pa.schema({"index": pa.int64()})
+
+
+class SourceTable(Table):
+    """A source's rows under a global shuffle: all of them, or those whose numbers are in `kept`."""
+
+    def __init__(self, name: str, length: int, kept: Array | None = None) -> None:
+        self.stored, self.schema = _RowNumbers(name, length), _SCHEMA
+        self.rows = length if kept is None else len(kept)
+        self.fingerprint = Fingerprint("source", {"length": length})
+        self._name, self._kept = name, kept
+
+    def stored_schema(self, option: str) -> pa.Schema:
+        raise OptionError(
+            f"{option} reads a stored column, and the source {self._name} has none: it makes each "
+            "row only when that is read. Do it in the source, as with a Subset, or serve a table "
+            "that has the column, and load the rest of each row with `map`."
+        )
+
+    def subset(self, masks: Masks, budget: Budget) -> Table:
+        return SourceTable(self._name, self.stored.rows, kept_rows(masks, self.stored.rows, budget))
+
+    def order(self, asked: pb.Order, columns: Projection, check: Check) -> Locate:
+        if asked.group_by:
+            self.stored_schema("group_by_length")
+        order, kept = EpochOrder(self.rows, asked, None, check), self._kept
+        if kept is None:
+            return lambda positions: [(order(positions), columns)]
+        return lambda positions: [(kept[order(positions)].astype(np.int64), columns)]
+
+    def sample(self, count: int) -> Indices:
+        """The first and the last, and others at random, since even steps may miss every odd row."""
+        inner = permutation.Permutation(max(0, self.rows - 2), permutation.keys("sample"))
+        others = inner(np.arange(max(0, count - 2))) + 1
+        return np.unique([0, *others, self.rows - 1])
+
+
+class _RowNumbers(StoredRows):
+    cache_bytes = 0
+
+    def __init__(self, name: str, rows: int) -> None:
+        self._name, self.rows, self.schema, self.skipped = name, rows, _SCHEMA, 0
+        self.notes: dict[str, Any] = {}
+
+    def is_intact(self) -> bool:
+        return True
+
+    def project(self, names: Sequence[str]) -> Projection:
+        return _Numbers(list(map(_SCHEMA.field, names)), [8] * len(names), 8 * len(names))
+
+    def scan(self, names: Sequence[str]) -> Iterator[tuple[int, int, Gather]]:
+        yield 0, self.rows, self.project(names)
+
+    def origin(self, row: int) -> str:
+        return f"Row {row}"
+
+    def summary(self, name: str, rows: int) -> str:
+        return f"Opened {name!r}: {rows:,} rows from the source {self._name}."
+
+
+@dataclass
+class _Numbers(Projection):
+    fields: list[pa.Field]
+    dense_bytes: list[int]
+    row_bytes: float
+
+    def for_workers(self, borrowed: Sequence[str]) -> Projection:
+        return self
+
+    def sizes(self, rows: Indices) -> int:
+        return int(self.row_bytes)
+
+    def take(self, rows: Indices) -> list[pa.Array]:
+        data = pa.py_buffer(np.ascontiguousarray(rows))
+        return [nesting.from_dense(pa.int64(), len(rows), data) for _ in self.fields]
+
+    def take_into(self, rows: Indices, targets: Sequence[Array]) -> None:
+        for target in targets[: len(self.fields)]:
+            target.view(np.int64)[:] = rows
+
+    def prefetch(self, rows: Indices) -> None:
+        """They are on no disk."""

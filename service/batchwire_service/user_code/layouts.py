@@ -1,0 +1,280 @@
+"""How the values at one key of users' rows become an Arrow array.
+
+    snapshots = [layout.snapshot(value) for value in values]    # as each row is made
+    array = layout.array(snapshots)
+
+A snapshot is a checked copy, so the user's code may reuse a buffer for its next row.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from batchwire_proto import casts, nesting
+from batchwire_proto.casts import BFLOAT16, DType
+from batchwire_proto.column_stats import ColumnStats, Container
+from batchwire_proto.nesting import Array
+from batchwire_service.user_code.values import MisfitError, as_array, dotted, is_sequence
+
+# None is a dimension that varies.
+Shape = tuple[int | None, ...]
+
+
+class Layout(Protocol):
+    """What the values at one key are, in every row."""
+
+    def snapshot(self, value: Any) -> Any:
+        """Raises `MisfitError` unless the value fits."""
+
+    def array(self, snapshots: Sequence[Any]) -> pa.Array:
+        """Its type does not depend on the snapshots, even if there are none."""
+
+    def stats(self) -> ColumnStats: ...
+
+
+@dataclass(frozen=True)
+class Numbers(Layout):
+    """Numbers, or arrays of them of one rank.
+
+    Attributes:
+        may_cast: The user has named the dtype, so others are cast to it.
+    """
+
+    key: str
+    dtype: DType
+    shape: Shape
+    optional: bool = False
+    may_cast: bool = False
+    classes: tuple[Any, ...] | None = None
+
+    def snapshot(self, value: Any) -> tuple[tuple[int, ...], bytes] | None:
+        if value is None:
+            _check_optional(self.key, self.optional)
+            return None
+        try:
+            array = as_array(value)
+        except MisfitError as error:
+            raise MisfitError(error.problem, self.key) from None
+        shape = array.shape if array.shape == self.shape else self._shape_of(array)
+        if array.dtype != self.dtype and array.size:
+            array = self._cast(array, value)
+        return shape, array.tobytes()
+
+    def _shape_of(self, array: Array) -> tuple[int, ...]:
+        ranked = array.ndim == len(self.shape)
+        pairs = list(zip(self.shape, array.shape, strict=False))
+        if ranked and all(known in (None, size) for known, size in pairs):
+            return array.shape
+        # As `torch.tensor([])` is, for an image without boxes.
+        if array.shape[:1] == (0,) and self.shape[:1] == (None,):
+            return tuple(size or 0 for size in self.shape)
+        wider = [size if size == known else -1 for known, size in pairs]
+        raise MisfitError(
+            f"shape {list(array.shape)}, where others have {[size or -1 for size in self.shape]}",
+            self.key,
+            f"shape = {wider}" * ranked,
+        )
+
+    def _cast(self, array: Array, value: Any) -> Array:
+        """Python's integers count as floats beside its floats, as they do for Python itself."""
+        is_whole = isinstance(value, int | list | tuple) and array.dtype == np.int64
+        if not (self.may_cast or (is_whole and self.dtype == np.float64)):
+            problem = f"{array.dtype}, where others are {self.dtype}"
+            wider = array.dtype if np.can_cast(self.dtype, array.dtype) else self.dtype
+            raise MisfitError(problem, self.key, f'dtype = "{wider}"')
+        if array.dtype.kind in "cmM" and array.dtype.kind != self.dtype.kind:
+            raise MisfitError(f"{array.dtype}, which cannot become {self.dtype}", self.key)
+        rounding = casts.is_float(array.dtype)
+        if (stray := casts.misfit(np.atleast_1d(array), self.dtype, rounding=rounding)) is not None:
+            raise MisfitError(f"{stray!r}, which would change as {self.dtype}", self.key)
+        return array.astype(self.dtype)
+
+    def array(self, snapshots: Sequence[Any]) -> pa.Array:
+        present = [each for each in snapshots if each] if self.optional else snapshots
+        data = b"".join([data for _, data in present])
+        return _with_nulls(self.shaped(data, [shape for shape, _ in present]), snapshots)
+
+    def shaped(self, data: Any, shapes: Sequence[tuple[int, ...]]) -> pa.Array:
+        """The array of values that have these shapes, and lie end to end in a buffer."""
+        array = self._flat(pa.py_buffer(data))
+        if self._is_tensor:
+            kind = pa.fixed_shape_tensor(array.type, self.shape)
+            return kind.wrap_array(pa.FixedSizeListArray.from_arrays(array, type=kind.storage_type))
+        for axis, size in reversed(list(enumerate(self.shape))):
+            if size:
+                array = pa.FixedSizeListArray.from_arrays(array, size)
+            else:
+                sizes = np.array(shapes, np.int64).reshape(-1, len(self.shape))
+                lengths = np.repeat(sizes[:, axis], sizes[:, :axis].prod(1))
+                array = _lists(lengths, array)
+        return array
+
+    def _flat(self, data: pa.Buffer) -> pa.Array:
+        dtype = self.dtype
+        if dtype.kind == "b":
+            # An image of one bit gives 255 for true.
+            flags = np.packbits(np.frombuffer(data, np.uint8), bitorder="little")
+            return nesting.from_dense(pa.bool_(), len(data), pa.py_buffer(flags))
+        if dtype.kind == "c":
+            kind = pa.binary(dtype.itemsize)
+        else:
+            sent = np.uint16 if dtype == BFLOAT16 else np.int64 if dtype.kind in "mM" else dtype
+            kind = pa.from_numpy_dtype(sent)
+        return nesting.from_dense(kind, len(data) // dtype.itemsize, data)
+
+    @property
+    def _is_tensor(self) -> bool:
+        is_plain = self.dtype.kind in "iuf" and not self.optional
+        return is_plain and len(self.shape) > 1 and None not in self.shape
+
+    def stats(self) -> ColumnStats:
+        stats = ColumnStats(
+            nulls=self.optional,
+            bfloat16=self.dtype == BFLOAT16,
+            complex=self.dtype.kind == "c",
+            classes=self.classes,
+        )
+        flat = [int(np.prod(np.array(self.shape)))] if self._is_tensor else self.shape
+        for size in reversed(flat):
+            stats = ColumnStats(self.optional, size, (stats,))
+        return stats
+
+
+@dataclass(frozen=True)
+class Strings(Layout):
+    """Text, bytes, or with no `kind`, nothing but None."""
+
+    key: str
+    kind: type[str] | type[bytes] | None
+    optional: bool
+
+    def snapshot(self, value: Any) -> Any:
+        if value is None:
+            _check_optional(self.key, self.optional)
+            return None
+        if self.kind is bytes and isinstance(value, bytes | bytearray):
+            return bytes(value)
+        if self.kind is str and isinstance(value, str):
+            try:
+                return value.encode()
+            except UnicodeError:
+                raise MisfitError("text that is no Unicode. Give bytes", self.key) from None
+        if self.kind:
+            problem = f"a {type(value).__name__}, where others are {self.kind.__name__}"
+            raise MisfitError(problem, self.key)
+        problem = f"a {type(value).__name__}, where the sample had no value"
+        raise MisfitError(problem, self.key, 'dtype = "...", shape = [...]')
+
+    def array(self, snapshots: Sequence[Any]) -> pa.Array:
+        kinds = {str: pa.large_string(), bytes: pa.large_binary(), None: pa.null()}
+        return pa.array(snapshots, kinds[self.kind])
+
+    def stats(self) -> ColumnStats:
+        return ColumnStats(self.optional or not self.kind)
+
+
+@dataclass(frozen=True)
+class Ragged(Layout):
+    """A list of any length, whose items are all alike."""
+
+    key: str
+    item: Layout
+    optional: bool
+
+    def snapshot(self, value: Any) -> list[Any] | None:
+        if value is None:
+            _check_optional(self.key, self.optional)
+            return None
+        if not is_sequence(value):
+            raise MisfitError(f"a {type(value).__name__}, where others are lists", self.key)
+        return list(map(self.item.snapshot, value))
+
+    def array(self, snapshots: Sequence[Any]) -> pa.Array:
+        present = [each for each in snapshots if each is not None]
+        items = self.item.array([item for each in present for item in each])
+        return _with_nulls(_lists(np.array(list(map(len, present)), np.int64), items), snapshots)
+
+    def stats(self) -> ColumnStats:
+        return ColumnStats(self.optional, None, (self.item.stats(),))
+
+
+@dataclass(frozen=True)
+class Record(Layout):
+    """A dict, or a tuple or list of one length. None counts as None for every member.
+
+    Attributes:
+        container: None for a dict with text keys.
+        omissible: The keys that a dict need not have.
+    """
+
+    key: str
+    container: Container | None
+    members: Mapping[str | int, Layout]
+    optional: bool = False
+    omissible: frozenset[str | int] = field(default_factory=frozenset)
+
+    def snapshot(self, value: Any) -> list[Any]:
+        if self.container == "bare":
+            items: Sequence[Any] = [value]
+        elif value is None:
+            _check_optional(self.key, self.optional)
+            items = [None] * len(self.members)
+        elif self.container in (None, "int_keys"):
+            items = self._of_mapping(value)
+        elif is_sequence(value) and len(value) == len(self.members):
+            items = value
+        else:
+            size = f" of {len(value)}" if is_sequence(value) else ""
+            problem = f"a {type(value).__name__}{size}, where others have {len(self.members)} items"
+            raise MisfitError(problem, self.key, "shape = [-1]" * bool(size))
+        return [each.snapshot(item) for each, item in zip(self.members.values(), items)]  # noqa: B905
+
+    def _of_mapping(self, value: Any) -> list[Any]:
+        if not isinstance(value, dict | Mapping):
+            raise MisfitError(f"a {type(value).__name__}, where others are dicts", self.key)
+        if value.keys() != self.members.keys():
+            for name in (name for name in value if name not in self.members):
+                declare = 'dtype = "...", optional = true'
+                raise MisfitError("a key that the sample lacks", dotted(self.key, name), declare)
+            for name in self.members.keys() - value.keys() - self.omissible:
+                problem = "no key at all, though others have it"
+                raise MisfitError(problem, dotted(self.key, name), "optional = true")
+        return list(map(value.get, self.members))
+
+    def columns(self, snapshots: Sequence[Any]) -> list[pa.Array]:
+        members = enumerate(self.members.values())
+        return [member.array([each[at] for each in snapshots]) for at, member in members]
+
+    def array(self, snapshots: Sequence[Any]) -> pa.Array:
+        if not self.members:
+            return pa.array([{}] * len(snapshots), pa.struct([]))
+        return pa.StructArray.from_arrays(self.columns(snapshots), list(map(str, self.members)))
+
+    def stats(self) -> ColumnStats:
+        members = (member.stats() for member in self.members.values())
+        return ColumnStats(children=tuple(replace(s, member_of=self.container) for s in members))
+
+    def schema(self) -> pa.Schema:
+        """That of a whole row, whose members are its columns."""
+        return pa.schema(map(ColumnStats.attach, self.stats().children, self.array([]).type))
+
+
+def _check_optional(key: str, optional: bool) -> None:
+    if not optional:
+        raise MisfitError("None, where the sample had none", key, "optional = true")
+
+
+def _lists(lengths: Array, items: pa.Array) -> pa.Array:
+    offsets = nesting.offsets_of(lengths)
+    bounds = nesting.from_dense(pa.int64(), len(offsets), pa.py_buffer(offsets))
+    return pa.LargeListArray.from_arrays(bounds, items)
+
+
+def _with_nulls(present: pa.Array, snapshots: Sequence[Any]) -> pa.Array:
+    if len(present) == len(snapshots):
+        return present
+    missing = np.array([each is None for each in snapshots])
+    return nesting.take(present, pa.array(np.cumsum(~missing) - 1, mask=missing), compact=False)

@@ -1,0 +1,137 @@
+"""The values that users' rows are made of, whichever library they come from."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from batchwire_proto.casts import BFLOAT16, DType
+from batchwire_proto.nesting import Array
+
+_SCALARS = bool, int, float, complex, np.number, np.bool_, np.datetime64, BFLOAT16.type
+_SENT: set[DType] = {*map(np.dtype, "?bhilqBHILQefdFD"), BFLOAT16}
+_EXACT_IN_FLOAT = 2**53
+
+
+class MisfitError(Exception):
+    """A value cannot be sent. The text follows "gave", as in "a set, which ..."."""
+
+    def __init__(self, problem: str, key: str = "", declare: str = "") -> None:
+        super().__init__(problem)
+        self.problem, self.key, self.declare = problem, key, declare
+
+    def __str__(self) -> str:
+        subject = f"{self.key!r} as " if self.key else ""
+        entry = f'`row_schema = {{ "{self.key}" = {{ {self.declare} }} }}`'
+        remedy = f" Change the code, or declare it with {entry}." * bool(self.declare and self.key)
+        return f"gave {subject}{self.problem}.{remedy}"
+
+
+class Pixels(np.ndarray[Any, Any]):
+    """An image as [C, H, W], whose channels are never padded."""
+
+
+def is_scalar(value: object) -> bool:
+    return isinstance(value, _SCALARS)
+
+
+def is_sequence(value: object) -> bool:
+    return isinstance(value, list | tuple)
+
+
+def as_array(value: Any) -> Array:
+    """A number, array, tensor or image, or lists of them. It may share the value's memory."""
+    if type(value) is np.ndarray:
+        array = value
+    elif isinstance(value, _SCALARS):
+        array = np.array(value)
+    elif (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        array = _of_tensor(value, torch)
+    elif (pillow := sys.modules.get("PIL.Image")) and isinstance(value, pillow.Image):
+        array = np.atleast_3d(np.asarray(value)).transpose(2, 0, 1).view(Pixels)
+    elif is_sequence(value):
+        array = _of_list(value)
+    elif hasattr(value, "__array__") and not isinstance(value, str | bytes | np.ma.MaskedArray):
+        array = value if isinstance(value, Pixels) else np.asarray(value)
+    else:
+        raise MisfitError(
+            f"a {type(value).__name__}. Rows hold tensors, arrays, numbers, text, bytes, images "
+            "and None, in dicts, tuples and lists, and each key keeps to one of these"
+        )
+    return array if array.dtype in _SENT else _converted(array)
+
+
+def _converted(array: Array) -> Array:
+    native = array.dtype.newbyteorder("=")
+    if native in _SENT or native.kind in "mM":
+        return np.asarray(array, native)
+    raise MisfitError(
+        f"values of type {array.dtype}, which no tensor holds. Give numbers, or a list for text"
+    )
+
+
+def _of_tensor(tensor: Any, torch: Any) -> Array:
+    array: Array
+    try:
+        if tensor.dtype is torch.bfloat16:
+            array = tensor.detach().view(torch.int16).numpy(force=True).view(BFLOAT16)
+        else:
+            array = tensor.numpy(force=True)
+    except (TypeError, RuntimeError):
+        raise MisfitError(
+            f"a tensor that NumPy cannot hold ({tensor.dtype}, {tensor.layout}). Give a dense one "
+            "of a common type"
+        ) from None
+    return array
+
+
+def _of_list(items: Any) -> Array:
+    try:
+        array = np.array(items)
+    except (ValueError, TypeError, RuntimeError):
+        raise MisfitError("a list whose items differ in shape or kind") from None
+    is_large = array.dtype == np.float64 and (np.abs(array) >= _EXACT_IN_FLOAT).any()
+    if is_large and (np.array(items, object) != array.astype(object))[array == array].any():
+        raise MisfitError("a list with an integer that would change as float64")
+    return array
+
+
+def hollow(value: Any) -> Any:
+    """A value of the same kind, types and shapes that takes next to no memory."""
+    if isinstance(value, Mapping):
+        return {key: hollow(member) for key, member in value.items()}
+    if is_sequence(value):
+        return getattr(value, "_make", list if isinstance(value, list) else tuple)(
+            map(hollow, value)
+        )
+    if isinstance(value, bytes | bytearray):
+        return bytes(len(value))
+    if value is None or isinstance(value, str) or is_scalar(value):
+        return value
+    try:
+        array = as_array(value)
+    except MisfitError:
+        return value
+    return np.broadcast_to(np.zeros((), array.dtype), array.shape).view(type(array))
+
+
+def digests(value: Any, key: str = "") -> Iterator[tuple[str, int]]:
+    """The dotted key and a hash of each value in a row."""
+    if isinstance(value, Mapping) or is_sequence(value):
+        for name, member in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from digests(member, dotted(key, name))
+    elif value is None or isinstance(value, str | bytes | bytearray):
+        yield key, xxhash.xxh3_64_intdigest(ascii(value).encode())
+    else:
+        try:
+            array = as_array(value)
+            content = f"{array.dtype}{array.shape}".encode() + array.tobytes()
+        except MisfitError:
+            content = b""
+        yield key, xxhash.xxh3_64_intdigest(content)
+
+
+def dotted(key: str, name: object) -> str:
+    return f"{key}.{name}" if key else str(name)
