@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 import soxr
 
-from batchwire import Arrays, BatchwireError, Dataset, Loader
+from batchwire import Arrays, BatchwireError, Dataset, Loader, Mixture
 from support.clips import encode, noise, reference
 from support.folders import picture, write
 from support.rows import ids, save
@@ -223,3 +223,12 @@ def test_a_missing_extra_is_named(prepared, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "soxr", None)
     with pytest.raises(BatchwireError, match=r"`audio` needs soxr.*batchwire\[audio\]"):
         prepared(write(tmp_path / "d", "0.wav"), audio=True)
+
+
+def test_a_mixture_has_one_rate(server):
+    fast, also, slow = (
+        (Dataset(server.address, name, columns=["audio"]), 1) for name in ("hub", "tar", "stereo")
+    )
+    assert Mixture([fast, also]).schema.field("audio").metadata[b"sample_rate"] == b"16000"
+    with pytest.raises(BatchwireError, match=r"sample rates \[8000, 16000\]"):
+        Mixture([fast, slow])

@@ -27,7 +27,7 @@ def join_schemas(sources: Sequence[RemoteSource]) -> pa.Schema:
     fields = []
     for name in first.wire_schema.names:
         seen = [source.wire_schema.field(name) for source in sources]
-        kind, known = seen[0].type, stats_of(seen[0])
+        kind, known, rate = seen[0].type, stats_of(seen[0]), _sample_rate(seen)
         for source, field in zip(sources[1:], seen[1:], strict=True):
             theirs = stats_of(field)
             joined = _join(kind, known, field.type, theirs)
@@ -41,7 +41,8 @@ def join_schemas(sources: Sequence[RemoteSource]) -> pa.Schema:
                     "`row_schema` and one kind of container for rows that your code makes."
                 )
             kind, known = joined
-        fields.append(_with_sample_rate(known.attach(pa.field(name, kind)), seen))
+        field = known.attach(pa.field(name, kind))
+        fields.append(field.with_metadata(field.metadata | rate))
     if first.selection.row_ids:
         if SOURCE_ID.name in first.wire_schema.names:
             raise OptionError(
@@ -51,14 +52,15 @@ def join_schemas(sources: Sequence[RemoteSource]) -> pa.Schema:
     return pa.schema(fields)
 
 
-def _with_sample_rate(joined: pa.Field, seen: list[pa.Field]) -> pa.Field:
+def _sample_rate(seen: list[pa.Field]) -> dict[bytes, str]:
+    """The metadata that gives it, for a column of audio."""
     rates = sorted({int(f.metadata[_RATE]) for f in seen if _RATE in (f.metadata or {})})
     if len(rates) > 1:
         raise OptionError(
-            f"Column {joined.name!r} has the sample rates {rates}. "
+            f"Column {seen[0].name!r} has the sample rates {rates}. "
             "Give the datasets the same `audio.sample_rate`."
         )
-    return joined.with_metadata({**joined.metadata, _RATE: str(rates[0])}) if rates else joined
+    return {_RATE: str(rate) for rate in rates}
 
 
 def _join(
