@@ -7,12 +7,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-import batchwire_service
 from batchwire import Arrays, Dataset, Loader, Tensors
 from support.random_tables import random_table
 from support.reference import assert_batch, assert_same_rows
 from support.rows import as_is, ids, public_data, read_table, save
-from support.servers import serve_all
+from support.servers import FREE_PORTS, serve, serve_all
 
 SEEDS = range(80)
 
@@ -88,7 +87,7 @@ def test_a_batch_over_many_frames_and_a_row_in_pieces(tmp_path):
             "maybe": [None, *range(9)],
         }
     )
-    with batchwire_service.local(save(tmp_path / "huge.arrow", table)) as server:
+    with serve(tmp_path, save(tmp_path / "huge.arrow", table), *FREE_PORTS) as server:
         dataset = Dataset(server.address)
         assert read_table(dataset, 4).equals(table)
         for batch in Loader(dataset, 4, shuffle=True, collate_fn=Arrays()):
@@ -105,7 +104,7 @@ def test_over_2_gib_of_strings_in_one_column(tmp_path):
     rows = np.arange(8400)
     column = pa.DictionaryArray.from_arrays((rows % 3).astype(np.int32), words)
     path = save(tmp_path / "text.parquet", {"id": rows, "text": column}, store_schema=False)
-    with batchwire_service.local(path) as server:
+    with serve(tmp_path, path, *FREE_PORTS) as server:
         seen = []
         for batch in Loader(Dataset(server.address), 50, shuffle=True, collate_fn=as_is):
             assert batch["text"].equals(words.take(batch["id"].to_numpy() % 3))
@@ -122,7 +121,7 @@ def test_dense_frames_that_are_made_from_earlier_ones(tmp_path):
         "even": list(random.random((9000, 5))),
     }
     table = pa.table(columns)
-    with batchwire_service.local(save(tmp_path / "dense.arrow", table)) as server:
+    with serve(tmp_path, save(tmp_path / "dense.arrow", table), *FREE_PORTS) as server:
         for names, batch_size in [(None, 7), (None, 4000), (["even", "f3"], 2)]:
             got = read_table(
                 Dataset(server.address, columns=names, row_ids=True), batch_size, shuffle=True
@@ -138,7 +137,7 @@ def test_dense_frames_that_are_made_from_earlier_ones(tmp_path):
 def test_many_narrow_columns_in_any_selection(tmp_path):
     kinds = [np.int8, np.int16, np.float32, np.float32, np.int64]
     table = pa.table({f"c{i}": (np.arange(99) + i % 20).astype(kinds[i % 5]) for i in range(200)})
-    with batchwire_service.local(save(tmp_path / "wide.parquet", table)) as server:
+    with serve(tmp_path, save(tmp_path / "wide.parquet", table), *FREE_PORTS) as server:
         for columns in (None, ["c199", "c2", "c4"], table.column_names[::-3]):
             got = read_table(Dataset(server.address, columns=columns))
             assert got.equals(table.select(columns or table.column_names))

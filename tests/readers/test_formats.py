@@ -16,12 +16,12 @@ import safetensors.torch
 import torch
 import webdataset
 
-import batchwire_service
 from batchwire import Arrays, BatchwireError, Dataset, Loader, Tensors
 from batchwire_proto.column_stats import classes
 from support.random_tables import random_table
 from support.reference import assert_same_rows
 from support.rows import as_arrow, contents, public_data, save
+from support.servers import FREE_PORTS, serve
 
 DTYPES = ["?", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8"]
 
@@ -148,12 +148,14 @@ def test_a_truncated_file_is_named(tmp_path, prepared, writer):
         prepared(tmp_path)
 
 
-def test_bfloat16_keeps_its_bits_and_batches_run_across_slices(tmp_path, prepared):
+def test_bfloat16_keeps_its_bits_and_batches_run_across_slices(
+    tmp_path, tmp_path_factory, prepared
+):
     values = torch.randn(6, 2, 3, generator=torch.Generator().manual_seed(0)).bfloat16()
     values[0, 0] = torch.tensor([float("nan"), float("inf"), -0.0])
     for index, part in enumerate(values.split(3)):
         safetensors.torch.save_file({"x": part.clone()}, tmp_path / f"{index}.safetensors")
-    with batchwire_service.local(tmp_path) as server:
+    with serve(tmp_path_factory.mktemp("server"), tmp_path, *FREE_PORTS) as server:
         batches = [batch["x"] for batch in Loader(Dataset(server.address), 4)]
     assert [(len(batch), batch.dtype) for batch in batches] == [
         (4, torch.bfloat16),
@@ -193,10 +195,10 @@ def test_an_image_folder(tmp_path, prepared):
     assert prepared(tmp_path / "dog/small").schema.names == ["image"]
 
 
-def test_omniglot(tmp_path):
+def test_omniglot(tmp_path, tmp_path_factory):
     with zipfile.ZipFile(public_data("omniglot/images_background_small1.zip")) as archive:
         archive.extractall(tmp_path)
-    with batchwire_service.local(tmp_path) as server:
+    with serve(tmp_path_factory.mktemp("server"), tmp_path, *FREE_PORTS) as server:
         dataset = Dataset(server.address)
         batch = Loader(dataset, 2720, collate_fn=Tensors()).batch_at(0)
     assert (len(dataset), len(dataset.classes["label"])) == (2720, 136)

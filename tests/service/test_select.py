@@ -6,12 +6,11 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-import batchwire_service
 from batchwire import Arrays, BatchwireError, Dataset, Loader
 from support import corpus
 from support.processes import eventually
 from support.rows import ids, save
-from support.servers import get, serve_all
+from support.servers import FREE_PORTS, get, serve, serve_all
 
 
 @pytest.mark.parametrize(
@@ -99,7 +98,7 @@ def test_a_state_knows_its_selection(get_dataset):
 
 def test_selections_are_cached_within_the_budget(tmp_path):
     path = save(tmp_path / "t.arrow", {"id": np.arange(2_000_000)})
-    with batchwire_service.local(path, memory_limit="20MiB") as server:
+    with serve(tmp_path, path, *FREE_PORTS, "--memory-limit", "20MiB") as server:
         used = []
         for limit in (1_000_000, 1_000_000, 1_999_000, 1_999_001, 1_999_002):
             dataset = Dataset(server.address, filters=[("id", "<", limit)])
@@ -115,9 +114,8 @@ def ragged(tmp_path_factory):
         np.random.default_rng(0).lognormal(np.log(150), 0.7, 131_072), 1, 1024
     ).astype(int)
     columns = {"length": lengths, "text": ["x" * length for length in lengths]}
-    with batchwire_service.local(
-        save(tmp_path_factory.mktemp("ragged") / "t.arrow", columns)
-    ) as server:
+    folder = tmp_path_factory.mktemp("ragged")
+    with serve(folder, save(folder / "t.arrow", columns), *FREE_PORTS) as server:
         yield Dataset(server.address, columns=["length"], row_ids=True)
 
 
@@ -167,7 +165,8 @@ def test_filters_treat_the_null_code_as_null(tmp_path):
         (("plain", "in", []), []),
         (("half", ">", 2), [3]),
     ]
-    with batchwire_service.local(save(tmp_path / "t.arrow", columns), encode="c") as server:
+    settings = {"path": save(tmp_path / "t.arrow", columns), "encode": "c"}
+    with serve_all(tmp_path, {"t": settings}) as server:
         for condition, rows in cases:
             assert (
                 ids(Loader(Dataset(server.address, filters=[condition], row_ids=True), 9), "row_id")

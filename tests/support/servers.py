@@ -1,6 +1,7 @@
 """Real server processes, and ways to look at them."""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -40,7 +41,14 @@ def cli_output(command, *arguments, **options):
     return done.stdout
 
 
+@functools.cache
+def _usual_trust():
+    """httpx would load the authorities' certificates for each request, even one without TLS."""
+    return httpx.create_ssl_context(trust_env=False)
+
+
 def get(server, route, **options):
+    options = {"verify": _usual_trust(), **options}
     return httpx.get(server.url + route, trust_env=False, timeout=30, **options)
 
 
