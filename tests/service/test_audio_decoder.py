@@ -1,6 +1,7 @@
 """Decoding one clip: every codec, crops, damage, and headers that lie."""
 
 import io
+import re
 import tracemalloc
 
 import numpy as np
@@ -12,7 +13,7 @@ from batchwire_service.config.audio import AudioSettings
 from batchwire_service.media.audio.clip import Clip
 from batchwire_service.media.audio.decoding import Decoder
 from batchwire_service.media.audio.errors import BadClipError
-from support.clips import CODECS, encode, noise, reference
+from support.clips import CODECS, encode, noise, reference, retimed
 
 SEEDS = [0, 2**64 - 1, *(2**64 * share // 100 for share in (1, 23, 48, 77, 91, 97))]
 ID3_V1 = b"TAG" + b"x" * 125
@@ -111,7 +112,7 @@ def test_mp3_crops_are_exact_and_quiet_when_packets_share_their_bytes(rate, chan
     assert not capfd.readouterr().err
 
 
-@pytest.mark.parametrize("codec", ["wav", "flac", "ogg", "opus", "mp3"])
+@pytest.mark.parametrize("codec", ["wav", "flac", "mp3"])
 def test_a_crop_does_not_decode_what_comes_before_it(long, codec, monkeypatch):
     counts, read = [], soundfile.SoundFile.read
 
@@ -122,6 +123,30 @@ def test_a_crop_does_not_decode_what_comes_before_it(long, codec, monkeypatch):
     monkeypatch.setattr(soundfile.SoundFile, "read", counted)
     decode(long[codec], 2**64 - 1, max_seconds=0.05)
     assert 800 <= sum(counts) < 60_000
+
+
+@pytest.mark.parametrize("codec", ["ogg", "opus"])
+def test_an_ogg_crop_does_not_go_by_the_times_of_pages(long, codec):
+    data = retimed(long[codec], 48, slice(1, -1))
+    crop = decode(data, 2**63, max_seconds=0.05)
+    np.testing.assert_array_equal(crop, reference(long[codec])[74_600:75_400])
+
+
+@pytest.mark.parametrize("shift", [16, 30_000, -3000])
+def test_vorbis_is_as_long_as_its_samples_whatever_its_times_say(long, shift):
+    data, clean = retimed(long["ogg"], shift, slice(1, None)), reference(long["ogg"])
+    np.testing.assert_array_equal(decode(data), clean)
+    assert Decoder(AudioSettings(), 2**28).check(memoryview(data), lambda: None).frames == 150_000
+    slower = soxr.resample(clean, 16_000, 8000)
+    np.testing.assert_allclose(decode(data, sample_rate=8000), slower, atol=1e-6)
+    end = min(150_000, 150_000 + shift)
+    np.testing.assert_array_equal(decode(data, 2**64 - 1, max_seconds=0.05), clean[end - 800 : end])
+
+
+def test_an_ogg_whose_times_run_too_far_behind_is_refused_with_the_remedy(long):
+    opus = retimed(long["opus"], -9600, slice(0, 1))
+    for data in opus, retimed(long["ogg"], -140_000, slice(-1, None)):
+        assert re.search("timestamps disagree with its samples.*ffmpeg", refusal(data))
 
 
 @pytest.mark.parametrize("codec", CODECS)

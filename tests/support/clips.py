@@ -1,9 +1,12 @@
 """Clips from real encoders, and what soundfile alone makes of them."""
 
 import io
+import re
 
 import numpy as np
 import soundfile
+
+from batchwire_service.media.audio.ogg import _checksum
 
 # The format and subtype of each codec.
 CODECS = {
@@ -26,6 +29,16 @@ def encode(samples, codec="wav", rate=16_000, **options):
     (kind, subtype), file = CODECS[codec], io.BytesIO()
     soundfile.write(file, samples, rate, subtype, format=kind, **options)
     return file.getvalue()
+
+
+def retimed(ogg, shift, pages=slice(None)):
+    """With the times of some pages of sound moved, as a remuxer may leave them."""
+    data, starts = bytearray(ogg), [found.start() for found in re.finditer(b"OggS", ogg)]
+    for start, end in list(zip(starts, [*starts[1:], len(ogg)], strict=True))[2:][pages]:
+        time = int.from_bytes(data[start + 6 : start + 14], "little") + shift
+        data[start + 6 : start + 14] = time.to_bytes(8, "little")
+        data[start + 22 : start + 26] = _checksum(memoryview(data)[start:end])
+    return bytes(data)
 
 
 def reference(data):

@@ -37,6 +37,9 @@ class _Stream(soundfile.SoundFile):  # type: ignore[misc]
 class Clip:
     """An open clip, to be read once and closed. Everything here raises `BadClipError`.
 
+    An Ogg clip's `frames` is an estimate until `blocks` has reached its end. If that corrects it,
+    the clip can be read again.
+
     Args:
         tick: Called for each block. It raises to give up.
     """
@@ -46,7 +49,7 @@ class Clip:
         self._stream = self._open()
         self.rate: int = self._stream.samplerate
         self.channels: int = self._stream.channels
-        self.frames: int = self._encoded.frames or self._stream.frames
+        self.frames: int = self._encoded.frames or self._stream.frames - self._encoded.overcount
         if self.frames == _UNCOUNTED:
             with self._stream:
                 self.frames = sum(map(len, self._read(_UNCOUNTED, BLOCK_SAMPLES)))
@@ -61,31 +64,41 @@ class Clip:
         """The frames from `start` on, as [frames, channels] with up to `most` samples at a time."""
         at = self._approach(start) if start else 0
         at += sum(map(len, self._read(start - at, BLOCK_SAMPLES)))
-        for block in self._read(self.frames - start, most):
+        # Memory is claimed by the estimate, so a clip may not be just any longer than that.
+        end = 2 * self.frames + BLOCK_SAMPLES if self._encoded.is_timed else self.frames
+        for block in self._read(end - start, most):
             if not np.isfinite(block).all():
                 raise BadClipError("it holds NaN or infinity")
             at += len(block)
             yield block
-        if at < self.frames:
+        if at < self.frames and not (at and self._encoded.is_timed):
             raise BadClipError(CUT_SHORT)
         # What follows the last frame need not be audio.
         with contextlib.suppress(soundfile.SoundFileError):
             if not self._encoded.padding and len(self._stream.read(1)):
-                raise BadClipError(TOO_LONG)
+                raise BadClipError(self._encoded.problem or TOO_LONG)
+        if at != self.frames:
+            self.frames = at
+            self._reopen()
 
     def _approach(self, frame: int) -> int:
         """Goes as near to a frame as can be done exactly without decoding, and says where to."""
         if self._encoded.shorten:
             at, self._encoded = self._encoded.shorten(frame)
-            self._stream.close()
-            self._stream = self._open()
-        elif at := self._encoded.seek_before(frame) if self._stream.can_seek() else 0:
-            with _damage():
-                self._stream.seek(at)
-        return at
+            self._reopen()
+            return at
+        if self._encoded.is_timed or not self._stream.can_seek():
+            return 0
+        with self._damage():
+            self._stream.seek(frame)
+        return frame
+
+    def _reopen(self) -> None:
+        self._stream.close()
+        self._stream = self._open()
 
     def _open(self) -> _Stream:
-        with _damage(f"{DAMAGED}, or its codec is not supported"):
+        with self._damage(f"{DAMAGED}, or its codec is not supported"):
             return _Stream(EncodedFile(self._encoded))
 
     def _read(self, frames: int, most: int) -> Iterator[Samples]:
@@ -93,12 +106,19 @@ class Clip:
         step = max(1, most // self.channels)
         while frames > 0:
             self._tick()
-            with _damage():
+            with self._damage():
                 block = self._stream.read(min(frames, step), "float32", always_2d=True)
             if not len(block):
                 return
             frames -= len(block)
             yield block
+
+    @contextlib.contextmanager
+    def _damage(self, problem: str = f"{DAMAGED} or cut short") -> Iterator[None]:
+        try:
+            yield
+        except soundfile.SoundFileError as error:
+            raise BadClipError(self._encoded.problem or problem) from error
 
 
 def _inspect(data: memoryview) -> Encoded:
@@ -110,11 +130,3 @@ def _inspect(data: memoryview) -> Encoded:
             encoded: Encoded = framing.inspect(data)
             return encoded
     raise BadClipError(UNKNOWN if len(data) else CUT_SHORT)
-
-
-@contextlib.contextmanager
-def _damage(problem: str = f"{DAMAGED} or cut short") -> Iterator[None]:
-    try:
-        yield
-    except soundfile.SoundFileError as error:
-        raise BadClipError(problem) from error

@@ -35,13 +35,14 @@ class Decoder:
     def check(self, data: memoryview, tick: Callable[[], None]) -> Shape:
         """Proves that the whole clip decodes, since a crop may come from any part."""
         with closing(Clip(data, tick)) as clip:
-            shape = self.shape(clip)
+            # What is too large is refused before it is decoded.
+            self.shape(clip)
             for _ in clip.blocks():
                 pass
-        return shape
+            return self.shape(clip)
 
     def length(self, data: memoryview) -> int:
-        """The frames that are served, or 0 for a clip that will fail when it is decoded."""
+        """The frames that are served, going by the header, or 0 for a clip that will fail."""
         try:
             with self.open(data) as clip:
                 return self.shape(clip).frames
@@ -66,6 +67,14 @@ class Decoder:
 
     def decode(self, clip: Clip, seed: int | None) -> Samples:
         """Gives [frames, channels]. With a seed of None, a crop is the clip's beginning."""
+        estimate = clip.frames
+        samples = self._decode(clip, seed)
+        if clip.frames == estimate:
+            return samples
+        del samples
+        return self._decode(clip, seed)
+
+    def _decode(self, clip: Clip, seed: int | None) -> Samples:
         rate, channels, frames = self.shape(clip)
         spare = _frames_at(rate, clip) - frames
         start = 0 if seed is None else seed * (spare + 1) >> 64

@@ -18,19 +18,25 @@ class Encoded:
 
     Attributes:
         head: Shown in place of the first bytes.
-        padding: How many zeros are shown after the last byte.
+        tail: Shown after the last byte.
+        padding: How many zeros are shown after that.
         frames: The samples in each channel, or None if libsndfile's count is right.
-        seek_before: Gives a frame, no later than the one given, from which decoding reaches that
-            one with the same samples as it would from the start.
+        overcount: How many frames `tail` adds to libsndfile's count.
+        is_timed: The file has timestamps in place of a count, and they need not agree with its
+            samples. Its length is then an estimate, and a seek may land anywhere.
+        problem: What it means if libsndfile refuses the file, where that is not damage.
         shorten: For a format that libsndfile seeks badly in. Gives some number of frames, no more
             than the one given, and a file that lacks so many but is the same from that frame on.
     """
 
     data: memoryview
     head: bytes = b""
+    tail: bytes = b""
     padding: int = 0
     frames: int | None = None
-    seek_before: Callable[[int], int] = lambda frame: frame
+    overcount: int = 0
+    is_timed: bool = False
+    problem: str = ""
     shorten: Callable[[int], tuple[int, "Encoded"]] | None = None
 
 
@@ -38,8 +44,8 @@ class EncodedFile:
     """The file object that soundfile reads. It copies only what is asked for."""
 
     def __init__(self, encoded: Encoded) -> None:
-        self._data, self._head = encoded.data, encoded.head
-        self._size, self._at = len(encoded.data) + encoded.padding, 0
+        self._data, self._head, self._tail = encoded.data, encoded.head, encoded.tail
+        self._size, self._at = len(encoded.data) + len(encoded.tail) + encoded.padding, 0
 
     def tell(self) -> int:
         return self._at
@@ -52,7 +58,10 @@ class EncodedFile:
         start = self._at
         size = max(0, min(len(target), self._size - start))
         real = self._data[start : start + size]
-        target[:size] = real if len(real) == size else bytes(real).ljust(size, b"\0")
+        target[: len(real)] = real
+        if rest := size - len(real):
+            tail = self._tail[max(0, start - len(self._data)) :]
+            target[len(real) : size] = tail[:rest].ljust(rest, b"\0")
         if head := self._head[start : start + size]:
             target[: len(head)] = head
         self._at += size

@@ -1,5 +1,6 @@
 """Why a clip cannot be used."""
 
+CONVERT = "convert it, as with `ffmpeg -i FILE clip.flac`"
 CUT_SHORT = "it is cut short"
 DAMAGED = "it is damaged"
 EMPTY = "it has no samples"

@@ -85,7 +85,7 @@ def inspect(data: memoryview) -> Encoded:
         # The tag stays, so that the encoder's silence is skipped alike. So does the file's size.
         rest = data[starts[dropped] - len(tag) :]
         padding = whole.padding + len(whole.data) - len(rest)
-        return dropped * form.frames, Encoded(rest, tag + muted, padding)
+        return dropped * form.frames, Encoded(rest, tag + muted, padding=padding)
 
     return replace(whole, shorten=shorten)
 

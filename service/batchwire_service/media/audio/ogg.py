@@ -1,11 +1,15 @@
-"""The framing of Ogg: numbered pages, each with a checksum and the time at which it ends."""
+"""The framing of Ogg: numbered pages, each with a checksum and the time at which it ends.
+
+A file that was remuxed or cut keeps the times of its source, which may be rounded or have gaps.
+"""
 
 import re
 import struct
 import zlib
+from dataclasses import replace
 
 from batchwire_service.media.audio.encoded import Encoded
-from batchwire_service.media.audio.errors import CUT_SHORT, DAMAGED, BadClipError
+from batchwire_service.media.audio.errors import CONVERT, CUT_SHORT, DAMAGED, BadClipError
 
 MAGIC = re.compile(rb"OggS")
 
@@ -14,18 +18,24 @@ _PAGE = struct.Struct("<5xBqII4sB")
 _CHECKSUM = slice(22, 26)
 _FIRST, _LAST = 2, 4
 _MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
+_VORBIS = re.compile(rb"OggS.{24}\x01vorbis", re.DOTALL)
+_OVERCOUNT = 2**40
+# The checksums are right, so libsndfile does not refuse the file for damage.
+_UNREADABLE = (
+    "it is an Ogg file whose timestamps disagree with its samples, or whose codec is not Vorbis "
+    f"or Opus; {CONVERT}"
+)
 
 
 def inspect(data: memoryview) -> Encoded:
     """A live recording may lack the mark of its last page, so any whole page may end a file."""
-    at = flags = 0
+    at = flags = latest = 0
     following: int | None = None
-    times: list[int] = []
     while MAGIC.match(data, at):
         body = at + _PAGE.size
         if body > len(data):
             raise BadClipError(CUT_SHORT)
-        flags, time, _, number, checksum, segments = _PAGE.unpack_from(data, at)
+        flags, time, stream, number, checksum, segments = _PAGE.unpack_from(data, at)
         end = body + segments + sum(data[body : body + segments])
         if end > len(data):
             raise BadClipError(CUT_SHORT)
@@ -33,15 +43,18 @@ def inspect(data: memoryview) -> Encoded:
             raise BadClipError("it holds several Ogg streams, of which only one could be read")
         if checksum != _checksum(data[at:end]) or following not in (None, number):
             raise BadClipError(DAMAGED)
-        if time > 0:
-            times.append(time)
-        at, following = end, number + 1
+        at, following, latest = end, number + 1, time if time > 0 else latest
     if at < len(data) and (not flags & _LAST or MAGIC.search(data, at)):
         raise BadClipError(DAMAGED if len(data) - at >= _PAGE.size else CUT_SHORT)
-    # libsndfile misplaces a seek into the last page of Vorbis. Opus counts its time at 48 kHz
-    # whatever the rate, which can only make this limit later, and it has no such fault.
-    latest = max(0, times[-3] - times[0]) if len(times) > 2 else 0
-    return Encoded(data[:at], seek_before=lambda frame: min(frame, latest))
+    encoded = Encoded(data[:at], is_timed=True, problem=_UNREADABLE)
+    if not _VORBIS.match(data):
+        return encoded
+    # libsndfile stops at the last page's time. For Opus it refuses times that run behind the
+    # samples. For Vorbis it does not, so an empty page with a much later time keeps it reading.
+    fields = _LAST, (latest + _OVERCOUNT) % 2**63, stream, (number + 1) % 2**32, bytes(4), 0
+    page = bytearray(b"OggS" + _PAGE.pack(*fields)[4:])
+    page[_CHECKSUM] = _checksum(memoryview(page))
+    return replace(encoded, tail=bytes(page), overcount=_OVERCOUNT)
 
 
 def _checksum(page: memoryview) -> bytes:
