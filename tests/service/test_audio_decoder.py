@@ -2,6 +2,7 @@
 
 import io
 import re
+import struct
 import tracemalloc
 
 import numpy as np
@@ -18,6 +19,10 @@ from support.clips import CODECS, encode, noise, reference, retimed
 SEEDS = [0, 2**64 - 1, *(2**64 * share // 100 for share in (1, 23, 48, 77, 91, 97))]
 ID3_V1 = b"TAG" + b"x" * 125
 ID3_V2 = b"ID3\4\0\0\0\0\1\2" + b"\xff" * 130
+# A header, one item and a footer, which differ in a flag.
+APE = b"\2\0\0\0\0\0\0\0Title\0hi".join(
+    struct.pack("<8s4I8x", b"APETAGEX", 2000, 48, 1, flags) for flags in (0xA << 28, 0x8 << 28)
+)
 
 
 def decode(data, seed=None, max_bytes=2**28, **settings):
@@ -180,7 +185,24 @@ def test_files_without_usable_samples_are_refused():
 
 @pytest.mark.parametrize("codec", ["wav", "flac", "ogg", "mp3"])
 def test_tags_around_a_file_change_nothing(long, codec):
-    np.testing.assert_array_equal(decode(ID3_V2 + long[codec] + ID3_V1), reference(long[codec]))
+    for tagged in ID3_V2 + long[codec] + ID3_V1, APE + long[codec] + APE + ID3_V1:
+        np.testing.assert_array_equal(decode(tagged), reference(long[codec]))
+
+
+@pytest.mark.parametrize("trailer", [ID3_V1, APE, APE + ID3_V1], ids=["id3", "ape", "both"])
+def test_tags_may_follow_a_flac_that_has_no_count(trailer):
+    data = encode(noise(5000), "flac")
+    np.testing.assert_array_equal(decode(patched(data, 22, 0) + trailer), reference(data))
+
+
+def test_rifx_and_an_mp3_that_starts_anywhere_are_refused_for_what_they_are(long):
+    assert re.search("RIFX.*sox", refusal(encode(noise(9), endian="BIG")))
+    assert re.search("MP3 that starts in the middle.*ffmpeg", refusal(long["mp3"][5001:]))
+
+
+def test_an_rf64_that_was_written_to_a_pipe_is_read_to_its_end(long):
+    piped = patched(long["rf64"], long["rf64"].index(b"ds64") + 8, 0, 24)
+    np.testing.assert_array_equal(decode(piped), reference(long["rf64"]))
 
 
 @pytest.mark.parametrize("size", [0, 0x7FFFF000, 0xFFFFFFFF])
@@ -217,6 +239,7 @@ def test_joined_files_are_read_whole_or_refused(long):
     joined = long["mp3"] + ID3_V1 + ID3_V2 + long["mp3"]
     assert 300_000 < len(decode(joined)) < 306_000
     assert_crops_are_exact(joined)
+    np.testing.assert_array_equal(decode(long["mp3"] + APE + long["mp3"]), decode(joined))
     assert "change on the way" in refusal(long["mp3"] + encode(noise(5000), "mp3", 8000))
     assert "several Ogg streams" in refusal(long["ogg"] + encode(noise(5000), "ogg"))
 

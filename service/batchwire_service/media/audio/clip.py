@@ -7,9 +7,10 @@ import numpy as np
 import soundfile
 from numpy.typing import NDArray
 
-from batchwire_service.media.audio import flac, id3, mp3, ogg, wav
+from batchwire_service.media.audio import flac, mp3, ogg, tags, wav
 from batchwire_service.media.audio.encoded import Encoded, EncodedFile
 from batchwire_service.media.audio.errors import (
+    CONVERT,
     CUT_SHORT,
     DAMAGED,
     EMPTY,
@@ -124,9 +125,11 @@ class Clip:
 def _inspect(data: memoryview) -> Encoded:
     if not len(data):
         raise BadClipError("it is empty")
-    data = data[id3.skip(data, 0) :]
+    data = data[tags.skip(data, 0) :]
     for framing in (wav, flac, ogg, mp3):
         if framing.MAGIC.match(data):
             encoded: Encoded = framing.inspect(data)
             return encoded
+    if mp3.starts_within_packet(data):
+        raise BadClipError(f"it is an MP3 that starts in the middle of a frame; {CONVERT}")
     raise BadClipError(UNKNOWN if len(data) else CUT_SHORT)

@@ -2,6 +2,7 @@
 
 import re
 
+from batchwire_service.media.audio import tags
 from batchwire_service.media.audio.encoded import Encoded
 from batchwire_service.media.audio.errors import CUT_SHORT, BadClipError
 
@@ -17,6 +18,7 @@ def inspect(data: memoryview) -> Encoded:
     head = int.from_bytes(data[:_COUNT_END])
     frames = head & _MAX_COUNT
     if frames in (0, _MAX_COUNT):
-        return Encoded(data)
+        # With no count to stop at, libsndfile would take a tag for a damaged frame.
+        return Encoded(tags.without_trailing(data))
     # libsndfile stops at the count. Told of one frame more, it shows whether there is one.
     return Encoded(data, head=(head + 1).to_bytes(_COUNT_END), frames=frames)

@@ -11,7 +11,7 @@ from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
-from batchwire_service.media.audio import id3
+from batchwire_service.media.audio import tags
 from batchwire_service.media.audio.encoded import Encoded
 from batchwire_service.media.audio.errors import CUT_SHORT, DAMAGED, EMPTY, UNKNOWN, BadClipError
 
@@ -90,6 +90,14 @@ def inspect(data: memoryview) -> Encoded:
     return replace(whole, shorten=shorten)
 
 
+def starts_within_packet(data: memoryview) -> bool:
+    """As a recording of a broadcast does."""
+    return any(
+        (packet := _packet(data, found.start())) and _resumes(data, found.start(), packet[1])
+        for found in _SYNC.finditer(data[: _LARGEST_PACKET + 1])
+    )
+
+
 def _run_up(data: memoryview, starts: Sequence[int], packet: int, form: _Form) -> tuple[int, bytes]:
     """The packet from which to decode up to `packet`, and the bytes to show from its start on.
 
@@ -147,7 +155,7 @@ def _walk(data: memoryview, form: _Form) -> tuple[MutableSequence[int], int]:
 
 def _past_tags(data: memoryview, at: int) -> int:
     """Stays at `at` unless a packet follows the tags."""
-    return after if _packet(data, after := id3.skip(data, at)) else at
+    return after if _packet(data, after := tags.skip(data, at)) else at
 
 
 def _resumes(data: memoryview, at: int, form: _Form) -> bool:

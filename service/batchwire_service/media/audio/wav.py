@@ -6,7 +6,7 @@ import struct
 from batchwire_service.media.audio.encoded import Encoded
 from batchwire_service.media.audio.errors import CUT_SHORT, TOO_LONG, BadClipError
 
-MAGIC = re.compile(rb"(RIFF|RF64)....WAVE", re.DOTALL)
+MAGIC = re.compile(rb"(RIFF|RIFX|RF64)....WAVE", re.DOTALL)
 
 _CHUNK = struct.Struct("<4sI")
 # A writer to a pipe cannot go back to fill the size in. It leaves 0, or about 2 or 4 GiB.
@@ -17,7 +17,11 @@ _TRAILER = re.compile(rb"ID3|TAG|APETAGEX|\0*\Z")
 
 
 def inspect(data: memoryview) -> Encoded:
-    at, long_size = 12, None
+    if data[:4] == b"RIFX":
+        raise BadClipError(
+            "it is a big-endian WAV (RIFX); convert it, as with `sox FILE clip.flac`"
+        )
+    at, long_size, long_size_at = 12, None, 0
     while True:
         if at + _CHUNK.size > len(data):
             raise BadClipError(CUT_SHORT)
@@ -26,7 +30,8 @@ def inspect(data: memoryview) -> Encoded:
         if name == b"data":
             break
         if name == b"ds64":
-            long_size = int.from_bytes(data[at + 8 : at + 16], "little")
+            long_size_at = at + 8
+            long_size = int.from_bytes(data[long_size_at : long_size_at + 8], "little")
         if name == b"fmt " and data[at : at + 2] in _MPEG_CODECS:
             raise BadClipError("it is MP3 inside a WAV file, which does not give its length")
         at += size + size % 2
@@ -34,8 +39,11 @@ def inspect(data: memoryview) -> Encoded:
     if at + size > len(data):
         if size < _OPEN_ENDED_FROM or long_size is not None:
             raise BadClipError(CUT_SHORT)
-    elif not size and long_size is None and not _is_chunk(data, at):
-        return Encoded(data, head=bytes(data[: at - 4]) + b"\xff" * 4)
+    elif not size and not _is_chunk(data, at):
+        if long_size is None:
+            return Encoded(data, head=bytes(data[: at - 4]) + b"\xff" * 4)
+        rest = (len(data) - at).to_bytes(8, "little")
+        return Encoded(data, head=bytes(data[:long_size_at]) + rest)
     # Not every writer adds the byte that makes a size even.
     elif not any(_ends_samples(data, at + size + pad) for pad in (0, size % 2)):
         raise BadClipError(TOO_LONG)
