@@ -26,7 +26,7 @@ def skip(data: memoryview, at: int) -> int:
 
 def without_trailing(data: memoryview) -> memoryview:
     """Leaves out an APE tag and an ID3v1 tag at the end, where they come in this order."""
-    if data[-_V1_BYTES:][:3] == b"TAG":
+    if bytes(data[-_V1_BYTES:]).startswith(b"TAG"):
         data = data[:-_V1_BYTES]
     if ape := _ape(data[-_APE.size :]):
         size, flags = ape

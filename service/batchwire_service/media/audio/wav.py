@@ -17,7 +17,7 @@ _TRAILER = re.compile(rb"ID3|TAG|APETAGEX|\0*\Z")
 
 
 def inspect(data: memoryview) -> Encoded:
-    if data[:4] == b"RIFX":
+    if bytes(data[:4]) == b"RIFX":
         raise BadClipError(
             "it is a big-endian WAV (RIFX); convert it, as with `sox FILE clip.flac`"
         )
