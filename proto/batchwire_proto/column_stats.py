@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from batchwire_proto import nesting
 
-_KEY = b"batchwire"
+_KEY, _SAMPLE_RATE = b"batchwire", b"sample_rate"
 
 # "bare" is a row that is one value, and "int_keys" a dict whose keys are integers.
 Container = Literal["tuple", "namedtuple", "list", "int_keys", "bare"]
@@ -78,6 +78,15 @@ def _without_unset(items: list[tuple[str, Any]]) -> dict[str, Any]:
 def stats_of(field: pa.Field) -> ColumnStats:
     """Like `ColumnStats.of`, but with the defaults for a field that has none."""
     return ColumnStats.of(field) or ColumnStats()
+
+
+def sample_rate(field: pa.Field) -> int | None:
+    """That of a column of audio. Trainers read it too, so it has a key of its own."""
+    return int((field.metadata or {}).get(_SAMPLE_RATE, 0)) or None
+
+
+def with_sample_rate(field: pa.Field, rate: int | None) -> pa.Field:
+    return field.with_metadata({**field.metadata, _SAMPLE_RATE: str(rate)}) if rate else field
 
 
 def classes(schema: pa.Schema) -> dict[str, list[Any]]:

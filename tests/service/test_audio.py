@@ -67,6 +67,7 @@ def settings(tmp_path_factory):
         "bare_streamed": {"path": bare, **streamed},
         "both": {"path": save(root / "both.parquet", both), "image": True, "audio": RATE},
         "stereo": {"path": save(root / "2.parquet", {"audio": STEREO}), "audio": {"mono": False}},
+        "mapped": {"path": root / "2.parquet", "audio": True, "map": "copy:copy"},
         "ramps": {"path": ramps, "audio": {"max_seconds": 0.01}},
         "ramps_again": {"path": ramps, "audio": {"max_seconds": 0.01, "mono": True}},
         "ramps_longer": {"path": ramps, "audio": {"max_seconds": 0.02}},
@@ -232,3 +233,5 @@ def test_a_mixture_has_one_rate(server):
     assert Mixture([fast, also]).schema.field("audio").metadata[b"sample_rate"] == b"16000"
     with pytest.raises(BatchwireError, match=r"sample rates \[8000, 16000\]"):
         Mixture([fast, slow])
+    with pytest.raises(BatchwireError, match=r"sample rates \[8000, 16000\]"):
+        Mixture([fast, (Dataset(server.address, "mapped"), 1)])

@@ -8,11 +8,10 @@ import pyarrow as pa
 
 from batchwire._data.remote import RemoteSource
 from batchwire_proto import nesting
-from batchwire_proto.column_stats import ColumnStats, stats_of
+from batchwire_proto.column_stats import ColumnStats, sample_rate, stats_of, with_sample_rate
 from batchwire_proto.errors import OptionError
 
 SOURCE_ID = ColumnStats().attach(pa.field("source_id", pa.int64(), nullable=False))
-_RATE = b"sample_rate"
 
 
 def join_schemas(sources: Sequence[RemoteSource]) -> pa.Schema:
@@ -41,8 +40,7 @@ def join_schemas(sources: Sequence[RemoteSource]) -> pa.Schema:
                     "`row_schema` and one kind of container for rows that your code makes."
                 )
             kind, known = joined
-        field = known.attach(pa.field(name, kind))
-        fields.append(field.with_metadata(field.metadata | rate))
+        fields.append(with_sample_rate(known.attach(pa.field(name, kind)), rate))
     if first.selection.row_ids:
         if SOURCE_ID.name in first.wire_schema.names:
             raise OptionError(
@@ -52,15 +50,15 @@ def join_schemas(sources: Sequence[RemoteSource]) -> pa.Schema:
     return pa.schema(fields)
 
 
-def _sample_rate(seen: list[pa.Field]) -> dict[bytes, str]:
-    """The metadata that gives it, for a column of audio."""
-    rates = sorted({int(f.metadata[_RATE]) for f in seen if _RATE in (f.metadata or {})})
-    if len(rates) > 1:
+def _sample_rate(seen: list[pa.Field]) -> int | None:
+    """That of a column which is audio in every source."""
+    rates = set(map(sample_rate, seen))
+    if len(known := sorted(filter(None, rates))) > 1:
         raise OptionError(
-            f"Column {seen[0].name!r} has the sample rates {rates}. "
+            f"Column {seen[0].name!r} has the sample rates {known}. "
             "Give the datasets the same `audio.sample_rate`."
         )
-    return {_RATE: str(rate) for rate in rates}
+    return None if None in rates else known[0]
 
 
 def _join(

@@ -90,9 +90,7 @@ def recover(
 
 def _identity(settings: DatasetSettings) -> object:
     where = sources.identity(settings.location)
-    # A newer setting counts only when it is set, so that the entries of older releases are found.
-    unset = {} if settings.audio else {"audio": True}
-    return [where, settings.model_dump(exclude=_SERVING_ONLY | unset)]
+    return [where, settings.model_dump(exclude=_SERVING_ONLY)]
 
 
 def _splits(entry: CacheEntry) -> dict[str, CachedRows]:

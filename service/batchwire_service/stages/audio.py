@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire_proto import nesting
-from batchwire_proto.column_stats import ColumnStats
+from batchwire_proto.column_stats import ColumnStats, with_sample_rate
 from batchwire_proto.frames import LARGE_FRAME_BYTES
 from batchwire_proto.nesting import Array
 from batchwire_service.cache.columns import byte_views
@@ -83,7 +83,7 @@ def _field(settings: AudioSettings, stats: ClipStats) -> pa.Field:
         frame = pa.list_(frame, stats.channels)
         known = ColumnStats(length=stats.channels, children=(known,))
     field = ColumnStats(children=(known,)).attach(pa.field(settings.column, pa.list_(frame)))
-    return field.with_metadata({**field.metadata, "sample_rate": str(stats.rate)})
+    return with_sample_rate(field, stats.rate)
 
 
 def _lists(clips: list[Array], kind: pa.DataType) -> pa.Array:

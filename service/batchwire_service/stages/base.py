@@ -17,6 +17,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import pyarrow as pa
 
+from batchwire_proto.column_stats import sample_rate, with_sample_rate
 from batchwire_proto.nesting import Array, Indices
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.budget import Budget
@@ -98,6 +99,11 @@ class Upstream:
     @property
     def schema(self) -> pa.Schema:
         return self.stages[-1].schema if self.stages else self.table.schema
+
+    def labelled(self, schema: pa.Schema) -> pa.Schema:
+        """The columns that users' code gives, each with the sample rate of any that it replaces."""
+        rates = {field.name: sample_rate(field) for field in self.schema}
+        return pa.schema(with_sample_rate(field, rates.get(field.name)) for field in schema)
 
     def sample(self, count: int = _SAMPLE_ROWS) -> tuple[pa.RecordBatch, Indices]:
         """A few rows as the next stage would get them, and their numbers."""

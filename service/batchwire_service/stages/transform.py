@@ -41,7 +41,7 @@ class TransformStage(Stage):
             _stats(f, c, sample.schema) for f, c in zip(result.schema, result.columns, strict=True)
         ]
         fields = (_without_dictionary(field) for field in result.schema)
-        self.schema = pa.schema(map(ColumnStats.attach, self._stats, fields))
+        self.schema = upstream.labelled(pa.schema(map(ColumnStats.attach, self._stats, fields)))
 
     def inputs(self, names: Sequence[str]) -> Sequence[str]:
         """The function sees every column, whichever of its own are selected."""
@@ -55,7 +55,7 @@ class TransformStage(Stage):
         for field, stats, array in zip(self.schema, self._stats, result.columns, strict=True):
             array = nesting.plain(array) if pa.types.is_dictionary(array.type) else array
             try:
-                arrays.append(array if array.type == field.type else array.cast(field.type))
+                arrays.append(array if array.type == field.type else _cast(array, field.type))
             except pa.ArrowException:
                 problem = f"returned {field.name!r} as {array.type}, but at first as {field.type}"
                 raise self._failure(problem, seeds) from None
@@ -84,6 +84,19 @@ def _stats(field: pa.Field, array: pa.Array, given: pa.Schema) -> ColumnStats:
     before = ColumnStats.of(given.field(field.name)) if field.name in given.names else None
     seen = observe(array)
     return replace(seen, nulls=True) if before and before.nulls else seen
+
+
+def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Arrow's cast refuses any change of a value but the rounding of a float."""
+    cast = array.cast(kind)
+    before, after = array, cast
+    while all(nesting.is_list(nesting.plain_type(each.type)) for each in (before, after)):
+        before, after = (nesting.unnest(nesting.plain(each))[1] for each in (before, after))
+    if pa.types.is_floating(before.type) and pa.types.is_floating(after.type):
+        given, kept = (each.to_numpy(zero_copy_only=False) for each in (before, after))
+        if not np.array_equal(given, kept, equal_nan=True):
+            raise pa.ArrowInvalid
+    return cast
 
 
 def _holds(stats: ColumnStats, array: pa.Array) -> bool:
