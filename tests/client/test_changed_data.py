@@ -108,6 +108,13 @@ def test_a_grown_mixture_says_what_it_did(data, caplog):
     ]
 
 
+@pytest.mark.parametrize("damage", [{"sources": []}, {"weights_since": "soon"}])
+def test_a_damaged_state_is_not_taken_for_a_changed_mixture(data, damage):
+    state = after(mixed(data, [5, 16], 60), 3, 1) | damage
+    with pytest.raises(BatchwireError, match=f"state's {next(iter(damage))}"):
+        mixed(data, [17, 5, 16], 60).load_state_dict(state, strict=False)
+
+
 @settings(max_examples=15)
 @given(
     st.lists(

@@ -6,6 +6,7 @@ from itertools import islice
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -61,6 +62,11 @@ class Collator:
         return seeds
 
 
+class Module(torch.nn.Module):
+    def forward(self, batch, seeds):
+        return seeds
+
+
 @functools.wraps(given_seeds)
 def passes_on(*arguments, **keywords):
     return given_seeds(*arguments, **keywords)
@@ -76,6 +82,7 @@ def gives_its_own(batch):
     [
         given_seeds,
         Collator(),
+        Module(),
         passes_on,
         functools.partial(lambda scale, batch, seeds: seeds, 2),
         functools.partial(lambda batch, scale, seeds: seeds, scale=2),

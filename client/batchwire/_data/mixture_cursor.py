@@ -76,8 +76,9 @@ class MixtureCursor(Cursor):
     def _change(self, state: Mapping[str, Any]) -> Change | None:
         saved, overall = _saved_sources(state), super()._change(state)
         if len(saved) != len(self._sources):
+            origin = f"a mixture of {len(saved)} datasets, not {len(self._sources)}"
             return Change(
-                f"The state is from a mixture of {len(saved)} datasets, not {len(self._sources)}",
+                f"The state is from {origin if saved else 'a single dataset, not a mixture'}",
                 "Give it the same sources, with the weight 0 for one that is no longer wanted",
             )
         changes = [
@@ -116,7 +117,9 @@ class MixtureCursor(Cursor):
                 "The state's selection['rows_per_epoch']", theirs.get("rows_per_epoch"), 1
             )
             integer("The state's position", position, 0, rows)
-            saved = _saved_sources(state)
+            integer("The state's weights_since", state["weights_since"], 0)
+            if not (saved := _saved_sources(state)):
+                raise malformed("The state's sources must not be empty", state["sources"])
         else:
             rows, saved = 0, [self._as_source(state, epoch, position)]
         if rows != self._rows:

@@ -6,6 +6,7 @@ They are worked out in the trainer, so any server will do. Users' runs are repro
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,9 @@ from batchwire_proto.steps import Runs
 
 def wants_seeds(collate: Callable[..., Any]) -> bool:
     """Whether it has a parameter `seeds` after the batch, and no value of its own for it."""
+    # A torch Module takes anything, and passes it on.
+    if (torch := sys.modules.get("torch")) and isinstance(collate, torch.nn.Module):
+        return wants_seeds(collate.forward)
     inner: Any = collate
     while isinstance(inner := inspect.unwrap(inner), functools.partial):
         if "seeds" in inner.keywords:
