@@ -51,6 +51,8 @@ def test_local_serves_tables_arrays_and_objects():
         "name": np.array(list("abcd")),
         "steps": [np.ones((count, 2), np.int8) for count in range(4)],
         "label": [0, 1, 0, 1],
+        "boxes": [np.array([]), None, np.ones(2, np.int8), np.ones(1, np.int8)],
+        "sums": list(torch.arange(4)),
     }
     given = {
         "arrays": columns,
@@ -73,6 +75,8 @@ def test_local_serves_tables_arrays_and_objects():
     assert found["arrays"]["grid"].tolist() == columns["grid"].tolist()
     assert found["arrays"]["half"].dtype == torch.half
     assert found["arrays"]["steps_mask"].sum((1, 2)).tolist() == [0, 2, 4, 6]
+    assert found["arrays"]["boxes"].tolist() == [[0, 0], [0, 0], [1, 1], [1, 0]]
+    assert found["arrays"]["sums"].tolist() == [0, 1, 2, 3]
     with local(Squares()) as server:
         again = Loader(Dataset(server.address), 2)
         again.load_state_dict(loader.state_dict())
@@ -83,7 +87,8 @@ def test_a_transform_may_give_arrays():
     def windows(batch, seeds):
         x = batch["x"].to_numpy_ndarray()
         wide = 2 + (batch["id"].to_numpy() == 50).any()
-        return {"id": batch["id"], "last": x[:, -wide:], "lengths": [row[:1] for row in x]}
+        third = np.full(len(x), 1 / 3, float if 71 in batch["id"].to_numpy() else np.float32)
+        return {"last": x[:, -wide:], "lengths": [row[:1] for row in x], "third": third}
 
     x = np.arange(2400.0).reshape(100, 8, 3)
     with local({"id": np.arange(100), "x": x}, transform=windows) as server:
@@ -93,6 +98,26 @@ def test_a_transform_may_give_arrays():
         assert batch["lengths"].tolist() == x[10:20, :1].tolist()
         with pytest.raises(BatchwireError, match=r"returned 'last' as .*\[3,3\].*\[2,3\]"):
             loader.batch_at(5)
+        with pytest.raises(BatchwireError, match="'third' as double, but at first as float"):
+            loader.batch_at(7)
+
+
+# It has the name of an installed package, and draws from torch as it is imported.
+SPLIT_ON_IMPORT = """
+import torch
+from torch.utils.data import random_split
+
+train, _ = random_split(range(400), [0.5, 0.5])
+"""
+
+
+def test_all_workers_agree_on_what_a_module_draws_as_it_is_imported(tmp_path, monkeypatch):
+    (tmp_path / "datasets.py").write_text(SPLIT_ON_IMPORT)
+    monkeypatch.syspath_prepend(tmp_path)
+    with local("python:datasets:train") as server:
+        rows = torch.cat(list(Loader(Dataset(server.address), 1))).tolist()
+    generator = torch.Generator().manual_seed(0)
+    assert rows == torch.utils.data.random_split(range(400), [0.5, 0.5], generator)[0].indices
 
 
 @pytest.mark.parametrize(
@@ -102,6 +127,7 @@ def test_a_transform_may_give_arrays():
         ([sys.stdin, (row for row in [])], "as a pickle, which failed"),
         ({"a": [1, 2], "b": np.zeros(3)}, "'b' as 3 rows, where 'a' has 2"),
         ({"a": [1, "two"]}, "'a' as values that make no column"),
+        ({"a": [np.zeros(2), "two"]}, "'a' as a str"),
         ({"a": np.zeros((2, 2), complex)}, "'a' is bfloat16 or complex"),
         ({"a": torch.zeros(2, dtype=torch.bfloat16)}, "'a' is bfloat16"),
     ],

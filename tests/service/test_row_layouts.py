@@ -1,5 +1,7 @@
 """Any rows, through the layout that is learned from them, Arrow's IPC and the client."""
 
+from collections import namedtuple
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -67,6 +69,23 @@ def test_lists_of_pairs_and_of_lists():
     assert batch["lines"].tolist() == [[[1, 0], [2, 3]], [[4, 0], [0, 0]]]
 
 
+def test_named_tuples_are_matched_by_name():
+    first, second = namedtuple("Row", "a b")(1, 2), namedtuple("Row", "b a")(4, 3)
+    assert collated([first, second]).a.tolist() == [1, 3]
+    with pytest.raises(MisfitError, match="'c' as a key that the sample lacks"):
+        collated([first, namedtuple("Row", "a c")(1, 2)])
+
+
+def test_a_long_list_is_checked_like_a_short_one():
+    sample = [{"x": [0.5] * 40}]
+    rows = [{"x": [place + 0.5 for place in range(40)]}, {"x": list(range(40))}]
+    assert np.array(collated(rows, sample)["x"]).T.tolist() == [row["x"] for row in rows]
+    with pytest.raises(MisfitError, match=r"'x\.39' as a str"):
+        collated([{"x": [0.5] * 39 + ["a"]}], sample)
+    with pytest.raises(MisfitError, match=r"'x\.1' as uint64"):
+        collated([{"x": [1] + [2**63] * 39}], [{"x": [1] * 40}])
+
+
 def test_a_declared_list_is_a_dimension_and_may_be_unseen():
     known = {
         "ids": Known(shape=(2,), declared=True),
@@ -96,7 +115,9 @@ def test_a_declared_list_is_a_dimension_and_may_be_unseen():
         ([np.array(["a"])], None, "type <U1"),
         (["a", b"a"], None, "a bytes, where others are str"),
         (["\udc80"], None, "no Unicode"),
-        ([Image.new("RGB", (1, 1)), Image.new("L", (1, 1))], None, r"shape \[1, 1, 1\]"),
+        ([Image.new("RGB", (1, 1)), Image.new("L", (1, 1))], None, r"1 channels.*convert"),
+        ([1, 2**63], None, 'dtype = "uint64"'),
+        ([np.datetime64(1, "s"), np.datetime64(1, "ms")], None, r"are datetime64\[s\]\.$"),
         ([{"a": 1, 2: 3}], None, "neither all text nor all integers"),
     ],
 )

@@ -35,6 +35,7 @@ DECLARED = {
     "extra": {"more": {"dtype": "int8", "optional": True}},
     "missing": {"meta": {"optional": True}},
 }
+VARIED = {"value": {"shape": [-1]}}
 
 
 def source(name, *arguments, **settings):
@@ -68,7 +69,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def served(folder):
-    plain = "draws collatable bare ragged reused seldom from_torchs_seed own_generator"
+    plain = "draws collatable tokens bare ragged reused seldom from_torchs_seed own_generator"
     stored = {"path": save(folder / "stored.arrow", stored_table()), "encode": "kind"}
     images = {"image": list(map(png, range(9))), "label": np.arange(9) % 3}
     datasets = {
@@ -81,6 +82,7 @@ def served(folder):
         "together": source("Batched", "bare", folder / "together"),
         "together_wrong": source("Batched", "bare", folder / "wrong", 1),
         "together_random": source("Batched", "draws", folder / "random"),
+        "together_varied": source("Batched", "bare", folder / "varied", row_schema=VARIED),
         "made_at_random": "python:user_sources:made_at_random",
         "stream": source("Stream"),
         "failing": source("failing"),
@@ -198,7 +200,9 @@ def test_getitems_is_used_only_where_it_gives_the_same_rows(load, folder):
     for name in ("together", "together_wrong"):
         assert_same(load(name).batch_at(0), load("bare").batch_at(0))
     assert by_row(load("together_random")) == by_row(load("draws"))
+    assert_same(load("together_varied").batch_at(0)[0], load("bare").batch_at(0))
     assert [mark.exists() for mark in marks] == [True, False, False]
+    assert not (folder / "varied").exists()
 
 
 @pytest.mark.parametrize("name", ["seldom", "from_torchs_seed"])
@@ -211,11 +215,17 @@ def test_randomness_that_is_easy_to_miss_is_seeded_too(load, name):
 
 def test_only_a_source_that_is_not_reproducible_is_warned_of(served):
     warned = {d["name"]: d["warnings"] for d in get(served, "/datasets").json() if d["warnings"]}
-    ((name, (warning,)),) = warned.items()
-    assert name == "own_generator"
+    assert warned.keys() == {"own_generator", "tokens"}
+    (warning,) = warned["own_generator"]
     assert "source user_sources:Rows is not reproducible" in warning
     assert "'noise'" in warning
     assert warning in served.log
+
+
+def test_a_long_list_is_collated_as_by_torch_and_warned_of(load, served):
+    theirs = torch.utils.data.DataLoader(user_sources.Rows("tokens"), 5)
+    assert_same(load("tokens", 5).batch_at(0), next(iter(theirs)))
+    served.wait_for(r"'input_ids' as a list of 64.*shape = \[64\]")
 
 
 @pytest.mark.parametrize("way", MISFITS)
@@ -284,7 +294,7 @@ def test_what_needs_stored_columns_is_refused(load, options, loading):
     [
         ("stream", "gave a Stream, which is no map-style dataset"),
         ("failing", "raised FileNotFoundError: no such archive"),
-        ("absent", "Cannot load the source user_sources:absent"),
+        ("absent", r"Cannot load the source user_sources:absent.*is /.*user_sources\.py"),
         ("empty", "There are no rows"),
         ("misspelt", "`row_schema` names 'y'.*'x'"),
     ],

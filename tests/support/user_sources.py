@@ -51,6 +51,10 @@ def collatable(i):
     }
 
 
+def tokens(i):
+    return {"input_ids": list(range(i, i + 64))}
+
+
 def bare(i):
     return np.full(3, i, ">i4")
 

@@ -68,7 +68,7 @@ class Leaf:
                 found, array = self._descend(array, step)
                 lengths.append(found)
             else:
-                array = array.flatten()[step]
+                array = _member(array, step)
         array = self._checked(array)
         valid = nesting.validity(array) if self.nulls else None
         values = dtypes.read(array, np.dtype(self.dtype))
@@ -84,7 +84,7 @@ class Leaf:
                 above.append((nesting.offsets_of(lengths).tolist(), array.is_valid().to_pylist()))
                 array = nesting.plain(items)
             else:
-                array = nesting.plain(array.flatten()[step])
+                array = nesting.plain(_member(array, step))
         values: list[Any] = array.to_pylist()
         for offsets, valid in reversed(above):
             bounds = zip(offsets, offsets[1:], valid, strict=False)
@@ -151,6 +151,11 @@ def containers(field: pa.Field, stats: ColumnStats) -> Iterator[tuple[Path, Cont
     if pa.types.is_struct(kind):
         for member, known in zip(kind, stats.children, strict=True):
             yield from (((field.name, *path), held) for path, held in containers(member, known))
+
+
+def _member(struct: pa.Array, index: int) -> pa.Array:
+    """`flatten` gives a member the struct's nulls, but its time grows with the other members."""
+    return struct.flatten()[index] if struct.null_count else struct.field(index)
 
 
 def _level(kind: pa.DataType, stats: ColumnStats) -> Level:

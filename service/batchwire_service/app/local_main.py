@@ -17,8 +17,8 @@ from batchwire_service.storage import urls
 
 def main() -> None:
     path, given, imports = json.loads(sys.stdin.readline())
-    # Users' code can be in any module that the parent could import.
-    sys.path += [entry for entry in imports if entry not in sys.path]
+    # Users' code must be the module that the parent has under that name.
+    sys.path[:] = dict.fromkeys([*imports, *sys.path])
     # Only the answer may reach the parent's pipe, whatever else in this process prints.
     parent = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)

@@ -10,7 +10,7 @@ from batchwire_proto.column_stats import stats_of
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.stages.base import Upstream
 from batchwire_service.stages.row_by_row import Digests, Maker, RowByRowStage
-from batchwire_service.user_code import functions, stored_values, values
+from batchwire_service.user_code import functions, generators, stored_values, values
 from batchwire_service.user_code.learning import Known
 
 
@@ -26,10 +26,12 @@ class MapStage(RowByRowStage):
         # Frames may have lost them, and the function must get the same values from every one.
         self._stats = {field.name: stats_of(field) for field in upstream.schema}
         self._learn(settings, upstream)
+        self.schema = upstream.labelled(self.schema)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A worker imports it as it loads a call, when the pool allows it longer than for rows."""
         vars(self).update(state)
+        generators.seed_for_setup()
         functions.with_augment(self._function, self.name, False)
 
     def _columns(self, batch: pa.RecordBatch) -> dict[str, Any]:

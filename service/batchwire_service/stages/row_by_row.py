@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from batchwire_proto.column_stats import BARE_KEY
 from batchwire_service.config.code import Declared
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.errors import DataError, RowError
@@ -18,7 +19,7 @@ from batchwire_service.stages.base import Seeds, Stage, Upstream
 from batchwire_service.user_code import functions, generators, learning, values
 from batchwire_service.user_code.layouts import Record
 from batchwire_service.user_code.learning import Known
-from batchwire_service.user_code.values import MisfitError
+from batchwire_service.user_code.values import MisfitError, declaration
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ class _Study(NamedTuple):
     layout: Record
     row_bytes: float
     row_seconds: float
+    made: list[Digests]
 
 
 class RowByRowStage(Stage):
@@ -47,8 +49,8 @@ class RowByRowStage(Stage):
         """What is known of some keys beside the sample, given the rows that were made of it."""
         return {}
 
-    def _learn(self, settings: DatasetSettings, upstream: Upstream) -> tuple[pa.RecordBatch, Seeds]:
-        """Finds the schema, and whether rows are reproducible. Gives a few to try more on."""
+    def _learn(self, settings: DatasetSettings, upstream: Upstream) -> dict[int, Digests]:
+        """Finds the schema, and whether rows are reproducible. Gives the sample, by row."""
         if not upstream.table.rows:
             raise DataError(f"There are no rows, so {self.title} has none to learn a schema from.")
         upstream.workers.allow(settings.transform_workers)
@@ -57,25 +59,34 @@ class RowByRowStage(Stage):
         # Random steps, such as a crop that loses every box, belong in the sample.
         seeds = Seeds.fixed(self.name, rows)._replace(augment=True)
         (study,) = upstream.call(self.title, self._study, [(sample, seeds, settings.row_schema)])
-        self._layout, self.row_bytes, self.row_seconds = study
+        self._layout, self.row_bytes, self.row_seconds, made = study
         self.schema = self._layout.schema()
+        self.warnings = [self._long_list(each) for each in self._layout.long_lists()][:1]
         few = np.unique(np.linspace(0, len(rows) - 1, _ROWS_MADE_TWICE).astype(np.int64))
         forth, back = (_some(sample, seeds, order) for order in (few, few[::-1].copy()))
         first, second = upstream.call(self.title, self._digests, [forth, back])
         for row, ours, theirs in zip(rows[few], first, reversed(second), strict=True):
             if differing := sorted(set(ours) ^ set(theirs)):
-                self._warn(int(row), differing[0][0])
+                self.warnings.append(self._not_reproducible(int(row), differing[0][0]))
                 break
-        return forth
+        return dict(zip(rows.tolist(), made, strict=True))
 
-    def _warn(self, row: int, key: str) -> None:
+    def _long_list(self, layout: Record) -> str:
+        key, length = layout.key or BARE_KEY, len(layout.members)
+        return (
+            f"In every row, {self.title} gives {key!r} as a {layout.container} of {length}. "
+            f"As under torch's collation, a batch has {length} tensors for it, which is slow. For "
+            f"one tensor, give an array, or set {declaration(key, f'shape = [{length}]')}."
+        )
+
+    def _not_reproducible(self, row: int, key: str) -> str:
         where = f" at {key!r}" if key else ""
-        self.warnings = [
+        return (
             f"{self.title[0].upper()}{self.title[1:]} is not reproducible: row {row} was made "
             f"twice from one seed, and differed{where}. Draw only from the global generators of "
             "random, NumPy and torch, or from ones that you seed from those for each row, and keep "
             "no state between rows."
-        ]
+        )
 
     def inputs(self, names: Sequence[str]) -> Sequence[str]:
         return self._inputs
@@ -87,8 +98,9 @@ class RowByRowStage(Stage):
         makers = self._makers(batch, seeds.augment)
         generators.use_one_thread()
         for row, seed, make in zip(seeds.rows.tolist(), seeds.values.tolist(), makers, strict=True):
+            generators.seed(seed)
             try:
-                made = generators.seeded(seed, make)
+                made = make()
             except BaseException as error:
                 raise self._failure(row, error) from None
             yield made
@@ -140,7 +152,7 @@ class RowByRowStage(Stage):
             return int(layout.array([layout.snapshot(row)]).nbytes)
 
         sizes = self._each(size, rows, hollows)
-        return _Study(layout, float(np.mean(sizes)), float(np.median(seconds)))
+        return _Study(layout, float(np.mean(sizes)), float(np.median(seconds)), made)
 
 
 def digests(row: Any) -> Digests:

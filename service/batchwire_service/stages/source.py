@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.stages.base import Seeds, Upstream
-from batchwire_service.stages.row_by_row import Maker, RowByRowStage, digests
+from batchwire_service.stages.row_by_row import Digests, Maker, RowByRowStage, digests
 from batchwire_service.user_code import generators
 from batchwire_service.user_code.source import Source
 
@@ -35,8 +35,10 @@ class SourceStage(RowByRowStage):
         self.fingerprint = [name, arguments, None if version is None else str(version)]
         self.title = f"the source {name}"
         self._source = Source(name, settings.source_args, upstream.table.stored.rows)
-        few = self._learn(settings, upstream)
-        (self._unseeded,) = upstream.call(self.title, self._find_unseeded, [few])
+        # `__getitems__` may pad a row to its neighbours in ways that the sample has not shown.
+        ways = [_in_turn] if settings.row_schema else [_together, _in_turn]
+        sample = self._learn(settings, upstream)
+        (self._unseeded,) = upstream.call(self.title, self._find_unseeded, [(ways, sample)])
 
     def _makers(self, batch: pa.RecordBatch, augment: bool) -> Iterator[Maker]:
         look_up = self._source.open()[0].__getitem__
@@ -63,11 +65,14 @@ class SourceStage(RowByRowStage):
                 return kept
         return None
 
-    def _find_unseeded(self, batch: pa.RecordBatch, seeds: Seeds) -> _Lookup | None:
+    def _find_unseeded(self, ways: list[_Lookup], sample: dict[int, Digests]) -> _Lookup | None:
         """Code may read a generator's seed and draw nothing, so the rows are compared too."""
-        seeded, rows = self._digests(batch, seeds), seeds.rows.tolist()
-        ways = _together, _in_turn
-        return next((w for w in ways if self._without_seeds(w, rows, digests) == seeded), None)
+
+        def agrees(way: _Lookup, rows: list[int]) -> bool:
+            return self._without_seeds(way, rows, digests) == [sample[row] for row in rows]
+
+        # One row shows most sources that draw, and rows may be slow to make.
+        return next((w for w in ways if agrees(w, [0]) and agrees(w, list(sample))), None)
 
 
 def _together(dataset: Any, rows: list[int]) -> Any:

@@ -40,11 +40,14 @@ def _column(name: str, value: Any) -> tuple[pa.Array, Numbers | None]:
         return value if isinstance(value, pa.Array) else value.combine_chunks(), None
     is_numpy = isinstance(getattr(value, "dtype", None), np.dtype)
     if is_sequence(value) or (is_numpy and value.dtype.kind in "OUSTmM" and value.ndim == 1):
-        rows = [as_array(row) for row in value if getattr(row, "ndim", 0)]
-        if not rows or len(rows) < len(value):
+        if not any(map(_is_array, value)):
             return pa.array(value), None
-        layout = Numbers(name, rows[0].dtype, (None,) * rows[0].ndim)
-        return layout.array(list(map(layout.snapshot, rows))), layout
+        rows = [as_array(row) for row in value if row is not None]
+        first = next((row for row in rows if row.size), rows[0])
+        layout = Numbers(name, first.dtype, (None,) * first.ndim, len(rows) < len(value))
+        return layout.array(list(map(layout.snapshot, value))), layout
+    if isinstance(value, Mapping):
+        raise MisfitError("a dict, which is no column. Give each of its members a key of its own")
     if hasattr(value, "__arrow_c_stream__"):
         return pa.chunked_array(value).combine_chunks(), None
     block = as_array(value)
@@ -52,3 +55,8 @@ def _column(name: str, value: Any) -> tuple[pa.Array, Numbers | None]:
         raise MisfitError(f"shape {list(block.shape)}, which has no value for each row", name)
     layout = Numbers(name, block.dtype, block.shape[1:])
     return layout.shaped(np.ascontiguousarray(block).reshape(-1).view(np.uint8), ()), layout
+
+
+def _is_array(value: object) -> bool:
+    is_array = hasattr(value, "__array__") or hasattr(value, "__array_interface__")
+    return is_array and not isinstance(value, np.generic)

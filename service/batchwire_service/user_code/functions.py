@@ -25,10 +25,13 @@ def find(name: str, setting: str) -> Any:
     except (Exception, SystemExit) as error:
         if module not in sys.modules and not isinstance(error, ModuleNotFoundError):
             log.exception("Importing %s failed.", module)
-        raise DataError(
-            f"Cannot load the {setting} {name}: {type(error).__name__}: {error}. Its module must "
-            "be installed, or lie in the working folder or beside batchwire.toml."
-        ) from error
+        remedy = (
+            "Its module must be installed, or lie in the working folder or beside batchwire.toml"
+        )
+        if file := getattr(sys.modules.get(module), "__file__", None):
+            remedy = f"The module is {file}. If that hides yours, give yours another name"
+        problem = f"{type(error).__name__}: {error}"
+        raise DataError(f"Cannot load the {setting} {name}: {problem}. {remedy}.") from error
 
 
 @functools.cache

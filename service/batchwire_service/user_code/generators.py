@@ -1,9 +1,11 @@
 """The global random generators of a worker, which runs one row at a time."""
 
+import importlib.machinery
+import importlib.util
 import random
 import sys
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -11,6 +13,39 @@ T = TypeVar("T")
 
 # Not one that users' code would seed with.
 _ANY_SEED = 0x9E3779B97F4A7C15
+
+
+class _TorchFinder:
+    """Seeds torch as soon as users' code has imported it, since its next line may draw from it."""
+
+    def __init__(self) -> None:
+        self.seed, self._is_searching = 0, False
+
+    def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
+        if name != "torch" or self._is_searching:
+            return None
+        self._is_searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._is_searching = False
+        loader: Any = spec and spec.loader
+        if loader:
+            execute = loader.exec_module
+            loader.exec_module = lambda module: self._import(execute, module)
+        return spec
+
+    def _import(self, execute: Callable[[Any], None], module: Any) -> None:
+        """The row that imports torch must draw the same numbers as if an earlier one had."""
+        python, numpy = random.getstate(), np.random.get_state()
+        execute(module)
+        random.setstate(python)
+        np.random.set_state(numpy)
+        module.default_generator.manual_seed(self.seed)
+        use_one_thread()
+
+
+_finder = _TorchFinder()
 
 
 def seed(value: int) -> None:
@@ -21,17 +56,16 @@ def seed(value: int) -> None:
     if torch := sys.modules.get("torch"):
         # `torch.manual_seed` would seed every accelerator too.
         torch.default_generator.manual_seed(value)
+        return
+    _finder.seed = value
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)
 
 
-def seeded(value: int, make: Callable[[], T]) -> T:
-    """`make()` after seeding. It is called again if it imported torch, which was then unseeded."""
-    had_torch = "torch" in sys.modules
-    seed(value)
-    made = make()
-    if had_torch or "torch" not in sys.modules:
-        return made
+def seed_for_setup() -> None:
+    """All workers must import the same module and make the same dataset, even if that draws."""
+    seed(0)
     use_one_thread()
-    return seeded(value, make)
 
 
 def use_one_thread() -> None:

@@ -6,7 +6,7 @@
 A snapshot is a checked copy, so the user's code may reuse a buffer for its next row.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -17,7 +17,14 @@ from batchwire_proto import casts, nesting
 from batchwire_proto.casts import BFLOAT16, DType
 from batchwire_proto.column_stats import ColumnStats, Container
 from batchwire_proto.nesting import Array
-from batchwire_service.user_code.values import MisfitError, as_array, dotted, is_sequence
+from batchwire_service.user_code.values import (
+    MisfitError,
+    Pixels,
+    as_array,
+    dotted,
+    is_sequence,
+    kind_of,
+)
 
 # None is a dimension that varies.
 Shape = tuple[int | None, ...]
@@ -71,6 +78,9 @@ class Numbers(Layout):
         # As `torch.tensor([])` is, for an image without boxes.
         if array.shape[:1] == (0,) and self.shape[:1] == (None,):
             return tuple(size or 0 for size in self.shape)
+        if isinstance(array, Pixels) and ranked and len(array) != self.shape[0]:
+            problem = f"an image with {len(array)} channels, where others have {self.shape[0]}"
+            raise MisfitError(f'{problem}. Give all one mode, as with convert("RGB")', self.key)
         wider = [size if size == known else -1 for known, size in pairs]
         raise MisfitError(
             f"shape {list(array.shape)}, where others have {[size or -1 for size in self.shape]}",
@@ -83,14 +93,22 @@ class Numbers(Layout):
         is_whole = isinstance(value, int | list | tuple) and array.dtype == np.int64
         if not (self.may_cast or (is_whole and self.dtype == np.float64)):
             problem = f"{array.dtype}, where others are {self.dtype}"
-            wider = array.dtype if np.can_cast(self.dtype, array.dtype) else self.dtype
-            raise MisfitError(problem, self.key, f'dtype = "{wider}"')
+            raise MisfitError(problem, self.key, self._dtype_for(array))
         if array.dtype.kind in "cmM" and array.dtype.kind != self.dtype.kind:
             raise MisfitError(f"{array.dtype}, which cannot become {self.dtype}", self.key)
         rounding = casts.is_float(array.dtype)
         if (stray := casts.misfit(np.atleast_1d(array), self.dtype, rounding=rounding)) is not None:
             raise MisfitError(f"{stray!r}, which would change as {self.dtype}", self.key)
         return array.astype(self.dtype)
+
+    def _dtype_for(self, array: Array) -> str:
+        """What to declare for both this array and the others. No time can be declared."""
+        if {array.dtype.kind, self.dtype.kind} & {"m", "M"}:
+            return ""
+        is_wider = np.can_cast(self.dtype, array.dtype) or array.dtype.kind == "c"
+        if is_wider or casts.misfit(array.ravel(), self.dtype, rounding=False) is not None:
+            return f'dtype = "{array.dtype}"'
+        return f'dtype = "{self.dtype}"'
 
     def array(self, snapshots: Sequence[Any]) -> pa.Array:
         present = [each for each in snapshots if each] if self.optional else snapshots
@@ -163,9 +181,9 @@ class Strings(Layout):
             except UnicodeError:
                 raise MisfitError("text that is no Unicode. Give bytes", self.key) from None
         if self.kind:
-            problem = f"a {type(value).__name__}, where others are {self.kind.__name__}"
+            problem = f"{kind_of(value)}, where others are {self.kind.__name__}"
             raise MisfitError(problem, self.key)
-        problem = f"a {type(value).__name__}, where the sample had no value"
+        problem = f"{kind_of(value)}, where the sample had no value"
         raise MisfitError(problem, self.key, 'dtype = "...", shape = [...]')
 
     def array(self, snapshots: Sequence[Any]) -> pa.Array:
@@ -189,7 +207,7 @@ class Ragged(Layout):
             _check_optional(self.key, self.optional)
             return None
         if not is_sequence(value):
-            raise MisfitError(f"a {type(value).__name__}, where others are lists", self.key)
+            raise MisfitError(f"{kind_of(value)}, where others are lists", self.key)
         return list(map(self.item.snapshot, value))
 
     def array(self, snapshots: Sequence[Any]) -> pa.Array:
@@ -226,15 +244,17 @@ class Record(Layout):
             items = self._of_mapping(value)
         elif is_sequence(value) and len(value) == len(self.members):
             items = value
+            if self.container == "namedtuple" and hasattr(value, "_fields"):
+                items = self._of_mapping(value._asdict())
         else:
             size = f" of {len(value)}" if is_sequence(value) else ""
-            problem = f"a {type(value).__name__}{size}, where others have {len(self.members)} items"
+            problem = f"{kind_of(value)}{size}, where others have {len(self.members)} items"
             raise MisfitError(problem, self.key, "shape = [-1]" * bool(size))
         return [each.snapshot(item) for each, item in zip(self.members.values(), items)]  # noqa: B905
 
     def _of_mapping(self, value: Any) -> list[Any]:
         if not isinstance(value, dict | Mapping):
-            raise MisfitError(f"a {type(value).__name__}, where others are dicts", self.key)
+            raise MisfitError(f"{kind_of(value)}, where others are dicts", self.key)
         if value.keys() != self.members.keys():
             for name in (name for name in value if name not in self.members):
                 declare = 'dtype = "...", optional = true'
@@ -257,9 +277,39 @@ class Record(Layout):
         members = (member.stats() for member in self.members.values())
         return ColumnStats(children=tuple(replace(s, member_of=self.container) for s in members))
 
+    def long_lists(self) -> Iterator["Record"]:
+        for member in self.members.values():
+            if isinstance(member, Record):
+                yield from member.long_lists()
+
     def schema(self) -> pa.Schema:
         """That of a whole row, whose members are its columns."""
         return pa.schema(map(ColumnStats.attach, self.stats().children, self.array([]).type))
+
+
+@dataclass(frozen=True)
+class LongList(Record):
+    """A tuple or list of one length, with many numbers of one type. They are copied as one."""
+
+    def snapshot(self, value: Any) -> Any:
+        dtype = self._item.dtype
+        is_alike = is_sequence(value) and len(value) == len(self.members)
+        if is_alike and set(map(type, value)) == {type(dtype.type().item())}:
+            array = np.array(value)
+            if array.dtype == dtype:
+                return array
+        return np.frombuffer(b"".join(data for _, data in super().snapshot(value)), dtype)
+
+    def columns(self, snapshots: Sequence[Any]) -> list[pa.Array]:
+        rows = np.array(snapshots, self._item.dtype).reshape(-1, len(self.members))
+        return [self._item.shaped(column.tobytes(), ()) for column in rows.T]
+
+    def long_lists(self) -> Iterator[Record]:
+        yield self
+
+    @property
+    def _item(self) -> Any:
+        return self.members[0]
 
 
 def _check_optional(key: str, optional: bool) -> None:

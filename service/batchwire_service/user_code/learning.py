@@ -18,7 +18,15 @@ from batchwire_proto.column_stats import BARE_KEY, Container
 from batchwire_proto.errors import choices
 from batchwire_proto.nesting import Array
 from batchwire_service.core.errors import DataError
-from batchwire_service.user_code.layouts import Layout, Numbers, Ragged, Record, Shape, Strings
+from batchwire_service.user_code.layouts import (
+    Layout,
+    LongList,
+    Numbers,
+    Ragged,
+    Record,
+    Shape,
+    Strings,
+)
 from batchwire_service.user_code.values import (
     MisfitError,
     Pixels,
@@ -29,6 +37,7 @@ from batchwire_service.user_code.values import (
 )
 
 _STRINGS: dict[str | None, type[str] | type[bytes]] = {"string": str, "bytes": bytes}
+_LONG_LIST = 32
 
 
 @dataclass(frozen=True)
@@ -116,6 +125,9 @@ class _Learner:
         if items and len(lengths) == 1 and known.shape is None and not is_inner:
             fields = getattr(values[0], "_fields", None)
             plain: Container = "list" if isinstance(values[0], list) else "tuple"
+            if not fields and self._is_long_list(key, len(values[0]), items, known):
+                dtype, places = np.dtype(type(items[0])), range(*lengths)
+                return LongList(key, plain, {n: Numbers(dotted(key, n), dtype, ()) for n in places})
             columns = dict(zip(fields or range(*lengths), zip(*values, strict=True), strict=True))
             return self._record(key, "namedtuple" if fields else plain, columns, known, listed)
         is_flat = all(map(is_scalar, items)) if items else known.dtype is not None
@@ -123,6 +135,11 @@ class _Learner:
             return _numbers(key, values, known)
         inner = replace(known, shape=(known.shape and known.shape[1:]) or None, optional=False)
         return Ragged(key, self._layout(key, items, inner, listed=True), known.optional)
+
+    def _is_long_list(self, key: str, length: int, items: list[Any], known: Known) -> bool:
+        is_plain = not known.optional and set(map(type, items)) in ({int}, {float}, {bool})
+        is_plain = is_plain and not any(each.startswith(dotted(key, "")) for each in self._known)
+        return is_plain and length >= _LONG_LIST
 
     def _record(
         self,

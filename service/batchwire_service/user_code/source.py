@@ -3,16 +3,12 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from batchwire_service.core.errors import DataError
 from batchwire_service.user_code import functions, generators
 
 log = logging.getLogger(__name__)
-
-# Every worker must make the same dataset, even if that draws a split or a sample.
-_SEED = 0
 
 _opened: dict[str, tuple[Any, int]] = {}
 
@@ -55,15 +51,14 @@ class Source:
             )
 
     def _make(self) -> tuple[Any, int]:
-        found = generators.seeded(_SEED, partial(functions.find, self.name, "source"))
-        generators.use_one_thread()
-        if isinstance(self.arguments, Mapping):
-            make = lambda: found(**self.arguments)  # noqa: E731
-        else:
-            make = lambda: found(*self.arguments)  # noqa: E731
-        is_dataset = not isinstance(found, type) and _is_map_style(found) and not self.arguments
+        generators.seed_for_setup()
+        dataset = found = functions.find(self.name, "source")
+        # Another dataset may have had the module imported already.
+        generators.seed_for_setup()
         try:
-            dataset = found if is_dataset else generators.seeded(_SEED, make)
+            if isinstance(found, type) or not _is_map_style(found) or self.arguments:
+                given = self.arguments
+                dataset = found(**given) if isinstance(given, Mapping) else found(*given)
             if _is_map_style(dataset):
                 return dataset, len(dataset)
         except (Exception, SystemExit) as error:

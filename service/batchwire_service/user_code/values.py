@@ -24,9 +24,18 @@ class MisfitError(Exception):
 
     def __str__(self) -> str:
         subject = f"{self.key!r} as " if self.key else ""
-        entry = f'`row_schema = {{ "{self.key}" = {{ {self.declare} }} }}`'
+        entry = declaration(self.key, self.declare)
         remedy = f" Change the code, or declare it with {entry}." * bool(self.declare and self.key)
         return f"gave {subject}{self.problem}.{remedy}"
+
+
+def declaration(key: str, what: str) -> str:
+    return f'`row_schema = {{ "{key}" = {{ {what} }} }}`'
+
+
+def kind_of(value: object) -> str:
+    name = type(value).__name__
+    return f"{'an' if name[0] in 'aeioAEIO' else 'a'} {name}"
 
 
 class Pixels(np.ndarray[Any, Any]):
@@ -57,7 +66,7 @@ def as_array(value: Any) -> Array:
         array = value if isinstance(value, Pixels) else np.asarray(value)
     else:
         raise MisfitError(
-            f"a {type(value).__name__}. Rows hold tensors, arrays, numbers, text, bytes, images "
+            f"{kind_of(value)}. Rows hold tensors, arrays, numbers, text, bytes, images "
             "and None, in dicts, tuples and lists, and each key keeps to one of these"
         )
     return array if array.dtype in _SENT else _converted(array)
@@ -73,7 +82,6 @@ def _converted(array: Array) -> Array:
 
 
 def _of_tensor(tensor: Any, torch: Any) -> Array:
-    array: Array
     try:
         if tensor.dtype is torch.bfloat16:
             array = tensor.detach().view(torch.int16).numpy(force=True).view(BFLOAT16)
@@ -84,7 +92,7 @@ def _of_tensor(tensor: Any, torch: Any) -> Array:
             f"a tensor that NumPy cannot hold ({tensor.dtype}, {tensor.layout}). Give a dense one "
             "of a common type"
         ) from None
-    return array
+    return np.asarray(array)
 
 
 def _of_list(items: Any) -> Array:
@@ -119,7 +127,9 @@ def hollow(value: Any) -> Any:
 
 def digests(value: Any, key: str = "") -> Iterator[tuple[str, int]]:
     """The dotted key and a hash of each value in a row."""
-    if isinstance(value, Mapping) or is_sequence(value):
+    if is_sequence(value) and set(map(type, value)) in ({int}, {float}):
+        yield key, xxhash.xxh3_64_intdigest(repr(list(value)).encode())
+    elif isinstance(value, Mapping) or is_sequence(value):
         for name, member in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from digests(member, dotted(key, name))
     elif value is None or isinstance(value, str | bytes | bytearray):
