@@ -6,6 +6,7 @@ import io
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -13,13 +14,15 @@ import pytest
 from PIL import Image
 
 from batchwire import BatchwireError, Dataset, Loader
+from batchwire_service.config.dataset import DatasetSettings
+from batchwire_service.config.server import Settings
 from batchwire_service.core import machine
 from batchwire_service.core.budget import Budget
 from batchwire_service.core.errors import LimitError
 from batchwire_service.stages.workers import process
 from batchwire_service.stages.workers.pool import WorkerPool
 from support import corpus
-from support.processes import eventually, has_ended, pid_once_exists
+from support.processes import eventually, has_ended, pid_holding, pid_once_exists
 from support.rows import ids, read_table, save
 from support.servers import get, memory, serve_all
 
@@ -114,6 +117,25 @@ def test_workers_stay_within_half_of_the_memory_limit(tmp_path):
         assert 60 * MIB < held <= 250 * MIB
         assert 60 * MIB < seen["budget"]["workers_bytes"] <= 250 * MIB
         assert "Raise it to use more cores" in server.log
+
+
+def test_the_default_limit_has_room_for_users_code(monkeypatch):
+    monkeypatch.setattr(machine, "cgroup_limit", lambda: None)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=2**50))
+    stored, code = DatasetSettings(path="a"), DatasetSettings(source="a:b")
+    assert Settings().memory_for([stored, code]) == 2**49 > Settings().memory_for([stored])
+    assert Settings(memory_limit="1GiB").memory_for([code]) == 2**30
+
+
+def test_a_worker_that_outgrows_the_share_is_not_started_again_and_again(tmp_path):
+    with ThreadPoolExecutor() as threads, contextlib.closing(WorkerPool(Budget(2**29))) as pool:
+        pool.size = 2
+        threads.submit(pool.run, pid_once_exists, [(tmp_path / "go",)])
+        eventually(pool.snapshot)
+        (first,) = (worker.pid for worker in pool.snapshot())
+        assert pool.run(pid_holding, [(200 * MIB,)]) != [first]
+        touch = (tmp_path / "go").touch
+        assert pool.run(pid_once_exists, [(tmp_path,)], check=touch) == [first]
 
 
 def test_a_worker_stands_in_only_while_a_call_is_overdue(tmp_path, monkeypatch):

@@ -48,3 +48,8 @@ def succeed(*command, **options):
     done = run(*command, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def pid_holding(size):
+    pid_holding.held = b"x" * size
+    return os.getpid()

@@ -1,13 +1,15 @@
 """The server's own settings. docs/operating/server.md explains each."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Literal
 
 import platformdirs
+import psutil
 from pydantic import ByteSize, Field, SecretStr
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from batchwire_service.config.dataset import Size
+from batchwire_service.config.dataset import DatasetSettings, Size
 from batchwire_service.core import machine
 
 Port = Annotated[int, Field(ge=0, le=65535)]
@@ -43,3 +45,10 @@ class Settings(BaseSettings):
     tls_client_ca: Path | None = None
     no_auth: bool = False
     log_format: Literal["text", "json"] = "text"
+
+    def memory_for(self, datasets: Iterable[DatasetSettings]) -> int:
+        """The limit. By default it has room for users' code, as torch alone may take 500 MB."""
+        is_chosen = "memory_limit" in self.model_fields_set or machine.cgroup_limit()
+        if is_chosen or not any(each.source or each.map for each in datasets):
+            return self.memory_limit
+        return max(self.memory_limit, psutil.virtual_memory().total // 2)

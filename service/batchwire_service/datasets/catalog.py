@@ -69,7 +69,7 @@ class Catalog:
         self.ticks = 0
         self.stopping = threading.Event()
         self.selections = SelectionCache(self.stopping)
-        self.budget = Budget(settings.memory_limit, self._evict)
+        self.budget = Budget(settings.memory_for(datasets.values()), self._evict)
         self.workers = WorkerPool(self.budget)
         self._store = CacheStore(settings.cache_dir, settings.cache_limit)
         self._tables = TableFactory(self._store, self.budget, self.stopping, self._measure)

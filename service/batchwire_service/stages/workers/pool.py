@@ -45,6 +45,8 @@ _EVICTABLE_SECONDS = 1
 # A call is given up after so many crashes, or more if the worker was killed from outside.
 _CRASHES, _KILLS = 2, 8
 _APART_SECONDS = 0.5
+# A worker that outgrew the budget is not tried again for so many of its lifetimes, or seconds.
+_HELD_OFF_LIFETIMES, _HELD_OFF_SECONDS = 100, 3600
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,8 @@ class WorkerPool:
         self._idle: list[WorkerProcess] = []
         self._queue: list[_Turn] = []
         self._closed = self._warned = False
+        # The size of the last worker that was ended for it, and until when new ones count as that.
+        self._outgrown, self._outgrown_until = 0, 0.0
         # Never held while the budget's own is taken, since the budget calls `evict` under that.
         self._lock = threading.Lock()
 
@@ -189,7 +193,8 @@ class WorkerPool:
             return self._idle.pop()
         memory = max((worker.memory for worker in self._busy), default=_FIRST_GUESS)
         # The first starts whatever it costs, or nothing would be served.
-        if self._busy and not self._has_room(memory):
+        outgrown = self._outgrown * (time.monotonic() < self._outgrown_until)
+        if self._busy and not self._has_room(max(memory, outgrown)):
             return None
         if self._arena is None:
             slots = min(self._budget.limit // SLOT_BYTES, 2**14) + 1
@@ -213,6 +218,9 @@ class WorkerPool:
             is_surplus = self._held() > room and len(self._busy) + len(self._idle) > 1
             del self._busy[worker]
             worker.since = time.monotonic()
+            if is_surplus and self._held() + _charged(worker.memory) > self._share:
+                pause = min(_HELD_OFF_LIFETIMES * (worker.since - worker.born), _HELD_OFF_SECONDS)
+                self._outgrown, self._outgrown_until = worker.memory, worker.since + pause
             if self._closed or worker.is_abandoned or (is_surplus and worker.is_alive()):
                 worker.close()
             else:

@@ -57,7 +57,8 @@ class WorkerProcess:
     """
 
     def __init__(self, arena: Arena, budget: Budget, memory: int) -> None:
-        self.memory, self.since = memory, time.monotonic()
+        self.memory = memory
+        self.born = self.since = time.monotonic()
         self._arena, self._budget = arena, budget
         self._functions: dict[weakref.ref[Any], int] = {}
         self._is_loading, self.is_abandoned = True, False
