@@ -7,21 +7,33 @@ import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 
+import pyarrow.parquet as pq
 from torch.utils.data import DataLoader
 
 import batchwire_service
 import user_datasets
 from batchwire import Dataset, Loader
 from rates import heading
-from workloads import WORKLOADS
+from workloads import DATA, WORKLOADS
 
 TRANSPORTS = "shared_memory", "socket", "grpc"
 ROUNDS, SECONDS, SETTLE_SECONDS = 5, 2, 0.5
 
 
+def photographs():
+    """The files of the jpeg workload, in a folder."""
+    folder, partial = DATA / "photographs", DATA / "photographs.partial"
+    if not folder.exists():
+        partial.mkdir(parents=True, exist_ok=True)
+        for index, file in enumerate(pq.read_table(WORKLOADS["jpeg"].parquet())["image"]):
+            (partial / f"{index}.jpg").write_bytes(file.as_py())
+        partial.rename(folder)
+    return folder
+
+
 def cases():
     """Each is a class, its arguments and the batch size."""
-    path = str(WORKLOADS["jpeg"].parquet())
+    path = str(photographs())
     return {
         "jpeg": ("Photographs", [path], 64),
         "jpeg, as float32": ("Photographs", [path, True], 64),

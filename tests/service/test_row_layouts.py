@@ -24,6 +24,7 @@ def collated(rows, sample=None, **known):
     columns = layout.columns(list(map(layout.snapshot, rows)))
     batch = pa.RecordBatch.from_arrays(columns, schema=layout.schema())
     batch.validate(full=True)
+    assert layout.columns_of(rows) == columns
     return Arrays()(pa.ipc.read_record_batch(batch.serialize(), batch.schema))
 
 

@@ -69,7 +69,9 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def served(folder):
-    plain = "draws collatable tokens bare ragged reused seldom from_torchs_seed own_generator"
+    plain = (
+        "draws collatable tokens bare ragged reused in_a_ring seldom from_torchs_seed own_generator"
+    )
     stored = {"path": save(folder / "stored.arrow", stored_table()), "encode": "kind"}
     images = {"image": list(map(png, range(9))), "label": np.arange(9) % 3}
     datasets = {
@@ -141,7 +143,8 @@ def test_batches_equal_those_of_torchs_dataloader(load, transport):
 
 def test_a_row_may_be_one_value_and_may_reuse_its_buffer(load):
     assert load("by_keyword").batch_at(0).tolist() == [[i] * 3 for i in range(5)]
-    assert load("reused").batch_at(0).tolist() == [[i] * 2 for i in range(ROWS)]
+    for name in ("reused", "in_a_ring"):
+        assert load(name).batch_at(0).tolist() == [[i] * 2 for i in range(ROWS)]
     values, row_ids = load("bare", 2, {"row_ids": True}).batch_at(1)
     assert (values.dtype, row_ids.tolist()) == (torch.int32, [2, 3])
 
@@ -230,10 +233,10 @@ def test_a_long_list_is_collated_as_by_torch_and_warned_of(load, served):
 
 @pytest.mark.parametrize("way", MISFITS)
 def test_a_later_row_that_does_not_fit_is_named_with_its_key(load, way):
-    loader = load(f"odd_{way}", 1)
+    loader = load(f"odd_{way}", 2)
     with pytest.raises(BatchwireError, match=rf"Row {ODD_ROW}: the source .*{MISFITS[way]}"):
-        loader.batch_at(ODD_ROW)
-    assert loader.batch_at(ODD_ROW + 1)["meta"][0] == ODD_ROW + 1
+        loader.batch_at(ODD_ROW // 2)
+    assert loader.batch_at(ODD_ROW // 2 + 1)["meta"][0][0] == ODD_ROW + 1
 
 
 def test_an_exception_is_logged_with_its_traceback(load, served):

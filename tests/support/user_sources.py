@@ -1,5 +1,6 @@
 """Datasets and maps as users write them, for servers to import."""
 
+import itertools
 import os
 import random
 from collections import namedtuple
@@ -78,6 +79,15 @@ BUFFER = np.zeros(2, np.int64)
 def reused(i):
     BUFFER[:] = i
     return BUFFER
+
+
+RING = itertools.cycle(np.zeros((100, 2), np.int64))
+
+
+def in_a_ring(i):
+    """It has more buffers than a sample has rows."""
+    (buffer := next(RING))[:] = i
+    return buffer
 
 
 ODD = {

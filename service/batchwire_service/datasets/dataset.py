@@ -29,6 +29,7 @@ STAGES: tuple[type[Stage], ...] = (SourceStage, ImageStage, AudioStage, MapStage
 _MIN_STAGED_ROWS, _MAX_STAGED_ROWS = 8, 256
 # Nothing tells the size of a result before it is made, so a small budget risks fewer rows at once.
 _BUDGET_FOR_A_STAGED_ROW = 4 * 2**20
+_MAX_ROWS_OF_ONE_SIZE = 4096
 # What is left, after each frame, of the memory of large rows.
 _DECAY = 0.9
 _STAGINGS_KEPT = 8
@@ -69,6 +70,8 @@ class ServedDataset:
         self.pool = ThreadPoolExecutor(self.workers, "batchwire-stage")
         affordable = budget.limit // _BUDGET_FOR_A_STAGED_ROW
         self.max_staged_rows = min(max(affordable, _MIN_STAGED_ROWS), _MAX_STAGED_ROWS)
+        if all(stage.has_one_size for stage in self.stages):
+            self.max_staged_rows = _MAX_ROWS_OF_ONE_SIZE
         self.staged_row_bytes = 0.0
         self.frames_without_disk_reads = 0
         self.errors = ErrorLog()

@@ -59,6 +59,7 @@ class Stage(Protocol):
         schema: All the columns that it can give.
         fingerprint: JSON for all that decides its results. Loader states hold a hash of it.
         row_bytes: About the size of a row that it gives.
+        has_one_size: Every row that it gives has just that size.
         row_seconds: About how long a row takes, if that may be long.
         warnings: What its operator should know.
     """
@@ -71,6 +72,7 @@ class Stage(Protocol):
     schema: pa.Schema
     fingerprint: object
     row_bytes: float
+    has_one_size: bool = False
     row_seconds: float = 0
     warnings: Sequence[str] = ()
 

@@ -60,7 +60,7 @@ class RowByRowStage(Stage):
         seeds = Seeds.fixed(self.name, rows)._replace(augment=True)
         (study,) = upstream.call(self.title, self._study, [(sample, seeds, settings.row_schema)])
         self._layout, self.row_bytes, self.row_seconds, made = study
-        self.schema = self._layout.schema()
+        self.schema, self.has_one_size = self._layout.schema(), self._layout.has_one_size
         self.warnings = [self._long_list(each) for each in self._layout.long_lists()][:1]
         few = np.unique(np.linspace(0, len(rows) - 1, _ROWS_MADE_TWICE).astype(np.int64))
         forth, back = (_some(sample, seeds, order) for order in (few, few[::-1].copy()))

@@ -6,7 +6,7 @@
 A snapshot is a checked copy, so the user's code may reuse a buffer for its next row.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -24,6 +24,7 @@ from batchwire_service.user_code.values import (
     dotted,
     is_sequence,
     kind_of,
+    stacked,
 )
 
 # None is a dimension that varies.
@@ -40,6 +41,14 @@ class Layout(Protocol):
         """Its type does not depend on the snapshots, even if there are none."""
 
     def stats(self) -> ColumnStats: ...
+
+    def array_of(self, values: Sequence[Any]) -> pa.Array:
+        """The same from values that are all at hand. It may raise anything if one does not fit."""
+        return self.array(list(map(self.snapshot, values)))
+
+    @property
+    def has_one_size(self) -> bool:
+        return False
 
 
 @dataclass(frozen=True)
@@ -114,6 +123,16 @@ class Numbers(Layout):
         present = [each for each in snapshots if each] if self.optional else snapshots
         data = b"".join([data for _, data in present])
         return _with_nulls(self.shaped(data, [shape for shape, _ in present]), snapshots)
+
+    def array_of(self, values: Sequence[Any]) -> pa.Array:
+        block = stacked(values) if self.has_one_size else None
+        if block is None or (block.dtype, block.shape[1:]) != (self.dtype, self.shape):
+            return super().array_of(values)
+        return self.shaped(block.tobytes(), ())
+
+    @property
+    def has_one_size(self) -> bool:
+        return None not in self.shape
 
     def shaped(self, data: Any, shapes: Sequence[tuple[int, ...]]) -> pa.Array:
         """The array of values that have these shapes, and lie end to end in a buffer."""
@@ -267,6 +286,24 @@ class Record(Layout):
     def columns(self, snapshots: Sequence[Any]) -> list[pa.Array]:
         members = enumerate(self.members.values())
         return [member.array([each[at] for each in snapshots]) for at, member in members]
+
+    def columns_of(self, values: Sequence[Any]) -> list[pa.Array]:
+        """`columns`, from values that are all at hand."""
+        kinds, members = set(map(type, values)), self.members
+        by_member: Iterable[Sequence[Any]]
+        if self.container == "bare":
+            by_member = [values]
+        elif self.container in ("tuple", "list") and kinds <= {tuple, list}:
+            by_member = zip(*values, strict=True)
+        elif not self.container and kinds == {dict} and set(map(len, values)) == {len(members)}:
+            by_member = ([value[name] for value in values] for name in members)
+        else:
+            return self.columns(list(map(self.snapshot, values)))
+        return [each.array_of(its) for each, its in zip(members.values(), by_member, strict=True)]
+
+    @property
+    def has_one_size(self) -> bool:
+        return all(member.has_one_size for member in self.members.values())
 
     def array(self, snapshots: Sequence[Any]) -> pa.Array:
         if not self.members:

@@ -1,7 +1,7 @@
 """The values that users' rows are made of, whichever library they come from."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -70,6 +70,18 @@ def as_array(value: Any) -> Array:
             "and None, in dicts, tuples and lists, and each key keeps to one of these"
         )
     return array if array.dtype in _SENT else _converted(array)
+
+
+def stacked(values: Sequence[Any]) -> Array | None:
+    """Numbers, arrays or tensors of one shape as a new array, or None unless all have one type."""
+    kinds, torch = set(map(type, values)), sys.modules.get("torch")
+    if kinds in ({int}, {float}, {bool}):
+        return np.array(values, *kinds)
+    is_tensor = torch and kinds == {torch.Tensor}
+    is_numpy = len(kinds) == 1 and (kinds == {np.ndarray} or isinstance(values[0], np.number))
+    if not (is_tensor or is_numpy) or len({value.dtype for value in values}) > 1:
+        return None
+    return as_array(torch.stack(values) if torch and is_tensor else np.array(values))
 
 
 def _converted(array: Array) -> Array:
