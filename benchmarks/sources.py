@@ -57,6 +57,7 @@ def measure(label, name, arguments, batch_size):
     dataset = getattr(user_datasets, name)(*arguments)
     peer = DataLoader(dataset, batch_size, shuffle=True, persistent_workers=True, **workers)
     rate(peer)  # It forks before gRPC starts.
+    alone = rate(DataLoader(dataset, batch_size, shuffle=True))
     settings = {"source_args": arguments, "socket_port": 0}
     with batchwire_service.local(f"python:user_datasets:{name}", **settings) as server:
         datasets = (Dataset(server.address, transport=each) for each in TRANSPORTS)
@@ -64,7 +65,7 @@ def measure(label, name, arguments, batch_size):
         rate(loaders[0])
         rounds = [[rate(each) for each in (peer, *loaders)] for _ in range(ROUNDS)]
     theirs, *ours = zip(*rounds, strict=True)
-    cells = [f"{statistics.median(theirs):,.0f}"]
+    cells = [f"{alone:,.0f}", f"{statistics.median(theirs):,.0f}"]
     for rates in ours:
         low, *_, high = ratios = sorted(a / b for a, b in zip(rates, theirs, strict=True))
         cells.append(f"{statistics.median(ratios):.2f}x ({low:.2f} to {high:.2f})")
@@ -75,7 +76,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", default=[""], help="run the cases that hold any")
     words = parser.parse_args().words
-    heading("Dataset", "`DataLoader`, rows/s", "Shared memory", "Socket", "gRPC")
+    heading(
+        "Dataset", "No workers, rows/s", "With workers, rows/s", "Shared memory", "Socket", "gRPC"
+    )
     for label, case in cases().items():
         if any(word in label for word in words):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
