@@ -35,6 +35,8 @@ class ColumnStats:
         complex: The fixed-size bytes are complex numbers.
         member_of: What held this column or struct field in the row that users' code made, unless
             that was a dict with text keys.
+        padding_token: These are the positions of packed rows. A row that is not full ends with
+            this token, each time at position 0.
     """
 
     nulls: bool = False
@@ -45,6 +47,7 @@ class ColumnStats:
     int64: bool = False
     complex: bool = False
     member_of: Container | None = None
+    padding_token: int | None = None
 
     @classmethod
     def of(cls, field: pa.Field) -> Self | None:
@@ -63,6 +66,7 @@ class ColumnStats:
             int64=node.get("int64", False),
             complex=node.get("complex", False),
             member_of=node.get("member_of"),
+            padding_token=node.get("padding_token"),
         )
 
     def attach(self, field: pa.Field) -> pa.Field:
@@ -72,7 +76,8 @@ class ColumnStats:
 
 def _without_unset(items: list[tuple[str, Any]]) -> dict[str, Any]:
     """Stored columns never have these, and their schemas are part of caches and fingerprints."""
-    return {key: value for key, value in items if value or key not in ("complex", "member_of")}
+    unset = ("complex", False), ("member_of", None), ("padding_token", None)
+    return dict(item for item in items if item not in unset)
 
 
 def stats_of(field: pa.Field) -> ColumnStats:

@@ -17,6 +17,8 @@ from pydantic import (
 
 from batchwire_service.config.audio import AudioSettings
 from batchwire_service.config.code import Declared, FunctionName
+from batchwire_service.config.packing import PackSettings
+from batchwire_service.config.tokenizing import TokenizeSettings
 from batchwire_service.storage import urls
 from batchwire_service.storage.base import Location
 
@@ -105,23 +107,6 @@ class ImageSettings(_Table):
         if len({(c, c) if isinstance(c, int) else c for c in crops}) > 1:
             raise ValueError("center_crop and random_resized_crop must give one size")
         return self
-
-
-class TokenizeSettings(_Table):
-    """The `tokenize` setting."""
-
-    tokenizer: Annotated[str, Field(min_length=1)]
-    column: str = "text"
-    add_special_tokens: bool = True
-    max_length: Count | None = None
-
-
-class PackSettings(_Table):
-    """The `pack` setting."""
-
-    length: Annotated[int, Field(gt=0, le=2**24)]
-    end_token: Annotated[int, Field(ge=0, lt=2**63)] | str | None = None
-    column: str = "input_ids"
 
 
 class DatasetSettings(_Table):

@@ -14,13 +14,10 @@ from pydantic import BaseModel, ValidationError
 from batchwire_proto.errors import OptionError, choices
 from batchwire_service.config.audio import AudioSettings
 from batchwire_service.config.code import Declared
-from batchwire_service.config.dataset import (
-    DatasetSettings,
-    ImageSettings,
-    PackSettings,
-    TokenizeSettings,
-)
+from batchwire_service.config.dataset import DatasetSettings, ImageSettings
+from batchwire_service.config.packing import PackSettings
 from batchwire_service.config.server import Settings
+from batchwire_service.config.tokenizing import TokenizeSettings
 from batchwire_service.storage import sources, urls
 
 DEFAULT_CONFIG = Path("batchwire.toml")

@@ -205,10 +205,9 @@ class Catalog:
             if name != entry.name and name in self.entries:
                 raise DataError(f"Its split {name!r} has the name of another dataset. Rename one.")
             dataset = ServedDataset(table, entry.settings, self.budget, self.workers, go_on)
+            warnings = [warning for stage in dataset.stages for warning in stage.warnings]
             recognised = self._tables.recognised[entry.name]
-            for warning in (warning for stage in dataset.stages for warning in stage.warnings):
-                log.warning("Dataset %r: %s", name, warning)
-                recognised = replace(recognised, warnings=[*recognised.warnings, warning])
+            recognised = recognised.with_warnings(warnings, f"Dataset {name!r}")
             ready[name] = replace(
                 entry, name=name, progress=1.0, dataset=dataset, recognised=recognised
             )

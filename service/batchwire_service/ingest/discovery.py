@@ -95,6 +95,11 @@ class Recognised:
         names = [*self.left_out, *unlisted.names][:_MAX_NAMED]
         return replace(self, left_out=names, left_out_count=self.left_out_count + unlisted.total)
 
+    def with_warnings(self, warnings: Sequence[str], subject: str) -> Self:
+        for warning in warnings:
+            log.warning("%s: %s", subject, warning)
+        return replace(self, warnings=[*self.warnings, *warnings])
+
 
 def discover(settings: DatasetSettings, stopping: threading.Event) -> DatasetFiles:
     listing = Listing(settings, stopping, *sources.find(settings.location, stopping))

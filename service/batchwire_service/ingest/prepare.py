@@ -1,6 +1,5 @@
 """From a dataset's files to its cache entry, in bounded memory."""
 
-import json
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,13 +13,13 @@ from batchwire_service.cache.rows import CachedRows
 from batchwire_service.cache.store import CacheStore
 from batchwire_service.cache.writer import TableWriter
 from batchwire_service.config.dataset import DatasetSettings
+from batchwire_service.config.packing import Ending
 from batchwire_service.core.errors import DataError
-from batchwire_service.ingest import partitions
+from batchwire_service.ingest import partitions, tokenizer
 from batchwire_service.ingest.column_settings import ColumnSettings, column_errors
 from batchwire_service.ingest.discovery import LeftOut, discover
 from batchwire_service.ingest.layouts.base import DatasetFiles
 from batchwire_service.ingest.scan import Scan
-from batchwire_service.ingest.steps import tokenize
 from batchwire_service.ingest.steps.audio_check import AudioCheck
 from batchwire_service.ingest.steps.base import Rows, Step
 from batchwire_service.ingest.steps.documents import documents
@@ -59,7 +58,7 @@ def prepare(
 ) -> dict[str, CachedRows]:
     """The rows of each split: the cached ones if the files and settings are unchanged."""
     stamp = found.stamp()
-    tokenizer = tokenize.load(settings.tokenize.tokenizer) if settings.tokenize else None
+    loaded = tokenizer.load(settings.tokenize) if settings.tokenize else None
 
     def build(folder: FolderWriter) -> EntryLayout:
         share = 0.0
@@ -69,14 +68,14 @@ def prepare(
             progress(share := done)
 
         with sources.preparing(found.files, folder.path, lambda: progress(share)):
-            layout = _Job(found, settings, tokenizer, folder, advance).run()
+            layout = _Job(found, settings, loaded, folder, advance).run()
         if found.version is None and discover(settings, stopping).stamp() != stamp:
             raise DataError(
                 f"{settings.path} changed while it was read. Start again once it rests."
             )
         return layout
 
-    vocabulary = tokenizer and json.dumps(json.loads(tokenizer.to_str()), sort_keys=True)
+    vocabulary = loaded and loaded.stamp()
     return _splits(store.open(_identity(settings), [stamp, vocabulary], build, progress))
 
 
@@ -90,7 +89,9 @@ def recover(
 
 def _identity(settings: DatasetSettings) -> object:
     where = sources.identity(settings.location)
-    return [where, settings.model_dump(exclude=_SERVING_ONLY)]
+    # Which documents fit a row is settled while preparing.
+    row = settings.pack and settings.pack.whole and settings.pack.length
+    return [where, settings.model_dump(exclude=_SERVING_ONLY), row]
 
 
 def _splits(entry: CacheEntry) -> dict[str, CachedRows]:
@@ -102,7 +103,7 @@ def _splits(entry: CacheEntry) -> dict[str, CachedRows]:
 class _Job:
     found: DatasetFiles
     settings: DatasetSettings
-    tokenizer: Any
+    tokenizer: tokenizer.Tokenizer | None
     folder: FolderWriter
     progress: Progress
 
@@ -150,6 +151,7 @@ class _Job:
                     f"Every row of {self.settings.path} is malformed. The log names the first."
                 )
         notes = {key: value for step in steps for key, value in step.notes.items()}
+        notes["warnings"] = [warning for step in steps for warning in step.warnings()]
         notes["left_out"] = LeftOut.of(self._context.left_out)
         return {
             name: writer.finish(writers) | {"skipped": count, "notes": notes}
@@ -171,12 +173,13 @@ class _Job:
         if settings.image and settings.image.cache == "decoded":
             steps.append(ImageDecode(schema, settings.image, settings.path, self._total))
             schema = steps[-1].schema
-        if settings.tokenize:
-            steps.append(Tokenize(schema, settings.tokenize, self.tokenizer, self._context))
+        ending: Ending | None = "if_missing" if reader.may_be_ended else None
+        if settings.tokenize and self.tokenizer:
+            backend = self.tokenizer.backend
+            steps.append(step := Tokenize(schema, settings.tokenize, backend, self._context))
+            schema, ending = step.schema, "never" if step.ends_documents else "if_missing"
         if settings.pack:
-            schema = steps[-1].schema if steps else schema
-            ended = reader.may_be_ended
-            steps.append(documents(schema, settings.pack, self.tokenizer, may_be_ended=ended))
+            steps.append(documents(schema, settings.pack, self.tokenizer, ending, self._context))
         if settings.audio:
             steps.append(AudioCheck(steps[-1].schema if steps else schema, self._context))
         return steps

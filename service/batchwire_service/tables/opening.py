@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Mapping
 
+from batchwire_service.cache.rows import CachedRows
 from batchwire_service.cache.store import CacheStore
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.budget import Budget
@@ -11,7 +12,7 @@ from batchwire_service.ingest.layouts.base import DatasetFiles
 from batchwire_service.ingest.prepare import Progress, prepare, recover
 from batchwire_service.tables.base import Check, Table
 from batchwire_service.tables.cached import CachedTable
-from batchwire_service.tables.packed import PackedTable
+from batchwire_service.tables.packed.table import PackedTable
 from batchwire_service.tables.source import SourceTable
 from batchwire_service.tables.windowed.cache import WindowCache
 from batchwire_service.tables.windowed.opening import open_streamed
@@ -68,10 +69,13 @@ class TableFactory:
         splits = recover(settings, self._store, progress) if name in self.recognised else None
         if not splits:
             splits = prepare(find(), settings, self._store, progress, self._stopping)
-            unlisted = LeftOut(*next(iter(splits.values())).notes["left_out"])
-            self.recognised[name] = self.recognised[name].with_unlisted(unlisted, settings.path)
-        pack = settings.pack
-        return {
-            served(split): PackedTable(served(split), rows, pack) if pack else CachedTable(rows)
-            for split, rows in splits.items()
-        }
+            notes = next(iter(splits.values())).notes
+            found = self.recognised[name].with_unlisted(LeftOut(*notes["left_out"]), settings.path)
+            self.recognised[name] = found.with_warnings(notes["warnings"], settings.path)
+
+        def table(name: str, rows: CachedRows) -> Table:
+            if not settings.pack:
+                return CachedTable(rows)
+            return PackedTable(name, rows, settings.pack, None, self._budget, lambda: progress(1))
+
+        return {served(split): table(served(split), rows) for split, rows in splits.items()}

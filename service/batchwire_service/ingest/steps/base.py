@@ -41,9 +41,11 @@ class Step:
     Attributes:
         schema: Of the rows that it gives.
         notes: What serving needs to know of this step. It is cached with the rows.
+        ends_documents: The tokens that it gives are complete, and `pack` adds no end token.
     """
 
     schema: pa.Schema
+    ends_documents = False
 
     def __init__(self) -> None:
         self.notes: dict[str, Any] = {}
@@ -58,6 +60,10 @@ class Step:
     def flush(self) -> dict[str, pa.Array] | None:
         """The rows that it still holds at the end of a file."""
         return None
+
+    def warnings(self) -> list[str]:
+        """What its operator should know, once it has seen all rows."""
+        return []
 
 
 def column_of(schema: pa.Schema, name: str, setting: str) -> pa.Field:

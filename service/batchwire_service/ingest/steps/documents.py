@@ -1,15 +1,18 @@
 """The preparing half of the `pack` setting: each row becomes a document with its end token."""
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
 
 from batchwire_proto import nesting
-from batchwire_proto.nesting import Array
-from batchwire_service.config.dataset import PackSettings
+from batchwire_proto.nesting import Array, Indices
+from batchwire_service.config.packing import Ending, PackSettings
 from batchwire_service.core.errors import DataError
+from batchwire_service.ingest.steps import carried
 from batchwire_service.ingest.steps.base import Rows, Step, column_of
+from batchwire_service.ingest.tokenizer import Tokenizer
+from batchwire_service.readers.base import Context
 
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 # Raw tokens with no end token for this long are cut anyway, which bounds memory.
@@ -17,52 +20,104 @@ _MAX_RAW_DOCUMENT = 2**22
 
 
 class _Documents(Step):
-    def __init__(self, schema: pa.Schema, field: pa.Field, item: pa.DataType, end: int) -> None:
+    def __init__(
+        self, schema: pa.Schema, settings: PackSettings, end: int, context: Context
+    ) -> None:
         super().__init__()
-        self._name = field.name
-        self._item = item
-        self._dtype = np.dtype(item.to_pandas_dtype())
+        self._name, self._settings, self._context = settings.column, settings, context
+        self._item = _item_of(schema.field(self._name))
+        self._dtype = np.dtype(self._item.to_pandas_dtype())
         if end > np.iinfo(self._dtype).max:
             raise DataError(
-                f"The end token {end} does not fit {item}. Widen {field.name!r} with `types`."
+                f"The end token {end} does not fit {self._item}. Widen {self._name!r} with `types`."
             )
-        self._end = self.notes["end_token"] = end
-        index = schema.get_field_index(field.name)
-        self.schema = schema.set(index, pa.field(field.name, pa.large_list(item)))
+        self._end = end
+        self.notes = {"end_token": end, "carried": []}
+        index = schema.get_field_index(self._name)
+        self.schema = schema.set(index, pa.field(self._name, pa.large_list(self._item)))
 
     def _values(self, tokens: pa.Array) -> Array:
         if tokens.null_count:
             raise DataError(f"Column {self._name!r} has a null token, which `pack` cannot hold.")
         return nesting.values(nesting.plain(tokens).cast(self._item), self._dtype)
 
+    def _fitting(self, rows: Rows) -> Rows:
+        lengths, most = nesting.unnest(rows.arrays[self._name])[0], self._settings.length
+        if not self._settings.whole or lengths.max(initial=0) <= most:
+            return rows
+        cut = "cut documents with `tokenize.max_length`, " * bool(self._context.settings.tokenize)
+        for row in np.flatnonzero(lengths > most).tolist():
+            self._context.malformed(
+                rows.origin(row),
+                f"the document has {lengths[row]:,} tokens, with any end token, and a row holds "
+                f"{most:,}. Raise `pack.length`, {cut}or let it be split with `pack.whole = false`",
+            )
+        return rows.take(np.flatnonzero(lengths <= most))
+
 
 class _FromLists(_Documents):
-    """If a tokenizer, ours or a token file's, has ended a document, it is not ended twice."""
+    """Each list is a document. Without an `ending`, it always gets the end token."""
 
-    may_be_ended = False
+    def __init__(
+        self,
+        schema: pa.Schema,
+        settings: PackSettings,
+        end: int,
+        context: Context,
+        ending: Ending | None,
+    ) -> None:
+        super().__init__(schema, settings, end, context)
+        self._ending, self._ended_twice = settings.add_end_token or ending, 0
+        tokenize = context.settings.tokenize
+        # A document that was cut does not end there, and may just fill a row.
+        self._cut_at = tokenize.max_length if tokenize and settings.whole else None
+        self._carried = (
+            carried.carried(schema, self._name, context.settings) if settings.carry else []
+        )
+        self.notes["carried"] = [each.name for each in self._carried]
+        for each in self._carried:
+            self.schema = self.schema.set(schema.get_field_index(each.name), each.field)
 
     def __call__(self, rows: Rows) -> Rows:
-        column = nesting.plain(rows.arrays[self._name])
-        column = column.cast(pa.list_(self._item)) if pa.types.is_null(column.type) else column
-        lengths, items = nesting.unnest(column)
+        lengths, items = carried.unnested(rows.arrays[self._name], self._item)
         values, ends = self._values(items), np.cumsum(lengths)
-        open_ended = np.ones(len(lengths), np.bool_)
-        if self.may_be_ended:
-            open_ended[lengths > 0] = values[ends[lengths > 0] - 1] != self._end
-        documents = pa.LargeListArray.from_arrays(
-            nesting.offsets_of(lengths + open_ended), np.insert(values, ends[open_ended], self._end)
-        )
-        return Rows({**rows.arrays, self._name: documents}, rows.origin)
+        adds = self._gets_end_token(lengths, values, ends)
+        places, offsets = ends[adds], nesting.offsets_of(lengths + adds)
+        flat = {self._name: np.insert(values, places, self._end)}
+        for each in self._carried:
+            own = each.values(rows, lengths)
+            flat[each.name] = each.extended(own, places, lengths[adds] == 0, self._end)
+        lists = {name: pa.LargeListArray.from_arrays(offsets, its) for name, its in flat.items()}
+        return self._fitting(Rows(rows.arrays | lists, rows.origin))
+
+    def _gets_end_token(self, lengths: Indices, values: Array, ends: Indices) -> Array:
+        is_open = np.ones(len(lengths), np.bool_)
+        is_open[lengths > 0] = values[ends[lengths > 0] - 1] != self._end
+        if self._ending is None:
+            self._ended_twice += int(np.count_nonzero(~is_open))
+        if self._ending == "if_missing":
+            is_open[lengths == (self._cut_at or -1)] = False
+            return is_open
+        return np.full(len(lengths), self._ending != "never")
+
+    def warnings(self) -> list[str]:
+        return [
+            f"{self._ended_twice:,} of the lists in {self._name!r} end with the token {self._end} "
+            'already, and `pack` gives them a second. Set `pack.add_end_token = "if_missing"`, '
+            'or "always" to keep them so.'
+        ] * bool(self._ended_twice)
 
 
 class _FromStream(_Documents):
     """Raw tokens hold their end tokens already, and are only cut after each."""
 
-    _held: Array | None = None
+    # The start of a document that the next chunk goes on with, and where that is.
+    _held: tuple[Array, str] | None = None
 
     def __call__(self, rows: Rows) -> Rows:
         values = self._values(rows.arrays[self._name])
-        values = values if self._held is None else np.concatenate([self._held, values])
+        before, where = self._held or (values[:0], "")
+        values = np.concatenate([before, values]) if len(before) else values
         ends = np.flatnonzero(values == self._end) + 1
         starts, stops = np.append(0, ends), np.append(ends, len(values) + 1)
         forced = [
@@ -70,43 +125,62 @@ class _FromStream(_Documents):
             for i in np.flatnonzero(stops - starts > _MAX_RAW_DOCUMENT)
         ]
         offsets = np.sort(np.concatenate([starts, *forced]))
-        self._held = values[offsets[-1] :].copy()
-        return Rows({self._name: pa.LargeListArray.from_arrays(offsets, values)}, rows.origin)
+
+        def origin(index: int) -> str:
+            start = int(offsets[index]) - len(before)
+            return where if start < 0 else rows.origin(start)
+
+        rest = values[offsets[-1] :].copy()
+        self._held = (rest, origin(-1)) if len(rest) else None
+        return self._documents(offsets, values, origin)
 
     def flush(self) -> dict[str, pa.Array] | None:
         held, self._held = self._held, None
-        if held is None or not len(held):
+        if held is None:
             return None
-        return {self._name: pa.LargeListArray.from_arrays([0, len(held)], held)}
+        values, where = held
+        return self._documents(np.array([0, len(values)]), values, lambda _: where).arrays
+
+    def _documents(self, offsets: Indices, values: Array, origin: Callable[[int], str]) -> Rows:
+        lists = pa.LargeListArray.from_arrays(offsets, values)
+        return self._fitting(Rows({self._name: lists}, origin))
 
 
 def documents(
-    schema: pa.Schema, settings: PackSettings, tokenizer: Any, *, may_be_ended: bool = False
+    schema: pa.Schema,
+    settings: PackSettings,
+    tokenizer: Tokenizer | None,
+    ending: Ending | None,
+    context: Context,
 ) -> Step:
+    """`ending` suits the source of the tokens, if anything is known of that."""
     field = column_of(schema, settings.column, "pack")
     kind = nesting.plain_type(field.type)
-    item = kind.field(0).type if nesting.is_list(kind) else kind
-    if not pa.types.is_integer(item) or (item is kind and len(schema) > 1):
+    if not pa.types.is_integer(_item_of(field)) or not (nesting.is_list(kind) or len(schema) == 1):
         raise DataError(
             f"`pack` takes lists of tokens or a raw token file, but column {field.name!r} is "
             f"{kind}. For text, also set `tokenize`."
         )
     end = _end_token(settings, tokenizer)
-    if item is kind:
-        return _FromStream(schema, field, item, end)
-    step = _FromLists(schema, field, item, end)
-    step.may_be_ended = may_be_ended or tokenizer is not None
-    return step
+    if nesting.is_list(kind):
+        return _FromLists(schema, settings, end, context, ending)
+    if settings.add_end_token == "always":
+        raise DataError("Raw tokens hold their end tokens. Leave out `pack.add_end_token`.")
+    return _FromStream(schema, settings, end, context)
 
 
-def _end_token(settings: PackSettings, tokenizer: Any) -> int:
+def _item_of(field: pa.Field) -> pa.DataType:
+    kind = nesting.plain_type(field.type)
+    return kind.field(0).type if nesting.is_list(kind) else kind
+
+
+def _end_token(settings: PackSettings, tokenizer: Tokenizer | None) -> int:
     if isinstance(settings.end_token, int):
         return settings.end_token
-    names = [settings.end_token] if settings.end_token else _USUAL_END_TOKENS
-    for name in names if tokenizer else ():
-        if (found := tokenizer.token_to_id(name)) is not None:
+    given = settings.end_token or (tokenizer and tokenizer.end_token)
+    for name in [given] if given else _USUAL_END_TOKENS:
+        if tokenizer and (found := tokenizer.backend.token_to_id(name)) is not None:
             return int(found)
-    given = settings.end_token
     problem = f"finds no token {given!r}" if given else "needs an end token"
     raise DataError(
         f"`pack` {problem}. Give its id: pack = {{ length = {settings.length}, end_token = 0 }}."

@@ -1,7 +1,6 @@
 """The `tokenize` setting: a text column becomes `input_ids`, in the narrowest type that fits."""
 
 import itertools
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,8 +8,8 @@ import pyarrow as pa
 
 from batchwire_proto import nesting
 from batchwire_proto.column_stats import ColumnStats
-from batchwire_service.config.dataset import TokenizeSettings
-from batchwire_service.core.errors import DataError, missing_extra
+from batchwire_service.config.tokenizing import TokenizeSettings
+from batchwire_service.core.errors import DataError
 from batchwire_service.ingest.steps.base import Rows, Step, column_of
 from batchwire_service.readers.base import Context
 
@@ -18,30 +17,6 @@ COLUMN = "input_ids"
 
 # The tokenizer's results take a few hundred times the size of their text.
 _TEXT_BYTES_AT_ONCE = 2**18
-
-
-def load(name: str) -> Any:
-    """A `tokenizers.Tokenizer`, from a file, a folder with a tokenizer.json, or the Hub."""
-    with missing_extra("text", "tokenize"):
-        from tokenizers import Tokenizer
-    if not hasattr(Tokenizer, "no_padding"):
-        raise DataError(
-            "`tokenize` needs tokenizers below 1.0. Run `pip install 'batchwire[text]'`."
-        )
-    path = Path(name).expanduser()
-    path = path / "tokenizer.json" if path.is_dir() else path
-    is_local = path.exists() or name.endswith(".json") or name.startswith(("/", ".", "~"))
-    try:
-        tokenizer = Tokenizer.from_file(str(path)) if is_local else Tokenizer.from_pretrained(name)
-    except Exception as error:  # The library raises plain exceptions.
-        raise DataError(
-            f"Cannot load the tokenizer {name!r}: {str(error).splitlines()[0].rstrip('.')}. "
-            "Give a tokenizer.json file, or the name of a model on the Hugging Face Hub."
-        ) from error
-    # A saved tokenizer may carry these, and would then cut or pad without a word.
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    return tokenizer
 
 
 class Tokenize(Step):

@@ -1,0 +1,1 @@
+"""The packed table: documents of tokens, served as rows of one length."""

@@ -1,0 +1,23 @@
+"""`Packing`: which parts of which documents make each row."""
+
+from typing import Protocol
+
+from batchwire_proto.nesting import Indices
+
+DOCUMENTS_AT_ONCE = 2**17
+
+
+class Packing(Protocol):
+    """An arrangement of some documents in rows. Loader states resume into it, so it never changes.
+
+    A kind is made from the bounds of the cached documents, in bytes, and the numbers of those that
+    are selected.
+    """
+
+    rows: int
+
+    def pieces(self, rows: Indices) -> tuple[Indices, Indices, Indices]:
+        """How many pieces each row has, and where each piece begins and its size, in bytes.
+
+        A piece is a document or a part of one. What a row's pieces leave of it is padding.
+        """

@@ -1,0 +1,162 @@
+"""Whole documents in rows, by best fit decreasing.
+
+The longest document goes first, into the fullest row that has room for it, or else a new one.
+Documents of one size are interchangeable, and so are rows that hold the same sizes. So the packing
+is worked out on the histogram of sizes, in runs of such rows, at a cost that does not depend on the
+number of documents. All that is kept for a document is its place in a list that is sorted by size.
+"""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from batchwire_proto import nesting
+from batchwire_proto.nesting import Array, Indices
+from batchwire_service.core.budget import Budget
+from batchwire_service.tables.base import Check
+from batchwire_service.tables.packed.base import DOCUMENTS_AT_ONCE, Packing
+
+
+class _Placement(NamedTuple):
+    """`each` documents of one size go into each of some consecutive rows.
+
+    The n-th of them in row r is at `base + r + n * stride` in the sorted list, so that those in a
+    row lie far apart in the dataset.
+    """
+
+    base: int
+    stride: int
+    each: int
+    before: "_Placement | None"
+
+
+class _Run(NamedTuple):
+    """Consecutive rows that hold the same sizes."""
+
+    start: int
+    stop: int
+    last: _Placement | None
+
+
+class BestFit(Packing):
+    """No document may be larger than a row. Empty ones are in none."""
+
+    def __init__(
+        self, offsets: Indices, kept: Array | None, row_size: int, budget: Budget, check: Check
+    ) -> None:
+        self._offsets = offsets
+        sizes, counts = _histogram(offsets, kept, check)
+        firsts = nesting.offsets_of(counts)
+        dtype = np.uint32 if len(offsets) <= 2**32 else np.int64
+        self._sorted = budget.array(int(firsts[-1]), dtype, "Packing whole documents")
+        _sort_into(self._sorted, offsets, kept, sizes, firsts[:-1].copy(), check)
+        rows = _Rows(row_size)
+        for size, count, first in np.array([sizes, counts, firsts[:-1]]).T[::-1].tolist():
+            check()
+            rows.place(size, count if size else 0, first)
+        self.rows, runs = rows.count, rows.runs()
+        chains = [_chain(run.last) for run in runs]
+        self._run_starts = np.array([run.start for run in runs], np.int64)
+        self._bounds = nesting.offsets_of(np.array(list(map(len, chains)), np.int64))
+        self._placements = np.array([p for chain in chains for p in chain], np.int64).reshape(-1, 3)
+
+    def pieces(self, rows: Indices) -> tuple[Indices, Indices, Indices]:
+        run = self._run_starts.searchsorted(rows, "right") - 1
+        first, placed = self._bounds[run], self._bounds[run + 1] - self._bounds[run]
+        base, stride, each = self._placements[nesting.expand(first, placed)].T
+        nth = nesting.expand(np.zeros_like(each), each)
+        places = np.repeat(base + np.repeat(rows, placed), each) + nth * np.repeat(stride, each)
+        documents = self._sorted[places].astype(np.int64)
+        starts = self._offsets[documents]
+        counts = np.diff(nesting.offsets_of(each)[nesting.offsets_of(placed)])
+        return counts, starts, self._offsets[documents + 1] - starts
+
+
+class _Rows:
+    """The rows so far, in runs, by the room that they have left."""
+
+    def __init__(self, row_size: int) -> None:
+        self.count, self._row_size = 0, row_size
+        self._by_room = defaultdict[int, list[_Run]](list)
+        self._rooms: list[int] = []
+
+    def place(self, size: int, count: int, first: int) -> None:
+        """Places the `count` documents of one size, which begin at `first` in the sorted list."""
+        while count:
+            room, run = self._fullest(size, count)
+            # A row that takes one is then the fullest again, for as long as it has room.
+            each = min(room // size, count)
+            rows = min(run.stop - run.start, count // each)
+            placement = _Placement(first - run.start, rows, each, run.last)
+            self._keep(room - each * size, _Run(run.start, run.start + rows, placement))
+            if run.start + rows < run.stop:
+                self._keep(room, run._replace(start=run.start + rows))
+            count, first = count - rows * each, first + rows * each
+
+    def runs(self) -> list[_Run]:
+        every = (run for runs in self._by_room.values() for run in runs)
+        return sorted(every, key=lambda run: run.start)
+
+    def _fullest(self, size: int, count: int) -> tuple[int, _Run]:
+        """Takes out the run with the least room that is enough, or begins one."""
+        at = bisect.bisect_left(self._rooms, size)
+        if at == len(self._rooms):
+            start = self.count
+            self.count += -(-count // (self._row_size // size))
+            return self._row_size, _Run(start, self.count, None)
+        runs = self._by_room[room := self._rooms[at]]
+        if len(runs) == 1:
+            del self._rooms[at]
+        return room, runs.pop()
+
+    def _keep(self, room: int, run: _Run) -> None:
+        if not self._by_room[room]:
+            bisect.insort(self._rooms, room)
+        self._by_room[room].append(run)
+
+
+def _chain(placement: _Placement | None) -> list[tuple[int, int, int]]:
+    found = []
+    while placement:
+        found.append(placement[:3])
+        placement = placement.before
+    return found[::-1]
+
+
+def _chunks(
+    offsets: Indices, kept: Array | None, check: Check
+) -> Iterator[tuple[Indices, Indices]]:
+    """The numbers of the chosen documents, and their sizes."""
+    total = len(offsets) - 1 if kept is None else len(kept)
+    for at in range(0, total, DOCUMENTS_AT_ONCE):
+        check()
+        stop = min(at + DOCUMENTS_AT_ONCE, total)
+        documents = np.arange(at, stop) if kept is None else kept[at:stop].astype(np.int64)
+        yield documents, offsets[documents + 1] - offsets[documents]
+
+
+def _histogram(offsets: Indices, kept: Array | None, check: Check) -> tuple[Indices, Indices]:
+    """The sizes that there are, in rising order, and how many documents have each."""
+    sizes, counts = np.empty((2, 0), np.int64)
+    for _, own in _chunks(offsets, kept, check):
+        seen, times = np.unique(own, return_counts=True)
+        sizes, places = np.unique(np.append(sizes, seen), return_inverse=True)
+        counts = np.bincount(places, np.append(counts, times)).astype(np.int64)
+    return sizes, counts
+
+
+def _sort_into(
+    target: Array, offsets: Indices, kept: Array | None, sizes: Indices, free: Indices, check: Check
+) -> None:
+    """A stable counting sort. `free` is the next place for a document of each of `sizes`."""
+    for documents, own in _chunks(offsets, kept, check):
+        # With the index in its low bits, a plain sort is stable, and several times as fast.
+        keys = np.sort(own * DOCUMENTS_AT_ONCE + np.arange(len(own)))
+        ordered, order = np.divmod(keys, DOCUMENTS_AT_ONCE)
+        begins = np.flatnonzero(np.diff(ordered, prepend=-1))
+        times, kinds = np.diff(begins, append=len(own)), sizes.searchsorted(ordered[begins])
+        target[nesting.expand(free[kinds], times)] = documents[order]
+        free[kinds] += times

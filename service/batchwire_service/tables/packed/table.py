@@ -1,0 +1,105 @@
+"""Serving cached documents, each with its end token, as rows of one length."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto.column_stats import ColumnStats, stats_of
+from batchwire_proto.errors import OptionError
+from batchwire_proto.nesting import Array
+from batchwire_proto.tokens import IGNORED, LABELS, POSITIONS
+from batchwire_service.cache.rows import CachedRows
+from batchwire_service.config.packing import PackSettings
+from batchwire_service.core.budget import Budget
+from batchwire_service.order.sequence import EpochOrder
+from batchwire_service.tables.base import (
+    Check,
+    Fingerprint,
+    Locate,
+    Masks,
+    Projection,
+    Sampling,
+    Table,
+)
+from batchwire_service.tables.cached import kept_rows
+from batchwire_service.tables.packed.best_fit import BestFit
+from batchwire_service.tables.packed.columns import Column, PackedColumns, counting
+from batchwire_service.tables.packed.joined import Joined
+
+
+class PackedTable(Table):
+    """Rows made of cached documents: all of them, or those whose numbers are in `kept`."""
+
+    stored: CachedRows
+
+    def __init__(
+        self,
+        name: str,
+        stored: CachedRows,
+        settings: PackSettings,
+        kept: Array | None,
+        budget: Budget,
+        check: Check,
+    ) -> None:
+        self.stored, self._name, self._settings = stored, name, settings
+        self._end_token: int = stored.notes["end_token"]
+        self._width = self._values(settings.column).itemsize
+        offsets, kind = stored.spans(settings.column)[0], BestFit if settings.whole else Joined
+        self._packing = kind(offsets, kept, settings.length * self._width, budget, check)
+        self.rows = self._packing.rows
+        self._columns = {column.field.name: column for column in self._served()}
+        self.schema = pa.schema(column.field for column in self._columns.values())
+        described = [settings.column, settings.length, self._end_token]
+        self.fingerprint = Fingerprint(stored.fingerprint, {"pack": described})
+        if settings.whole:
+            self.fingerprint = self.fingerprint.with_setting("pack.whole", True)
+
+    def _served(self) -> Iterator[Column]:
+        settings, carried = self._settings, self.stored.notes["carried"]
+        tokens, whole = self._values(settings.column), ColumnStats(int64=True)
+        yield Column(self._field(settings.column, tokens.dtype, whole), tokens, self._end_token)
+        positions = self._field(POSITIONS, counting(settings.length).dtype, whole, self._end_token)
+        yield Column(positions, None, 0)
+        if LABELS in carried or (settings.whole and settings.column != LABELS):
+            labels = self._values(LABELS) if LABELS in carried else tokens
+            dtype = np.int32 if np.can_cast(labels.dtype, np.int32) else np.int64
+            # A model is asked for each label from the token before, which is another document's.
+            yield Column(self._field(LABELS, np.dtype(dtype), whole), labels, IGNORED, IGNORED)
+        for name in (name for name in carried if name != LABELS):
+            values, (item,) = self._values(name), stats_of(self.stored.schema.field(name)).children
+            yield Column(self._field(name, values.dtype, item), values, 0)
+
+    def _values(self, name: str) -> Array:
+        item = self.stored.schema.field(name).type.value_type
+        return np.frombuffer(self.stored.spans(name)[1], item.to_pandas_dtype())
+
+    def _field(
+        self, name: str, dtype: np.dtype, item: ColumnStats, padding: int | None = None
+    ) -> pa.Field:
+        length = self._settings.length
+        stats = ColumnStats(length=length, children=(item,), padding_token=padding)
+        return stats.attach(pa.field(name, pa.list_(pa.from_numpy_dtype(dtype), length)))
+
+    def subset(self, masks: Masks, budget: Budget) -> Table:
+        kept = kept_rows(masks, self.stored.rows, budget)
+        return PackedTable(self._name, self.stored, self._settings, kept, budget, lambda: None)
+
+    def sampled(self, masks: Masks, sampling: Sampling, budget: Budget, check: Check) -> Table:
+        raise OptionError(
+            f"Dataset {self._name!r} is packed, so a row joins several documents and has no one "
+            f"value for {sampling.option}. Draw from a Mixture of filtered datasets, by weight."
+        )
+
+    def project(self, names: Sequence[str]) -> Projection:
+        columns, length = [self._columns[name] for name in names], self._settings.length
+        return PackedColumns(columns, self._packing, length, self._width, self.stored.piece)
+
+    def order(self, asked: pb.Order, columns: Projection, check: Check) -> Locate:
+        if asked.group_by:
+            raise OptionError(
+                f"Dataset {self._name!r} is packed, so group_by_length has nothing to do."
+            )
+        order = EpochOrder(self.rows, asked, None, check)
+        return lambda positions: [(order(positions), columns)]
