@@ -37,6 +37,8 @@ class ColumnStats:
             that was a dict with text keys.
         padding_token: These are the positions of packed rows. A row that is not full ends with
             this token, each time at position 0.
+        fill: What the column's lists are padded with, and its nulls become, unless a user says
+            otherwise. Only a whole column has one.
     """
 
     nulls: bool = False
@@ -48,6 +50,7 @@ class ColumnStats:
     complex: bool = False
     member_of: Container | None = None
     padding_token: int | None = None
+    fill: int | None = None
 
     @classmethod
     def of(cls, field: pa.Field) -> Self | None:
@@ -67,6 +70,7 @@ class ColumnStats:
             complex=node.get("complex", False),
             member_of=node.get("member_of"),
             padding_token=node.get("padding_token"),
+            fill=node.get("fill"),
         )
 
     def attach(self, field: pa.Field) -> pa.Field:
@@ -76,7 +80,7 @@ class ColumnStats:
 
 def _without_unset(items: list[tuple[str, Any]]) -> dict[str, Any]:
     """Stored columns never have these, and their schemas are part of caches and fingerprints."""
-    unset = ("complex", False), ("member_of", None), ("padding_token", None)
+    unset = ("complex", False), ("member_of", None), ("padding_token", None), ("fill", None)
     return dict(item for item in items if item not in unset)
 
 

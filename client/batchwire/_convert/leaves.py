@@ -50,6 +50,7 @@ class Leaf:
     dtype: DType | None
     nulls: bool
     int64: bool
+    fill: int | None
 
     @property
     def key(self) -> str:
@@ -136,8 +137,9 @@ def leaves(field: pa.Field, column: int, stats: ColumnStats) -> Iterator[Leaf]:
                 yield from walk(member.type, known, (*path, member.name), (*steps, index), nulls)
         else:
             int64 = stats.int64 and pa.types.is_integer(kind)
-            yield Leaf(path, column, steps, dtypes.of(kind, stats), nulls, int64)
+            yield Leaf(path, column, steps, dtypes.of(kind, stats), nulls, int64, fill)
 
+    fill = stats.fill
     return walk(field.type, stats, (field.name,), (), False)
 
 

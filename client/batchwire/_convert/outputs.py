@@ -58,7 +58,9 @@ class _Numeric:
 
     ragged = False
 
-    def __init__(self, path: Path, dtype: DType, gaps: bool, options: Options) -> None:
+    def __init__(
+        self, path: Path, dtype: DType, gaps: bool, options: Options, fill: float | None = None
+    ) -> None:
         self.name = ".".join(path)
         self._dtype = options.dtypes.get(self.name, dtype)
         self._requested = self.name in options.dtypes
@@ -68,7 +70,7 @@ class _Numeric:
         self.paths = [path] if mask is None else [path, (*path[:-1], mask)]
         self._key = key_of(path)
         self._mask_key = None if mask is None else key_of(self.paths[1])
-        fill = options.fill.get(self.name)
+        fill = options.fill.get(self.name, fill)
         if fill is not None and not self._holds(fill):
             raise OptionError(
                 f"fill[{self.name!r}] is {fill!r}, which {self._dtype} cannot hold. "
@@ -108,7 +110,7 @@ class Tensor(_Numeric):
         levels = leaf.levels
         self.ragged = any(level.shape is None for level in levels)
         dtype = np.dtype(np.int64 if leaf.int64 else leaf.dtype)
-        super().__init__(leaf.path, dtype, self.ragged or leaf.nulls, options)
+        super().__init__(leaf.path, dtype, self.ragged or leaf.nulls, options, leaf.fill)
         # Innermost levels that are always full are just the shape of each value.
         inner: tuple[int, ...] = ()
         while levels and levels[-1].shape is not None and not leaf.nulls:

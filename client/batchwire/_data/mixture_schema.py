@@ -86,7 +86,15 @@ def _join(
         a = pa.list_(joined[0][0], length if sized else -1)
     children = tuple(known for _, known in joined)
     nulls, int64 = of_a.nulls or of_b.nulls, of_a.int64 or of_b.int64
-    return a, replace(of_a, nulls=nulls, length=length, children=children, int64=int64)
+    return a, replace(
+        of_a,
+        nulls=nulls,
+        length=length,
+        children=children,
+        int64=int64,
+        padding_token=of_a.padding_token if of_a.padding_token == of_b.padding_token else None,
+        fill=of_b.fill if of_a.fill is None else of_a.fill,
+    )
 
 
 def _meaning(stats: ColumnStats) -> object:

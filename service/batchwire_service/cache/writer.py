@@ -85,10 +85,11 @@ def _stats(nodes: Sequence["_Node"], hint: ColumnStats) -> ColumnStats:
     return ColumnStats(
         nulls=any(node.has_nulls for node in nodes),
         length=lengths.pop() if len(lengths) == 1 else None,
-        children=tuple(_stats(peers, replace(hint, classes=None)) for peers in below),
+        children=tuple(_stats(peers, replace(hint, classes=None, fill=None)) for peers in below),
         bfloat16=hint.bfloat16 and not nodes[0].children,
         classes=hint.classes,
         int64=hint.int64 and not nodes[0].children,
+        fill=hint.fill,
     )
 
 
