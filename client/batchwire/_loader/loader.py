@@ -312,7 +312,8 @@ class Loader:
         placement = self._devices.place(self._batch_size * source.row_bytes)
         meter = Meter(placement.device, pinned=placement.pinner is not None)
         window, ahead = receive_buffers(source, self._prefetch_bytes)
-        limit = max(0, self._prefetch_bytes - window - ahead)
+        # Calls that run side by side each have a ring or a window, which cannot be very small.
+        limit = max(0, self._prefetch_bytes - window - ahead - ahead // 2)
         rows = min(self._batch_size, source.rows)
         request = pb.ReadRequest(trainer=trainer, batch_size=rows, order=self._order)
         options = ReadOptions(

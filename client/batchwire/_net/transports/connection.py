@@ -37,10 +37,11 @@ class Connection:
 
     Attributes:
         ticket: For the next Deliver call.
+        window: What it was opened with, in bytes.
     """
 
     def __init__(self, connected: socket.socket) -> None:
-        self.ticket = b""
+        self.ticket, self.window = b"", 0
         self._socket = connected
         self._process = os.getpid()
         self._header = memoryview(bytearray(records.HEADER.size))

@@ -16,9 +16,12 @@ class IdleConnections:
         self._idle = defaultdict[object, deque[Connection]](deque)
         self._closed = False
 
-    def take(self, place: object) -> Connection | None:
+    def take(self, place: object, window: int = 0) -> Connection | None:
+        """One with a window of this size at least. Smaller ones close, so no rings pile up."""
         with contextlib.suppress(IndexError):
-            return self._idle[place].pop()
+            while (connection := self._idle[place].pop()).window < window:
+                connection.close()
+            return connection
         return None
 
     def keep(self, place: object, connection: Connection) -> None:

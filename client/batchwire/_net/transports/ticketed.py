@@ -38,15 +38,15 @@ class TicketedTransport(Transport):
         """The error for a server that offers this transport, but cannot be reached over it."""
 
     def window_for(self, read: Read) -> int:
-        """Connections are reused only by Reads for which this is equal."""
+        """Connections are reused only by Reads for which this is no larger."""
         return read.window_bytes
 
     def check(self, endpoint: Endpoint) -> None:
         self._open(endpoint, 1, Cancellation()).close()
 
     def read(self, endpoint: Endpoint, read: Read) -> Generator[ReceivedFrame, None, None]:
-        place = endpoint, self.name, (window := self.window_for(read))
-        if kept := read.idle.take(place):
+        place, window = (endpoint, self.name), self.window_for(read)
+        if kept := read.idle.take(place, window):
             # The server may have dropped it, or have been replaced.
             with contextlib.suppress(TicketError, UnimplementedError):
                 yield from self._deliver(endpoint, read, kept)
@@ -82,6 +82,7 @@ class TicketedTransport(Transport):
             connection = self.connect(endpoint, offer, window)
             on_failure.callback(connection.close)
             connection.ticket = bytes(connection.next_record(waiting).body)
+            connection.window = window
             on_failure.pop_all()
         return connection
 
