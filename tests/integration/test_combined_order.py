@@ -3,14 +3,13 @@
 import functools
 import hashlib
 import json
-from itertools import islice
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from batchwire import Dataset, Loader, Mixture
-from support.rows import as_is
+from batchwire import Dataset, Mixture
+from support.ranks import job, rows_of
 
 SELECTED = {"filters": [("id", "not in", [3, 4, 50])], "split": (0.2, 0.9)}
 GROUPED = {"group_by_length": "input_ids", "group_rows": 26}
@@ -43,6 +42,11 @@ CASES = {
         ),
         {},
     ),
+    "packed whole": (lambda d: d("whole"), {}),
+    "mixed, selected and packed whole": (
+        lambda d: Mixture([(d("whole", **SELECTED), 2), (d("whole"), 1)]),
+        {},
+    ),
     "streamed": (lambda d: d("streamed"), {}),
     "streamed in order and grouped": (lambda d: d("streamed"), {**GROUPED, "shuffle": False}),
     "streamed and augmented": (lambda d: d("streamed images", augment=True), {}),
@@ -72,28 +76,14 @@ VECTORS = {
     "mixed, selected and grouped": ([6, 53, 3, 60, 18], "1955d740d895"),
     "mixed and packed": ([39, 3, 1, 0, 8], "e8d1e3098014"),
     "mixed and augmented": ([55, 0, 5, 14, 16], "958b128c8853"),
+    "packed whole": ([8, 13, 5, 6, 1], "d23c7fe2f749"),
+    "mixed, selected and packed whole": ([12, 4, 14, 16, 0], "b98526af486a"),
     "streamed": ([16, 4, 7, 5, 9], "72be7deac53a"),
     "streamed in order and grouped": ([3, 2, 1, 0, 7], "55f4f3d76ff7"),
     "streamed and augmented": ([13, 5, 8, 6, 10], "335351163469"),
     "streamed, selected, grouped and transformed": ([5, 35, 9, 6, 18], "1a1e614de955"),
     "streamed and mixed": ([28, 40, 19, 0, 32], "83aeed87759b"),
 }
-
-
-def job(data, options, batch_size, world_size):
-    options = {"shuffle": True, "seed": 5, "collate_fn": as_is, **options}
-    return [
-        Loader(data, batch_size, rank=r, world_size=world_size, **options)
-        for r in range(world_size)
-    ]
-
-
-def rows_of(loaders, steps=None):
-    rows = []
-    for batches in islice(zip(*loaders, strict=True), steps):
-        for batch, loader in zip(batches, loaders, strict=True):
-            rows += [] if loader.repeated else batch.to_pylist()
-    return rows
 
 
 @pytest.fixture(scope="module", params=CASES)

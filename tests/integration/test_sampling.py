@@ -5,7 +5,6 @@ import hashlib
 import json
 from collections import Counter
 from decimal import Decimal
-from itertools import islice
 
 import grpc
 import ml_dtypes
@@ -20,6 +19,7 @@ from batchwire import BatchwireError, Dataset, Loader, Mixture
 from batchwire_proto import batchwire_pb2 as pb
 from support import corpus
 from support.processes import eventually
+from support.ranks import job, rows_of
 from support.releases import Code, NoHistoryError
 from support.rows import as_is, ids, read_table, save
 from support.servers import FREE_PORTS, get, memory, serve, serve_all
@@ -166,19 +166,6 @@ VECTORS = {
     "weighted, selected, grouped and transformed": "633fc7cff26b",
     "mixed and grouped": "46ddf0a6b15c",
 }
-
-
-def job(data, options, batch_size, world_size):
-    options = {"shuffle": True, "seed": 5, "collate_fn": as_is, "world_size": world_size, **options}
-    return [Loader(data, batch_size, rank=rank, **options) for rank in range(world_size)]
-
-
-def rows_of(loaders, steps=None):
-    rows = []
-    for batches in islice(zip(*loaders, strict=True), steps):
-        for batch, loader in zip(batches, loaders, strict=True):
-            rows += [] if loader.repeated else batch.to_pylist()
-    return rows
 
 
 @pytest.fixture(scope="module", params=CASES)

@@ -2,11 +2,21 @@
 
 import pytest
 
+from support import corpus
 from support.folders import lines, write
 from support.releases import Code, NoHistoryError
 from support.servers import FREE_PORTS, get, serve, toml
 
 LISTED = {"metadata.json": lines({"file_name": "a.png", "y": 1})}
+CHAT_MODEL = {"a.jsonl": lines({"text": "w0 w1"})}
+LABELLED = {"a.parquet": {"input_ids": [[1, 2]], "labels": [[-100, 2]]}}
+PACK = {"length": 4, "end_token": 0}
+# What some cases are served with, then as now.
+SETTINGS = {
+    "chat_model": {"tokenize": "tokenizer.json", "pack": 4},
+    "labels": {"pack": PACK},
+    "ended": {"pack": PACK},
+}
 
 # The files, those with given content, and the settings under which today's code reads the same.
 CASES = {
@@ -45,6 +55,9 @@ CASES = {
     "audio": ("a.wav b.wav notes.txt", {}, {"format": "text"}),
     "mds": ("index.json shard.00000.mds", {}, {"format": "json"}),
     "quotes": ("", {"a.tsv": 'x\ty\n1\t"a\n2\tb"\n3\tc\n'}, {"quoting": True}),
+    "chat_model": ("", CHAT_MODEL, {"pack": {"length": 4, "end_token": corpus.END}}),
+    "labels": ("", LABELLED, {"pack": PACK | {"carry": False}}),
+    "ended": ("", {"a.parquet": {"input_ids": [[1, 0], [2]]}}, {}),
     "hudi": (".hoodie/hoodie.properties a.parquet", {}, {"path": "*"}),
 }
 
@@ -64,8 +77,10 @@ def test_each_folder_can_give_its_old_rows_and_fingerprint(tmp_path, tmp_path_fa
     except NoHistoryError as error:
         pytest.skip(str(error))
     then, now = {}, {}
+    corpus.tokenizer(tmp_path / "tokenizer.json")
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "w9"}')
     for name, (names, given, way_back) in CASES.items():
         write(tmp_path / name, names, **given)
-        then[name] = {"path": name}
-        now[name] = way_back | {"path": f"{name}/{way_back.get('path', '')}"}
+        then[name] = {"path": name} | SETTINGS.get(name, {})
+        now[name] = then[name] | way_back | {"path": f"{name}/{way_back.get('path', '')}"}
     assert fingerprints(tmp_path, now, {}) == fingerprints(tmp_path, then, release.env)

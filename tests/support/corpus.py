@@ -64,6 +64,7 @@ def datasets(folder):
         "coded": {"path": plain, "encode": ["kind"]},
         "tokenized": {"path": text, "tokenize": tokenize},
         "packed": {"path": text, "tokenize": tokenize, "pack": 16},
+        "whole": {"path": text, "tokenize": tokenize, "pack": {"length": 32, "whole": True}},
         "images": {"path": images, "image": {"random_resized_crop": 4, "flip": True}},
         "noisy": {"path": plain, "transform": "user_transforms:noisy"},
         "streamed": streamed,

@@ -12,9 +12,13 @@ class Packing(Protocol):
 
     A kind is made from the bounds of the cached documents, in bytes, and the numbers of those that
     are selected.
+
+    Attributes:
+        is_in_place: Full rows lie in the cache as they are, one after another.
     """
 
     rows: int
+    is_in_place: bool = False
 
     def pieces(self, rows: Indices) -> tuple[Indices, Indices, Indices]:
         """How many pieces each row has, and where each piece begins and its size, in bytes.

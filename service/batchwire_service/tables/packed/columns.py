@@ -12,7 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire_proto import nesting
-from batchwire_proto.column_stats import stats_of
+from batchwire_proto.casts import DType
+from batchwire_proto.column_stats import ColumnStats
 from batchwire_proto.nesting import Array, Indices
 from batchwire_service.cache import layout, pages
 from batchwire_service.tables.base import Projection
@@ -28,15 +29,17 @@ class Column(NamedTuple):
         first: If given, the value for the first token of each piece.
     """
 
-    field: pa.Field
+    name: str
+    dtype: DType
+    stats: ColumnStats
     values: Array | None
     padding: int
     first: int | None = None
 
     @property
-    def dtype(self) -> np.dtype:
-        kind: type[np.generic] = self.field.type.value_type.to_pandas_dtype()
-        return np.dtype(kind)
+    def field(self) -> pa.Field:
+        kind = pa.list_(pa.from_numpy_dtype(self.dtype), self.stats.length)
+        return self.stats.attach(pa.field(self.name, kind))
 
 
 @functools.cache
@@ -46,7 +49,7 @@ def counting(length: int) -> Array:
 
 
 class _Pieces(NamedTuple):
-    """Counted in tokens. `places` are where they begin in the gathered rows."""
+    """Counted in tokens. `places` are where those of documents begin in the gathered rows."""
 
     sources: Indices
     sizes: Indices
@@ -63,7 +66,10 @@ class PackedColumns(Projection):
         self._columns, self._packing = columns, packing
         self._length, self._width, self._piece = length, width, piece
         self.fields = [column.field for column in columns]
-        self.dense_bytes = [layout.dense_bytes(f.type, stats_of(f)) for f in self.fields]
+        self.dense_bytes = [
+            layout.dense_bytes(field.type, column.stats)
+            for field, column in zip(self.fields, columns, strict=True)
+        ]
         self.row_bytes = sum(length * column.dtype.itemsize for column in columns)
 
     def sizes(self, rows: Indices) -> int:
@@ -84,25 +90,44 @@ class PackedColumns(Projection):
         ]
 
     def take_into(self, rows: Indices, targets: Sequence[Array]) -> None:
-        sources, sizes, places, padding = self._pieces(rows)
+        pieces, gathered = self._pieces(rows), dict[int, Array]()
         for column, raw in zip(self._columns, targets, strict=False):
-            is_stored = column.values is not None
-            values = counting(self._length) if column.values is None else column.values
-            width, target = values.itemsize, raw.view(column.dtype)
-            starts = sources * (width * is_stored)
-            joined = nesting.join_spans(pa.py_buffer(values.view(np.uint8)), starts, sizes * width)
-            target[:] = np.frombuffer(joined, values.dtype)
-            if column.first is not None:
-                target[places] = column.first
-            target[padding] = column.padding
+            target = raw.view(column.dtype)
+            # Labels may be the tokens again.
+            if (same := gathered.get(id(column.values))) is not None:
+                target[:] = same
+            else:
+                self._gather(column.values, rows, pieces, target)
+            if column.first is None:
+                gathered[id(column.values)] = target
+            else:
+                target[pieces.places] = column.first
+            target[pieces.padding] = column.padding
+
+    def _gather(self, values: Array | None, rows: Indices, pieces: _Pieces, target: Array) -> None:
+        length, sources = self._length, pieces.sources
+        if values is None:
+            values, sources = counting(length), np.zeros_like(sources)
+        elif self._packing.is_in_place and not len(pieces.padding) and values.dtype == target.dtype:
+            stored = values[: len(values) // length * length].reshape(-1, length)
+            stored.take(rows, 0, target.reshape(-1, length), "clip")
+            return
+        data, width = pa.py_buffer(values.view(np.uint8)), values.itemsize
+        joined = nesting.join_spans(data, sources * width, pieces.sizes * width)
+        target[:] = np.frombuffer(joined, values.dtype)
 
     def _pieces(self, rows: Indices) -> _Pieces:
         counts, sources, sizes = self._packing.pieces(rows)
         sources, sizes = sources // self._width, sizes // self._width
+        places = nesting.offsets_of(sizes)
+        if places[-1] == len(rows) * self._length:
+            return _Pieces(sources, sizes, places[:-1], places[:0])
         bounds = nesting.offsets_of(counts)
-        missing = self._length - np.diff(nesting.offsets_of(sizes)[bounds])
-        if missing.any():
-            after = np.repeat(bounds[1:], missing)
-            sources, sizes = np.insert(sources, after, 0), np.insert(sizes, after, 1)
-        padding = nesting.expand((np.arange(len(rows)) + 1) * self._length - missing, missing)
-        return _Pieces(sources, sizes, nesting.offsets_of(sizes)[:-1], padding)
+        missing = self._length - (places[bounds[1:]] - places[bounds[:-1]])
+        added = nesting.offsets_of(missing)
+        moved = added[:-1].repeat(counts)
+        padded = np.zeros((2, len(sizes) + added[-1]), np.int64)
+        padded[1] = 1
+        padded[:, np.arange(len(sizes)) + moved] = sources, sizes
+        padding = places[bounds[1:]].repeat(missing) + np.arange(added[-1])
+        return _Pieces(padded[0], padded[1], places[:-1] + moved, padding)

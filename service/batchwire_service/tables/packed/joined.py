@@ -16,6 +16,7 @@ class Joined(Packing):
         self, offsets: Indices, kept: Array | None, row_size: int, budget: Budget, check: Check
     ) -> None:
         self._offsets, self._kept, self._row_size = offsets, kept, row_size
+        self.is_in_place = kept is None
         # Where each chosen document begins once they are joined.
         self._starts = offsets
         if kept is not None:

@@ -1,6 +1,7 @@
 """Serving cached documents, each with its end token, as rows of one length."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -49,7 +50,7 @@ class PackedTable(Table):
         offsets, kind = stored.spans(settings.column)[0], BestFit if settings.whole else Joined
         self._packing = kind(offsets, kept, settings.length * self._width, budget, check)
         self.rows = self._packing.rows
-        self._columns = {column.field.name: column for column in self._served()}
+        self._columns = {column.name: column for column in self._served()}
         self.schema = pa.schema(column.field for column in self._columns.values())
         described = [settings.column, settings.length, self._end_token]
         self.fingerprint = Fingerprint(stored.fingerprint, {"pack": described})
@@ -58,29 +59,23 @@ class PackedTable(Table):
 
     def _served(self) -> Iterator[Column]:
         settings, carried = self._settings, self.stored.notes["carried"]
-        tokens, whole = self._values(settings.column), ColumnStats(int64=True)
-        yield Column(self._field(settings.column, tokens.dtype, whole), tokens, self._end_token)
-        positions = self._field(POSITIONS, counting(settings.length).dtype, whole, self._end_token)
-        yield Column(positions, None, 0)
+        tokens = self._values(settings.column)
+        wide = ColumnStats(length=settings.length, children=(ColumnStats(int64=True),))
+        yield Column(settings.column, tokens.dtype, wide, tokens, self._end_token)
+        padded = replace(wide, padding_token=self._end_token)
+        yield Column(POSITIONS, counting(settings.length).dtype, padded, None, 0)
         if LABELS in carried or (settings.whole and settings.column != LABELS):
             labels = self._values(LABELS) if LABELS in carried else tokens
-            dtype = np.int32 if np.can_cast(labels.dtype, np.int32) else np.int64
+            dtype = np.dtype(np.int32 if np.can_cast(labels.dtype, np.int32) else np.int64)
             # A model is asked for each label from the token before, which is another document's.
-            yield Column(self._field(LABELS, np.dtype(dtype), whole), labels, IGNORED, IGNORED)
+            yield Column(LABELS, dtype, wide, labels, IGNORED, first=IGNORED)
         for name in (name for name in carried if name != LABELS):
-            values, (item,) = self._values(name), stats_of(self.stored.schema.field(name)).children
-            yield Column(self._field(name, values.dtype, item), values, 0)
+            values, stored = self._values(name), stats_of(self.stored.schema.field(name))
+            yield Column(name, values.dtype, replace(wide, children=stored.children), values, 0)
 
     def _values(self, name: str) -> Array:
         item = self.stored.schema.field(name).type.value_type
         return np.frombuffer(self.stored.spans(name)[1], item.to_pandas_dtype())
-
-    def _field(
-        self, name: str, dtype: np.dtype, item: ColumnStats, padding: int | None = None
-    ) -> pa.Field:
-        length = self._settings.length
-        stats = ColumnStats(length=length, children=(item,), padding_token=padding)
-        return stats.attach(pa.field(name, pa.list_(pa.from_numpy_dtype(dtype), length)))
 
     def subset(self, masks: Masks, budget: Budget) -> Table:
         kept = kept_rows(masks, self.stored.rows, budget)
