@@ -28,6 +28,7 @@ class Converter:
         max_length: int | Mapping[str, int] | None = None,
         pad_side: Literal["left", "right"] = "right",
         pad_to_multiple: int | None = None,
+        flatten: bool | Sequence[str] = False,
     ) -> None:
         """Keys inside a struct or map are written with dots, as in `"box.x"`.
 
@@ -35,16 +36,21 @@ class Converter:
             dtypes: A torch or NumPy dtype by key. A cast to a float may round. Any other change
                 of a value is an error.
             stack: For each new key, the columns that it replaces with one `[B, k]` tensor.
-            fill: The value for padding and nulls, by key. The default is 0, and NaN for a null
-                float.
+            fill: The value for padding and nulls, by key. The default is 0, NaN for a null float,
+                and -100 for labels that the server made.
             masks: True gives a bool `NAME_mask` for every key that is ragged or has nulls. False
                 gives none. A dict from key to mask name gives just those.
             max_length: Cuts every ragged dimension to this length. A dict by key cuts the first
                 dimension of those lists, ragged or not.
             pad_side: The side on which ragged lists are padded.
             pad_to_multiple: Rounds every ragged dimension up to a multiple of this.
+            flatten: True gives the batch as one sequence of tokens without padding, with the
+                labels, positions and bounds of its documents as transformers takes them. A list
+                of keys gives each as flat values, with int64 `NAME_offsets` of length B + 1.
         """
-        self._options = Options(dtypes, stack, fill, masks, max_length, pad_side, pad_to_multiple)
+        self._options = Options(
+            dtypes, stack, fill, masks, max_length, pad_side, pad_to_multiple, flatten
+        )
         self._last: tuple[pa.Schema, Conversion] | None = None
 
     def __call__(self, batch: pa.RecordBatch) -> Any:

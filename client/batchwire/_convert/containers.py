@@ -9,7 +9,7 @@ from batchwire._convert.leaves import Path
 from batchwire._convert.outputs import Key
 from batchwire_proto.column_stats import Container
 
-# A member's name, and that of its mask if it has one.
+# A member's name, and those of its offsets and mask if it has them.
 _Members = dict[str, Sequence[str]]
 
 
@@ -17,10 +17,10 @@ class Containers:
     """Makes a nested batch from one whose keys are paths.
 
     A mask lies beside its values in a dict. In a tuple or list it would move the later members, so
-    the two take one place there, as a pair.
+    the two take one place there, as a pair. So do offsets.
 
     Args:
-        outputs: For each output, the path of its values and of any mask.
+        outputs: For each output, the path of its values and of any offsets and mask.
         containers: What holds the member at a path, unless that is a dict with text keys.
     """
 

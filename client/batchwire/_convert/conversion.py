@@ -8,11 +8,13 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire._convert.containers import Containers
+from batchwire._convert.jagged import Jagged
 from batchwire._convert.leaves import Leaf, Path, containers, leaves
 from batchwire._convert.memory import Allocator
 from batchwire._convert.options import Options
-from batchwire._convert.outputs import Decoded, Key, Objects, Stack, Tensor, key_of
+from batchwire._convert.outputs import Decoded, Key, Objects, Output, Stack, Tensor, key_of
 from batchwire._convert.padding import Lists
+from batchwire._convert.sequence import TokenSequence
 from batchwire_proto.column_stats import ColumnStats
 from batchwire_proto.errors import OptionError, choices
 
@@ -22,20 +24,22 @@ class Conversion:
 
     def __init__(self, schema: pa.Schema, stats: Sequence[ColumnStats], options: Options) -> None:
         found = [leaf for i, field in enumerate(schema) for leaf in leaves(field, i, stats[i])]
-        self._outputs = list(_outputs(found, options))
-        numeric = [output.name for output in self._outputs if not isinstance(output, Objects)]
+        self._outputs = list(_outputs(found, stats, options))
+        tensors = [output for output in self._outputs if not isinstance(output, Objects)]
+        numeric = [name for output in tensors for name in output.paths]
+        names = [name for output in self._outputs for name in output.paths]
         for option, given in options.by_key().items():
-            known = [output.name for output in self._outputs] if option == "max_length" else numeric
-            for key in given.keys() - set(known):
+            for key in set(given) - set(names if option == "max_length" else numeric):
                 raise OptionError(
                     f"{option} names {key!r}, which is no tensor. {choices(key, numeric)}"
                 )
-        paths = [path for output in self._outputs for path in output.paths]
+        groups = [group for output in self._outputs for group in output.paths.values()]
+        paths = list(chain.from_iterable(groups))
         _refuse_collisions(paths)
         self._blank: dict[Key, Any] = dict.fromkeys(map(key_of, paths))
         self.dense = not any(isinstance(each, Objects) or each.ragged for each in self._outputs)
         held = dict(chain.from_iterable(map(containers, schema, stats)))
-        nest = Containers((output.paths for output in self._outputs), held)
+        nest = Containers(groups, held)
         self._nest = None if nest.is_flat else nest
 
     def decode(self, frame: pa.RecordBatch) -> Decoded:
@@ -62,10 +66,8 @@ class Conversion:
             batch[key] = copy(array[start:stop], dtype)
         for key, values in decoded.objects:
             batch[key] = values[start:stop]
-        for key, mask_key, padding, lists in decoded.ragged:
-            batch[key], mask = padding([lists.rows(start, stop)], memory)
-            if mask_key is not None:
-                batch[mask_key] = mask
+        for keys, layout, lists in decoded.ragged:
+            batch.update(zip(keys, layout([lists.rows(start, stop)], memory), strict=True))
         if decoded.objects:
             memory.used += int(decoded.object_bytes_per_row * (stop - start))
         return batch
@@ -84,18 +86,16 @@ class Conversion:
             for key, values in decoded.objects:
                 batch[key] = batch[key] or []
                 batch[key] += values[start:stop]
-            for key, _, _, found in decoded.ragged:
-                lists.setdefault(key, []).append(found.rows(start, stop))
+            for keys, _, found in decoded.ragged:
+                lists.setdefault(keys[0], []).append(found.rows(start, stop))
             memory.used += int(decoded.object_bytes_per_row * (stop - start))
             done += stop - start
-        for key, mask_key, padding, _ in decoded.ragged:
-            batch[key], mask = padding(lists[key], memory)
-            if mask_key is not None:
-                batch[mask_key] = mask
+        for keys, layout, _ in decoded.ragged:
+            batch.update(zip(keys, layout(lists[keys[0]], memory), strict=True))
         return self._nest(batch) if self._nest else batch
 
 
-def _outputs(found: list[Leaf], options: Options) -> Iterator[Objects | Tensor | Stack]:
+def _outputs(found: list[Leaf], stats: Sequence[ColumnStats], options: Options) -> Iterator[Output]:
     by_key = {leaf.key: leaf for leaf in found}
     for name, members in options.stack.items():
         for key in members:
@@ -103,12 +103,18 @@ def _outputs(found: list[Leaf], options: Options) -> Iterator[Objects | Tensor |
                 raise OptionError(
                     f"stack[{name!r}] names no column {key!r}. {choices(key, by_key)}"
                 )
-    stacked = {key for members in options.stack.values() for key in members}
+    taken = {key for members in options.stack.values() for key in members}
+    if options.one_sequence:
+        sequence = TokenSequence(by_key, stats, options)
+        taken.update(sequence.columns)
+        yield sequence
     for leaf in found:
         for name, members in options.stack.items():
             if by_key[members[0]] is leaf:
                 yield Stack(name, [by_key[key] for key in members], options)
-        if leaf.key not in stacked:
+        if leaf.key in options.jagged and leaf.dtype is not None:
+            yield Jagged(leaf, options)
+        elif leaf.key not in taken:
             yield Objects(leaf, options) if leaf.dtype is None else Tensor(leaf, options)
 
 
@@ -118,7 +124,7 @@ def _refuse_collisions(paths: list[Path]) -> None:
         if path in taken:
             raise OptionError(
                 f"The batch would have the key {'.'.join(path)!r} twice, because a mask or stack "
-                "collides with a column. Rename it with masks={...} or stack={...}, "
-                "or leave the column out."
+                "collides with a column, or a key that flatten adds does. Rename it with "
+                "masks={...} or stack={...}, or leave the column out."
             )
         taken.add(path)

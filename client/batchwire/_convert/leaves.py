@@ -42,6 +42,7 @@ class Leaf:
     """One kind of value in a column, and the way down to it.
 
     `steps` lead from the column to the values: each is a level or a struct field's index.
+    `nulls` tells of a null anywhere on the way, and `null_values` of one among the values.
     """
 
     path: Path
@@ -49,6 +50,7 @@ class Leaf:
     steps: tuple[Level | int, ...]
     dtype: DType | None
     nulls: bool
+    null_values: bool
     int64: bool
     fill: int | None
 
@@ -137,7 +139,7 @@ def leaves(field: pa.Field, column: int, stats: ColumnStats) -> Iterator[Leaf]:
                 yield from walk(member.type, known, (*path, member.name), (*steps, index), nulls)
         else:
             int64 = stats.int64 and pa.types.is_integer(kind)
-            yield Leaf(path, column, steps, dtypes.of(kind, stats), nulls, int64, fill)
+            yield Leaf(path, column, steps, dtypes.of(kind, stats), nulls, stats.nulls, int64, fill)
 
     fill = stats.fill
     return walk(field.type, stats, (field.name,), (), False)

@@ -1,7 +1,7 @@
 """The options of `Tensors` and `Arrays`, checked as far as they can be without a schema."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from batchwire._convert import dtypes as dtype_table
@@ -21,6 +21,7 @@ class Options:
         max_length: Any,
         pad_side: Any,
         pad_to_multiple: Any,
+        flatten: Any,
     ) -> None:
         self.dtypes = {k: dtype_table.parse(k, v) for k, v in _by_key("dtypes", dtypes).items()}
         self.stack = {
@@ -50,14 +51,22 @@ class Options:
         self.pad_left = pad_side == "left"
         multiple = 1 if pad_to_multiple is None else pad_to_multiple
         self.multiple = checks.integer("pad_to_multiple", multiple, 1)
+        if not isinstance(flatten, bool | str | Sequence):
+            raise OptionError(f"flatten must be True, False or a list of keys, not {flatten!r}.")
+        self.one_sequence = flatten is True
+        self.jagged = [] if isinstance(flatten, bool) else checks.names("flatten", flatten)
+        if self.one_sequence and (self.pad_left or self.multiple > 1):
+            option = "pad_side" if self.pad_left else "pad_to_multiple"
+            raise OptionError(f"flatten=True pads nothing, so leave {option} out.")
 
-    def by_key(self) -> dict[str, Mapping[str, Any]]:
+    def by_key(self) -> dict[str, Collection[str]]:
         """The options whose keys must name tensors."""
         return {
             "dtypes": self.dtypes,
             "fill": self.fill,
             "masks": self.masks,
             "max_length": self.max_lengths,
+            "flatten": self.jagged,
         }
 
 

@@ -2,9 +2,9 @@
 
 import dataclasses
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +21,8 @@ from batchwire_proto.nesting import Array
 
 # A top-level key is its name. A nested one is its path.
 Key = str | Path
+# Makes the values of some keys from a batch's rows, which come in one piece from each frame.
+Layout = Callable[[Sequence[Lists], Allocator], tuple[Any, ...]]
 
 _BOOL = np.dtype(np.bool_)
 
@@ -31,8 +33,22 @@ class Decoded:
 
     dense: list[tuple[Key, Array, DType]] = field(default_factory=list)
     objects: list[tuple[Key, list[Any]]] = field(default_factory=list)
-    ragged: list[tuple[Key, Key | None, Padding, Lists]] = field(default_factory=list)
+    ragged: list[tuple[Sequence[Key], Layout, Lists]] = field(default_factory=list)
     object_bytes_per_row: float = 0
+
+
+class Output(Protocol):
+    """Makes some keys of a batch.
+
+    Attributes:
+        paths: For each name that options know, the path of its values and of what goes with them.
+        ragged: Its shapes depend on which rows share a batch.
+    """
+
+    paths: dict[str, list[Path]]
+    ragged: bool
+
+    def decode(self, batch: pa.RecordBatch, into: Decoded) -> None: ...
 
 
 def key_of(path: Path) -> Key:
@@ -42,10 +58,11 @@ def key_of(path: Path) -> Key:
 class Objects:
     """A key whose values are Python objects, such as text."""
 
+    ragged = False
+
     def __init__(self, leaf: Leaf, options: Options) -> None:
-        self.name = leaf.key
-        self.paths = [leaf.path]
-        self._leaf = _limited(leaf, options)
+        self.paths = {leaf.key: [leaf.path]}
+        self._leaf = limited(leaf, options.max_lengths.get(leaf.key), options.max_length)
 
     def decode(self, batch: pa.RecordBatch, into: Decoded) -> None:
         into.objects.append((key_of(self._leaf.path), self._leaf.objects(batch)))
@@ -53,7 +70,7 @@ class Objects:
         into.object_bytes_per_row += 64 + size / max(1, len(batch))
 
 
-class _Numeric:
+class Numeric:
     """What the options make of one key: its dtype, its fill and its mask."""
 
     ragged = False
@@ -67,9 +84,11 @@ class _Numeric:
         mask = options.masks.get(self.name)
         if options.all_masks and gaps:
             mask = f"{path[-1]}_mask"
-        self.paths = [path] if mask is None else [path, (*path[:-1], mask)]
+        paths = [path] if mask is None else [path, (*path[:-1], mask)]
+        self.paths = {self.name: paths}
+        self._keys = list(map(key_of, paths))
         self._key = key_of(path)
-        self._mask_key = None if mask is None else key_of(self.paths[1])
+        self._mask_key = None if mask is None else key_of(paths[1])
         fill = options.fill.get(self.name, fill)
         if fill is not None and not self._holds(fill):
             raise OptionError(
@@ -95,18 +114,26 @@ class _Numeric:
                 f"Choose another type with dtypes={{{self.name!r}: ...}}."
             )
 
-    def _emit(self, values: Array, valid: Array | None, into: Decoded) -> None:
+    def _filled(self, values: Array, valid: Array | None) -> Array:
+        """The values of `Leaf.numbers`, checked, with the fill for each null."""
+        self._check(values, self.name)
+        if valid is not None:
+            values = values.astype(self._dtype, copy=False)
+            values[~valid] = self._null_fill
+        return values
+
+    def _emit(self, into: Decoded, values: Array, valid: Array | None = None) -> None:
         into.dense.append((self._key, values, self._dtype))
         if self._mask_key is not None:
             mask = np.broadcast_to(True, values.shape) if valid is None else valid
             into.dense.append((self._mask_key, mask, _BOOL))
 
 
-class Tensor(_Numeric):
+class Tensor(Numeric):
     """A key that is one leaf's numbers, padded if they are ragged."""
 
     def __init__(self, leaf: Leaf, options: Options) -> None:
-        self._leaf = leaf = _limited(leaf, options)
+        self._leaf = leaf = limited(leaf, options.max_lengths.get(leaf.key), options.max_length)
         levels = leaf.levels
         self.ragged = any(level.shape is None for level in levels)
         dtype = np.dtype(np.int64 if leaf.int64 else leaf.dtype)
@@ -127,24 +154,21 @@ class Tensor(_Numeric):
 
     def decode(self, batch: pa.RecordBatch, into: Decoded) -> None:
         lengths, values, valid = self._leaf.numbers(batch)
-        self._check(values, self.name)
-        if valid is not None:
-            values = values.astype(self._dtype, copy=False)
-            values[~valid] = self._null_fill
+        values = self._filled(values, valid)
         padding, depth = self._padding, len(self._padding.levels)
         if padding.inner:
             values = values.reshape(len(lengths[depth]), *padding.inner)
         if not depth:
-            self._emit(values, valid, into)
+            self._emit(into, values, valid)
             return
         lists = Lists(lengths[:depth], values, valid)
         if self.ragged:
-            into.ragged.append((self._key, self._mask_key, padding, lists))
+            into.ragged.append((self._keys, padding, lists))
         else:
-            self._emit(*padding([lists], Allocator(np.asarray)), into)
+            self._emit(into, *padding([lists], Allocator(np.asarray)))
 
 
-class Stack(_Numeric):
+class Stack(Numeric):
     """A key that is several columns of single numbers, side by side."""
 
     def __init__(self, name: str, members: Sequence[Leaf], options: Options) -> None:
@@ -170,12 +194,11 @@ class Stack(_Numeric):
             if valid is not None:
                 stacked[index, ~valid] = self._null_fill
                 flags[index] = valid
-        self._emit(stacked.T, flags.T, into)
+        self._emit(into, stacked.T, flags.T)
 
 
-def _limited(leaf: Leaf, options: Options) -> Leaf:
-    """Apply `max_length`: one number to every ragged level, a key's own to its first level."""
-    own = options.max_lengths.get(leaf.key)
+def limited(leaf: Leaf, own: int | None, ragged: int | None) -> Leaf:
+    """Apply `max_length`: a key's `own` to its first level, and another to every `ragged` level."""
     if own and (not leaf.levels or len(leaf.levels[0].shape or ()) > 1):
         raise OptionError(f"max_length names {leaf.key!r}, which is not a list. Leave it out.")
     steps = []
@@ -185,6 +208,6 @@ def _limited(leaf: Leaf, options: Options) -> Leaf:
                 step = Level(step.shape and (min(step.shape[0], own),), own)
                 own = None
             elif step.shape is None:
-                step = Level(None, options.max_length)
+                step = Level(None, ragged)
         steps.append(step)
     return dataclasses.replace(leaf, steps=tuple(steps))

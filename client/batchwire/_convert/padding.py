@@ -47,8 +47,8 @@ class Padding:
     left: bool
     multiple: int
 
-    def __call__(self, pieces: Sequence[Lists], memory: Allocator) -> tuple[Any, Any]:
-        """The values and the mask (or None) of the rows of all pieces."""
+    def __call__(self, pieces: Sequence[Lists], memory: Allocator) -> tuple[Any, ...]:
+        """The values of the rows of all pieces, and their mask if there is one."""
         rows = sum(len(piece.lengths[0]) for piece in pieces)
         sizes, shape = [], [rows]
         for depth, level in enumerate(self.levels):
@@ -76,7 +76,7 @@ class Padding:
                 spread = filled.reshape(*filled.shape, *(1 for _ in self.inner))
                 flags.reshape(array.shape)[start:stop] = spread
             start = stop
-        return value, mask
+        return (value, mask) if self.masked else (value,)
 
     def _slots(self, lengths: list[Indices], sizes: list[int]) -> Array:
         """True where a value goes. Each level's slots hold the lengths of the next."""
