@@ -2,16 +2,22 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, cast
 
 from batchwire._loader.loader import Loader
 from batchwire_proto.errors import BatchwireError, OptionError
+from batchwire_proto.steps import lengths
+from batchwire_proto.tokens import BOUNDS, POSITIONS
 
 try:
     import torch
     import transformers
     from accelerate.utils import find_batch_size, recursively_apply
+
+    from batchwire._loader.trainer_inputs import ModelInputs
+    from batchwire._loader.trainer_probe import without_cache
 except ImportError as error:
     raise BatchwireError(
         "batchwire.huggingface needs transformers, with torch and accelerate. "
@@ -24,9 +30,10 @@ __all__ = ["Trainer"]
 class Trainer(transformers.Trainer):
     """A `transformers.Trainer` that also takes a `Loader` wherever that takes a dataset.
 
-    The loader decides the batch size, the order, the sharding and the collation, and its batches go
-    to the model as they are. Its state is saved in every checkpoint, so `resume_from_checkpoint`
-    goes on from the next row without reading the earlier ones. Evaluation counts each row once.
+    The loader decides the batch size, the order, the sharding and the collation. Its state is saved
+    in every checkpoint, so `resume_from_checkpoint` goes on from the next row without reading the
+    earlier ones. Evaluation counts each row once. Padding is masked, and the documents of a packed
+    batch do not attend to each other: a model that cannot keep them apart is refused.
     """
 
     def get_train_dataloader(self) -> Any:
@@ -44,7 +51,7 @@ class Trainer(transformers.Trainer):
         self.args.ignore_data_skip = True
         # First, so that other callbacks see the corrected `state.epoch`.
         self.callback_handler.callbacks.insert(0, _LoaderState())
-        return _Batches(loader)
+        return _Batches(loader, self._model_inputs)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         chosen: Any = self.eval_dataset
@@ -58,7 +65,7 @@ class Trainer(transformers.Trainer):
         if not isinstance(test_dataset, Loader):
             return super().get_test_dataloader(test_dataset)
         self._refuse_collator()
-        return _Evaluation(test_dataset, self.accelerator)
+        return _Evaluation(test_dataset, self._model_inputs, self.accelerator)
 
     def get_total_train_batch_size(self, args: Any) -> int:
         loader: object = self.train_dataset
@@ -85,6 +92,22 @@ class Trainer(transformers.Trainer):
         with _replaced(self, hooks), _replaced(self.args, settings), dataloader.loader:
             return super().evaluation_loop(cast(Any, dataloader), *args, **kwargs)
 
+    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._cache_setting(inputs):
+            return super().training_step(model, inputs, *args, **kwargs)
+
+    def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._cache_setting(inputs):
+            return super().prediction_step(model, inputs, *args, **kwargs)
+
+    def _cache_setting(self, inputs: Any) -> contextlib.AbstractContextManager[None]:
+        has_positions = isinstance(inputs, Mapping) and POSITIONS in inputs
+        return without_cache(self.model) if has_positions else contextlib.nullcontext()
+
+    @functools.cached_property
+    def _model_inputs(self) -> ModelInputs:
+        return ModelInputs(self)
+
     def _refuse_collator(self) -> None:
         collator: object = self.data_collator
         # These two are what the Trainer picks when it is given none.
@@ -104,50 +127,66 @@ class _Batches:
     changed. The loader's own count never loses or repeats a row.
     """
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Loader, prepare: Callable[[Any], Any]) -> None:
         self.loader = loader
+        self._prepare = prepare
         self.dataset = loader.dataset
 
     def __len__(self) -> int:
         return len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.loader)
+        return map(self._prepare, self.loader)
 
 
 class _Evaluation(_Batches):
     """One pass over a copy of a loader, which may be the one that is training."""
 
-    def __init__(self, loader: Loader, accelerator: Any) -> None:
-        super().__init__(copy.copy(loader))
+    def __init__(self, loader: Loader, prepare: Callable[[Any], Any], accelerator: Any) -> None:
+        super().__init__(copy.copy(loader), prepare)
         self.at_last_step = False
         self._accelerator = accelerator
-        # For each of the loader's ranks, the first process that has it and its rows in this step.
-        self._shares: dict[int, tuple[int, int]] = {}
+        # This process's rows in this step, and whether they are flattened into one sequence.
+        self._rows, self._flattened = 0, False
+        self._shares: list[tuple[int, int]] = []
 
     def __iter__(self) -> Iterator[Any]:
-        rank, last = self.loader._steps(0).rank, len(self)
+        sizes, last = lengths(self.loader._steps(0).runs()), len(self)
         self.loader.set_epoch(0, step=0)
-        for step, batch in enumerate(self.loader, 1):
-            rows = 0 if self.loader.repeated else find_batch_size(_tensors(batch))
-            mine = torch.tensor([[rank, rows]], device=self._accelerator.device)
-            self._shares = {}
-            for process, (share, count) in enumerate(self._accelerator.gather(mine).tolist()):
-                self._shares.setdefault(share, (process, count))
+        for step, (batch, size) in enumerate(zip(super().__iter__(), sizes, strict=True), 1):
+            self._flattened = isinstance(batch, Mapping) and BOUNDS[0] in batch
+            rows = size if self._flattened else find_batch_size(_tensors(batch))
+            self._rows = 0 if self.loader.repeated else rows
+            self._shares = self._share_out(self._rows)
             self.at_last_step = step == last
             yield batch
 
     def gather(self, data: Any) -> Any:
         """All ranks' rows of this step, in order. Accelerate's own needs batches of one size."""
-        width = max(rows for _, rows in self._shares.values())
 
         def join(tensor: torch.Tensor) -> torch.Tensor:
+            shares = self._share_out(self._entries(tensor)) if self._flattened else self._shares
+            width = max(rows for _, rows in shares)
             tensor = tensor[:width] if tensor.dim() else tensor.expand(width)
             padding = tensor.new_zeros((width - len(tensor), *tensor.shape[1:]))
             parts = self._accelerator.gather(torch.cat([tensor, padding])).split(width)
-            return torch.cat([parts[process][:rows] for process, rows in self._shares.values()])
+            return torch.cat([parts[process][:rows] for process, rows in shares])
 
         return recursively_apply(join, data)
+
+    def _entries(self, tensor: torch.Tensor) -> int:
+        """A flattened batch's loss counts once for each row. Its logits are just one sequence."""
+        is_loss = tensor.shape in ((), (self.loader.batch_size,))
+        return self._rows if is_loss or not self._rows else len(tensor)
+
+    def _share_out(self, count: int) -> list[tuple[int, int]]:
+        """For each of the loader's ranks, the first process that has it, and its `count`."""
+        rank = self.loader._steps(0).rank
+        mine = torch.tensor([[rank, count]], device=self._accelerator.device)
+        shares: dict[int, tuple[int, int]] = {}
+        for process, (share, theirs) in enumerate(self._accelerator.gather(mine).tolist()):
+            shares.setdefault(share, (process, theirs))
+        return list(shares.values())
 
 
 class _LoaderState(transformers.TrainerCallback):
