@@ -149,11 +149,13 @@ def _read(config: Path) -> dict[str, Any]:
 
 
 def _anchor_code(dataset: dict[str, Any], folder: Path) -> None:
-    """A tokenizer's file and the module of a user's code may lie beside the config file."""
+    """A tokenizer, a chat template and a user's module may lie beside the config file."""
     given = dataset.get("tokenize")
     owner, key = (given, "tokenizer") if isinstance(given, dict) else (dataset, "tokenize")
     if isinstance(owner.get(key), str) and (folder / owner[key]).exists():
         owner[key] = str(folder / owner[key])
+    if isinstance(given, dict) and isinstance(file := given.get("chat_template"), str) and file:
+        given["chat_template"] = str(folder / Path(file).expanduser())
     if dataset.keys() & {"source", "map", "transform"}:
         sys.path.append(str(folder.absolute()))
 

@@ -1,8 +1,12 @@
-"""The `tokenize` setting. docs/data/tokens.md explains each key."""
+"""The `tokenize` setting. docs/data/tokens.md and docs/data/chat.md explain each key."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+MESSAGES, CONVERSATIONS, PROMPT, COMPLETION = "messages", "conversations", "prompt", "completion"
+# These go to the template with a row's messages.
+SYSTEM, TOOLS, VARIABLES = "system", "tools", "chat_template_kwargs"
 
 
 class TokenizeSettings(BaseModel):
@@ -14,3 +18,27 @@ class TokenizeSettings(BaseModel):
     column: str = "text"
     add_special_tokens: bool = True
     max_length: Annotated[int, Field(gt=0)] | None = None
+    chat: bool = False
+    chat_template: Annotated[str, Field(min_length=1)] | None = None
+
+    @model_validator(mode="after")
+    def _for_chat(self) -> Self:
+        if self.chat_template and not self.chat:
+            raise ValueError("`chat_template` has no effect without `chat = true`")
+        if self.chat and "column" not in self.model_fields_set:
+            vars(self)["column"] = MESSAGES
+        return self
+
+    @property
+    def chat_sources(self) -> list[tuple[str, ...]]:
+        """The columns that `chat` may take its rows from. The first that a dataset has is used."""
+        if self.column == MESSAGES:
+            return [(MESSAGES,), (CONVERSATIONS,), (PROMPT, COMPLETION)]
+        if self.column in (PROMPT, COMPLETION):
+            return [(PROMPT, COMPLETION), (self.column,)]
+        return [(self.column,)]
+
+    def is_for_template(self, column: str) -> bool:
+        """Whether `chat` may read a column, by its served name."""
+        groups = [*self.chat_sources, (SYSTEM, TOOLS, VARIABLES)]
+        return self.chat and any(column in group for group in groups)

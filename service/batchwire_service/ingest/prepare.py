@@ -22,6 +22,7 @@ from batchwire_service.ingest.layouts.base import DatasetFiles
 from batchwire_service.ingest.scan import Scan
 from batchwire_service.ingest.steps.audio_check import AudioCheck
 from batchwire_service.ingest.steps.base import Rows, Step
+from batchwire_service.ingest.steps.chat import chat
 from batchwire_service.ingest.steps.documents import documents
 from batchwire_service.ingest.steps.image_check import ImageCheck
 from batchwire_service.ingest.steps.image_decode import ImageDecode
@@ -175,8 +176,8 @@ class _Job:
             schema = steps[-1].schema
         ending: Ending | None = "if_missing" if reader.may_be_ended else None
         if settings.tokenize and self.tokenizer:
-            backend = self.tokenizer.backend
-            steps.append(step := Tokenize(schema, settings.tokenize, backend, self._context))
+            kind = chat if settings.tokenize.chat else Tokenize
+            steps.append(step := kind(schema, settings.tokenize, self.tokenizer, self._context))
             schema, ending = step.schema, "never" if step.ends_documents else "if_missing"
         if settings.pack:
             steps.append(documents(schema, settings.pack, self.tokenizer, ending, self._context))

@@ -1,32 +1,60 @@
-"""Loading a tokenizer, with what the files beside it say."""
+"""Loading a tokenizer, with what the files beside it say.
+
+Plain text is tokenized by tokenizer.json alone. For `chat`, whose tokens are those of transformers,
+the other files also give the templates and may add tokens.
+"""
 
 import json
-from collections.abc import Mapping
+import logging
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from batchwire_service.config.tokenizing import TokenizeSettings
 from batchwire_service.core.errors import DataError, missing_extra
 
-_CONFIG = "tokenizer_config.json"
+log = logging.getLogger(__name__)
+
+USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+# The names of templates. The second, if there is one, is for rows with tools.
+DEFAULT, TOOL_USE = "default", "tool_use"
+
+_TEMPLATE_FILES = {
+    DEFAULT: "chat_template.jinja",
+    TOOL_USE: "additional_chat_templates/tool_use.jinja",
+}
+# For these types of model, transformers ignores the class that the config names.
+_AS_SAVED = ("granite", "gpt_bigcode")
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+# Gives the file of some name that lies beside tokenizer.json, if there is one.
+_Beside = Callable[[str], Path | None]
 
 
 @dataclass(frozen=True)
 class Tokenizer:
-    """A `tokenizers.Tokenizer`, and its tokenizer_config.json or else an empty dict."""
+    """A tokenizer, and what is known of its use.
+
+    Attributes:
+        backend: A `tokenizers.Tokenizer`.
+        special_tokens: Their texts, by such names as `eos_token`.
+        templates: The chat templates by name. They are read only for `chat`.
+    """
 
     backend: Any
-    config: Mapping[str, Any]
+    special_tokens: Mapping[str, str]
+    templates: Mapping[str, str]
 
     @property
     def end_token(self) -> str | None:
-        token = self.config.get("eos_token")
-        return token.get("content") if isinstance(token, dict) else token
+        return self.special_tokens.get("eos_token")
 
     def stamp(self) -> object:
         """The cache is built again when this changes."""
-        return json.dumps([json.loads(self.backend.to_str()), self.config], sort_keys=True)
+        backend = [json.loads(self.backend.to_str()), self.backend.encode_special_tokens]
+        return json.dumps([backend, self.special_tokens, self.templates], sort_keys=True)
 
 
 def load(settings: TokenizeSettings) -> Tokenizer:
@@ -39,27 +67,142 @@ def load(settings: TokenizeSettings) -> Tokenizer:
         )
     name = settings.tokenizer
     try:
-        file, config = _files(name)
+        file, beside = _locate(name)
         backend = tokenizers.Tokenizer.from_file(str(file))
-        described = json.loads(config.read_bytes()) if config else {}
+        config = _config(beside)
+        named = _special_tokens(config)
+        templates = {}
+        if settings.chat:
+            _add_tokens(backend, config)
+            _follow_class(backend, config, beside)
+            templates = _given(settings.chat_template) or _templates(config, beside)
+    except DataError:
+        raise
     except Exception as error:  # The library raises plain exceptions.
+        reason = str(error).partition("\n")[0].rstrip(".")
         raise DataError(
-            f"Cannot load the tokenizer {name!r}: {str(error).splitlines()[0].rstrip('.')}. "
+            f"Cannot load the tokenizer {name!r}: {reason}. "
             "Give a tokenizer.json file, or the name of a model on the Hugging Face Hub."
         ) from error
     # A saved tokenizer may carry these, and would then cut or pad without a word.
     backend.no_padding()
     backend.no_truncation()
-    return Tokenizer(backend, described)
+    return Tokenizer(backend, {key: _text(token) for key, token in named.items()}, templates)
 
 
-def _files(name: str) -> tuple[Path, Path | None]:
+def _locate(name: str) -> tuple[Path, _Beside]:
     path = Path(name).expanduser()
     path = path / "tokenizer.json" if path.is_dir() else path
-    if not (path.exists() or name.endswith(".json") or name.startswith(("/", ".", "~"))):
-        from huggingface_hub import snapshot_download
+    if path.exists() or name.endswith(".json") or name.startswith(("/", ".", "~")):
+        return path, lambda other: file if (file := path.parent / other).is_file() else None
+    from huggingface_hub import hf_hub_download
 
-        folder = snapshot_download(name, allow_patterns=["tokenizer.json", _CONFIG])
-        path = Path(folder, "tokenizer.json")
-    config = path.with_name(_CONFIG)
-    return path, config if config.exists() else None
+    path = Path(hf_hub_download(name, "tokenizer.json"))
+    return path, partial(_from_hub, name, path.parent.name)
+
+
+def _from_hub(repository: str, commit: str, name: str) -> Path | None:
+    """With the commit, a warm cache answers by itself, also for a file that it knows is absent."""
+    from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    if (known := try_to_load_from_cache(repository, name, revision=commit)) is not None:
+        return Path(known) if isinstance(known, str) else None
+    try:
+        return Path(hf_hub_download(repository, name, revision=commit))
+    except LocalEntryNotFoundError:
+        if not constants.HF_HUB_OFFLINE:
+            log.warning("Cannot ask the Hub for %s of %s. Going on without it.", name, repository)
+    except EntryNotFoundError:
+        pass
+    return None
+
+
+def _object_in(file: Path | None) -> dict[str, Any]:
+    try:
+        found = json.loads(file.read_bytes()) if file else {}
+    except ValueError as error:
+        raise DataError(f"{file} is not valid JSON: {error}. Correct or remove it.") from None
+    if not isinstance(found, dict):
+        raise DataError(f"{file} is not a JSON object. Correct or remove it.")
+    return found
+
+
+def _config(beside: _Beside) -> dict[str, Any]:
+    config = _object_in(beside("tokenizer_config.json"))
+    if "added_tokens_decoder" not in config:
+        config |= _object_in(beside("special_tokens_map.json"))
+    return config
+
+
+def _special_tokens(config: Mapping[str, Any]) -> dict[str, Any]:
+    """By name. Each is its text, or an object with its text and flags."""
+    extra = config.get("extra_special_tokens")
+    named = {key: token for key, token in config.items() if key.endswith("_token")}
+    named |= extra if isinstance(extra, dict) else {}
+    return {key: token for key, token in named.items() if token and isinstance(token, str | dict)}
+
+
+def _text(token: str | Mapping[str, Any]) -> str:
+    return token if isinstance(token, str) else str(token.get("content", ""))
+
+
+def _add_tokens(backend: Any, config: Mapping[str, Any]) -> None:
+    """The config's tokens are never split, though tokenizer.json may not say so."""
+    from tokenizers import AddedToken
+
+    def added(token: Any, **fixed: bool) -> Any:
+        flags = {} if isinstance(token, str) else {k: token[k] for k in _TOKEN_FLAGS if k in token}
+        return AddedToken(_text(token), **flags | fixed)
+
+    numbered = config.get("added_tokens_decoder") or {}
+    backend.add_tokens([added(numbered[number]) for number in sorted(numbered, key=int)])
+    # A new token gets the next id, so this is in the order that transformers takes.
+    named = _special_tokens(config)
+    first = [f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+    special = [named[key] for key in dict.fromkeys([*first, *named]) if key in named]
+    extra = config.get("extra_special_tokens") or config.get("additional_special_tokens")
+    special += extra if isinstance(extra, list) else []
+    known = {token.content for token in backend.get_added_tokens_decoder().values()}
+    backend.add_tokens([added(each, special=True) for each in special if _text(each) not in known])
+    backend.encode_special_tokens = bool(config.get("split_special_tokens"))
+
+
+def _follow_class(backend: Any, config: Mapping[str, Any], beside: _Beside) -> None:
+    """The GPT2Tokenizer of transformers 5 leaves out the splitting of digits that SmolLM saves."""
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    saved = json.loads(backend.pre_tokenizer.__getstate__()) if backend.pre_tokenizer else {}
+    if (
+        config.get("tokenizer_class") in ("GPT2Tokenizer", "GPT2TokenizerFast")
+        and [each["type"] for each in saved.get("pretokenizers", ())] == ["Digits", "ByteLevel"]
+        and not _object_in(beside("config.json")).get("model_type", "").startswith(_AS_SAVED)
+    ):
+        backend.pre_tokenizer = ByteLevel(add_prefix_space=bool(config.get("add_prefix_space")))
+
+
+def _templates(config: Mapping[str, Any], beside: _Beside) -> dict[str, str]:
+    files = {name: file for name, path in _TEMPLATE_FILES.items() if (file := beside(path))}
+    if files:
+        return {name: _read_template(file) for name, file in files.items()}
+    given = config.get("chat_template") or {}
+    if isinstance(given, list):
+        return {each["name"]: each["template"] for each in given}
+    return {DEFAULT: given} if isinstance(given, str) else dict(given)
+
+
+def _given(path: str | None) -> dict[str, str]:
+    if path and ("{%" in path or "{{" in path):
+        raise DataError("`tokenize.chat_template` is the name of a file. Save the template in one.")
+    return {DEFAULT: _read_template(Path(path).expanduser())} if path else {}
+
+
+def _read_template(file: Path) -> str:
+    try:
+        return file.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise DataError(
+            f"Cannot read the chat template {file}: {reason}. "
+            "Give `tokenize.chat_template` a Jinja file in UTF-8."
+        ) from None

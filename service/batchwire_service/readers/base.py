@@ -110,6 +110,14 @@ class Context:
         served = self.settings.rename.get(column, column)
         return any(s and s.column == served for s in (self.settings.image, self.settings.audio))
 
+    def is_for_template(self, column: str) -> bool:
+        """Whether a chat template may get a column, by its name in the file.
+
+        It writes out keys and numbers as they are stored, so no type may be inferred for them.
+        """
+        tokenize = self.settings.tokenize
+        return bool(tokenize and tokenize.is_for_template(self.settings.rename.get(column, column)))
+
     def is_wanted(self, column: str) -> bool:
         """False if the `columns` setting leaves a column out, by its name in the file."""
         wanted = self.settings.columns

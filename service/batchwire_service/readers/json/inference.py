@@ -4,6 +4,7 @@ A shape only widens, and a refused row leaves no trace in it. So a row gets the 
 is read again under the final shape, wherever blocks end.
 """
 
+import json
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ EXACT = 2**53
 TOO_DEEP = f"the row is nested over {MAX_DEPTH} deep. Flatten it."
 
 _TEXT, _NUMBER, _BOOLEAN, _LIST, _OBJECT = (KINDS[kind] for kind in (str, int, bool, list, dict))
+_as_json = json.JSONEncoder(ensure_ascii=False).encode
 
 # The keys that lead to a value. None stands for the items of a list.
 Path = tuple[str | None, ...]
@@ -30,13 +32,18 @@ class TooLargeError(LimitError):
 
 
 class Seen(NamedTuple):
-    """What one path has held. `low` and `high` bound its integers, as far as they decide a type."""
+    """What one path has held. `low` and `high` bound its integers, as far as they decide a type.
+
+    Attributes:
+        whole: A value that is not text is kept as JSON text, whatever it holds.
+    """
 
     declared: pa.DataType | None
     kind: str | None = None
     real: bool = False
     low: int = 0
     high: int = 0
+    whole: bool = False
 
 
 class Shape:
@@ -88,6 +95,8 @@ class Shape:
         seen = self._changed.get(path) or self.seen.get(path) or self._add(path, value)
         if value is None:
             return None
+        if seen.whole and not isinstance(value, str):
+            value = _as_json(value)
         kind = KINDS[type(value)]
         if seen.declared is not None and (kind != _LIST or seen.kind == _TEXT):
             value = convert(value, seen.declared, _name(path))
@@ -123,6 +132,8 @@ class Shape:
                 f"the key {name!r} makes over {MAX_COLUMNS:,} columns and fields. Pick some "
                 f"with the dataset setting `columns`. If an object's keys are data, {AS_TEXT}."
             )
+        if self._context.is_for_template(path[0] or ""):
+            return self._changed.setdefault(path, Seen(pa.string(), _TEXT, whole=True))
         declared = converted_here(self._context.declared_type(path[0] or ""))
         return self._changed.setdefault(path, Seen(declared))
 

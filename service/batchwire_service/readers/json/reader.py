@@ -106,7 +106,12 @@ class Json(Reader):
             held = dict(zip(table.column_names, table.combine_chunks().columns, strict=True))
             arrays = {name: held.get(name, pa.nulls(len(rows))) for name in columns}
             for name, text in arrays.items():
-                if text.type == pa.string() and self.context.declared_type(name) is None:
+                is_inferred = self.context.declared_type(name) is None
+                if (
+                    text.type == pa.string()
+                    and is_inferred
+                    and not self.context.is_for_template(name)
+                ):
                     strays.add(name, text.chunk(0), lines.__getitem__)
             yield from ((batch, done) for batch in pa.table(arrays).to_batches())
         strays.warn()

@@ -1,0 +1,171 @@
+"""What the steps for `tokenize.chat` share: a row's text becomes `input_ids` and `labels`."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from batchwire_proto import nesting
+from batchwire_proto.column_stats import ColumnStats
+from batchwire_proto.nesting import Array
+from batchwire_proto.tokens import IGNORED, LABELS, TOKENS
+from batchwire_service.config.tokenizing import SYSTEM, TOOLS, VARIABLES, TokenizeSettings
+from batchwire_service.core.concurrency import ordered_map
+from batchwire_service.core.errors import DataError
+from batchwire_service.ingest.chat.messages import ChatError, Span, stored_values
+from batchwire_service.ingest.steps.base import Rows, Step
+from batchwire_service.ingest.steps.tokenize import TEXT_AT_ONCE, tokens_field
+from batchwire_service.ingest.tokenizer import Tokenizer
+from batchwire_service.readers.base import Context
+
+# How many rows are Python values at a time.
+_ROWS_AT_ONCE = 256
+
+
+class Example(NamedTuple):
+    """One row's text.
+
+    Attributes:
+        learned: A token is learned if any of its characters is in one of these.
+        start: Tokens to put first, unless the text begins with them.
+        end: A token to put last and to learn, unless the text ends with it.
+    """
+
+    text: str
+    learned: Sequence[Span]
+    start: Sequence[int] = ()
+    end: int | None = None
+
+
+# A row, or what is wrong with it.
+_Batch = list[Example | ChatError]
+
+
+class Labelled(Step):
+    """Replaces some columns with tokens and labels. A subclass gives each row's `Example`."""
+
+    ends_documents = True
+
+    def __init__(
+        self,
+        schema: pa.Schema,
+        columns: Sequence[str],
+        settings: TokenizeSettings,
+        tokenizer: Tokenizer,
+        context: Context,
+    ) -> None:
+        super().__init__()
+        self._settings, self._tokenizer, self._context = settings, tokenizer, context
+        self._read = [*columns, *(n for n in (SYSTEM, TOOLS, VARIABLES) if n in schema.names)]
+        self._dtype, tokens = tokens_field(tokenizer)
+        hint = ColumnStats(int64=True, fill=IGNORED)
+        fields = []
+        for field in schema:
+            if field.name == columns[0]:
+                fields += [tokens, hint.attach(pa.field(LABELS, pa.list_(pa.int32())))]
+            elif field.name not in self._read:
+                if field.name in (TOKENS, LABELS):
+                    raise DataError(
+                        f"`tokenize` would replace the column {field.name!r}. Rename or drop it."
+                    )
+                fields.append(field)
+        self.schema = pa.schema(fields)
+
+    def example(self, row: Mapping[str, Any]) -> Example:
+        """Raises `ChatError` if the row is malformed."""
+        raise NotImplementedError
+
+    def __call__(self, rows: Rows) -> Rows:
+        kept, tokens, labels = [], [np.empty(0, np.int32)], [np.empty(0, np.int32)]
+        # The tokenizer frees the GIL, so it works on one batch while the next is rendered.
+        with ThreadPoolExecutor(2, "batchwire-tokenize") as pool:
+            batches = ordered_map(pool, self._encode, self._batches(rows), ahead=2)
+            for index, result in enumerate(each for batch in batches for each in batch):
+                if isinstance(result, ChatError):
+                    self._context.malformed(rows.origin(index), str(result))
+                else:
+                    kept.append(index)
+                    tokens.append(result[0])
+                    labels.append(result[1])
+        offsets = nesting.offsets_of(np.array([len(each) for each in tokens[1:]], np.int64))
+        others = {name: array for name, array in rows.arrays.items() if name not in self._read}
+        left = Rows(others, rows.origin).take(np.array(kept, np.int64))
+        flat = {TOKENS: np.concatenate(tokens).astype(self._dtype), LABELS: np.concatenate(labels)}
+        arrays = left.arrays | {
+            k: pa.LargeListArray.from_arrays(offsets, v) for k, v in flat.items()
+        }
+        return Rows({name: arrays[name] for name in self.schema.names}, left.origin)
+
+    def _batches(self, rows: Rows) -> Iterator[_Batch]:
+        batch: _Batch = []
+        size = 0
+        for start in range(0, len(rows.arrays[self._read[0]]), _ROWS_AT_ONCE):
+            self._context.tick()
+            columns = [
+                stored_values(rows.arrays[n].slice(start, _ROWS_AT_ONCE)) for n in self._read
+            ]
+            for values in zip(*columns, strict=True):
+                try:
+                    batch.append(
+                        example := self._checked(dict(zip(self._read, values, strict=True)))
+                    )
+                    size += len(example.text)
+                except ChatError as error:
+                    batch.append(error)
+                if size >= TEXT_AT_ONCE // 2:
+                    yield batch
+                    batch, size = [], 0
+        yield batch
+
+    def _checked(self, row: Mapping[str, Any]) -> Example:
+        example = self.example(row)
+        try:
+            example.text.encode()
+        except UnicodeEncodeError:
+            raise ChatError(
+                "the text has half of a surrogate pair, which is no character"
+            ) from None
+        return example
+
+    def _encode(self, batch: _Batch) -> list[tuple[Array, Array] | ChatError]:
+        texts = [each.text for each in batch if isinstance(each, Example)]
+        try:
+            encodings = iter(self._tokenizer.backend.encode_batch(texts, add_special_tokens=False))
+        except Exception as error:
+            raise DataError(f"The tokenizer failed on {self._read[0]!r}: {error}.") from error
+        return [
+            self._labelled(each, next(encodings)) if isinstance(each, Example) else each
+            for each in batch
+        ]
+
+    def _labelled(self, example: Example, encoding: Any) -> tuple[Array, Array] | ChatError:
+        ids, start = encoding.ids, list(example.start)
+        start = [] if ids[: len(start)] == start else start
+        is_open = example.end is not None and ids[-1:] != [example.end]
+        tokens = np.array(start + ids + [example.end] * is_open, np.int32)
+        labels = np.full(len(tokens), IGNORED, np.int32)
+        for span in example.learned:
+            first, last = (len(start) + index for index in _tokens_in(encoding, span))
+            labels[first:last] = tokens[first:last]
+        if example.end is not None:
+            labels[-1] = example.end
+        most = self._settings.max_length
+        # No model is asked for the first token.
+        if labels[1:most].max(initial=IGNORED) != IGNORED:
+            return tokens[:most], labels[:most]
+        if labels[1:].max(initial=IGNORED) == IGNORED:
+            return ChatError("there is nothing to learn, since no learned token follows another")
+        return ChatError(
+            f"there is nothing to learn in the first {most:,} of its {len(tokens):,} tokens. "
+            "Raise `tokenize.max_length`"
+        )
+
+
+def _tokens_in(encoding: Any, span: Span) -> Span:
+    """A search, since it is slow to list the offsets of all tokens."""
+    indices, chars = range(len(encoding)), encoding.token_to_chars
+    first = bisect_right(indices, span[0], key=lambda index: chars(index)[1])
+    return first, bisect_left(indices, span[1], first, key=lambda index: chars(index)[0])
