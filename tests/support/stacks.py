@@ -24,7 +24,7 @@ from support.servers import free_port
 
 EXAMPLES = ROOT / "examples" / "frameworks"
 ENVIRONMENT = {
-    "PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), str(EXAMPLES)]),
+    "PYTHONPATH": os.pathsep.join(map(str, [ROOT / "tests", EXAMPLES, ROOT / "examples/chat"])),
     "ACCELERATE_USE_CPU": "true",
     "CUDA_VISIBLE_DEVICES": "",
     "GLOO_SOCKET_IFNAME": "lo",
