@@ -67,7 +67,8 @@ class Conversion:
         for key, values in decoded.objects:
             batch[key] = values[start:stop]
         for keys, layout, lists in decoded.ragged:
-            batch.update(zip(keys, layout([lists.rows(start, stop)], memory), strict=True))
+            for at, value in enumerate(layout([lists.rows(start, stop)], memory)):
+                batch[keys[at]] = value
         if decoded.objects:
             memory.used += int(decoded.object_bytes_per_row * (stop - start))
         return batch
@@ -91,7 +92,8 @@ class Conversion:
             memory.used += int(decoded.object_bytes_per_row * (stop - start))
             done += stop - start
         for keys, layout, _ in decoded.ragged:
-            batch.update(zip(keys, layout(lists[keys[0]], memory), strict=True))
+            for at, value in enumerate(layout(lists[keys[0]], memory)):
+                batch[keys[at]] = value
         return self._nest(batch) if self._nest else batch
 
 
