@@ -1,8 +1,8 @@
 """Preparing conversations, beside `datasets.map` with `apply_chat_template`.
 
-Both go from a JSON Lines file to a cache on disk, in a fresh process. Imports and the loading of
-transformers' tokenizer are not timed. The peer makes only tokens, since SmolLM2's template has no
-generation markers. Its figure is the best of its settings.
+Both go from a JSON Lines file to a cache on disk, in a fresh process. Imports are not timed, and
+the tokenizer is loaded from a folder. The peer makes only tokens, since SmolLM2's template has no
+generation markers.
 """
 
 import argparse
@@ -19,6 +19,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import xxhash
+from huggingface_hub import snapshot_download
 
 from batchwire_service.cache.rows import CachedColumns
 from batchwire_service.cache.store import CacheStore
@@ -63,8 +64,8 @@ def digest(lists):
     return len(tokens), xxhash.xxh3_64_hexdigest(tokens.tobytes())
 
 
-def with_batchwire(path):
-    settings = DatasetSettings(path=str(path), tokenize={"tokenizer": MODEL, "chat": True})
+def with_batchwire(path, model):
+    settings = DatasetSettings(path=str(path), tokenize={"tokenizer": model, "chat": True})
     stopping = threading.Event()
     with tempfile.TemporaryDirectory() as folder:
         began = time.perf_counter()
@@ -74,19 +75,21 @@ def with_batchwire(path):
         return taken, digest(CachedColumns(table, ["input_ids"]).take(np.arange(table.rows))[0])
 
 
-def with_datasets(path, processes):
+def with_datasets(path, model, processes):
     os.environ["TOKENIZERS_PARALLELISM"] = "false" if processes else "true"
     import datasets
     from transformers import AutoTokenizer
 
     datasets.disable_progress_bars()
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    # This imports the tokenizer's class.
+    AutoTokenizer.from_pretrained(model)
 
     def tokens(batch):
         return {"input_ids": tokenizer.apply_chat_template(batch["messages"], return_dict=False)}
 
     with tempfile.TemporaryDirectory() as folder:
         began = time.perf_counter()
+        tokenizer = AutoTokenizer.from_pretrained(model)
         rows = datasets.Dataset.from_json(str(path), cache_dir=folder)
         # With a fingerprint, it need not hash the tokenizer.
         options = {"num_proc": processes, "remove_columns": ["messages"], "new_fingerprint": "chat"}
@@ -100,13 +103,14 @@ def main():
     parser.add_argument("--rows", type=int, default=10_000, help="long ones; short ones are 10x")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
+    model = snapshot_download(MODEL, allow_patterns=["config.json", "tokenizer*.json"])
     contenders = [(with_batchwire,), (with_datasets, None), (with_datasets, cores())]
     print("| Conversations | Tokens in each | batchwire, a second | datasets, batched | ", end="")
     print(f"With num_proc={cores()} | Ratio to the better |\n" + "|---" * 6 + "|")
     for shape, rows in ("short", 10 * options.rows), ("long", options.rows):
         path = source(shape, rows)
         rounds = [
-            [in_fresh_process(run, path, *given) for run, *given in contenders]
+            [in_fresh_process(run, path, model, *given) for run, *given in contenders]
             for _ in range(options.rounds)
         ]
         digests = {found for each in rounds for _, found in each}

@@ -5,6 +5,7 @@ import random
 import sys
 
 import pytest
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
 from support import chat
@@ -40,6 +41,31 @@ def test_styles_of_template(tmp_path, prepared, style, form):
     table = prepared(path, tokenize={"tokenizer": str(folder), "chat": True})
     reference = AutoTokenizer.from_pretrained(folder)
     assert contents(table) == expected(reference, rows, marked(STYLES[style]))
+
+
+@pytest.mark.parametrize("kind", ["trims", "lowers", "pieces", "prefixed pieces"])
+def test_kinds_of_tokenizer(tmp_path, prepared, kind):
+    """The tokens of some do not spell their text."""
+    template = marked(chat.MISTRAL.replace("eos_token }}»", "' ' }}»more{{ eos_token }}"))
+    folder = save_tokenizer(tmp_path / "model", chat_template=template)
+    made = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    if kind == "trims":
+        made.post_processor = processors.ByteLevel(trim_offsets=True)
+    elif kind == "lowers":
+        made.normalizer = normalizers.Lowercase()
+    else:
+        pieces = [*chat.SPECIAL, *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "▁the", "▁more"]
+        made = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], 0, True))
+        scheme = "never" if kind == "pieces" else "always"
+        made.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme)
+        made.add_special_tokens(chat.SPECIAL)
+    made.save(str(folder / "tokenizer.json"))
+    generator = random.Random(kind)
+    rows = [chat.random_row(generator) for _ in range(40)]
+    rows = [row for row in rows if row["messages"][-1]["content"].strip()]
+    path = save_rows(tmp_path / "t.jsonl", rows)
+    table = prepared(path, tokenize={"tokenizer": str(folder), "chat": True})
+    assert contents(table) == expected(AutoTokenizer.from_pretrained(folder), rows)
 
 
 @pytest.fixture(scope="module")

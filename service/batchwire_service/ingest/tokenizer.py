@@ -9,6 +9,7 @@ import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,7 @@ class Tokenizer:
 
     def stamp(self) -> object:
         """The cache is built again when this changes."""
-        backend = [json.loads(self.backend.to_str()), self.backend.encode_special_tokens]
+        backend = [self.backend.to_str(), self.backend.encode_special_tokens]
         return json.dumps([backend, self.special_tokens, self.templates], sort_keys=True)
 
 
@@ -110,8 +111,10 @@ def _from_hub(repository: str, commit: str, name: str) -> Path | None:
         return Path(known) if isinstance(known, str) else None
     try:
         return Path(hf_hub_download(repository, name, revision=commit))
-    except LocalEntryNotFoundError:
-        if not constants.HF_HUB_OFFLINE:
+    except LocalEntryNotFoundError as error:
+        # A mirror may say that a file is absent by the status alone.
+        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+        if status != HTTPStatus.NOT_FOUND and not constants.HF_HUB_OFFLINE:
             log.warning("Cannot ask the Hub for %s of %s. Going on without it.", name, repository)
     except EntryNotFoundError:
         pass

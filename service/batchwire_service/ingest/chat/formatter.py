@@ -18,7 +18,8 @@ _UNENDED = (
     "have a learned turn that ends with no special token, so a model may not learn to stop. "
     "The chat template should end each turn with one, within any {% generation %} block."
 )
-_LEFT_OUT = "have `{}`, which the chat template leaves out. " + _OTHER_TEMPLATE
+_NO_TOOLS = f"have `tools`, which the chat template leaves out. {_OTHER_TEMPLATE}"
+_NO_CALLS = f"have `tool_calls`, which the chat template leaves out. {_OTHER_TEMPLATE}"
 _QUOTED = (
     "have tool calls whose `arguments` are JSON text, which the chat template puts in quotes. "
     "Save the arguments as objects."
@@ -60,7 +61,8 @@ class Formatter:
                 "there is nothing to learn, since no turn is the assistant's, outside the prompt "
                 f"and without the weight 0 (the roles are {roles})"
             )
-        self._doubts.update(chosen.doubts(conversation, rendered.text, spans))
+        for doubt in chosen.doubts(conversation, rendered.text, spans):
+            self._doubts[doubt] += 1
         return rendered.text, spans
 
     def warnings(self) -> list[str]:
@@ -102,8 +104,8 @@ class _Format:
         arguments = [each for message in calling for each in messages.text_arguments(message)]
         found = {
             _UNENDED: not self.turns.is_ended(text, spans[-1]),
-            _LEFT_OUT.format("tools"): conversation.tools and not self._takes_tools,
-            _LEFT_OUT.format("tool_calls"): calling and not self._takes_calls,
+            _NO_TOOLS: conversation.tools and not self._takes_tools,
+            _NO_CALLS: calling and not self._takes_calls,
             _QUOTED: any(json.dumps(each, ensure_ascii=False) in text for each in arguments),
         }
         return [doubt for doubt, holds in found.items() if holds]

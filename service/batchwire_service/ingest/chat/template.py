@@ -177,8 +177,21 @@ class _Generation(Extension):
         return nodes.FilterBlock(body, _filter(None, "_marked", _recorder())).set_lineno(line)
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Remembers its verdicts, which depend on types alone and take much of a rendering's time."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._verdicts: dict[tuple[type, str], bool] = {}
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if (key := (type(obj), attr)) not in self._verdicts:
+            self._verdicts[key] = super().is_safe_attribute(obj, attr, value)
+        return self._verdicts[key]
+
+
 def _environment() -> jinja2.Environment:
-    environment = ImmutableSandboxedEnvironment(
+    environment = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
     )
     environment.filters |= {

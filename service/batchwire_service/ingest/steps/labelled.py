@@ -1,6 +1,5 @@
 """What the steps for `tokenize.chat` share: a row's text becomes `input_ids` and `labels`."""
 
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from batchwire_proto.tokens import IGNORED, LABELS, TOKENS
 from batchwire_service.config.tokenizing import SYSTEM, TOOLS, VARIABLES, TokenizeSettings
 from batchwire_service.core.concurrency import ordered_map
 from batchwire_service.core.errors import DataError
+from batchwire_service.ingest.chat.encoder import Encoded, Encoder
 from batchwire_service.ingest.chat.messages import ChatError, Span, stored_values
 from batchwire_service.ingest.steps.base import Rows, Step
 from batchwire_service.ingest.steps.tokenize import TEXT_AT_ONCE, tokens_field
@@ -60,6 +60,7 @@ class Labelled(Step):
         super().__init__()
         self._settings, self._tokenizer, self._context = settings, tokenizer, context
         self._read = [*columns, *(n for n in (SYSTEM, TOOLS, VARIABLES) if n in schema.names)]
+        self._encoder = Encoder(tokenizer.backend)
         self._dtype, tokens = tokens_field(tokenizer)
         hint = ColumnStats(int64=True, fill=IGNORED)
         fields = []
@@ -131,25 +132,25 @@ class Labelled(Step):
         return example
 
     def _encode(self, batch: _Batch) -> list[tuple[Array, Array] | ChatError]:
-        texts = [each.text for each in batch if isinstance(each, Example)]
+        good = [each for each in batch if isinstance(each, Example)]
         try:
-            encodings = iter(self._tokenizer.backend.encode_batch(texts, add_special_tokens=False))
-        except Exception as error:
+            encoded = iter(self._encoder([e.text for e in good], [e.learned for e in good]))
+        except Exception as error:  # The library raises plain exceptions.
             raise DataError(f"The tokenizer failed on {self._read[0]!r}: {error}.") from error
         return [
-            self._labelled(each, next(encodings)) if isinstance(each, Example) else each
+            self._labelled(each, next(encoded)) if isinstance(each, Example) else each
             for each in batch
         ]
 
-    def _labelled(self, example: Example, encoding: Any) -> tuple[Array, Array] | ChatError:
-        ids, start = encoding.ids, list(example.start)
-        start = [] if ids[: len(start)] == start else start
-        is_open = example.end is not None and ids[-1:] != [example.end]
-        tokens = np.array(start + ids + [example.end] * is_open, np.int32)
+    def _labelled(self, example: Example, encoded: Encoded) -> tuple[Array, Array] | ChatError:
+        tokens, added = encoded.tokens, 0
+        if example.start and tokens[: len(example.start)].tolist() != list(example.start):
+            tokens, added = np.insert(tokens, 0, example.start), len(example.start)
+        if example.end is not None and tokens[-1:].tolist() != [example.end]:
+            tokens = np.insert(tokens, len(tokens), example.end)
         labels = np.full(len(tokens), IGNORED, np.int32)
-        for span in example.learned:
-            first, last = (len(start) + index for index in _tokens_in(encoding, span))
-            labels[first:last] = tokens[first:last]
+        for first, last in encoded.spans:
+            labels[added + first : added + last] = tokens[added + first : added + last]
         if example.end is not None:
             labels[-1] = example.end
         most = self._settings.max_length
@@ -162,10 +163,3 @@ class Labelled(Step):
             f"there is nothing to learn in the first {most:,} of its {len(tokens):,} tokens. "
             "Raise `tokenize.max_length`"
         )
-
-
-def _tokens_in(encoding: Any, span: Span) -> Span:
-    """A search, since it is slow to list the offsets of all tokens."""
-    indices, chars = range(len(encoding)), encoding.token_to_chars
-    first = bisect_right(indices, span[0], key=lambda index: chars(index)[1])
-    return first, bisect_left(indices, span[1], first, key=lambda index: chars(index)[0])

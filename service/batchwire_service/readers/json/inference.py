@@ -51,6 +51,7 @@ class Shape:
 
     Attributes:
         votes: How many values of each kind a path has had, in refused rows too.
+        writes_json: Some value has been turned into JSON text, which Arrow cannot do.
     """
 
     def __init__(self, context: Context, kinds: Mapping[Path, str] = {}) -> None:
@@ -58,6 +59,7 @@ class Shape:
         self._context, self._kinds = context, kinds
         self.seen: dict[Path, Seen] = {}
         self.votes = Counter[tuple[Path, str]]()
+        self.writes_json = False
         self._changed: dict[Path, Seen] = {}
         self._clashes: list[str] = []
         self._leaves = self._new_leaves = 0
@@ -96,7 +98,7 @@ class Shape:
         if value is None:
             return None
         if seen.whole and not isinstance(value, str):
-            value = _as_json(value)
+            value, self.writes_json = _as_json(value), True
         kind = KINDS[type(value)]
         if seen.declared is not None and (kind != _LIST or seen.kind == _TEXT):
             value = convert(value, seen.declared, _name(path))

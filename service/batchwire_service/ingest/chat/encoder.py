@@ -1,0 +1,116 @@
+"""Tokenizing texts, and finding the tokens that overlap some spans of each.
+
+The tokenizer takes a third longer if it must tell where its tokens are. Most tokenizers of language
+models lose nothing, so that a text's tokens spell it, and their lengths give their places. That is
+checked for each text, and any other is tokenized again with offsets.
+"""
+
+import json
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from itertools import accumulate, chain, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from batchwire_proto.nesting import Array
+from batchwire_service.ingest.chat.messages import Span
+
+# A byte-level vocabulary writes these bytes as characters from U+0100 on.
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+_BYTE_OF = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class Encoded(NamedTuple):
+    """A text's tokens, and the runs of them that overlap its spans."""
+
+    tokens: Array
+    spans: list[Span]
+
+
+class Encoder:
+    """Tokenizes batches of texts, adding no special tokens. Threads may share it."""
+
+    def __init__(self, backend: Any) -> None:
+        self._backend = backend
+        # Offsets that leave out a token's spaces cannot be had from its length.
+        trims = '"trim_offsets": true' in _described(backend.post_processor)
+        self._spellings = None if trims else _spellings(backend)
+
+    def __call__(self, texts: Sequence[str], spans: Sequence[Sequence[Span]]) -> list[Encoded]:
+        found = self._by_spelling(texts, spans)
+        rest = [index for index in range(len(texts)) if index not in found]
+        if 2 * len(rest) > len(texts) > 1:
+            self._spellings = None
+        encodings = self._backend.encode_batch([texts[i] for i in rest], add_special_tokens=False)
+        for index, encoding in zip(rest, encodings, strict=True):
+            runs = [_by_offsets(encoding, span) for span in spans[index]]
+            found[index] = Encoded(np.array(encoding.ids, np.int32), runs)
+        return [found[index] for index in range(len(texts))]
+
+    def _by_spelling(
+        self, texts: Sequence[str], spans: Sequence[Sequence[Span]]
+    ) -> dict[int, Encoded]:
+        if (spellings := self._spellings) is None:
+            return {}
+        ids = [e.ids for e in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+        bounds = [0, *accumulate(map(len, ids))]
+        tokens = np.fromiter(chain.from_iterable(ids), np.int32, bounds[-1])
+        if not len(tokens):
+            return {}
+        _, offsets, data = spellings.take(tokens).buffers()
+        # Of each token in `spelled`. A view gives Python's integers, which are quick to search.
+        starts, spelled = memoryview(offsets).cast("B").cast("q"), data.to_pybytes()
+        found = {}
+        for index, (low, high) in enumerate(pairwise(bounds)):
+            text, base = texts[index], starts[low]
+            if spelled[base : starts[high]] == text.encode():
+                runs = [
+                    (
+                        bisect_right(starts, base + start, low, high + 1) - 1 - low,
+                        bisect_left(starts, base + end, low, high) - low,
+                    )
+                    for start, end in _in_bytes(text, spans[index])
+                ]
+                found[index] = Encoded(tokens[low:high], runs)
+        return found
+
+
+def _described(part: Any) -> str:
+    return json.dumps(json.loads(part.__getstate__())) if part is not None else ""
+
+
+def _spellings(backend: Any) -> pa.Array:
+    """The bytes that each token is likely to stand for."""
+    vocabulary = backend.get_vocab()
+    is_byte_level = '"ByteLevel"' in _described(backend.pre_tokenizer)
+    spellings = [b""] * (max(vocabulary.values(), default=0) + 1)
+    for token, index in vocabulary.items():
+        if is_byte_level:
+            spellings[index] = token.translate(_BYTE_OF).encode("latin-1", "replace")
+        elif byte := _FALLBACK_BYTE.fullmatch(token):
+            spellings[index] = bytes.fromhex(byte[1])
+        else:
+            spellings[index] = token.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+    for index, token in backend.get_added_tokens_decoder().items():
+        spellings[index] = token.content.encode()
+    return pa.array(spellings, pa.large_binary())
+
+
+def _in_bytes(text: str, spans: Sequence[Span]) -> Sequence[Span]:
+    if text.isascii():
+        return spans
+    places = sorted({0, *chain.from_iterable(spans)})
+    sizes = (len(text[start:end].encode()) for start, end in pairwise(places))
+    offsets = dict(zip(places, accumulate(sizes, initial=0), strict=True))
+    return [(offsets[start], offsets[end]) for start, end in spans]
+
+
+def _by_offsets(encoding: Any, span: Span) -> Span:
+    """A search, since it is slow to list the offsets of all tokens."""
+    indices, chars = range(len(encoding)), encoding.token_to_chars
+    first = bisect_right(indices, span[0], key=lambda index: chars(index)[1])
+    return first, bisect_left(indices, span[1], first, key=lambda index: chars(index)[0])
