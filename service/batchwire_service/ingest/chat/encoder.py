@@ -8,7 +8,7 @@ checked for each text, and any other is tokenized again with offsets.
 import json
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
 
@@ -16,12 +16,21 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire_proto.nesting import Array
+from batchwire_service.core.errors import DataError
 from batchwire_service.ingest.chat.messages import Span
 
 # A byte-level vocabulary writes these bytes as characters from U+0100 on.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 _BYTE_OF = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class Tokenized(NamedTuple):
+    """Some texts, and the tokenizer's result for each."""
+
+    texts: Sequence[str]
+    encodings: list[Any]
+    has_offsets: bool
 
 
 class Encoded(NamedTuple):
@@ -32,41 +41,51 @@ class Encoded(NamedTuple):
 
 
 class Encoder:
-    """Tokenizes batches of texts, adding no special tokens. Threads may share it."""
+    """Tokenizes batches of texts, adding no special tokens."""
 
-    def __init__(self, backend: Any) -> None:
-        self._backend = backend
-        # Offsets that leave out a token's spaces cannot be had from its length.
-        trims = '"trim_offsets": true' in _described(backend.post_processor)
-        self._spellings = None if trims else _spellings(backend)
+    def __init__(self, backend: Any, column: str) -> None:
+        self._backend, self._column = backend, column
+        self._spellings = _spellings(backend)
+        # Whether to try without offsets. Those that leave out a token's spaces are no lengths.
+        self._is_spelled = '"trim_offsets": true' not in _described(backend.post_processor)
 
-    def __call__(self, texts: Sequence[str], spans: Sequence[Sequence[Span]]) -> list[Encoded]:
-        found = self._by_spelling(texts, spans)
-        rest = [index for index in range(len(texts)) if index not in found]
-        if 2 * len(rest) > len(texts) > 1:
-            self._spellings = None
-        encodings = self._backend.encode_batch([texts[i] for i in rest], add_special_tokens=False)
+    def tokenize(self, texts: Sequence[str]) -> Tokenized:
+        """Most of the work. It frees the GIL, so it may run on another thread."""
+        if self._is_spelled:
+            return Tokenized(texts, self._encoded(self._backend.encode_batch_fast, texts), False)
+        return Tokenized(texts, self._encoded(self._backend.encode_batch, texts), True)
+
+    def locate(self, batch: Tokenized, spans: Sequence[Sequence[Span]]) -> list[Encoded]:
+        found = {} if batch.has_offsets else self._by_spelling(batch, spans)
+        rest = [index for index in range(len(spans)) if index not in found]
+        encodings = batch.encodings
+        if not batch.has_offsets:
+            self._is_spelled = 2 * len(rest) <= len(spans)
+            again = [batch.texts[index] for index in rest]
+            encodings = self._encoded(self._backend.encode_batch, again) if again else []
         for index, encoding in zip(rest, encodings, strict=True):
             runs = [_by_offsets(encoding, span) for span in spans[index]]
             found[index] = Encoded(np.array(encoding.ids, np.int32), runs)
-        return [found[index] for index in range(len(texts))]
+        return [found[index] for index in range(len(spans))]
 
-    def _by_spelling(
-        self, texts: Sequence[str], spans: Sequence[Sequence[Span]]
-    ) -> dict[int, Encoded]:
-        if (spellings := self._spellings) is None:
-            return {}
-        ids = [e.ids for e in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+    def _encoded(self, encode: Callable[..., list[Any]], texts: Sequence[str]) -> list[Any]:
+        try:
+            return encode(texts, add_special_tokens=False)
+        except Exception as error:  # The library raises plain exceptions.
+            raise DataError(f"The tokenizer failed on {self._column!r}: {error}.") from error
+
+    def _by_spelling(self, batch: Tokenized, spans: Sequence[Sequence[Span]]) -> dict[int, Encoded]:
+        ids = [encoding.ids for encoding in batch.encodings]
         bounds = [0, *accumulate(map(len, ids))]
         tokens = np.fromiter(chain.from_iterable(ids), np.int32, bounds[-1])
         if not len(tokens):
             return {}
-        _, offsets, data = spellings.take(tokens).buffers()
+        _, offsets, data = self._spellings.take(tokens).buffers()
         # Of each token in `spelled`. A view gives Python's integers, which are quick to search.
         starts, spelled = memoryview(offsets).cast("B").cast("q"), data.to_pybytes()
         found = {}
         for index, (low, high) in enumerate(pairwise(bounds)):
-            text, base = texts[index], starts[low]
+            text, base = batch.texts[index], starts[low]
             if spelled[base : starts[high]] == text.encode():
                 runs = [
                     (

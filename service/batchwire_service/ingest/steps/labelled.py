@@ -1,6 +1,7 @@
 """What the steps for `tokenize.chat` share: a row's text becomes `input_ids` and `labels`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import contextlib
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from batchwire_proto.tokens import IGNORED, LABELS, TOKENS
 from batchwire_service.config.tokenizing import SYSTEM, TOOLS, VARIABLES, TokenizeSettings
 from batchwire_service.core.concurrency import ordered_map
 from batchwire_service.core.errors import DataError
-from batchwire_service.ingest.chat.encoder import Encoded, Encoder
+from batchwire_service.ingest.chat.encoder import Encoded, Encoder, Tokenized
 from batchwire_service.ingest.chat.messages import ChatError, Span, stored_values
 from batchwire_service.ingest.steps.base import Rows, Step
 from batchwire_service.ingest.steps.tokenize import TEXT_AT_ONCE, tokens_field
@@ -60,7 +61,7 @@ class Labelled(Step):
         super().__init__()
         self._settings, self._tokenizer, self._context = settings, tokenizer, context
         self._read = [*columns, *(n for n in (SYSTEM, TOOLS, VARIABLES) if n in schema.names)]
-        self._encoder = Encoder(tokenizer.backend)
+        self._encoder = Encoder(tokenizer.backend, columns[0])
         self._dtype, tokens = tokens_field(tokenizer)
         hint = ColumnStats(int64=True, fill=IGNORED)
         fields = []
@@ -81,10 +82,8 @@ class Labelled(Step):
 
     def __call__(self, rows: Rows) -> Rows:
         kept, tokens, labels = [], [np.empty(0, np.int32)], [np.empty(0, np.int32)]
-        # The tokenizer frees the GIL, so it works on one batch while the next is rendered.
-        with ThreadPoolExecutor(2, "batchwire-tokenize") as pool:
-            batches = ordered_map(pool, self._encode, self._batches(rows), ahead=2)
-            for index, result in enumerate(each for batch in batches for each in batch):
+        with contextlib.closing(self._results(rows)) as results:
+            for index, result in enumerate(results):
                 if isinstance(result, ChatError):
                     self._context.malformed(rows.origin(index), str(result))
                 else:
@@ -131,16 +130,18 @@ class Labelled(Step):
             ) from None
         return example
 
-    def _encode(self, batch: _Batch) -> list[tuple[Array, Array] | ChatError]:
-        good = [each for each in batch if isinstance(each, Example)]
-        try:
-            encoded = iter(self._encoder([e.text for e in good], [e.learned for e in good]))
-        except Exception as error:  # The library raises plain exceptions.
-            raise DataError(f"The tokenizer failed on {self._read[0]!r}: {error}.") from error
-        return [
-            self._labelled(each, next(encoded)) if isinstance(each, Example) else each
-            for each in batch
-        ]
+    def _results(self, rows: Rows) -> Generator[tuple[Array, Array] | ChatError, None, None]:
+        """Other threads tokenize while this one does all that needs the GIL."""
+
+        def tokenize(batch: _Batch) -> tuple[_Batch, Tokenized]:
+            return batch, self._encoder.tokenize([e.text for e in batch if isinstance(e, Example)])
+
+        with ThreadPoolExecutor(2, "batchwire-tokenize") as pool:
+            for batch, tokenized in ordered_map(pool, tokenize, self._batches(rows), ahead=3):
+                spans = [each.learned for each in batch if isinstance(each, Example)]
+                encoded = iter(self._encoder.locate(tokenized, spans))
+                for each in batch:
+                    yield self._labelled(each, next(encoded)) if isinstance(each, Example) else each
 
     def _labelled(self, example: Example, encoded: Encoded) -> tuple[Array, Array] | ChatError:
         tokens, added = encoded.tokens, 0

@@ -191,7 +191,10 @@ class _File:
             # About how many objects the rows' lists hold.
             records += pc.sum(pc.count_substring_regex(rows.texts, r"[\[,]\s*\{")).as_py()
         shares = min(count, 1 + records * self._fields // _MAX_CELLS)
-        if shares == 1 and not self._growing and not self.shape.writes_json:
+        if shares == 1 and self.shape.writes_json:
+            yield self._one_by_one(rows)
+            return
+        if shares == 1 and not self._growing:
             others = [field for field in self._unwanted.schema() if self.others[field.name]]
             if (table := fast.parse(rows.texts, self.shape, others)) is not None:
                 yield _Piece(table, rows.lines, [], rows.done)
