@@ -14,6 +14,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -31,7 +32,7 @@ from batchwire._net.endpoint import (
 from batchwire._net.security import Security
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import channel
-from batchwire_proto.column_stats import ColumnStats
+from batchwire_proto.column_stats import stats_of
 from batchwire_proto.errors import BatchwireError, OptionError
 
 log = logging.getLogger("batchwire")
@@ -309,7 +310,8 @@ def report(servers: Iterable[Replicas], message: pb.TrainerReport) -> bool:
 def _stats(description: pb.Description) -> str:
     """They decide a batch's keys and shapes, and follow the dataset's other splits too."""
     schema = pa.ipc.read_schema(pa.py_buffer(description.schema))
-    return repr([ColumnStats.of(field) for field in schema])
+    # An older server has the same padding, and only does not name its token.
+    return repr([replace(stats_of(field), padding_token=None) for field in schema])
 
 
 def _split(address: str) -> tuple[str, int]:

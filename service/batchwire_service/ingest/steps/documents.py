@@ -11,10 +11,9 @@ from batchwire_service.config.packing import Ending, PackSettings
 from batchwire_service.core.errors import DataError
 from batchwire_service.ingest.steps import carried
 from batchwire_service.ingest.steps.base import Rows, Step, column_of
-from batchwire_service.ingest.tokenizer import Tokenizer
+from batchwire_service.ingest.tokenizer import USUAL_END_TOKENS, Tokenizer
 from batchwire_service.readers.base import Context
 
-_USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 # Raw tokens with no end token for this long are cut anyway, which bounds memory.
 _MAX_RAW_DOCUMENT = 2**22
 
@@ -178,7 +177,7 @@ def _end_token(settings: PackSettings, tokenizer: Tokenizer | None) -> int:
     if isinstance(settings.end_token, int):
         return settings.end_token
     given = settings.end_token or (tokenizer and tokenizer.end_token)
-    for name in [given] if given else _USUAL_END_TOKENS:
+    for name in [given] if given else USUAL_END_TOKENS:
         if tokenizer and (found := tokenizer.backend.token_to_id(name)) is not None:
             return int(found)
     problem = f"finds no token {given!r}" if given else "needs an end token"
