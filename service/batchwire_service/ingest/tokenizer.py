@@ -18,7 +18,7 @@ from batchwire_service.core.errors import DataError, missing_extra
 
 log = logging.getLogger(__name__)
 
-USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+_USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 # The names of templates. The second, if there is one, is for rows with tools.
 DEFAULT, TOOL_USE = "default", "tool_use"
 
@@ -51,6 +51,12 @@ class Tokenizer:
     @property
     def end_token(self) -> str | None:
         return self.special_tokens.get("eos_token")
+
+    def end_id(self, chosen: str | None) -> int | None:
+        """That of the `chosen` token, or else of the config's end token or a usual one."""
+        chosen = chosen or self.end_token
+        found = map(self.backend.token_to_id, [chosen] if chosen else _USUAL_END_TOKENS)
+        return next((int(each) for each in found if each is not None), None)
 
     def stamp(self) -> object:
         """The cache is built again when this changes."""

@@ -18,7 +18,7 @@ from batchwire_service.ingest.chat.messages import (
 )
 from batchwire_service.ingest.steps.base import Step
 from batchwire_service.ingest.steps.labelled import Example, Labelled
-from batchwire_service.ingest.tokenizer import USUAL_END_TOKENS, Tokenizer
+from batchwire_service.ingest.tokenizer import Tokenizer
 from batchwire_service.readers.base import Context
 
 if TYPE_CHECKING:
@@ -84,10 +84,9 @@ class _Completions(_Templated):
         given = pack.end_token if pack else None
         if isinstance(given, int):
             return given
+        if (found := self._tokenizer.end_id(given)) is not None:
+            return found
         given = given or self._tokenizer.end_token
-        for name in [given] if given else USUAL_END_TOKENS:
-            if (found := self._tokenizer.backend.token_to_id(name)) is not None:
-                return int(found)
         raise DataError(
             f"A completion needs an end token, and the tokenizer has no {given or 'usual one'}. "
             "Name one as `eos_token` in a tokenizer_config.json beside it."

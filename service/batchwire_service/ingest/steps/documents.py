@@ -11,7 +11,7 @@ from batchwire_service.config.packing import Ending, PackSettings
 from batchwire_service.core.errors import DataError
 from batchwire_service.ingest.steps import carried
 from batchwire_service.ingest.steps.base import Rows, Step, column_of
-from batchwire_service.ingest.tokenizer import USUAL_END_TOKENS, Tokenizer
+from batchwire_service.ingest.tokenizer import Tokenizer
 from batchwire_service.readers.base import Context
 
 # Raw tokens with no end token for this long are cut anyway, which bounds memory.
@@ -176,10 +176,9 @@ def _item_of(field: pa.Field) -> pa.DataType:
 def _end_token(settings: PackSettings, tokenizer: Tokenizer | None) -> int:
     if isinstance(settings.end_token, int):
         return settings.end_token
+    if tokenizer and (found := tokenizer.end_id(settings.end_token)) is not None:
+        return found
     given = settings.end_token or (tokenizer and tokenizer.end_token)
-    for name in [given] if given else USUAL_END_TOKENS:
-        if tokenizer and (found := tokenizer.backend.token_to_id(name)) is not None:
-            return int(found)
     problem = f"finds no token {given!r}" if given else "needs an end token"
     raise DataError(
         f"`pack` {problem}. Give its id: pack = {{ length = {settings.length}, end_token = 0 }}."
