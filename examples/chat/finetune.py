@@ -39,7 +39,7 @@ def train(address, model, folder):
         sys.exit(f"Run it on a number of ranks that divides {ROWS}.")
     chats = batchwire.Dataset(address, "chats")
     trainer = Trainer(
-        model=transformers.AutoModelForCausalLM.from_pretrained(model),
+        model=transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32),
         args=arguments,
         train_dataset=batchwire.Loader(chats, ROWS // arguments.world_size, shuffle=True),
     )

@@ -5,7 +5,7 @@ import json
 import pyarrow as pa
 import pytest
 
-from batchwire import BatchwireError, Dataset, Loader
+from batchwire import BatchwireError, Dataset, Loader, Tensors
 from batchwire_service.config import loading
 from batchwire_service.ingest.steps import labelled
 from support import chat
@@ -65,6 +65,7 @@ def parts(*texts):
         {"messages": HELLO, "prompt": "hi", "completion": "no"},
         {"conversations": [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "yes"}]},
         {"prompt": HELLO[:1], "completion": HELLO[1:]},
+        {"prompt": HELLO[0], "completion": HELLO[1]},
     ],
 )
 def test_forms_of_one_conversation(shown, row, as_parquet):
@@ -95,6 +96,25 @@ def test_sharegpt_with_tools(shown):
         '{"name": "find", "parameters": {"z": 1, "a": 2.0}}<|eom_id|>',
         "yes<|eot_id|>",
     ]
+
+
+def test_openais_older_function_calls(shown):
+    function, called = {"name": "f"}, {"name": "f", "arguments": {"a": 1}}
+
+    def row(call, role):
+        answer = {"role": role, "content": "2"}
+        return {"messages": [HELLO[0], {"role": "assistant", **call}, answer, HELLO[1]]}
+
+    old = row({"function_call": called}, "function") | {"functions": [function]}
+    new = row({"tool_calls": [{"type": "function", "function": called}]}, "tool")
+    new["tools"] = [{"type": "function", "function": function}]
+    first, second = shown([old, new], unmarked(QWEN))
+    assert first == second
+
+
+def test_numbers_are_no_completions(table_of):
+    with pytest.raises(BatchwireError, match='completion = "string"'):
+        table_of(pa.table({"prompt": ["a"], "completion": [1]}), on_error="skip")
 
 
 def test_parquet_gives_no_nulls_for_the_keys_that_a_row_lacks(shown):
@@ -254,6 +274,12 @@ def test_a_malformed_row_is_named_or_skipped(table_of, monkeypatch, row, templat
         ({"messages": HELLO}, PLAIN, {"chat": False}, "no effect without `chat = true`"),
         ({"messages": HELLO}, None, {"chat": False}, "set `tokenize.chat = true`"),
         ({"messages": HELLO, "labels": 1}, PLAIN, {}, "replace the column 'labels'"),
+        (
+            {"messages": [HELLO[0], HELLO[1] | {"content": {}}]},
+            PLAIN,
+            {},
+            "an object as its `content`",
+        ),
         ({"text": "a"}, PLAIN, {}, "finds no column 'messages'"),
         ({"prompt": "a", "completion": None}, None, {}, "'completion' is missing"),
         ({"prompt": "a", "completion": HELLO[1:]}, PLAIN, {}, "the other text"),
@@ -301,9 +327,19 @@ def test_served_padded_and_packed(tmp_path, table_of):
     stored = contents(table_of(rows))
     folder = chat.save_tokenizer(tmp_path / "model", chat_template=PLAIN)
     plain = {"path": "t.jsonl", "tokenize": {"tokenizer": str(folder), "chat": True}}
-    with serve_all(tmp_path, {"plain": plain, "packed": plain | {"pack": 200}}) as server:
-        batch = Loader(Dataset(server.address, "plain", filters=[("id", ">", 0)]), 2).batch_at(0)
-        packed = Loader(Dataset(server.address, "packed"), 1).batch_at(0)
+    packing = plain | {"pack": {"length": 200, "carry": False}, "map": "copy:copy"}
+    datasets = {"plain": plain, "mapped": plain | {"map": "copy:copy"}, "packed": packing}
+    with serve_all(tmp_path, datasets) as server:
+        batch, mapped = (
+            Loader(Dataset(server.address, name, filters=[("id", ">", 0)]), 2).batch_at(0)
+            for name in ("plain", "mapped")
+        )
+        packed, flat = (
+            Loader(Dataset(server.address, "packed"), 1, collate_fn=collate).batch_at(0)
+            for collate in (None, Tensors(flatten=True))
+        )
+    assert mapped["labels"].equal(batch["labels"])
+    assert flat["cu_seq_lens_q"].diff().tolist() == list(map(len, stored["labels"]))
     width = len(stored["labels"][2])
     assert batch["labels"].tolist() == [(row + [-100] * 9)[:width] for row in stored["labels"][1:]]
     joined = [label for row in stored["labels"] for label in row]

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from batchwire import Arrays, BatchwireError, Dataset, Loader
+from batchwire import Arrays, BatchwireError, Dataset, Loader, Mixture
 from batchwire_proto import nesting
 from batchwire_service.core.budget import Budget
 from batchwire_service.tables.packed import best_fit
@@ -194,6 +194,24 @@ def test_a_document_longer_than_a_row_is_named_or_skipped(tmp_path, prepared):
     assert longer.skipped == 0
     cut = prepared(path, tokenize=tokenize | {"max_length": 3}, pack=pack)
     assert contents(cut)["input_ids"][1] == [2, 3, 4]
+
+
+def test_stored_masks_are_heeded_or_warned_of(tmp_path, prepared):
+    columns = {"input_ids": [[9, 1, 2], [3, 9, 9]], "attention_mask": [[0, 1, 1], [1, 0, 0]]}
+    pack = {"length": 3, "end_token": 0, "whole": True}
+    path = save(tmp_path / "a.parquet", columns | {"labels": [[-100, 1, 2], [-100, 9, 9]]})
+    found = contents(prepared(path, pack=pack))
+    assert (found["input_ids"], found["labels"]) == ([[1, 2, 0], [3, 0]], [[1, 2, 0], [-100] * 2])
+    path = save(tmp_path / "b.parquet", columns | {"completion_mask": [[0, 0, 1]] * 2})
+    (warning,) = prepared(path, pack=pack).notes["warnings"]
+    assert "no regard to 'completion_mask'" in warning
+    with pytest.raises(BatchwireError, match='add_end_token = "never"'):
+        prepared(path, pack=pack | {"length": 2})
+
+
+def test_a_mixture_says_how_to_give_all_sources_labels(served):
+    with pytest.raises(BatchwireError, match=r"'labels' is in .*`pack.whole = true`"):
+        Mixture([(Dataset(served.address, name), 1) for name in ("unlabelled", "bare")])
 
 
 @pytest.mark.parametrize("tokens", [[1, 0, 1, 2, 3, 0], [1, 0, 1, 2, 3, 4]])

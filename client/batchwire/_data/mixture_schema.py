@@ -10,6 +10,7 @@ from batchwire._data.remote import RemoteSource
 from batchwire_proto import nesting
 from batchwire_proto.column_stats import ColumnStats, sample_rate, stats_of, with_sample_rate
 from batchwire_proto.errors import OptionError
+from batchwire_proto.tokens import LABELS, POSITIONS
 
 SOURCE_ID = ColumnStats().attach(pa.field("source_id", pa.int64(), nullable=False))
 
@@ -19,10 +20,13 @@ def join_schemas(sources: Sequence[RemoteSource]) -> pa.Schema:
     for other in sources[1:]:
         for name in sorted(set(first.wire_schema.names) ^ set(other.wire_schema.names)):
             has, lacks = (first, other) if name in first.wire_schema.names else (other, first)
-            raise OptionError(
-                f"Column {name!r} is in {has!r} but not in {lacks!r}. "
-                "Give the datasets the same columns= and row_ids=."
-            )
+            remedy = "Give the datasets the same columns= and row_ids=."
+            if name == LABELS and POSITIONS in lacks.wire_schema.names:
+                remedy = (
+                    "Packed rows have labels with `pack.whole = true`. If you leave them out "
+                    "with columns=, nothing says which tokens are not to be learned."
+                )
+            raise OptionError(f"Column {name!r} is in {has!r} but not in {lacks!r}. {remedy}")
     fields = []
     for name in first.wire_schema.names:
         seen = [source.wire_schema.field(name) for source in sources]

@@ -6,7 +6,8 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 MESSAGES, CONVERSATIONS, PROMPT, COMPLETION = "messages", "conversations", "prompt", "completion"
 # These go to the template with a row's messages.
-SYSTEM, TOOLS, VARIABLES = "system", "tools", "chat_template_kwargs"
+SYSTEM, TOOLS, FUNCTIONS, VARIABLES = "system", "tools", "functions", "chat_template_kwargs"
+BESIDE_MESSAGES = SYSTEM, TOOLS, FUNCTIONS, VARIABLES
 
 
 class TokenizeSettings(BaseModel):
@@ -40,5 +41,5 @@ class TokenizeSettings(BaseModel):
 
     def is_for_template(self, column: str) -> bool:
         """Whether `chat` may read a column, by its served name."""
-        groups = [*self.chat_sources, (SYSTEM, TOOLS, VARIABLES)]
+        groups = [*self.chat_sources, BESIDE_MESSAGES]
         return self.chat and any(column in group for group in groups)

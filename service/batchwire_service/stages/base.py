@@ -11,13 +11,13 @@ stages that its columns do not need.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import starmap
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import pyarrow as pa
 
-from batchwire_proto.column_stats import sample_rate, with_sample_rate
+from batchwire_proto.column_stats import sample_rate, stats_of, with_sample_rate
 from batchwire_proto.nesting import Array, Indices
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.budget import Budget
@@ -103,9 +103,16 @@ class Upstream:
         return self.stages[-1].schema if self.stages else self.table.schema
 
     def labelled(self, schema: pa.Schema) -> pa.Schema:
-        """The columns that users' code gives, each with the sample rate of any that it replaces."""
-        rates = {field.name: sample_rate(field) for field in self.schema}
-        return pa.schema(with_sample_rate(field, rates.get(field.name)) for field in schema)
+        """The columns that users' code gives. Each has the meaning of any that it replaces."""
+
+        def successor(field: pa.Field) -> pa.Field:
+            if field.name not in self.schema.names:
+                return field
+            old = stats_of(before := self.schema.field(field.name))
+            stats = replace(stats_of(field), fill=old.fill, padding_token=old.padding_token)
+            return with_sample_rate(stats.attach(field), sample_rate(before))
+
+        return pa.schema(map(successor, schema))
 
     def sample(self, count: int = _SAMPLE_ROWS) -> tuple[pa.RecordBatch, Indices]:
         """A few rows as the next stage would get them, and their numbers."""

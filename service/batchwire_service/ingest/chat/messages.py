@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from batchwire_proto import nesting
-from batchwire_service.config.tokenizing import SYSTEM, TOOLS, VARIABLES
+from batchwire_service.config.tokenizing import FUNCTIONS, SYSTEM, TOOLS, VARIABLES
 
 Message = dict[str, Any]
 # The start and the end of some characters of a text.
@@ -87,17 +87,22 @@ def _parsed(value: Any, name: str) -> Any:
 
 def holds_messages(value: Any) -> bool:
     """Whether a prompt or a completion is messages, and not plain text."""
-    if not isinstance(value, str):
-        return isinstance(value, list)
-    items = _json_or_text(value) if value.lstrip().startswith("[") else None
-    first = items[0] if isinstance(items, list) and items else None
-    return isinstance(first, dict) and any(first.keys() >= keys for keys in _MESSAGE_KEYS)
+    if isinstance(value, list):
+        return True
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        value = _json_or_text(value)
+    return _is_message(value[0] if isinstance(value, list) and value else value)
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and any(value.keys() >= keys for keys in _MESSAGE_KEYS)
 
 
 def messages_in(row: Mapping[str, Any], column: str) -> list[Message]:
     items = _parsed(row[column], repr(column))
     if not items:
         raise ChatError(f"{column!r} has no messages")
+    items = [items] if _is_message(items) else items
     if not isinstance(items, list):
         raise ChatError(f"{column!r} is not a list of messages")
     return [_message(item, f"message {i} of {column!r}") for i, item in enumerate(items)]
@@ -121,18 +126,25 @@ def conversation(
     variables = _parsed(row.get(VARIABLES) or {}, repr(VARIABLES)) or {}
     if not isinstance(variables, dict):
         raise ChatError(f"{VARIABLES!r} is not an object")
-    return Conversation(messages, _tools(row.get(TOOLS)), variables, len(messages) - len(rest))
+    tools = _tools(row, TOOLS)
+    if functions := _tools(row, FUNCTIONS):
+        tools = (tools or []) + list(map(_as_tool, functions))
+    return Conversation(messages, tools, variables, len(messages) - len(rest))
 
 
-def _tools(stored: Any) -> list[Any] | None:
-    tools = None if stored == "" else _parsed(stored, repr(TOOLS))
+def _as_tool(function: Any) -> dict[str, Any]:
+    return {"type": "function", "function": function}
+
+
+def _tools(row: Mapping[str, Any], column: str) -> list[Any] | None:
+    tools = None if row.get(column) == "" else _parsed(row.get(column), repr(column))
     if tools is None:
         return None
     if isinstance(tools, list):
         tools = list(map(_json_or_text, tools))
         if all(isinstance(tool, dict) for tool in tools):
             return tools
-    raise ChatError(f"{TOOLS!r} is not a list of JSON schemas. Leave it out with `columns`")
+    raise ChatError(f"{column!r} is not a list of JSON schemas. Leave it out with `columns`")
 
 
 def _message(item: Any, name: str) -> Message:
@@ -149,11 +161,18 @@ def _message(item: Any, name: str) -> Message:
     # Templates know reasoning by different names, and transformers gives it these two.
     if reasoning := [message[key] for key in _REASONING if key in message]:
         message = {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]}
+    # OpenAI's older form of a call, and of its answer.
+    if (call := message.pop("function_call", None)) and not message.get("tool_calls"):
+        message["tool_calls"] = [_as_tool(_parsed(call, f"`function_call` in {name}"))]
+    if message["role"] == "function":
+        message["role"] = "tool"
     if "tool_calls" in message:
         message["tool_calls"] = _parsed(message["tool_calls"] or [], f"`tool_calls` in {name}")
     content = message.get("content")
     if content is None and not (reasoning or message.get("tool_calls")):
         raise ChatError(f"{name} has no `content` or `tool_calls`")
+    if isinstance(content, dict) and message["role"] != "tool":
+        raise ChatError(f"{name} has an object as its `content`, which must be text")
     if isinstance(content, list) and message["role"] != "tool" and not are_text_parts(content):
         raise ChatError(f"{name} has a part that is not text, and only text is tokenized")
     return message
@@ -171,7 +190,7 @@ def _from_sharegpt(message: Message, name: str) -> Message:
     calls = calls if isinstance(calls, list) else [calls]
     if not all(isinstance(call, dict) and "name" in call for call in calls):
         raise ChatError(f"{name} is a function call with no `name`")
-    return role | {"tool_calls": [{"type": "function", "function": c} for c in calls]} | message
+    return role | {"tool_calls": list(map(_as_tool, calls))} | message
 
 
 def are_text_parts(content: Any) -> bool:

@@ -1,5 +1,7 @@
 """The columns that have a value for each token, and go into packed rows with the tokens."""
 
+from collections.abc import Collection
+
 import numpy as np
 import pyarrow as pa
 
@@ -7,10 +9,11 @@ from batchwire_proto import nesting
 from batchwire_proto.nesting import Array, Indices
 from batchwire_proto.tokens import IGNORED, LABELS, POSITIONS
 from batchwire_service.config.dataset import DatasetSettings
+from batchwire_service.config.packing import PackSettings
 from batchwire_service.core.errors import DataError
 from batchwire_service.ingest.steps.base import Rows
 
-_REMEDY = "Leave it out of `columns`, or set `pack.carry = false` to pack the tokens alone"
+_REMEDY = "Leave it out of `columns`, or set `pack.carry = false` to carry no stored column"
 
 
 class Carried:
@@ -69,8 +72,13 @@ def unnested(column: pa.Array, item: pa.DataType) -> tuple[Indices, pa.Array]:
     return lengths, nesting.plain(items)
 
 
-def carried(schema: pa.Schema, tokens: str, settings: DatasetSettings) -> list[Carried]:
+def carried(schema: pa.Schema, pack: PackSettings, settings: DatasetSettings) -> list[Carried]:
     """`labels`, and the lists that `columns` names. Single values are there for filters."""
     named = {LABELS, *(settings.rename.get(name, name) for name in settings.columns or ())}
-    lists = (field for field in schema if nesting.is_list(nesting.plain_type(field.type)))
-    return [Carried(field) for field in lists if field.name in named - {tokens}]
+    if not pack.carry:
+        named = {LABELS} if settings.tokenize and settings.tokenize.chat else set()
+    return [Carried(field) for field in lists_among(schema, named - {pack.column})]
+
+
+def lists_among(schema: pa.Schema, names: Collection[str]) -> list[pa.Field]:
+    return [f for f in schema if f.name in names and nesting.is_list(nesting.plain_type(f.type))]

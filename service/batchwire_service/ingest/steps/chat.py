@@ -8,7 +8,14 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from batchwire_proto.errors import choices
-from batchwire_service.config.tokenizing import COMPLETION, PROMPT, SYSTEM, TOOLS, TokenizeSettings
+from batchwire_service.config.tokenizing import (
+    COMPLETION,
+    FUNCTIONS,
+    PROMPT,
+    SYSTEM,
+    TOOLS,
+    TokenizeSettings,
+)
 from batchwire_service.core.errors import DataError, missing_extra
 from batchwire_service.ingest.chat.messages import (
     ChatError,
@@ -53,16 +60,21 @@ class _Completions(_Templated):
 
     def example(self, row: Mapping[str, Any]) -> Example:
         for name in (PROMPT, COMPLETION):
-            if not isinstance(row[name], str | list):
-                found = "missing" if row[name] is None else "neither text nor a list of messages"
-                raise ChatError(f"{name!r} is {found}")
+            if row[name] is None:
+                raise ChatError(f"{name!r} is missing")
+            if not isinstance(row[name], str) and not holds_messages(row[name]):
+                # It is so in every row, which `on_error` must not skip.
+                raise DataError(
+                    f"Column {name!r} is neither text nor messages. "
+                    f'To read numbers as text, set types = {{ {name} = "string" }}.'
+                )
         prompt, completion = row[PROMPT], row[COMPLETION]
         is_chat = holds_messages(prompt)
         if is_chat != holds_messages(completion):
             raise ChatError(f"one of {PROMPT!r} and {COMPLETION!r} is messages, and the other text")
         if is_chat:
             return self._format(row, PROMPT, COMPLETION)
-        for name in filter(row.get, (SYSTEM, TOOLS)):
+        for name in filter(row.get, (SYSTEM, TOOLS, FUNCTIONS)):
             raise ChatError(
                 f"a prompt of plain text has no place for {name!r}. Leave it out with `columns`"
             )

@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from batchwire_proto import nesting
 from batchwire_proto.nesting import Array, Indices
+from batchwire_proto.tokens import ATTENTION_MASK, LABELS
 from batchwire_service.config.packing import Ending, PackSettings
 from batchwire_service.core.errors import DataError
 from batchwire_service.ingest.steps import carried
@@ -14,6 +15,8 @@ from batchwire_service.ingest.steps.base import Rows, Step, column_of
 from batchwire_service.ingest.tokenizer import Tokenizer
 from batchwire_service.readers.base import Context
 
+# Columns by which other libraries say which tokens are learned.
+_LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 # Raw tokens with no end token for this long are cut anyway, which bounds memory.
 _MAX_RAW_DOCUMENT = 2**22
 
@@ -40,17 +43,17 @@ class _Documents(Step):
             raise DataError(f"Column {self._name!r} has a null token, which `pack` cannot hold.")
         return nesting.values(nesting.plain(tokens).cast(self._item), self._dtype)
 
-    def _fitting(self, rows: Rows) -> Rows:
+    def _fitting(self, rows: Rows, was_ended: Array | None = None) -> Rows:
         lengths, most = nesting.unnest(rows.arrays[self._name])[0], self._settings.length
         if not self._settings.whole or lengths.max(initial=0) <= most:
             return rows
         cut = "cut documents with `tokenize.max_length`, " * bool(self._context.settings.tokenize)
         for row in np.flatnonzero(lengths > most).tolist():
-            self._context.malformed(
-                rows.origin(row),
-                f"the document has {lengths[row]:,} tokens, with any end token, and a row holds "
-                f"{most:,}. Raise `pack.length`, {cut}or let it be split with `pack.whole = false`",
-            )
+            problem = f"the document has {lengths[row]:,} tokens, and a row holds {most:,}"
+            if was_ended is not None and was_ended[row] and lengths[row] == most + 1:
+                problem += '. One is an end token, which `pack.add_end_token = "never"` leaves out'
+            remedy = f"Raise `pack.length`, {cut}or let it be split with `pack.whole = false`"
+            self._context.malformed(rows.origin(row), f"{problem}. {remedy}")
         return rows.take(np.flatnonzero(lengths <= most))
 
 
@@ -70,24 +73,31 @@ class _FromLists(_Documents):
         tokenize = context.settings.tokenize
         # A document that was cut does not end there, and may just fill a row.
         self._cut_at = tokenize.max_length if tokenize and settings.whole else None
-        self._carried = (
-            carried.carried(schema, self._name, context.settings) if settings.carry else []
-        )
-        self.notes["carried"] = [each.name for each in self._carried]
+        self._carried = carried.carried(schema, settings, context.settings)
+        self.notes["carried"] = names = [each.name for each in self._carried]
+        # Whole rows have labels, so what is learned must agree with what is stored.
+        stored = schema if settings.whole and settings.carry else pa.schema([])
+        self._masks = list(map(carried.Carried, carried.lists_among(stored, [ATTENTION_MASK])))
+        self._unheeded = [] if LABELS in names else carried.lists_among(stored, _LOSS_MASKS)
         for each in self._carried:
             self.schema = self.schema.set(schema.get_field_index(each.name), each.field)
 
     def __call__(self, rows: Rows) -> Rows:
         lengths, items = carried.unnested(rows.arrays[self._name], self._item)
-        values, ends = self._values(items), np.cumsum(lengths)
+        values = self._values(items)
+        others = [each.values(rows, lengths) for each in self._carried]
+        for real in (mask.values(rows, lengths) != 0 for mask in self._masks):
+            if not real.all():
+                lengths = np.diff(nesting.offsets_of(real)[nesting.offsets_of(lengths)])
+                values, others = values[real], [own[real] for own in others]
+        ends = np.cumsum(lengths)
         adds = self._gets_end_token(lengths, values, ends)
         places, offsets = ends[adds], nesting.offsets_of(lengths + adds)
         flat = {self._name: np.insert(values, places, self._end)}
-        for each in self._carried:
-            own = each.values(rows, lengths)
+        for each, own in zip(self._carried, others, strict=True):
             flat[each.name] = each.extended(own, places, lengths[adds] == 0, self._end)
         lists = {name: pa.LargeListArray.from_arrays(offsets, its) for name, its in flat.items()}
-        return self._fitting(Rows(rows.arrays | lists, rows.origin))
+        return self._fitting(Rows(rows.arrays | lists, rows.origin), adds)
 
     def _gets_end_token(self, lengths: Indices, values: Array, ends: Indices) -> Array:
         is_open = np.ones(len(lengths), np.bool_)
@@ -100,7 +110,12 @@ class _FromLists(_Documents):
         return np.full(len(lengths), self._ending != "never")
 
     def warnings(self) -> list[str]:
-        return [
+        unheeded = [
+            f"Every token is learned, as `pack` makes `labels` with no regard to {field.name!r}. "
+            "Store `labels`, or name that column in `columns` and apply it in the trainer."
+            for field in self._unheeded
+        ]
+        return unheeded + [
             f"{self._ended_twice:,} of the lists in {self._name!r} end with the token {self._end} "
             'already, and `pack` gives them a second. Set `pack.add_end_token = "if_missing"`, '
             'or "always" to keep them so.'

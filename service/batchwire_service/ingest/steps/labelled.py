@@ -12,7 +12,7 @@ from batchwire_proto import nesting
 from batchwire_proto.column_stats import ColumnStats
 from batchwire_proto.nesting import Array
 from batchwire_proto.tokens import IGNORED, LABELS, TOKENS
-from batchwire_service.config.tokenizing import SYSTEM, TOOLS, VARIABLES, TokenizeSettings
+from batchwire_service.config.tokenizing import BESIDE_MESSAGES, TokenizeSettings
 from batchwire_service.core.concurrency import ordered_map
 from batchwire_service.core.errors import DataError
 from batchwire_service.ingest.chat.encoder import Encoded, Encoder, Tokenized
@@ -60,7 +60,7 @@ class Labelled(Step):
     ) -> None:
         super().__init__()
         self._settings, self._tokenizer, self._context = settings, tokenizer, context
-        self._read = [*columns, *(n for n in (SYSTEM, TOOLS, VARIABLES) if n in schema.names)]
+        self._read = [*columns, *(n for n in BESIDE_MESSAGES if n in schema.names)]
         self._encoder = Encoder(tokenizer.backend, columns[0])
         self._dtype, tokens = tokens_field(tokenizer)
         hint = ColumnStats(int64=True, fill=IGNORED)
