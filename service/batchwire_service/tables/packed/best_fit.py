@@ -7,6 +7,7 @@ number of documents. All that is kept for a document is its place in a list that
 """
 
 import bisect
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -19,6 +20,8 @@ from batchwire_service.core.budget import Budget
 from batchwire_service.tables.base import Check
 from batchwire_service.tables.packed.base import DOCUMENTS_AT_ONCE, Packing
 
+_PURPOSE = "Packing whole documents"
+
 
 class _Placement(NamedTuple):
     """`each` documents of one size go into each of some consecutive rows.
@@ -30,6 +33,7 @@ class _Placement(NamedTuple):
     base: int
     stride: int
     each: int
+    size: int
     before: "_Placement | None"
 
 
@@ -51,7 +55,7 @@ class BestFit(Packing):
         sizes, counts = _histogram(offsets, kept, check)
         firsts = nesting.offsets_of(counts)
         dtype = np.uint32 if len(offsets) <= 2**32 else np.int64
-        self._sorted = budget.array(int(firsts[-1]), dtype, "Packing whole documents")
+        self._sorted = budget.array(int(firsts[-1]), dtype, _PURPOSE)
         _sort_into(self._sorted, offsets, kept, sizes, firsts[:-1].copy(), check)
         rows = _Rows(row_size)
         for size, count, first in np.array([sizes, counts, firsts[:-1]]).T[::-1].tolist():
@@ -60,19 +64,21 @@ class BestFit(Packing):
         self.rows, runs = rows.count, rows.runs()
         chains = [_chain(run.last) for run in runs]
         self._run_starts = np.array([run.start for run in runs], np.int64)
-        self._bounds = nesting.offsets_of(np.array(list(map(len, chains)), np.int64))
-        self._placements = np.array([p for chain in chains for p in chain], np.int64).reshape(-1, 3)
+        self._counts = np.array([sum(p.each for p in chain) for chain in chains], np.int64)
+        self._firsts = nesting.offsets_of(self._counts)
+        # For each document in a run's rows: its place in the sorted list less the row, and size.
+        self._slots = budget.array(2 * int(self._firsts[-1]), np.int64, _PURPOSE).reshape(2, -1)
+        at = 0
+        for base, stride, each, size, _ in itertools.chain.from_iterable(chains):
+            self._slots[0, at : at + each] = np.arange(base, base + each * stride, stride)
+            self._slots[1, at : at + each] = size
+            at += each
 
     def pieces(self, rows: Indices) -> tuple[Indices, Indices, Indices]:
         run = self._run_starts.searchsorted(rows, "right") - 1
-        first, placed = self._bounds[run], self._bounds[run + 1] - self._bounds[run]
-        base, stride, each = self._placements[nesting.expand(first, placed)].T
-        nth = nesting.expand(np.zeros_like(each), each)
-        places = np.repeat(base + np.repeat(rows, placed), each) + nth * np.repeat(stride, each)
-        documents = self._sorted[places].astype(np.int64)
-        starts = self._offsets[documents]
-        counts = np.diff(nesting.offsets_of(each)[nesting.offsets_of(placed)])
-        return counts, starts, self._offsets[documents + 1] - starts
+        counts = self._counts[run]
+        places, sizes = self._slots.take(nesting.expand(self._firsts[run], counts), 1)
+        return counts, self._offsets.take(self._sorted.take(places + rows.repeat(counts))), sizes
 
 
 class _Rows:
@@ -90,7 +96,7 @@ class _Rows:
             # A row that takes one is then the fullest again, for as long as it has room.
             each = min(room // size, count)
             rows = min(run.stop - run.start, count // each)
-            placement = _Placement(first - run.start, rows, each, run.last)
+            placement = _Placement(first - run.start, rows, each, size, run.last)
             self._keep(room - each * size, _Run(run.start, run.start + rows, placement))
             if run.start + rows < run.stop:
                 self._keep(room, run._replace(start=run.start + rows))
@@ -118,10 +124,10 @@ class _Rows:
         self._by_room[room].append(run)
 
 
-def _chain(placement: _Placement | None) -> list[tuple[int, int, int]]:
+def _chain(placement: _Placement | None) -> list[_Placement]:
     found = []
     while placement:
-        found.append(placement[:3])
+        found.append(placement)
         placement = placement.before
     return found[::-1]
 

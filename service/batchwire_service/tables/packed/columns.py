@@ -1,7 +1,7 @@
 """Gathering the columns of packed rows.
 
-Padding is a series of pieces of one token each. So every column is the same spans of its own
-values, joined, after which only the first value of some pieces is changed.
+Every column is the same spans of its own values, joined. Where a row has padding, any values are
+gathered in its place, and then written over.
 """
 
 import functools
@@ -58,13 +58,14 @@ class _Pieces(NamedTuple):
 
 
 class PackedColumns(Projection):
-    """Some columns of rows of `length` tokens, each of which takes `width` bytes in the cache."""
+    """Some columns of rows of `length`, which are made of the cached `tokens`."""
 
     def __init__(
-        self, columns: Sequence[Column], packing: Packing, length: int, width: int, piece: int
+        self, columns: Sequence[Column], packing: Packing, length: int, tokens: Array, piece: int
     ) -> None:
         self._columns, self._packing = columns, packing
-        self._length, self._width, self._piece = length, width, piece
+        self._length, self._piece = length, piece
+        self._tokens, self._width = len(tokens), tokens.itemsize
         self.fields = [column.field for column in columns]
         self.dense_bytes = [
             layout.dense_bytes(field.type, column.stats)
@@ -122,12 +123,16 @@ class PackedColumns(Projection):
         places = nesting.offsets_of(sizes)
         if places[-1] == len(rows) * self._length:
             return _Pieces(sources, sizes, places[:-1], places[:0])
-        bounds = nesting.offsets_of(counts)
-        missing = self._length - (places[bounds[1:]] - places[bounds[:-1]])
-        added = nesting.offsets_of(missing)
-        moved = added[:-1].repeat(counts)
-        padded = np.zeros((2, len(sizes) + added[-1]), np.int64)
-        padded[1] = 1
-        padded[:, np.arange(len(sizes)) + moved] = sources, sizes
-        padding = places[bounds[1:]].repeat(missing) + np.arange(added[-1])
-        return _Pieces(padded[0], padded[1], places[:-1] + moved, padding)
+        ends = counts.cumsum()
+        missing = self._length - np.add.reduceat(sizes, ends - counts)
+        short = missing.nonzero()[0]
+        ends, missing = ends[short], missing[short]
+        padding = nesting.expand((short + 1) * self._length - missing, missing)
+        sizes[ends - 1] += missing
+        places = sizes.cumsum() - sizes
+        # There may not be so many tokens after the last piece of a row.
+        if (sources[ends - 1] + sizes[ends - 1]).max() > self._tokens:
+            sizes[ends - 1] -= missing
+            after = ends.repeat(missing)
+            sources, sizes = np.insert(sources, after, 0), np.insert(sizes, after, 1)
+        return _Pieces(sources, sizes, places, padding)

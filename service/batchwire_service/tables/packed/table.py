@@ -46,9 +46,9 @@ class PackedTable(Table):
     ) -> None:
         self.stored, self._name, self._settings = stored, name, settings
         self._end_token: int = stored.notes["end_token"]
-        self._width = self._values(settings.column).itemsize
+        self._tokens = self._values(settings.column)
         offsets, kind = stored.spans(settings.column)[0], BestFit if settings.whole else Joined
-        self._packing = kind(offsets, kept, settings.length * self._width, budget, check)
+        self._packing = kind(offsets, kept, settings.length * self._tokens.itemsize, budget, check)
         self.rows = self._packing.rows
         self._columns = {column.name: column for column in self._served()}
         self.schema = pa.schema(column.field for column in self._columns.values())
@@ -59,7 +59,7 @@ class PackedTable(Table):
 
     def _served(self) -> Iterator[Column]:
         settings, carried = self._settings, self.stored.notes["carried"]
-        tokens = self._values(settings.column)
+        tokens = self._tokens
         wide = ColumnStats(length=settings.length, children=(ColumnStats(int64=True),))
         yield Column(settings.column, tokens.dtype, wide, tokens, self._end_token)
         padded = replace(wide, padding_token=self._end_token)
@@ -89,7 +89,7 @@ class PackedTable(Table):
 
     def project(self, names: Sequence[str]) -> Projection:
         columns, length = [self._columns[name] for name in names], self._settings.length
-        return PackedColumns(columns, self._packing, length, self._width, self.stored.piece)
+        return PackedColumns(columns, self._packing, length, self._tokens, self.stored.piece)
 
     def order(self, asked: pb.Order, columns: Projection, check: Check) -> Locate:
         if asked.group_by:
