@@ -32,6 +32,8 @@ def served(tmp_path_factory):
         "slow": {"path": folder / "few.parquet", "transform": "user_transforms:very_slow"},
         "faulty": {"path": folder / "wide.arrow", "transform": "user_transforms:faulty"},
     }
+    # Its packing is kept within the budget, which tests here expect to find empty.
+    del datasets["whole"]
     with serve_all(folder, datasets, "--socket-port", 0) as server:
         yield server
 
