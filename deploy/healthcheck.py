@@ -9,12 +9,13 @@ import ssl
 import sys
 
 TIMEOUT_SECONDS = 5
-LOOPBACK = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
+# The server takes a wildcard for both families, and a container may have no IPv6 loopback.
+WILDCARDS = ("", "0.0.0.0", "::")
 
 
 def connect() -> http.client.HTTPConnection:
     host = os.environ.get("BATCHWIRE_HOST", "")
-    host = LOOPBACK.get(host, host)
+    host = "127.0.0.1" if host in WILDCARDS else host
     port = int(os.environ.get("BATCHWIRE_HTTP_PORT") or 8000)
     if not os.environ.get("BATCHWIRE_TLS_CERT"):
         return http.client.HTTPConnection(host, port, timeout=TIMEOUT_SECONDS)

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import socket
 import sys
 from pathlib import PurePosixPath
 
@@ -11,6 +12,7 @@ import pytest
 import yaml
 from pydantic import ByteSize, TypeAdapter
 
+from batchwire import Dataset
 from batchwire_service.config.loading import server_settings
 from batchwire_service.config.server import Settings
 from support.processes import ROOT, run, succeed
@@ -209,6 +211,22 @@ def test_probes_pass_without_the_token(server, probe, route):
     assert container_of(DEPLOYMENT)[f"{probe}Probe"]["httpGet"] == {"path": route, "port": "http"}
     assert get(server, route).status_code == 200
     assert get(server, "/memory").status_code == 401
+
+
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="There is no IPv6")
+@pytest.mark.parametrize("host", [IMAGE_ENV["BATCHWIRE_HOST"], "::"])
+def test_every_port_of_the_image_answers_in_both_families(tmp_path, host):
+    save(tmp_path / "a.parquet", {"id": range(3)})
+    env = {"BATCHWIRE_HOST": host, "BATCHWIRE_TOKEN": "secret"}
+    with serve(tmp_path, "a.parquet", *FREE_PORTS, "--socket-port", 0, env=env) as served:
+        port, http_port = (each.rpartition(":")[2] for each in (served.address, served.url))
+        for loopback in ("127.0.0.1", "[::1]"):
+            served.url = f"http://{loopback}:{http_port}"
+            assert [get(served, route).status_code for route in ("/health", "/ready")] == [200, 200]
+            dataset = Dataset(f"{loopback}:{port}", token="secret", transport="socket")
+            assert [int(row["id"]) for row in dataset] == [0, 1, 2]
+        check = sys.executable, DEPLOY / "healthcheck.py"
+        succeed(*check, env={**env, "BATCHWIRE_HTTP_PORT": http_port})
 
 
 def test_the_example_job_reads_its_share_without_torch(server):

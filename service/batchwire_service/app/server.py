@@ -143,7 +143,11 @@ def _listen(settings: Settings, port: int, flag: str, access: Access) -> socket.
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         access.refuse_open(str(address[0]), settings)
-        listener = socket.create_server(address, family=family, dualstack_ipv6=host == "::")
+        # gRPC takes either wildcard for both families, and the probes' port must do as it does.
+        if address[0] in ("0.0.0.0", "::") and socket.has_dualstack_ipv6():
+            listener = socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
+        else:
+            listener = socket.create_server(address, family=family)
     except (OSError, UnicodeError) as error:
         number = getattr(error, "errno", None) or 0
         if number == errno.EADDRINUSE:
