@@ -2,7 +2,6 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 PEERS := .venv/peers
-PROTOC = $(BIN)/python -m grpc_tools.protoc -Iproto proto/batchwire_proto/batchwire.proto
 
 # The tests start hundreds of processes, and each would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
@@ -28,14 +27,10 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	rm -rf build/proto && mkdir -p build/proto
-	$(PROTOC) --python_out=build/proto --pyi_out=build/proto
-	@for file in build/proto/*/*; do \
-		cmp $$file $${file#build/} || { echo "Generated code is stale: run make proto"; exit 1; }; \
-	done
+	$(BIN)/python proto/generate.py --check
 
 proto: $(INSTALLED)
-	$(PROTOC) --python_out=proto --pyi_out=proto
+	$(BIN)/python proto/generate.py
 
 bench: $(PEERS)
 	$(BIN)/python benchmarks/compare.py
