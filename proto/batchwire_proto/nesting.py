@@ -1,5 +1,6 @@
 """Taking Arrow arrays apart, one level at a time, whatever their offset or encoding."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,13 @@ def plain_type(kind: pa.DataType) -> pa.DataType:
     if isinstance(kind, pa.DictionaryType | pa.RunEndEncodedType):
         return plain_type(kind.value_type)
     return kind
+
+
+@functools.cache
+def dtype_of(kind: pa.DataType) -> np.dtype[Any]:
+    """That of numbers or booleans. In older versions, pyarrow's `to_pandas_dtype` needs pandas."""
+    dtype: np.dtype[Any] = pa.nulls(0, kind).to_numpy(zero_copy_only=False).dtype
+    return dtype
 
 
 def plain(array: pa.Array) -> pa.Array:

@@ -114,6 +114,6 @@ def _common_leaf(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
             return large
     for belongs in (pa.types.is_integer, pa.types.is_floating):
         if belongs(a) and belongs(b):
-            kind = pa.from_numpy_dtype(np.promote_types(a.to_pandas_dtype(), b.to_pandas_dtype()))
+            kind = pa.from_numpy_dtype(np.promote_types(nesting.dtype_of(a), nesting.dtype_of(b)))
             return kind if belongs(kind) else None
     return None

@@ -45,7 +45,7 @@ def _block(array: pa.Array, stats: ColumnStats) -> Array | None:
     if (dtype := _dtype(kind, stats)) is not None:
         if dtype.kind in "mM" or isinstance(kind, pa.Bool8Type):
             return nesting.values(array, np.dtype(f"i{array.type.byte_width}")).astype(dtype)
-        sent = dtype if stats.bfloat16 else np.dtype(array.type.to_pandas_dtype())
+        sent = dtype if stats.bfloat16 else nesting.dtype_of(array.type)
         return nesting.values(array, sent).astype(dtype, copy=False)
     if not nesting.is_list(array.type) or stats.length is None:
         return None
@@ -67,7 +67,7 @@ def _dtype(kind: pa.DataType, stats: ColumnStats) -> DType | None:
     if pa.types.is_temporal(kind) and not pa.types.is_interval(kind):
         return np.dtype(f"{'M' if pa.types.is_timestamp(kind) else 'm'}8[{kind.unit}]")
     is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_()
-    return np.dtype(kind.to_pandas_dtype()) if is_number else None
+    return nesting.dtype_of(kind) if is_number else None
 
 
 def known(key: str, kind: pa.DataType, stats: ColumnStats) -> Iterator[tuple[str, Known]]:

@@ -34,7 +34,7 @@ class Carried:
             raise DataError(f"`pack` cannot carry the column {self.name!r}: {why}. {_REMEDY}.")
         if self.name == LABELS:
             item = pa.int32() if item.bit_width < 32 or item == pa.int32() else pa.int64()
-        self._item, self._dtype = item, np.dtype(item.to_pandas_dtype())
+        self._item, self._dtype = item, nesting.dtype_of(item)
         self.field = field.with_type(pa.large_list(item))
 
     def values(self, rows: Rows, lengths: Indices) -> Array:

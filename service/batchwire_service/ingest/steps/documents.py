@@ -28,7 +28,7 @@ class _Documents(Step):
         super().__init__()
         self._name, self._settings, self._context = settings.column, settings, context
         self._item = _item_of(schema.field(self._name))
-        self._dtype = np.dtype(self._item.to_pandas_dtype())
+        self._dtype = nesting.dtype_of(self._item)
         if end > np.iinfo(self._dtype).max:
             raise DataError(
                 f"The end token {end} does not fit {self._item}. Widen {self._name!r} with `types`."

@@ -9,7 +9,7 @@ import pyarrow as pa
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.column_stats import ColumnStats, stats_of
 from batchwire_proto.errors import OptionError
-from batchwire_proto.nesting import Array
+from batchwire_proto.nesting import Array, dtype_of
 from batchwire_proto.tokens import IGNORED, LABELS, POSITIONS
 from batchwire_service.cache.rows import CachedRows
 from batchwire_service.config.packing import PackSettings
@@ -75,7 +75,7 @@ class PackedTable(Table):
 
     def _values(self, name: str) -> Array:
         item = self.stored.schema.field(name).type.value_type
-        return np.frombuffer(self.stored.spans(name)[1], item.to_pandas_dtype())
+        return np.frombuffer(self.stored.spans(name)[1], dtype_of(item))
 
     def subset(self, masks: Masks, budget: Budget) -> Table:
         kept = kept_rows(masks, self.stored.rows, budget)
