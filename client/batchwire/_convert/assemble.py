@@ -8,6 +8,7 @@ import pyarrow as pa
 from batchwire._convert.conversion import Conversion
 from batchwire._convert.decoder import FrameDecoder
 from batchwire._convert.memory import OBJECT_BYTES, Allocator, pinned_size
+from batchwire._core import arrow
 from batchwire._core.frames import Frame, FrameReader
 from batchwire._core.structure import map_leaves
 from batchwire_proto.errors import BatchwireError
@@ -74,7 +75,7 @@ def collate(
 
 def _join(slices: list[pa.RecordBatch]) -> pa.RecordBatch:
     try:
-        return slices[0] if len(slices) == 1 else pa.concat_batches(slices)
+        return slices[0] if len(slices) == 1 else arrow.concat_batches(slices)
     except pa.ArrowInvalid as error:
         raise BatchwireError(
             f"This batch does not fit one pyarrow.RecordBatch ({error}). Lower batch_size."

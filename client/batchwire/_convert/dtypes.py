@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from batchwire._core import arrow
 from batchwire_proto import nesting
 from batchwire_proto.casts import BFLOAT16, DType
 from batchwire_proto.column_stats import ColumnStats
@@ -26,7 +27,7 @@ def of(kind: pa.DataType, stats: ColumnStats) -> DType | None:
         return BFLOAT16
     if stats.complex:
         return np.dtype(f"c{kind.byte_width}")
-    if isinstance(kind, pa.Bool8Type):
+    if arrow.is_bool8(kind):
         return np.dtype(np.bool_)
     kind = nesting.plain_type(kind)
     if pa.types.is_temporal(kind) and not pa.types.is_interval(kind):

@@ -4,8 +4,7 @@ import copy
 import hashlib
 from typing import Any, Self
 
-import pyarrow as pa
-
+from batchwire._core import arrow
 from batchwire._core.frames import Frames
 from batchwire._core.meter import Meter
 from batchwire._data.cursor import Cursor
@@ -33,7 +32,7 @@ class RemoteSource(Source[Cursor]):
         self.name = replicas.selection.dataset = found.dataset
         self.rows, self.fingerprint = found.rows, found.fingerprint
         self.row_bytes, self.rows_at_once = found.row_bytes, found.rows_at_once
-        self.wire_schema = pa.ipc.read_schema(pa.py_buffer(found.schema))
+        self.wire_schema = arrow.read_schema(found.schema)
         self.servers = [replicas]
         self.selection = replicas.selection
         self.stored_selection: dict[str, Any] = {}

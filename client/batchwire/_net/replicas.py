@@ -17,9 +17,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import pyarrow as pa
-
-from batchwire._core import checks
+from batchwire._core import arrow, checks
 from batchwire._net.backoff import Backoff
 from batchwire._net.cancellation import Cancellation, CancelledError
 from batchwire._net.endpoint import (
@@ -309,7 +307,7 @@ def report(servers: Iterable[Replicas], message: pb.TrainerReport) -> bool:
 
 def _stats(description: pb.Description) -> str:
     """They decide a batch's keys and shapes, and follow the dataset's other splits too."""
-    schema = pa.ipc.read_schema(pa.py_buffer(description.schema))
+    schema = arrow.read_schema(description.schema)
     # An older server has the same padding, and only does not name its token.
     return repr([replace(stats_of(field), padding_token=None) for field in schema])
 
