@@ -1,26 +1,38 @@
 """The `normalize` option. It runs after the transfer, so images cross the bus as uint8."""
 
+import warnings
 from collections.abc import Callable, Mapping, MutableMapping
 from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from batchwire._core import lazy_torch
 from batchwire_proto.column_stats import BARE_KEY
 from batchwire_proto.errors import OptionError, choices
-from batchwire_proto.nesting import Array
+from batchwire_proto.nesting import Array, is_bytes, plain_type
+
+# Reading a batch's values waits for the device, so only the first few are read.
+_CHECKED_BATCHES = 3
+# The root mean square of unscaled pixels. Data whose mean and std are at most 1 has at most 1.42.
+_PIXELS_FROM, _PIXELS_TO = 4, 255
 
 
 class Normalize:
     """Subtracts a mean from some keys of each batch, and divides them by a standard deviation."""
 
-    def __init__(self, given: Any) -> None:
+    def __init__(self, given: Any, schema: pa.Schema) -> None:
         if not isinstance(given, Mapping):
             raise OptionError(f"normalize must be like {{'image': (mean, std)}}, not {given!r}.")
         self._moments = {key: _moments(key, pair) for key, pair in given.items()}
         # Made once for a device, since each would otherwise be a blocking copy in every step.
         self._constants: dict[object, Any] = {}
+        self._checks_left = {
+            key: _CHECKED_BATCHES
+            for key, moments in self._moments.items()
+            if _is_unit_scale(moments) and _may_come_from_bytes(str(key), schema)
+        }
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_constants": {}}
@@ -36,13 +48,26 @@ class Normalize:
                 f"normalize names {key!r}, which is no tensor. Is `image` set on the server?"
             )
         channels = value.shape[1:2] if self._moments[key].shape[1] > 1 else ()
-        kind = key, value.dtype, value.ndim, channels, value.device
+        kind = key, value.dtype, value.ndim, channels, getattr(value, "device", None)
         if kind not in self._constants:
             self._constants[kind] = self._make_constants(key, value)
         mean, std = self._constants[kind]
+        if self._checks_left.get(key):
+            self._check_scale(key, value)
         if isinstance(value, np.ndarray):
             return (value.astype(mean.dtype) - mean) / std
         return (value.to(mean.dtype) - mean).div_(std)
+
+    def _check_scale(self, key: str, value: Any) -> None:
+        self._checks_left[key] -= 1
+        if "float" in str(value.dtype) and _looks_like_pixels(value):
+            self._checks_left[key] = 0
+            warnings.warn(
+                f"normalize[{key!r}] is on the scale of 0 to 1, but {key!r} has floats that seem "
+                "to be on that of 0 to 255, and only uint8 is divided by 255. Leave it as uint8, "
+                "divide it by 255 in collate_fn, or multiply mean and std by 255.",
+                stacklevel=2,
+            )
 
     def _make_constants(self, key: str, value: Any) -> Any:
         moments, name = self._moments[key], str(value.dtype).removeprefix("torch.")
@@ -52,8 +77,7 @@ class Normalize:
                 f"normalize gives {channels} values for {key!r}, of shape {list(value.shape)}. "
                 "Give one, or one for each index of its second dimension."
             )
-        # Values of at most 1 are on the usual scale of 0 to 1. Larger ones are in pixel units.
-        if name == "uint8" and moments.max() <= 1:
+        if name == "uint8" and _is_unit_scale(moments):
             moments = moments * 255
         moments = moments.reshape(2, channels, *[1] * (value.ndim - 2))
         is_float = "float" in name
@@ -74,6 +98,31 @@ def _moments(key: str, pair: Any) -> Array:
     except (TypeError, ValueError):
         pass
     raise OptionError(f"normalize[{key!r}] must be (mean, std) with std above 0, not {pair!r}.")
+
+
+def _is_unit_scale(moments: Array) -> bool:
+    """Values of at most 1 are on the usual scale of 0 to 1. Larger ones are in pixel units."""
+    return bool(moments.max() <= 1)
+
+
+def _may_come_from_bytes(key: str, schema: pa.Schema) -> bool:
+    """Whether its column has pixels or files. A key that is no column's could come from any."""
+    own = [field for field in schema if field.name in (key, key.partition(".")[0])]
+    return any(_has_bytes(field.type) for field in own or schema)
+
+
+def _has_bytes(kind: pa.DataType) -> bool:
+    kind = plain_type(kind)
+    inner = (kind.field(index).type for index in range(kind.num_fields))
+    return kind == pa.uint8() or is_bytes(kind) or any(map(_has_bytes, inner))
+
+
+def _looks_like_pixels(value: Any) -> bool:
+    if 0 in value.shape or getattr(value, "is_meta", False):
+        return False
+    with np.errstate(all="ignore"):
+        wide = value.astype(np.float32) if isinstance(value, np.ndarray) else value.detach().float()
+        return bool(_PIXELS_FROM**2 < float((wide * wide).mean()) <= _PIXELS_TO**2)
 
 
 def _changed(batch: Any, key: str, change: Callable[[Any], Any]) -> Any:

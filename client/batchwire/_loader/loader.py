@@ -113,7 +113,7 @@ class Loader:
         grouping = {"group_by_length": order.group_by, "group_rows": order.group_rows}
         selection = {"shuffle": order.shuffle, **(grouping if order.group_by else {})}
         self._cursor: Cursor = self._source.cursor(selection, seed)
-        self._normalize = None if normalize is None else Normalize(normalize)
+        self._normalize = None if normalize is None else Normalize(normalize, dataset.schema)
         self._repeated, self._admission = False, Admission()
         self._reset_runtime()
 
