@@ -2,9 +2,11 @@
 
 import contextlib
 import inspect
+import itertools
 import sys
 import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -158,6 +160,36 @@ def test_pinning_happens_on_a_thread_bound_to_the_device(wide, attach):
     device = attach()
     make_loader(wide).batch_at(0)
     assert [thread is threading.main_thread() for thread in device.bound] == [False]
+
+
+@pytest.mark.parametrize("collate_fn", [None, short_lived])
+def test_every_call_is_made_with_the_device_selected(wide, attach, collate_fn):
+    device = attach()
+    loader = make_loader(wide, collate_fn=collate_fn)
+    for _ in itertools.islice(loader, 4):
+        assert not device.selecting
+    batches = iter(loader)
+    next(batches)
+    with ThreadPoolExecutor() as elsewhere:
+        elsewhere.submit(loader.close).result()
+    assert device.copies >= 5 * 2
+    assert not device.stray_calls
+
+
+@pytest.mark.parametrize("pin_memory", [True, False])
+@pytest.mark.parametrize("normalize", [None, {"image": ([2, 4, 6, 8], 2)}])
+def test_channels_last_reaches_the_trainer(wide, attach, pin_memory, normalize):
+    def collate(batch):
+        pixels = torch.arange(len(batch) * 60).to(torch.uint8)
+        return {"image": pixels.view(-1, 3, 5, 4).permute(0, 3, 1, 2)}
+
+    attach("eager")
+    loader = make_loader(wide, collate_fn=collate, pin_memory=pin_memory, normalize=normalize)
+    image, expected = loader.batch_at(0)["image"], collate(range(ROWS))["image"]
+    if normalize:
+        expected = (expected - torch.tensor([2.0, 4, 6, 8]).view(4, 1, 1)) / 2
+    assert image.is_contiguous(memory_format=torch.channels_last)
+    assert image.equal(expected)
 
 
 def test_auto_does_not_pin_small_batches_and_true_does(counting, attach):

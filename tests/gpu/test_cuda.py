@@ -1,9 +1,12 @@
 """The device path on real hardware. These use unittest, so that they need no test packages."""
 
 import contextlib
+import subprocess
+import sys
 import tempfile
 import threading
 import unittest
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +18,12 @@ import batchwire
 import batchwire_service
 
 ROWS, WIDTH, BATCH = 4096, 2**14, 64
+
+
+def as_images(batch):
+    """uint8 images in `channels_last`, as a decoder would give them."""
+    pixels = batchwire.Tensors()(batch)["x"].to(torch.uint8)
+    return {"image": pixels.view(-1, 64, 64, 4).permute(0, 3, 1, 2)}
 
 
 def keep_busy(device):
@@ -34,11 +43,20 @@ class CudaTest(unittest.TestCase):
         path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "data.arrow")
         table = pa.table({"x": pa.FixedSizeListArray.from_arrays(values.ravel(), WIDTH)})
         pyarrow.feather.write_feather(table, path, compression="uncompressed")
-        server = stack.enter_context(batchwire_service.local(path))
-        cls.dataset = batchwire.Dataset(server.address, row_ids=True)
+        cls.address = stack.enter_context(batchwire_service.local(path)).address
+        cls.dataset = batchwire.Dataset(cls.address, row_ids=True)
 
     def loader(self, **options):
         return batchwire.Loader(self.dataset, BATCH, shuffle=True, world_size=1, **options)
+
+    def scenario(self, name):
+        script = Path(__file__).with_name("scenarios.py")
+        command = sys.executable, script, name, self.address
+        return subprocess.run(command, capture_output=True, text=True, timeout=60)
+
+    def assert_scenario(self, name):
+        done = self.scenario(name)
+        self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
 
     def assert_checksums(self, loader, device="cuda:0", steps=ROWS // BATCH):
         """Each batch is read behind a queue of other work, after the host has let go of it."""
@@ -73,6 +91,67 @@ class CudaTest(unittest.TestCase):
         batch = self.loader(device="cpu", pin_memory=True).batch_at(0)
         self.assertTrue(batch["x"].is_pinned())
         self.assertEqual(batch["x"].untyped_storage().nbytes(), batch["x"].nbytes)
+
+    def test_pinning_keeps_the_values_and_strides_of_any_type(self):
+        images = torch.rand(8, 16, 16, 3).mul(100).permute(0, 3, 1, 2)
+        dtypes = torch.bool, torch.uint8, torch.bfloat16, torch.float32, torch.complex128
+        made = [images.to(dtype) for dtype in dtypes]
+        made += [part for whole in made for part in (whole[:, :, ::2], whole[0, 0].T, whole[:0])]
+        made += [images[:1].expand(5, -1, -1, -1), images[0, 0, 0, 0]]
+        for device in ("cpu", "cuda"):
+            batch = self.loader(collate_fn=lambda _: made, device=device, pin_memory=True).batch_at(
+                0
+            )
+            for number, (found, source) in enumerate(zip(batch, made, strict=True)):
+                with self.subTest(device=device, number=number):
+                    self.assertTrue(torch.equal(found.cpu(), source))
+                    if source.numel():
+                        self.assertTrue(found.is_pinned() if device == "cpu" else found.is_cuda)
+                        self.assertEqual(found.stride(), source.to(copy=True).stride())
+
+    def test_channels_last_survives_the_transfer_and_normalize(self):
+        pixels = self.loader(collate_fn=as_images, device="cpu").batch_at(0)["image"]
+        expected = (pixels - torch.tensor([2.0, 4, 6, 8]).view(4, 1, 1)) / 2
+        options = {"collate_fn": as_images, "normalize": {"image": ([2, 4, 6, 8], 2)}}
+        for pin_memory in (True, False):
+            with self.subTest(pin_memory=pin_memory):
+                image = self.loader(pin_memory=pin_memory, **options).batch_at(0)["image"]
+                self.assertTrue(image.is_cuda)
+                self.assertTrue(image.is_contiguous(memory_format=torch.channels_last))
+                torch.testing.assert_close(image.cpu(), expected)
+
+    def test_normalize_warns_of_unscaled_floats_and_soon_stops_synchronising(self):
+        def loader(divisor):
+            def collate(batch):
+                return {"image": batchwire.Tensors()(batch)["image"] / divisor}
+
+            return batchwire.Loader(dataset, 4, collate_fn=collate, normalize={"image": (0.5, 0.5)})
+
+        with batchwire_service.local({"image": np.full((64, 3, 8, 8), 200, np.uint8)}) as server:
+            dataset = batchwire.Dataset(server.address)
+            with warnings.catch_warnings(record=True, action="always") as warned:
+                self.assertEqual(len(list(loader(1))), 16)
+                scaled = loader(255)
+                self.assertEqual(len(list(scaled)), 16)
+            self.assertEqual(sum("divide it by 255" in str(each.message) for each in warned), 1)
+            self.addCleanup(torch.cuda.set_sync_debug_mode, "default")
+            with warnings.catch_warnings(action="ignore"):  # Torch calls this mode a prototype.
+                torch.cuda.set_sync_debug_mode("error")
+            self.assertEqual(len(list(scaled)), 16)
+
+    def test_pinning_starts_no_threads(self):
+        self.assert_scenario("count_threads")
+
+    def test_graphs_can_be_captured_while_the_loader_pins(self):
+        self.assert_scenario("capture")
+        control = self.scenario("capture_without_exemption")
+        if control.returncode == 0:
+            self.skipTest("it passed, but so it does with this torch if the thread is not exempt")
+        self.assertRegex(control.stderr, "stream is capturing|error during capture")
+
+    @unittest.skipUnless(torch.cuda.device_count() > 1, "torch finds only one CUDA device")
+    def test_gpu_1_is_used_without_a_context_on_gpu_0(self):
+        self.assert_scenario("use_gpu_1")
 
     def test_pinned_memory_levels_off(self):
         loader, pinned = self.loader(prefetch_bytes=2**25), []

@@ -1,8 +1,12 @@
 """The few things that the device path asks of an accelerator, and torch's way of doing them."""
 
+import contextlib
+import ctypes
 from typing import Any, Protocol
 
 from batchwire._core import lazy_torch
+
+_CU_STREAM_CAPTURE_MODE_RELAXED = 2
 
 
 class Event(Protocol):
@@ -17,9 +21,15 @@ class Backend(Protocol):
     """An asynchronous device. The tests run the device path against a simulated one."""
 
     def bind_thread(self) -> None:
-        """Make this device the calling thread's current one."""
+        """Make this device current for good, on a thread of the loader's that may then pin."""
+
+    def selected(self) -> contextlib.AbstractContextManager[object]:
+        """Make this device current for a block. Leaving it must not start the earlier one."""
 
     def pinned_empty(self, shape: tuple[int, ...], dtype: Any) -> Any: ...
+
+    def pinned_like(self, tensor: Any) -> Any:
+        """An empty pinned tensor with the shape, type and memory format of `tensor`."""
 
     def is_pinned(self, tensor: Any) -> bool: ...
 
@@ -52,9 +62,18 @@ class TorchBackend:
 
     def bind_thread(self) -> None:
         self._module.set_device(self._device.index)
+        if self._device.type == "cuda" and self._torch.version.cuda:
+            _allow_pinning_during_captures()
+
+    def selected(self) -> contextlib.AbstractContextManager[object]:
+        guard: contextlib.AbstractContextManager[object] = self._module.device(self._device.index)
+        return guard
 
     def pinned_empty(self, shape: tuple[int, ...], dtype: Any) -> Any:
         return self._torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+
+    def pinned_like(self, tensor: Any) -> Any:
+        return self._torch.empty_like(tensor, device="cpu", pin_memory=True)
 
     def is_pinned(self, tensor: Any) -> bool:
         return bool(tensor.is_pinned())
@@ -81,3 +100,16 @@ class TorchBackend:
 
     def record_stream(self, tensor: Any, stream: Any) -> None:
         tensor.record_stream(stream)
+
+
+def _allow_pinning_during_captures() -> None:
+    """Exempts the calling thread from the checks of a CUDA graph capture on another.
+
+    To pin, torch calls `cudaHostAlloc` and `cudaEventQuery`. During a capture in the default mode,
+    either one fails on any thread and ruins the capture, in case the graph depends on it. No graph
+    depends on a batch that is yet to be handed over. Torch has no call for this, so the driver is
+    asked.
+    """
+    with contextlib.suppress(OSError):  # Only Linux has the driver under this name.
+        mode = ctypes.c_int(_CU_STREAM_CAPTURE_MODE_RELAXED)
+        ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))

@@ -7,15 +7,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from batchwire._convert.memory import Shape
 from batchwire._core import checks, lazy_torch
-from batchwire._core.structure import map_leaves
 from batchwire._device.backend import Backend, TorchBackend
-from batchwire_proto.casts import DType
 from batchwire_proto.errors import OptionError
-from batchwire_proto.nesting import Array
 
 # Below this, a pageable copy is about as quick, and cheaper to set up. Ray Data measured a loss
 # from pinning at batch size 32.
@@ -37,25 +31,6 @@ class Placement:
     pinner: Backend | None
     non_blocking: bool
     skip_keys: Collection[str]
-
-
-def pinned_empty(pinner: Backend, shape: Shape, dtype: DType) -> tuple[Array, Any]:
-    """An array to fill, and the pinned tensor that shares its memory."""
-    tensor = pinner.pinned_empty(shape, getattr(lazy_torch.load(), np.dtype(dtype).name))
-    return lazy_torch.as_array(tensor), tensor
-
-
-def pinned_copy(pinner: Backend, skip_keys: Collection[str], batch: Any) -> Any:
-    """Pin what a user's `collate_fn` made, which takes a second copy."""
-    torch = lazy_torch.load()
-
-    def pin(leaf: Any) -> Any:
-        plain = type(leaf) is torch.Tensor and leaf.is_cpu and leaf.layout == torch.strided
-        if not plain or leaf.is_nested or leaf.is_quantized or pinner.is_pinned(leaf):
-            return leaf
-        return pinner.pinned_empty(tuple(leaf.shape), leaf.dtype).copy_(leaf)
-
-    return map_leaves(pin, batch, skip_keys)
 
 
 class DeviceOptions:

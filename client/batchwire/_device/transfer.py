@@ -12,7 +12,9 @@ three gives wrong values and no error.
 4. The host stays at most one step ahead of the device. Otherwise a trainer that never
    synchronises would queue steps, each with its batch, until the device is full.
 
-Everything here runs on the trainer's thread.
+Everything here runs on the trainer's thread, with the loader's device selected. That thread's own
+device is GPU 0 unless it has set another. Leaving a stream's context would switch back to it, and
+so create a context there, of hundreds of MiB for each rank. Leaving a device's context does not.
 """
 
 from collections import deque
@@ -59,6 +61,10 @@ class Transfer:
         self._step: tuple[Event | None, Event] | None = None
 
     def next(self) -> Any:
+        with self._backend.selected():
+            return self._next()
+
+    def _next(self) -> Any:
         backend = self._backend
         consumer = backend.current_stream()
         self._keep_pace(backend.record(consumer))
@@ -87,7 +93,8 @@ class Transfer:
     def close(self) -> None:
         self._ahead = None
         while self._held:
-            self._held[0][0].synchronize()
+            with self._backend.selected():
+                self._held[0][0].synchronize()
             self._held.popleft()
 
     def _keep_pace(self, step_ended: Event) -> None:

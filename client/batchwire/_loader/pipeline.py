@@ -12,7 +12,8 @@ from batchwire._convert.memory import Allocator, PinnedAllocator, Pool
 from batchwire._core.frames import Frames
 from batchwire._core.meter import Meter
 from batchwire._data.source import Source
-from batchwire._device.placement import Placement, pinned_copy, pinned_empty
+from batchwire._device.pinning import pinned_copy, pinned_empty
+from batchwire._device.placement import Placement
 from batchwire._device.send import send
 from batchwire._device.transfer import Transfer
 from batchwire._loader.prefetch import Prefetcher, Stall
