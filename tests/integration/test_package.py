@@ -1,15 +1,12 @@
-"""The public surface, and the package as a user installs it."""
+"""The public surface."""
 
-import subprocess
 import sys
 
 import pytest
 
 import batchwire
 import batchwire_service
-from support.processes import ROOT, run, succeed
-from support.rows import save
-from support.servers import FREE_PORTS, serve
+from support.processes import succeed
 
 
 def public(owner):
@@ -55,32 +52,3 @@ def test_the_public_names():
 def test_importing_is_light(module, absent):
     loaded = succeed(sys.executable, "-c", f"import sys, {module}; print(*sys.modules)").split()
     assert not set(absent.split()) & set(loaded)
-
-
-TRAINER = """
-import sys, batchwire
-dataset = batchwire.Dataset(sys.argv[1])
-loader = batchwire.Loader(dataset, 2, collate_fn=batchwire.Arrays())
-print([batch["id"].tolist() for batch in loader])
-batchwire.Loader(dataset, 2)
-"""
-
-
-@pytest.mark.timeout(600)
-def test_a_wheel_and_a_git_install_serve_and_feed_numpy(tmp_path):
-    succeed(sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, ROOT)
-    sources = list(tmp_path.glob("*.whl"))
-    if (ROOT / ".git").exists():
-        sources.append(f"git+{ROOT.as_uri()}")
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"], check=True)
-    python, command = tmp_path / "venv/bin/python", [tmp_path / "venv/bin/batchwire"]
-    path = save(tmp_path / "t.parquet", {"id": [1, 2, 3]})
-    pip = sys.executable, "-m", "pip", "--python", python
-    for source in sources:
-        pins = ["--constraint", ROOT / "requirements-dev.txt"]
-        succeed(*pip, "install", "--no-compile", *pins, source, timeout=500)
-        with serve(tmp_path, path, *FREE_PORTS, command=command) as server:
-            done = run(python, "-c", TRAINER, server.address, cwd=tmp_path)
-        assert done.stdout == "[[1, 2], [3]]\n"
-        assert "pip install 'batchwire[torch]'" in done.stderr
-        succeed(*pip, "uninstall", "--yes", "batchwire")

@@ -17,7 +17,7 @@ def load() -> Any:
         import torch
     except ImportError as error:
         raise BatchwireError(
-            "This needs torch. Install it with `pip install 'batchwire[torch]'`, "
+            "This needs torch. Install it with `pip install 'torch>=2.6'`, "
             "or get NumPy arrays with `collate_fn=batchwire.Arrays()`."
         ) from error
     return torch
