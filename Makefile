@@ -43,12 +43,13 @@ bench-all: bench
 fault-check: $(INSTALLED)
 	BATCHWIRE_TEST_FAULTS=100 $(BIN)/pytest tests/integration/test_faults.py
 
-# Installs nothing, so that it runs with the torch that a GPU machine already has.
+# Installs nothing, so that it runs with the torch that a GPU machine already has. The job, whose
+# flags are GPU_JOB, runs even if a test fails or hangs.
 GPU_PYTHON ?= $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
-gpu-check: export PYTHONPATH := $(CURDIR)/proto:$(CURDIR)/service:$(CURDIR)/client
+gpu-check: export PYTHONPATH := $(CURDIR)/proto:$(CURDIR)/service:$(CURDIR)/client$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check:
-	$(GPU_PYTHON) -m unittest discover --verbose --start-directory tests/gpu
-	$(GPU_PYTHON) benchmarks/transfer.py
+	timeout --foreground 180 $(GPU_PYTHON) -m unittest discover --verbose --start-directory tests/gpu; \
+	tests=$$?; $(GPU_PYTHON) benchmarks/gpu_job.py $(GPU_JOB) && exit $$tests
 
 # Needs root, buildah and debootstrap. SUITE and MIRROR default to the host's.
 image-check: $(INSTALLED)

@@ -14,15 +14,19 @@ other scales are slower than a full decode.
 import math
 import random
 
-import cv2
 import numpy as np
 import simplejpeg
 import torch
+from PIL import Image
 
 from photographs import SIDE
 
-# The loaders have their own workers.
-cv2.setNumThreads(0)
+try:
+    import cv2
+except ImportError:  # `make bench` installs it. The dry run of `gpu_job.py` does without.
+    cv2 = None
+else:
+    cv2.setNumThreads(0)  # The loaders have their own workers.
 
 
 def augmented(files):
@@ -30,9 +34,14 @@ def augmented(files):
     batch = np.empty((len(files), SIDE, SIDE, 3), np.uint8)
     for file, image in zip(files, batch, strict=True):
         pixels = simplejpeg.decode_jpeg(file, fastdct=True, fastupsample=True)
-        cv2.resize(_random_crop(pixels), (SIDE, SIDE), image, interpolation=cv2.INTER_LINEAR)
-        if random.random() < 0.5:
-            cv2.flip(image, 1, image)
+        crop, flip = _random_crop(pixels), random.random() < 0.5
+        if cv2 is None:
+            crop = Image.fromarray(crop[:, ::-1] if flip else crop)
+            image[:] = crop.resize((SIDE, SIDE), Image.Resampling.BILINEAR)
+        else:
+            cv2.resize(crop, (SIDE, SIDE), image, interpolation=cv2.INTER_LINEAR)
+            if flip:
+                cv2.flip(image, 1, image)
     return torch.from_numpy(batch.transpose(0, 3, 1, 2))
 
 
