@@ -153,8 +153,15 @@ def test_a_source_that_moves_keeps_its_shuffle_and_a_twin_gets_another(data):
     unbroken = by_source(mixed(data, [5, 100], 200), 2)[1]
     loader = mixed(data, [100, 100], 200)
     loader.load_state_dict(after(mixed(data, [5, 100], 200), 5), strict=False)
-    selections = [source["selection"] for source in loader.state_dict()["sources"]]
-    assert selections == [{"shuffled_as": 1}, {"shuffled_as": 2}]
+    state = loader.state_dict()
+    earlier = loader.state_dict()
+    for source, number in zip(earlier["sources"], [1, 2], strict=True):
+        source["fingerprint"], mark = source["fingerprint"].split("#")
+        assert mark == str(number)
+        source["selection"] = {"shuffled_as": number}
+    loader = mixed(data, [100, 100], 200)
+    loader.load_state_dict(earlier)
+    assert loader.state_dict() == state
     moved, twin = by_source(loader, 2)
     assert moved == unbroken[10:]
     assert twin != unbroken[:90]

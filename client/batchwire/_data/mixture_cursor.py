@@ -4,6 +4,7 @@ A source is shuffled by the seed and by a number of its own, which at first is i
 that number when it moves, since its count of used rows holds only in that order.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,8 +20,12 @@ from batchwire_proto.errors import OptionError
 _MAX_INDEX, _MAX_USED = 2**63 - 1, 2**62
 # The source with number i is shuffled with the seed plus i times this. It may never change.
 _SEED_STEP = 0x9E3779B97F4A7C15
-# A number that is not the index is stored in the source's selection. A client that does not know
-# the key then refuses the state, where it would otherwise resume in another order.
+# A number that is not the index follows the source's fingerprint, after this mark. It has no key of
+# its own, since `torch.distributed.checkpoint` loads only the keys that a new loader's state has.
+# A client that does not know the mark refuses the state, and does not resume in another order.
+_MARK = "#"
+_MARKED = re.compile(f"(.*){_MARK}([0-9]{{1,19}})")
+# Earlier states have the number under this key of the source's selection.
 _NUMBER = "shuffled_as"
 # A loader's own part of a selection.
 _ORDERING = ("shuffle", "group_by_length", "group_rows")
@@ -54,10 +59,14 @@ class MixtureCursor(Cursor):
     def state(self) -> dict[str, Any]:
         used, sources = self.blend.used(self.epoch * self._rows + self.position), []
         for index, (source, number) in enumerate(zip(self._sources, self._numbers, strict=True)):
-            selection = source["selection"] | ({} if number == index else {_NUMBER: number})
-            weight = self.blend.weights[index]
+            suffix = "" if number == index else f"{_MARK}{number}"
             sources.append(
-                {**source, "selection": selection, "weight": weight, "used": used[index]}
+                {
+                    "fingerprint": source["fingerprint"] + suffix,
+                    "selection": dict(source["selection"]),
+                    "weight": self.blend.weights[index],
+                    "used": used[index],
+                }
             )
         return super().state() | {"weights_since": self.blend.since, "sources": sources}
 
@@ -190,7 +199,10 @@ def _saved_sources(state: Mapping[str, Any]) -> list[_Saved]:
         selection = dict(states.selection_of(source, f"Source {index} of the state"))
         name = f"The state's sources[{index}]['selection'][{_NUMBER!r}]"
         number = integer(name, selection.pop(_NUMBER, index), 0, _MAX_USED)
-        origin = {"fingerprint": source.get("fingerprint"), "selection": selection}
+        fingerprint = source.get("fingerprint")
+        if isinstance(fingerprint, str) and (marked := _MARKED.fullmatch(fingerprint)):
+            fingerprint, number = marked[1], int(marked[2])
+        origin = {"fingerprint": fingerprint, "selection": selection}
         saved.append(_Saved(origin, number, source.get("used")))
     return saved
 
