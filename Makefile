@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 PEERS := .venv/peers
+OLDER_TRANSFORMERS := $(patsubst tests/integration/%.txt,.venv/%/installed,$(wildcard tests/integration/older_transformers/*.txt))
 
 # The tests start hundreds of processes, and each would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
@@ -19,6 +20,7 @@ test: $(INSTALLED)
 # the order of tests/conftest.py.
 pytest: export OMP_WAIT_POLICY := PASSIVE
 pytest: export OPENBLAS_NUM_THREADS := 1
+pytest: $(OLDER_TRANSFORMERS)
 pytest: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
@@ -65,6 +67,11 @@ $(BIN)/pip:
 $(INSTALLED): pyproject.toml requirements-dev.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt
 	$(BIN)/pip install --quiet --no-build-isolation --editable .
+	touch $@
+
+.venv/older_transformers/%/installed: tests/integration/older_transformers/%.txt | $(INSTALLED)
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-compile --no-deps --target $(@D) -r $<
 	touch $@
 
 $(PEERS): $(INSTALLED) benchmarks/requirements.txt benchmarks/requirements-no-deps.txt

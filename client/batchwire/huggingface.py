@@ -17,6 +17,7 @@ try:
     from accelerate.utils import find_batch_size, recursively_apply
 
     from batchwire._loader.trainer_inputs import ModelInputs
+    from batchwire._loader.trainer_layout import data_parallel, follow_layout, label_counting
     from batchwire._loader.trainer_probe import without_cache
 except ImportError as error:
     raise BatchwireError(
@@ -30,10 +31,11 @@ __all__ = ["Trainer"]
 class Trainer(transformers.Trainer):
     """A `transformers.Trainer` that also takes a `Loader` wherever that takes a dataset.
 
-    The loader decides the batch size, the order, the sharding and the collation. Its state is saved
-    in every checkpoint, so `resume_from_checkpoint` goes on from the next row without reading the
-    earlier ones. Evaluation counts each row once. Padding is masked, and the documents of a packed
-    batch do not attend to each other: a model that cannot keep them apart is refused.
+    The loader decides the batch size, the order and the collation, and shards by the Trainer's
+    data-parallel rank. Its state is saved in every checkpoint, so `resume_from_checkpoint` goes on
+    from the next row without reading the earlier ones. Evaluation counts each row once. Padding is
+    masked, and the documents of a packed batch do not attend to each other: a model that cannot
+    keep them apart is refused.
     """
 
     def get_train_dataloader(self) -> Any:
@@ -47,6 +49,7 @@ class Trainer(transformers.Trainer):
                 "auto_find_batch_size cannot change a Loader's batch size. Turn it off, and make "
                 "the Loader and the Trainer inside batchwire.find_executable_batch_size."
             )
+        follow_layout(loader, self, training=True)
         # The loader goes straight to its position, so the Trainer must skip nothing itself.
         self.args.ignore_data_skip = True
         # First, so that other callbacks see the corrected `state.epoch`.
@@ -65,12 +68,16 @@ class Trainer(transformers.Trainer):
         if not isinstance(test_dataset, Loader):
             return super().get_test_dataloader(test_dataset)
         self._refuse_collator()
-        return _Evaluation(test_dataset, self._model_inputs, self.accelerator)
+        # It may be the loader that is training, which must not move.
+        loader = copy.copy(test_dataset)
+        follow_layout(loader, self, training=False)
+        return _Evaluation(loader, self._model_inputs, self.accelerator)
 
     def get_total_train_batch_size(self, args: Any) -> int:
         loader: object = self.train_dataset
         if not isinstance(loader, Loader):
             return super().get_total_train_batch_size(args)
+        loader._layout = data_parallel(self)
         return loader._steps(0).stride * int(args.gradient_accumulation_steps)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
@@ -89,7 +96,11 @@ class Trainer(transformers.Trainer):
             # It would count the tokens of repeated rows into the other ranks' losses.
             "average_tokens_across_devices": False,
         }
-        with _replaced(self, hooks), _replaced(self.args, settings), dataloader.loader:
+        with (
+            _replaced(self.args, settings),
+            _replaced(self, hooks | label_counting(self)),
+            dataloader.loader,
+        ):
             return super().evaluation_loop(cast(Any, dataloader), *args, **kwargs)
 
     def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -99,6 +110,13 @@ class Trainer(transformers.Trainer):
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         with self._cache_setting(inputs):
             return super().prediction_step(model, inputs, *args, **kwargs)
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> Any:
+        """Gives a resumed epoch its true length, from transformers 5.3 on. See `_Batches`."""
+        batches = kwargs.get("train_dataloader")
+        if isinstance(batches, _Batches) and "steps_in_epoch" in kwargs:
+            kwargs["steps_in_epoch"] = len(batches.loader._next_steps())
+        return cast(Any, super())._run_epoch(*args, **kwargs)
 
     def _cache_setting(self, inputs: Any) -> contextlib.AbstractContextManager[None]:
         has_positions = isinstance(inputs, Mapping) and POSITIONS in inputs
@@ -125,25 +143,33 @@ class _Batches:
 
     The Trainer derives the epoch from its step count, which is wrong once the global batch has
     changed. The loader's own count never loses or repeats a row.
+
+    Older Trainers update the weights after a short last accumulation only once they have counted
+    an epoch's length in batches. They count a resumed epoch from zero, so they must be told how
+    many are left, or those gradients go into the next epoch or are dropped.
+
+    Attributes:
+        left: The length, at the moment when a Trainer before 5.3 asks for that of its first epoch.
     """
 
     def __init__(self, loader: Loader, prepare: Callable[[Any], Any]) -> None:
         self.loader = loader
         self._prepare = prepare
         self.dataset = loader.dataset
+        self.left: int | None = None
 
     def __len__(self) -> int:
-        return len(self.loader)
+        return len(self.loader) if self.left is None else self.left
 
     def __iter__(self) -> Iterator[Any]:
         return map(self._prepare, self.loader)
 
 
 class _Evaluation(_Batches):
-    """One pass over a copy of a loader, which may be the one that is training."""
+    """One pass over epoch 0."""
 
     def __init__(self, loader: Loader, prepare: Callable[[Any], Any], accelerator: Any) -> None:
-        super().__init__(copy.copy(loader), prepare)
+        super().__init__(loader, prepare)
         self.at_last_step = False
         self._accelerator = accelerator
         # This process's rows in this step, and whether they are flattened into one sequence.
@@ -186,7 +212,7 @@ class _Evaluation(_Batches):
         shares: dict[int, tuple[int, int]] = {}
         for process, (share, theirs) in enumerate(self._accelerator.gather(mine).tolist()):
             shares.setdefault(share, (process, theirs))
-        return list(shares.values())
+        return [shares[share] for share in sorted(shares)]
 
 
 class _LoaderState(transformers.TrainerCallback):
@@ -207,6 +233,11 @@ class _LoaderState(transformers.TrainerCallback):
             )
         else:
             loader.set_epoch(0, step=0)
+        if not hasattr(transformers.Trainer, "_run_epoch"):
+            kwargs["train_dataloader"].left = len(loader._next_steps())
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        kwargs["train_dataloader"].left = None
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         loader = kwargs["train_dataloader"].loader

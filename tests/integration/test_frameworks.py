@@ -3,6 +3,7 @@
 The 241 training rows make 11 steps on two ranks, the last with a repeated row, and 21 on one.
 """
 
+import json
 import runpy
 import shutil
 import sys
@@ -11,9 +12,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import batchwire
+from support.forking import ForkServer
 from support.processes import ROOT, succeed
 from support.servers import free_port, serve_all
-from support.stacks import EXAMPLES, PYTHON, Run, launch, rows_of
+from support.stacks import ENVIRONMENT, EXAMPLES, PYTHON, Run, launch, rows_of
 
 
 @pytest.fixture(scope="module")
@@ -194,6 +196,99 @@ def test_huggingface_evaluation_does_not_move_the_training_loader(address, tmp_p
 
 def test_huggingface_refuses_what_it_cannot_honour(address, tmp_path):
     launch(tmp_path / "run", "support.stack_scenarios.huggingface_misuse", address, tmp_path)
+
+
+@pytest.fixture(scope="module")
+def with_torch():
+    """Has imported what every version of transformers needs."""
+    modules = "batchwire", "pytest", "torch._dynamo", "torch.distributed.tensor"
+    python = ForkServer(*modules, env=ENVIRONMENT)
+    yield python
+    python.close()
+
+
+@pytest.mark.parametrize("version", ["4.57", "5.22"])
+def test_older_transformers_resume_an_epoch_that_ends_in_a_short_accumulation(
+    address, with_torch, tmp_path, version
+):
+    packages = ROOT / ".venv/older_transformers" / version
+    if not (packages / "installed").exists():
+        pytest.skip(f"transformers {version} is not installed. `make pytest` does that.")
+    with_torch.succeed("-m", "support.older_transformers", packages, address, tmp_path)
+    found, (unbroken, *resumed) = json.loads((tmp_path / "result.json").read_text())
+    assert found.startswith(f"{version}.")
+    assert unbroken[0] == 12
+    assert resumed == [unbroken] * 3
+
+
+@pytest.fixture(scope="module")
+def parallel(address, tmp_path_factory):
+    """The runs of `parallel_scenarios`, by name."""
+    folder = tmp_path_factory.mktemp("parallel")
+    launch(folder / "alone", "support.parallel_scenarios.alone", address, folder)
+    launch(folder / "four", "support.parallel_scenarios.on_four_ranks", address, folder, ranks=4)
+    fsdp = "support.parallel_scenarios.fsdp", address, folder / "three", {"shard": 3}
+    launch(folder / "fsdp resumed on three", *fsdp, ranks=3)
+    folders = [*folder.iterdir(), *(folder / "four").iterdir()]
+    return {each.name: Run(each) for each in folders}
+
+
+def batches_of_pairs(run):
+    """The global batches of four processes, of which 0 and 1 must read alike, as must 2 and 3."""
+    steps = run.lines("train")
+    assert [(a, c) for a, _, c, _ in steps] == [(b, d) for _, b, _, d in steps]
+    return [a + c for a, _, c, _ in steps]
+
+
+def test_huggingface_trains_under_tensor_parallelism_as_it_does_alone(address, parallel):
+    alone, shared = parallel["alone"].result, parallel["tensor"].result
+    assert batches_of_pairs(parallel["tensor"]) == epochs(address, "input_ids", 24)[:10]
+    assert shared["losses"] == pytest.approx(alone["losses"], rel=1e-4)
+    assert shared["total_batch_size"] == 48
+
+
+def test_huggingface_evaluates_each_row_once_under_tensor_parallelism(files, parallel):
+    alone, shared = parallel["alone"].result, parallel["tensor"].result
+    assert shared["labels"] == pq.read_table(files["test"])["input_ids"].to_pylist()
+    assert shared["test_loss"] == pytest.approx(alone["test_loss"], rel=1e-4)
+
+
+def test_huggingface_resumes_at_another_layout(address, parallel):
+    resumed = parallel["resumed without tensor"]
+    assert resumed.batches() == epochs(address, "input_ids", 24)[6:10]
+    assert resumed.result["losses"] == pytest.approx(parallel["alone"].result["losses"], rel=1e-4)
+
+
+def test_processes_that_share_a_sequence_or_a_pipeline_share_its_rows(address, parallel):
+    first = epochs(address, "input_ids", 24)[0]
+    for rank, found in enumerate(parallel["layouts"].results):
+        half = first[:12] if rank < 2 else first[12:]
+        assert found == {"context": half, "pipeline": first[:12], "autotp": 2}
+
+
+def test_huggingface_checks_a_rank_that_was_given_and_refuses_ulysses(parallel):
+    assert len(parallel["contradictions"].results) == 4
+
+
+def test_a_loader_follows_accelerates_parallelism_config(address, parallel):
+    first = epochs(address, "input_ids", 24)[0]
+    assert parallel["accelerate"].results == (
+        *[[first[:12], first]] * 2,
+        *[[first[12:], first]] * 2,
+    )
+
+
+def test_fsdp_resumes_from_a_distributed_checkpoint_on_any_mesh(address, parallel):
+    unbroken, expected = parallel["hsdp"], epochs(address, "x", 24)
+    assert unbroken.batches() == expected
+    same, pairs, three = (
+        parallel[name]
+        for name in ("hsdp resumed", "fsdp resumed in pairs", "fsdp resumed on three")
+    )
+    assert same.batches() == batches_of_pairs(pairs) == three.batches() == expected[15:]
+    assert same.result == unbroken.result
+    for run in pairs, three:
+        assert run.result == pytest.approx(unbroken.result, abs=1e-5)
 
 
 WITHOUT_FRAMEWORKS = """

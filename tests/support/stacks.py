@@ -33,9 +33,11 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
 }
 PYTHON = ForkServer(
+    "support.parallel_scenarios",
     "support.stack_scenarios",
     "torch.distributed.run",
     "transformers.models.gpt2.modeling_gpt2",
+    "transformers.models.llama.modeling_llama",
     "with_accelerate",
     env=ENVIRONMENT,
 )

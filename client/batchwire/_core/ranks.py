@@ -1,18 +1,27 @@
-"""Finding this process's rank and world size."""
+"""Finding this process's rank and world size.
+
+Both count shares of the data. Under tensor or context parallelism, several processes work on one
+batch together, and so have one rank.
+"""
 
 import os
 import sys
+from typing import Any
 
 from batchwire._core import checks
 from batchwire_proto.errors import OptionError
 
 
-def resolve(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    """What is not given comes from `torch.distributed`, then the environment, then is 0 of 1."""
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        rank = distributed.get_rank() if rank is None and world_size != 1 else rank
-        world_size = distributed.get_world_size() if world_size is None else world_size
+def resolve(
+    rank: int | None, world_size: int | None, layout: tuple[int, int] | None = None
+) -> tuple[int, int]:
+    """What is not given comes from the first that has it, or else is 0 of 1.
+
+    They are `layout`, Accelerate, `torch.distributed` and the environment.
+    """
+    if found := layout or _of_accelerate() or _of_torch():
+        rank = found[0] if rank is None and world_size != 1 else rank
+        world_size = found[1] if world_size is None else world_size
     world_size = _variable("WORLD_SIZE") if world_size is None else world_size
     world_size = checks.integer("world_size", 1 if world_size is None else world_size, 1, 2**32 - 1)
     # One rank of a job may read a whole dataset alone, as for evaluation, with `world_size=1`.
@@ -22,6 +31,38 @@ def resolve(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if rank >= world_size:
         raise OptionError(f"rank is {rank}, but must be below world_size, which is {world_size}.")
     return rank, world_size
+
+
+def group_size(state: Any, model_tp_size: int = 1) -> int:
+    """How many consecutive processes need the same batch, by an `AcceleratorState`.
+
+    Accelerate and DeepSpeed both put these dimensions last in their meshes. Ulysses does not count:
+    its processes each read a batch of their own, and DeepSpeed passes those round.
+    """
+    config = getattr(state, "parallelism_config", None)
+    deepspeed = getattr(getattr(state, "deepspeed_plugin", None), "deepspeed_config", {})
+    autotp_size = deepspeed.get("tensor_parallel", {}).get("autotp_size", 1)
+    tp_size = max(model_tp_size, autotp_size, getattr(config, "tp_size", 1))
+    return int(tp_size * getattr(config, "cp_size", 1))
+
+
+def _of_accelerate() -> tuple[int, int] | None:
+    module = sys.modules.get("accelerate.state")
+    # Another thread may be importing it.
+    if not getattr(module, "AcceleratorState", None) or not (module and module.is_initialized()):
+        return None
+    state = module.AcceleratorState()
+    size = group_size(state)
+    if not 1 < size <= state.num_processes:
+        return None
+    return state.process_index // size, state.num_processes // size
+
+
+def _of_torch() -> tuple[int, int] | None:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    return None
 
 
 def _variable(name: str) -> int | None:

@@ -5,6 +5,7 @@ and the world size. So the loader can drop its pipeline at any time, with all th
 and open another at its cursor.
 """
 
+import copy
 import os
 import socket
 import uuid
@@ -56,10 +57,9 @@ class Loader:
         shuffle: Read each epoch in its own permutation of all rows.
         seed: With the epoch, picks the permutation. Give every rank the same.
         drop_last: Leave out the last step if it is short.
-        rank: This process's share of each step. Defaults to that of `torch.distributed`, then
-            `RANK`, then 0.
-        world_size: The number of shares. Defaults to that of `torch.distributed`, then
-            `WORLD_SIZE`, then 1.
+        rank: This process's share of each step. Defaults to the data-parallel rank of Accelerate or
+            the `Trainer`, then that of `torch.distributed`, then `RANK`, then 0.
+        world_size: The number of shares. Its default is found likewise, down to `WORLD_SIZE` and 1.
         collate_fn: Makes a batch from a `pyarrow.RecordBatch`, on a background thread. Defaults to
             `Tensors()`. If it has a parameter `seeds`, that gets a uint64 for each row and epoch.
         device: Where batches go. "auto" is the iterating thread's current accelerator, or the CPU.
@@ -77,6 +77,8 @@ class Loader:
 
     # Lightning looks for this, and its validation loop fails without it.
     batch_sampler = None
+    # The defaults of `rank` and `world_size`, once a Trainer has set them.
+    _layout: tuple[int, int] | None = None
 
     def __init__(
         self,
@@ -299,13 +301,19 @@ class Loader:
         raise OptionError(f"{frameworks.NO_DATALOADER} For one batch, use batch_at(step).")
 
     def _steps(self, start: int) -> Steps:
-        rank, world_size = ranks.resolve(*self._ranks)
+        rank, world_size = ranks.resolve(*self._ranks, self._layout)
         return Steps(self._source.rows, self._batch_size, rank, world_size, self._drop_last, start)
+
+    def _next_steps(self) -> Steps:
+        """Those of the next pass, which after a resume are fewer than a whole epoch's."""
+        cursor = copy.copy(self._cursor)
+        cursor.begin()
+        return self._steps(cursor.position)
 
     def _open(self, epoch: int, runs: list[Runs], *, is_pass: bool) -> Pipeline:
         refuse_fork()
         self._cursor.check_reach(epoch)
-        rank, world_size = ranks.resolve(*self._ranks)
+        rank, world_size = ranks.resolve(*self._ranks, self._layout)
         trainer = pb.Trainer(id=self._id, rank=rank, world_size=world_size)
         trainer.host, trainer.process_id = socket.gethostname(), os.getpid()
         source, cancellation = self._source, Cancellation()
