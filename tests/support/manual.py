@@ -22,6 +22,11 @@ dist.init_process_group("gloo", "file://" + str(Path("group").absolute()), world
 GLOBAL_BATCH, checkpoint = 64, Path("saved.pt")
 torch.save({"loader": batchwire.Loader(dataset, 8, shuffle=True).state_dict()}, checkpoint)
 """,
+    'mesh["dp"]': """
+from torch.distributed.device_mesh import init_device_mesh
+mesh = init_device_mesh("cpu", (1, 1, 1), mesh_dim_names=("replicate", "shard", "dp"))
+""",
+    "dcp.save": "import json, torch.distributed.checkpoint as dcp",
     "accelerator.prepare": """
 import accelerate
 dist.destroy_process_group()
