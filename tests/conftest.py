@@ -11,10 +11,6 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import batchwire
-from batchwire_service.cache.store import CacheStore
-from batchwire_service.config.loading import dataset_settings
-from batchwire_service.ingest.discovery import Recognised, discover
-from batchwire_service.ingest.prepare import prepare
 from support import corpus, object_store
 from support.processes import ROOT
 from support.rows import save
@@ -35,7 +31,8 @@ SIZES = [0, 1, 2, 5, 16, 17, 23, 100, 4096, 4097, 8192, 8193]
 # These start first, in this order, so that a run does not end with one worker and a long file. The
 # first three run beside mypy, and mind a busy machine least.
 LONGEST_FILES = """
-    integration/test_frameworks integration/test_package integration/test_releases
+    integration/test_frameworks integration/test_install integration/test_releases
+    integration/test_floors
     client/test_budget integration/test_replicas integration/test_examples integration/test_faults
     integration/test_manual integration/test_combined_order service/test_workers
     service/test_stream_cache service/test_storage service/test_budget integration/test_values
@@ -114,6 +111,11 @@ def wide(server):
 @pytest.fixture
 def prepared(tmp_path):
     """Prepares a dataset in this process, and gives the cached table of one split."""
+    # The client's tests also run where the server cannot be imported.
+    from batchwire_service.cache.store import CacheStore
+    from batchwire_service.config.loading import dataset_settings
+    from batchwire_service.ingest.discovery import Recognised, discover
+    from batchwire_service.ingest.prepare import prepare
 
     def prepared(path, limit=2**40, progress=lambda _: None, split="", **settings):
         options = dataset_settings("data", {"path": str(path), **settings})

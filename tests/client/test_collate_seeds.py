@@ -6,7 +6,6 @@ from itertools import islice
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -62,11 +61,6 @@ class Collator:
         return seeds
 
 
-class Module(torch.nn.Module):
-    def forward(self, batch, seeds):
-        return seeds
-
-
 @functools.wraps(given_seeds)
 def passes_on(*arguments, **keywords):
     return given_seeds(*arguments, **keywords)
@@ -82,7 +76,6 @@ def gives_its_own(batch):
     [
         given_seeds,
         Collator(),
-        Module(),
         passes_on,
         functools.partial(lambda scale, batch, seeds: seeds, 2),
         functools.partial(lambda batch, scale, seeds: seeds, scale=2),
@@ -90,6 +83,14 @@ def gives_its_own(batch):
 )
 def test_any_callable_may_ask(counting, collate):
     assert Loader(counting[5], 5, collate_fn=collate).batch_at(0).dtype == np.uint64
+
+
+def test_a_torch_module_may_ask(counting):
+    class Module(pytest.importorskip("torch").nn.Module):
+        def forward(self, batch, seeds):
+            return seeds
+
+    assert Loader(counting[5], 5, collate_fn=Module()).batch_at(0).dtype == np.uint64
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ from itertools import islice
 import numpy as np
 import pyarrow as pa
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -136,7 +135,11 @@ def test_tensors_are_dealt_as_record_batches_are(tmp_path, width):
         quick, plain = (
             Loader(mixture, 77, shuffle=True, collate_fn=f) for f in (tensors, lambda b: tensors(b))
         )
-        torch.testing.assert_close(list(quick), list(plain), rtol=0, atol=0, equal_nan=True)
+        for got, expected in zip(quick, plain, strict=True):
+            assert got.keys() == expected.keys()
+            for key in got:
+                assert got[key].dtype == expected[key].dtype
+                np.testing.assert_array_equal(got[key].tolist(), expected[key].tolist())
 
 
 def test_schemas_are_joined_or_refused(tmp_path):
@@ -162,7 +165,8 @@ def test_schemas_are_joined_or_refused(tmp_path):
             )
 
         batch = Loader(mixture("n x text", "text x n"), 2).batch_at(0)
-        assert (batch["n"].dtype, batch["n_mask"].tolist()) == (torch.int32, [True, False])
+        assert str(batch["n"].dtype).removeprefix("torch.") == "int32"
+        assert batch["n_mask"].tolist() == [True, False]
         assert (batch["x"].tolist(), batch["text"]) == ([[1, 2], [3, 0]], ["a", "b"])
         for columns, message in (
             (["f"], "'f' is int64 in .*'a'.* but is double in .*'b'"),

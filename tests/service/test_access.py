@@ -7,21 +7,16 @@ import traceback
 
 import grpc
 import pytest
-import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
 from batchwire import BatchwireError, Dataset, Loader
-from batchwire_proto.errors import OptionError
-from batchwire_service.api.access import Access
-from batchwire_service.config import loading
-from batchwire_service.core import machine
-from support.rows import ids, save
+from support.credentials import TLS, TOKEN, with_credentials
+from support.rows import ids
 from support.servers import FREE_PORTS, cli_output, get, run_cli, serve
 
-TOKEN = "s3cret-token"
 ROUTES = [
     "/",
     "/memory",
@@ -35,16 +30,7 @@ ROUTES = [
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("access")
-    save(folder / "private.parquet", {"id": [1, 2, 3]})
-    (folder / "token").write_text(TOKEN + "\n")
-    for prefix, authority in (("", trustme.CA()), ("other-", trustme.CA())):
-        authority.cert_pem.write_to_path(folder / f"{prefix}ca.pem")
-        for name in ("server", "client"):
-            issued = authority.issue_cert("localhost")
-            issued.cert_chain_pems[0].write_to_path(folder / f"{prefix}{name}.pem")
-            issued.private_key_pem.write_to_path(folder / f"{prefix}{name}.key")
-    return folder
+    return with_credentials(tmp_path_factory.mktemp("access"))
 
 
 @pytest.fixture(scope="module")
@@ -128,9 +114,6 @@ def trusting(folder, client=None):
     return context
 
 
-TLS = ["--tls-cert", "server.pem", "--tls-key", "server.key"]
-
-
 def test_tls_on_both_ports(folder):
     with serve(folder, "private.parquet", *FREE_PORTS, *TLS) as server:
         address = by_name(server)
@@ -163,40 +146,3 @@ def test_mutual_tls(folder):
         assert get(server, "/ready", verify=trusting(folder)).status_code == 200
         flags = [f"--tls-{name}={path}" for name, path in tls("client").items()]
         assert "private: 3 rows" in cli_output("inspect", address, *flags)
-
-
-def test_it_refuses_to_listen_in_the_open(folder, monkeypatch):
-    done = run_cli("serve", "private.parquet", *FREE_PORTS, "--host", "0.0.0.0", *TLS, cwd=folder)
-    assert (done.returncode, "--no-auth" in done.stderr) == (1, True)
-    monkeypatch.chdir(folder)
-    mutual = {"tls_cert": "server.pem", "tls_key": "server.key", "tls_client_ca": "ca.pem"}
-    for allowed in ({"token": TOKEN}, {"no_auth": True}, mutual):
-        options = loading.server_settings(allowed)
-        assert Access.of(options).refuse_open("0.0.0.0", options) is None
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        ({"tls_cert": "server.pem"}, "both --tls-cert and --tls-key"),
-        (
-            {"tls_cert": "server.pem", "tls_key": "client.key"},
-            "certificate and its unencrypted key",
-        ),
-        (
-            {"tls_cert": "server.pem", "tls_key": "server.key", "tls_client_ca": "token"},
-            "--tls-client-ca",
-        ),
-        ({"token_file": "absent"}, "Cannot read absent, given as --token-file"),
-        ({"token": " "}, "printable ASCII"),
-    ],
-)
-def test_bad_access_settings_are_named(folder, monkeypatch, flags, message):
-    monkeypatch.chdir(folder)
-    with pytest.raises(OptionError, match=message):
-        Access.of(loading.server_settings(flags))
-
-
-def test_the_memory_limit_follows_the_cgroup(monkeypatch):
-    monkeypatch.setattr(machine, "cgroup_limit", lambda: 2**30)
-    assert loading.server_settings({}).memory_limit == 2**29

@@ -33,8 +33,8 @@ class ForkServer:
     Its processes all get the variables of `env`, and share one seed for Python's hashes.
     """
 
-    def __init__(self, *modules, env=None):
-        self._modules, self._env = modules, env or {}
+    def __init__(self, *modules, env=None, python=sys.executable):
+        self._modules, self._env, self._python = modules, env or {}, python
         self._lock = threading.Lock()
         self._process = self._connection = None
 
@@ -49,7 +49,7 @@ class ForkServer:
             order = words, variables, Path(cwd or ".").absolute(), stdout, stderr
             return Forked(self._ask(order), words, self._ask)
         with stdout.open("a") as out, stderr.open("a") as err:
-            command = [sys.executable, *words]
+            command = [self._python, *words]
             return subprocess.Popen(command, env=variables, cwd=cwd, stdout=out, stderr=err)
 
     def run(self, *words, timeout=150, **options):
@@ -97,7 +97,7 @@ class ForkServer:
         self._connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", __file__, str(theirs.fileno()), *self._modules],
+                [self._python, "-P", __file__, str(theirs.fileno()), *self._modules],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=_USUAL | self._env,

@@ -76,9 +76,10 @@ def _check(parent, key, kind, values, depth):
 
 
 def _check_tensor(tensor, mask, values, depth):
-    assert tensor.is_contiguous()
-    assert tensor.untyped_storage().nbytes() == tensor.nbytes
-    array = tensor.numpy()
+    is_array = isinstance(tensor, np.ndarray)
+    array = tensor if is_array else tensor.numpy()
+    assert array.flags.c_contiguous
+    assert array.flags.owndata if is_array else tensor.untyped_storage().nbytes() == array.nbytes
     assert array.ndim == depth
     assert len(array) == len(values)
     real = np.zeros(array.shape, bool)
@@ -93,5 +94,5 @@ def _check_tensor(tensor, mask, values, depth):
             assert comparable(array[index].item()) == comparable(expected)
 
     visit(values, ())
-    assert real.all() if mask is None else np.array_equal(mask.numpy(), real)
+    assert real.all() if mask is None else mask.tolist() == real.tolist()
     assert ((array[~real] == 0) | (array[~real] != array[~real])).all()

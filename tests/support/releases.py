@@ -46,11 +46,11 @@ class Code:
     def python(self, *arguments):
         return succeed(sys.executable, *arguments, env=self.env)
 
-    def serve(self, release, folder):
+    def serve(self, release, folder, **options):
         """Serves a copy of a release's files in `folder`, or the copy that is there."""
         if not (folder / "batchwire.toml").exists():
             shutil.copytree(RELEASES / release, folder, dirs_exist_ok=True)
-        return serve(folder, env=self.env | {"BATCHWIRE_CACHE_DIR": ""})
+        return serve(folder, env=self.env | {"BATCHWIRE_CACHE_DIR": ""}, **options)
 
     def surface(self, server):
         return self.python(Path(__file__).with_name("surface.py"), server.url)

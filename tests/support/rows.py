@@ -9,7 +9,6 @@ import pyarrow.parquet as pq
 import pytest
 
 import batchwire
-from batchwire_service.cache.rows import CachedColumns
 
 
 def public_data(name):
@@ -33,6 +32,9 @@ def save(path, columns, **options):
 
 def as_arrow(table):
     """All rows of a cached table."""
+    # The client's tests also run where the server cannot be imported.
+    from batchwire_service.cache.rows import CachedColumns
+
     arrays = CachedColumns(table, table.schema.names).take(np.arange(table.rows))
     return pa.table(arrays, schema=table.schema)
 

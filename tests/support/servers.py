@@ -19,14 +19,18 @@ from support.forking import Forked, ForkServer
 from support.processes import ROOT, eventually
 
 USER_CODE = ROOT / "tests/support"
-BATCHWIRE = [sys.executable, "-m", "batchwire_service"]
+# tests/integration/test_floors.py gives the servers another environment than the tests have.
+SERVER_PYTHON = os.environ.get("BATCHWIRE_TEST_SERVER_PYTHON", sys.executable)
+BATCHWIRE = [SERVER_PYTHON, "-m", "batchwire_service"]
 FREE_PORTS = ["--port", "0", "--http-port", "0"]
 TRANSPORTS = ["grpc", "socket", "shared_memory"]
 
 _SERVICE = [f"batchwire_service.{name}" for name in ("cli", "app.console", "app.server")]
-_SERVERS = ForkServer(*_SERVICE, env={"PYTHONPATH": str(USER_CODE)})
+_SERVERS = ForkServer(*_SERVICE, env={"PYTHONPATH": str(USER_CODE)}, python=SERVER_PYTHON)
 # A server never imports the client, so the commands that do have a fork server of their own.
-_CLIENTS = ForkServer("batchwire_service.cli.inspection", "batchwire_service.cli.benchmark")
+_CLIENTS = ForkServer(
+    "batchwire_service.cli.inspection", "batchwire_service.cli.benchmark", python=SERVER_PYTHON
+)
 
 
 def run_cli(command, *arguments, **options):
