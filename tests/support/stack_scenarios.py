@@ -1,5 +1,9 @@
 """Variations on the examples. Only the children of `stacks.launch` import this."""
 
+import os
+import pickle
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -97,3 +101,7 @@ def huggingface_misuse(address, folder):
     trainer.train_dataset = loader
     with pytest.raises(batchwire.BatchwireError, match="no loader state"):
         trainer.train(resume_from_checkpoint=True)
+
+    # A process that is handed the loader finds its own share, and not this Trainer's.
+    with mock.patch.dict(os.environ, RANK="1", WORLD_SIZE="2"):
+        assert (len(loader), len(pickle.loads(pickle.dumps(loader)))) == (21, 11)

@@ -133,7 +133,8 @@ class Loader:
         """A copy has the same arguments, goes on from the same position and connects by itself."""
         runtime = ("_id", "_pool", "_head_start", "_meter", "_reporter", "_pipeline", "_pass")
         state = {key: value for key, value in vars(self).items() if key not in runtime}
-        return state | {"_cursor": self._cursor.resumed()}
+        # A Trainer's layout holds this process's rank, and the copy may go to another.
+        return state | {"_cursor": self._cursor.resumed(), "_layout": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
