@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchwire import BatchwireError, Dataset, Loader
-from batchwire_service.order.permutation import shuffled
+from batchwire_proto.order.permutation import shuffled
 from conftest import SIZES
 from support.rows import ids
 

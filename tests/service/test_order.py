@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from batchwire_proto import steps
+from batchwire_proto.order.permutation import shuffled
 from batchwire_proto.steps import Runs, Steps
-from batchwire_service.order.permutation import shuffled
 
 powers = st.integers(0, 17).flatmap(lambda k: st.sampled_from([2**k - 1, 2**k, 2**k + 1]))
 seeds = st.integers(0, 2**64 - 1)

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchwire_proto.nesting import offsets_of
+from batchwire_proto.order import permutation
 from batchwire_service.core.budget import Budget
-from batchwire_service.order import permutation
-from batchwire_service.order.windows import RangeMap, WindowPlan
 from batchwire_service.tables.windowed.bitmap import Bitmap
+from batchwire_service.tables.windowed.order import RangeMap, WindowPlan
 
 
 def epoch_of(weights, counts, window, shuffle):

@@ -14,9 +14,9 @@ from batchwire_proto.column_stats import stats_of
 from batchwire_proto.errors import OptionError, choices
 from batchwire_proto.filters import Condition
 from batchwire_proto.nesting import Array, Indices
+from batchwire_proto.order import permutation
 from batchwire_service.core.errors import LimitError
 from batchwire_service.core.sizes import human
-from batchwire_service.order import permutation
 from batchwire_service.tables.base import Gather, Projection, StoredRows
 
 MAX_FILTER_BYTES = 2 * 2**20

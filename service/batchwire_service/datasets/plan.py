@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.nesting import Indices
+from batchwire_proto.order import sequence
 from batchwire_service.cache import pages
-from batchwire_service.order import sequence
 from batchwire_service.stages.base import Seeds, Stage
 from batchwire_service.tables.base import Projection
 

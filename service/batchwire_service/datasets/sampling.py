@@ -15,12 +15,12 @@ from batchwire_proto import nesting
 from batchwire_proto.column_stats import stats_of
 from batchwire_proto.errors import OptionError, choices
 from batchwire_proto.nesting import Array
+from batchwire_proto.order import draws
+from batchwire_proto.order.draws import Allocate, Chunks, Draws
 from batchwire_service.core.budget import Budget
 from batchwire_service.core.errors import LimitError
 from batchwire_service.datasets import filtering
 from batchwire_service.ingest.encode import MAX_CLASSES
-from batchwire_service.order import draws
-from batchwire_service.order.draws import Allocate, Chunks, Draws
 from batchwire_service.tables.base import SELECTION, Check, Sampling, StoredRows, Table
 
 # NumPy's temporaries for each row of a chunk, and what Arrow's hash table takes for a class.

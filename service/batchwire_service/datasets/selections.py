@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.errors import OptionError
 from batchwire_proto.nesting import Array
+from batchwire_proto.order import permutation
 from batchwire_service.core.budget import Budget
 from batchwire_service.core.errors import StoppingError
 from batchwire_service.datasets import filtering, sampling
-from batchwire_service.order import permutation
 from batchwire_service.tables.base import SELECTION, Masks, Sampling, Table
 
 _MAX_KEPT = 1024

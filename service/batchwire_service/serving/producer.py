@@ -25,6 +25,7 @@ from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import steps
 from batchwire_proto.frames import LARGE_FRAME_BYTES, LARGEST_BODY
 from batchwire_proto.nesting import Array, Indices
+from batchwire_proto.order import sequence
 from batchwire_proto.steps import Runs
 from batchwire_service.cache import pages
 from batchwire_service.core.budget import Budget
@@ -32,7 +33,6 @@ from batchwire_service.core.errors import StoppingError
 from batchwire_service.datasets import plan
 from batchwire_service.datasets.staging import Staging
 from batchwire_service.datasets.view import View
-from batchwire_service.order import sequence
 from batchwire_service.serving import encoding, framing
 from batchwire_service.serving.encoding import FrameEncoder, Message
 from batchwire_service.serving.framing import FrameRows

@@ -13,12 +13,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto.order import sequence
 from batchwire_proto.steps import Runs
 from batchwire_service.config.server import Settings
 from batchwire_service.core.budget import Budget
 from batchwire_service.core.errors import FullError, LimitError, NotReadyError, StoppingError
 from batchwire_service.datasets.view import View
-from batchwire_service.order import sequence
 from batchwire_service.serving import framing
 from batchwire_service.serving.producer import STREAM_BYTES, Producer
 from batchwire_service.serving.senders.base import Sender

@@ -19,10 +19,10 @@ import pyarrow as pa
 
 from batchwire_proto.column_stats import sample_rate, stats_of, with_sample_rate
 from batchwire_proto.nesting import Array, Indices
+from batchwire_proto.order import permutation
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.budget import Budget
 from batchwire_service.core.errors import DataError, RowError
-from batchwire_service.order import permutation
 from batchwire_service.stages.workers.pool import WorkerPool
 from batchwire_service.stages.workers.process import CrashError
 from batchwire_service.tables.base import Check, Table

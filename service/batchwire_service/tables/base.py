@@ -27,8 +27,8 @@ from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import nesting
 from batchwire_proto.errors import OptionError, choices
 from batchwire_proto.nesting import Array, Indices
+from batchwire_proto.order.draws import Draws
 from batchwire_service.core.budget import Budget
-from batchwire_service.order.draws import Draws
 
 # What a refusal calls the memory of a subset.
 SELECTION = "This selection"

@@ -2,10 +2,10 @@
 
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.nesting import Indices
+from batchwire_proto.order.draws import Draws
+from batchwire_proto.order.sequence import EpochOrder
 from batchwire_service.cache.rows import CachedRows
 from batchwire_service.core.budget import Budget
-from batchwire_service.order.draws import Draws
-from batchwire_service.order.sequence import EpochOrder
 from batchwire_service.tables import base
 from batchwire_service.tables.base import Check, Fingerprint, Locate, Masks, Projection, Table
 

@@ -11,9 +11,9 @@ from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import nesting
 from batchwire_proto.errors import OptionError
 from batchwire_proto.nesting import Array, Indices
+from batchwire_proto.order import permutation
+from batchwire_proto.order.sequence import EpochOrder
 from batchwire_service.core.budget import Budget
-from batchwire_service.order import permutation
-from batchwire_service.order.sequence import EpochOrder
 from batchwire_service.tables.base import (
     Check,
     Fingerprint,

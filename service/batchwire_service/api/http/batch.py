@@ -10,12 +10,12 @@ from pydantic import BaseModel, ConfigDict, Field
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import column_stats, filters
 from batchwire_proto.errors import OptionError, choices
+from batchwire_proto.order import sequence
 from batchwire_proto.steps import MAX_GROUP_ROWS, ORDER_VERSION, Runs, Steps
 from batchwire_service.api import preview
 from batchwire_service.api.http.models import Batch, Place
 from batchwire_service.datasets.catalog import Catalog
 from batchwire_service.datasets.view import View
-from batchwire_service.order import sequence
 from batchwire_service.serving.producer import Producer
 from batchwire_service.tables.base import Check
 

@@ -10,11 +10,11 @@ from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.column_stats import ColumnStats, stats_of
 from batchwire_proto.errors import OptionError
 from batchwire_proto.nesting import Array, dtype_of
+from batchwire_proto.order.sequence import EpochOrder
 from batchwire_proto.tokens import IGNORED, LABELS, POSITIONS
 from batchwire_service.cache.rows import CachedRows
 from batchwire_service.config.packing import PackSettings
 from batchwire_service.core.budget import Budget
-from batchwire_service.order.sequence import EpochOrder
 from batchwire_service.tables.base import (
     Check,
     Fingerprint,

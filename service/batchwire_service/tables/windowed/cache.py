@@ -24,7 +24,7 @@ from batchwire_service.cache.rows import CachedColumns, CachedRows
 from batchwire_service.cache.store import CacheStore
 from batchwire_service.core.errors import LimitError, NotReadyError, StoppingError
 from batchwire_service.core.sizes import human
-from batchwire_service.order.windows import RangeMap
+from batchwire_service.tables.windowed.order import RangeMap
 
 log = logging.getLogger(__name__)
 

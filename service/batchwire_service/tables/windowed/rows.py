@@ -13,10 +13,10 @@ from batchwire_service.cache import layout
 from batchwire_service.cache.columns import byte_views
 from batchwire_service.cache.rows import CachedColumns
 from batchwire_service.core.budget import Budget
-from batchwire_service.order.windows import WindowPlan
 from batchwire_service.tables.base import Check, Gather, Projection, StoredRows
 from batchwire_service.tables.windowed.cache import Window, WindowCache, WindowContent, WindowKey
 from batchwire_service.tables.windowed.groups import RowGroups
+from batchwire_service.tables.windowed.order import WindowPlan
 from batchwire_service.tables.windowed.writer import WindowWriter
 
 # The next window is begun once this share of one is served, so that `batch_at` reads only its own.

@@ -10,9 +10,8 @@ import numpy as np
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.errors import OptionError
 from batchwire_proto.nesting import Indices
+from batchwire_proto.order.sequence import EpochOrder, keyed_runs
 from batchwire_service.core.budget import Budget
-from batchwire_service.order.sequence import EpochOrder, keyed_runs
-from batchwire_service.order.windows import RangeMap, WindowPlan
 from batchwire_service.tables import base
 from batchwire_service.tables.base import (
     Check,
@@ -25,6 +24,7 @@ from batchwire_service.tables.base import (
 )
 from batchwire_service.tables.windowed.bitmap import Bitmap
 from batchwire_service.tables.windowed.cache import WindowKey
+from batchwire_service.tables.windowed.order import RangeMap, WindowPlan
 from batchwire_service.tables.windowed.rows import StreamedRows, WindowGather
 
 _PLANS_KEPT = 8

@@ -17,11 +17,11 @@ from batchwire_service.core import machine
 from batchwire_service.core.budget import Budget
 from batchwire_service.core.errors import DataError
 from batchwire_service.ingest.column_settings import column_errors
-from batchwire_service.order.windows import RangeMap
 from batchwire_service.readers.base import CHUNK_BYTES
 from batchwire_service.tables.windowed import nulls
 from batchwire_service.tables.windowed.cache import Window, WindowCache, WindowContent
 from batchwire_service.tables.windowed.groups import RowGroupRead, RowGroups
+from batchwire_service.tables.windowed.order import RangeMap
 
 # Enough requests under way to hide an object store's latency.
 _THREADS = 16

@@ -8,7 +8,7 @@ import numpy as np
 
 from batchwire_proto import nesting
 from batchwire_proto.nesting import Indices
-from batchwire_service.order import permutation
+from batchwire_proto.order import permutation
 
 # A seed and an epoch, or None for the stored order.
 Shuffle = tuple[int, int] | None

@@ -12,9 +12,9 @@ import numpy as np
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.errors import OptionError
 from batchwire_proto.nesting import Array, Indices
+from batchwire_proto.order import permutation
+from batchwire_proto.order.draws import Draws
 from batchwire_proto.steps import MAX_GROUP_ROWS, ORDER_VERSION, SAMPLED_ORDER_VERSION
-from batchwire_service.order import permutation
-from batchwire_service.order.draws import Draws
 
 # Lengths rise and fall twice in a group. Fewer sweeps would tie length more closely to the step,
 # and more would widen the range of lengths in a batch.

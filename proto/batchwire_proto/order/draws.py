@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 
 from batchwire_proto.hashing import GOLDEN, hash64, keys
 from batchwire_proto.nesting import Array, Indices
-from batchwire_service.order.permutation import Permutation
+from batchwire_proto.order.permutation import Permutation
 
 # Beyond this, 62 bits no longer hold every row's share to within one draw.
 MAX_ROWS = 2**30
