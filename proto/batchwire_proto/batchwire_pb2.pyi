@@ -17,7 +17,7 @@ class ListResponse(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Selection(_message.Message):
-    __slots__ = ("dataset", "columns", "row_ids", "filters", "split", "augment", "weights", "balance")
+    __slots__ = ("dataset", "columns", "row_ids", "filters", "split", "augment", "weights", "balance", "shard")
     DATASET_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     ROW_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -26,6 +26,7 @@ class Selection(_message.Message):
     AUGMENT_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     BALANCE_FIELD_NUMBER: _ClassVar[int]
+    SHARD_FIELD_NUMBER: _ClassVar[int]
     dataset: str
     columns: _containers.RepeatedScalarFieldContainer[str]
     row_ids: bool
@@ -34,7 +35,20 @@ class Selection(_message.Message):
     augment: bool
     weights: str
     balance: str
-    def __init__(self, dataset: _Optional[str] = ..., columns: _Optional[_Iterable[str]] = ..., row_ids: _Optional[bool] = ..., filters: _Optional[str] = ..., split: _Optional[_Union[Split, _Mapping]] = ..., augment: _Optional[bool] = ..., weights: _Optional[str] = ..., balance: _Optional[str] = ...) -> None: ...
+    shard: ShardRequest
+    def __init__(self, dataset: _Optional[str] = ..., columns: _Optional[_Iterable[str]] = ..., row_ids: _Optional[bool] = ..., filters: _Optional[str] = ..., split: _Optional[_Union[Split, _Mapping]] = ..., augment: _Optional[bool] = ..., weights: _Optional[str] = ..., balance: _Optional[str] = ..., shard: _Optional[_Union[ShardRequest, _Mapping]] = ...) -> None: ...
+
+class ShardRequest(_message.Message):
+    __slots__ = ("alone", "manifests", "key", "measure")
+    ALONE_FIELD_NUMBER: _ClassVar[int]
+    MANIFESTS_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    MEASURE_FIELD_NUMBER: _ClassVar[int]
+    alone: bool
+    manifests: bytes
+    key: bytes
+    measure: str
+    def __init__(self, alone: _Optional[bool] = ..., manifests: _Optional[bytes] = ..., key: _Optional[bytes] = ..., measure: _Optional[str] = ...) -> None: ...
 
 class Split(_message.Message):
     __slots__ = ("start", "stop")
@@ -45,7 +59,7 @@ class Split(_message.Message):
     def __init__(self, start: _Optional[float] = ..., stop: _Optional[float] = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("dataset", "preparing", "schema", "rows", "fingerprint", "row_bytes", "server_id", "rows_at_once", "types", "recognised", "sampled")
+    __slots__ = ("dataset", "preparing", "schema", "rows", "fingerprint", "row_bytes", "server_id", "rows_at_once", "types", "recognised", "sampled", "shard")
     DATASET_FIELD_NUMBER: _ClassVar[int]
     PREPARING_FIELD_NUMBER: _ClassVar[int]
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
@@ -57,6 +71,7 @@ class Description(_message.Message):
     TYPES_FIELD_NUMBER: _ClassVar[int]
     RECOGNISED_FIELD_NUMBER: _ClassVar[int]
     SAMPLED_FIELD_NUMBER: _ClassVar[int]
+    SHARD_FIELD_NUMBER: _ClassVar[int]
     dataset: str
     preparing: Progress
     schema: bytes
@@ -68,7 +83,32 @@ class Description(_message.Message):
     types: str
     recognised: Recognised
     sampled: bool
-    def __init__(self, dataset: _Optional[str] = ..., preparing: _Optional[_Union[Progress, _Mapping]] = ..., schema: _Optional[bytes] = ..., rows: _Optional[int] = ..., fingerprint: _Optional[str] = ..., row_bytes: _Optional[float] = ..., server_id: _Optional[str] = ..., rows_at_once: _Optional[int] = ..., types: _Optional[str] = ..., recognised: _Optional[_Union[Recognised, _Mapping]] = ..., sampled: _Optional[bool] = ...) -> None: ...
+    shard: Shard
+    def __init__(self, dataset: _Optional[str] = ..., preparing: _Optional[_Union[Progress, _Mapping]] = ..., schema: _Optional[bytes] = ..., rows: _Optional[int] = ..., fingerprint: _Optional[str] = ..., row_bytes: _Optional[float] = ..., server_id: _Optional[str] = ..., rows_at_once: _Optional[int] = ..., types: _Optional[str] = ..., recognised: _Optional[_Union[Recognised, _Mapping]] = ..., sampled: _Optional[bool] = ..., shard: _Optional[_Union[Shard, _Mapping]] = ...) -> None: ...
+
+class Shard(_message.Message):
+    __slots__ = ("index", "count", "files", "all_files", "stored_rows", "listing", "settings", "content", "manifest", "row_ids")
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    ALL_FILES_FIELD_NUMBER: _ClassVar[int]
+    STORED_ROWS_FIELD_NUMBER: _ClassVar[int]
+    LISTING_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_FIELD_NUMBER: _ClassVar[int]
+    MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    ROW_IDS_FIELD_NUMBER: _ClassVar[int]
+    index: int
+    count: int
+    files: int
+    all_files: int
+    stored_rows: int
+    listing: str
+    settings: str
+    content: str
+    manifest: bytes
+    row_ids: int
+    def __init__(self, index: _Optional[int] = ..., count: _Optional[int] = ..., files: _Optional[int] = ..., all_files: _Optional[int] = ..., stored_rows: _Optional[int] = ..., listing: _Optional[str] = ..., settings: _Optional[str] = ..., content: _Optional[str] = ..., manifest: _Optional[bytes] = ..., row_ids: _Optional[int] = ...) -> None: ...
 
 class Recognised(_message.Message):
     __slots__ = ("layout", "version", "left_out", "left_out_count", "warnings")
@@ -137,7 +177,7 @@ class Trainer(_message.Message):
     def __init__(self, id: _Optional[str] = ..., host: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., process_id: _Optional[int] = ...) -> None: ...
 
 class ReadRequest(_message.Message):
-    __slots__ = ("selection", "fingerprint", "order", "runs", "trainer", "batch_size", "compression", "types")
+    __slots__ = ("selection", "fingerprint", "order", "runs", "trainer", "batch_size", "compression", "types", "picks")
     SELECTION_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     ORDER_FIELD_NUMBER: _ClassVar[int]
@@ -146,6 +186,7 @@ class ReadRequest(_message.Message):
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     COMPRESSION_FIELD_NUMBER: _ClassVar[int]
     TYPES_FIELD_NUMBER: _ClassVar[int]
+    PICKS_FIELD_NUMBER: _ClassVar[int]
     selection: Selection
     fingerprint: str
     order: Order
@@ -154,7 +195,20 @@ class ReadRequest(_message.Message):
     batch_size: int
     compression: str
     types: str
-    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., fingerprint: _Optional[str] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., runs: _Optional[_Iterable[_Union[Runs, _Mapping]]] = ..., trainer: _Optional[_Union[Trainer, _Mapping]] = ..., batch_size: _Optional[int] = ..., compression: _Optional[str] = ..., types: _Optional[str] = ...) -> None: ...
+    picks: Picks
+    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., fingerprint: _Optional[str] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., runs: _Optional[_Iterable[_Union[Runs, _Mapping]]] = ..., trainer: _Optional[_Union[Trainer, _Mapping]] = ..., batch_size: _Optional[int] = ..., compression: _Optional[str] = ..., types: _Optional[str] = ..., picks: _Optional[_Union[Picks, _Mapping]] = ...) -> None: ...
+
+class Picks(_message.Message):
+    __slots__ = ("indices", "laps", "places", "first_row")
+    INDICES_FIELD_NUMBER: _ClassVar[int]
+    LAPS_FIELD_NUMBER: _ClassVar[int]
+    PLACES_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
+    indices: bytes
+    laps: bytes
+    places: bytes
+    first_row: int
+    def __init__(self, indices: _Optional[bytes] = ..., laps: _Optional[bytes] = ..., places: _Optional[bytes] = ..., first_row: _Optional[int] = ...) -> None: ...
 
 class Frame(_message.Message):
     __slots__ = ("rows", "remaining_bytes", "server_seconds", "body")

@@ -38,18 +38,19 @@ class ReceivedFrame(NamedTuple):
             return self
         return self._replace(body=np.array(self.body).data.toreadonly(), borrowed=False)
 
+    def whole(self) -> "ReceivedFrame":
+        return self
+
     def decompressed(self) -> "ReceivedFrame":
-        # Arrow's own pool keeps freed messages of mixed sizes, to many times those in use.
-        message = self.batch().serialize(pa.system_memory_pool())
-        return self._replace(body=memoryview(message).toreadonly(), borrowed=False)
+        return self._replace(body=_message(self.batch()), borrowed=False)
 
 
 class MixedFrame(NamedTuple):
-    """A frame of a mixture, not yet put together.
+    """A frame of a mixture or of several shards, not yet put together.
 
     Attributes:
         pieces: Each is a source, one of its frames, and a range of that frame's rows.
-        alike: The sources' frames have the mixture's own columns and types.
+        alike: The sources' frames have this one's own columns and types.
     """
 
     rows: int
@@ -71,6 +72,10 @@ class MixedFrame(NamedTuple):
         """Putting it together copies its rows anyway."""
         return self
 
+    def whole(self) -> ReceivedFrame:
+        """Put together, as if one server had sent it."""
+        return ReceivedFrame(self.rows, _message(self.batch()), self.schema, 0, self.transport)
+
     def batch(self) -> pa.RecordBatch:
         slices = [frame.batch().slice(start, stop - start) for _, frame, start, stop in self.pieces]
         arrays = [
@@ -81,6 +86,11 @@ class MixedFrame(NamedTuple):
             ids = [np.full(stop - start, source) for source, _, start, stop in self.pieces]
             arrays.append(pa.array(self.scatter.numpy(ids, ids[0].dtype), pa.int64()))
         return pa.RecordBatch.from_arrays(arrays, schema=self.schema)
+
+
+def _message(batch: pa.RecordBatch) -> memoryview:
+    # Arrow's own pool keeps freed messages of mixed sizes, to many times those in use.
+    return memoryview(batch.serialize(pa.system_memory_pool())).toreadonly()
 
 
 Frame = ReceivedFrame | MixedFrame

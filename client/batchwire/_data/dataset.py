@@ -7,12 +7,17 @@ from typing import Any, Literal, NoReturn
 
 from batchwire._core import checks
 from batchwire._data import summary
-from batchwire._data.remote import RemoteSource
+from batchwire._data.remote import DatasetSource, ReplicatedSource
 from batchwire._data.rows import RowReader
+from batchwire._data.sharded import ShardedSource
 from batchwire._data.source import BaseDataset
+from batchwire._net import shards
+from batchwire._net.addresses import Addresses
+from batchwire._net.backoff import Backoff
 from batchwire._net.replicas import Replicas
 from batchwire._net.security import Security, Tls
 from batchwire._net.transports import choice
+from batchwire._net.transports.base import Transport
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import filters as filter_form
 from batchwire_proto.errors import OptionError
@@ -27,7 +32,8 @@ class Dataset(BaseDataset):
 
     Args:
         address: The server's gRPC address, as `host:port`, or a list of them. The loader reads
-            from all at once, and from every address that a name resolves to.
+            from all at once, and from every address that a name resolves to. They may be replicas,
+            or all the shards of a dataset.
         name: The dataset's name. Optional if the server has only one.
         columns: The columns to send, in this order. The default is all.
         filters: Keep the rows that pass these, in the tuple form of `pyarrow.parquet`.
@@ -45,7 +51,7 @@ class Dataset(BaseDataset):
         timeout: Seconds to keep trying a server that does not answer, now or in an epoch.
     """
 
-    _source: RemoteSource
+    _source: DatasetSource
 
     def __init__(
         self,
@@ -84,8 +90,8 @@ class Dataset(BaseDataset):
             row_ids=checks.flag("row_ids", row_ids),
             augment=checks.flag("augment", augment),
         )
-        replicas = Replicas(address, Security(token, tls), timeout, selection)
-        super().__init__(RemoteSource(replicas, compression, choice.named(transport)))
+        addresses = Addresses(address, Security(token, tls), timeout)
+        super().__init__(_connect(addresses, selection, compression, choice.named(transport)))
 
     def __getitem__(self, index: int) -> Any:
         """A row of the selection, as a batch of one without the batch dimension, on the CPU.
@@ -119,6 +125,20 @@ class Dataset(BaseDataset):
         return RowReader(self._source)
 
 
+def _connect(
+    addresses: Addresses, selection: pb.Selection, compression: str | None, transport: Transport
+) -> DatasetSource:
+    selection.shard.SetInParent()
+    replicas = Replicas(addresses, selection)
+    found = replicas.connect(Backoff(addresses.timeout))
+    # A shard that takes a whole server's address later must refuse this selection.
+    selection.ClearField("shard")
+    if not found.HasField("shard"):
+        return ReplicatedSource(replicas, found, compression, transport)
+    fleet = shards.gather(addresses, selection.dataset, found)
+    return ShardedSource(fleet, selection, compression, transport)
+
+
 def _column(option: str, given: Any) -> str | None:
     if given is None or (isinstance(given, str) and given):
         return given
@@ -137,4 +157,4 @@ def _split(given: Any) -> pb.Split | None:
 
 
 def served_names(address: str, tls: Tls, timeout: float) -> list[str]:
-    return Replicas(address, Security(None, tls), timeout, pb.Selection()).names()
+    return Addresses(address, Security(None, tls), timeout).dataset_names()

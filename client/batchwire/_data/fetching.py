@@ -19,7 +19,7 @@ import numpy as np
 from batchwire._core.frames import ReceivedFrame
 from batchwire._core.meter import Meter, WaitTimes
 from batchwire._data.blend import Blend
-from batchwire._net.receiver import Receiver
+from batchwire._net.receiver import RowReceiver
 from batchwire_proto import steps
 from batchwire_proto.nesting import Indices
 from batchwire_proto.steps import Runs
@@ -27,7 +27,7 @@ from batchwire_proto.steps import Runs
 # Some positions, and for each source the frames that hold its rows at them.
 Block = tuple[list[Runs], Sequence[Iterator[ReceivedFrame]]]
 # Makes the receiver of a source, by its index, which counts in the meter that it is given.
-Connect = Callable[[int, Meter], Receiver]
+Connect = Callable[[int, Meter], RowReceiver]
 
 # A rank's share of a source is irregular, so it is asked for run by run, this many to a call.
 _RUNS_IN_CALL = 2048
@@ -44,7 +44,7 @@ def by_streams(
         receiver, left = connect(source, meter), runs
         while left:
             some = _first_block(left, steps.total(left))
-            yield from _receive(receiver, _own(next(islice(_used(blend, some), source, None))))
+            yield from receiver.receive_whole(_own(next(islice(_used(blend, some), source, None))))
             left = steps.skip(left, steps.total(some))
 
     with contextlib.ExitStack() as stack:
@@ -104,7 +104,7 @@ class BlockFetcher:
             with lock:
                 source, own = next(wanted, (0, None))
             if own:
-                with contextlib.closing(_receive(self.connect(source, meter), own)) as coming:
+                with contextlib.closing(self.connect(source, meter).receive_whole(own)) as coming:
                     for frame in coming:
                         frames[source].append(frame)
                         held[meter] += frame.nbytes
@@ -143,13 +143,6 @@ class BlockFetcher:
         self.meter.receiving.server = before.server + seconds * share
         self.meter.receiving.network = before.network + seconds * (1 - share)
         self.meter.note_progress()
-
-
-def _receive(receiver: Receiver, runs: list[Runs]) -> Generator[ReceivedFrame, None, None]:
-    with contextlib.closing(receiver.receive(runs)) as frames:
-        yield from (
-            map(ReceivedFrame.decompressed, frames) if receiver.request.compression else frames
-        )
 
 
 def _first_block(runs: list[Runs], rows: int) -> list[Runs]:

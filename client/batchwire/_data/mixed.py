@@ -2,45 +2,40 @@
 
 import contextlib
 import hashlib
-from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from batchwire._core.frames import FrameReader, Frames, MixedFrame, ReceivedFrame
+from batchwire._core.frames import Frames
 from batchwire._core.meter import Meter
-from batchwire._core.scatter import Scatter
-from batchwire._data import fetching
-from batchwire._data.blend import Blend, whole_weights
+from batchwire._data import fetching, joined_schema
+from batchwire._data.blend import whole_weights
+from batchwire._data.interleaving import MAX_FRAME_BYTES, MAX_FRAME_ROWS, FrameQueue, interleave
 from batchwire._data.mixture_cursor import MixtureCursor
-from batchwire._data.mixture_schema import join_schemas
-from batchwire._data.remote import RemoteSource
+from batchwire._data.remote import DatasetSource
 from batchwire._data.source import Source
-from batchwire._net.receiver import ReadOptions, Receiver
+from batchwire._net.receiver import ReadOptions, RowReceiver
 from batchwire._net.scheduler import Rests
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import nesting, steps
 from batchwire_proto.errors import BatchwireError
 from batchwire_proto.frames import FRAME_BYTES
-from batchwire_proto.nesting import Indices
 from batchwire_proto.steps import Runs
 
 # Each stream takes about this much of the budget, for its window and its frames.
 _STREAM_BYTES, _MIN_STREAMS, _MAX_STREAMS = 8 * FRAME_BYTES, 2, 8
-_MAX_FRAME_ROWS, _MAX_FRAME_BYTES = 65_536, 4 * FRAME_BYTES
 
 
 class MixedSource(Source[MixtureCursor]):
     """Draws by weight from several sources, each of which runs on through its own epochs."""
 
-    def __init__(self, parts: Sequence[RemoteSource], weights: Sequence[float], rows: int) -> None:
+    def __init__(self, parts: Sequence[DatasetSource], weights: Sequence[float], rows: int) -> None:
         self._parts, self._weights, self.rows = parts, whole_weights(weights), rows
         self.name = " + ".join(part.name for part in parts)
         joined = " ".join(part.fingerprint for part in parts)
         self.fingerprint = hashlib.sha256(joined.encode()).hexdigest()[:32]
-        self.wire_schema = join_schemas(parts)
+        self.wire_schema = joined_schema.of_mixture(parts)
         self.row_bytes = float(np.average([p.row_bytes for p in parts], weights=self._weights))
         self.rows_at_once = min(filter(None, (part.rows_at_once for part in parts)), default=0)
         self.servers = [replicas for part in parts for replicas in part.servers]
@@ -75,65 +70,27 @@ class MixedSource(Source[MixtureCursor]):
         # What one source learns of a slow replica holds for the others.
         rests: Rests = {}
 
-        def connect(source: int, meter: Meter) -> Receiver:
+        def connect(source: int, meter: Meter) -> RowReceiver:
             order = pb.Order(seed=cursor.seed_of(source), run_on=True)
-            return replace(self._parts[source].receiver(order, share, meter), rests=rests)
+            return self._parts[source].receiver(order, share, meter, rests)
 
         # Interleaving has a cost for each frame, so frames grow with the prefetch budget.
-        size = min(max(window * streams // 2, FRAME_BYTES), _MAX_FRAME_BYTES)
-        rows = max(1, min(int(size / row_bytes), self.rows_at_once or _MAX_FRAME_ROWS))
+        size = min(max(window * streams // 2, FRAME_BYTES), MAX_FRAME_BYTES)
+        rows = max(1, min(int(size / row_bytes), self.rows_at_once or MAX_FRAME_ROWS))
         if drawn == streams:
             blocks = fetching.by_streams(connect, blend, runs, meter)
         else:
             limit = max(options.ahead_bytes, 2 * size)
             fetcher = fetching.BlockFetcher(connect, blend, meter, streams, limit)
-            blocks = fetcher.blocks(runs, rows, drawn * (self.rows_at_once or _MAX_FRAME_ROWS))
+            blocks = fetcher.blocks(runs, rows, drawn * (self.rows_at_once or MAX_FRAME_ROWS))
         # `runs` count from the start of the whole run here, not of an epoch.
         if runs and min(blend.used(runs[0].start)) < 0:
             raise BatchwireError("That position is before the mixture's weights last changed.")
         with contextlib.closing(blocks):
             for block, frames in blocks:
-                queues = [_FrameQueue(own, 2 * size) for own in frames]
+                queues = [FrameQueue(own, 2 * size) for own in frames]
                 for some in steps.blocks(block, rows, steps.MAX_RUNS_IN_FRAME):
-                    yield from self._interleave(queues, blend, nesting.expand(*some))
+                    slots = list(blend.slots(positions := nesting.expand(*some)))
+                    schema, alike = self.wire_schema, self._alike
+                    yield from interleave(queues, slots, len(positions), schema, alike=alike)
                 del queues
-
-    def _interleave(self, queues: list["_FrameQueue"], blend: Blend, positions: Indices) -> Frames:
-        """One frame, or several if the rows are so large that some queue cannot hold its part."""
-        while len(positions):
-            drawn = [(each, own) for each, own in enumerate(blend.slots(positions)) if len(own)]
-            end = len(positions)
-            for source, slots in drawn:
-                if (ready := queues[source].fill(len(slots))) < len(slots):
-                    end = min(end, int(slots[ready]))
-            pieces, places = [], []
-            for source, slots in drawn:
-                count = len(slots) if end == len(positions) else int(slots.searchsorted(end))
-                for frame, start, stop in queues[source].take(count):
-                    pieces.append((source, frame, start, stop))
-                    places.append(slots[: stop - start])
-                    slots = slots[stop - start :]
-            yield MixedFrame(end, pieces, Scatter(places), self.wire_schema, self._alike)
-            positions = positions[end:]
-
-
-class _FrameQueue:
-    """The rows of one source that are at hand, up to about `limit` bytes of them."""
-
-    def __init__(self, coming: Iterator[ReceivedFrame], limit: int) -> None:
-        self._coming, self._limit = coming, limit
-        self._queued: deque[ReceivedFrame] = deque()
-        self._reader = FrameReader(iter(self._queued.popleft, None), lambda frame: frame)
-        self._rows = 0
-
-    def fill(self, rows: int) -> int:
-        """Receives up to this many rows, and one at least. Gives how many are at hand."""
-        queued = self._queued
-        while self._rows < rows and sum(frame.nbytes for frame in queued) < self._limit:
-            queued.append(next(self._coming))
-            self._rows += queued[-1].rows
-        return self._rows
-
-    def take(self, rows: int) -> Iterator[tuple[ReceivedFrame, int, int]]:
-        self._rows -= rows
-        return self._reader.pieces(rows)

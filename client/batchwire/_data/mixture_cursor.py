@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from batchwire._data import states
 from batchwire._data.blend import Blend
 from batchwire._data.cursor import MAX_SEED, Cursor
-from batchwire._data.remote import RemoteSource
+from batchwire._data.remote import DatasetSource
 from batchwire._data.states import Change, integer, malformed
 from batchwire_proto.errors import OptionError
 
@@ -43,7 +43,7 @@ class MixtureCursor(Cursor):
     """A cursor that also has the `blend` in force, which loading a state may replace."""
 
     def __init__(
-        self, parts: Sequence[RemoteSource], weights: tuple[int, ...], *arguments: Any
+        self, parts: Sequence[DatasetSource], weights: tuple[int, ...], *arguments: Any
     ) -> None:
         super().__init__(*arguments)
         self._sources: list[dict[str, Any]] = [

@@ -9,7 +9,7 @@ from batchwire._convert.collate import Arrays, Converter, Tensors
 from batchwire._convert.memory import Allocator
 from batchwire._core import lazy_torch
 from batchwire._core.meter import Meter
-from batchwire._data.remote import RemoteSource
+from batchwire._data.remote import DatasetSource
 from batchwire._net.backoff import Admission
 from batchwire._net.cancellation import Cancellation
 from batchwire._net.endpoint import refuse_fork
@@ -32,7 +32,7 @@ class NoIndexError(OptionError, TypeError):
 class RowReader:
     """Reads the selected rows in their stored order, each once, and without augmentation."""
 
-    def __init__(self, source: RemoteSource) -> None:
+    def __init__(self, source: DatasetSource) -> None:
         self._source = source.plain()
         self._converter: Converter
         try:
@@ -61,7 +61,7 @@ class RowReader:
         options = ReadOptions(
             request, FRAME_BYTES, FRAME_BYTES, cancellation, Admission(), idle, short_calls=True
         )
-        receiver = self._source.receiver(pb.Order(version=ORDER_VERSION), options, Meter())
+        receiver = self._source.receiver(pb.Order(version=ORDER_VERSION), options, Meter(), {})
         with contextlib.closing(idle), contextlib.closing(receiver.receive(runs)) as frames:
             for frame in frames:
                 batch = frame.batch()

@@ -1,14 +1,15 @@
 """Receiving the rows of some runs, each exactly once, across lost connections and replicas."""
 
 import contextlib
+import sys
 import time
 from collections.abc import Generator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import pyarrow as pa
 
-from batchwire._core.frames import ReceivedFrame
+from batchwire._core.frames import Frames, ReceivedFrame
 from batchwire._core.meter import Meter
 from batchwire._net.backoff import Admission, Backoff, FullServerWait
 from batchwire._net.cancellation import Cancellation
@@ -34,6 +35,7 @@ class ReadOptions(NamedTuple):
         window_bytes: What a transport may hold for a stream.
         ahead_bytes: What several replicas, or the sources of a mixture, may send ahead.
         short_calls: The pass is made of many brief Reads, and holds no stream between them.
+        connection_bytes: The most that a transport may set aside for one connection.
     """
 
     request: pb.ReadRequest
@@ -43,10 +45,20 @@ class ReadOptions(NamedTuple):
     admission: Admission
     idle: IdleConnections
     short_calls: bool = False
+    connection_bytes: int = sys.maxsize
+
+
+class RowReceiver(Protocol):
+    """Receives the rows at any positions of one order."""
+
+    def receive(self, runs: list[Runs]) -> Frames: ...
+
+    def receive_whole(self, runs: list[Runs]) -> Generator[ReceivedFrame, None, None]:
+        """The same, each frame as one message that is not compressed, to be interleaved."""
 
 
 @dataclass
-class Receiver:
+class Receiver(RowReceiver):
     """Receives the rows of one Read in order, retrying on any replica.
 
     `request` is the template for each call.
@@ -104,6 +116,12 @@ class Receiver:
                 backoff.wait(f"Reading from {replicas} failed", failure, "See the server's log.")
             waited.network += time.perf_counter() - began
 
+    def receive_whole(self, runs: list[Runs]) -> Generator[ReceivedFrame, None, None]:
+        with contextlib.closing(self.receive(runs)) as coming:
+            yield from (
+                map(ReceivedFrame.decompressed, coming) if self.request.compression else coming
+            )
+
     def _from_one(
         self, endpoint: Endpoint, runs: list[Runs]
     ) -> Generator[ReceivedFrame, None, None]:
@@ -144,15 +162,21 @@ class Receiver:
     def _read(
         self, endpoint: Endpoint, runs: list[Runs], cancellation: Cancellation
     ) -> Generator[ReceivedFrame, None, None]:
-        asked = [pb.Runs(start=a, length=b, stride=c, count=d) for a, b, c, d in runs]
-        request = pb.ReadRequest(runs=asked)
+        request = self._asking_for(runs)
         request.MergeFrom(self.request)
         rows, size = 0, int(steps.total(runs) * self.description.row_bytes)
         window, idle = self.options.window_bytes, self.options.idle
-        read = Read(request, self.schema, window, size, cancellation, idle)
+        read = Read(
+            request, self.schema, window, size, cancellation, idle, self.options.connection_bytes
+        )
         with contextlib.closing(self.transport.read(endpoint, read)) as coming:
             for frame in coming:
                 rows += frame.rows
                 yield frame
         if rows != steps.total(runs):
             raise BatchwireError(f"{endpoint} sent {rows} rows, not {steps.total(runs)}.")
+
+    def _asking_for(self, runs: list[Runs]) -> pb.ReadRequest:
+        return pb.ReadRequest(
+            runs=[pb.Runs(start=a, length=b, stride=c, count=d) for a, b, c, d in runs]
+        )

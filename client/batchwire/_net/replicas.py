@@ -6,43 +6,32 @@ call to it fails. Nothing runs between passes: a reader calls `refresh`, which l
 
 import contextlib
 import copy
-import ipaddress
 import logging
-import queue
-import re
-import socket
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
-from batchwire._core import arrow, checks
+from batchwire._core import arrow
+from batchwire._net.addresses import ANSWER_SECONDS, Addresses, Answer, ask
 from batchwire._net.backoff import Backoff
-from batchwire._net.cancellation import Cancellation, CancelledError
+from batchwire._net.cancellation import Cancellation
 from batchwire._net.endpoint import (
     Endpoint,
     FullError,
     UnavailableError,
-    refuse_fork,
-    shared_endpoint,
 )
-from batchwire._net.security import Security
 from batchwire_proto import batchwire_pb2 as pb
-from batchwire_proto import channel
 from batchwire_proto.column_stats import stats_of
-from batchwire_proto.errors import BatchwireError, OptionError
+from batchwire_proto.errors import BatchwireError
 
 log = logging.getLogger("batchwire")
 
 _DISCOVER_EVERY_SECONDS = 1
-# How long an answer may take, and how long the others get once one has come.
-_ANSWER_SECONDS, _STRAGGLER_SECONDS = 10, 1
 
 # A mixture has hundreds of datasets, which must not each take a thread at once.
 _discoveries = threading.Semaphore(8)
-
-Answer = pb.Description | BatchwireError
 
 
 class Replicas:
@@ -52,47 +41,44 @@ class Replicas:
         live: Replaced whole when it changes, so any thread may read it.
     """
 
-    def __init__(
-        self, addresses: Any, security: Security, timeout: float, selection: pb.Selection
-    ) -> None:
-        self._addresses = checks.names("address", addresses)
-        self._hosts = [_split(address) for address in self._addresses or [""]]
-        if not isinstance(timeout, int | float) or not 0 < timeout < float("inf"):
-            raise OptionError(f"timeout must be a positive number of seconds, not {timeout!r}.")
-        self.timeout = timeout
-        self.may_be_several = len(self._hosts) > 1 or not _is_ip(self._hosts[0][0])
+    def __init__(self, addresses: Addresses, selection: pb.Selection) -> None:
+        self.addresses, self.timeout = addresses, addresses.timeout
+        self.may_be_several = addresses.may_be_several
         self.live: tuple[Endpoint, ...] = ()
         self.fingerprint = self.types = ""
         self._round_trip = 0.0
-        self._security = security
         self.selection = selection
-        self._known: dict[str, Endpoint] = {}
         self._server_ids: dict[Endpoint, str] = {}
         self._problems: dict[Endpoint, str] = {}
         self._lock = threading.Lock()
         self._next_discovery = 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        arguments = self._addresses, self._security, self.timeout, self.selection
         learned = {key: vars(self)[key] for key in ("fingerprint", "types", "_round_trip")}
-        return Replicas, arguments, learned
+        return Replicas, (self.addresses, self.selection), learned
 
     def __str__(self) -> str:
-        return ", ".join(self._addresses)
+        return str(self.addresses)
 
-    def of(self, selection: pb.Selection) -> "Replicas":
+    def of(self, selection: pb.Selection) -> Self:
         """The same servers, for another selection of the same data and columns. None is live."""
         other = copy.copy(self)
         other.selection = selection
         return other
 
     def connect(self, backoff: Backoff) -> pb.Description:
-        """Waits until some server is live, and while one that is preparing gets on."""
+        """Waits until some server is live, and while one that is preparing gets on.
+
+        A shard's answer is returned at once if the selection only asks whether there are any.
+        """
         ticks = None
         while True:
-            seconds = min(max(backoff.left(), 0.2), _ANSWER_SECONDS)
+            seconds = min(max(backoff.left(), 0.2), ANSWER_SECONDS)
             answers, unresolved = self._discover(seconds, backoff.cancellation, everyone=True)
             described = [a for a in answers if isinstance(a, pb.Description)]
+            if not self.selection.shard.ByteSize():
+                for shard in (answer for answer in described if answer.HasField("shard")):
+                    return shard
             if ready := [a for a in described if not a.HasField("preparing")]:
                 return ready[0]
             if described:
@@ -112,15 +98,12 @@ class Replicas:
             # Once there has been data, a server that is down may come back with it.
             if lasting and (not self.fingerprint or len(lasting) == len(failures)):
                 raise lasting[0]
-            self._wait_after(str([*lasting, *failures, *unresolved][0]), backoff)
+            self._wait_after(
+                str([*lasting, *failures, *unresolved, "no server is that"][0]), backoff
+            )
 
     def _wait_after(self, failure: str, backoff: Backoff) -> None:
-        backoff.wait(
-            f"Cannot reach a batchwire server at {self}",
-            failure,
-            "Check that `batchwire serve` runs there, that this is its gRPC port, "
-            "and that tls= fits it.",
-        )
+        self.addresses.wait_after(failure, backoff)
 
     def refresh(self) -> None:
         """Now and then, look on another thread for servers that have come or gone."""
@@ -138,8 +121,8 @@ class Replicas:
 
     def is_at_fault(self, endpoint: Endpoint, cancellation: Cancellation) -> bool:
         """After a refusal: whether the server has changed, so that another may do better."""
-        ((_, answer),) = self._ask([endpoint], _ANSWER_SECONDS, cancellation)
-        self._verify(endpoint, answer)
+        for _, answer in self._ask([endpoint], ANSWER_SECONDS, cancellation):
+            self._verify(endpoint, answer)
         return endpoint not in self.live
 
     @property
@@ -158,18 +141,6 @@ class Replicas:
                 seconds = time.perf_counter() - began
                 self._round_trip = endpoint.round_trip = min(endpoint.round_trip, seconds)
 
-    def names(self) -> list[str]:
-        backoff, request = Backoff(self.timeout), pb.ListRequest()
-        while True:
-            endpoints, failures = self._resolve()
-            for endpoint in endpoints:
-                try:
-                    _, answer = endpoint.start("List", request, self.timeout, Cancellation())
-                    return list(pb.ListResponse.FromString(answer()).names)
-                except UnavailableError as error:
-                    failures.append(str(error))
-            self._wait_after(failures[0], backoff)
-
     def _rediscover(self) -> None:
         try:
             self._discover(min(self.timeout, 3), Cancellation(), everyone=False)
@@ -183,7 +154,8 @@ class Replicas:
         self, seconds: float, cancellation: Cancellation, *, everyone: bool
     ) -> tuple[list[Answer], list[str]]:
         """The answers of the servers that were asked, and what could not be resolved."""
-        endpoints, unresolved = self._resolve()
+        # The replicas of all shards share their addresses, and each looks now and then.
+        endpoints, unresolved = self.addresses.resolve(0 if everyone else _DISCOVER_EVERY_SECONDS)
         with self._lock:
             if not unresolved:
                 self.live = tuple(each for each in self.live if each in endpoints)
@@ -199,58 +171,10 @@ class Replicas:
                 log.warning("Not reading from the replica %s. %s", endpoint, answer)
         return verified, unresolved
 
-    def _resolve(self) -> tuple[list[Endpoint], list[str]]:
-        refuse_fork()
-        found: dict[str, Endpoint] = {}
-        unresolved = []
-        for name, (host, port) in zip(self._addresses, self._hosts, strict=True):
-            try:
-                records = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-            except (OSError, UnicodeError) as error:
-                unresolved.append(f"cannot resolve {host}: {error}")
-                continue
-            for record in records:
-                target = channel.host_port(str(record[4][0]), port)
-                fresh = shared_endpoint(target, name, self._security, self.timeout)
-                found.setdefault(target, self._known.get(target, fresh))
-        # While a name does not resolve, the servers that it last gave are still worth trying.
-        self._known = {**self._known, **found} if unresolved else found
-        return list(self._known.values()), unresolved
-
     def _ask(
-        self, endpoints: Sequence[Endpoint], seconds: float, cancellation: Cancellation
+        self, endpoints: list[Endpoint], seconds: float, cancellation: Cancellation
     ) -> Iterator[tuple[Endpoint, Answer]]:
-        done: queue.SimpleQueue[Endpoint] = queue.SimpleQueue()
-        calls = {e: e.start("Describe", self.selection, seconds, cancellation) for e in endpoints}
-        for endpoint, (call, _) in calls.items():
-            call.add_done_callback(lambda _, endpoint=endpoint: done.put(endpoint))
-        wait = seconds + 1
-        while calls:
-            try:
-                endpoint = done.get(timeout=wait)
-            except queue.Empty:
-                break
-            answer: Answer
-            try:
-                answer = pb.Description.FromString(calls.pop(endpoint)[1]())
-                self._check_sampling(endpoint, answer)
-                wait = _STRAGGLER_SECONDS
-            except CancelledError:
-                raise
-            except BatchwireError as error:
-                answer = error
-            yield endpoint, answer
-        for endpoint, (call, _) in calls.items():
-            call.cancel()
-            yield endpoint, UnavailableError("no answer")
-
-    def _check_sampling(self, endpoint: Endpoint, answer: pb.Description) -> None:
-        """A server ignores the fields that it does not know, and would give every row once."""
-        for option in ("weights", "balance"):
-            if getattr(self.selection, option) and answer.fingerprint and not answer.sampled:
-                raise BatchwireError(
-                    f"The server at {endpoint} is too old for {option}=. Upgrade the server."
-                )
+        return ask(endpoints, self.selection, seconds, cancellation)
 
     def _agree(self, answers: list[tuple[Endpoint, Answer]]) -> None:
         """At first nothing says which of two replicas is right, so neither is trusted."""
@@ -310,20 +234,3 @@ def _stats(description: pb.Description) -> str:
     schema = arrow.read_schema(description.schema)
     # An older server has the same padding, and only does not name its token.
     return repr([replace(stats_of(field), padding_token=None) for field in schema])
-
-
-def _split(address: str) -> tuple[str, int]:
-    match = re.fullmatch(r"(?:\[([^\]]+)\]|([^\s:/@]+)):([0-9]{1,5})", address)
-    if not match or not 0 < int(match[3]) < 65536:
-        raise OptionError(
-            f"address must be like 'data-host:50051', or a list of such, not {address!r}."
-        )
-    return match[1] or match[2], int(match[3])
-
-
-def _is_ip(host: str) -> bool:
-    try:
-        ipaddress.ip_address(host)
-    except ValueError:
-        return False
-    return True

@@ -15,16 +15,15 @@ from batchwire_proto.refusals import Reason
 from batchwire_service.api import health
 from batchwire_service.api.aborting import abort, translating
 from batchwire_service.api.access import Access
+from batchwire_service.api.describing import SELECTING_SECONDS, describe, refuse_on_shard
 from batchwire_service.api.frame_listener import FrameListener
 from batchwire_service.api.pools import on_pool
 from batchwire_service.api.sweeper import Sweeper
-from batchwire_service.core.errors import DataError, FullError, PreparingError, StoppingError
+from batchwire_service.core.errors import DataError, FullError, StoppingError
 from batchwire_service.serving.senders.base import Sender
 from batchwire_service.serving.senders.grpc import GrpcSender
 from batchwire_service.serving.state import ServerState
 
-# A selection that takes longer is reported as being prepared, and the client asks again.
-_SELECTING_SECONDS = 0.5
 # A stream holds a thread for as long as it is open. These are left for short calls.
 _SPARE_THREADS = 64
 
@@ -42,25 +41,7 @@ class _Service:
     def describe(self, selection: pb.Selection, context: grpc.ServicerContext) -> pb.Description:
         self._sweeper.keep(context.peer())
         with translating(context):
-            try:
-                view = self._catalog.view(selection, _SELECTING_SECONDS)
-            except PreparingError as error:
-                ticks = self._catalog.ticks + self._catalog.selections.ticks
-                progress = pb.Progress(fraction=error.fraction, ticks=ticks)
-                return pb.Description(dataset=error.name, preparing=progress)
-            recognised = self._catalog.find(view.name).recognised
-            return pb.Description(
-                dataset=view.name,
-                schema=view.schema.serialize().to_pybytes(),
-                rows=view.table.rows,
-                fingerprint=view.dataset.fingerprint,
-                row_bytes=view.row_bytes,
-                server_id=self._id,
-                rows_at_once=view.rows_at_once,
-                types=view.types,
-                recognised=vars(recognised) if recognised else None,
-                sampled=bool(selection.weights or selection.balance),
-            )
+            return describe(self._catalog, selection, self._id)
 
     def report(self, report: pb.TrainerReport, context: grpc.ServicerContext) -> pb.ReportResponse:
         self._sweeper.keep(context.peer())
@@ -90,8 +71,10 @@ class _Service:
         self, request: pb.ReadRequest, sender: Sender, context: grpc.ServicerContext
     ) -> Iterator[bytes]:
         self._sweeper.keep(context.peer())
+        if not request.selection.shard.ByteSize():
+            refuse_on_shard(self._catalog)
         try:
-            view = self._catalog.view(request.selection, _SELECTING_SECONDS)
+            view = self._catalog.view(request.selection, SELECTING_SECONDS)
         except FullError as error:
             # A client that knows no reasons waits if it finds the first four words.
             raise FullError(f"A new stream needs room for its selection. {error}") from None

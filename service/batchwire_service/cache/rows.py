@@ -21,6 +21,8 @@ def schema_in(encoded: str) -> pa.Schema:
 class CachedRows:
     """The rows of one cache entry, mapped into memory. A kind of `StoredRows`."""
 
+    first_row = 0
+
     def __init__(self, entry: CacheEntry) -> None:
         stored, self.schema = schema_in(entry.layout["stored"]), schema_in(entry.layout["served"])
         self._entry = entry
@@ -58,10 +60,11 @@ class CachedRows:
         offsets = self.spans(name)[0]
         return offsets[rows + 1] - offsets[rows]
 
-    def scan(self, names: Sequence[str]) -> Iterator[tuple[int, int, "CachedColumns"]]:
+    def scan(self, names: Sequence[str]) -> Iterator[tuple[int, int, Any]]:
         yield 0, self.rows, self.project(names)
 
-    def project(self, names: Sequence[str]) -> "CachedColumns":
+    def project(self, names: Sequence[str]) -> Any:
+        """A `Projection`."""
         return CachedColumns(self, names)
 
     def origin(self, row: int) -> str:

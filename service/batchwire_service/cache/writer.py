@@ -57,6 +57,19 @@ class TableWriter:
             columns = [self._grouped[index].chunk.view(f"u{size}") for index in members]
             self._folder.append(f"group-{number}", _side_by_side(columns))
 
+    @staticmethod
+    def lengths(splits: Sequence["TableWriter"]) -> list[Any]:
+        """For each column: some lengths of its lists, and the same for each of its children.
+
+        Stats do not tell lists of several lengths from no lists at all, and a merge must.
+        """
+
+        def tree(nodes: Sequence[_Node]) -> list[Any]:
+            below = zip(*(node.children for node in nodes), strict=True)
+            return [sorted({n for node in nodes for n in node.lengths}), list(map(tree, below))]
+
+        return list(map(tree, zip(*(writer._columns for writer in splits), strict=True)))
+
     def finish(self, splits: Sequence["TableWriter"]) -> dict[str, Any]:
         """The table's layout. It is served with the stats of all `splits`, itself among them."""
         hints = [stats_of(field) for field in self._schema]

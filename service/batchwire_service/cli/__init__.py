@@ -75,6 +75,9 @@ def serve(
     socket_port: Annotated[
         str | None, _option("PORT", "Also offer frames over a plain socket.", "off")
     ] = None,
+    shard: Annotated[
+        str | None, _option("I/N", "Serve part I, from 0, of N parts of each dataset.", "all")
+    ] = None,
     cache_dir: CacheDir = None,
     cache_limit: Annotated[str | None, _option("SIZE", "Disk for the cache.", "100GiB")] = None,
     memory_limit: Annotated[

@@ -15,7 +15,7 @@ from rich.table import Table
 import batchwire
 from batchwire._convert.memory import Allocator
 from batchwire._data.dataset import served_names
-from batchwire._data.remote import RemoteSource
+from batchwire._data.remote import DatasetSource
 from batchwire._data.source import source_of
 from batchwire._net.security import Tls
 from batchwire_proto import batchwire_pb2 as pb
@@ -89,7 +89,7 @@ def _from_server(address: str, rows: int, tls: Tls, timeout: float) -> Iterator[
         )
         head = loader.batch_at(0) if len(dataset) else _no_rows(dataset.schema)
         report = _report(name, len(dataset), dataset.fingerprint, head, rows)
-        yield report | _recognised(cast(RemoteSource, source_of(dataset)).description)
+        yield report | _recognised(cast(DatasetSource, source_of(dataset)).description)
 
 
 def _recognised(description: pb.Description) -> Report:

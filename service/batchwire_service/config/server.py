@@ -6,10 +6,11 @@ from typing import Annotated, Literal
 
 import platformdirs
 import psutil
-from pydantic import ByteSize, Field, SecretStr
+from pydantic import AfterValidator, ByteSize, Field, SecretStr
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from batchwire_service.config.dataset import DatasetSettings, Size
+from batchwire_service.config.shard import Shard
 from batchwire_service.core import machine
 
 Port = Annotated[int, Field(ge=0, le=65535)]
@@ -33,6 +34,7 @@ class Settings(BaseSettings):
     port: Port = 50051
     http_port: Port = 8000
     socket_port: Port | None = None
+    shard: Annotated[str, AfterValidator(lambda text: str(Shard.parse(text)))] | None = None
     cache_dir: Path = Field(default_factory=lambda: platformdirs.user_cache_path("batchwire"))
     cache_limit: Size = ByteSize(100 * 2**30)
     memory_limit: Size = Field(default_factory=_default_memory_limit)
@@ -45,6 +47,10 @@ class Settings(BaseSettings):
     tls_client_ca: Path | None = None
     no_auth: bool = False
     log_format: Literal["text", "json"] = "text"
+
+    @property
+    def part(self) -> Shard | None:
+        return Shard.parse(self.shard) if self.shard else None
 
     def memory_for(self, datasets: Iterable[DatasetSettings]) -> int:
         """The limit. By default it has room for users' code, as torch alone may take 500 MB."""

@@ -21,14 +21,16 @@ from batchwire_service.core.errors import (
     PreparingError,
     StoppingError,
 )
-from batchwire_service.datasets.dataset import ServedDataset
+from batchwire_service.datasets import measures
+from batchwire_service.datasets.dataset import STAGES, ServedDataset
 from batchwire_service.datasets.selections import SelectionCache
+from batchwire_service.datasets.shards import ShardPart
 from batchwire_service.datasets.view import View
 from batchwire_service.ingest.discovery import Recognised
 from batchwire_service.ingest.layouts import splits
 from batchwire_service.stages.workers.pool import WorkerPool
 from batchwire_service.stages.workers.process import CrashError
-from batchwire_service.tables.base import Check
+from batchwire_service.tables.base import Check, Table
 from batchwire_service.tables.opening import TableFactory
 from batchwire_service.user_code.source import Source
 
@@ -48,6 +50,7 @@ class CatalogEntry:
     dataset: ServedDataset | None = None
     error: str | None = None
     recognised: Recognised | None = None
+    part: ShardPart | None = None
 
     @property
     def state(self) -> State:
@@ -72,29 +75,44 @@ class Catalog:
         self.budget = Budget(settings.memory_for(datasets.values()), self._evict)
         self.workers = WorkerPool(self.budget)
         self._store = CacheStore(settings.cache_dir, settings.cache_limit)
-        self._tables = TableFactory(self._store, self.budget, self.stopping, self._measure)
+        self.shard = shard = settings.part
+        self._tables = TableFactory(self._store, self.budget, self.stopping, self._measure, shard)
         self._changing = threading.Lock()
 
     def view(self, selection: pb.Selection, wait: float) -> View:
-        """Raises `PreparingError` until the dataset is prepared and its rows are selected."""
-        if self.stopping.is_set():
-            raise StoppingError
-        entry = self.find(selection.dataset)
-        if entry.dataset and not entry.dataset.table.stored.is_intact():
-            entry = self._rebuild(entry)
+        """Raises `PreparingError` until the dataset is prepared and its rows are selected.
+
+        A shard's rows stand alone, unless the selection brings the other shards' manifests.
+        """
+        entry, asked = self.ready(selection.dataset), selection.shard
         dataset = entry.require()
-        job = self.selections.find(dataset.table, selection, self.budget)
-        if job is None:
-            return View(entry.name, dataset, dataset.table, selection)
+        if entry.part and (asked.manifests or asked.key):
+            dataset = entry.part.joined(asked, wait)
+        job, table = self.selections.find(dataset.table, selection, self.budget), dataset.table
         try:
-            table = job.result(wait)
+            table = job.result(wait) if job else table
         except TimeoutError:
-            raise PreparingError(entry.name, job.progress) from None
+            raise PreparingError(entry.name, job.progress if job else 0) from None
         except DataError as error:
             dataset.errors.add(entry.name, error)
             raise
-        job.holders.add(view := View(entry.name, dataset, table, selection))
+        if entry.part and asked.measure:
+            table = measures.measured(table, selection, self.budget)
+            dataset = dataset.over(table, [])
+        view = View(entry.name, dataset, table, selection)
+        if job:
+            job.holders.add(view)
         return view
+
+    def ready(self, name: str) -> CatalogEntry:
+        """Like `find`, but raises unless the dataset can be read now."""
+        if self.stopping.is_set():
+            raise StoppingError
+        entry = self.find(name)
+        if entry.dataset and not entry.dataset.table.stored.is_intact():
+            entry = self._rebuild(entry)
+        entry.require()
+        return entry
 
     def close(self) -> None:
         for entry in self.entries.values():
@@ -148,6 +166,11 @@ class Catalog:
         replace(source, length=first).check_length(second)
         return first
 
+    def _tick(self) -> None:
+        if self.stopping.is_set():
+            raise StoppingError
+        self.ticks += 1
+
     def _evict(self) -> bool:
         return self.selections.evict() or self.workers.evict()
 
@@ -191,25 +214,31 @@ class Catalog:
         """Puts an entry for each split in the place of this one. Gives the last of them."""
 
         def progress(fraction: float) -> None:
-            if self.stopping.is_set():
-                raise StoppingError
+            self._tick()
             entry.progress = fraction
-            self.ticks += 1
             watch(entry)
 
         def go_on() -> None:
             progress(entry.progress)
 
+        def serve(table: Table, check: Check = self._tick) -> ServedDataset:
+            settings = entry.settings
+            if self.shard and not table.rows:
+                # A stage needs rows to learn from, and no client reads from a shard that has none.
+                settings = settings.model_copy(update={kind.name: None for kind in STAGES})
+            return ServedDataset(table, settings, self.budget, self.workers, check)
+
         ready = {}
         for name, table in self._tables.open(entry.name, entry.settings, progress).items():
             if name != entry.name and name in self.entries:
                 raise DataError(f"Its split {name!r} has the name of another dataset. Rename one.")
-            dataset = ServedDataset(table, entry.settings, self.budget, self.workers, go_on)
+            dataset = serve(table, go_on)
+            part = self.shard and ShardPart(name, self.shard, dataset, entry.settings, serve)
             warnings = [warning for stage in dataset.stages for warning in stage.warnings]
             recognised = self._tables.recognised[entry.name]
             recognised = recognised.with_warnings(warnings, f"Dataset {name!r}")
             ready[name] = replace(
-                entry, name=name, progress=1.0, dataset=dataset, recognised=recognised
+                entry, name=name, progress=1.0, dataset=dataset, recognised=recognised, part=part
             )
             log.info("%s", table.stored.summary(name, table.rows))
         self._replace(entry, ready)

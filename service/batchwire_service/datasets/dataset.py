@@ -1,9 +1,11 @@
 """A dataset as it is served: its table, and the stages that its settings ask for."""
 
+import copy
 import functools
 import json
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Self
 
 import pyarrow as pa
 
@@ -59,14 +61,11 @@ class ServedDataset:
         # One more than the cores keeps them busy while a thread waits for the GIL.
         self.workers = settings.transform_workers or machine.cores() + 1
         self.stages: list[Stage] = []
-        self.schema, fingerprint = table.schema, table.fingerprint
         for kind in STAGES:
             if getattr(settings, kind.name) is not None:
                 upstream = Upstream(table, tuple(self.stages), budget, processes, check)
-                self.stages.append(stage := kind(settings, upstream))
-                self.schema = stage.schema
-                fingerprint = fingerprint.with_setting(stage.name, stage.fingerprint)
-        self.fingerprint = fingerprint.digest()
+                self.stages.append(kind(settings, upstream))
+        self._describe()
         self.pool = ThreadPoolExecutor(self.workers, "batchwire-stage")
         affordable = budget.limit // _BUDGET_FOR_A_STAGED_ROW
         self.max_staged_rows = min(max(affordable, _MIN_STAGED_ROWS), _MAX_STAGED_ROWS)
@@ -75,6 +74,21 @@ class ServedDataset:
         self.staged_row_bytes = 0.0
         self.frames_without_disk_reads = 0
         self.errors = ErrorLog()
+
+    def _describe(self) -> None:
+        self.schema = self.stages[-1].schema if self.stages else self.table.schema
+        fingerprint = self.table.fingerprint
+        for stage in self.stages:
+            fingerprint = fingerprint.with_setting(stage.name, stage.fingerprint)
+        self.fingerprint = fingerprint.digest()
+
+    def over(self, table: Table, stages: list[Stage]) -> Self:
+        """Another table's dataset, with this one's threads and some of its stages."""
+        other = copy.copy(self)
+        vars(other).pop("layouts", None)
+        other.table, other.stages, other._stagings = table, stages, {}
+        other._describe()
+        return other
 
     def staging(
         self, needed: Sequence[str], stages: Sequence[Stage], schema: pa.Schema, row_ids: bool

@@ -39,7 +39,9 @@ def masks(
             kept = np.ones(len(rows), np.bool_)
             if groups:
                 kept = _matching(columns.fields, gather, rows, groups)
-            yield start, kept & permutation.in_split(rows, *split) if split else kept
+            if split:
+                kept &= permutation.in_split(rows + stored.first_row, *split)
+            yield start, kept
 
 
 def chunk_rows(columns: Projection) -> int:

@@ -19,6 +19,7 @@ class Work(NamedTuple):
     """The rows of one frame.
 
     Attributes:
+        ids: What the whole dataset calls `rows`, which differs on a shard.
         laps: For each row, how many epochs past that of `order` it is in.
         order: The serialized `Order` that keys the seeds under augmentation.
         places: Where in its epoch each row is, if seeds follow that and not the row's number.
@@ -27,6 +28,7 @@ class Work(NamedTuple):
     """
 
     rows: Indices
+    ids: Indices
     laps: Indices
     order: bytes
     places: Indices | None
@@ -36,10 +38,10 @@ class Work(NamedTuple):
 
     def seeds(self, stage: Stage) -> Seeds:
         if not (self.augment or stage.always_augments):
-            return Seeds.fixed(stage.name, self.rows)
-        keys = self.rows if self.places is None else self.places
+            return Seeds.fixed(stage.name, self.ids)
+        keys = self.ids if self.places is None else self.places
         values = sequence.row_seeds(pb.Order.FromString(self.order), self.laps, keys, stage.name)
-        return Seeds(values, self.rows, augment=True)
+        return Seeds(values, self.ids, augment=True)
 
 
 class Made(NamedTuple):
@@ -89,7 +91,7 @@ class Plan:
         batch = batch.select(self.schema.names[: len(self.schema) - self.row_ids])
         if (size := batch.nbytes) > work.most:
             return Made(None, staged, size, read_disk)
-        batch = served(batch.columns, work.rows, self.schema, self.row_ids)
+        batch = served(batch.columns, work.ids, self.schema, self.row_ids)
         result = work.finish(batch) if work.finish else batch
         return Made(result, staged, size, read_disk, time.perf_counter() - began)
 

@@ -83,7 +83,7 @@ class SelectionCache:
     def forget(self, table: Table) -> None:
         """Drops the subsets of a table that is being replaced, which would keep its files."""
         with self._lock:
-            jobs = [self._jobs.pop(key) for key in list(self._jobs) if key[0] is table]
+            jobs = [self._jobs.pop(key) for key in list(self._jobs) if _same_rows(key[0], table)]
         jobs.clear()
 
     def _compute(
@@ -110,3 +110,8 @@ class SelectionCache:
                 # The job keeps the error, whose frames would keep a half-made subset claimed.
                 traceback.clear_frames(error.__traceback__)
                 raise
+
+
+def _same_rows(one: Table, other: Table) -> bool:
+    """A shard has further tables over the same cache, as part of the whole dataset."""
+    return one.stored.notes is other.stored.notes

@@ -71,7 +71,7 @@ class Staging:
             return self._in_worker(self._away, works, gather, check)
         except CrashError as error:
             title = " or ".join(stage.title for stage in plan.stages)
-            raise failure(title, str(error), works[0].rows) from None
+            raise failure(title, str(error), works[0].ids) from None
         seconds = sum(each.seconds for each in made) if plan.columns else 0
         self.rows_a_second = seconds and sum(len(work.rows) for work in works) / seconds
         return made

@@ -6,10 +6,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchwire_proto import nesting
+from batchwire_proto.order.sampling import MAX_CLASSES
 from batchwire_service.core.errors import DataError
-
-# The vocabulary travels in the schema, to every trainer.
-MAX_CLASSES = 1_000_000
 
 
 class Encoder:

@@ -14,12 +14,15 @@ from batchwire_service.cache.store import CacheStore
 from batchwire_service.cache.writer import TableWriter
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.config.packing import Ending
+from batchwire_service.config.shard import Shard
 from batchwire_service.core.errors import DataError
 from batchwire_service.ingest import partitions, tokenizer
 from batchwire_service.ingest.column_settings import ColumnSettings, column_errors
 from batchwire_service.ingest.discovery import LeftOut, discover
 from batchwire_service.ingest.layouts.base import DatasetFiles
 from batchwire_service.ingest.scan import Scan
+from batchwire_service.ingest.shards import division, manifest
+from batchwire_service.ingest.shards.record import Columns, Record, ShardRecord
 from batchwire_service.ingest.steps.audio_check import AudioCheck
 from batchwire_service.ingest.steps.base import Rows, Step
 from batchwire_service.ingest.steps.chat import chat
@@ -56,9 +59,17 @@ def prepare(
     store: CacheStore,
     progress: Progress,
     stopping: threading.Event,
+    shard: Shard | None = None,
 ) -> dict[str, CachedRows]:
     """The rows of each split: the cached ones if the files and settings are unchanged."""
-    stamp = found.stamp()
+
+    def part_of(whole: DatasetFiles) -> tuple[DatasetFiles, object]:
+        if shard is None:
+            return whole, whole.stamp()
+        own = division.divide(whole, shard, settings.path)
+        return own, [own.stamp(), division.listing_digest(whole), manifest.VERSION]
+
+    own, stamp = part_of(found)
     loaded = tokenizer.load(settings.tokenize) if settings.tokenize else None
 
     def build(folder: FolderWriter) -> EntryLayout:
@@ -68,31 +79,32 @@ def prepare(
             nonlocal share
             progress(share := done)
 
-        with sources.preparing(found.files, folder.path, lambda: progress(share)):
-            layout = _Job(found, settings, loaded, folder, advance).run()
-        if found.version is None and discover(settings, stopping).stamp() != stamp:
+        record = ShardRecord(found, own, loaded) if shard else Record()
+        with sources.preparing(own.files, folder.path, lambda: progress(share)):
+            layout = _Job(own, settings, loaded, folder, advance, record).run()
+        if found.version is None and part_of(discover(settings, stopping))[1] != stamp:
             raise DataError(
                 f"{settings.path} changed while it was read. Start again once it rests."
             )
         return layout
 
     vocabulary = loaded and loaded.stamp()
-    return _splits(store.open(_identity(settings), [stamp, vocabulary], build, progress))
+    return _splits(store.open(_identity(settings, shard), [stamp, vocabulary], build, progress))
 
 
 def recover(
-    settings: DatasetSettings, store: CacheStore, progress: Progress
+    settings: DatasetSettings, store: CacheStore, progress: Progress, shard: Shard | None
 ) -> dict[str, CachedRows] | None:
     """What `prepare` last gave, if the cache still holds it. The source may be gone by now."""
-    entry = store.reopen(_identity(settings), progress)
+    entry = store.reopen(_identity(settings, shard), progress)
     return _splits(entry) if entry else None
 
 
-def _identity(settings: DatasetSettings) -> object:
+def _identity(settings: DatasetSettings, shard: Shard | None) -> object:
     where = sources.identity(settings.location)
     # Which documents fit a row is settled while preparing.
     row = settings.pack and settings.pack.whole and settings.pack.length
-    return [where, settings.model_dump(exclude=_SERVING_ONLY), row]
+    return [where, settings.model_dump(exclude=_SERVING_ONLY), row, *(shard or ())]
 
 
 def _splits(entry: CacheEntry) -> dict[str, CachedRows]:
@@ -107,6 +119,7 @@ class _Job:
     tokenizer: tokenizer.Tokenizer | None
     folder: FolderWriter
     progress: Progress
+    record: Record
 
     def __post_init__(self) -> None:
         self._context = Context(self.settings, self.folder.path, lambda: self._advance(0))
@@ -135,7 +148,8 @@ class _Job:
         steps = self._steps(scan.schema, reader)
         schema = shaping.schema(steps[-1].schema if steps else scan.schema)
         writers, skipped = [], []
-        for index, files in enumerate(self.found.splits.values()):
+        for index, (split, files) in enumerate(self.found.splits.items()):
+            self.record.begin(split, reader)
             writers.append(writer := TableWriter(schema, self.folder.within(f"{index}-")))
             self._context.skipped, mine = 0, set(files)
             for part in (part for part in parts if part.file in mine):
@@ -146,6 +160,8 @@ class _Job:
                     for name, lengths in rows.lengths.items():
                         writer.append_lengths(name, lengths)
                     writer.end_chunk()
+                    self.record.add(rows.arrays)
+                self.record.end_part(writer.rows)
             skipped.append(self._context.skipped)
             if skipped[-1] and not writer.rows:
                 raise DataError(
@@ -154,10 +170,13 @@ class _Job:
         notes = {key: value for step in steps for key, value in step.notes.items()}
         notes["warnings"] = [warning for step in steps for warning in step.warnings()]
         notes["left_out"] = LeftOut.of(self._context.left_out)
-        return {
-            name: writer.finish(writers) | {"skipped": count, "notes": notes}
-            for name, writer, count in zip(self.found.splits, writers, skipped, strict=True)
-        }
+        columns = Columns(scan, schema, shaping.unlearned, writers)
+        layouts: EntryLayout = {}
+        for name, writer, count in zip(self.found.splits, writers, skipped, strict=True):
+            layout = writer.finish(writers)
+            own = self.record.notes(name, layout, columns)
+            layouts[name] = layout | {"skipped": count, "notes": notes | own}
+        return layouts
 
     def _chunks(self, scan: Scan, part: Part, steps: Sequence[Step]) -> Iterator[Rows]:
         chunks: Iterable[Rows] = scan.read(part, scan.schema.names, self._advance)

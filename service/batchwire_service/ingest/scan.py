@@ -36,7 +36,8 @@ class Scan:
         self._types = {self.resolve(n, "types"): arrow_type(t) for n, t in settings.types.items()}
         if not wanted:
             raise DataError(f"{parts[0].file} has no columns. Is it empty?")
-        self.schema = schemas.unify([(self._schema_of(part), str(part.file)) for part in parts])
+        self.file_schemas = [(self._schema_of(part), str(part.file)) for part in parts]
+        self.schema = schemas.unify(self.file_schemas)
         _check_size(self.schema, settings.path)
         if settings.columns:
             self.schema = pa.schema(map(self.schema.field, wanted))

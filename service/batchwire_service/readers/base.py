@@ -135,6 +135,8 @@ class Reader(ABC):
     partitioned: ClassVar[bool] = True
     # Whether its rows are documents that may have their end token, which `pack` must not repeat.
     may_be_ended: ClassVar[bool] = False
+    # Whether each row is a file of its own, so that a shard may begin at any.
+    rows_are_files: ClassVar[bool] = False
 
     def __init__(self, files: Sequence[SourceFile], context: Context) -> None:
         self.files = files

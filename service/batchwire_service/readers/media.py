@@ -22,6 +22,7 @@ class MediaFiles(Reader):
 
     column: ClassVar[str]
     partitioned = False
+    rows_are_files = True
 
     def __init__(
         self,
@@ -39,9 +40,12 @@ class MediaFiles(Reader):
         schema = pa.schema(
             {self.column: pa.binary()} | ({"label": pa.string()} if labelled else {})
         )
+        given = set(self.files)
+        splits = [{file: own[file] for file in own if file in given} for own in self._labels]
         return [
             Part(next(iter(own)), sum(file.size for file in own), schema, partial(self._read, own))
-            for own in self._labels
+            for own in splits
+            if own
         ]
 
     def _read(

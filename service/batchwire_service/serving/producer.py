@@ -25,7 +25,6 @@ from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import steps
 from batchwire_proto.frames import LARGE_FRAME_BYTES, LARGEST_BODY
 from batchwire_proto.nesting import Array, Indices
-from batchwire_proto.order import sequence
 from batchwire_proto.steps import Runs
 from batchwire_service.cache import pages
 from batchwire_service.core.budget import Budget
@@ -36,8 +35,9 @@ from batchwire_service.datasets.view import View
 from batchwire_service.serving import encoding, framing
 from batchwire_service.serving.encoding import FrameEncoder, Message
 from batchwire_service.serving.framing import FrameRows
+from batchwire_service.serving.numbering import Numbering, Picks
 from batchwire_service.serving.tasks import Task, TaskSizer, claim_ahead
-from batchwire_service.tables.base import Check, Locate
+from batchwire_service.tables.base import Check
 
 T = TypeVar("T")
 Make = Callable[[Task], list[T]]
@@ -75,15 +75,20 @@ class Producer:
     """
 
     def __init__(
-        self, view: View, order: pb.Order | None, budget: Budget, check: Check = lambda: None
+        self,
+        view: View,
+        order: pb.Order | None,
+        budget: Budget,
+        check: Check = lambda: None,
+        picks: Picks | None = None,
     ) -> None:
         self._view, self._order, self._budget = view, order or pb.Order(), budget
         self._check = check
         self._seeding = self._order.SerializeToString()
-        self._locate: Locate = lambda positions: [(positions, view.columns)]
+        self._numbering = Numbering(view, lambda positions: [(positions, view.columns)])
         if order is not None:
-            sequence.check(order)
-            self._locate = view.table.order(order, view.columns, check)
+            self._numbering = Numbering.of(view, order, picks, check)
+        self._locate = self._numbering.locate
 
     def row_ids(self, run: Runs) -> Indices:
         positions = np.arange(run.start, run.start + run.length)
@@ -182,7 +187,7 @@ class Producer:
             return claim if self._budget.take_spare(claim) else None
         (part,) = task
         if claim := max(0, _COPIES * part.size - reserved):
-            self._budget.take(claim, f"Row {part.rows[0]} of {self._view.name!r}")
+            self._budget.take(claim, f"Row {self._ids(part)[0]} of {self._view.name!r}")
         return claim
 
     def _submit(self, make: Make[T], task: Task) -> Future[list[T]] | None:
@@ -239,18 +244,24 @@ class Producer:
         view = self._view
         if view.staging:
             return self._staged(view.staging, task, None)
-        return [plan.served(p.gather.take(p.rows), p.rows, view.schema, view.row_ids) for p in task]
+        return [
+            plan.served(part.gather.take(part.rows), self._ids(part), view.schema, view.row_ids)
+            for part in task
+        ]
+
+    def _ids(self, part: FrameRows) -> Indices:
+        return part.rows + self._numbering.first_row
 
     def _staged(
         self, staging: Staging, task: Task, finish: Callable[[pa.RecordBatch], Any] | None
     ) -> list[Any]:
         def work(part: FrameRows) -> plan.Work:
             most = max(_TOLERANCE * part.size, 2 * LARGE_FRAME_BYTES)
-            laps = part.positions // table.rows
-            places = part.positions % table.rows if table.repeats_rows else None
-            return plan.Work(part.rows, laps, self._seeding, places, augment, most, finish)
+            laps, places = numbering.laps(part.positions), numbering.places(part.positions)
+            ids = self._ids(part)
+            return plan.Work(part.rows, ids, laps, self._seeding, places, augment, most, finish)
 
-        dataset, table, augment = self._view.dataset, self._view.table, self._view.augment
+        dataset, numbering, augment = self._view.dataset, self._numbering, self._view.augment
         results = staging.make([*map(work, task)], task[0].gather, self._check)
         for part, made in zip(task, results, strict=True):
             dataset.note_staged(made.staged_bytes / len(part.rows))
@@ -263,4 +274,4 @@ class Producer:
     def _take_into(self, part: FrameRows, targets: list[Array]) -> None:
         part.gather.take_into(part.rows, targets)
         if self._view.row_ids:
-            targets[-1].view(np.int64)[:] = part.rows
+            targets[-1].view(np.int64)[:] = self._ids(part)

@@ -20,6 +20,7 @@ from batchwire_service.core.budget import Budget
 from batchwire_service.core.errors import FullError, LimitError, NotReadyError, StoppingError
 from batchwire_service.datasets.view import View
 from batchwire_service.serving import framing
+from batchwire_service.serving.numbering import Picks
 from batchwire_service.serving.producer import STREAM_BYTES, Producer
 from batchwire_service.serving.senders.base import Sender
 
@@ -86,12 +87,14 @@ class StreamRegistry:
 
         runs = [Runs(r.start, r.length, r.stride, r.count) for r in request.runs]
         framing.check(runs, view.table.rows, run_on=request.order.run_on)
+        picks = Picks.of(request.picks, view.table.rows) if request.HasField("picks") else None
         if request.batch_size > self._settings.max_batch_size:
             raise LimitError(
                 f"batch_size is {request.batch_size}, but the server allows "
                 f"{self._settings.max_batch_size}. Lower it, or raise --max-batch-size."
             )
-        made = Producer(view, request.order, self._budget, check).frames(runs, request.compression)
+        producer = Producer(view, request.order, self._budget, check, picks)
+        made = producer.frames(picks.runs if picks else runs, request.compression)
         own = STREAM_BYTES + sequence.sorting_bytes(request.order, view.table.rows)
         totals = self.totals[view.name]
         with (

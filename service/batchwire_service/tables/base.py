@@ -28,6 +28,7 @@ from batchwire_proto import nesting
 from batchwire_proto.errors import OptionError, choices
 from batchwire_proto.nesting import Array, Indices
 from batchwire_proto.order.draws import Draws
+from batchwire_service.cache.rows import CachedRows
 from batchwire_service.core.budget import Budget
 
 # What a refusal calls the memory of a subset.
@@ -100,12 +101,14 @@ class StoredRows(Protocol):
     Attributes:
         notes: What preparing learned for the stages, such as the size of the images.
         skipped: The malformed rows that were left out.
+        first_row: On a shard, what the whole dataset calls its row 0.
     """
 
     schema: pa.Schema
     rows: int
     notes: dict[str, Any]
     skipped: int
+    first_row: int = 0
 
     @property
     def cache_bytes(self) -> int: ...
@@ -159,6 +162,15 @@ class Table(Protocol):
     def sampled(self, masks: Masks, sampling: Sampling, budget: Budget, check: Check) -> "Table":
         """Like `subset`, but each epoch draws from those rows, some more often than others."""
         raise OptionError(f"This kind of dataset cannot be drawn from with {sampling.option}.")
+
+    def over(self, stored: CachedRows, content: str) -> "Table":
+        """The same table as a shard's part of a dataset whose content has this hash."""
+        raise OptionError("This kind of dataset cannot be divided among shards.")
+
+    @property
+    def row_ids(self) -> int:
+        """How many numbers its rows are among."""
+        return self.stored.rows
 
     def project(self, names: Sequence[str]) -> Projection:
         return self.stored.project(names)

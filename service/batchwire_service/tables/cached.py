@@ -41,6 +41,11 @@ class CachedTable(Table):
         draws = sampling.draws(self.stored, rows, budget, check)
         return SampledTable(self.stored, len(rows), draws)
 
+    def over(self, stored: CachedRows, content: str) -> Table:
+        table = CachedTable(stored)
+        table.fingerprint = Fingerprint(content)
+        return table
+
     def order(self, asked: pb.Order, columns: Projection, check: Check) -> Locate:
         def lengths(indices: Indices) -> Indices:
             return self.stored.lengths(asked.group_by, self._rows_at(indices))

@@ -6,7 +6,9 @@ from collections.abc import Callable, Mapping
 from batchwire_service.cache.rows import CachedRows
 from batchwire_service.cache.store import CacheStore
 from batchwire_service.config.dataset import DatasetSettings
+from batchwire_service.config.shard import Shard
 from batchwire_service.core.budget import Budget
+from batchwire_service.core.errors import DataError
 from batchwire_service.ingest.discovery import LeftOut, Recognised, discover
 from batchwire_service.ingest.layouts.base import DatasetFiles
 from batchwire_service.ingest.prepare import Progress, prepare, recover
@@ -17,6 +19,14 @@ from batchwire_service.tables.source import SourceTable
 from batchwire_service.tables.windowed.cache import WindowCache
 from batchwire_service.tables.windowed.opening import open_streamed
 from batchwire_service.user_code.source import Source
+
+_NO_FILES = (
+    "--shard divides files, and a Python source has none. Serve it from replicas, without --shard."
+)
+_NO_STREAM = (
+    'A shard prepares its files, and mode = "stream" keeps none. Leave out `mode` and give the '
+    "shards the disk between them, or leave out --shard."
+)
 
 
 class TableFactory:
@@ -35,7 +45,9 @@ class TableFactory:
         budget: Budget,
         stopping: threading.Event,
         measure: Callable[[Source, Check], int],
+        shard: Shard | None,
     ) -> None:
+        self._shard = shard
         self._measure = measure
         self._store = store
         self._budget = budget
@@ -57,6 +69,8 @@ class TableFactory:
             self.recognised[name] = Recognised.of(found, settings.path)
             return found
 
+        if self._shard and (settings.source or settings.mode == "stream"):
+            raise DataError(_NO_FILES if settings.source else _NO_STREAM)
         if settings.source:
             length = self._measure(
                 Source(settings.source, settings.source_args), lambda: progress(0)
@@ -66,9 +80,10 @@ class TableFactory:
         if settings.mode == "stream":
             tables = open_streamed(find(), settings, self._windows, self._budget, progress)
             return {served(split): table for split, table in tables.items()}
-        splits = recover(settings, self._store, progress) if name in self.recognised else None
+        store, shard = self._store, self._shard
+        splits = recover(settings, store, progress, shard) if name in self.recognised else None
         if not splits:
-            splits = prepare(find(), settings, self._store, progress, self._stopping)
+            splits = prepare(find(), settings, store, progress, self._stopping, shard)
             notes = next(iter(splits.values())).notes
             found = self.recognised[name].with_unlisted(LeftOut(*notes["left_out"]), settings.path)
             self.recognised[name] = found.with_warnings(notes["warnings"], settings.path)

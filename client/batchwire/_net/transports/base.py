@@ -8,6 +8,7 @@ kind: counting rows, asking again from the exact row, and spreading a pass over 
         batch = frame.batch()
 """
 
+import sys
 from collections.abc import Generator
 from typing import NamedTuple, Protocol
 
@@ -28,6 +29,7 @@ class Read(NamedTuple):
         window_bytes: How much may be held that has not been asked for. The server then waits.
         expected_bytes: About the size of all its frames.
         idle: Where connections are kept between the Reads of a pass.
+        connection_bytes: The most to set aside for a connection, if a pass has a great many.
     """
 
     request: pb.ReadRequest
@@ -36,6 +38,7 @@ class Read(NamedTuple):
     expected_bytes: int
     cancellation: Cancellation
     idle: IdleConnections
+    connection_bytes: int = sys.maxsize
 
 
 class NoRouteError(BatchwireError):

@@ -31,7 +31,8 @@ class SharedMemoryTransport(TicketedTransport):
     def window_for(self, read: Read) -> int:
         """The ring is the window and the frame that is being decoded. A short Read needs less."""
         wanted = min(read.window_bytes + LARGEST_BODY, 2 * read.expected_bytes + FRAME_BYTES)
-        return min(max(wanted // LARGEST_BODY * LARGEST_BODY, FRAME_BYTES), MAX_RING_BYTES)
+        size = max(wanted // LARGEST_BODY * LARGEST_BODY, FRAME_BYTES)
+        return min(size, MAX_RING_BYTES, read.connection_bytes)
 
     def connect(self, endpoint: Endpoint, offer: pb.Transports, window_bytes: int) -> Connection:
         if not hasattr(os, "memfd_create"):

@@ -2,7 +2,9 @@
 
 from typing import Protocol
 
-from batchwire_proto.nesting import Indices
+import numpy as np
+
+from batchwire_proto.nesting import Array, Indices
 
 DOCUMENTS_AT_ONCE = 2**17
 
@@ -11,7 +13,7 @@ class Packing(Protocol):
     """An arrangement of some documents in rows. Loader states resume into it, so it never changes.
 
     A kind is made from the bounds of the cached documents, in bytes, and the numbers of those that
-    are selected.
+    are selected. It may be given the ends of groups of documents, of which no two share a row.
 
     Attributes:
         is_in_place: Full rows lie in the cache as they are, one after another.
@@ -25,3 +27,9 @@ class Packing(Protocol):
 
         A piece is a document or a part of one. What a row's pieces leave of it is padding.
         """
+
+
+def group_bounds(ends: Indices | None, documents: int, kept: Array | None) -> Indices:
+    """Where each group begins among the selected documents, and where the last ends."""
+    bounds = np.array([0, documents]) if ends is None else np.append(0, ends)
+    return bounds if kept is None else kept.searchsorted(bounds)

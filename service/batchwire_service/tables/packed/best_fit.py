@@ -10,6 +10,7 @@ import bisect
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -18,9 +19,11 @@ from batchwire_proto import nesting
 from batchwire_proto.nesting import Array, Indices
 from batchwire_service.core.budget import Budget
 from batchwire_service.tables.base import Check
-from batchwire_service.tables.packed.base import DOCUMENTS_AT_ONCE, Packing
+from batchwire_service.tables.packed.base import DOCUMENTS_AT_ONCE, Packing, group_bounds
 
 _PURPOSE = "Packing whole documents"
+
+_Chunks = Iterator[tuple[Indices, Indices]]
 
 
 class _Placement(NamedTuple):
@@ -49,30 +52,38 @@ class BestFit(Packing):
     """No document may be larger than a row. Empty ones are in none."""
 
     def __init__(
-        self, offsets: Indices, kept: Array | None, row_size: int, budget: Budget, check: Check
+        self,
+        offsets: Indices,
+        kept: Array | None,
+        row_size: int,
+        budget: Budget,
+        check: Check,
+        groups: Indices | None = None,
     ) -> None:
-        self._offsets = offsets
-        sizes, counts = _histogram(offsets, kept, check)
-        firsts = nesting.offsets_of(counts)
+        self._offsets, self.rows = offsets, 0
+        bounds = group_bounds(groups, len(offsets) - 1, kept).tolist()
         dtype = np.uint32 if len(offsets) <= 2**32 else np.int64
-        self._sorted = budget.array(int(firsts[-1]), dtype, _PURPOSE)
-        _sort_into(self._sorted, offsets, kept, sizes, firsts[:-1].copy(), check)
-        rows = _Rows(row_size)
-        for size, count, first in np.array([sizes, counts, firsts[:-1]]).T[::-1].tolist():
-            check()
-            rows.place(size, count if size else 0, first)
-        self.rows, runs = rows.count, rows.runs()
-        chains = [_chain(run.last) for run in runs]
-        self._run_starts = np.array([run.start for run in runs], np.int64)
-        self._counts = np.array([sum(p.each for p in chain) for chain in chains], np.int64)
+        self._sorted = budget.array(bounds[-1], dtype, _PURPOSE)
+        empty = np.empty(0, np.int64)
+        parts = [(empty, empty, empty.reshape(2, 0))]
+        for start, stop in itertools.pairwise(bounds):
+            documents = partial(_chunks, offsets, kept, range(start, stop), check)
+            sizes, counts = _histogram(documents())
+            firsts = nesting.offsets_of(counts)[:-1] + start
+            _sort_into(self._sorted, documents(), sizes, firsts.copy())
+            rows = _Rows(row_size, self.rows)
+            for size, count, first in np.array([sizes, counts, firsts]).T[::-1].tolist():
+                check()
+                rows.place(size, count if size else 0, first)
+            self.rows = rows.count
+            parts.append(_tabulated(rows.runs(), budget))
+        run_starts, run_counts, slots = zip(*parts, strict=True)
+        self._run_starts, self._counts = np.concatenate(run_starts), np.concatenate(run_counts)
         self._firsts = nesting.offsets_of(self._counts)
-        # For each document in a run's rows: its place in the sorted list less the row, and size.
-        self._slots = budget.array(2 * int(self._firsts[-1]), np.int64, _PURPOSE).reshape(2, -1)
-        at = 0
-        for base, stride, each, size, _ in itertools.chain.from_iterable(chains):
-            self._slots[0, at : at + each] = np.arange(base, base + each * stride, stride)
-            self._slots[1, at : at + each] = size
-            at += each
+        self._slots = slots[-1]
+        if len(bounds) > 2:
+            self._slots = budget.array(2 * int(self._firsts[-1]), np.int64, _PURPOSE).reshape(2, -1)
+            np.concatenate(slots, 1, out=self._slots)
 
     def pieces(self, rows: Indices) -> tuple[Indices, Indices, Indices]:
         run = self._run_starts.searchsorted(rows, "right") - 1
@@ -84,8 +95,8 @@ class BestFit(Packing):
 class _Rows:
     """The rows so far, in runs, by the room that they have left."""
 
-    def __init__(self, row_size: int) -> None:
-        self.count, self._row_size = 0, row_size
+    def __init__(self, row_size: int, first: int) -> None:
+        self.count, self._row_size = first, row_size
         self._by_room = defaultdict[int, list[_Run]](list)
         self._rooms: list[int] = []
 
@@ -124,6 +135,21 @@ class _Rows:
         self._by_room[room].append(run)
 
 
+def _tabulated(runs: list[_Run], budget: Budget) -> tuple[Indices, Indices, Indices]:
+    """Each run's first row, the documents in each of its rows, and a slot for each of those.
+
+    A slot has the document's place in the sorted list less the row, and its size.
+    """
+    chains = [_chain(run.last) for run in runs]
+    counts = np.array([sum(p.each for p in chain) for chain in chains], np.int64)
+    slots, at = budget.array(2 * int(counts.sum()), np.int64, _PURPOSE).reshape(2, -1), 0
+    for base, stride, each, size, _ in itertools.chain.from_iterable(chains):
+        slots[0, at : at + each] = np.arange(base, base + each * stride, stride)
+        slots[1, at : at + each] = size
+        at += each
+    return np.array([run.start for run in runs], np.int64), counts, slots
+
+
 def _chain(placement: _Placement | None) -> list[_Placement]:
     found = []
     while placement:
@@ -132,33 +158,28 @@ def _chain(placement: _Placement | None) -> list[_Placement]:
     return found[::-1]
 
 
-def _chunks(
-    offsets: Indices, kept: Array | None, check: Check
-) -> Iterator[tuple[Indices, Indices]]:
-    """The numbers of the chosen documents, and their sizes."""
-    total = len(offsets) - 1 if kept is None else len(kept)
-    for at in range(0, total, DOCUMENTS_AT_ONCE):
+def _chunks(offsets: Indices, kept: Array | None, some: range, check: Check) -> _Chunks:
+    """The numbers of some of the chosen documents, and their sizes."""
+    for at in some[::DOCUMENTS_AT_ONCE]:
         check()
-        stop = min(at + DOCUMENTS_AT_ONCE, total)
+        stop = min(at + DOCUMENTS_AT_ONCE, some.stop)
         documents = np.arange(at, stop) if kept is None else kept[at:stop].astype(np.int64)
         yield documents, offsets[documents + 1] - offsets[documents]
 
 
-def _histogram(offsets: Indices, kept: Array | None, check: Check) -> tuple[Indices, Indices]:
+def _histogram(chunks: _Chunks) -> tuple[Indices, Indices]:
     """The sizes that there are, in rising order, and how many documents have each."""
     sizes, counts = np.empty((2, 0), np.int64)
-    for _, own in _chunks(offsets, kept, check):
+    for _, own in chunks:
         seen, times = np.unique(own, return_counts=True)
         sizes, places = np.unique(np.append(sizes, seen), return_inverse=True)
         counts = np.bincount(places, np.append(counts, times)).astype(np.int64)
     return sizes, counts
 
 
-def _sort_into(
-    target: Array, offsets: Indices, kept: Array | None, sizes: Indices, free: Indices, check: Check
-) -> None:
+def _sort_into(target: Array, chunks: _Chunks, sizes: Indices, free: Indices) -> None:
     """A stable counting sort. `free` is the next place for a document of each of `sizes`."""
-    for documents, own in _chunks(offsets, kept, check):
+    for documents, own in chunks:
         # With the index in its low bits, a plain sort is stable, and several times as fast.
         keys = np.sort(own * DOCUMENTS_AT_ONCE + np.arange(len(own)))
         ordered, order = np.divmod(keys, DOCUMENTS_AT_ONCE)

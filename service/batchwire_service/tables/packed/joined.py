@@ -6,17 +6,22 @@ from batchwire_proto import nesting
 from batchwire_proto.nesting import Array, Indices
 from batchwire_service.core.budget import Budget
 from batchwire_service.tables.base import SELECTION, Check
-from batchwire_service.tables.packed.base import DOCUMENTS_AT_ONCE, Packing
+from batchwire_service.tables.packed.base import DOCUMENTS_AT_ONCE, Packing, group_bounds
 
 
 class Joined(Packing):
-    """Row r is the bytes from `r * row_size` on of the chosen documents, joined."""
+    """Row r of a group is the bytes from `r * row_size` on of its chosen documents, joined."""
 
     def __init__(
-        self, offsets: Indices, kept: Array | None, row_size: int, budget: Budget, check: Check
+        self,
+        offsets: Indices,
+        kept: Array | None,
+        row_size: int,
+        budget: Budget,
+        check: Check,
+        groups: Indices | None = None,
     ) -> None:
         self._offsets, self._kept, self._row_size = offsets, kept, row_size
-        self.is_in_place = kept is None
         # Where each chosen document begins once they are joined.
         self._starts = offsets
         if kept is not None:
@@ -26,11 +31,16 @@ class Joined(Packing):
                 rows = kept[at : at + DOCUMENTS_AT_ONCE].astype(np.int64)
                 ends = np.cumsum(offsets[rows + 1] - offsets[rows]) + starts[at]
                 starts[at + 1 : at + 1 + len(rows)] = ends
-        self.rows = -(-int(self._starts[-1]) // row_size)
+        # The same for each group, and its first row.
+        self._bounds = self._starts[group_bounds(groups, len(offsets) - 1, kept)]
+        self._first_rows = nesting.offsets_of(-(-np.diff(self._bounds) // row_size))
+        self.rows = int(self._first_rows[-1])
+        self.is_in_place = kept is None and len(self._bounds) == 2
 
     def pieces(self, rows: Indices) -> tuple[Indices, Indices, Indices]:
-        starts, low = self._starts, rows * self._row_size
-        high = np.minimum(low + self._row_size, starts[-1])
+        starts, group = self._starts, self._first_rows.searchsorted(rows, "right") - 1
+        low = self._bounds[group] + (rows - self._first_rows[group]) * self._row_size
+        high = np.minimum(low + self._row_size, self._bounds[group + 1])
         first = starts.searchsorted(low, "right") - 1
         counts = starts.searchsorted(high, "left") - first
         members = nesting.expand(first, counts)

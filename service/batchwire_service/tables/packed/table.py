@@ -1,5 +1,6 @@
 """Serving cached documents, each with its end token, as rows of one length."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -48,7 +49,10 @@ class PackedTable(Table):
         self._end_token: int = stored.notes["end_token"]
         self._tokens = self._values(settings.column)
         offsets, kind = stored.spans(settings.column)[0], BestFit if settings.whole else Joined
-        self._packing = kind(offsets, kept, settings.length * self._tokens.itemsize, budget, check)
+        # A shard packs each file alone, so that rows do not depend on the number of shards.
+        ends, size = stored.notes.get("part_ends"), settings.length * self._tokens.itemsize
+        groups = None if ends is None else np.array(ends, np.int64)
+        self._packing = kind(offsets, kept, size, budget, check, groups)
         self.rows = self._packing.rows
         self._columns = {column.name: column for column in self._served()}
         self.schema = pa.schema(column.field for column in self._columns.values())
@@ -86,6 +90,15 @@ class PackedTable(Table):
             f"Dataset {self._name!r} is packed, so a row joins several documents and has no one "
             f"value for {sampling.option}. Draw from a Mixture of filtered datasets, by weight."
         )
+
+    def over(self, stored: CachedRows, content: str) -> Table:
+        table = copy.copy(self)
+        table.stored, table.fingerprint = stored, self.fingerprint._replace(content=content)
+        return table
+
+    @property
+    def row_ids(self) -> int:
+        return self.rows
 
     def project(self, names: Sequence[str]) -> Projection:
         columns, length = [self._columns[name] for name in names], self._settings.length

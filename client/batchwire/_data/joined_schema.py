@@ -1,4 +1,4 @@
-"""The one schema that holds the rows of all of a mixture's sources."""
+"""The one schema that holds the rows of all of a mixture's sources, or of all shards."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from batchwire._data.remote import RemoteSource
+from batchwire._data.remote import DatasetSource
+from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import nesting
 from batchwire_proto.column_stats import ColumnStats, sample_rate, stats_of, with_sample_rate
 from batchwire_proto.errors import OptionError
@@ -15,7 +16,7 @@ from batchwire_proto.tokens import LABELS, POSITIONS
 SOURCE_ID = ColumnStats().attach(pa.field("source_id", pa.int64(), nullable=False))
 
 
-def join_schemas(sources: Sequence[RemoteSource]) -> pa.Schema:
+def of_mixture(sources: Sequence[DatasetSource]) -> pa.Schema:
     first = sources[0]
     for other in sources[1:]:
         for name in sorted(set(first.wire_schema.names) ^ set(other.wire_schema.names)):
@@ -52,6 +53,31 @@ def join_schemas(sources: Sequence[RemoteSource]) -> pa.Schema:
             )
         fields.append(SOURCE_ID)
     return pa.schema(fields)
+
+
+def of_shards(described: Sequence[pb.Description], schemas: Sequence[pa.Schema]) -> pa.Schema:
+    """Stored columns agree already. Each shard's stages learned theirs from its own rows."""
+
+    def refusal(other: pb.Description, difference: str) -> OptionError:
+        ours, theirs = (f"{each.shard.index}/{each.shard.count}" for each in (described[0], other))
+        return OptionError(
+            f"The shards {ours} and {theirs} of {other.dataset!r} give {difference}. Declare what "
+            "a `map` gives with `row_schema`, have a `transform` give the same types for any rows, "
+            "and give images one size with `image.resize`."
+        )
+
+    joined = schemas[0]
+    for other, schema in zip(described[1:], schemas[1:], strict=True):
+        if schema.names != joined.names:
+            raise refusal(other, f"other columns, {joined.names} and {schema.names}")
+        for index, (ours, theirs) in enumerate(zip(joined, schema, strict=True)):
+            if not ours.equals(theirs, check_metadata=True):
+                both = _join(ours.type, stats_of(ours), theirs.type, stats_of(theirs))
+                if both is None or sample_rate(ours) != sample_rate(theirs):
+                    raise refusal(other, f"{ours.name!r} as {ours.type} and as {theirs.type}")
+                field = both[1].attach(pa.field(ours.name, both[0]))
+                joined = joined.set(index, with_sample_rate(field, sample_rate(ours)))
+    return joined
 
 
 def _sample_rate(seen: list[pa.Field]) -> int | None:

@@ -1,0 +1,185 @@
+"""Finding every shard of a dataset behind some addresses, and the replicas of each.
+
+Shards know nothing of each other. So the client checks that they belong together, and brings each
+of them the manifests of all.
+"""
+
+import copy
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from batchwire._net.addresses import ANSWER_SECONDS, Addresses, Answer, ask
+from batchwire._net.backoff import Backoff
+from batchwire._net.cancellation import Cancellation
+from batchwire._net.endpoint import Endpoint, FullError, UnavailableError
+from batchwire._net.replicas import Replicas
+from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto import channel, manifests
+from batchwire_proto.errors import BatchwireError
+
+_REMEDY = "Check that every shard runs, and that the addresses lead to all of them."
+_MAX_NAMED = 8
+
+
+@dataclass
+class Fleet:
+    """The shards of one dataset.
+
+    Attributes:
+        shards: What each said of itself, without its manifest.
+        indices: The shard that each server last was, by its IP address and port.
+    """
+
+    addresses: Addresses
+    name: str
+    shards: list[pb.Shard]
+    manifests: bytes
+    indices: dict[str, int]
+
+    def replicas(self, selection: pb.Selection) -> list["ShardReplicas"]:
+        """Those of each shard that has rows, or else of the first. None is live yet."""
+        selection = copy.deepcopy(selection)
+        selection.dataset, selection.shard.manifests = self.name, self.manifests
+        filled = [shard.index for shard in self.shards if shard.stored_rows]
+        return [ShardReplicas(self, index, selection) for index in filled or [0]]
+
+
+class ShardReplicas(Replicas):
+    """The servers that are one shard. It asks the others only while none of its own answers."""
+
+    def __init__(self, fleet: Fleet, index: int, selection: pb.Selection) -> None:
+        super().__init__(fleet.addresses, selection)
+        self._fleet, self._index, self._is_missing = fleet, index, False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ShardReplicas, (self._fleet, self._index, self.selection), super().__reduce__()[2]
+
+    def __str__(self) -> str:
+        return f"shard {self._index}/{len(self._fleet.shards)} of {self.addresses}"
+
+    def _ask(
+        self, endpoints: list[Endpoint], seconds: float, cancellation: Cancellation
+    ) -> Iterator[tuple[Endpoint, Answer]]:
+        indices, index, count = self._fleet.indices, self._index, len(self._fleet.shards)
+        # An address may have passed from one shard to another.
+        asked = [e for e in endpoints if self._is_missing or indices.get(e.target, index) == index]
+        was_found = bool(self.live)
+        for endpoint, answer in super()._ask(asked, seconds, cancellation):
+            if isinstance(answer, pb.Description) and answer.shard.count == count:
+                indices[endpoint.target] = answer.shard.index
+                was_found |= answer.shard.index == index
+            elif isinstance(answer, pb.Description):
+                answer = _stranger(endpoint, answer, count)
+            if indices.get(endpoint.target, index) == index:
+                yield endpoint, answer
+        self._is_missing = not was_found
+        with self._lock:
+            self.live = tuple(each for each in self.live if indices.get(each.target) == index)
+
+    def _wait_after(self, failure: str, backoff: Backoff) -> None:
+        backoff.wait(_missing(self._fleet.name, self.addresses, [self._shard]), failure, _REMEDY)
+
+    @property
+    def _shard(self) -> str:
+        return f"{self._index}/{len(self._fleet.shards)}"
+
+
+def gather(addresses: Addresses, given: str, first: pb.Description) -> Fleet:
+    """Waits for the shards beside the `first` to answer, and while any is still preparing."""
+    backoff, selection = Backoff(addresses.timeout), pb.Selection(dataset=given, shard={})
+    name, count = first.dataset, first.shard.count
+    found: dict[Endpoint, pb.Shard] = {}
+    ticks = None
+    while True:
+        endpoints, unresolved = addresses.resolve()
+        seconds = min(max(backoff.left(), 0.2), ANSWER_SECONDS)
+        known, asked = len(found), [each for each in endpoints if each not in found]
+        preparing, failures = list[pb.Description](), dict[Endpoint, BatchwireError]()
+        for endpoint, answer in ask(asked, selection, seconds, backoff.cancellation):
+            if isinstance(answer, BatchwireError):
+                failures[endpoint] = answer
+            elif answer.shard.count != count:
+                raise _stranger(endpoint, answer, count)
+            elif answer.HasField("preparing"):
+                preparing.append(answer)
+            else:
+                found[endpoint], name = answer.shard, answer.dataset
+        _agree(name, found)
+        by_index = {shard.index: shard for shard in found.values()}
+        if len(by_index) == count:
+            indices = {endpoint.target: shard.index for endpoint, shard in found.items()}
+            return _fleet(addresses, name, [by_index[index] for index in range(count)], indices)
+        coming = [answer for answer in preparing if answer.shard.index not in by_index]
+        absent = set(range(count)) - by_index.keys() - {answer.shard.index for answer in coming}
+        if len(found) > known or ticks != (ticks := sum(a.preparing.ticks for a in coming)):
+            backoff.reset()
+        if not absent:
+            slowest = min(coming, key=lambda answer: answer.preparing.fraction)
+            backoff.wait(
+                f"Shard {slowest.shard.index}/{count} at {addresses} is still preparing {name!r}",
+                f"{slowest.preparing.fraction:.0%} done",
+                "It made no progress in that time: see its log, or raise timeout=.",
+            )
+            continue
+        problem = _missing(name, addresses, [f"{index}/{count}" for index in sorted(absent)])
+        transient = [e for e in failures.values() if isinstance(e, UnavailableError | FullError)]
+        if failures and not transient:
+            endpoint, error = next(iter(failures.items()))
+            raise type(error)(f"{problem}. The server at {endpoint} says: {error}")
+        backoff.wait(problem, str([*transient, *unresolved, "no server is that"][0]), _REMEDY)
+
+
+def _fleet(
+    addresses: Addresses, name: str, shards: list[pb.Shard], indices: dict[str, int]
+) -> Fleet:
+    packed = manifests.pack(shard.manifest for shard in shards)
+    if len(packed) > channel.MAX_REQUEST_BYTES // 2:
+        raise BatchwireError(
+            f"The shards of {name!r} have too many classes or columns to tell each other of. "
+            "Store the codes of large vocabularies in the files, or use fewer shards."
+        )
+    for shard in shards:
+        shard.manifest = b""
+    return Fleet(addresses, name, list(map(copy.deepcopy, shards)), packed, indices)
+
+
+def _agree(name: str, found: Mapping[Endpoint, pb.Shard]) -> None:
+    def called(endpoint: Endpoint) -> str:
+        return f"shard {found[endpoint].index}/{found[endpoint].count} at {endpoint}"
+
+    replicas: dict[int, Endpoint] = {}
+    for endpoint, shard in found.items():
+        first, twin = next(iter(found)), replicas.setdefault(shard.index, endpoint)
+        if shard.listing != found[first].listing:
+            raise BatchwireError(
+                f"The shards saw different listings of {name!r}: {called(first)} divided "
+                f"{found[first].all_files:,} files, and {called(endpoint)} {shard.all_files:,} of "
+                "other names, sizes or version. Restart all of them on the same files."
+            )
+        if shard.settings != found[first].settings:
+            raise BatchwireError(
+                f"The shards have different settings for {name!r}: see {called(first)} and "
+                f"{called(endpoint)}. Give all of them the same, and the same tokenizer."
+            )
+        if shard.content != found[twin].content:
+            raise BatchwireError(
+                f"The replicas have different data: see {called(twin)} and {called(endpoint)}. "
+                "Serve the same files on each."
+            )
+
+
+def _missing(name: str, addresses: Addresses, shards: list[str]) -> str:
+    more = f" and {len(shards) - _MAX_NAMED} more" if len(shards) > _MAX_NAMED else ""
+    listed = ", ".join(shards[:_MAX_NAMED]) + more
+    which = f"Shards {listed} of {name!r} are" if shards[1:] else f"Shard {listed} of {name!r} is"
+    return f"{which} missing at {addresses}"
+
+
+def _stranger(endpoint: Endpoint, answer: pb.Description, count: int) -> BatchwireError:
+    shard = answer.shard
+    what = f"is shard {shard.index}/{shard.count}" if shard.count else "has no --shard"
+    return BatchwireError(
+        f"The server at {endpoint} {what}, beside shards of {count}. "
+        "Give only the addresses of shards with one N in --shard I/N."
+    )

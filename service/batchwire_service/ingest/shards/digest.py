@@ -1,0 +1,146 @@
+"""A hash of a dataset's rows that comes out the same however many shards it is divided among.
+
+Each file's rows are hashed alone, and the files' hashes are the digits of one number. So the hash
+of two runs of files follows from the hash and the length of each.
+
+A shard's other files decide some things about a file's rows: which columns they lack, and in text
+formats whether whole numbers are floats and how fine times are. None of that counts here.
+
+Loader states hold the result, so **it may never change for the same content**.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from batchwire_proto import nesting
+from batchwire_proto.nesting import Array
+
+_PRIME, _BASE = 2**127 - 1, 0x9E3779B97F4A7C15F39CC0605CEDC835
+_A_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+
+
+class Digest(NamedTuple):
+    """The hash of a run of files, and how many of them have rows."""
+
+    value: int = 0
+    files: int = 0
+
+
+def joined(runs: Iterable[Digest]) -> Digest:
+    value = files = 0
+    for run in runs:
+        value = (value * pow(_BASE, run.files, _PRIME) + run.value) % _PRIME
+        files += run.files
+    return Digest(value, files)
+
+
+class ContentHasher:
+    """Takes the chunks of one file after another.
+
+    Args:
+        rows_are_files: Each row is a file, so that a shard may begin at any.
+    """
+
+    def __init__(self, *, rows_are_files: bool) -> None:
+        self.digest = Digest()
+        self._rows_are_files = rows_are_files
+        self._rows, self._columns = 0, defaultdict[str, _Node](_Node)
+
+    def add(self, arrays: Mapping[str, pa.Array]) -> None:
+        if not self._rows_are_files:
+            return self._add(arrays)
+        for row in range(len(next(iter(arrays.values())))):
+            self._add({name: array.slice(row, 1) for name, array in arrays.items()})
+            self.end_file()
+        return None
+
+    def end_file(self) -> None:
+        if self._rows:
+            text = json.dumps([self._rows, _contents(self._columns)])
+            self.digest = joined([self.digest, Digest(xxhash.xxh3_128_intdigest(text.encode()), 1)])
+        self._rows, self._columns = 0, defaultdict(_Node)
+
+    def _add(self, arrays: Mapping[str, pa.Array]) -> None:
+        for name, array in arrays.items():
+            self._columns[name].add(array, self._rows)
+        self._rows += len(array)
+
+
+class _Node:
+    """Hashes the values of one node of a column that are not null, and where those are."""
+
+    def __init__(self) -> None:
+        self._streams = defaultdict[str, xxhash.xxh3_128](xxhash.xxh3_128)
+        self._children = defaultdict[str, _Node](_Node)
+        self._values = self._items = 0
+        # Where the latest run of values ends. The next chunk may go on with it.
+        self._end = -1
+
+    def add(self, array: pa.Array, first: int) -> None:
+        array = nesting.plain(array)
+        if array.null_count == len(array):
+            return
+        valid = nesting.validity(array)
+        self._mark(valid, first, len(array))
+        if valid is not None:
+            array = nesting.take(array, np.flatnonzero(valid))
+        if nesting.is_list(array.type):
+            lengths, items = nesting.unnest(array)
+            if pa.types.is_map(array.type):
+                items = pa.StructArray.from_arrays(items.flatten(), ["key", "value"])
+            self._update("list", lengths)
+            self._children[""].add(items, self._items)
+            self._items += len(items)
+        elif pa.types.is_struct(array.type):
+            for field, member in zip(array.type, array.flatten(), strict=True):
+                self._children[field.name].add(member, self._values)
+        else:
+            self._add_leaf(array)
+        self._values += len(array)
+
+    def content(self) -> object:
+        streams = {name: stream.hexdigest() for name, stream in sorted(self._streams.items())}
+        return self._values and [self._end, streams, _contents(self._children)]
+
+    def _mark(self, valid: Array | None, first: int, count: int) -> None:
+        edges = np.array([0, count], np.int64)
+        if valid is not None:
+            edges = np.flatnonzero(np.diff(valid, prepend=False, append=False))
+        edges = np.append(self._end, edges + first)
+        self._update("runs", edges[2 * (edges[0] == edges[1]) : -1])
+        self._end = int(edges[-1])
+
+    def _add_leaf(self, array: pa.Array) -> None:
+        kind = array.type
+        if nesting.is_text(kind) or nesting.is_bytes(kind):
+            _, offsets, data = (array := array.cast(pa.large_binary())).buffers()
+            bounds = np.frombuffer(offsets, np.int64, len(array) + 1, 8 * array.offset)
+            self._update("lengths", np.diff(bounds))
+            self._update("bytes", np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]])
+        elif kind == pa.int64():
+            whole = nesting.values(array, np.dtype(np.int64))
+            self._update("double", whole.astype(np.float64))
+            if len(rounded := whole[np.abs(whole) > 2**53]):
+                self._update("int64", rounded)
+        elif pa.types.is_timestamp(kind):
+            ticks = _A_SECOND[kind.unit]
+            seconds, rest = np.divmod(nesting.values(array, np.dtype(np.int64)), ticks)
+            self._update("seconds", seconds)
+            self._update("nanoseconds", rest * (10**9 // ticks))
+        elif pa.types.is_boolean(kind):
+            self._update("bool", nesting.values(array, np.dtype(np.bool_)))
+        elif kind.byte_width:
+            self._update(str(kind), nesting.values(array, np.dtype(f"V{kind.byte_width}")))
+
+    def _update(self, stream: str, values: Array) -> None:
+        self._streams[stream].update(np.ascontiguousarray(values).view(np.uint8).data)
+
+
+def _contents(nodes: Mapping[str, _Node]) -> list[object]:
+    return [[name, content] for name in sorted(nodes) if (content := nodes[name].content())]

@@ -1,0 +1,146 @@
+"""A shard's cached rows under the whole dataset's columns.
+
+The cache is left as it is. A column whose type or classes differ from the whole dataset's is
+changed each time that it is gathered, and all others cost nothing.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from batchwire_proto import nesting
+from batchwire_proto.column_stats import stats_of
+from batchwire_proto.nesting import Array, Indices
+from batchwire_service.cache import casts, layout
+from batchwire_service.cache.rows import CachedRows
+from batchwire_service.core.errors import DataError
+from batchwire_service.tables.base import Projection
+
+
+class ConformedRows(CachedRows):
+    """The rows of `own`, of which the first is `first_row` of the whole dataset."""
+
+    def __init__(self, own: CachedRows, schema: pa.Schema, first_row: int) -> None:
+        vars(self).update(vars(own))
+        self._own, self.schema, self.first_row = own, schema, first_row
+        # For each column that must be changed: the whole dataset's code for each of its own.
+        self.changed: dict[str, Indices | None] = {}
+        for field in schema:
+            ours = own.schema.field(field.name) if field.name in own.schema.names else None
+            classes = stats_of(field).classes
+            if ours is None or ours.type != field.type:
+                self.changed[field.name] = None
+            elif classes is not None and (few := stats_of(ours).classes or ()) != classes:
+                codes = {name: code for code, name in enumerate(classes)}
+                self.changed[field.name] = np.array([*map(codes.get, few), -1], np.int64)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ConformedRows, (self._own, self.schema, self.first_row)
+
+    def spans(self, name: str) -> tuple[Indices, pa.Buffer]:
+        return self._own.spans(name)
+
+    def lengths(self, name: str, rows: Indices) -> Indices:
+        kind = nesting.plain_type(self.schema.field(name).type)
+        is_list, own = nesting.is_list(kind), self._own.schema
+        if name not in self.changed:
+            return self._own.lengths(name, rows)
+        if name not in own.names or pa.types.is_null(own.field(name).type):
+            return np.zeros(len(rows), np.int64)
+        ours = nesting.plain_type(own.field(name).type)
+        if pa.types.is_fixed_size_list(ours) or pa.types.is_fixed_size_binary(ours):
+            (array,) = self._own.project([name]).take(rows)
+            size = ours.list_size if is_list else ours.byte_width
+            counts = size * np.asarray(array.is_valid(), np.int64)
+        else:
+            counts = self._own.lengths(name, rows) // (_item_bytes(ours) if is_list else 1)
+        lengths: Indices = counts * (_item_bytes(kind) if is_list else 1)
+        return lengths
+
+    def project(self, names: Sequence[str]) -> Projection:
+        return _ConformedColumns(self, names, self._own.project(self._present(names)))
+
+    def _present(self, names: Sequence[str]) -> list[str]:
+        return [name for name in names if name in self._own.schema.names]
+
+
+class _ConformedColumns(Projection):
+    def __init__(self, rows: ConformedRows, names: Sequence[str], own: Projection) -> None:
+        self._rows, self._names, self._own = rows, names, own
+        self._slots = {field.name: slot for slot, field in enumerate(own.fields)}
+        self._changed = {name: rows.changed[name] for name in names if name in rows.changed}
+        self.fields = [self._field(name) for name in names]
+        self.row_bytes = own.row_bytes
+        self.dense_bytes = [0] * len(names) if self._changed else own.dense_bytes
+
+    def _field(self, name: str) -> pa.Field:
+        """A column that a worker borrows keeps the type of its views."""
+        field = self._rows.schema.field(name)
+        if name not in self._changed and self._own.fields[self._slots[name]].type != field.type:
+            return self._own.fields[self._slots[name]]
+        return field
+
+    def for_workers(self, borrowed: Sequence[str]) -> Projection | None:
+        own = self._own.for_workers([name for name in borrowed if name not in self._changed])
+        return own and _ConformedColumns(self._rows, self._names, own)
+
+    def sizes(self, rows: Indices) -> Indices | int:
+        return self._own.sizes(rows)
+
+    def prefetch(self, rows: Indices) -> None:
+        self._own.prefetch(rows)
+
+    def take_into(self, rows: Indices, targets: Sequence[Array]) -> None:
+        self._own.take_into(rows, targets)
+
+    def take(self, rows: Indices) -> list[pa.Array]:
+        own = self._own.take(rows)
+        arrays = [
+            own[self._slots[name]] if name in self._slots else pa.nulls(len(rows))
+            for name in self._names
+        ]
+        return list(map(self._conformed, arrays, self.fields)) if self._changed else arrays
+
+    def _conformed(self, array: pa.Array, field: pa.Field) -> pa.Array:
+        if (codes := self._changed.get(field.name)) is not None:
+            return pa.array(codes[array.to_numpy()])
+        try:
+            return _cast(array, field.type)
+        except pa.ArrowException as error:
+            raise DataError(
+                f"Column {field.name!r} must be {field.type} to hold the other shards' values, "
+                f"but {error}. Give it one type with the dataset setting `types`."
+            ) from error
+
+
+def _item_bytes(kind: pa.DataType) -> int:
+    return layout.width(kind.field(0).type) or 1
+
+
+def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Arrow's own cast adds no members to a struct, and lets some values change."""
+    if array.type == kind:
+        return array
+    array = nesting.plain(array)
+    if isinstance(kind, pa.BaseExtensionType):
+        return kind.wrap_array(_cast(array, kind.storage_type))
+    if pa.types.is_null(array.type):
+        return pa.nulls(len(array), kind)
+    if not kind.num_fields:
+        return casts.exact(array, kind)
+    valid = nesting.validity(array)
+    buffers = [None if valid is None else pa.py_buffer(np.packbits(valid, bitorder="little"))]
+    if pa.types.is_struct(kind):
+        members = dict(zip(array.type.names, array.flatten(), strict=True))
+        children = [_cast(members.get(f.name, pa.nulls(len(array))), f.type) for f in kind]
+    elif pa.types.is_fixed_size_list(kind):
+        items = array.values.slice(array.offset * kind.list_size, len(array) * kind.list_size)
+        children = [_cast(items, kind.value_type)]
+    else:
+        lengths, items = nesting.unnest(array)
+        width = np.int64 if pa.types.is_large_list(kind) else np.int32
+        buffers.append(pa.py_buffer(nesting.offsets_of(lengths, width)))
+        children = [_cast(items, kind.field(0).type)]
+    return pa.Array.from_buffers(kind, len(array), buffers, children=children)
