@@ -156,5 +156,5 @@ def _split(given: Any) -> pb.Split | None:
     raise OptionError(f"split must be a range within 0 to 1, such as (0.0, 0.9), not {given!r}.")
 
 
-def served_names(address: str, tls: Tls, timeout: float) -> list[str]:
+def served_names(address: Sequence[str], tls: Tls, timeout: float) -> list[str]:
     return Addresses(address, Security(None, tls), timeout).dataset_names()

@@ -62,7 +62,7 @@ class Endpoint:
 
     def __init__(self, target: str, name: str, security: Security, timeout: float) -> None:
         self.target = target
-        self._name = name
+        self.name = name
         self.security = security
         self.round_trip = float("inf")
         self.timeout = timeout
@@ -72,7 +72,7 @@ class Endpoint:
         self._channels: dict[int, grpc.Channel] = {}
 
     def __str__(self) -> str:
-        return self.target if self.target == self._name else f"{self._name} ({self.target})"
+        return self.target if self.target == self.name else f"{self.name} ({self.target})"
 
     @property
     def host(self) -> str:
@@ -122,7 +122,7 @@ class Endpoint:
         if window_bytes not in self._channels:
             # The certificate is checked against the name, not the address behind it.
             options = client_options(window_bytes, self.timeout)
-            options.append(("grpc.default_authority", self._name))
+            options.append(("grpc.default_authority", self.name))
             if tls := self.security.credentials:
                 made = grpc.secure_channel(self.target, tls, options)
             else:

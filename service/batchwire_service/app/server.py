@@ -7,7 +7,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from batchwire_proto import channel
 from batchwire_proto.errors import OptionError
@@ -97,7 +97,10 @@ class Server:
             log.info("Listening on %s (gRPC) and %s", self.address, self.url)
             if port := self._frames.offer.socket_port:
                 log.info("Frames are also offered over a plain socket, on port %d.", port)
+            if shard := self.catalog.shard:
+                log.info("This is shard %s. Trainers need the address of every shard.", shard)
             self.catalog.prepare_all(watch)
+            _log_parts(self.catalog.entries.values())
             failures = self.catalog.failures()
             if len(failures) == len(self.catalog.entries):
                 raise DataError("\n".join(failures))
@@ -124,6 +127,14 @@ class Server:
     def stop(self) -> None:
         # From a signal handler, setting the event here could deadlock with the wait for it.
         threading.Thread(target=self.catalog.stopping.set).start()
+
+
+def _log_parts(entries: Iterable[CatalogEntry]) -> None:
+    for entry in entries:
+        if entry.part:
+            held = entry.part.described
+            files = f"{held.files:,} of {held.all_files:,}"
+            log.info("Shard %d/%d has %s file(s) of %r.", held.index, held.count, files, entry.name)
 
 
 def _socket_listener(settings: Settings, access: Access) -> socket.socket | None:

@@ -127,7 +127,11 @@ def serve(
 @app.command()
 def inspect(
     source: Annotated[
-        str, typer.Argument(metavar="PATH|ADDRESS", help="A path, an s3:// URL or a server.")
+        str,
+        typer.Argument(
+            metavar="PATH|ADDRESS",
+            help="A path, an s3:// URL, or servers with commas between them.",
+        ),
     ],
     rows: Annotated[int, typer.Option(min=0, help="How many rows to show.")] = 5,
     json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
@@ -159,13 +163,13 @@ def bench(
     timeout: Timeout = 5,
 ) -> None:
     """Measure what this machine can pull from a server."""
-    import batchwire
+    from batchwire._data.parts import open_part
     from batchwire_service.cli import benchmark
 
     logging.getLogger("batchwire").setLevel(logging.ERROR)
-    options: dict[str, Any] = {"tls": _tls(tls_ca, tls_cert, tls_key), "transport": transport}
-    dataset = batchwire.Dataset(address.split(","), name, augment=True, timeout=timeout, **options)
-    benchmark.run(dataset, batch_size, seconds, json)
+    given, tls = address.split(","), _tls(tls_ca, tls_cert, tls_key)
+    dataset, part = open_part(given, name, tls, timeout, augment=True, transport=transport)
+    benchmark.run(dataset, part, batch_size, seconds, json)
 
 
 @app.command()

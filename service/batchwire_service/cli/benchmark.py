@@ -5,13 +5,17 @@ import time
 from typing import Any
 
 import batchwire
+from batchwire._data.parts import Part
 from batchwire_service.core.sizes import human
 
 
-def run(dataset: batchwire.Dataset, batch_size: int, seconds: float, as_json: bool) -> None:
+def run(
+    dataset: batchwire.Dataset, part: Part | None, batch_size: int, seconds: float, as_json: bool
+) -> None:
     """Shuffled epochs into NumPy arrays, as fast as they come, for about `seconds`."""
     if not len(dataset):
-        raise batchwire.BatchwireError("The dataset is empty, so there is nothing to measure.")
+        empty = f"The dataset is empty ({part})" if part else "The dataset is empty"
+        raise batchwire.BatchwireError(f"{empty}, so there is nothing to measure.")
     loader = batchwire.Loader(
         dataset, batch_size, shuffle=True, world_size=1, collate_fn=batchwire.Arrays()
     )
@@ -34,10 +38,14 @@ def run(dataset: batchwire.Dataset, batch_size: int, seconds: float, as_json: bo
         "transport": stats["transport"],
         "verdict": stats["verdict"],
     }
+    if part:
+        result["part"] = part._asdict()
     if as_json:
         print(json.dumps(result, indent=2))
         return
     print(f"{rows / taken:,.0f} rows/s, {human(size / taken)}/s, at batch size {batch_size}")
+    if part:
+        print(f"Read from {part}.")
     print(f"Transport: {stats['transport']}")
     print(f"First batch after {1000 * first:.0f} ms, using {result['cpu_cores']:.1f} cores here")
     print(stats["verdict"])

@@ -15,6 +15,7 @@ from rich.table import Table
 import batchwire
 from batchwire._convert.memory import Allocator
 from batchwire._data.dataset import served_names
+from batchwire._data.parts import Part, open_part
 from batchwire._data.remote import DatasetSource
 from batchwire._data.source import source_of
 from batchwire._net.security import Tls
@@ -40,7 +41,7 @@ def run(
 ) -> None:
     if re.fullmatch(r"[^/\\]+:[0-9]+", source) and not sources.exists(source):
         logging.getLogger("batchwire").setLevel(logging.ERROR)
-        reports = list(_from_server(source, rows, tls, timeout))
+        reports = list(_from_servers(source.split(","), rows, tls, timeout))
     else:
         reports = list(_from_path(source, rows, cache_dir))
     if all("error" in report for report in reports):
@@ -74,13 +75,14 @@ def _from_path(path: str, rows: int, cache_dir: str | None) -> Iterator[Report]:
         with Producer(view, None, Budget(sys.maxsize)).batches(first) as batches:
             head = pa.concat_batches(list(batches) or [_no_rows(view.schema)])
         report = _report(entry.name, view.table.rows, entry.dataset.fingerprint, head, rows)
-        yield report | vars(entry.recognised)
+        part = Part.alone(entry.part.described) if entry.part else None
+        yield report | vars(entry.recognised) | _part(part)
 
 
-def _from_server(address: str, rows: int, tls: Tls, timeout: float) -> Iterator[Report]:
-    for name in served_names(address, tls, timeout):
+def _from_servers(addresses: list[str], rows: int, tls: Tls, timeout: float) -> Iterator[Report]:
+    for name in served_names(addresses, tls, timeout):
         try:
-            dataset = batchwire.Dataset(address, name, tls=tls, timeout=timeout)
+            dataset, part = open_part(addresses, name, tls, timeout)
         except batchwire.BatchwireError as error:
             yield {"name": name, "error": str(error)}
             continue
@@ -89,7 +91,12 @@ def _from_server(address: str, rows: int, tls: Tls, timeout: float) -> Iterator[
         )
         head = loader.batch_at(0) if len(dataset) else _no_rows(dataset.schema)
         report = _report(name, len(dataset), dataset.fingerprint, head, rows)
-        yield report | _recognised(cast(DatasetSource, source_of(dataset)).description)
+        description = cast(DatasetSource, source_of(dataset)).description
+        yield report | _recognised(description) | _part(part)
+
+
+def _part(part: Part | None) -> Report:
+    return {"part": part._asdict()} if part else {}
 
 
 def _recognised(description: pb.Description) -> Report:
@@ -141,6 +148,11 @@ def _print(report: Report, out: Console) -> None:
         out.print(report["error"])
         return
     out.print(f"{report['name']}: {report['rows']:,} rows, fingerprint {report['fingerprint']}")
+    if "part" in report:
+        part = Part(**report["part"])
+        out.print(f"Read from {part}.")
+        if part.shard is not None:
+            out.print("The whole dataset may have other types, classes and row numbers.")
     if "layout" in report:
         version = f", version {report['version']}" if report["version"] else ""
         out.print(_escaped(f"Recognised as {report['layout']}{version}."))

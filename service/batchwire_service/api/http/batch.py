@@ -14,6 +14,7 @@ from batchwire_proto.order import sequence
 from batchwire_proto.steps import MAX_GROUP_ROWS, ORDER_VERSION, Runs, Steps
 from batchwire_service.api import preview
 from batchwire_service.api.http.models import Batch, Place
+from batchwire_service.core.errors import DataError
 from batchwire_service.datasets.catalog import Catalog
 from batchwire_service.datasets.view import View
 from batchwire_service.serving.producer import Producer
@@ -82,6 +83,11 @@ def locate(
     catalog: Catalog, name: str, query: Query, check: Check, extra_bytes: int = 0
 ) -> Iterator[Step]:
     """The memory of the row ids, and `extra_bytes` more, is claimed until the block ends."""
+    if catalog.shard and catalog.shard.total > 1:
+        raise DataError(
+            f"This server is shard {catalog.shard}, and a trainer's batch has rows of every shard. "
+            "See it with Loader.batch_at, on a Dataset that has the addresses of all."
+        )
     selection = pb.Selection(
         dataset=name,
         columns=query.columns,

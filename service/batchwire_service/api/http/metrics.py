@@ -49,11 +49,17 @@ class Exporter(Collector):
         families = (
             *_server(memory, ready=Readiness.of(self._catalog).ready),
             _family("worker_crashes", "Workers that died.", [({}, crashes)], "counter"),
+            *self._shard(),
             *self._traffic(memory),
             *self._datasets(memory),
             *_trainers(memory.trainers),
         )
         return (family for family in families if family.samples)
+
+    def _shard(self) -> Iterator[Metric]:
+        if shard := self._catalog.shard:
+            labels = {"shard": str(shard.number), "shards": str(shard.total)}
+            yield _family("shard_info", "1, with I and N of --shard.", [(labels, 1)])
 
     def _traffic(self, memory: Memory) -> Iterator[Metric]:
         # Counters start at 0, or `rate()` would miss a dataset's first stream.

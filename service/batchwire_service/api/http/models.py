@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, Field
 
 from batchwire_proto import column_stats
+from batchwire_service.config.shard import Shard
 from batchwire_service.core.machine import ProcessMemory
 from batchwire_service.datasets.catalog import Catalog, CatalogEntry, State
 from batchwire_service.serving.streams import Stream
@@ -55,6 +56,22 @@ class ColumnInfo(BaseModel):
     type: str
 
 
+class PartInfo(BaseModel):
+    """The part of a dataset that a shard has. Files are counted once it is ready."""
+
+    shard: int
+    shards: int
+    files: int | None = None
+    all_files: int | None = None
+
+    @classmethod
+    def of(cls, entry: CatalogEntry, shard: Shard) -> Self:
+        info = cls(shard=shard.number, shards=shard.total)
+        if entry.part:
+            info.files, info.all_files = entry.part.described.files, entry.part.described.all_files
+        return info
+
+
 class DatasetInfo(BaseModel):
     """A dataset's state and, once it is ready, its size and columns."""
 
@@ -62,6 +79,9 @@ class DatasetInfo(BaseModel):
     state: State
     progress: float
     error: str | None
+    part: PartInfo | None = Field(
+        None, description="On a shard. Rows, fingerprint, columns and classes are then its alone."
+    )
     layout: str | None = Field(None, description="What its path was recognised to hold.")
     version: str | None = Field(None, description="Of a table or repository that has versions.")
     left_out: list[str] = Field([], description="The first of the files that are not served.")
@@ -78,13 +98,14 @@ class DatasetInfo(BaseModel):
     classes: dict[str, list[Any]] | None = None
 
     @classmethod
-    def of(cls, entry: CatalogEntry, *, schema: bool = True) -> Self:
+    def of(cls, entry: CatalogEntry, shard: Shard | None, *, schema: bool = True) -> Self:
         recognised = vars(entry.recognised) if entry.recognised else {}
         info = cls(
             name=entry.name,
             state=entry.state,
             progress=entry.progress,
             error=entry.error,
+            part=PartInfo.of(entry, shard) if shard else None,
             **recognised,
         )
         if dataset := entry.dataset:

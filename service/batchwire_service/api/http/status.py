@@ -32,6 +32,7 @@ _HEADERS = {
 
 class Status(BaseModel):
     version: str
+    shard: str | None
     readiness: Readiness
     memory: Memory
     datasets: list[DatasetInfo]
@@ -48,11 +49,13 @@ def make_router(state: ServerState, history: History) -> APIRouter:
 
     @router.get("/status/now", include_in_schema=False)
     def now() -> Response:
+        shard, entries = catalog.shard, catalog.entries.values()
         status = Status(
             version=VERSION,
+            shard=str(shard) if shard else None,
             readiness=Readiness.of(catalog),
             memory=memory.read(state),
-            datasets=[DatasetInfo.of(entry, schema=False) for entry in catalog.entries.values()],
+            datasets=[DatasetInfo.of(entry, shard, schema=False) for entry in entries],
             history=history.snapshot(),
         )
         return _json(status.model_dump_json())

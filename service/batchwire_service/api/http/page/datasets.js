@@ -73,6 +73,10 @@ function troubleOf({ error, last_serving_error: last, last_serving_error_time: t
   return `The last serving error, at ${new Date(time * 1000).toLocaleString()}: ${last}`;
 }
 
+function partOf({ shard, shards, files, all_files: all }) {
+  return `shard ${shard}/${shards} alone: ${count(files)} of ${counted(all, "file")}`;
+}
+
 function headline(dataset) {
   const { name, state, serving_errors: errors } = dataset;
   const parts = [element("bdi", "name", name)];
@@ -81,6 +85,7 @@ function headline(dataset) {
   if (dataset.state === "preparing") parts.push(meter(dataset.progress, percent(dataset.progress)));
   if (dataset.state === "ready") {
     const facts = [`${count(dataset.rows)} rows`, `${bytes(dataset.cache_bytes)} cached`];
+    if (dataset.part) facts.unshift(partOf(dataset.part));
     if (dataset.skipped_rows) facts.push(`${count(dataset.skipped_rows)} skipped`);
     parts.push(element("span", "faint", facts.join(" · ")));
     parts.push(element("code", "faint fingerprint", dataset.fingerprint.slice(0, 12)));

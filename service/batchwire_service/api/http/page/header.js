@@ -4,8 +4,9 @@ import { byId, counted, fill } from "./show.js";
 
 let troubles = [];
 let heardAt = null;
+let part = "";
 
-export function showFresh({ version, readiness: { status }, datasets }) {
+export function showFresh({ version, shard, readiness: { status }, datasets }) {
   const failed = datasets.filter((dataset) => dataset.state === "failed").length;
   const erring = datasets.filter((dataset) => dataset.serving_errors).length;
   troubles = [
@@ -14,6 +15,7 @@ export function showFresh({ version, readiness: { status }, datasets }) {
   ].filter(Boolean);
   heardAt = new Date();
   say("version", version);
+  part = say("shard", shard ? `shard ${shard}` : "");
   showState(status, status === "ready" && troubles.length ? "warning" : status, "");
   showTitle(["ready", "failed"].includes(status) ? [] : [status]);
 }
@@ -33,7 +35,7 @@ function showState(state, kind, problem) {
 
 // What matters comes first, since a tab shows only a few letters.
 function showTitle(states) {
-  document.title = [...states, ...troubles, "batchwire"].join(" · ");
+  document.title = [...states, ...troubles, part, "batchwire"].filter(Boolean).join(" · ");
 }
 
 // Unchanged text is left alone, so that a screen reader does not repeat it.

@@ -81,6 +81,9 @@ function show(status) {
   showThroughput(history);
   showTrainers(memory.trainers);
   fill(byId("streams"), table(STREAMS, memory.streams, { whenEmpty: "No stream is open." }));
+  const isOneOfSeveral = datasets.some(({ part }) => part?.shards > 1);
+  byId("batch-form").hidden = isOneOfSeveral;
+  byId("no-batch").hidden = byId("alone").hidden = !isOneOfSeveral;
   showBatch(datasets);
   showDatasets(byId("datasets"), datasets);
 }
