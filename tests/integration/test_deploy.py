@@ -10,17 +10,27 @@ from pathlib import PurePosixPath
 import kubernetes_validate
 import pytest
 import yaml
-from pydantic import ByteSize, TypeAdapter
 
 from batchwire import Dataset
 from batchwire_service.config.loading import server_settings
 from batchwire_service.config.server import Settings
+from support.manifests import (
+    BASE,
+    DEPLOY,
+    VERSIONS,
+    container_of,
+    labels_of,
+    named,
+    pod_of,
+    read,
+    size,
+    validate,
+    variables_of,
+)
 from support.processes import ROOT, run, succeed
 from support.rows import save
 from support.servers import FREE_PORTS, free_port, get, serve
 
-DEPLOY = ROOT / "deploy"
-BASE = DEPLOY / "kubernetes"
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
 IMAGE_ENV = dict(re.findall(r"^(?:ENV|   ) ([A-Z_]+)=(\S+)", DOCKERFILE, re.MULTILINE))
 PORTS = {
@@ -28,42 +38,6 @@ PORTS = {
     "socket": 50052,
     "http": Settings.model_fields["http_port"].default,
 }
-VERSIONS = ["1.30", "1.37"]
-
-
-def read(path):
-    return yaml.safe_load(path.read_text())
-
-
-def pod_of(workload):
-    return workload["spec"]["template"]["spec"]
-
-
-def container_of(workload):
-    (container,) = pod_of(workload)["containers"]
-    return container
-
-
-def labels_of(workload):
-    return workload["spec"]["template"]["metadata"]["labels"]
-
-
-def named(items):
-    return {item["name"]: item for item in items}
-
-
-def variables_of(workload):
-    return {item["name"]: item.get("value") for item in container_of(workload)["env"]}
-
-
-def size(text):
-    return TypeAdapter(ByteSize).validate_python(re.sub("i$", "iB", text))
-
-
-def validate(manifest, version=VERSIONS[-1]):
-    assert kubernetes_validate.validate(manifest, version, strict=True) == version
-
-
 KUSTOMIZATION = read(BASE / "kustomization.yaml")
 FILES = [*(BASE / name for name in KUSTOMIZATION["resources"]), DEPLOY / "example-job.yaml"]
 MANIFESTS = {manifest["kind"]: manifest for manifest in map(read, FILES)}
