@@ -1,12 +1,10 @@
-"""The commands, the routes and the status page say which part of a sharded dataset they see."""
+"""The commands, the log and the routes say which part of a sharded dataset they see."""
 
 import json
 
 import pytest
-from playwright.sync_api import expect
 
 from batchwire import Dataset, Loader
-from support.browser import chromium, panel, visit
 from support.rows import as_is, save
 from support.servers import cli_output, free_port, get, run_cli
 from support.shards import addresses, configure, serve_shards
@@ -93,13 +91,3 @@ def test_a_batch_is_shown_only_where_it_is_a_trainers(servers):
     with Loader(dataset, 8, shuffle=True, collate_fn=as_is) as loader:
         shown = get(servers[3], "/datasets/d/train/batch", params=query).json()
         assert shown["rows"] == loader.batch_at(1).to_pylist()
-
-
-def test_the_status_page_says_that_it_shows_one_shard(servers):
-    with chromium() as browser, visit(browser, servers[1]) as page:
-        expect(page).to_have_title("shard 1/3 · batchwire")
-        expect(page.locator("#shard")).to_have_text("shard 1/3")
-        expect(panel(page, "d/train")).to_contain_text("shard 1/3 alone: 2 of 6 files · 20 rows")
-        expect(page.locator("#alone")).to_be_visible()
-        expect(page.locator("#no-batch")).to_be_visible()
-        expect(page.locator("#batch-form")).to_be_hidden()

@@ -227,3 +227,18 @@ def test_the_wheel_holds_the_page(tmp_path):
     files = {f"{folder}/{file.name}" for file in (ROOT / "service" / folder).iterdir()}
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert f"{folder}/index.html" in files <= set(wheel.namelist())
+
+
+def test_a_shard_says_that_it_shows_its_own_rows_alone(browser, tmp_path):
+    for file in range(3):
+        save(tmp_path / f"d/{file}.arrow", {"id": range(10)})
+    with (
+        serve_all(tmp_path, {"d": "d"}, "--shard", "1/3") as server,
+        visit(browser, server) as page,
+    ):
+        expect(page).to_have_title("shard 1/3 · batchwire")
+        expect(page.locator("#shard")).to_have_text("shard 1/3")
+        expect(panel(page, "d")).to_contain_text("shard 1/3 alone: 1 of 3 files · 10 rows")
+        expect(page.locator("#alone")).to_be_visible()
+        expect(page.locator("#no-batch")).to_be_visible()
+        expect(page.locator("#batch-form")).to_be_hidden()
