@@ -53,7 +53,8 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("manual")
     for name in ("train", "points", "data/train", "data/test", "data/val/0"):
         save(folder / f"{name}.parquet", TRAIN)
-    save(folder / "shards/part-0.arrow", TRAIN)
+    for name in ("shards/part-0", "corpus/0", "corpus/1", "corpus/2"):
+        save(folder / f"{name}.arrow", TRAIN)
     (folder / "reviews.jsonl").write_text('{"id": 1}\n')
     (folder / "corpus.txt.gz").write_bytes(gzip.compress(b"one\ntwo\n"))
     return folder
