@@ -1,4 +1,4 @@
-"""Putting the rows of a mixture's sources into the blend's order."""
+"""Putting the rows of several sources, a mixture's or shards, into one order."""
 
 import functools
 from bisect import bisect_left
@@ -81,12 +81,23 @@ class _LazyScatter:
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
         return self.astype(dtype or self.dtype)
 
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """`np.copyto` scatters straight into a batch's memory, unless it must cast."""
+        if function is not np.copyto:
+            return NotImplemented
+        target, _, *casting = args
+        if target.dtype == self.dtype and target.flags.c_contiguous:
+            return self._scatter(target)
+        return np.copyto(target, self.astype(self.dtype), *casting, **kwargs)
+
     def astype(self, dtype: np.dtype[Any], order: str = "C") -> Array:
-        array = np.empty(self.shape, self.dtype)
+        self._scatter(array := np.empty(self.shape, self.dtype))
+        return array.astype(dtype, copy=False)
+
+    def _scatter(self, array: Array) -> None:
         start, stop = self.start, self.start + self.shape[0]
         into = np.frombuffer(array.view(np.uint8), self.parts[0][0].dtype)
         for rows, places, listed in self.parts:
             first, last = bisect_left(listed, start), bisect_left(listed, stop)
             if first < last:
                 into[places[first:last] - start] = rows[first:last]
-        return array.astype(dtype, copy=False)
