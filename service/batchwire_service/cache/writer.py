@@ -9,7 +9,7 @@ import base64
 import json
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +22,20 @@ from batchwire_service.cache import casts, layout
 from batchwire_service.cache.files import FolderWriter
 
 _BLOCK_BYTES = 2**17
+
+
+class Observed(NamedTuple):
+    """What one node holds, apart from what its type implies, since a merge may change the type.
+
+    Attributes:
+        has_nulls: Other than those under a null struct or a null fixed-size list.
+        lengths: Some lengths of its lists: at least two, unless they all have one.
+    """
+
+    has_values: bool
+    has_nulls: bool
+    lengths: list[int]
+    children: list["Observed"]
 
 
 class TableWriter:
@@ -58,15 +72,20 @@ class TableWriter:
             self._folder.append(f"group-{number}", _side_by_side(columns))
 
     @staticmethod
-    def lengths(splits: Sequence["TableWriter"]) -> list[Any]:
-        """For each column: some lengths of its lists, and the same for each of its children.
+    def observed(splits: Sequence["TableWriter"]) -> list["Observed"]:
+        """What each column holds in all these tables."""
 
-        Stats do not tell lists of several lengths from no lists at all, and a merge must.
-        """
-
-        def tree(nodes: Sequence[_Node]) -> list[Any]:
-            below = zip(*(node.children for node in nodes), strict=True)
-            return [sorted({n for node in nodes for n in node.lengths}), list(map(tree, below))]
+        def tree(nodes: Sequence[_Node], inherited: int = 0) -> Observed:
+            nulls, below = (
+                sum(n.nulls for n in nodes),
+                zip(*(n.children for n in nodes), strict=True),
+            )
+            return Observed(
+                has_values=sum(node.count for node in nodes) > nulls,
+                has_nulls=nulls > inherited,
+                lengths=sorted({length for node in nodes for length in node.lengths}),
+                children=[tree(peers, nulls * nodes[0].children_of_a_null) for peers in below],
+            )
 
         return list(map(tree, zip(*(writer._columns for writer in splits), strict=True)))
 
@@ -95,6 +114,7 @@ def _stats(nodes: Sequence["_Node"], hint: ColumnStats) -> ColumnStats:
     """What holds of one node in all these tables."""
     below = zip(*(node.children for node in nodes), strict=True)
     lengths = set[int]().union(*(node.lengths for node in nodes))
+    lengths = lengths if nodes[0].size is None else {nodes[0].size}
     return ColumnStats(
         nulls=any(node.has_nulls for node in nodes),
         length=lengths.pop() if len(lengths) == 1 else None,
@@ -119,9 +139,11 @@ class _Node:
     """One node of a column's type. On its own, a column of nothing but nulls."""
 
     def __init__(self, kind: pa.DataType, name: str, folder: FolderWriter) -> None:
-        self.count = 0
+        self.count = self.nulls = 0
         self._declared = kind
         self._kind = nesting.plain_type(kind)
+        self.size: int | None = getattr(self._kind, "list_size", None)
+        self.children_of_a_null = 1 if pa.types.is_struct(self._kind) else self.size or 0
         self._name = name
         self._folder = folder
         self.children: list[_Node] = []
@@ -145,6 +167,7 @@ class _Node:
             self._write("valid", flags)
         self._append(array, valid)
         self.count += len(array)
+        self.nulls += array.null_count
 
     @property
     def has_nulls(self) -> bool:
@@ -244,20 +267,18 @@ class _List(_Spans):
         item = self._kind.field(0).type
         self.children = [_node(item, f"{name}.0", folder)]
         self._scale = layout.width(item) or 1
-        self._size: int | None = getattr(self._kind, "list_size", None)
-        self.lengths = set() if self._size is None else {self._size}
 
     def _append(self, array: pa.Array, valid: Array | None) -> None:
         lengths, items = nesting.unnest(array)
         real = lengths if valid is None else lengths[valid]
-        if self._size is not None and (real != self._size).any():
-            found = real[real != self._size][0]
-            raise pa.ArrowInvalid(f"a row has {found} values, but its `shape` needs {self._size}")
-        if valid is not None and self._size is not None:
+        if self.size is not None and (real != self.size).any():
+            found = real[real != self.size][0]
+            raise pa.ArrowInvalid(f"a row has {found} values, but its `shape` needs {self.size}")
+        if valid is not None and self.size is not None:
             # A null fixed-size list still has its items, which are null too.
-            present = np.repeat(valid, self._size)
+            present = np.repeat(valid, self.size)
             items = nesting.take(items, pa.array(np.cumsum(present) - 1, mask=~present))
-            lengths = np.full(len(array), self._size)
+            lengths = np.full(len(array), self.size)
         if len(real) and len(self.lengths) < 2:
             self.lengths |= {int(real.min()), int(real.max())}
         self._append_lengths(lengths, self._scale)

@@ -99,6 +99,7 @@ class ShardPart:
             )
         first = sum(each.rows for each in manifests[: self._shard.number])
         rows = ConformedRows(stored, schema, first)
+        rows.check()
         table = self._own.table.over(rows, merging.content_of(manifests, schema))
         if table.schema.equals(self._own.table.schema, check_metadata=True):
             return self._own.over(table, self._own.stages)

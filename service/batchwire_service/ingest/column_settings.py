@@ -30,9 +30,9 @@ class ColumnSettings:
         self._settings = settings
         renamed = {settings.rename.get(name, name): words for name, words in implied.items()}
         given = {name: words for name, words in renamed.items() if name in scan.schema.names}
-        for key, words in settings.encode.items():
-            name = scan.resolve(key, "encode")
-            given[name] = given.get(name) if words is None else words
+        for name, words in scan.resolved(settings.encode, "encode").items():
+            if scan.has_type(name, "encode"):
+                given[name] = given.get(name) if words is None else words
         for name in list(given):
             known = stats_of(scan.schema.field(name)).classes
             if known is not None and given.pop(name) not in (None, list(known)):
@@ -45,7 +45,7 @@ class ColumnSettings:
     def schema(self, read: pa.Schema) -> pa.Schema:
         """`read` is the scan's schema, after any steps."""
         settings = self._settings
-        shapes = {self._scan.resolve(name, "shape"): s for name, s in settings.shape.items()}
+        shapes = self._scan.resolved(settings.shape, "shape")
         changed = set(self._scan.schema.names) - set(read.names)
         changed |= {settings.pack.column} if settings.pack else set()
         for name in changed & {*shapes, *self.encoders}:
@@ -54,7 +54,7 @@ class ColumnSettings:
             )
         fields = []
         for field in read:
-            if shapes.get(field.name):
+            if shapes.get(field.name) and self._scan.has_type(field.name, "shape"):
                 field = _reshaped(field, shapes[field.name])
             if field.name in self.encoders:
                 hint = ColumnStats(classes=self.encoders[field.name].classes)

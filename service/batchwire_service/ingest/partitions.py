@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from urllib.parse import unquote
 
@@ -14,6 +14,10 @@ from batchwire_service.storage.base import SourceFile
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 # A value such as 007 stays text. Months and days, such as 01, are numbers.
 _INTEGER = re.compile(r"0[0-9]?|-?[1-9][0-9]{0,17}")
+_ONLY_EMPTY = (
+    "The partition {key!r} is text only because of folders with no rows, such as {key}={value}. "
+    "Delete those, or give it a type with the dataset setting `types`."
+)
 
 
 def add_columns(parts: Sequence[Part], context: Context) -> list[Part]:
@@ -21,16 +25,18 @@ def add_columns(parts: Sequence[Part], context: Context) -> list[Part]:
 
 
 def values(files: Sequence[SourceFile], context: Context) -> list[dict[str, pa.Scalar]]:
-    """Each file's value of each key. A key has one type in all of them."""
+    """Each file's value of each key. A key has one type in all of them, and on all shards."""
     found = [_spelled(file.relative) for file in files]
-    spellings: dict[str, set[str]] = {}
-    for pairs in found:
-        for key, value in pairs.items():
-            spellings.setdefault(key, set()).update(() if value is None else [value])
-    kinds = {
-        key: pa.string() if context.declared_type(key) or not _are_numbers(seen) else pa.int64()
-        for key, seen in spellings.items()
-    }
+    own = _spellings(found)
+    every = _spellings(_spelled(file.relative) for file in context.all_files) or own
+    kinds = {}
+    for key, seen in own.items():
+        odd = set() if context.declared_type(key) else _not_numbers(every[key])
+        kinds[key] = pa.string() if odd or context.declared_type(key) else pa.int64()
+        if odd and context.is_wanted(key):
+            # A file with no rows has no say, and only its own shard knows that it has none.
+            error = partial(_ONLY_EMPTY.format, key=key, value=min(odd))
+            context.require(f"text in the partition {key!r}", bool(odd & seen), error)
     return [{k: pa.scalar(v, pa.string()).cast(kinds[k]) for k, v in p.items()} for p in found]
 
 
@@ -42,9 +48,17 @@ def extended(part: Part, given: dict[str, pa.Scalar]) -> Part:
     return dataclasses.replace(part, schema=schema, read=partial(_read, part, scalars))
 
 
-def _are_numbers(values: set[str]) -> bool:
-    """Not if 01 stands beside 1, since those would become one."""
-    return all(map(_INTEGER.fullmatch, values)) and len(set(map(int, values))) == len(values)
+def _spellings(found: Iterable[dict[str, str | None]]) -> dict[str, set[str]]:
+    spellings: dict[str, set[str]] = {}
+    for pairs in found:
+        for key, value in pairs.items():
+            spellings.setdefault(key, set()).update(() if value is None else [value])
+    return spellings
+
+
+def _not_numbers(values: set[str]) -> set[str]:
+    """Those that make a key text. 01 does if 1 stands beside it, since they would become one."""
+    return {v for v in values if not _INTEGER.fullmatch(v) or (v[0] == "0" and v[1:] in values)}
 
 
 def _spelled(relative: str) -> dict[str, str | None]:

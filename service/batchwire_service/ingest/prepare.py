@@ -1,5 +1,6 @@
 """From a dataset's files to its cache entry, in bounded memory."""
 
+import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -31,7 +32,9 @@ from batchwire_service.ingest.steps.image_check import ImageCheck
 from batchwire_service.ingest.steps.image_decode import ImageDecode
 from batchwire_service.ingest.steps.tokenize import Tokenize
 from batchwire_service.readers.base import Context, Part, Reader, SchemaRevisedError
+from batchwire_service.readers.evidence import Evidence
 from batchwire_service.storage import sources
+from batchwire_service.storage.base import SourceFile
 
 # Takes the share done, from 0 to 1. It may raise to stop the work.
 Progress = Callable[[float], None]
@@ -81,7 +84,8 @@ def prepare(
 
         record = ShardRecord(found, own, loaded) if shard else Record()
         with sources.preparing(own.files, folder.path, lambda: progress(share)):
-            layout = _Job(own, settings, loaded, folder, advance, record).run()
+            every = found.files if shard and shard.total > 1 else []
+            layout = _Job(own, every, settings, loaded, folder, advance, record).run()
         if found.version is None and part_of(discover(settings, stopping))[1] != stamp:
             raise DataError(
                 f"{settings.path} changed while it was read. Start again once it rests."
@@ -100,6 +104,10 @@ def recover(
     return _splits(entry) if entry else None
 
 
+def all_malformed(settings: DatasetSettings) -> DataError:
+    return DataError(f"Every row of {settings.path} is malformed. The log names the first.")
+
+
 def _identity(settings: DatasetSettings, shard: Shard | None) -> object:
     where = sources.identity(settings.location)
     # Which documents fit a row is settled while preparing.
@@ -115,6 +123,7 @@ def _splits(entry: CacheEntry) -> dict[str, CachedRows]:
 @dataclass
 class _Job:
     found: DatasetFiles
+    all_files: Sequence[SourceFile]
     settings: DatasetSettings
     tokenizer: tokenizer.Tokenizer | None
     folder: FolderWriter
@@ -123,6 +132,7 @@ class _Job:
 
     def __post_init__(self) -> None:
         self._context = Context(self.settings, self.folder.path, lambda: self._advance(0))
+        self._context.all_files = self.all_files
         self._done, self._total = 0, sum(file.size for file in self.found.files) or 1
 
     def run(self) -> EntryLayout:
@@ -139,14 +149,17 @@ class _Job:
         self.progress(min(1, self._done / self._total))
 
     def _write(self, reader: Reader) -> EntryLayout:
+        self._context.evidence = Evidence()
         parts = reader.parts()
         if reader.partitioned:
             parts = partitions.add_columns(parts, self._context)
-        scan = Scan(parts, self._context)
-        shaping = ColumnSettings(scan, self.settings, reader.encoded)
+        with self._naming_own_files():
+            scan = Scan(parts, self._context)
+            shaping = ColumnSettings(scan, self.settings, reader.encoded)
         self._learn(shaping, scan, parts)
-        steps = self._steps(scan.schema, reader)
-        schema = shaping.schema(steps[-1].schema if steps else scan.schema)
+        with self._naming_own_files():
+            steps = self._steps(scan.schema, reader)
+            schema = shaping.schema(steps[-1].schema if steps else scan.schema)
         writers, skipped = [], []
         for index, (split, files) in enumerate(self.found.splits.items()):
             self.record.begin(split, reader)
@@ -163,20 +176,34 @@ class _Job:
                     self.record.add(rows.arrays)
                 self.record.end_part(writer.rows)
             skipped.append(self._context.skipped)
-            if skipped[-1] and not writer.rows:
-                raise DataError(
-                    f"Every row of {self.settings.path} is malformed. The log names the first."
-                )
+            if skipped[-1] and not writer.rows and not self.all_files:
+                raise all_malformed(self.settings)
+        if self.all_files:
+            reader.note_evidence()
         notes = {key: value for step in steps for key, value in step.notes.items()}
         notes["warnings"] = [warning for step in steps for warning in step.warnings()]
         notes["left_out"] = LeftOut.of(self._context.left_out)
-        columns = Columns(scan, schema, shaping.unlearned, writers)
+        columns = Columns(scan, schema, shaping, writers, self._context.evidence)
         layouts: EntryLayout = {}
         for name, writer, count in zip(self.found.splits, writers, skipped, strict=True):
-            layout = writer.finish(writers)
+            layout = writer.finish(writers) | {"skipped": count}
             own = self.record.notes(name, layout, columns)
-            layouts[name] = layout | {"skipped": count, "notes": notes | own}
+            layouts[name] = layout | {"notes": notes | own}
         return layouts
+
+    @contextlib.contextmanager
+    def _naming_own_files(self) -> Iterator[None]:
+        """What a shard says of the columns may not hold of the dataset."""
+        try:
+            yield
+        except DataError as error:
+            if not self.all_files:
+                raise
+            first, last = self.found.files[0].relative, self.found.files[-1].relative
+            raise type(error)(
+                f"{error} That goes by this shard's files alone, from {first} to {last}. If other "
+                "files differ, give all the same columns, or use fewer shards."
+            ) from error
 
     def _chunks(self, scan: Scan, part: Part, steps: Sequence[Step]) -> Iterator[Rows]:
         chunks: Iterable[Rows] = scan.read(part, scan.schema.names, self._advance)

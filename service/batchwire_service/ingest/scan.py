@@ -1,7 +1,8 @@
 """The rows of all of a dataset's parts under one schema, after `rename`, `columns` and `types`."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +15,8 @@ from batchwire_service.core.errors import DataError, LimitError, file_errors
 from batchwire_service.ingest import schemas
 from batchwire_service.ingest.steps.base import Rows
 from batchwire_service.readers.base import MAX_COLUMNS, MAX_DEPTH, ORIGIN, Context, Part
+
+T = TypeVar("T")
 
 
 class Scan:
@@ -28,12 +31,15 @@ class Scan:
         settings = context.settings
         stored = dict.fromkeys(name for part in parts for name in part.schema.names)
         merged = {name for part in parts for name in part.merged}
-        for name in settings.rename.keys() - stored.keys() - merged:
-            raise DataError(f"`rename` names no column {name!r}. {choices(name, stored)}")
+        for name in settings.rename:
+            self._require("rename", name, name in stored or name in merged, stored)
         self._names = dict.fromkeys(settings.rename.get(name, name) for name in stored)
-        wanted = dict.fromkeys(self.resolve(n, "columns") for n in settings.columns or self._names)
-        self._names = wanted
-        self._types = {self.resolve(n, "types"): arrow_type(t) for n, t in settings.types.items()}
+        if settings.columns:
+            self._names = dict.fromkeys(self.resolved(dict.fromkeys(settings.columns), "columns"))
+        wanted, types = self._names, self.resolved(settings.types, "types")
+        self._types = {name: arrow_type(kind) for name, kind in types.items()}
+        if not wanted and stored:
+            raise DataError(f"`columns` names no column of {parts[0].file}. {choices('', stored)}")
         if not wanted:
             raise DataError(f"{parts[0].file} has no columns. Is it empty?")
         self.file_schemas = [(self._schema_of(part), str(part.file)) for part in parts]
@@ -42,12 +48,36 @@ class Scan:
         if settings.columns:
             self.schema = pa.schema(map(self.schema.field, wanted))
 
-    def resolve(self, name: str, setting: str) -> str:
-        """A column's served name. A setting may also call it by its name in the file."""
-        found = name if name in self._names else self._context.settings.rename.get(name, name)
-        if found not in self._names:
-            raise DataError(f"`{setting}` names no column {name!r}. {choices(name, self._names)}")
+    def resolved(self, given: Mapping[str, T], setting: str) -> dict[str, T]:
+        """A setting by its columns' served names. It may also use their names in the file.
+
+        A shard leaves out the columns that its files lack.
+        """
+        found, rename = {}, self._context.settings.rename
+        for name, value in given.items():
+            # On a shard, the column that `rename` gives this name may lie in other files.
+            is_served = name in self._names or (self._context.all_files and name in rename.values())
+            served = name if is_served else rename.get(name, name)
+            if self._require(setting, name, served in self._names, self._names):
+                found[served] = value
         return found
+
+    def has_type(self, name: str, setting: str) -> bool:
+        """False on a shard whose files have only nulls for a column that needs a type."""
+        if not self._context.all_files:
+            return True
+        return self._context.require(
+            f"values in column {name!r}",
+            not pa.types.is_null(self.schema.field(name).type),
+            lambda: f"Column {name!r} has nothing but nulls. Take it out of `{setting}`.",
+        )
+
+    def _require(self, setting: str, name: str, found: bool, known: Iterable[str]) -> bool:
+        return self._context.require(
+            f"{name!r} in `{setting}`",
+            found,
+            lambda: f"`{setting}` names no column {name!r}. {choices(name, known)}",
+        )
 
     def read(
         self, part: Part, columns: Sequence[str], progress: Callable[[int], None]

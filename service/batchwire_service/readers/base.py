@@ -13,6 +13,7 @@ import pyarrow as pa
 from batchwire_service.config.dataset import DatasetSettings, arrow_type
 from batchwire_service.core.errors import DataError, LimitError, file_errors
 from batchwire_service.core.sizes import human
+from batchwire_service.readers.evidence import Evidence
 from batchwire_service.storage.base import SourceFile
 
 log = logging.getLogger(__name__)
@@ -53,6 +54,24 @@ class Part:
         return str(min(self.schema, key=lambda field: not pa.types.is_primitive(field.type)).name)
 
 
+def _each_alone(files: Sequence[SourceFile]) -> list[list[SourceFile]]:
+    return [[file] for file in files]
+
+
+@dataclass(frozen=True)
+class Unit:
+    """The least that a shard can take of a dataset.
+
+    Attributes:
+        of: From a split's files to those of each unit, in the order of their rows.
+        remedy: How to get more of them.
+    """
+
+    noun: str = "file(s)"
+    remedy: str = "save the data as more files"
+    of: Callable[[Sequence[SourceFile]], list[list[SourceFile]]] = _each_alone
+
+
 class SchemaRevisedError(Exception):
     """Rows have contradicted a schema that was guessed from a sample.
 
@@ -69,6 +88,8 @@ class Context:
         tick: Call it often in long work that yields no chunk. It raises if the server is stopping.
         left_out: Files that turn out, once all is read, to be in no row.
         needed: Columns that a reader makes others from, and so are read whatever `columns` says.
+        all_files: On one of several shards, those of the whole dataset. Otherwise there are none.
+        evidence: Takes whatever is decided from several files together, for other shards to check.
     """
 
     settings: DatasetSettings
@@ -77,6 +98,8 @@ class Context:
     skipped: int = 0
     left_out: Sequence[str] = ()
     needed: Callable[[str], object] = lambda _: False
+    all_files: Sequence[SourceFile] = ()
+    evidence: Evidence = field(default_factory=Evidence)
     _logged: set[str] = field(default_factory=set)
 
     def malformed(self, where: str, problem: str) -> None:
@@ -89,6 +112,16 @@ class Context:
         if len(self._logged) < _MAX_SKIPS_LOGGED and where not in self._logged:
             self._logged.add(where)
             log.warning("Skipping %s: %s.", where, problem)
+
+    def require(self, subject: str, found: bool, error: Callable[[], str]) -> bool:
+        """Raises unless it is `found`. A shard goes on without it, since another may have it."""
+        if found:
+            self.evidence.show(subject)
+        elif self.all_files:
+            self.evidence.sought[subject] = error()
+        else:
+            raise DataError(error())
+        return found
 
     def check_row(self, size: int, where: str) -> None:
         if size > self.settings.max_row_size:
@@ -137,6 +170,7 @@ class Reader(ABC):
     may_be_ended: ClassVar[bool] = False
     # Whether each row is a file of its own, so that a shard may begin at any.
     rows_are_files: ClassVar[bool] = False
+    unit: ClassVar[Unit] = Unit()
 
     def __init__(self, files: Sequence[SourceFile], context: Context) -> None:
         self.files = files
@@ -144,6 +178,9 @@ class Reader(ABC):
 
     @abstractmethod
     def parts(self) -> list[Part]: ...
+
+    def note_evidence(self) -> None:  # noqa: B027 (most have none)
+        """Called on a shard once all rows are read, for what only they can show."""
 
 
 class FileReader(Reader):

@@ -30,6 +30,7 @@ class Columnar(Reader):
             seen.append(
                 (file, found._replace(stored=schemas.setdefault(found.stored, found.stored)))
             )
+        self.context.evidence.is_blank = all(found.is_empty for _, found in seen)
         seen = [(file, found) for file, found in seen if not found.is_empty] or seen
         made = decoders(((found.stored, file) for file, found in seen), self.context, self._units)
         parts = []

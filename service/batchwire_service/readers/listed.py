@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, filterfalse
 from posixpath import dirname, join, normpath
 
 import numpy as np
@@ -13,7 +13,7 @@ import pyarrow as pa
 from batchwire_proto import nesting
 from batchwire_service.core.errors import DataError
 from batchwire_service.readers import media
-from batchwire_service.readers.base import CHUNK_BYTES, ORIGIN, Chunk, Context, Part, Reader
+from batchwire_service.readers.base import CHUNK_BYTES, ORIGIN, Chunk, Context, Part, Reader, Unit
 from batchwire_service.storage.base import SourceFile
 
 FILE_COLUMN = re.compile(r"(?:(.+)_)?file_name(s?)")
@@ -33,6 +33,7 @@ class ListedFiles(Reader):
     """
 
     partitioned = False
+    unit = Unit("metadata table(s)", "put the files in more folders, each with a table of its own")
 
     def __init__(
         self,
@@ -47,11 +48,14 @@ class ListedFiles(Reader):
         context.needed = FILE_COLUMN.fullmatch
         self._tables, self._column, self._members = reader(files, context), column, members
         self._by_path = {file.relative: file for file in listable}
-        self._unlisted = set(listable)
+        self._unlisted = _not_of_other_shards(listable, files, context.all_files)
 
     def parts(self) -> list[Part]:
         parts = self._tables.parts()
         return [self._with_files(part, part is parts[-1]) for part in parts]
+
+    def note_evidence(self) -> None:
+        self._tables.note_evidence()
 
     def _with_files(self, part: Part, is_last: bool) -> Part:
         names, fields = {}, []
@@ -123,6 +127,22 @@ class ListedFiles(Reader):
             return None
         self._unlisted.difference_update(files)
         return cells
+
+
+def _not_of_other_shards(
+    files: Sequence[SourceFile], own: Sequence[SourceFile], tables: Sequence[SourceFile]
+) -> set[SourceFile]:
+    """Another shard's table is likely to list the files that lie in or below its folder."""
+    theirs = {dirname(table.relative) for table in set(tables) - set(own)}
+    known = theirs | {dirname(table.relative) for table in own} | {""}
+
+    def is_theirs(file: SourceFile) -> bool:
+        folder = file.relative
+        while folder not in known:
+            folder = folder.rpartition("/")[0]
+        return folder in theirs
+
+    return set(filterfalse(is_theirs, files) if theirs else files)
 
 
 def _files(cells: Sequence[Cell]) -> list[SourceFile]:

@@ -4,7 +4,7 @@ import io
 import math
 import re
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import PurePosixPath
 from typing import IO
@@ -15,7 +15,7 @@ import pyarrow as pa
 from batchwire_proto.nesting import Array
 from batchwire_service.core.errors import DataError, file_errors
 from batchwire_service.readers import arrays, compression, spool
-from batchwire_service.readers.base import Chunk, Context, Part, Reader
+from batchwire_service.readers.base import Chunk, Context, Part, Reader, Unit
 from batchwire_service.storage.base import SourceFile
 
 MAGIC = np.lib.format.MAGIC_PREFIX
@@ -29,15 +29,37 @@ class _NoHeaderError(ValueError):
     """What should be an `.npy` file does not begin as one."""
 
 
+def _tables(
+    files: Sequence[SourceFile], is_archive: Callable[[SourceFile], bool]
+) -> list[list[SourceFile]]:
+    tables: dict[PurePosixPath, list[SourceFile]] = {}
+    for file in files:
+        path = PurePosixPath(file.relative)
+        tables.setdefault(path if is_archive(file) else path.parent, []).append(file)
+    return list(tables.values())
+
+
+def _is_named_as_archive(file: SourceFile) -> bool:
+    return file.relative.lower().endswith(".npz")
+
+
 class Numpy(Reader):
     """The reader of `.npy` and `.npz` files."""
 
+    unit = Unit(
+        "folder(s) of .npy files or .npz file(s)",
+        "save the rows in more of them, since the .npy files of one folder are one table",
+        partial(_tables, is_archive=_is_named_as_archive),
+    )
+
     def parts(self) -> list[Part]:
-        tables: dict[PurePosixPath, list[SourceFile]] = {}
-        for file in self.files:
-            path = PurePosixPath(file.relative)
-            tables.setdefault(path if _is_archive(file) else path.parent, []).append(file)
-        return list(map(self._part, tables.values()))
+        for file in self.files if self.context.all_files else ():
+            if _is_archive(file) != _is_named_as_archive(file):
+                raise DataError(
+                    f"{file} is not what its name says, and shards divide files by their names. "
+                    "End the name with .npz if `np.savez` wrote it, and otherwise with .npy."
+                )
+        return list(map(self._part, _tables(self.files, _is_archive)))
 
     def _part(self, files: list[SourceFile]) -> Part:
         outlines: dict[str, Array] = {}

@@ -44,7 +44,19 @@ class WebDataset(Reader):
         self._kinds = {field: kinds[field] for field in firsts.values()}
         schema = pa.schema({KEY: pa.string()} | self._kinds)
         merged = sorted(kinds.keys() - self._kinds.keys())
+        self._note_members()
         return [Part(f, f.size, schema, partial(self._read, f), merged) for f in self.files]
+
+    def _note_members(self) -> None:
+        """A sample that lacks what only another shard's have would be malformed on one server."""
+        kinds, evidence = self._kinds.items(), self.context.evidence
+        wanted = [f"{self._served(name)} ({kind})" for name, kind in kinds if self._is_wanted(name)]
+        evidence.is_blank = not kinds
+        evidence.agree(
+            "the members of their samples",
+            ", ".join(sorted(wanted) if self.context.settings.columns else wanted),
+            "Name those that all samples have in `columns`, and save each array with one type",
+        )
 
     def _served(self, field: str) -> str:
         return self.context.settings.rename.get(field, field)

@@ -9,7 +9,7 @@ from posixpath import basename
 
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.readers import formats
-from batchwire_service.readers.base import Context, Reader
+from batchwire_service.readers.base import Context, Reader, Unit
 from batchwire_service.storage.base import SourceFile
 from batchwire_service.storage.names import PathKind
 
@@ -65,6 +65,7 @@ class DatasetFiles:
         facts: Anything but files and settings that the rows depend on, fit for JSON.
         version: Of a source that has versions. What one of them holds never changes.
         streamable: False if the files alone are not the rows, whatever their format.
+        unit: What shards divide it by. Each one's reader is given the files of its own units.
     """
 
     layout: str
@@ -76,6 +77,7 @@ class DatasetFiles:
     facts: object = None
     version: str | None = None
     streamable: bool = True
+    unit: Unit = field(default_factory=Unit)
 
     @property
     def files(self) -> list[SourceFile]:

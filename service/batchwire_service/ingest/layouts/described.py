@@ -68,6 +68,7 @@ def find(listing: Listing) -> DatasetFiles | None:
         division.warnings,
         attachments=files,
         streamable=False,
+        unit=ListedFiles.unit,
     )
 
 

@@ -42,7 +42,8 @@ def find(listing: Listing) -> DatasetFiles:
         division = splits.Division({"": choice.files})
     own = _same_columns(division.splits) if choice.format == "npy" else division.splits
     left_out = [*division.left_out, *choice.left_out]
-    return DatasetFiles(choice.format, choice.reader, own, left_out, division.warnings)
+    reader = choice.reader
+    return DatasetFiles(choice.format, reader, own, left_out, division.warnings, unit=reader.unit)
 
 
 def choose(listing: Listing) -> Choice:

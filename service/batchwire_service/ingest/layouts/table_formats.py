@@ -161,4 +161,5 @@ def _load(
         facts=snapshot.facts,
         version=snapshot.version,
         streamable=False,
+        unit=snapshot.unit,
     )

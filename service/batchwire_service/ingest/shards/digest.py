@@ -53,23 +53,30 @@ class ContentHasher:
         self._rows, self._columns = 0, defaultdict[str, _Node](_Node)
 
     def add(self, arrays: Mapping[str, pa.Array]) -> None:
-        if not self._rows_are_files:
-            return self._add(arrays)
-        for row in range(len(next(iter(arrays.values())))):
-            self._add({name: array.slice(row, 1) for name, array in arrays.items()})
-            self.end_file()
-        return None
+        if self._rows_are_files:
+            names = sorted(arrays)
+            for row in zip(*(_cells(arrays[name]) for name in names), strict=True):
+                self._append([names, row])
+            return
+        for name, array in arrays.items():
+            self._columns[name].add(array, self._rows)
+        self._rows += len(next(iter(arrays.values())))
 
     def end_file(self) -> None:
         if self._rows:
-            text = json.dumps([self._rows, _contents(self._columns)])
-            self.digest = joined([self.digest, Digest(xxhash.xxh3_128_intdigest(text.encode()), 1)])
+            self._append([self._rows, _contents(self._columns)])
         self._rows, self._columns = 0, defaultdict(_Node)
 
-    def _add(self, arrays: Mapping[str, pa.Array]) -> None:
-        for name, array in arrays.items():
-            self._columns[name].add(array, self._rows)
-        self._rows += len(array)
+    def _append(self, file: object) -> None:
+        own = xxhash.xxh3_128_intdigest(json.dumps(file).encode())
+        self.digest = joined([self.digest, Digest(own, 1)])
+
+
+def _cells(array: pa.Array) -> list[object]:
+    """Each row's value, or the hash of its bytes. A `_Node` for each row would be far slower."""
+    if not nesting.is_bytes(array.type):
+        return list(array.to_pylist())
+    return [xxhash.xxh3_128_hexdigest(cell.as_buffer()) for cell in array]
 
 
 class _Node:
@@ -128,6 +135,10 @@ class _Node:
             self._update("double", whole.astype(np.float64))
             if len(rounded := whole[np.abs(whole) > 2**53]):
                 self._update("int64", rounded)
+        elif kind == pa.float64():
+            # Text that says -0 is 0 as an integer, so the sign of zero cannot count.
+            with np.errstate(invalid="ignore"):
+                self._update("double", nesting.values(array, np.dtype(np.float64)) + 0.0)
         elif pa.types.is_timestamp(kind):
             ticks = _A_SECOND[kind.unit]
             seconds, rest = np.divmod(nesting.values(array, np.dtype(np.int64)), ticks)

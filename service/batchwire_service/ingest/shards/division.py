@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import numpy as np
 import xxhash
@@ -15,16 +15,25 @@ from batchwire_service.ingest.layouts.base import DatasetFiles
 
 def divide(found: DatasetFiles, shard: Shard, path: str) -> DatasetFiles:
     """The shard's run of each split's files. A small split may leave it none."""
-    if (most := max(map(len, found.splits.values()))) < shard.total:
+    unit = found.unit
+    units = {name: unit.of(files) for name, files in found.splits.items()}
+    if (most := max(map(len, units.values()))) < shard.total:
+        where = " in its largest split" * (len(units) > 1)
         raise DataError(
-            f"{path} has {most:,} file(s), which is fewer than the {shard.total} shards. "
-            "Use fewer shards, or save the data as more files."
+            f"{path} has {most:,} {unit.noun}{where}, which is fewer than the {shard.total} "
+            f"shards. Use fewer shards, or {unit.remedy}."
         )
     splits = {}
-    for name, files in found.splits.items():
-        start, stop = bounds([file.size for file in files], shard.total)[shard.number :][:2]
-        splits[name] = files[start:stop]
+    for name, own in units.items():
+        sizes = [sum(file.size for file in files) for files in own]
+        start, stop = bounds(sizes, shard.total)[shard.number :][:2]
+        splits[name] = list(chain.from_iterable(own[start:stop]))
     return replace(found, splits=splits)
+
+
+def count(found: DatasetFiles, split: str) -> int:
+    """How many of a split's files all shards have between them."""
+    return sum(map(len, found.unit.of(found.splits[split])))
 
 
 def bounds(sizes: Sequence[int], runs: int) -> list[int]:
@@ -43,4 +52,5 @@ def listing_digest(found: DatasetFiles) -> str:
     """Equal on shards that divide the same files. Times differ between copies, so none counts."""
     groups = [*found.splits.items(), (None, found.attachments)]
     files = [(key, [(file.relative, file.size) for file in own]) for key, own in groups]
-    return xxhash.xxh3_128_hexdigest(json.dumps([found.layout, found.version, files]).encode())
+    listed = [found.layout, found.version, found.facts, files]
+    return xxhash.xxh3_128_hexdigest(json.dumps(listed).encode())

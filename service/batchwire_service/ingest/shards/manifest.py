@@ -14,8 +14,10 @@ import xxhash
 from pydantic import BaseModel, ConfigDict
 
 from batchwire_service.cache.rows import schema_in
+from batchwire_service.cache.writer import Observed
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.ingest.shards.digest import Digest
+from batchwire_service.readers.evidence import Evidence
 
 # Raise it when shards of two releases could no longer serve one dataset together.
 VERSION = 1
@@ -39,7 +41,8 @@ class Manifest(BaseModel):
         read: The schema that holds all of those.
         declared: The columns as they are cached, each with what its reader knew of it.
         stats: The same columns, with their stats.
-        lengths: For each column, what `TableWriter.lengths` gives.
+        observed: What each of them holds.
+        encoded: The columns whose values were turned into classes, and whose nulls into -1.
         learned: The columns whose classes are the values that this shard happens to have.
     """
 
@@ -51,13 +54,16 @@ class Manifest(BaseModel):
     all_files: int
     tokenizer: str
     rows: int
+    skipped: int
     digest: Digest
     file_schemas: dict[str, str]
     read: str
     declared: str
     stats: str
-    lengths: list[Any]
+    observed: list[Observed]
+    encoded: list[str]
     learned: list[str]
+    evidence: Evidence
 
     @property
     def content(self) -> str:

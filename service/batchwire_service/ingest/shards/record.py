@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from batchwire_service.cache.writer import TableWriter
+from batchwire_service.ingest.column_settings import ColumnSettings
 from batchwire_service.ingest.layouts.base import DatasetFiles
 from batchwire_service.ingest.scan import Scan
 from batchwire_service.ingest.shards import division, manifest
@@ -13,6 +14,7 @@ from batchwire_service.ingest.shards.digest import ContentHasher
 from batchwire_service.ingest.shards.manifest import Manifest
 from batchwire_service.ingest.tokenizer import Tokenizer
 from batchwire_service.readers.base import Reader
+from batchwire_service.readers.evidence import Evidence
 
 
 class Columns(NamedTuple):
@@ -20,8 +22,9 @@ class Columns(NamedTuple):
 
     scan: Scan
     declared: pa.Schema
-    learned: list[str]
+    shaping: ColumnSettings
     writers: Sequence[TableWriter]
+    evidence: Evidence
 
 
 class Record:
@@ -65,15 +68,18 @@ class ShardRecord(Record):
         made = Manifest(
             listing=self._listing,
             files=len(self._own.splits[split]),
-            all_files=len(self._whole.splits[split]),
+            all_files=division.count(self._whole, split),
             tokenizer=self._tokenizer,
             rows=layout["rows"],
+            skipped=layout["skipped"],
             digest=hasher.digest,
             file_schemas=manifest.by_schema(columns.scan.file_schemas),
             read=manifest.encoded(columns.scan.schema),
             declared=manifest.encoded(columns.declared),
             stats=layout["served"],
-            lengths=TableWriter.lengths(columns.writers),
-            learned=columns.learned,
+            observed=TableWriter.observed(columns.writers),
+            encoded=list(columns.shaping.encoders),
+            learned=columns.shaping.unlearned,
+            evidence=columns.evidence,
         )
         return {"manifest": made.model_dump(mode="json"), "part_ends": ends}

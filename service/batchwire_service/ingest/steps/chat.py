@@ -110,6 +110,11 @@ def chat(
 ) -> Step:
     for columns in settings.chat_sources:
         if set(columns) <= set(schema.names):
+            context.evidence.agree(
+                "the columns that `tokenize.chat` reads",
+                " and ".join(map(repr, columns)),
+                "Give all files the same ones, or serve each kind as a dataset and mix those",
+            )
             kind = _Conversations if len(columns) == 1 else _Completions
             return kind(schema, columns, settings, tokenizer, context)
     wanted = ", or ".join(" and ".join(map(repr, each)) for each in settings.chat_sources)

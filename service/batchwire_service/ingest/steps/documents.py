@@ -78,6 +78,11 @@ class _FromLists(_Documents):
         # Whole rows have labels, so what is learned must agree with what is stored.
         stored = schema if settings.whole and settings.carry else pa.schema([])
         self._masks = list(map(carried.Carried, carried.lists_among(stored, [ATTENTION_MASK])))
+        context.evidence.agree(
+            "the columns that `pack` reads beside the tokens",
+            str(sorted(each.name for each in (*self._carried, *self._masks))),
+            "Give all files the same ones, or set `pack.carry = false`",
+        )
         self._unheeded = [] if LABELS in names else carried.lists_among(stored, _LOSS_MASKS)
         for each in self._carried:
             self.schema = self.schema.set(schema.get_field_index(each.name), each.field)

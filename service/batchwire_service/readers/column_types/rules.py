@@ -45,6 +45,9 @@ class Rules:
     def _int96(self, node: Node, file: SourceFile) -> Conversion:
         declared = getattr(self._context.declared_type(node.path[0]), "unit", "ns")
         unit = self._units.get(node.path, "ns" if declared == "ns" else "us")
+        if self._context.declared_type(node.path[0]) is None:
+            remedy = f'Set types = {{ {self._key(node)} = "timestamp[us]" }}, or {LEAVE_OUT}'
+            self._context.evidence.agree(f"the unit that column {node.label!r} needs", unit, remedy)
         kind = pa.timestamp(unit, getattr(nesting.plain_type(node.type), "tz", None))
         return Conversion(kind, partial(self._timestamps, node, kind))
 
@@ -92,6 +95,11 @@ class Rules:
 
     def _period(self, node: Node, file: SourceFile) -> None:
         first, where = self._peers[node.path][0]
+        self._context.evidence.agree(
+            f"the periods of column {node.label!r}",
+            node.parameters.decode(errors="replace"),
+            f"Write all files with `to_timestamp()`, or {LEAVE_OUT}",
+        )
         if first.name == node.name and first.parameters != node.parameters:
             raise DataError(
                 f"Column {node.label!r} counts periods of one length in {where} and of another in "

@@ -47,6 +47,10 @@ class Csv(Reader):
                 self._survey()
         return [Part(f, f.size, self._schema(f), partial(self._read, f)) for f in self.files]
 
+    def note_evidence(self) -> None:
+        is_sample = not self._has_seen_all
+        types.note(self._seen.values(), self._types, self.context.evidence, is_sample=is_sample)
+
     def _schema(self, file: SourceFile) -> pa.Schema:
         notations, names = self._types.notations[file], filter(None, self._dialects[file].names)
         return pa.schema([(name, notations.get(name, TEXT).type) for name in names])

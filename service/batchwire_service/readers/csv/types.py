@@ -6,11 +6,13 @@ blocks can change it.
 
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import pyarrow as pa
 
 from batchwire_service.readers.base import Context
 from batchwire_service.readers.csv.values import Notation, Pattern, Patterns
+from batchwire_service.readers.evidence import Evidence
 from batchwire_service.storage.base import SourceFile
 
 _POINT = {Pattern.POINT_DECIMAL, Pattern.COMMA_THOUSANDS}
@@ -19,6 +21,35 @@ _EITHER = {Pattern.POINT_EITHER, Pattern.COMMA_EITHER}
 _NUMBERS = {Pattern.INTEGER, Pattern.LONG, Pattern.REAL, Pattern.GROUPS} | _POINT | _COMMA | _EITHER
 _DATES = {Pattern.DATE, Pattern.DAY_FIRST, Pattern.MONTH_FIRST, Pattern.EITHER_FIRST}
 _DATES |= {Pattern.TIME, Pattern.ZONED_TIME, Pattern.NANOSECONDS}
+
+
+class _Question(NamedTuple):
+    """Something that one file's values may leave open, and another's show."""
+
+    subject: str
+    yes: Set[Pattern]
+    no: Set[Pattern]
+    family: Set[Pattern]
+    answers: tuple[str, str]
+    remedy: str
+
+    def shown(self, columns: Iterable[Patterns]) -> list[bool]:
+        alike = (each for each in columns if each.keys() <= self.family | {Pattern.MISSING})
+        found = set[Pattern]().union(*alike)
+        return [answer for answer in (False, True) if found & (self.yes if answer else self.no)]
+
+
+_MARK = _Question(
+    "the decimal mark", _COMMA, _POINT, _NUMBERS, ("a point", "a comma"), '`decimal` to "." or ","'
+)
+_ORDER = _Question(
+    "what comes first in the dates",
+    {Pattern.DAY_FIRST},
+    {Pattern.MONTH_FIRST},
+    _DATES,
+    ("the month", "the day"),
+    "`day_first` to true or false",
+)
 
 
 @dataclass
@@ -37,11 +68,13 @@ class InferredTypes:
     Attributes:
         doubts: Errors, if the patterns came from all rows.
         firm: False if more rows could change the result without contradicting any column's type.
+        left_open: The columns, each with a question, that some file could not answer by itself.
     """
 
     notations: dict[SourceFile, dict[str, Notation]]
     doubts: list[str] = field(default_factory=list)
     firm: bool = True
+    left_open: dict[tuple[str, str], SourceFile] = field(default_factory=dict)
 
 
 def infer(files: Iterable[FilePatterns], context: Context) -> InferredTypes:
@@ -67,6 +100,32 @@ def infer(files: Iterable[FilePatterns], context: Context) -> InferredTypes:
             if pa.types.is_floating(notation.type) and seen.delimiter == ";":
                 result.firm &= bool(seen.columns[name].keys() & (_POINT | _COMMA))
     return result
+
+
+def note(
+    files: Iterable[FilePatterns], result: InferredTypes, evidence: Evidence, *, is_sample: bool
+) -> None:
+    """Tells other shards what these files show of each notation, and what was assumed of it."""
+    for seen in files:
+        for name, patterns in seen.columns.items():
+            notation = result.notations[seen.file][name]
+            for question in (_MARK, _ORDER):
+                subject, shown = (
+                    f"{question.subject} of column {name!r}",
+                    question.shown([patterns]),
+                )
+                answer = notation.decimal == "," if question is _MARK else notation.day_first
+                # Past the sample, Arrow reads floats by itself, and their patterns go unseen.
+                if is_sample and question is _MARK and pa.types.is_floating(notation.type):
+                    shown.append(answer)
+                for each in shown:
+                    evidence.show(subject, question.answers[each])
+                is_open = result.left_open.get((name, question.subject)) == seen.file
+                if is_open and notation.type != pa.string():
+                    remedy = (
+                        f"{seen.file} leaves it open. Set the dataset setting {question.remedy}"
+                    )
+                    evidence.assumed[subject] = question.answers[answer], remedy
 
 
 def _shared(kinds: set[pa.DataType], patterns: Set[Pattern]) -> pa.DataType:
@@ -96,14 +155,12 @@ def _notation(
         patterns &= _NUMBERS if numeric else _DATES if pa.types.is_temporal(declared) else set()
     text = Notation(pa.string() if declared is None else declared)
 
-    def side(yes: Set[Pattern], no: Set[Pattern], family: Set[Pattern]) -> bool | None:
+    def side(question: _Question) -> bool | None:
         """What the file's other columns show, or else this column in other files."""
-        for others in (seen.columns.values(), (other.columns[name] for other in group)):
-            alike = (other for other in others if other.keys() <= family | {Pattern.MISSING})
-            shown = set[Pattern]().union(*alike)
-            if bool(shown & yes) != bool(shown & no):
-                return bool(shown & yes)
-        return None
+        if len(shown := question.shown(seen.columns.values())) != 1:
+            result.left_open[name, question.subject] = seen.file
+            shown = question.shown(other.columns[name] for other in group)
+        return shown[0] if len(shown) == 1 else None
 
     def doubt(either: Set[Pattern], question: str, remedy: str) -> None:
         result.firm = False
@@ -127,10 +184,10 @@ def _notation(
                 question = f"how that agrees with {examples[Pattern.MONTH_FIRST]!r}"
                 doubt({Pattern.DAY_FIRST}, question, "`day_first`, or `types` to keep the text")
         elif day_first is None and Pattern.EITHER_FIRST in patterns:
-            day_first, result.firm = side({Pattern.DAY_FIRST}, {Pattern.MONTH_FIRST}, _DATES), False
+            day_first, result.firm = side(_ORDER), False
             if day_first is None:
                 question = "whether the day or the month comes first"
-                doubt({Pattern.EITHER_FIRST}, question, "`day_first` to true or false")
+                doubt({Pattern.EITHER_FIRST}, question, _ORDER.remedy)
         return Notation(_temporal(patterns) if declared is None else declared, ".", bool(day_first))
     if not patterns <= _NUMBERS or (
         declared is None and patterns <= {Pattern.GROUPS, Pattern.ADDRESS}
@@ -140,14 +197,14 @@ def _notation(
     if comma is None and patterns & (_POINT | _COMMA):
         comma = not patterns & _POINT
     elif comma is None and patterns & _EITHER:
-        comma = side(_COMMA, _POINT, _NUMBERS)
+        comma = side(_MARK)
         if not comma and Pattern.COMMA_EITHER not in patterns and seen.delimiter != ";":
             comma = False
         elif comma is None or (
             comma and seen.delimiter == "," and Pattern.POINT_EITHER in patterns
         ):
             question = "whether that mark sets off decimals or thousands"
-            doubt(_EITHER, question, '`decimal` to "." or ","')
+            doubt(_EITHER, question, _MARK.remedy)
         else:
             result.firm = False
     decimal = "," if comma else "."

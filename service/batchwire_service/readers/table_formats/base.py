@@ -18,7 +18,7 @@ from typing import TypeVar
 from batchwire_proto.errors import BatchwireError, choices
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.errors import DataError
-from batchwire_service.readers.base import Context, Part, Reader
+from batchwire_service.readers.base import Context, Part, Reader, Unit
 from batchwire_service.storage import sources, urls
 from batchwire_service.storage.base import SourceFile
 
@@ -37,16 +37,26 @@ class Snapshot(ABC):
     Attributes:
         files: One that stands for the version, then those that batchwire itself reads rows from.
         facts: With `files`, they tell this version from any other of the same number. Fit for JSON.
+        units: What shards divide: a file for each run of rows, in order. It may be a stand-in.
     """
 
     version: str
     files: list[SourceFile]
     facts: object
+    units: list[SourceFile]
     warnings: Sequence[str] = ()
 
     @abstractmethod
-    def parts(self, context: Context) -> list[Part]:
-        """At least one. The order of their rows depends on nothing but the version."""
+    def parts(self, files: Sequence[SourceFile], context: Context) -> list[Part]:
+        """At least one. The order of their rows depends on nothing but the version.
+
+        `files` are its own `files`, or some of its `units`.
+        """
+
+    @property
+    def unit(self) -> Unit:
+        units = [[file] for file in self.units or self.files]
+        return Unit("data file(s)", "write the table as more, smaller files", lambda _: units)
 
 
 class SnapshotReader(Reader):
@@ -60,7 +70,7 @@ class SnapshotReader(Reader):
         self._snapshot = snapshot
 
     def parts(self) -> list[Part]:
-        return self._snapshot.parts(self.context)
+        return self._snapshot.parts(self.files, self.context)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,7 +5,7 @@ are not used: Delta's gives rows in any order, and Iceberg's holds whole files i
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -55,17 +55,23 @@ class ParquetSnapshot(Snapshot):
     ) -> None:
         self._folder = folder
         self._columns = {column.field.name: column for column in columns}
-        self._data = data
+        self._data: dict[SourceFile, DataFile] = {}
+        for index, each in enumerate(data):
+            # Iceberg may list a file twice, and two shards must be able to take one each.
+            again = replace(each.file, times=(*each.file.times, index))
+            self._data[again if each.file in self._data else each.file] = each
         self.version = str(version)
-        self.files = [record, *(each.file for each in data)]
+        self.units = list(self._data)
+        self.files = [record, *self.units]
         self.facts = facts
         self.warnings = warnings
 
-    def parts(self, context: Context) -> list[Part]:
+    def parts(self, files: Sequence[SourceFile], context: Context) -> list[Part]:
         schema = pa.schema(column.field for column in self._columns.values())
         fetcher, parts = Fetcher(context.tick), []
-        footers = sources.each(metadata.of, self.files[1:])
-        for data, footer in zip(self._data, footers, strict=True):
+        own = {file: self._data[file] for file in files if file in self._data}
+        footers = sources.each(metadata.of, [data.file for data in own.values()])
+        for (file, data), footer in zip(own.items(), footers, strict=True):
             context.tick()
             places = {name: column.place(footer.schema) for name, column in self._columns.items()}
             names = footer.schema.names
@@ -73,7 +79,7 @@ class ParquetSnapshot(Snapshot):
             # A file with none of the wanted columns still has rows.
             narrow = min(footer.schema, key=lambda field: not pa.types.is_primitive(field.type))
             read = partial(self._read, data, stored, narrow.name, fetcher, context)
-            parts.append(Part(data.file, data.file.size, schema, read))
+            parts.append(Part(file, file.size, schema, read))
         return parts or [Part(self.files[0], 0, schema, lambda _: iter(()))]
 
     def _read(

@@ -4,9 +4,12 @@ import contextlib
 import json
 import os
 from collections.abc import Iterator, Sequence
-from functools import partial
+from dataclasses import replace
+from datetime import datetime
+from functools import cached_property, partial
+from itertools import accumulate, pairwise
 from posixpath import basename
-from typing import Any
+from typing import Any, cast
 
 import lance
 import xxhash
@@ -16,6 +19,7 @@ from batchwire_service.readers import huggingface
 from batchwire_service.readers.base import CHUNK_BYTES, Chunk, Context, Part
 from batchwire_service.readers.table_formats import object_store
 from batchwire_service.readers.table_formats.base import Snapshot, TableFolder, as_number
+from batchwire_service.storage.base import SourceFile
 
 _RETRIES = {"client_max_retries": "5", "client_retry_timeout": "20"}
 # A scan holds a page of each column, and pages grow with their files, up to some MiB.
@@ -83,26 +87,45 @@ class _LanceSnapshot(Snapshot):
         # Data and deletion files have random names, and are never written again.
         fragments = [fragment.metadata.to_json() for fragment in table.get_fragments()]
         described = json.dumps(fragments, sort_keys=True, default=str).encode()
-        self.facts = [xxhash.xxh3_128_hexdigest(described), str(table.get_version()["timestamp"])]
+        # The library gives the time in this machine's zone, which another shard may not share.
+        written = cast(datetime, table.get_version()["timestamp"]).timestamp()
+        self.facts = [xxhash.xxh3_128_hexdigest(described), written]
+        [record], sizes = (
+            self.files,
+            [[f["file_size_bytes"] for f in e["files"]] for e in fragments],
+        )
+        self.units = [
+            replace(record, size=sum(filter(None, own)), times=(*record.times, index))
+            for index, own in enumerate(sizes)
+        ]
 
-    def parts(self, context: Context) -> list[Part]:
+    @cached_property
+    def _fragments(self) -> dict[SourceFile, range]:
+        """The rows that each unit stands for."""
+        counts = (fragment.count_rows() for fragment in self._table.get_fragments())
+        spans = pairwise(accumulate(counts, initial=0))
+        return {unit: range(*span) for unit, span in zip(self.units, spans, strict=True)}
+
+    def parts(self, files: Sequence[SourceFile], context: Context) -> list[Part]:
         media = huggingface.media_columns(self._schema, context.is_decoded)
-        [file], schema = self.files, huggingface.with_features(self._schema, media)
-        return [Part(file, file.size, schema, partial(self._read, context))]
+        schema, rows = huggingface.with_features(self._schema, media), {files[0]: range(self._rows)}
+        if files != self.files:
+            rows = self._folder.call(lambda: self._fragments, context.tick)
+        return [Part(f, f.size, schema, partial(self._read, rows[f], context)) for f in files]
 
-    def _read(self, context: Context, names: Sequence[str]) -> Iterator[Chunk]:
+    def _read(self, rows: range, context: Context, names: Sequence[str]) -> Iterator[Chunk]:
         media, done = huggingface.media_columns(self._schema, context.is_decoded), 0
         batches = read_ahead(
             batch
-            for start in range(0, self._rows, _ROWS_A_SCAN)
+            for start in rows[::_ROWS_A_SCAN]
             for batch in self._table.scanner(
-                list(names), offset=start, limit=min(_ROWS_A_SCAN, self._rows - start), **_SCAN
+                list(names), offset=start, limit=min(_ROWS_A_SCAN, rows.stop - start), **_SCAN
             ).to_batches()
         )
         while (batch := self._folder.call(lambda: next(batches, None), context.tick)) is not None:
             done += len(batch)
-            yield huggingface.unwrap(batch, media), done / max(self._rows, done, 1)
-        if done != self._rows:
+            yield huggingface.unwrap(batch, media), done / max(len(rows), done, 1)
+        if done != len(rows):
             raise self._folder.error(
-                f"it counts {self._rows} rows but holds {done}", "Check that the table is whole."
+                f"it counts {len(rows)} rows but holds {done}", "Check that the table is whole."
             )

@@ -16,6 +16,7 @@ from batchwire_proto.nesting import Array, Indices
 from batchwire_service.cache import casts, layout
 from batchwire_service.cache.rows import CachedRows
 from batchwire_service.core.errors import DataError
+from batchwire_service.readers.base import CHUNK_BYTES
 from batchwire_service.tables.base import Projection
 
 
@@ -30,11 +31,21 @@ class ConformedRows(CachedRows):
         for field in schema:
             ours = own.schema.field(field.name) if field.name in own.schema.names else None
             classes = stats_of(field).classes
-            if ours is None or ours.type != field.type:
+            if ours is None or ours.type != field.type or not own.rows:
                 self.changed[field.name] = None
             elif classes is not None and (few := stats_of(ours).classes or ()) != classes:
                 codes = {name: code for code, name in enumerate(classes)}
                 self.changed[field.name] = np.array([*map(codes.get, few), -1], np.int64)
+
+    def check(self) -> None:
+        """Raises now for a value that its new type cannot hold, so that no epoch ends on it."""
+        own = self._own.schema
+        for name in (name for name in self.changed if name in own.names):
+            if _may_not_fit(own.field(name).type, self.schema.field(name).type):
+                column = self.project([name])
+                step = max(1, int(CHUNK_BYTES / (column.row_bytes + 1)))
+                for start in range(0, self.rows, step):
+                    column.take(np.arange(start, min(start + step, self.rows)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ConformedRows, (self._own, self.schema, self.first_row)
@@ -106,6 +117,12 @@ class _ConformedColumns(Projection):
     def _conformed(self, array: pa.Array, field: pa.Field) -> pa.Array:
         if (codes := self._changed.get(field.name)) is not None:
             return pa.array(codes[array.to_numpy()])
+        stats = stats_of(field) if pa.types.is_null(array.type) else None
+        if not len(array):
+            return pa.nulls(0, field.type)
+        if stats and stats.classes is not None and not stats.nulls:
+            # What `encode` makes of a null.
+            return pa.repeat(-1, len(array))
         try:
             return _cast(array, field.type)
         except pa.ArrowException as error:
@@ -113,6 +130,20 @@ class _ConformedColumns(Projection):
                 f"Column {field.name!r} must be {field.type} to hold the other shards' values, "
                 f"but {error}. Give it one type with the dataset setting `types`."
             ) from error
+
+
+def _may_not_fit(ours: pa.DataType, theirs: pa.DataType) -> bool:
+    """False for the common changes, which need no pass over the rows."""
+    ours, theirs = nesting.plain_type(ours), nesting.plain_type(theirs)
+    if ours == theirs or layout.family(ours) == "null" or layout.family(theirs) == "bytes":
+        return False
+    if pa.types.is_struct(ours) and pa.types.is_struct(theirs):
+        shared = (field for field in ours if field.name in theirs.names)
+        return any(_may_not_fit(field.type, theirs.field(field.name).type) for field in shared)
+    if ours.num_fields and theirs.num_fields:
+        return _may_not_fit(ours.field(0).type, theirs.field(0).type)
+    is_narrow = (pa.types.is_integer(ours) or pa.types.is_floating(ours)) and ours.bit_width <= 32
+    return not (is_narrow and theirs in (pa.int64(), pa.float64()))
 
 
 def _item_bytes(kind: pa.DataType) -> int:

@@ -1,109 +1,131 @@
 """The columns of a whole dataset, as one server would have found them in all of its files."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 
 from batchwire_proto import nesting
 from batchwire_proto.column_stats import ColumnStats, stats_of
+from batchwire_proto.tokens import LABELS, TOKENS
 from batchwire_service.cache import layout
 from batchwire_service.cache.rows import schema_in
+from batchwire_service.cache.writer import Observed
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.errors import DataError
 from batchwire_service.ingest import schemas
 from batchwire_service.ingest.encode import Encoder
+from batchwire_service.ingest.prepare import all_malformed
 from batchwire_service.ingest.shards import digest
 from batchwire_service.ingest.shards.manifest import Manifest, digest_of
+from batchwire_service.readers import evidence
 
 
 class _Seen(NamedTuple):
-    """One node of a column, in one shard that has it."""
+    """One node of a column, in one shard."""
 
     kind: pa.DataType
-    stats: ColumnStats
-    lengths: list[Any]
+    observed: Observed
 
 
 def merged_schema(manifests: Sequence[Manifest], settings: DatasetSettings) -> pa.Schema:
     """With the stats of all shards. Raises for columns that cannot be merged."""
-    files = {text: file for each in manifests for text, file in each.file_schemas.items()}
+    if any(each.skipped for each in manifests) and not any(each.rows for each in manifests):
+        raise all_malformed(settings)
+    evidence.check(noted := [each.evidence for each in manifests])
+    heard = {f"shard {i}/{len(noted)}": manifests[i] for i in evidence.with_a_say(noted)}
+    files = {text: file for each in heard.values() for text, file in each.file_schemas.items()}
     read = schemas.unify([(schema_in(text), file) for text, file in files.items()])
-    declared = _with_one_vocabulary([schema_in(each.declared) for each in manifests], manifests)
-    own_read = [schema_in(each.read) for each in manifests]
-    # Types that are merged twice may come out wider than if all files are merged at once.
-    as_read = {field.name: field for field in read}
-    for schema, own in zip(declared, own_read, strict=True):
-        for name in (field.name for field in schema if field.name in own.names):
-            if not schema.field(name).equals(own.field(name), check_metadata=True):
-                as_read.pop(name, None)
-    named = [(schema, f"shard {i}/{len(declared)}") for i, schema in enumerate(declared)]
-    fields = [as_read.get(field.name, field) for field in schemas.unify(named)]
-    fields.sort(key=_places(fields, read, declared[0], settings))
-    known = [_columns(each) for each in manifests]
-    return pa.schema(
-        _stats(field.type, [each.get(field.name) for each in known], stats_of(field)).attach(field)
-        for field in fields
-    )
+    fields = sorted(_fields(heard, read), key=_places(read, settings))
+    encoded = {name for each in heard.values() for name in each.encoded}
+    known = list(map(_columns, heard.values()))
+
+    def with_stats(field: pa.Field) -> pa.Field:
+        stats = _stats(field.type, [column(field.name) for column in known], stats_of(field))
+        return (replace(stats, nulls=False) if field.name in encoded else stats).attach(field)
+
+    return pa.schema(map(with_stats, fields))
 
 
 def content_of(manifests: Sequence[Manifest], schema: pa.Schema) -> str:
     """The content's part of the fingerprint, which **may never change** for the same rows."""
-    columns = {field.name: [_outline(field.type), stats_of(field).classes] for field in schema}
+    columns = {f.name: [_outline(f.type), _meaning(stats_of(f))] for f in schema}
     return digest_of(["shards", digest.joined(each.digest for each in manifests), columns])
 
 
-def _with_one_vocabulary(
-    declared: list[pa.Schema], manifests: Sequence[Manifest]
-) -> list[pa.Schema]:
-    for name in {name for each in manifests for name in each.learned}:
-        pairs = zip(declared, manifests, strict=True)
-        own = [stats_of(schema.field(name)).classes for schema, m in pairs if name in m.learned]
-        values = pa.array([value for classes in own for value in classes or ()])
-        encoder = Encoder(pa.field(name, values.type if len(values) else pa.string()), None)
-        encoder.learn(values)
-        hint = ColumnStats(classes=encoder.classes)
-        declared = [
-            schema.set(schema.get_field_index(name), hint.attach(schema.field(name)))
-            if name in each.learned
-            else schema
-            for schema, each in zip(declared, manifests, strict=True)
-        ]
-    return declared
+def _meaning(stats: ColumnStats) -> object:
+    return [stats.classes, stats.bfloat16, list(map(_meaning, stats.children))]
 
 
-def _places(
-    fields: Sequence[pa.Field], read: pa.Schema, first: pa.Schema, settings: DatasetSettings
-) -> Any:
+def _fields(shards: Mapping[str, Manifest], read: pa.Schema) -> list[pa.Field]:
+    """A column that no setting changes is as `read` has it.
+
+    Merging the shards' own types again might give a wider one than merging all files at once.
+    """
+    declared = {shard: schema_in(each.declared) for shard, each in shards.items()}
+    changed = set[str]()
+    for shard, each in shards.items():
+        own = {field.name: field for field in schema_in(each.read)}
+        changed |= {
+            field.name
+            for field in declared[shard]
+            if field.name not in own or not field.equals(own[field.name], check_metadata=True)
+        }
+    learned = {name for each in shards.values() for name in each.learned}
+    final = {field.name: field for field in read if field.name not in changed}
+    final |= {name: _with_one_vocabulary(read.field(name), declared.values()) for name in learned}
+    named = [
+        (pa.schema(field for field in schema if field.name not in final), shard)
+        for shard, schema in declared.items()
+    ]
+    kept = {name for schema in declared.values() for name in schema.names}
+    return [*(field for name, field in final.items() if name in kept), *schemas.unify(named)]
+
+
+def _with_one_vocabulary(read: pa.Field, declared: Iterable[pa.Schema]) -> pa.Field:
+    own = (stats_of(each.field(read.name)).classes for each in declared if read.name in each.names)
+    encoder, values = Encoder(read, None), [value for classes in own for value in classes or ()]
+    encoder.learn(pa.array(values, nesting.plain_type(read.type)))
+    return ColumnStats(classes=encoder.classes).attach(read.with_type(pa.int64()))
+
+
+def _places(read: pa.Schema, settings: DatasetSettings) -> Callable[[pa.Field], tuple[int, str]]:
     """Columns stand as in `columns` or else in the files, and tokens where their text did."""
-    order = first.names if settings.columns else read.names
-    places, kept = {name: at for at, name in enumerate(order)}, {field.name for field in fields}
-    sources = [settings.tokenize.column] if settings.tokenize else []
-    sources += [group[0] for group in settings.tokenize.chat_sources] if settings.tokenize else []
-    replaced = next((places[name] for name in sources if name in places.keys() - kept), len(order))
-    return lambda field: places.get(field.name, replaced)
+    known, tokenize = set(read.names), settings.tokenize
+    named = (n if n in known else settings.rename.get(n, n) for n in settings.columns or ())
+    order = dict.fromkeys(named) or read.names
+    places = {name: at for at, name in enumerate(order)}
+    if tokenize:
+        sources = tokenize.chat_sources if tokenize.chat else [(tokenize.column,)]
+        text = next(group[0] for group in sources if known.issuperset(group))
+        places |= dict.fromkeys([TOKENS, LABELS] if tokenize.chat else [TOKENS], places[text])
+    return lambda field: (places[field.name], field.name)
 
 
-def _columns(manifest: Manifest) -> dict[str, _Seen]:
-    fields = zip(schema_in(manifest.stats), manifest.lengths, strict=True)
-    return {field.name: _Seen(field.type, stats_of(field), lengths) for field, lengths in fields}
+def _columns(manifest: Manifest) -> Callable[[str], _Seen]:
+    fields = zip(schema_in(manifest.stats), manifest.observed, strict=True)
+    own = {field.name: _Seen(field.type, observed) for field, observed in fields}
+    has_rows = any(each.has_values or each.has_nulls for each in manifest.observed)
+    return lambda name: own.get(name) or _lacking(has_rows)
 
 
-def _stats(kind: pa.DataType, seen: Sequence[_Seen | None], hint: ColumnStats) -> ColumnStats:
-    """None stands for a shard in which this node has nothing but nulls."""
+def _lacking(has_rows: bool) -> _Seen:
+    return _Seen(pa.null(), Observed(False, has_rows, [], []))
+
+
+def _stats(
+    kind: pa.DataType, seen: Sequence[_Seen], hint: ColumnStats, under_nulls: bool = False
+) -> ColumnStats:
     kind, children = nesting.plain_type(kind), []
-    nulls = any(each is None or each.stats.nulls for each in seen)
-    # A node of the null type that has no nulls has no values at all.
-    typed = [each for each in seen if each and layout.family(each.kind) != "null"]
-    has_gaps = any(each is None or each.stats.nulls for each in seen if each not in typed)
+    nulls = under_nulls or any(each.observed.has_nulls for each in seen)
     is_struct, size = pa.types.is_struct(kind), getattr(kind, "list_size", None)
+    typed = [each for each in seen if not pa.types.is_null(each.kind)]
     for index in range(kind.num_fields):
         below = [_member(each, kind.field(index).name if is_struct else 0) for each in typed]
-        below += [None] * (has_gaps and (is_struct or bool(size)))
-        inner = replace(hint, classes=None, fill=None)
-        children.append(_stats(kind.field(index).type, below, inner))
-    lengths = {length for each in typed for length in each.lengths[0]} if size is None else {size}
+        inner, inherits = replace(hint, classes=None, fill=None), is_struct or bool(size)
+        children.append(_stats(kind.field(index).type, below, inner, nulls and inherits))
+    lengths = {n for each in typed for n in each.observed.lengths} if size is None else {size}
     return ColumnStats(
         nulls=nulls,
         length=lengths.pop() if len(lengths) == 1 else None,
@@ -115,11 +137,11 @@ def _stats(kind: pa.DataType, seen: Sequence[_Seen | None], hint: ColumnStats) -
     )
 
 
-def _member(parent: _Seen, key: str | int) -> _Seen | None:
+def _member(parent: _Seen, key: str | int) -> _Seen:
     kind = nesting.plain_type(parent.kind)
     if (index := kind.get_field_index(key) if isinstance(key, str) else key) < 0:
-        return None
-    return _Seen(kind.field(index).type, parent.stats.children[index], parent.lengths[1][index])
+        return _lacking(parent.observed.has_values)
+    return _Seen(kind.field(index).type, parent.observed.children[index])
 
 
 def _outline(kind: pa.DataType) -> object:
