@@ -199,16 +199,20 @@ class ReadRequest(_message.Message):
     def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., fingerprint: _Optional[str] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., runs: _Optional[_Iterable[_Union[Runs, _Mapping]]] = ..., trainer: _Optional[_Union[Trainer, _Mapping]] = ..., batch_size: _Optional[int] = ..., compression: _Optional[str] = ..., types: _Optional[str] = ..., picks: _Optional[_Union[Picks, _Mapping]] = ...) -> None: ...
 
 class Picks(_message.Message):
-    __slots__ = ("indices", "laps", "places", "first_row")
+    __slots__ = ("indices", "laps", "places", "first_row", "shard", "frame_bytes")
     INDICES_FIELD_NUMBER: _ClassVar[int]
     LAPS_FIELD_NUMBER: _ClassVar[int]
     PLACES_FIELD_NUMBER: _ClassVar[int]
     FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
+    SHARD_FIELD_NUMBER: _ClassVar[int]
+    FRAME_BYTES_FIELD_NUMBER: _ClassVar[int]
     indices: bytes
     laps: bytes
     places: bytes
     first_row: int
-    def __init__(self, indices: _Optional[bytes] = ..., laps: _Optional[bytes] = ..., places: _Optional[bytes] = ..., first_row: _Optional[int] = ...) -> None: ...
+    shard: int
+    frame_bytes: int
+    def __init__(self, indices: _Optional[bytes] = ..., laps: _Optional[bytes] = ..., places: _Optional[bytes] = ..., first_row: _Optional[int] = ..., shard: _Optional[int] = ..., frame_bytes: _Optional[int] = ...) -> None: ...
 
 class Frame(_message.Message):
     __slots__ = ("rows", "remaining_bytes", "server_seconds", "body")

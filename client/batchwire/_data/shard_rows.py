@@ -6,10 +6,9 @@ block of indices are asked of their shards, and interleaved as they come.
 
 import copy
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -74,12 +73,14 @@ class _PickReceiver(Receiver):
     """Its positions count the picks, so that a call goes on from the exact row as any other."""
 
     picks: Picks = field(default_factory=lambda: Picks(np.empty(0, np.int64)))
-    first_row: int = 0
+
+    def receive_after(self, rows: int) -> Generator[ReceivedFrame, None, None]:
+        return self.receive_whole([Runs(rows, len(self.picks.indices) - rows)])
 
     def _asking_for(self, runs: list[Runs]) -> pb.ReadRequest:
         some = slice(runs[0].start, runs[0].start + steps.total(runs))
         arrays = {k: v[some].tobytes() for k, v in self.picks._asdict().items() if v is not None}
-        return pb.ReadRequest(picks=pb.Picks(first_row=self.first_row, **arrays))
+        return pb.ReadRequest(picks=pb.Picks(**arrays))
 
 
 class ShardRows:
@@ -89,7 +90,13 @@ class ShardRows:
         schema: Holds the rows of all shards.
     """
 
-    def __init__(self, fleet: Fleet, selection: pb.Selection, transport: Transport) -> None:
+    def __init__(
+        self,
+        fleet: Fleet,
+        selection: pb.Selection,
+        transport: Transport,
+        within: Cancellation | None = None,
+    ) -> None:
         def connect(replicas: ShardReplicas) -> pb.Description:
             found = replicas.connect(Backoff(replicas.timeout, cancellation))
             replicas.measure_round_trip()
@@ -97,6 +104,8 @@ class ShardRows:
             return found
 
         self.servers, cancellation = fleet.replicas(selection), Cancellation()
+        if within:
+            within.watch(cancellation)
         with ThreadPoolExecutor(_CONNECTING_AT_ONCE, "batchwire-connect") as pool:
             try:
                 self.descriptions = found = list(pool.map(connect, self.servers))
@@ -141,14 +150,13 @@ class ShardRows:
         with Lanes(count, limit, meter) as lanes:
             options.cancellation.watch(lanes.cancellation)
             share = self._share(options, limit, count)._replace(cancellation=lanes.cancellation)
-            requests = [self._request(shard, request) for shard in self._shards]
+            requests = [self._request(shard, request, share) for shard in self._shards]
 
             def call(number: int, picks: Picks) -> Iterator[ReceivedFrame]:
-                replicas, description, schema, first_row = self._shards[number]
+                replicas, description, schema, _ = self._shards[number]
                 known = replicas, self._transport, description, schema, requests[number]
-                receiver = _PickReceiver(*known, share, Meter(), rests, picks, first_row)
-                receive = partial(receiver.receive_whole, [Runs(0, len(picks.indices))])
-                return lanes.submit(number, receive, len(picks.indices))
+                receiver = _PickReceiver(*known, share, Meter(), rests, picks)
+                return lanes.submit(number, receiver.receive_after, len(picks.indices))
 
             ahead = deque[tuple[list[Indices], list[Iterator[ReceivedFrame]]]]()
             row_bytes = max(1, self.row_bytes)
@@ -160,9 +168,9 @@ class ShardRows:
                     runs, wanted = steps.skip(runs, steps.total(block)), _GROWTH * wanted + 1
                     ahead.append(self._ask(locate(_positions(block)), call))
                     wanted = min(wanted, MAX_FRAME_ROWS)
-                rows, size = meter.received_rows, meter.received_bytes
+                rows, size = lanes.taken_rows, lanes.taken_bytes
                 yield from self._interleaved(*ahead.popleft(), row_bytes, request, block_bytes)
-                seen = (meter.received_bytes - size) / (meter.received_rows - rows)
+                seen = (lanes.taken_bytes - size) / (lanes.taken_rows - rows)
                 row_bytes = max(seen, (row_bytes + seen) / 2)
 
     def _lanes_for(self, limit: int) -> int:
@@ -183,11 +191,18 @@ class ShardRows:
             short_calls=True,
         )
 
-    def _request(self, shard: _Shard, common: pb.ReadRequest) -> pb.ReadRequest:
+    def _request(self, shard: _Shard, common: pb.ReadRequest, share: ReadOptions) -> pb.ReadRequest:
+        # Rows may be far larger than was guessed, and a frame of every shard is held at once.
+        picks = pb.Picks(
+            first_row=shard.first_row,
+            shard=shard.replicas.index,
+            frame_bytes=share.connection_bytes // 2,
+        )
         request = pb.ReadRequest(
             selection=shard.replicas.selection,
             fingerprint=shard.description.fingerprint,
             types=shard.description.types,
+            picks=picks,
         )
         request.selection.shard.manifests, request.selection.shard.key = b"", self._key
         request.MergeFrom(common)

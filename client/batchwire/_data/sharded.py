@@ -90,15 +90,15 @@ class ShardedSource(DatasetSource):
         frames = partial(self._rows.frames, locate, request=request, options=options)
         return _ShardReceiver(partial(frames, meter=meter, rests=rests))
 
-    def _measures(self, kind: str, column: str) -> ShardRows:
+    def _measures(self, kind: str, column: str, within: Cancellation | None = None) -> ShardRows:
         selection = copy.deepcopy(self._undrawn)
         selection.columns[:], selection.shard.measure = [column], kind
         selection.row_ids = selection.augment = False
-        return ShardRows(self._fleet, selection, self._transport)
+        return ShardRows(self._fleet, selection, self._transport, within)
 
     def _lengths_of(self, column: str, options: ReadOptions, indices: Indices) -> Indices:
         if column not in self._lengths:
-            self._lengths[column] = self._measures("lengths", column)
+            self._lengths[column] = self._measures("lengths", column, options.cancellation)
         found = _values(self._lengths[column], indices, options)
         return np.concatenate([array.to_numpy() for array in found])
 
@@ -112,7 +112,9 @@ class ShardedSource(DatasetSource):
                     return None
                 rows, idle = np.arange(self.rows, dtype=np.uint32), IdleConnections()
                 request = pb.ReadRequest(trainer=pb.Trainer(world_size=1))
-                options = ReadOptions(request, FRAME_BYTES, 0, Cancellation(), Admission(), idle)
+                options = ReadOptions(
+                    request, FRAME_BYTES, _MEASURING_BYTES, Cancellation(), Admission(), idle
+                )
                 with contextlib.closing(idle):
                     values = _values(measures, rows, options)
                     return make(column, rows, values, sampling.Workspace())
@@ -134,7 +136,7 @@ class _ShardReceiver(RowReceiver):
 
 def _values(measures: ShardRows, indices: np.ndarray, options: ReadOptions) -> Iterator[pa.Array]:
     request = pb.ReadRequest(trainer=options.request.trainer, order=pb.Order(version=ORDER_VERSION))
-    options = options._replace(ahead_bytes=_MEASURING_BYTES)
+    options = options._replace(ahead_bytes=min(options.ahead_bytes, _MEASURING_BYTES))
 
     def locate(positions: Indices) -> Picks:
         return Picks(indices[positions].astype(np.int64))

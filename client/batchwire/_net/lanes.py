@@ -2,10 +2,13 @@
 
 Calls are short, so a shard holds no stream for a trainer that is busy, and thousands of ranks can
 share it. Each shard has a few lanes, which take its calls in order. Blocks are sized by a guess at
-their rows' size, but what has come is counted in bytes: past the limit, lanes wait.
+their rows' size, but what has come is counted in bytes: past the limit, lanes wait. A call that has
+waited for long ends, and goes on from the exact row when there is room.
 """
 
+import bisect
 import contextlib
+import itertools
 import threading
 import time
 from collections import Counter, defaultdict, deque
@@ -17,13 +20,19 @@ from batchwire._core.frames import ReceivedFrame
 from batchwire._core.meter import Meter
 from batchwire._net.cancellation import Cancellation
 
-Receive = Callable[[], Generator[ReceivedFrame, None, None]]
+# Gives a call's frames after so many of its rows.
+Receive = Callable[[int], Generator[ReceivedFrame, None, None]]
+
+# On a full shard, the stream that a waiting call holds may be the one that the awaited call needs.
+_HOLD_SECONDS = 0.25
 
 
 @dataclass(eq=False)
 class _Call:
+    number: int
     receive: Receive
     rows: int
+    received: int = 0
     frames: deque[ReceivedFrame] = field(default_factory=deque)
     error: Exception | None = None
     is_awaited: bool = False
@@ -34,13 +43,16 @@ class Lanes:
 
     Attributes:
         cancellation: For the calls. Leaving a `with` block by an error or a close cancels it.
+        taken_rows: Of the frames that have been read.
+        taken_bytes: Likewise.
     """
 
     def __init__(self, count: int, limit: int, meter: Meter) -> None:
         self.cancellation = Cancellation()
         self._count, self._limit, self._meter = count, limit, meter
         self._waiting = defaultdict[int, deque[_Call]](deque)
-        self._started = Counter[int]()
+        self._started, self._numbers = Counter[int](), itertools.count()
+        self.taken_rows = self.taken_bytes = 0
         self._held, self._closed = 0, False
         self._lock = lock = threading.RLock()
         # One for the reader, and one for each shard's lanes, so that a frame wakes no crowd.
@@ -60,7 +72,7 @@ class Lanes:
 
     def submit(self, shard: int, receive: Receive, rows: int) -> Iterator[ReceivedFrame]:
         """The call's frames as they come, with no end. One thread reads all calls, in order."""
-        call = _Call(receive, rows)
+        call = _Call(next(self._numbers), receive, rows)
         with self._lock:
             self._waiting[shard].append(call)
             self._wanted[shard].notify_all()
@@ -91,6 +103,8 @@ class Lanes:
         meter.receiving.network += max(0, seconds - frame.server_seconds)
         meter.received_bytes += frame.nbytes
         meter.received_rows += frame.rows
+        self.taken_rows += frame.rows
+        self.taken_bytes += frame.nbytes
         return frame
 
     def _wake_all(self) -> None:
@@ -120,13 +134,18 @@ class Lanes:
             del call
 
     def _run(self, shard: int, call: _Call) -> None:
-        with contextlib.closing(call.receive()) as frames:
+        wanted = self._wanted[shard]
+        with contextlib.closing(call.receive(call.received)) as frames:
             for frame in frames:
                 with self._lock:
                     call.frames.append(frame)
                     self._held += frame.nbytes
-                    call.rows -= frame.rows
+                    call.received += frame.rows
                     del frame
                     if call.is_awaited:
                         self._arrived.notify()
-                    self._wanted[shard].wait_for(lambda: not call.rows or self._may_go_on(call))
+                    if call.received < call.rows and not wanted.wait_for(
+                        lambda: self._may_go_on(call), _HOLD_SECONDS
+                    ):
+                        bisect.insort(self._waiting[shard], call, key=lambda each: each.number)
+                        return

@@ -147,7 +147,7 @@ class Receiver(RowReceiver):
     def _scheduler(self, runs: list[Runs], count: int) -> ReplicaScheduler:
         lanes, row_bytes = LANES * max(1, count), max(1, self.description.row_bytes)
         window, ahead = self.options.window_bytes, self.options.ahead_bytes
-        largest = max(_TASK_BYTES, window // LANES)
+        largest = min(max(_TASK_BYTES, window // LANES), self.options.connection_bytes)
         size = min(largest, max(frames.FRAME_BYTES, ahead // (2 * lanes)))
         wanted = self.description.rows_at_once or int(size / row_bytes)
         fitting = int(max(size, ahead / lanes) / row_bytes)

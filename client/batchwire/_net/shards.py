@@ -50,18 +50,18 @@ class ShardReplicas(Replicas):
 
     def __init__(self, fleet: Fleet, index: int, selection: pb.Selection) -> None:
         super().__init__(fleet.addresses, selection)
-        self._fleet, self._index, self._is_missing = fleet, index, False
+        self._fleet, self.index, self._is_missing = fleet, index, False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ShardReplicas, (self._fleet, self._index, self.selection), super().__reduce__()[2]
+        return ShardReplicas, (self._fleet, self.index, self.selection), super().__reduce__()[2]
 
     def __str__(self) -> str:
-        return f"shard {self._index}/{len(self._fleet.shards)} of {self.addresses}"
+        return f"shard {self.index}/{len(self._fleet.shards)} of {self.addresses}"
 
     def _ask(
         self, endpoints: list[Endpoint], seconds: float, cancellation: Cancellation
     ) -> Iterator[tuple[Endpoint, Answer]]:
-        indices, index, count = self._fleet.indices, self._index, len(self._fleet.shards)
+        indices, index, count = self._fleet.indices, self.index, len(self._fleet.shards)
         # An address may have passed from one shard to another.
         asked = [e for e in endpoints if self._is_missing or indices.get(e.target, index) == index]
         was_found = bool(self.live)
@@ -82,7 +82,7 @@ class ShardReplicas(Replicas):
 
     @property
     def _shard(self) -> str:
-        return f"{self._index}/{len(self._fleet.shards)}"
+        return f"{self.index}/{len(self._fleet.shards)}"
 
 
 def gather(addresses: Addresses, given: str, first: pb.Description) -> Fleet:

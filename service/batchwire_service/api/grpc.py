@@ -73,6 +73,13 @@ class _Service:
         self._sweeper.keep(context.peer())
         if not request.selection.shard.ByteSize():
             refuse_on_shard(self._catalog)
+        # All shards have one fingerprint, so nothing below would tell that this is the wrong one.
+        shard, meant = self._catalog.shard, request.picks.shard
+        if shard and request.HasField("picks") and meant != shard.number:
+            raise DataError(
+                f"This server is shard {shard}, but was asked for rows of shard {meant}. "
+                "Give each server an address of its own, with no load balancer between."
+            )
         try:
             view = self._catalog.view(request.selection, SELECTING_SECONDS)
         except FullError as error:

@@ -42,7 +42,9 @@ def check(runs: Iterable[Runs], rows: int, *, run_on: bool) -> None:
             )
 
 
-def cut(view: View, locate: Locate, runs: Iterable[Runs]) -> Iterator[FrameRows]:
+def cut(
+    view: View, locate: Locate, runs: Iterable[Runs], largest: int = LARGE_FRAME_BYTES
+) -> Iterator[FrameRows]:
     block_rows = int(np.clip(2 * FRAME_BYTES / max(1, view.row_bytes), *_BLOCK_ROWS))
     for starts, lengths in steps.blocks(runs, block_rows, block_rows):
         positions, ends = nesting.expand(starts, lengths), np.cumsum(lengths)
@@ -50,34 +52,34 @@ def cut(view: View, locate: Locate, runs: Iterable[Runs]) -> Iterator[FrameRows]
             copier = (view.staging and view.staging.in_worker) or gather
             sizes = np.maximum(copier.sizes(rows) + 8 * view.row_ids, view.min_row_bytes)
             filled, start = nesting.offsets_of(np.broadcast_to(sizes, len(rows))), 0
-            for stop in _stops(filled, np.append(ends[ends < len(rows)], len(rows))):
+            for stop in _stops(filled, np.append(ends[ends < len(rows)], len(rows)), largest):
                 size = int(filled[stop] - filled[start])
                 yield FrameRows(rows[start:stop], positions[start:stop], size, gather)
                 start = stop
             positions, ends = positions[len(rows) :], ends[ends > len(rows)] - len(rows)
 
 
-def trim(part: FrameRows, row_bytes: float) -> list[FrameRows]:
+def trim(part: FrameRows, row_bytes: float, largest: int = LARGE_FRAME_BYTES) -> list[FrameRows]:
     """As much of `part` as fits a frame if its rows come to `row_bytes` each, then any rest."""
     rows, positions, size, gather = part
     expected = max(size, int(len(rows) * row_bytes))
-    if expected <= LARGEST_BODY or len(rows) == 1:
+    if expected <= largest * LARGEST_BODY // LARGE_FRAME_BYTES or len(rows) == 1:
         return [part._replace(size=expected)]
-    kept = max(1, len(rows) // -(-expected // LARGE_FRAME_BYTES))
+    kept = max(1, len(rows) // -(-expected // largest))
     return [
         FrameRows(rows[:kept], positions[:kept], expected * kept // len(rows), gather),
         FrameRows(rows[kept:], positions[kept:], size - size * kept // len(rows), gather),
     ]
 
 
-def _stops(filled: Indices, ends: Indices) -> Iterator[int]:
+def _stops(filled: Indices, ends: Indices, largest: int = LARGE_FRAME_BYTES) -> Iterator[int]:
     """Where frames end, given the bytes before each row and where the runs end."""
     filled_at_ends, stops = filled[ends].tolist(), ends.tolist()
     start = run = 0
     while run < len(ends):
         before = int(filled[start])
         left = filled_at_ends[run] - before
-        pieces = -(-left // LARGE_FRAME_BYTES)
+        pieces = -(-left // largest)
         if pieces > 1:
             start = max(start + 1, int(filled.searchsorted(before + left // pieces, "right")) - 1)
             run += start == stops[run]

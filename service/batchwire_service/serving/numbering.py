@@ -6,6 +6,7 @@ import numpy as np
 
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.errors import OptionError
+from batchwire_proto.frames import LARGE_FRAME_BYTES
 from batchwire_proto.nesting import Indices
 from batchwire_proto.order import sequence
 from batchwire_proto.steps import Runs
@@ -54,6 +55,7 @@ class Picks(NamedTuple):
     laps: Indices
     places: Indices
     first_row: int
+    frame_bytes: int
 
     @classmethod
     def of(cls, given: pb.Picks, rows: int) -> Self:
@@ -65,7 +67,8 @@ class Picks(NamedTuple):
             raise OptionError(f"The picks do not lie within the selection's {rows} rows.")
         if laps.min(initial=0) < 0 or given.first_row >= 2**62:
             raise OptionError("The picks have a negative lap, or too large a first row.")
-        return cls(indices, laps, places, given.first_row)
+        frame_bytes = min(given.frame_bytes or LARGE_FRAME_BYTES, LARGE_FRAME_BYTES)
+        return cls(indices, laps, places, given.first_row, frame_bytes)
 
     @property
     def runs(self) -> list[Runs]:

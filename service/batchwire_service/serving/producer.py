@@ -84,6 +84,7 @@ class Producer:
     ) -> None:
         self._view, self._order, self._budget = view, order or pb.Order(), budget
         self._check = check
+        self._frame_bytes = picks.frame_bytes if picks else LARGE_FRAME_BYTES
         self._seeding = self._order.SerializeToString()
         self._numbering = Numbering(view, lambda positions: [(positions, view.columns)])
         if order is not None:
@@ -125,7 +126,7 @@ class Producer:
         self, runs: list[Runs], make: Make[T], reserved: int, depth: int
     ) -> Generator[T, None, None]:
         """Each frame, by up to `depth` calls of `make` at once. `reserved` bytes are claimed."""
-        parts = self._prefetched(framing.cut(self._view, self._locate, runs))
+        parts = self._prefetched(framing.cut(self._view, self._locate, runs, self._frame_bytes))
         waiting, pending = deque[FrameRows](), deque[_Job[T]]()
         sizer = TaskSizer(self._view.staging, steps.total(runs), depth, self._budget)
         try:
@@ -171,7 +172,7 @@ class Producer:
         part = waiting.popleft() if waiting else next(parts, None)
         if part and self._view.staging:
             row_bytes = min(self._view.dataset.staged_row_bytes, self._largest_guess())
-            waiting.extendleft(reversed(framing.trim(part, row_bytes)))
+            waiting.extendleft(reversed(framing.trim(part, row_bytes, self._frame_bytes)))
         elif part:
             waiting.appendleft(part)
         return part is not None
