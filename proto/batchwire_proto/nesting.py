@@ -106,18 +106,19 @@ def take(array: pa.Array, indices: Array | pa.Array, *, compact: bool = True) ->
     """
     kind = array.type
     if (
-        pa.types.is_list(kind)
+        (pa.types.is_list(kind) or pa.types.is_large_list(kind))
         and isinstance(indices, np.ndarray)
         and not array.null_count
         and len(array)
     ):
         items = dense_rows(array.values)
         if items is not None:  # Arrow would copy these lists item by item.
-            bounds = values(array.offsets, np.dtype(np.int32)).astype(np.int64)
+            width = np.int32 if pa.types.is_list(kind) else np.int64
+            bounds = values(array.offsets, np.dtype(width)).astype(np.int64)
             starts, lengths = bounds[indices], bounds[indices + 1] - bounds[indices]
             size = items.itemsize
             data = join_spans(pa.py_buffer(items.view(np.uint8)), starts * size, lengths * size)
-            offsets = pa.py_buffer(offsets_of(lengths, np.int32))
+            offsets = pa.py_buffer(offsets_of(lengths, width))
             children = [from_dense(kind.value_type, int(lengths.sum()), data)]
             return pa.Array.from_buffers(kind, len(indices), [None, offsets], children=children)
     array = pa.concat_arrays([array]) if compact and kind.num_fields else array

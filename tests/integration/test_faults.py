@@ -1,5 +1,6 @@
-"""Seeded kills, restarts, freezes and cuts among three replicas, under two ranks.
+"""Seeded kills, restarts, freezes and cuts among replicas, under two ranks.
 
+There are three of the whole dataset, or two of each of two shards.
 Each replica serves its rows twice: as they are, and through a worker. The trainer reads both.
 """
 
@@ -18,24 +19,29 @@ import pytest
 
 from batchwire import Arrays, Dataset, Loader
 from support.links import Link
-from support.rows import save
 from support.servers import TRANSPORTS, free_port, serve
+from support.shards import save_files
 
 FAULTS = int(os.environ.get("BATCHWIRE_TEST_FAULTS", 6))
 KINDS = ["kill", "restart", "freeze", "silence", "reset", "worker"]
 # A replica goes on serving after these.
 BRIEF = None, "reset", "worker"
+FLEETS = {"whole": [None] * 3, "shards": ["0/2", "0/2", "1/2", "1/2"]}
+CASES = [(fleet, transport) for fleet in FLEETS for transport in TRANSPORTS]
+# A short run tries shards over one transport.
+CASES = CASES if "BATCHWIRE_TEST_FAULTS" in os.environ else [*CASES[:3], ("shards", "socket")]
 CONFIG = """
 [datasets]
-plain = { path = "t.arrow" }
-worked = { path = "t.arrow", transform = "user_transforms:same", transform_processes = true }
+plain = { path = "t" }
+worked = { path = "t", transform = "user_transforms:same", transform_processes = true }
 """
 
 
 class Replica:
-    """All three share one cache folder."""
+    """All share one cache folder."""
 
-    def __init__(self, folder, stack):
+    def __init__(self, folder, stack, shard):
+        self.shard = shard
         self._folder, self._stack, self._ports = folder, stack, (free_port(), free_port())
         link = Link(f"127.0.0.1:{self._ports[0]}", self._ports[1])
         self.link = stack.enter_context(contextlib.closing(link))
@@ -66,7 +72,8 @@ class Replica:
 
     def _start(self):
         ports = "--port", self._ports[0], "--socket-port", self._ports[1], "--http-port", 0
-        self.server = self._stack.enter_context(serve(self._folder, *ports))
+        shard = ["--shard", self.shard] if self.shard else []
+        self.server = self._stack.enter_context(serve(self._folder, *ports, *shard))
 
 
 def steps(addresses, transport):
@@ -82,44 +89,44 @@ def steps(addresses, transport):
         ).digest()
 
 
-def schedule(chance):
-    """Each fault and its victim. The first three leave no replica, and every kind follows."""
+def schedule(chance, count):
+    """Each fault and its victim. The first three leave some rows no replica. Every kind follows."""
     yield from zip(["kill", "silence", "freeze"], range(3), strict=True)
     kinds = chain(["worker", "reset", "restart"], iter(lambda: chance.choice(KINDS), None))
     for kind in islice(kinds, FAULTS - 3):
-        yield kind, chance.randrange(3)
+        yield kind, chance.randrange(count)
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("transport", TRANSPORTS)
-def test_batches_are_those_of_an_undisturbed_run(tmp_path, transport):
+@pytest.mark.parametrize(("fleet", "transport"), CASES)
+def test_batches_are_those_of_an_undisturbed_run(tmp_path, fleet, transport):
     generator = np.random.default_rng(0)
     lengths = generator.integers(2000, size=20_011)
     tokens = generator.integers(2**31, size=lengths.sum(), dtype=np.int32)
-    save(
-        tmp_path / "t.arrow",
-        {"x": pa.ListArray.from_arrays(np.append(0, lengths.cumsum()), tokens)},
-    )
+    rows = pa.ListArray.from_arrays(np.append(0, lengths.cumsum()), tokens)
+    save_files(tmp_path / "t", {"x": rows}, 2, "arrow")
     (tmp_path / "batchwire.toml").write_text(CONFIG)
     chance, seen, outages = random.Random(TRANSPORTS.index(transport)), [], 0
     with contextlib.ExitStack() as stack:
-        replicas = [Replica(tmp_path, stack) for _ in range(3)]
+        replicas = [Replica(tmp_path, stack, shard) for shard in FLEETS[fleet]]
         disturbed = stack.enter_context(
             contextlib.closing(steps([r.link.address for r in replicas], transport))
         )
         seen += islice(disturbed, 10)
-        for kind, victim in schedule(chance):
+        for kind, victim in schedule(chance, len(replicas)):
             replicas[victim].recover()
             replicas[victim].suffer(kind)
-            rescue = threading.Timer(0.5, chance.choice(replicas).recover)
-            if outage := all(replica.fault not in BRIEF for replica in replicas):
+            alike = [each for each in replicas if each.shard == replicas[victim].shard]
+            rescue = threading.Timer(0.5, chance.choice(alike).recover)
+            if outage := all(replica.fault not in BRIEF for replica in alike):
                 outages += 1
                 rescue.start()
             # More than can have been prefetched.
             seen += islice(disturbed, chance.randint(40, 80))
             if outage:
                 rescue.join()
-        replicas[0].recover()
-        assert seen == list(islice(steps(replicas[0].server.address, "grpc"), len(seen)))
+        whole = replicas[0] if fleet == "whole" else Replica(tmp_path, stack, None)
+        whole.recover()
+        assert seen == list(islice(steps(whole.server.address, "grpc"), len(seen)))
     assert outages
     assert any(replica.workers_killed for replica in replicas)

@@ -241,7 +241,9 @@ class ShardRows:
         # A batch that lies within one frame is the quickest to make.
         rows = rows - rows % request.batch_size if 0 < request.batch_size < rows else rows
         queues = [FrameQueue(own, max(1, block_bytes // len(senders))) for own in frames]
-        yield from interleave(queues, slots, rows, self.schema, alike=self._alike)
+        yield from interleave(
+            queues, slots, rows, self.schema, alike=self._alike, most_bytes=block_bytes
+        )
 
 
 def _positions(runs: list[Runs]) -> Indices:

@@ -86,3 +86,12 @@ def receive_buffers(source: Source[Any], prefetch_bytes: int) -> tuple[int, int]
     on_the_way = int(_WINDOW_RATE * max(replicas.round_trip for replicas in source.servers))
     several = len(source.servers) > 1 or source.servers[0].may_be_several
     return max(window, min(on_the_way, prefetch_bytes // 4)), prefetch_bytes // 4 * several
+
+
+def batch_room(source: Source[Any], prefetch_bytes: int) -> int:
+    """What the budget leaves for batches that are ready."""
+    window, ahead = receive_buffers(source, prefetch_bytes)
+    # Calls that run side by side each have a ring or a window, which cannot be very small.
+    # With shards there are more of them, and each may be a frame past its share.
+    extra = 2 * ahead if any(each.is_shard for each in source.servers) else ahead // 2
+    return max(0, prefetch_bytes - window - ahead - extra)

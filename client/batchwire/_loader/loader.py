@@ -22,7 +22,7 @@ from batchwire._core.meter import Meter
 from batchwire._data.cursor import Cursor
 from batchwire._data.dataset import Dataset
 from batchwire._data.mixture import Mixture
-from batchwire._data.source import receive_buffers, source_of
+from batchwire._data.source import batch_room, receive_buffers, source_of
 from batchwire._device.normalize import Normalize
 from batchwire._device.placement import DeviceOptions
 from batchwire._loader import frameworks, seeds
@@ -321,8 +321,7 @@ class Loader:
         placement = self._devices.place(self._batch_size * source.row_bytes)
         meter = Meter(placement.device, pinned=placement.pinner is not None)
         window, ahead = receive_buffers(source, self._prefetch_bytes)
-        # Calls that run side by side each have a ring or a window, which cannot be very small.
-        limit = max(0, self._prefetch_bytes - window - ahead - ahead // 2)
+        limit = batch_room(source, self._prefetch_bytes)
         rows = min(self._batch_size, source.rows)
         request = pb.ReadRequest(trainer=trainer, batch_size=rows, order=self._order)
         options = ReadOptions(

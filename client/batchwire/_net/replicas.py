@@ -41,6 +41,8 @@ class Replicas:
         live: Replaced whole when it changes, so any thread may read it.
     """
 
+    is_shard = False
+
     def __init__(self, addresses: Addresses, selection: pb.Selection) -> None:
         self.addresses, self.timeout = addresses, addresses.timeout
         self.may_be_several = addresses.may_be_several

@@ -48,6 +48,8 @@ class Fleet:
 class ShardReplicas(Replicas):
     """The servers that are one shard. It asks the others only while none of its own answers."""
 
+    is_shard = True
+
     def __init__(self, fleet: Fleet, index: int, selection: pb.Selection) -> None:
         super().__init__(fleet.addresses, selection)
         self._fleet, self.index, self._is_missing = fleet, index, False
