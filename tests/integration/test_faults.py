@@ -27,9 +27,8 @@ KINDS = ["kill", "restart", "freeze", "silence", "reset", "worker"]
 # A replica goes on serving after these.
 BRIEF = None, "reset", "worker"
 FLEETS = {"whole": [None] * 3, "shards": ["0/2", "0/2", "1/2", "1/2"]}
-CASES = [(fleet, transport) for fleet in FLEETS for transport in TRANSPORTS]
-# A short run tries shards over one transport.
-CASES = CASES if "BATCHWIRE_TEST_FAULTS" in os.environ else [*CASES[:3], ("shards", "socket")]
+# Shards are left to `make fault-check`. test_shard_failures.py has their short cases.
+TRIED = list(FLEETS) if "BATCHWIRE_TEST_FAULTS" in os.environ else ["whole"]
 CONFIG = """
 [datasets]
 plain = { path = "t" }
@@ -98,7 +97,8 @@ def schedule(chance, count):
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize(("fleet", "transport"), CASES)
+@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("fleet", TRIED)
 def test_batches_are_those_of_an_undisturbed_run(tmp_path, fleet, transport):
     generator = np.random.default_rng(0)
     lengths = generator.integers(2000, size=20_011)

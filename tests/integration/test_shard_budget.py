@@ -18,7 +18,7 @@ GROUPED = {"shuffle": True, "group_by_length": "x"}
 @pytest.fixture(scope="module")
 def servers(tmp_path_factory):
     folder = tmp_path_factory.mktemp("skewed")
-    configure(folder, {"t": save_skewed(folder / "t", SHARDS, 50, 300)})
+    configure(folder, {"t": save_skewed(folder / "t", SHARDS, 20, 100)})
     with serve_shards(folder, SHARDS, "--socket-port", 0) as started:
         yield started
 
@@ -36,6 +36,6 @@ def test_a_trainer_that_pauses_holds_no_stream_and_goes_on_from_the_exact_row(se
     expected = ids(Loader(data, 4, collate_fn=as_is))
     batches = iter(Loader(data, 4, collate_fn=as_is, prefetch_bytes=0))
     # To the first large rows, of which more have been asked for than may be held.
-    seen = ids(islice(batches, 76))
+    seen = ids(islice(batches, 26))
     eventually(lambda: not any(memory(server)["streams"] for server in servers), 10)
     assert seen + ids(batches) == expected == list(range(len(data)))

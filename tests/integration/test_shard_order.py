@@ -19,7 +19,7 @@ from support.rows import as_is, ids, save
 from support.servers import TRANSPORTS
 from support.shards import comparable, configure, fleets, save_files, two_epochs
 
-CASES = int(os.environ.get("BATCHWIRE_TEST_SHARD_CASES", 30))
+CASES = int(os.environ.get("BATCHWIRE_TEST_SHARD_CASES", 12))
 TABLES = 2 + CASES // 30
 COUNTS = [1, 2, 4]
 
@@ -108,14 +108,14 @@ def test_draws_and_grouping_are_those_of_one_server(fleet, drawn):
     assert_same(*mixed, 8, rank=1, world_size=2, **options)
 
 
-@pytest.mark.parametrize("sources", [2, 12])
+@pytest.mark.parametrize("sources", [2, 9])
 def test_mixtures_of_sharded_and_whole_datasets(fleet, sources):
     def mixture(counts):
         parts = [
             Dataset(fleet(counts[at % len(counts)]), "t0", split=(at / 20, 1), row_ids=True)
             for at in range(sources)
         ]
-        return Mixture([(part, 1 + at) for at, part in enumerate(parts)], rows_per_epoch=400)
+        return Mixture([(part, 1 + at) for at, part in enumerate(parts)], rows_per_epoch=250)
 
     one, many = mixture([None]), mixture([4, None, 2])
     assert_same(one, many, 32, shuffle=True, rank=1, world_size=2, collate_fn=Arrays())

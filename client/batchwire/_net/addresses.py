@@ -19,6 +19,7 @@ from batchwire_proto.errors import BatchwireError, OptionError
 
 # How long an answer may take, and how long the others get once one has come.
 ANSWER_SECONDS, _STRAGGLER_SECONDS = 10, 1
+_MAX_SHOWN = 6
 
 Answer = pb.Description | BatchwireError
 # The servers, and what could not be resolved.
@@ -42,7 +43,8 @@ class Addresses:
         return Addresses, (self._names, self._security, self.timeout)
 
     def __str__(self) -> str:
-        return ", ".join(self._names)
+        more = len(self._names) - _MAX_SHOWN
+        return ", ".join(self._names[:_MAX_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
     def resolve(self, max_age: float = 0) -> Resolved:
         """Asks the DNS, unless it was asked within so many seconds."""

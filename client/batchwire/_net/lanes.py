@@ -24,7 +24,7 @@ from batchwire._net.cancellation import Cancellation
 Receive = Callable[[int], Generator[ReceivedFrame, None, None]]
 
 # On a full shard, the stream that a waiting call holds may be the one that the awaited call needs.
-_HOLD_SECONDS = 0.25
+_HOLD_SECONDS = 1
 
 
 @dataclass(eq=False)
@@ -33,6 +33,7 @@ class _Call:
     receive: Receive
     rows: int
     received: int = 0
+    reserved: int = 0
     frames: deque[ReceivedFrame] = field(default_factory=deque)
     error: Exception | None = None
     is_awaited: bool = False
@@ -49,7 +50,7 @@ class Lanes:
 
     def __init__(self, count: int, limit: int, meter: Meter) -> None:
         self.cancellation = Cancellation()
-        self._count, self._limit, self._meter = count, limit, meter
+        self._lanes, self._limit, self._meter = count, limit, meter
         self._waiting = defaultdict[int, deque[_Call]](deque)
         self._started, self._numbers = Counter[int](), itertools.count()
         self.taken_rows = self.taken_bytes = 0
@@ -76,7 +77,7 @@ class Lanes:
         with self._lock:
             self._waiting[shard].append(call)
             self._wanted[shard].notify_all()
-        if self._started[shard] < self._count:
+        if self._started[shard] < self._lanes:
             self._started[shard] += 1
             threading.Thread(
                 target=self._lane, args=(shard,), name="batchwire-shard", daemon=True
@@ -94,10 +95,8 @@ class Lanes:
                 call.is_awaited = False
             if not call.frames and call.error:
                 raise call.error
-            frame, was_full = call.frames.popleft(), self._held > self._limit
-            self._held -= frame.nbytes
-            if was_full and self._held <= self._limit:
-                self._wake_all()
+            frame = call.frames.popleft()
+            self._count(-frame.nbytes)
         seconds = time.perf_counter() - began
         meter.receiving.server += min(seconds, frame.server_seconds)
         meter.receiving.network += max(0, seconds - frame.server_seconds)
@@ -133,14 +132,28 @@ class Lanes:
                     self._arrived.notify()
             del call
 
+    def _add(self, call: _Call, frame: ReceivedFrame) -> None:
+        call.frames.append(frame)
+        call.received += frame.rows
+        # A row that fills a frame may be far past the call's share. Room is then kept for the
+        # next, and for this one, which the transport holds until then.
+        is_large = frame.rows == 1 and call.received < call.rows
+        reserved = 2 * frame.nbytes * is_large
+        self._count(frame.nbytes + reserved - call.reserved)
+        call.reserved = reserved
+
+    def _count(self, change: int) -> None:
+        was_full = self._held > self._limit
+        self._held += change
+        if was_full and self._held <= self._limit:
+            self._wake_all()
+
     def _run(self, shard: int, call: _Call) -> None:
         wanted = self._wanted[shard]
         with contextlib.closing(call.receive(call.received)) as frames:
             for frame in frames:
                 with self._lock:
-                    call.frames.append(frame)
-                    self._held += frame.nbytes
-                    call.received += frame.rows
+                    self._add(call, frame)
                     del frame
                     if call.is_awaited:
                         self._arrived.notify()
