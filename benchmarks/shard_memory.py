@@ -1,8 +1,8 @@
 """What a trainer holds while it reads from 32 shards, against `prefetch_bytes`. Linux only.
 
-"Buffers" is the peak that tracemalloc sees, plus the rings of shared memory. "Process" is the
-growth of all anonymous memory over an idle trainer, so it also has gRPC's buffers and the threads.
-The budget allows one batch more than `prefetch_bytes`.
+"Buffers" is the peak that tracemalloc sees, plus Arrow's and the rings of shared memory. It may
+pass `prefetch_bytes` by one batch. "Process" is the growth of all anonymous memory over an idle
+trainer, so it also has gRPC's own buffers, the threads and what the allocators keep.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 import batchwire
 from scaling import Peaks, in_fresh_process
@@ -31,12 +32,15 @@ ROWS = {"even": {}, "skewed": {"group_by_length": "x", "group_rows": 2**20}}
 
 def measure(shards, name, transport, budget, pause):
     dataset = batchwire.Dataset(shards, name, transport=transport)
+    # pyarrow imports pandas when it first makes an array, which is no buffer of the loader's.
+    pa.array([0])
     with Peaks(me := os.getpid()) as idle:
         time.sleep(0.1)
     with Peaks(me) as busy:
         seen, peak = peak_of_epoch(dataset, BATCH_SIZE, budget, pause, shuffle=True, **ROWS[name])
     if not np.array_equal(np.sort(seen), np.arange(len(dataset))):
         raise RuntimeError("The epoch did not give every row once.")
+    peak += pa.default_memory_pool().max_memory()
     return peak / MIB, busy.mib[me] - idle.mib[me]
 
 

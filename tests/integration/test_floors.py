@@ -38,7 +38,7 @@ CLIENT_TESTS = """
     integration/test_replicas.py::test_a_full_replica_is_passed_over
     integration/test_replicas.py::test_sigterm_turns_ready_off_and_hands_streams_over
     integration/test_replicas.py::test_with_no_other_replica_it_goes_on_or_gives_up[silence-grpc]
-    integration/test_shard_order.py::test_draws_and_grouping_are_those_of_one_server[w]
+    integration/test_shard_order.py::test_draws_and_grouping_are_those_of_one_server
 """.split()  # noqa: SIM905
 # Words from the names of tests that are slow, and then of those that name a device.
 LEFT_OUT = "2_gib or parquet_testing or resume_at_every_stop or any_resume or bench or device"

@@ -8,7 +8,7 @@ from batchwire import Dataset, Loader
 from support.held_memory import LARGE, peak_of_epoch, save_skewed
 from support.processes import eventually
 from support.rows import as_is, ids
-from support.servers import TRANSPORTS, memory
+from support.servers import memory
 from support.shards import addresses, configure, serve_shards
 
 MIB, SHARDS = 2**20, 4
@@ -18,14 +18,14 @@ GROUPED = {"shuffle": True, "group_by_length": "x"}
 @pytest.fixture(scope="module")
 def servers(tmp_path_factory):
     folder = tmp_path_factory.mktemp("skewed")
-    configure(folder, {"t": save_skewed(folder / "t", SHARDS, 20, 100)})
+    configure(folder, {"t": save_skewed(folder / "t", SHARDS, 20, 400)})
     with serve_shards(folder, SHARDS, "--socket-port", 0) as started:
         yield started
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
-def test_buffers_stay_within_the_budget_and_one_batch(servers, transport):
-    data, budget = Dataset(addresses(servers), transport=transport), 12 * MIB
+def test_buffers_stay_within_the_budget_and_one_batch(servers):
+    """Over the transport that holds the most, with its rings."""
+    data, budget = Dataset(addresses(servers), transport="shared_memory"), 12 * MIB
     seen, peak = peak_of_epoch(data, 4, budget, 0.5, **GROUPED)
     assert sorted(seen) == list(range(len(data)))
     assert MIB < peak < budget + 4 * LARGE
@@ -36,6 +36,6 @@ def test_a_trainer_that_pauses_holds_no_stream_and_goes_on_from_the_exact_row(se
     expected = ids(Loader(data, 4, collate_fn=as_is))
     batches = iter(Loader(data, 4, collate_fn=as_is, prefetch_bytes=0))
     # To the first large rows, of which more have been asked for than may be held.
-    seen = ids(islice(batches, 26))
+    seen = ids(islice(batches, 101))
     eventually(lambda: not any(memory(server)["streams"] for server in servers), 10)
     assert seen + ids(batches) == expected == list(range(len(data)))

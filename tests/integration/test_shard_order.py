@@ -21,7 +21,9 @@ from support.shards import comparable, configure, fleets, save_files, two_epochs
 
 CASES = int(os.environ.get("BATCHWIRE_TEST_SHARD_CASES", 12))
 TABLES = 2 + CASES // 30
-COUNTS = [1, 2, 4]
+# Each number is a fleet to start.
+FEW, MANY = (2, 4) if CASES > 12 else (3, 3)
+COUNTS = [1, FEW, MANY]
 
 
 def write_random(folder, seed):
@@ -79,7 +81,7 @@ def test_any_selection_gives_any_rank_the_batches_of_one_server(fleet, seed):
     name, transport = f"t{pick(range(TABLES))}", TRANSPORTS[seed % 3]
     one, many = (
         Dataset(fleet(count), name, row_ids=True, transport=transport, **selection)
-        for count in (None, pick([*COUNTS, 4]))
+        for count in (None, pick(COUNTS))
     )
     assert many.schema.equals(one.schema, check_metadata=True)
     assert (len(many), many.classes) == (len(one), one.classes)
@@ -98,13 +100,14 @@ def test_any_selection_gives_any_rank_the_batches_of_one_server(fleet, seed):
     assert_same(one, many, batch_size, **options)
 
 
-@pytest.mark.parametrize("drawn", [{"weights": "w"}, {"balance": "kind"}], ids=["w", "b"])
-def test_draws_and_grouping_are_those_of_one_server(fleet, drawn):
-    one, many = (Dataset(fleet(n), "t0", split=(0, 0.9), **drawn) for n in (None, 2))
+def test_draws_and_grouping_are_those_of_one_server(fleet):
+    one, many = (Dataset(fleet(n), "t0", split=(0, 0.9), weights="w") for n in (None, FEW))
     options = {"shuffle": True, "seed": 2**64 - 1, "group_by_length": "tokens", "group_rows": 40}
     batches = assert_same(one, many, 8, collate_fn=Arrays(), **options)
     assert len(set(ids(batches))) < len(one)
-    mixed = (Mixture([(data, 2), (one, 1)], rows_per_epoch=2 * len(one)) for data in (one, many))
+    even = (Dataset(fleet(n), "t0", balance="kind") for n in (None, FEW))
+    pairs = zip((one, many), even, strict=True)
+    mixed = (Mixture([(a, 2), (b, 1)], rows_per_epoch=2 * len(one)) for a, b in pairs)
     assert_same(*mixed, 8, rank=1, world_size=2, **options)
 
 
@@ -117,7 +120,7 @@ def test_mixtures_of_sharded_and_whole_datasets(fleet, sources):
         ]
         return Mixture([(part, 1 + at) for at, part in enumerate(parts)], rows_per_epoch=250)
 
-    one, many = mixture([None]), mixture([4, None, 2])
+    one, many = mixture([None]), mixture([MANY, None, FEW])
     assert_same(one, many, 32, shuffle=True, rank=1, world_size=2, collate_fn=Arrays())
 
 
@@ -133,7 +136,7 @@ def test_mixtures_of_sharded_and_whole_datasets(fleet, sources):
     ],
 )
 def test_some_or_all_shards_have_no_row(fleet, name, selection, rows):
-    one, many = (Dataset(fleet(n), name, row_ids=True, **selection) for n in (None, 4))
+    one, many = (Dataset(fleet(n), name, row_ids=True, **selection) for n in (None, MANY))
     assert len(many) == rows
     assert many.schema.equals(one.schema, check_metadata=True)
     assert comparable(list(many)) == comparable(list(one))
@@ -150,7 +153,7 @@ def test_single_rows_single_batches_rewinding_and_copies(fleet):
         copy = pickle.loads(pickle.dumps(data))
         return comparable([*found, *loader, copy[7], *two_epochs(copy, 50, shuffle=True)])
 
-    assert seen(4) == seen(None)
+    assert seen(MANY) == seen(None)
 
 
 @pytest.mark.parametrize(
@@ -175,7 +178,7 @@ def test_what_one_server_refuses_is_refused_in_the_same_words(fleet, selection, 
             two_epochs(Dataset(fleet(count), **{"name": "t0", **selection}), 4, **options)
         return error.type, str(error.value)
 
-    assert refusal(2) == refusal(None)
+    assert refusal(FEW) == refusal(None)
 
 
 def mixed(connect):
@@ -196,7 +199,7 @@ def test_a_state_moves_between_any_numbers_of_shards_and_ranks(fleet, make):
     data = {n: make(functools.partial(Dataset, fleet(n), row_ids=True)) for n in COUNTS}
     unbroken = job(data[1], {}, 1000, 1)
     expected, seen, state = rows_of(unbroken) + rows_of(unbroken), [], None
-    for count, world_size, steps in (4, 3, 1), (1, 1, 2), (2, 2, None), (4, 1, None):
+    for count, world_size, steps in (MANY, 3, 1), (1, 1, 2), (FEW, 2, None), (MANY, 1, None):
         loaders = job(data[count], {}, 2, world_size)
         for loader in loaders if state else []:
             loader.load_state_dict(json.loads(state))
@@ -206,7 +209,7 @@ def test_a_state_moves_between_any_numbers_of_shards_and_ranks(fleet, make):
     assert seen == expected
 
 
-@pytest.mark.parametrize(("saved", "loaded"), [(None, 2), (2, None)])
+@pytest.mark.parametrize(("saved", "loaded"), [(None, FEW), (FEW, None)])
 def test_a_state_does_not_move_between_a_whole_server_and_shards(fleet, saved, loaded):
     for make in (lambda connect: connect("t0"), mixed):
         old, new = (Loader(make(functools.partial(Dataset, fleet(n))), 4) for n in (saved, loaded))
