@@ -3,13 +3,15 @@
 import contextlib
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from batchwire import Dataset
 from support import corpus
 from support.rows import read_table
 from support.shards import addresses, configure, serve_shards
 
-ROWS, WORDS, LENGTH, FILES = 800, 300, 128, 8
+ROWS, WORDS, LENGTH, FILES = 2000, 300, 128, 8
 
 
 def size_of(folder):
@@ -19,10 +21,9 @@ def size_of(folder):
 def test_each_byte_is_fetched_once(s3, s3_proxy, tmp_path, record_property):
     tokens = np.random.default_rng(0).integers(2, len(corpus.WORDS), size=(ROWS, WORDS))
     texts = [" ".join(words) for words in np.array(corpus.WORDS)[tokens].tolist()]
-    # A Parquet file costs 192 KiB more, on any server, so it would have to be large.
     (files := tmp_path / "text").mkdir()
     for file, some in enumerate(np.split(np.array(texts), FILES)):
-        (files / f"{file}.txt").write_text("\n".join(some))
+        pq.write_table(pa.table({"text": some}), files / f"{file}.parquet", compression="none")
     tokenize = corpus.tokenizer(tmp_path / "tokenizer.json")
     url = s3.upload(files, "sharded")
     configure(tmp_path, {"t": {"path": url, "tokenize": tokenize, "pack": LENGTH}})

@@ -7,11 +7,13 @@ import pyarrow.parquet as pq
 
 from batchwire_service.readers import arrow, diagnosis
 from batchwire_service.readers.column_types import StoredSchema
-from batchwire_service.storage.base import SourceFile
+from batchwire_service.storage.base import Range, SourceFile
 from batchwire_service.storage.staging import RemoteFile
 
 # Most footers fit, and a request for this much takes no longer than one for less.
-END_BYTES = 2**16
+_END_BYTES = 2**16
+# Each end is fetched again with the rows, so it is kept to a small part of a small file.
+_LEAST_END_BYTES, _END_SHARE = 2**12, 128
 
 
 class FileMetadata(NamedTuple):
@@ -33,10 +35,16 @@ def of(file: SourceFile) -> FileMetadata:
                 return _of_arrow(file.mapped())
             with file.open() as source:
                 return _of_parquet(source)
-        head, tail = file.read([(0, END_BYTES), (max(0, file.size - END_BYTES), END_BYTES)])
+        head, tail = file.read([(0, _END_BYTES if _is_named_arrow(file) else 8), end_of(file)])
         if _is_arrow(file, bytes(head)):
             return _of_remote_arrow(file, bytes(head), bytes(tail))
         return _of_parquet(pa.BufferReader(with_footer(file, bytes(tail), b"PAR1")))
+
+
+def end_of(file: SourceFile) -> Range:
+    """The part that is likely to hold the footer."""
+    size = min(max(file.size // _END_SHARE, _LEAST_END_BYTES), _END_BYTES, file.size)
+    return file.size - size, size
 
 
 def with_footer(file: SourceFile, tail: bytes, magic: bytes) -> bytes:
@@ -50,9 +58,12 @@ def with_footer(file: SourceFile, tail: bytes, magic: bytes) -> bytes:
     return bytes(file.read([(file.size - size, size - len(tail))])[0]) + tail
 
 
+def _is_named_arrow(file: SourceFile) -> bool:
+    return file.relative.lower().endswith((".arrow", ".arrows", ".feather", ".ipc"))
+
+
 def _is_arrow(file: SourceFile, head: bytes) -> bool:
-    named_arrow = file.relative.lower().endswith((".arrow", ".arrows", ".feather", ".ipc"))
-    return head.startswith(arrow.MAGIC) or (named_arrow and not head.startswith(b"PAR1"))
+    return head.startswith(arrow.MAGIC) or (_is_named_arrow(file) and not head.startswith(b"PAR1"))
 
 
 def _of_parquet(source: pa.NativeFile) -> FileMetadata:
@@ -78,11 +89,11 @@ def _of_remote_arrow(file: RemoteFile, head: bytes, tail: bytes) -> FileMetadata
         return _of_arrow(pa.py_buffer(head))
     if head.startswith(b"ARROW1"):
         tail = with_footer(file, tail, b"ARROW1")
-        if file.size > 4 * len(tail):
+        if file.size > 4 * max(len(tail), _END_BYTES):
             return FileMetadata(True, StoredSchema.of(pa.ipc.open_file(tail).schema), False)
     elif head.startswith(b"\xff\xff\xff\xff"):
         size = 8 + int.from_bytes(head[4:8], "little")
-        if file.size > 4 * max(size, len(head)):
+        if file.size > 4 * max(size, _END_BYTES):
             head = head if size <= len(head) else file.head(size)
             return FileMetadata(True, StoredSchema.of(pa.ipc.open_stream(head).schema), False)
     return _of_arrow(file.staging.sparse(file, [(0, file.size)]))

@@ -78,8 +78,7 @@ def resize(parquet: pq.ParquetFile, last: pa.RecordBatch, rows: int, most: int) 
 
 
 def _end(file: SourceFile) -> bytes:
-    size = min(file.size, metadata.END_BYTES)
-    return metadata.with_footer(file, bytes(file.read([(file.size - size, size)])[0]), b"PAR1")
+    return metadata.with_footer(file, bytes(file.read([metadata.end_of(file)])[0]), b"PAR1")
 
 
 def _opened(

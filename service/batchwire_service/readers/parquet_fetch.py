@@ -61,8 +61,7 @@ class Fetcher:
 
 
 def _first_run(file: RemoteFile, columns: Sequence[str]) -> Run:
-    size = file.size if file.size <= _WHOLE_BYTES else metadata.END_BYTES
-    (end,) = file.read([(file.size - size, size)])
+    (end,) = file.read([(0, file.size) if file.size <= _WHOLE_BYTES else metadata.end_of(file)])
     tail = metadata.with_footer(file, bytes(end), b"PAR1")
     footer = pq.read_metadata(pa.BufferReader(tail))
     diagnosis.refuse_encrypted(file, tail, footer, lambda name: name in columns)
