@@ -84,7 +84,8 @@ def receive_buffers(source: Source[Any], prefetch_bytes: int) -> tuple[int, int]
     """The budget's parts for undecoded rows: a transport's window, and what is sent ahead."""
     window = min(max(prefetch_bytes // 32, FRAME_BYTES // 4), 16 * FRAME_BYTES)
     on_the_way = int(_WINDOW_RATE * max(replicas.round_trip for replicas in source.servers))
-    several = len(source.servers) > 1 or source.servers[0].may_be_several
+    first = source.servers[0]
+    several = len(source.servers) > 1 or first.may_be_several or first.is_shard
     return max(window, min(on_the_way, prefetch_bytes // 4)), prefetch_bytes // 4 * several
 
 
