@@ -38,7 +38,7 @@ bench: $(PEERS)
 	$(BIN)/python benchmarks/compare.py
 
 bench-all: bench
-	for name in sources packing conversations cores gil conditions scaling waiting preparing tables features load replicas cold streaming limits release; do \
+	for name in sources packing conversations cores gil conditions scaling waiting preparing tables features load replicas shards shard_memory cold streaming limits release; do \
 		$(BIN)/python benchmarks/$$name.py || exit; \
 	done
 
