@@ -5,7 +5,7 @@ import os
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from itertools import chain, islice
 
 import grpc
 import numpy as np
@@ -26,11 +26,12 @@ ROWS = 1200
 SHUFFLED = {"shuffle": True, "prefetch_bytes": 0, "collate_fn": as_is}
 
 
-def write(folder, first=0):
+def write(folder, first=0, **settings):
     rows = np.arange(first, first + ROWS)
     wide = pa.FixedSizeListArray.from_arrays(rows.repeat(1024), 1024)
     tokens = [[1] * (row % 5) for row in rows]
-    configure(folder, {"t": save_files(folder / "t", {"id": rows, "x": wide, "n": tokens}, 4)})
+    path = save_files(folder / "t", {"id": rows, "x": wide, "n": tokens}, 4)
+    configure(folder, {"t": {"path": path, **settings}})
     return folder
 
 
@@ -89,7 +90,11 @@ def until_refused(seen, batches, words):
 
 
 def ours():
-    return [each.name for each in threading.enumerate() if each.name.startswith("batchwire")]
+    """The client's threads. Other tests may have run a server's code in this process."""
+    names = tuple(
+        f"batchwire-{name}" for name in ("shard", "prefetch", "connect", "report", "lane")
+    )
+    return [each.name for each in threading.enumerate() if each.name.startswith(names)]
 
 
 def test_a_replica_takes_over_and_a_restarted_shard_is_waited_for(pair, start, expected, caplog):
@@ -117,13 +122,18 @@ def test_shards_that_swap_addresses_are_not_taken_for_each_other(start, expected
 
 def test_a_shard_that_comes_back_as_something_else_is_refused(pair, start, expected, tmp_path):
     server = start("1/2")
-    other_data = {"within": write(tmp_path, first=1)}
+    other_data = {"within": write(tmp_path / "data", first=1)}
+    other_types = {"within": write(tmp_path / "types", types={"id": "float16"})}
     cases = [
         ("1/2", other_data, "now different data"),
+        ("1/2", other_types, "now has other settings"),
         (None, {}, "has no --shard, beside shards of 2"),
         ("1/3", {}, "now different data, or another part"),
     ]
-    passes = [begun([pair[0], server], timeout=20) for _ in cases]
+    # Only one is mid-epoch, since it reads ahead, and might meet the server of an earlier case.
+    later = [Dataset(addresses([pair[0], server]), timeout=20) for _ in cases[1:]]
+    fresh = (([], Loader(data, 10, **SHUFFLED)) for data in later)
+    passes = chain([begun([pair[0], server], timeout=20)], fresh)
     for (shard, options, words), (seen, batches) in zip(cases, passes, strict=True):
         server = start(shard, instead_of=server, **options)
         seen = until_refused(seen, batches, words)

@@ -1,5 +1,6 @@
 """Shards whose files differ give the columns and the rows of one server, or refuse."""
 
+import contextlib
 from random import Random
 
 import pyarrow as pa
@@ -237,3 +238,22 @@ def test_no_run_is_more_than_one_file_from_an_even_share():
         assert max(abs(share - sum(sizes) / runs) for share in shares) <= max(sizes)
     assert bounds([100, 10, 10, 10, 70], 2) == [0, 1, 5]
     assert bounds([0] * 6, 3) == [0, 2, 4, 6]
+
+
+def test_replicas_at_other_paths_have_equal_manifests(tmp_path, fleets):
+    """Otherwise each rank might bring another set, and a shard would merge again for each."""
+    found = []
+    for copy in tmp_path / "a", tmp_path / "b":
+        copy.mkdir()
+        (copy / "0.tsv").write_text("x\n1.234\n")
+        with contextlib.closing(fleets.catalog(copy, "0/1")) as catalog:
+            found.append(catalog.ready("d").part.manifest)
+    assert b"0.tsv leaves it open" in found[0]
+    assert found[0] == found[1]
+
+
+def test_a_transform_that_needs_another_shards_column_is_refused_with_the_remedy(tmp_path, fleets):
+    save(tmp_path / "d/0.parquet", {"other": [1]})
+    save(tmp_path / "d/1.parquet", {"id": [1]})
+    with pytest.raises(BatchwireError, match=r"(?s)KeyError.*this shard's files alone"):
+        fleets.served(tmp_path / "d", 2, transform="support.shard_code:late_lengths")

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from batchwire import Dataset, Loader
+from batchwire import BatchwireError, Dataset, Loader
 from support.rows import as_is, save
 from support.servers import cli_output, free_port, get, run_cli
-from support.shards import addresses, configure, serve_shards
+from support.shards import addresses, configure, save_files, serve_shards
 
 MIDDLE = {"shard": 1, "shards": 3, "files": 2, "all_files": 6}
 
@@ -91,3 +91,13 @@ def test_a_batch_is_shown_only_where_it_is_a_trainers(servers):
     with Loader(dataset, 8, shuffle=True, collate_fn=as_is) as loader:
         shown = get(servers[3], "/datasets/d/train/batch", params=query).json()
         assert shown["rows"] == loader.batch_at(1).to_pylist()
+
+
+def test_errors_are_counted_where_the_merged_columns_are_not_the_shards_own(tmp_path):
+    save_files(tmp_path / "d", {"id": [299, 300], "kind": ["a", "b"]}, 2)
+    failing = {"path": "d", "encode": ["kind"], "transform": "user_transforms:fails_at_300"}
+    configure(tmp_path, {"d": failing})
+    with serve_shards(tmp_path, 2) as pair:
+        with pytest.raises(BatchwireError, match="ValueError"):
+            list(Loader(Dataset(addresses(pair), augment=True), 2, collate_fn=as_is))
+        assert [get(each, "/datasets/d").json()["serving_errors"] for each in pair] == [0, 1]

@@ -43,10 +43,11 @@ class Reporter:
         """Says why the trainer is waiting. It reports first, to learn whether servers answer."""
         self._send(who, meter)
         if wait := meter.read()[1]:
+            addresses = dict.fromkeys(str(each.addresses) for each in self._source.servers)
             log.warning(
                 "The loader of %r at %s has had no batch for %.0f s: %s. Still waiting.",
                 _shortened(self._source.name),
-                _shortened(", ".join(dict.fromkeys(map(str, self._source.servers)))),
+                _shortened(", ".join(addresses)),
                 wait.seconds,
                 wait.reason(short_calls=meter.short_calls),
             )

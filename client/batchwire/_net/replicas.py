@@ -62,6 +62,10 @@ class Replicas:
     def __str__(self) -> str:
         return str(self.addresses)
 
+    @property
+    def _subject(self) -> str:
+        return f"The server at {self}"
+
     def of(self, selection: pb.Selection) -> Self:
         """The same servers, for another selection of the same data and columns. None is live."""
         other = copy.copy(self)
@@ -87,21 +91,21 @@ class Replicas:
                 if ticks != (ticks := sum(answer.preparing.ticks for answer in described)):
                     backoff.reset()
                 backoff.wait(
-                    f"The server at {self} is still preparing {described[0].dataset!r}",
+                    f"{self._subject} is still preparing {described[0].dataset!r}",
                     f"{max(answer.preparing.fraction for answer in described):.0%} done",
                     "It made no progress in that time: see its log, or raise timeout=.",
                 )
                 continue
             failures = [a for a in answers if isinstance(a, BatchwireError)]
             if full := [error for error in failures if isinstance(error, FullError)]:
-                backoff.wait(f"The server at {self} is full", str(full[0]), "See its /memory.")
+                backoff.wait(f"{self._subject} is full", str(full[0]), "See its /memory.")
                 continue
             lasting = [error for error in failures if not isinstance(error, UnavailableError)]
             # Once there has been data, a server that is down may come back with it.
             if lasting and (not self.fingerprint or len(lasting) == len(failures)):
                 raise lasting[0]
             self._wait_after(
-                str([*lasting, *failures, *unresolved, "no server is that"][0]), backoff
+                str([*lasting, *failures, *unresolved, "no address leads there"][0]), backoff
             )
 
     def _wait_after(self, failure: str, backoff: Backoff) -> None:

@@ -60,6 +60,10 @@ class ShardReplicas(Replicas):
     def __str__(self) -> str:
         return f"shard {self.index}/{len(self._fleet.shards)} of {self.addresses}"
 
+    @property
+    def _subject(self) -> str:
+        return f"Shard {self._shard} at {self.addresses}"
+
     def _ask(
         self, endpoints: list[Endpoint], seconds: float, cancellation: Cancellation
     ) -> Iterator[tuple[Endpoint, Answer]]:
@@ -129,7 +133,7 @@ def gather(addresses: Addresses, given: str, first: pb.Description) -> Fleet:
         if failures and not transient:
             endpoint, error = next(iter(failures.items()))
             raise type(error)(f"{problem}. The server at {endpoint} says: {error}")
-        backoff.wait(problem, str([*transient, *unresolved, "no server is that"][0]), _REMEDY)
+        backoff.wait(problem, str([*transient, *unresolved, "no address leads there"][0]), _REMEDY)
 
 
 def _fleet(

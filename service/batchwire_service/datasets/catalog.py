@@ -38,6 +38,11 @@ log = logging.getLogger(__name__)
 
 State = Literal["preparing", "ready", "failed"]
 
+_OWN_COLUMNS = (
+    "That goes by this shard's files alone. If other files have more columns, give all the same, "
+    "or use fewer shards."
+)
+
 
 @dataclass
 class CatalogEntry:
@@ -232,7 +237,12 @@ class Catalog:
         for name, table in self._tables.open(entry.name, entry.settings, progress).items():
             if name != entry.name and name in self.entries:
                 raise DataError(f"Its split {name!r} has the name of another dataset. Rename one.")
-            dataset = serve(table, go_on)
+            try:
+                dataset = serve(table, go_on)
+            except BatchwireError as error:
+                if not self.shard or self.shard.total == 1 or isinstance(error, NotReadyError):
+                    raise
+                raise DataError(f"{error} {_OWN_COLUMNS}") from error
             part = self.shard and ShardPart(name, self.shard, dataset, entry.settings, serve)
             warnings = [warning for stage in dataset.stages for warning in stage.warnings]
             recognised = self._tables.recognised[entry.name]

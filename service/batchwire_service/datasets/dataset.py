@@ -65,12 +65,9 @@ class ServedDataset:
             if getattr(settings, kind.name) is not None:
                 upstream = Upstream(table, tuple(self.stages), budget, processes, check)
                 self.stages.append(kind(settings, upstream))
+        self._affordable_rows = budget.limit // _BUDGET_FOR_A_STAGED_ROW
         self._describe()
         self.pool = ThreadPoolExecutor(self.workers, "batchwire-stage")
-        affordable = budget.limit // _BUDGET_FOR_A_STAGED_ROW
-        self.max_staged_rows = min(max(affordable, _MIN_STAGED_ROWS), _MAX_STAGED_ROWS)
-        if all(stage.has_one_size for stage in self.stages):
-            self.max_staged_rows = _MAX_ROWS_OF_ONE_SIZE
         self.staged_row_bytes = 0.0
         self.frames_without_disk_reads = 0
         self.errors = ErrorLog()
@@ -81,9 +78,12 @@ class ServedDataset:
         for stage in self.stages:
             fingerprint = fingerprint.with_setting(stage.name, stage.fingerprint)
         self.fingerprint = fingerprint.digest()
+        self.max_staged_rows = min(max(self._affordable_rows, _MIN_STAGED_ROWS), _MAX_STAGED_ROWS)
+        if all(stage.has_one_size for stage in self.stages):
+            self.max_staged_rows = _MAX_ROWS_OF_ONE_SIZE
 
     def over(self, table: Table, stages: list[Stage]) -> Self:
-        """Another table's dataset, with this one's threads and some of its stages."""
+        """Another table's dataset, with this one's threads and log of errors."""
         other = copy.copy(self)
         vars(other).pop("layouts", None)
         other.table, other.stages, other._stagings = table, stages, {}

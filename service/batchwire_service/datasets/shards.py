@@ -53,7 +53,7 @@ class ShardPart:
         self._name, self._shard, self._own = name, shard, own
         self._settings, self._serve = settings, serve
         self._stored = cast(CachedRows, own.table.stored)
-        self._manifest = manifest = Manifest(**self._stored.notes["manifest"])
+        self._manifest = manifest = Manifest(**self._stored.notes["manifest"]).served_with(settings)
         self.manifest = manifest.model_dump_json().encode()
         self.described = pb.Shard(
             index=shard.number,
@@ -62,7 +62,7 @@ class ShardPart:
             all_files=manifest.all_files,
             stored_rows=manifest.rows,
             listing=manifest.listing,
-            settings=manifest.settings(settings),
+            settings=manifest.settings,
             content=manifest.content,
         )
         self._joined: OrderedDict[bytes, Future[ServedDataset]] = OrderedDict()
@@ -101,9 +101,8 @@ class ShardPart:
         rows = ConformedRows(stored, schema, first)
         rows.check()
         table = self._own.table.over(rows, merging.content_of(manifests, schema))
-        if table.schema.equals(self._own.table.schema, check_metadata=True):
-            return self._own.over(table, self._own.stages)
-        return self._serve(table)
+        is_alike = table.schema.equals(self._own.table.schema, check_metadata=True)
+        return self._own.over(table, (self._own if is_alike else self._serve(table)).stages)
 
     def _checked(self, packed: bytes) -> list[Manifest]:
         try:
@@ -124,5 +123,10 @@ class ShardPart:
             raise DataError(
                 f"Shard {self._shard} now lists other files for {self._name!r} than the others "
                 "did. Restart all shards on the same files, and make a new Dataset."
+            )
+        if ours[0].settings != self._manifest.settings:
+            raise DataError(
+                f"Shard {self._shard} now has other settings for {self._name!r} than the others "
+                "did. Give all of them the same, and make a new Dataset if those have changed."
             )
         return manifests

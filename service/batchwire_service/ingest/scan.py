@@ -42,8 +42,8 @@ class Scan:
             raise DataError(f"`columns` names no column of {parts[0].file}. {choices('', stored)}")
         if not wanted:
             raise DataError(f"{parts[0].file} has no columns. Is it empty?")
-        self.file_schemas = [(self._schema_of(part), str(part.file)) for part in parts]
-        self.schema = schemas.unify(self.file_schemas)
+        self.file_schemas = [(self._schema_of(part), part.file) for part in parts]
+        self.schema = schemas.unify([(schema, str(file)) for schema, file in self.file_schemas])
         _check_size(self.schema, settings.path)
         if settings.columns:
             self.schema = pa.schema(map(self.schema.field, wanted))

@@ -1,13 +1,13 @@
 """`Manifest`: what one shard knows of its rows, and every other needs to know.
 
 Shards never talk to each other. A client collects the manifests without reading them, and hands
-all of them to each shard.
+all of them to each shard. A manifest names no path of its machine, so replicas have equal ones.
 """
 
 import base64
 import json
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
 import pyarrow as pa
 import xxhash
@@ -18,6 +18,7 @@ from batchwire_service.cache.writer import Observed
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.ingest.shards.digest import Digest
 from batchwire_service.readers.evidence import Evidence
+from batchwire_service.storage.base import SourceFile
 
 # Raise it when shards of two releases could no longer serve one dataset together.
 VERSION = 1
@@ -37,6 +38,7 @@ class Manifest(BaseModel):
     Attributes:
         listing: A hash of the whole dataset's files, of which this shard has `files`.
         tokenizer: A hash of the tokenizer and its templates.
+        settings: Equal on shards that make the same rows of the same files. It is not cached.
         file_schemas: Each schema that some file has, with the name of the first such file.
         read: The schema that holds all of those.
         declared: The columns as they are cached, each with what its reader knew of it.
@@ -53,6 +55,7 @@ class Manifest(BaseModel):
     files: int
     all_files: int
     tokenizer: str
+    settings: str = ""
     rows: int
     skipped: int
     digest: Digest
@@ -71,16 +74,15 @@ class Manifest(BaseModel):
         known = [[field.name, str(field.metadata)] for field in schema_in(self.stats)]
         return digest_of([self.rows, self.digest, known])
 
-    def settings(self, settings: DatasetSettings) -> str:
-        """Equal on shards that make the same rows of the same files."""
+    def served_with(self, settings: DatasetSettings) -> Self:
         given = settings.model_dump(mode="json", exclude=_LOCAL, exclude_defaults=True)
-        return digest_of([given, self.tokenizer])
+        return self.model_copy(update={"settings": digest_of([given, self.tokenizer])})
 
 
-def by_schema(schemas: Iterable[tuple[pa.Schema, str]]) -> dict[str, str]:
+def by_schema(schemas: Iterable[tuple[pa.Schema, SourceFile]]) -> dict[str, str]:
     found: dict[str, str] = {}
     for schema, file in schemas:
-        found.setdefault(encoded(schema), file.encode(errors="replace").decode())
+        found.setdefault(encoded(schema), file.relative.encode(errors="replace").decode())
     return found
 
 

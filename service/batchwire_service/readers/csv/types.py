@@ -122,9 +122,8 @@ def note(
                     evidence.show(subject, question.answers[each])
                 is_open = result.left_open.get((name, question.subject)) == seen.file
                 if is_open and notation.type != pa.string():
-                    remedy = (
-                        f"{seen.file} leaves it open. Set the dataset setting {question.remedy}"
-                    )
+                    file = seen.file.relative
+                    remedy = f"{file} leaves it open. Set the dataset setting {question.remedy}"
                     evidence.assumed[subject] = question.answers[answer], remedy
 
 
