@@ -1,19 +1,35 @@
 """Casts between NumPy's types that change no value silently."""
 
+import functools
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from batchwire_proto.nesting import Array
 
 DType = np.dtype[Any]
 
-BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+
+@functools.cache
+def bfloat16() -> DType:
+    """ml_dtypes takes longer to import than all else that a client or a worker needs."""
+    import ml_dtypes
+
+    dtype: DType = np.dtype(ml_dtypes.bfloat16)
+    return dtype
+
+
+def named(name: Any) -> DType:
+    """As `np.dtype`, which knows of bfloat16 only once ml_dtypes has been imported."""
+    return bfloat16() if str(name) == "bfloat16" else np.dtype(name)
+
+
+def is_bfloat16(dtype: DType) -> bool:
+    return dtype.type.__name__ == "bfloat16"
 
 
 def is_float(dtype: DType) -> bool:
-    return dtype.kind == "f" or dtype == BFLOAT16
+    return dtype.kind == "f" or is_bfloat16(dtype)
 
 
 def misfit(values: Array, dtype: DType, *, rounding: bool) -> Any:

@@ -47,8 +47,16 @@ def test_the_public_names():
 
 @pytest.mark.parametrize(
     ("module", "absent"),
-    [("batchwire", "torch fastapi"), ("batchwire_service.app.server", "torch batchwire")],
+    [
+        ("batchwire", "torch fastapi ml_dtypes"),
+        ("batchwire_service.app.server", "torch batchwire ml_dtypes"),
+    ],
 )
 def test_importing_is_light(module, absent):
     loaded = succeed(sys.executable, "-c", f"import sys, {module}; print(*sys.modules)").split()
     assert not set(absent.split()) & set(loaded)
+
+
+def test_bfloat16_is_known_by_its_name_before_anything_has_imported_it():
+    script = "from batchwire_proto import casts; print(casts.named('bfloat16').itemsize)"
+    assert succeed(sys.executable, "-c", script) == "2\n"

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -91,10 +92,8 @@ def until_refused(seen, batches, words):
 
 def ours():
     """The client's threads. Other tests may have run a server's code in this process."""
-    names = tuple(
-        f"batchwire-{name}" for name in ("shard", "prefetch", "connect", "report", "lane")
-    )
-    return [each.name for each in threading.enumerate() if each.name.startswith(names)]
+    clients = "batchwire-(shard|prefetch|connect|report|lane|ring|find)"
+    return [each.name for each in threading.enumerate() if re.match(clients, each.name)]
 
 
 def test_a_replica_takes_over_and_a_restarted_shard_is_waited_for(pair, start, expected, caplog):

@@ -246,7 +246,8 @@ def test_replicas_at_other_paths_have_equal_manifests(tmp_path, fleets):
     for copy in tmp_path / "a", tmp_path / "b":
         copy.mkdir()
         (copy / "0.tsv").write_text("x\n1.234\n")
-        with contextlib.closing(fleets.catalog(copy, "0/1")) as catalog:
+        (copy / "1.tsv").write_text("x\n0.125\n")
+        with contextlib.closing(fleets.catalog(copy, "0/2")) as catalog:
             found.append(catalog.ready("d").part.manifest)
     assert b"0.tsv leaves it open" in found[0]
     assert found[0] == found[1]

@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from batchwire import Arrays
-from batchwire_proto.casts import BFLOAT16
+from batchwire_proto.casts import bfloat16
 from batchwire_proto.column_stats import observe
 from batchwire_service.user_code import stored_values
 from batchwire_service.user_code.learning import Known, learn
 from batchwire_service.user_code.values import MisfitError, hollow
 
-DTYPES = ["?", "u1", "i2", "i8", "u8", "f2", "f4", "c8", BFLOAT16]
+DTYPES = ["?", "u1", "i2", "i8", "u8", "f2", "f4", "c8", bfloat16()]
 
 
 def collated(rows, sample=None, **known):

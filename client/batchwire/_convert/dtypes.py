@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from batchwire._core import arrow
 from batchwire_proto import nesting
-from batchwire_proto.casts import BFLOAT16, DType
+from batchwire_proto.casts import DType, bfloat16, is_bfloat16, named
 from batchwire_proto.column_stats import ColumnStats
 from batchwire_proto.errors import OptionError
 from batchwire_proto.nesting import Array
@@ -24,7 +24,7 @@ _FLOAT_DIGITS, _EXACT_POWERS = 15, 22
 def of(kind: pa.DataType, stats: ColumnStats) -> DType | None:
     """The dtype that a column of this type becomes, or None if it becomes Python objects."""
     if stats.bfloat16:
-        return BFLOAT16
+        return bfloat16()
     if stats.complex:
         return np.dtype(f"c{kind.byte_width}")
     if arrow.is_bool8(kind):
@@ -58,10 +58,10 @@ def parse(key: str, given: Any) -> DType:
     """A torch dtype, a NumPy dtype or the name of one."""
     name = str(given).removeprefix("torch.")
     try:
-        dtype = BFLOAT16 if name == "bfloat16" else np.dtype(given if name == str(given) else name)
+        dtype = named(given if name == str(given) else name)
     except (TypeError, ValueError, SyntaxError):
         dtype = None
-    if given is None or dtype is None or not (dtype.name in _NAMES or dtype == BFLOAT16):
+    if given is None or dtype is None or not (dtype.name in _NAMES or is_bfloat16(dtype)):
         raise OptionError(f"dtypes[{key!r}] is {given!r}. Use bfloat16, {', '.join(_NAMES)}.")
     return np.dtype(dtype.name)
 
@@ -69,4 +69,4 @@ def parse(key: str, given: Any) -> DType:
 def promote(dtypes: list[DType]) -> DType:
     if len(set(dtypes)) == 1:
         return dtypes[0]
-    return np.result_type(*(np.float32 if dtype == BFLOAT16 else dtype for dtype in dtypes))
+    return np.result_type(*(np.float32 if is_bfloat16(dtype) else dtype for dtype in dtypes))

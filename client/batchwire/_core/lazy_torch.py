@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from batchwire_proto.casts import BFLOAT16
+from batchwire_proto.casts import bfloat16, is_bfloat16
 from batchwire_proto.errors import BatchwireError
 from batchwire_proto.nesting import Array
 
@@ -26,10 +26,10 @@ def load() -> Any:
 def wrapper() -> Callable[[Array], Any]:
     """The function that makes a tensor of an array, sharing its memory."""
     torch = load()
-    from_numpy, bfloat16 = torch.from_numpy, BFLOAT16.type
+    from_numpy = torch.from_numpy
 
     def wrap(array: Array) -> Any:
-        if array.dtype.type is bfloat16:
+        if array.itemsize == 2 and is_bfloat16(array.dtype):
             return from_numpy(array.view(np.int16)).view(torch.bfloat16)
         return from_numpy(array)
 
@@ -39,6 +39,6 @@ def wrapper() -> Callable[[Array], Any]:
 def as_array(tensor: Any) -> Array:
     """An array that shares a host tensor's memory."""
     torch = load()
-    bfloat16 = tensor.dtype == torch.bfloat16
-    array: Array = tensor.view(torch.int16).numpy().view(BFLOAT16) if bfloat16 else tensor.numpy()
+    is_half = tensor.dtype == torch.bfloat16
+    array: Array = tensor.view(torch.int16).numpy().view(bfloat16()) if is_half else tensor.numpy()
     return array

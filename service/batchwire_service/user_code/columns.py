@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from batchwire_proto.casts import BFLOAT16
+from batchwire_proto.casts import is_bfloat16
 from batchwire_service.user_code.layouts import Numbers
 from batchwire_service.user_code.values import MisfitError, as_array, is_sequence
 
@@ -29,7 +29,7 @@ def record_batch(columns: Mapping[Any, Any]) -> pa.RecordBatch:
             raise MisfitError(problem, name)
         field = pa.field(name, array.type)
         # Arrow has neither of these types, so only the stats can tell.
-        needs_stats = layout and (layout.dtype == BFLOAT16 or layout.dtype.kind == "c")
+        needs_stats = layout and (is_bfloat16(layout.dtype) or layout.dtype.kind == "c")
         fields.append(layout.stats().attach(field) if layout and needs_stats else field)
         arrays.append(array)
     return pa.RecordBatch.from_arrays(arrays, schema=pa.schema(fields))

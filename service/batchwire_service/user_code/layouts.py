@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire_proto import casts, nesting
-from batchwire_proto.casts import BFLOAT16, DType
+from batchwire_proto.casts import DType, is_bfloat16
 from batchwire_proto.column_stats import ColumnStats, Container
 from batchwire_proto.nesting import Array
 from batchwire_service.user_code.values import (
@@ -158,7 +158,7 @@ class Numbers(Layout):
         if dtype.kind == "c":
             kind = pa.binary(dtype.itemsize)
         else:
-            sent = np.uint16 if dtype == BFLOAT16 else np.int64 if dtype.kind in "mM" else dtype
+            sent = np.uint16 if is_bfloat16(dtype) else np.int64 if dtype.kind in "mM" else dtype
             kind = pa.from_numpy_dtype(sent)
         return nesting.from_dense(kind, len(data) // dtype.itemsize, data)
 
@@ -170,7 +170,7 @@ class Numbers(Layout):
     def stats(self) -> ColumnStats:
         stats = ColumnStats(
             nulls=self.optional,
-            bfloat16=self.dtype == BFLOAT16,
+            bfloat16=is_bfloat16(self.dtype),
             complex=self.dtype.kind == "c",
             classes=self.classes,
         )

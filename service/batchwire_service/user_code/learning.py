@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from batchwire_proto import casts
 from batchwire_proto.column_stats import BARE_KEY, Container
 from batchwire_proto.errors import choices
 from batchwire_proto.nesting import Array
@@ -164,7 +165,8 @@ def _numbers(key: str, values: list[Any], known: Known) -> Numbers:
     full = [array for array in arrays if array.size]
     # Where there is no array, `snapshot` will say what is wrong with the values.
     first = next(iter(full or arrays), np.zeros(()))
-    dtype = np.dtype(known.dtype) if known.dtype and (known.declared or not full) else first.dtype
+    is_given = known.dtype and (known.declared or not full)
+    dtype = casts.named(known.dtype) if is_given else first.dtype
     is_python = all(isinstance(value, int | float | list | tuple) for value in values)
     if is_python and not known.dtype and any(array.dtype == np.float64 for array in full):
         dtype = np.dtype(np.float64)

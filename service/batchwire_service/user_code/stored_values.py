@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire_proto import nesting
-from batchwire_proto.casts import BFLOAT16, DType
+from batchwire_proto.casts import DType, bfloat16
 from batchwire_proto.column_stats import ColumnStats
 from batchwire_proto.nesting import Array
 from batchwire_service.user_code.learning import Known
@@ -58,7 +58,7 @@ def _block(array: pa.Array, stats: ColumnStats) -> Array | None:
 
 def _dtype(kind: pa.DataType, stats: ColumnStats) -> DType | None:
     if stats.bfloat16 or stats.int64:
-        return BFLOAT16 if stats.bfloat16 else np.dtype(np.int64)
+        return bfloat16() if stats.bfloat16 else np.dtype(np.int64)
     if isinstance(kind, pa.Bool8Type):
         return np.dtype(np.bool_)
     kind = nesting.plain_type(kind)

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from batchwire_proto.casts import BFLOAT16, DType
+from batchwire_proto.casts import DType, bfloat16, is_bfloat16
 from batchwire_proto.nesting import Array
 
-_SCALARS = bool, int, float, complex, np.number, np.bool_, np.datetime64, BFLOAT16.type
-_SENT: set[DType] = {*map(np.dtype, "?bhilqBHILQefdFD"), BFLOAT16}
+_SCALARS = bool, int, float, complex, np.number, np.bool_, np.datetime64
+_SENT: set[DType] = set(map(np.dtype, "?bhilqBHILQefdFD"))
 _EXACT_IN_FLOAT = 2**53
 
 
@@ -43,7 +43,9 @@ class Pixels(np.ndarray[Any, Any]):
 
 
 def is_scalar(value: object) -> bool:
-    return isinstance(value, _SCALARS)
+    return isinstance(value, _SCALARS) or (
+        isinstance(value, np.generic) and is_bfloat16(value.dtype)
+    )
 
 
 def is_sequence(value: object) -> bool:
@@ -54,7 +56,7 @@ def as_array(value: Any) -> Array:
     """A number, array, tensor or image, or lists of them. It may share the value's memory."""
     if type(value) is np.ndarray:
         array = value
-    elif isinstance(value, _SCALARS):
+    elif is_scalar(value):
         array = np.array(value)
     elif (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         array = _of_tensor(value, torch)
@@ -86,7 +88,7 @@ def stacked(values: Sequence[Any]) -> Array | None:
 
 def _converted(array: Array) -> Array:
     native = array.dtype.newbyteorder("=")
-    if native in _SENT or native.kind in "mM":
+    if native in _SENT or native.kind in "mM" or is_bfloat16(native):
         return np.asarray(array, native)
     raise MisfitError(
         f"values of type {array.dtype}, which no tensor holds. Give numbers, or a list for text"
@@ -96,7 +98,7 @@ def _converted(array: Array) -> Array:
 def _of_tensor(tensor: Any, torch: Any) -> Array:
     try:
         if tensor.dtype is torch.bfloat16:
-            array = tensor.detach().view(torch.int16).numpy(force=True).view(BFLOAT16)
+            array = tensor.detach().view(torch.int16).numpy(force=True).view(bfloat16())
         else:
             array = tensor.numpy(force=True)
     except (TypeError, RuntimeError):
