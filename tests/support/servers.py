@@ -26,10 +26,15 @@ FREE_PORTS = ["--port", "0", "--http-port", "0"]
 TRANSPORTS = ["grpc", "socket", "shared_memory"]
 
 _SERVICE = [f"batchwire_service.{name}" for name in ("cli", "app.console", "app.server")]
+# pyarrow imports pandas when it first makes an array, which would cost each server 0.3 s.
+_SERVICE.append("pandas")
 _SERVERS = ForkServer(*_SERVICE, env={"PYTHONPATH": str(USER_CODE)}, python=SERVER_PYTHON)
 # A server never imports the client, so the commands that do have a fork server of their own.
 _CLIENTS = ForkServer(
-    "batchwire_service.cli.inspection", "batchwire_service.cli.benchmark", python=SERVER_PYTHON
+    "batchwire_service.cli.inspection",
+    "batchwire_service.cli.benchmark",
+    "pandas",
+    python=SERVER_PYTHON,
 )
 
 
