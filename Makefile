@@ -16,13 +16,13 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	$(MAKE) --jobs 2 lint pytest
 
-# A third worker fills the time that the others spend waiting for servers. Files start in
+# Two more workers than cores fill the time that the others spend waiting for servers. Files start in
 # the order of tests/conftest.py.
 pytest: export OMP_WAIT_POLICY := PASSIVE
 pytest: export OPENBLAS_NUM_THREADS := 1
 pytest: $(OLDER_TRANSFORMERS)
 pytest: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

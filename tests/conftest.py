@@ -29,7 +29,7 @@ settings.load_profile("seeded")
 SIZES = [0, 1, 2, 5, 16, 17, 23, 100, 4096, 4097, 8192, 8193]
 
 # These start first, in this order, so that a run does not end with one worker and a long file. The
-# first three run beside mypy, and mind a busy machine least.
+# first four run beside mypy, and mind a busy machine least.
 LONGEST_FILES = """
     integration/test_frameworks integration/test_install integration/test_releases
     integration/test_floors
