@@ -16,7 +16,7 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	$(MAKE) --jobs 2 lint pytest
 
-# Two more workers than cores fill the time that the others spend waiting for servers. Files start in
+# Workers beyond the cores fill the time that the others spend waiting for servers. Files start in
 # the order of tests/conftest.py.
 pytest: export OMP_WAIT_POLICY := PASSIVE
 pytest: export OPENBLAS_NUM_THREADS := 1

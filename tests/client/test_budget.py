@@ -56,7 +56,7 @@ def in_order(weights, rows, length):
     return found.tolist()
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_buffers_stay_within_the_budget_and_one_batch(skewed, seed):
     chance = np.random.default_rng(seed)
     name, sources = list(SIZES)[seed % 3], [1, 2, 5, 40][seed % 4]

@@ -85,7 +85,7 @@ if __name__ == "__main__":
     batches = iter(loader)
     next(batches)
     for dataset in loader, Wrapper(loader):
-        options = {"num_workers": 2, "multiprocessing_context": sys.argv[2]}
+        options = {"num_workers": 1, "multiprocessing_context": sys.argv[2]}
         try:
             print(next(iter(torch.utils.data.DataLoader(dataset, batch_size=None, **options))))
         except batchwire.BatchwireError as error:

@@ -30,9 +30,14 @@ FLEETS = {"whole": [None] * 3, "shards": ["0/2", "0/2", "1/2", "1/2"]}
 # Shards are left to `make fault-check`. test_shard_failures.py has their short cases.
 TRIED = list(FLEETS) if "BATCHWIRE_TEST_FAULTS" in os.environ else ["whole"]
 CONFIG = """
-[datasets]
-plain = { path = "t" }
-worked = { path = "t", transform = "user_transforms:same", transform_processes = true }
+[datasets.plain]
+path = "t"
+
+[datasets.worked]
+path = "t"
+transform = "user_transforms:same"
+transform_processes = true
+transform_workers = 2
 """
 
 
