@@ -39,3 +39,12 @@ def test_a_trainer_that_pauses_holds_no_stream_and_goes_on_from_the_exact_row(se
     seen = ids(islice(batches, 101))
     eventually(lambda: not any(memory(server)["streams"] for server in servers), 10)
     assert seen + ids(batches) == expected == list(range(len(data)))
+
+
+def test_compressed_rows_are_counted_as_they_were_sent(servers):
+    def row_bytes(compression):
+        loader = Loader(Dataset(addresses(servers), compression=compression), 64, collate_fn=as_is)
+        ids(loader)
+        return loader.stats()["bytes_per_second"] / loader.stats()["rows_per_second"]
+
+    assert 0 < row_bytes("zstd") < row_bytes(None) / 10

@@ -156,7 +156,9 @@ class ShardRows:
                 replicas, description, schema, _ = self._shards[number]
                 known = replicas, self._transport, description, schema, requests[number]
                 receiver = _PickReceiver(*known, share, Meter(), rests, picks)
-                return lanes.submit(number, receiver.receive_after, len(picks.indices))
+                return lanes.submit(
+                    number, receiver.receive_after, len(picks.indices), receiver.meter
+                )
 
             ahead = deque[tuple[list[Indices], list[Iterator[ReceivedFrame]]]]()
             row_bytes = max(1, self.row_bytes)

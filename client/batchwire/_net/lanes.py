@@ -32,6 +32,7 @@ class _Call:
     number: int
     receive: Receive
     rows: int
+    wire: Meter
     received: int = 0
     reserved: int = 0
     frames: deque[ReceivedFrame] = field(default_factory=deque)
@@ -71,9 +72,15 @@ class Lanes:
             self._closed = True
             self._wake_all()
 
-    def submit(self, shard: int, receive: Receive, rows: int) -> Iterator[ReceivedFrame]:
-        """The call's frames as they come, with no end. One thread reads all calls, in order."""
-        call = _Call(next(self._numbers), receive, rows)
+    def submit(
+        self, shard: int, receive: Receive, rows: int, wire: Meter
+    ) -> Iterator[ReceivedFrame]:
+        """The call's frames as they come, with no end. One thread reads all calls, in order.
+
+        Args:
+            wire: Where `receive` counts its frames as they were sent, which may be compressed.
+        """
+        call = _Call(next(self._numbers), receive, rows, wire)
         with self._lock:
             self._waiting[shard].append(call)
             self._wanted[shard].notify_all()
@@ -100,7 +107,7 @@ class Lanes:
         seconds = time.perf_counter() - began
         meter.receiving.server += min(seconds, frame.server_seconds)
         meter.receiving.network += max(0, seconds - frame.server_seconds)
-        meter.received_bytes += frame.nbytes
+        meter.received_bytes += frame.rows * call.wire.received_bytes // call.wire.received_rows
         meter.received_rows += frame.rows
         self.taken_rows += frame.rows
         self.taken_bytes += frame.nbytes
