@@ -63,10 +63,12 @@ class Link:
                 except OSError:
                     near.close()
                     continue
-                self._sockets += near, far
                 most = self._most.get(target[1], math.inf)
+                for end in near, far:
+                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                # From here on, a reset may close them.
+                self._sockets += near, far
                 for ends in ((near, far, most), (far, near, most)):
-                    ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._pump, args=ends, daemon=True).start()
 
     def _pump(self, source, sink, most):
