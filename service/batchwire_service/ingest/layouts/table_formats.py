@@ -49,7 +49,7 @@ class TableFormat(NamedTuple):
         return found
 
 
-_ICEBERG_MARK = r"(v\d+|\d+-[0-9a-f-]{36})(\.gz)?\.metadata\.json(\.gz)?"
+_ICEBERG_MARK = r"[^/]+\.metadata\.json(\.gz)?"
 _ICEBERG = TableFormat("iceberg", "Iceberg", "metadata", _ICEBERG_MARK, "*.metadata.json")
 # A table may be in two formats at once, as Delta's UniForm has it. Then the first is the original.
 _FORMATS = (
