@@ -173,17 +173,15 @@ def test_a_wrong_bit_in_the_last_ogg_page_is_refused(long):
 
 
 def test_files_without_usable_samples_are_refused():
-    soundfile.write(aiff := io.BytesIO(), noise(9), 8000, format="AIFF")
     assert refusal(b"") == "it is empty"
     assert refusal(encode(noise(0))) == "it has no samples"
     assert "NaN" in refusal(encode(np.array([0, np.nan], np.float32), "float"))
-    for other in b"<html>Not found</html>", aiff.getvalue():
-        assert "not WAV, FLAC, Ogg" in refusal(other)
+    assert re.search("libsndfile does not read.*ffmpeg", refusal(b"<html>Not found</html>"))
     with pytest.raises(BadClipError, match="rate of 1 Hz is too far"):
         decode(encode(noise(9), rate=1), sample_rate=16_000)
 
 
-@pytest.mark.parametrize("codec", ["wav", "flac", "ogg", "mp3"])
+@pytest.mark.parametrize("codec", ["wav", "flac", "ogg", "mp3", "aiff", "au", "w64"])
 def test_tags_around_a_file_change_nothing(long, codec):
     for tagged in ID3_V2 + long[codec] + ID3_V1, APE + long[codec] + APE + ID3_V1:
         np.testing.assert_array_equal(decode(tagged), reference(long[codec]))
@@ -195,9 +193,90 @@ def test_tags_may_follow_a_flac_that_has_no_count(trailer):
     np.testing.assert_array_equal(decode(patched(data, 22, 0) + trailer), reference(data))
 
 
-def test_rifx_and_an_mp3_that_starts_anywhere_are_refused_for_what_they_are(long):
-    assert re.search("RIFX.*sox", refusal(encode(noise(9), endian="BIG")))
-    assert re.search("MP3 that starts in the middle.*ffmpeg", refusal(long["mp3"][5001:]))
+def test_an_mp3_that_starts_in_a_packet_is_refused_with_the_remedy(long):
+    assert "ffmpeg" in refusal(long["mp3"][5001:])
+
+
+@pytest.mark.parametrize("kind", sorted(soundfile.available_formats().keys() - {"RAW", "SD2"}))
+@pytest.mark.parametrize("endian", ["FILE", "BIG", "LITTLE"])
+def test_what_soundfile_writes_is_read_and_is_refused_once_cut(kind, endian):
+    if not soundfile.check_format(kind, endian=endian):
+        endian = "FILE"
+    soundfile.write(file := io.BytesIO(), noise(3000), 16_000, format=kind, endian=endian)
+    data = file.getvalue()
+    np.testing.assert_array_equal(decode(data), reference(data))
+    # These have no length in their headers.
+    if kind not in ("IRCAM", "PAF", "PVF", "XI"):
+        for size in len(data) // 2, len(data) * 3 // 4 + 1, len(data) - 4:
+            refusal(data[:size])
+
+
+def test_a_codec_that_libsndfile_cannot_seek_in_is_cropped():
+    soundfile.write(file := io.BytesIO(), noise(3000), 16_000, "DWVW_16", format="AIFF")
+    assert_crops_are_exact(file.getvalue())
+
+
+@pytest.mark.parametrize(
+    ("header", "size", "frames"),
+    [("fffd84c0", 384, 1152), ("ffff84c0", 256, 384), ("fffb04c0", 300, 1152)],
+    ids=["layer 2", "layer 1", "free bit rate"],
+)
+def test_other_mpeg_packets_are_counted(header, size, frames):
+    data = bytes.fromhex(header).ljust(size, b"\0") * 40
+    assert len(decode(data)) == 40 * frames
+    assert len(decode(data, 2**63, max_seconds=0.05)) == 2400
+    assert refusal(data[:-7]) == "it is cut short"
+
+
+def test_mp3_inside_a_wav_is_read(long):
+    form = struct.pack("<4sI2H2I2H", b"fmt ", 16, 0x55, 1, 16_000, 0, 1, 0)
+    data = b"RIFF\0\0\0\0WAVE" + form + b"data" + struct.pack("<I", len(long["mp3"])) + long["mp3"]
+    np.testing.assert_array_equal(decode(data), reference(long["mp3"]))
+
+
+@pytest.mark.parametrize(
+    ("codec", "after", "size", "width", "order"),
+    [
+        ("aiff", b"SSND", 0, 4, "big"),  # ffmpeg
+        ("aiff", b"SSND", 0x7F000008, 4, "big"),  # sox
+        ("au", b".snd\0\0\0\x18", 2**32 - 2, 4, "big"),  # arecord
+        ("caf", b"data", 2**64 - 1, 8, "big"),  # ffmpeg
+        ("w64", bytes.fromhex("64617461f3acd3118cd100c04f8edb8a"), 2**63 - 1, 8, "little"),
+    ],
+)
+def test_other_files_that_were_written_to_a_pipe_are_read(long, codec, after, size, width, order):
+    piped = patched(long[codec], long[codec].index(after) + len(after), size, width, order)
+    np.testing.assert_array_equal(decode(piped), reference(long[codec]))
+
+
+def test_headers_that_libsndfile_repeats_in_a_pipe_are_not_taken_for_samples():
+    header = patched(encode(noise(0), "w64"), 96, 23)  # As from sox.
+    assert "header recurs" in refusal(header + encode(noise(99), "w64") + header)
+
+
+@pytest.mark.parametrize("size", [100_000_000, 1_234_567_890, 2_000_100_000])
+def test_the_start_of_a_large_wav_is_not_taken_for_a_piped_one(long, size):
+    assert refusal(patched(long["wav"], 40, size)) == "it is cut short"
+
+
+def test_floats_keep_their_values_and_integers_are_scaled_by_their_type():
+    loud = np.array([[-30_000.5], [1e-9], [2]], np.float32)
+    np.testing.assert_array_equal(decode(encode(loud, "float")), loud)
+    steps = encode(np.array([-32_768, 1, 16_384], np.int16), "aiff")
+    assert decode(steps)[:, 0].tolist() == [-1, 2**-15, 0.5]
+
+
+def test_channels_that_cancel_are_refused_only_if_they_are_mixed():
+    def check(samples, **settings):
+        return Decoder(AudioSettings(**settings), 2**28).check(memoryview(encode(samples)), bool)
+
+    sound = noise(70_000)
+    with pytest.raises(BadClipError, match=r"cancel each other.*mono = false"):
+        check(sound * [1, -1])
+    assert check(sound * [1, -1], mono=False).channels == 2
+    late = np.concatenate([sound * [1, -1], sound * [1, 1]])
+    for kept in sound * [0, 0], sound * [0.001, 0], late:
+        assert check(kept).frames == len(kept)
 
 
 def test_an_rf64_that_was_written_to_a_pipe_is_read_to_its_end(long):
@@ -205,10 +284,11 @@ def test_an_rf64_that_was_written_to_a_pipe_is_read_to_its_end(long):
     np.testing.assert_array_equal(decode(piped), reference(long["rf64"]))
 
 
-@pytest.mark.parametrize("size", [0, 0x7FFFF000, 0xFFFFFFFF])
+@pytest.mark.parametrize("size", [0, 10**9 - 36, 2 * 10**9, 0x7FFFF000, 2**31, 0xFFFFFFFF])
 def test_a_wav_that_was_written_to_a_pipe_is_read_to_its_end(long, size):
     piped = patched(patched(long["wav"], 40, size), 4, min(size + 36, 2**32 - 1))
-    np.testing.assert_array_equal(decode(piped), reference(long["wav"]))
+    for trailer in b"", ID3_V1:
+        np.testing.assert_array_equal(decode(piped + trailer), reference(long["wav"]))
 
 
 def test_a_wav_may_go_on_with_chunks_but_not_with_samples(long):

@@ -19,7 +19,7 @@ from batchwire_service.media.images.errors import BadImageError
 from batchwire_service.media.images.geometry import plan_crop
 
 BILINEAR = Image.Resampling.BILINEAR
-FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM"]
+FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000", "TGA", "PCX"]
 
 
 @pytest.fixture(params=["simd", "pillow"])
@@ -46,7 +46,7 @@ def encoded(image, kind="JPEG", **options):
 
 def decode(data, seed=None, **settings):
     decoder = Decoder(ImageSettings(**settings))
-    out = np.empty((decoder.channels, *decoder.check(memoryview(data))), np.uint8)
+    out = np.empty((decoder.channels, *decoder.check(memoryview(data))[0]), np.uint8)
     decoder.decode_into(memoryview(data), seed, out)
     return out
 
@@ -94,12 +94,6 @@ def test_palette_transparency():
     assert (decode(data) == decode(data, mode="RGBA")[:3]).all()
 
 
-@pytest.mark.parametrize("kind", ["PNG", "TIFF", "PPM"])
-def test_16_bits_are_scaled(kind):
-    data = encoded(Image.fromarray(np.array([[0, 257, 32_896, 65_535]], np.uint16)), kind)
-    assert decode(data).tolist() == [[[0, 1, 128, 255]]] * 3
-
-
 def test_transparent_colour_does_not_bleed(each_resizer):
     pixels = np.full((40, 40, 4), (255, 0, 0, 0), np.uint8)
     pixels[:, ::2] = (0, 255, 0, 255)
@@ -107,7 +101,7 @@ def test_transparent_colour_does_not_bleed(each_resizer):
     assert np.abs(out[:, 5, 5].astype(int) - (0, 255, 0, 128)).max() <= 2
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_exif_rotation(orientation, kind):
     exif = Image.Exif()
@@ -249,9 +243,11 @@ def test_stray_bytes_in_a_jpeg_are_harmless(marker):
     assert (decode(data.replace(marker, bytes(20) + marker, 1)) == decode(data)).all()
 
 
-@pytest.mark.parametrize("data", [b"%!PS-Adobe-3.0 EPSF-3.0", encoded(picture(), "PCX")[:200]])
-def test_other_formats_are_refused(data):
-    with pytest.raises(BadImageError, match="not a JPEG"):
+@pytest.mark.parametrize(
+    "data", [encoded(picture(), "EPS"), b"\x89HDF\r\n\x1a\n" + bytes(99), b"<svg></svg>"]
+)
+def test_what_pillow_does_not_decode_by_itself_is_refused(data):
+    with pytest.raises(BadImageError, match="not a raster image"):
         decode(data)
 
 

@@ -68,6 +68,7 @@ class AudioStage(Stage):
 
 
 def _row_bytes(settings: AudioSettings, stats: ClipStats) -> float:
+    """The bytes to plan for one decoded clip."""
     frame_bytes = Shape(stats.rate, stats.channels, 1).nbytes
     if not stats.clips:
         seconds = min(settings.max_seconds or _GUESSED_SECONDS, _GUESSED_SECONDS)
@@ -77,7 +78,7 @@ def _row_bytes(settings: AudioSettings, stats: ClipStats) -> float:
 
 
 def _field(settings: AudioSettings, stats: ClipStats) -> pa.Field:
-    """Ragged even if all clips have one length, so that batches always have a mask."""
+    """The served column. It is ragged even if all clips have one length, so it has a mask."""
     frame, known = pa.float32(), ColumnStats()
     if not settings.mono:
         frame = pa.list_(frame, stats.channels)

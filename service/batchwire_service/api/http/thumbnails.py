@@ -35,7 +35,10 @@ _PNG_COLOR_TYPES = {1: 0, 3: 2, 4: 6}
 
 
 def of(one: pa.Array, budget: Budget) -> str | None:
-    """For the only value of `one`: a uint8 tensor, a file's bytes, or a struct with `bytes`."""
+    """A thumbnail of the only value of `one`, or None if that is no picture.
+
+    The value may be a uint8 tensor, a file's bytes, or a struct with `bytes`.
+    """
     if one.null_count:
         return None
     if pa.types.is_struct(one.type) and "bytes" in one.type.names:
@@ -47,7 +50,7 @@ def of(one: pa.Array, budget: Budget) -> str | None:
 
 
 def _pixels(one: pa.Array) -> Array | None:
-    """As [H, W, C], from that, [C, H, W] or [H, W]."""
+    """A uint8 tensor of shape [H, W, C], [C, H, W] or [H, W] as [H, W, C], or else None."""
     shape = list(one.type.shape) if isinstance(one.type, pa.FixedShapeTensorType) else None
     sizes, items = [], nesting.plain(one)
     while isinstance(items, pa.FixedSizeListArray) and not items.null_count:
@@ -90,7 +93,7 @@ def _of_file(data: memoryview, budget: Budget) -> str | None:
 
 
 def _shrunk(data: memoryview, budget: Budget) -> Array | None:
-    """The middle square. None without the `images` extra, the memory or a sound image."""
+    """An image's middle square, or None without the `images` extra, memory or a sound image."""
     try:
         from batchwire_service.media.images.decoder import Decoder
         from batchwire_service.media.images.errors import BadImageError

@@ -35,6 +35,7 @@ class AudioCheck(MediaCheck):
         return rows._replace(lengths={self._name: frames})
 
     def _compare(self, shape: Shape, origin: str) -> None:
+        """Refuses a clip whose rate or channels differ from those of the first clip."""
         first, known = self._first, self._stats
         if not first:
             self._first = origin

@@ -25,15 +25,13 @@ class ImageCheck(MediaCheck):
         self.notes.update(image_size=None, image_working_bytes=0)
 
     def __call__(self, rows: Rows) -> Rows:
-        rows, found = self._usable(rows, self._examine)
+        rows, found = self._usable(rows, self._decoder.check)
         for index, (size, working) in enumerate(found):
             self._note(size, working, rows.origin(index))
         return rows
 
-    def _examine(self, image: memoryview) -> tuple[tuple[int, int], int]:
-        return self._decoder.check(image), self._decoder.working_bytes(image)
-
     def _note(self, size: tuple[int, int], working: int, origin: str) -> None:
+        """Records an image's output size and working memory. All must have one size."""
         known = self.notes["image_size"] or size
         self._first = self._first or origin
         if size != known:

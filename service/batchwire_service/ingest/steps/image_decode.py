@@ -19,7 +19,12 @@ _PIECE_BYTES = 16 * 2**20
 
 
 class ImageDecode(Step):
-    """Decodes one column, after stating what that will cost. `source_bytes` are the files' own."""
+    """The step that replaces each image by its pixels, after logging how much cache they need.
+
+    Args:
+        source: The dataset's path, for the log.
+        source_bytes: The size of the dataset's files.
+    """
 
     def __init__(
         self, schema: pa.Schema, settings: ImageSettings, source: str, source_bytes: int

@@ -31,7 +31,7 @@ class MediaCheck(Step):
     """A step that examines each file in one column, and treats a bad one as a malformed row.
 
     Attributes:
-        setting: The dataset setting that asks for it.
+        setting: The dataset setting that asks for the step.
         noun: What an error calls a file.
         refusal: The error that says why a file cannot be used.
     """
@@ -47,7 +47,7 @@ class MediaCheck(Step):
         self._context = context
 
     def _usable(self, rows: Rows, examine: Callable[[memoryview], T]) -> tuple[Rows, list[T]]:
-        """The rows that `examine` does not refuse, and what it found in each."""
+        """The rows whose files `examine` accepts, and its result for each of those."""
 
         def attempt(file: pa.Scalar) -> T | str:
             if not file.is_valid:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def decoder(settings: DatasetSettings) -> "Decoder":
-    """The decoder that a dataset asks for. Only now are the extra's libraries loaded."""
+    """Makes the decoder for a dataset's `audio` setting, importing the extra's libraries."""
     try:
         with missing_extra("audio", "audio"):
             from batchwire_service.media.audio.decoding import Decoder

@@ -7,7 +7,7 @@ import numpy as np
 import soundfile
 from numpy.typing import NDArray
 
-from batchwire_service.media.audio import flac, mp3, ogg, tags, wav
+from batchwire_service.media.audio import containers, flac, mp3, ogg, tags
 from batchwire_service.media.audio.encoded import Encoded, EncodedFile
 from batchwire_service.media.audio.errors import (
     CONVERT,
@@ -15,7 +15,7 @@ from batchwire_service.media.audio.errors import (
     DAMAGED,
     EMPTY,
     TOO_LONG,
-    UNKNOWN,
+    UNREADABLE,
     BadClipError,
 )
 
@@ -26,23 +26,27 @@ _UNCOUNTED = 2**63 - 1
 
 
 class _Stream(soundfile.SoundFile):  # type: ignore[misc]
-    """soundfile seeks after each read of a seekable file, which restarts an MP3's decoder."""
+    """A sound file that claims not to be seekable, and so is read straight through.
+
+    soundfile seeks after each read of a seekable file, which restarts an MP3's decoder.
+    """
 
     def seekable(self) -> bool:
         return False
 
     def can_seek(self) -> bool:
-        return bool(super().seekable())
+        # libsndfile says that it can seek in DWVW, but fails to.
+        return bool(super().seekable()) and not self.subtype.startswith("DWVW")
 
 
 class Clip:
     """An open clip, to be read once and closed. Everything here raises `BadClipError`.
 
-    An Ogg clip's `frames` is an estimate until `blocks` has reached its end. If that corrects it,
-    the clip can be read again.
+    An Ogg clip's `frames` is an estimate until `blocks` has reached the clip's end. If `frames`
+    changes then, the clip is rewound and can be read again.
 
     Args:
-        tick: Called for each block. It raises to give up.
+        tick: Called before each block is read. It may raise, to cancel the reading.
     """
 
     def __init__(self, data: memoryview, tick: Callable[[], None] = lambda: None) -> None:
@@ -67,8 +71,9 @@ class Clip:
         at += sum(map(len, self._read(start - at, BLOCK_SAMPLES)))
         # Memory is claimed by the estimate, so a clip may not be just any longer than that.
         end = 2 * self.frames + BLOCK_SAMPLES if self._encoded.is_timed else self.frames
+        is_integer = self._stream.subtype.startswith("PCM")
         for block in self._read(end - start, most):
-            if not np.isfinite(block).all():
+            if not is_integer and not np.isfinite(block).all():
                 raise BadClipError("it holds NaN or infinity")
             at += len(block)
             yield block
@@ -77,13 +82,13 @@ class Clip:
         # What follows the last frame need not be audio.
         with contextlib.suppress(soundfile.SoundFileError):
             if not self._encoded.padding and len(self._stream.read(1)):
-                raise BadClipError(self._encoded.problem or TOO_LONG)
+                raise BadClipError(self._encoded.problem or f"{TOO_LONG}; {CONVERT}")
         if at != self.frames:
             self.frames = at
             self._reopen()
 
     def _approach(self, frame: int) -> int:
-        """Goes as near to a frame as can be done exactly without decoding, and says where to."""
+        """Skips towards `frame` as far as an exact seek can, and returns the frame reached."""
         if self._encoded.shorten:
             at, self._encoded = self._encoded.shorten(frame)
             self._reopen()
@@ -99,11 +104,11 @@ class Clip:
         self._stream = self._open()
 
     def _open(self) -> _Stream:
-        with self._damage(f"{DAMAGED}, or its codec is not supported"):
+        with self._damage(UNREADABLE):
             return _Stream(EncodedFile(self._encoded))
 
     def _read(self, frames: int, most: int) -> Iterator[Samples]:
-        """Ends early if the file does."""
+        """The next `frames` frames, or those that are left, in blocks of up to `most` samples."""
         step = max(1, most // self.channels)
         while frames > 0:
             self._tick()
@@ -116,6 +121,7 @@ class Clip:
 
     @contextlib.contextmanager
     def _damage(self, problem: str = f"{DAMAGED} or cut short") -> Iterator[None]:
+        """Turns libsndfile's errors into a `BadClipError`."""
         try:
             yield
         except soundfile.SoundFileError as error:
@@ -123,13 +129,13 @@ class Clip:
 
 
 def _inspect(data: memoryview) -> Encoded:
+    """Checks that a file is whole, by the framing of its format."""
     if not len(data):
         raise BadClipError("it is empty")
-    data = data[tags.skip(data, 0) :]
-    for framing in (wav, flac, ogg, mp3):
+    if not len(data := data[tags.skip(data, 0) :]):
+        raise BadClipError(CUT_SHORT)
+    for framing in (flac, ogg, mp3):
         if framing.MAGIC.match(data):
             encoded: Encoded = framing.inspect(data)
             return encoded
-    if mp3.starts_within_packet(data):
-        raise BadClipError(f"it is an MP3 that starts in the middle of a frame; {CONVERT}")
-    raise BadClipError(UNKNOWN if len(data) else CUT_SHORT)
+    return containers.inspect(data)

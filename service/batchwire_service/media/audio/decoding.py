@@ -21,6 +21,10 @@ from batchwire_service.media.audio.shapes import Shape
 _FILTER_FRAMES = 512
 # The resampler's buffers grow with the ratio. Only a damaged header asks for more than this.
 _MAX_RATIO = 500
+# An average of channels that peaks below this share of their own peak has lost their sound.
+_CANCELLED = 0.001
+# About so many frames of each block are looked at to tell.
+_PROBED_FRAMES = 256
 
 
 class Decoder:
@@ -33,11 +37,14 @@ class Decoder:
         return closing(Clip(data))
 
     def check(self, data: memoryview, tick: Callable[[], None]) -> Shape:
-        """Proves that the whole clip decodes, since a crop may come from any part."""
+        """Decodes the whole clip, since a crop may come from any part, and returns its shape."""
         with closing(Clip(data, tick)) as clip:
             # What is too large is refused before it is decoded.
-            self.shape(clip)
-            for _ in clip.blocks():
+            is_mixed = self.shape(clip).channels != clip.channels
+            blocks = clip.blocks()
+            if is_mixed:
+                _refuse_cancelling(blocks)
+            for _ in blocks:
                 pass
             return self.shape(clip)
 
@@ -50,6 +57,7 @@ class Decoder:
             return 0
 
     def shape(self, clip: Clip) -> Shape:
+        """The shape with which a clip is served. Raises if it would be too large."""
         settings = self.settings
         rate = settings.sample_rate or clip.rate
         if max(rate, clip.rate) > _MAX_RATIO * min(rate, clip.rate):
@@ -66,7 +74,7 @@ class Decoder:
         return shape
 
     def decode(self, clip: Clip, seed: int | None) -> Samples:
-        """Gives [frames, channels]. With a seed of None, a crop is the clip's beginning."""
+        """The served samples, as [frames, channels]. A seed of None crops from the beginning."""
         estimate = clip.frames
         samples = self._decode(clip, seed)
         if clip.frames == estimate:
@@ -98,7 +106,24 @@ def _frames_at(rate: int, clip: Clip) -> int:
     return max(1, (2 * clip.frames * rate + clip.rate) // (2 * clip.rate))
 
 
+def _refuse_cancelling(blocks: Iterator[Samples]) -> None:
+    """Refuses channels whose average is silence. Reads blocks only until the average is heard."""
+    loudest = loudest_mixed = 0.0
+    for block in blocks:
+        some = block[:: len(block) // _PROBED_FRAMES + 1]
+        loudest_mixed = max(loudest_mixed, np.abs(next(_mixed([some], 1))).max())
+        if loudest_mixed >= _CANCELLED:
+            return
+        loudest = max(loudest, np.abs(some).max())
+    if loudest_mixed < _CANCELLED * loudest:
+        raise BadClipError(
+            "its channels cancel each other when they are averaged; set `audio.mono = false`, "
+            "or keep one, as with `sox FILE clip.wav remix 1`"
+        )
+
+
 def _mixed(blocks: Iterable[Samples], channels: int) -> Iterator[Samples]:
+    """The blocks with their channels averaged, unless they have `channels` already."""
     for block in blocks:
         if (stored := block.shape[1]) == channels:
             yield block

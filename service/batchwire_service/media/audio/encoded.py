@@ -1,4 +1,4 @@
-"""`Encoded`: a file whose framing has been checked, as libsndfile is to see it.
+"""`Encoded`: a checked audio file, with the changes that make libsndfile read all of it.
 
 libsndfile makes the best of a bad file. It gives what there is of one that is cut short, the first
 of several that were joined, and as much of an MP3 as it guesses there to be, all without an error.
@@ -17,16 +17,16 @@ class Encoded:
     """The bytes of one clip, and what its framing says.
 
     Attributes:
-        head: Shown in place of the first bytes.
-        tail: Shown after the last byte.
-        padding: How many zeros are shown after that.
+        head: Bytes that libsndfile reads in place of the first bytes of `data`.
+        tail: Bytes that it reads after `data`.
+        padding: How many zeros it reads after `tail`.
         frames: The samples in each channel, or None if libsndfile's count is right.
         overcount: How many frames `tail` adds to libsndfile's count.
         is_timed: The file has timestamps in place of a count, and they need not agree with its
             samples. Its length is then an estimate, and a seek may land anywhere.
-        problem: What it means if libsndfile refuses the file, where that is not damage.
-        shorten: For a format that libsndfile seeks badly in. Gives some number of frames, no more
-            than the one given, and a file that lacks so many but is the same from that frame on.
+        problem: The reason to give if libsndfile refuses the file, where that is not damage.
+        shorten: Takes the place of a seek, where libsndfile's is not exact. Given a frame, it
+            returns how many earlier frames can be dropped, and the file without them.
     """
 
     data: memoryview
@@ -41,7 +41,7 @@ class Encoded:
 
 
 class EncodedFile:
-    """The file object that soundfile reads. It copies only what is asked for."""
+    """An `Encoded` as a file object for soundfile. It copies only the bytes that are read."""
 
     def __init__(self, encoded: Encoded) -> None:
         self._data, self._head, self._tail = encoded.data, encoded.head, encoded.tail

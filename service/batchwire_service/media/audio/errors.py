@@ -5,7 +5,7 @@ CUT_SHORT = "it is cut short"
 DAMAGED = "it is damaged"
 EMPTY = "it has no samples"
 TOO_LONG = "it goes on past the end that its header gives"
-UNKNOWN = "it is not WAV, FLAC, Ogg (Vorbis or Opus) or MP3"
+UNREADABLE = f"it is damaged, or in a format that libsndfile does not read; {CONVERT}"
 
 
 class BadClipError(Exception):

@@ -13,6 +13,7 @@ _COUNT_END, _MAX_COUNT = 26, 2**36 - 1
 
 
 def inspect(data: memoryview) -> Encoded:
+    """Makes libsndfile reveal any frames beyond the header's count."""
     if len(data) < _COUNT_END:
         raise BadClipError(CUT_SHORT)
     head = int.from_bytes(data[:_COUNT_END])

@@ -1,4 +1,4 @@
-"""The framing of MP3: packets that each give their own size, and that nothing has to count.
+"""The framing of MP3, and of MPEG's layers I and II: packets that each give their own size.
 
 A first packet with a Xing tag may hold a count, and how much silence the encoder added. Without
 one, libsndfile takes the first packet's size for that of all, and reads no more than that implies.
@@ -13,17 +13,25 @@ from typing import NamedTuple
 
 from batchwire_service.media.audio import tags
 from batchwire_service.media.audio.encoded import Encoded
-from batchwire_service.media.audio.errors import CUT_SHORT, DAMAGED, EMPTY, UNKNOWN, BadClipError
+from batchwire_service.media.audio.errors import CUT_SHORT, DAMAGED, EMPTY, UNREADABLE, BadClipError
 
-# Layer III of each version. Some taggers leave zeros before it.
-MAGIC = re.compile(rb"(\0*)\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")
+_SYNC = re.compile(rb"\xff[\xe2-\xe7\xf2-\xf7\xfa-\xff]")
+# Some taggers leave zeros before the first packet.
+MAGIC = re.compile(rb"(\0*)" + _SYNC.pattern)
 
-_SYNC = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")
 # By the header's two bits for the version.
 _RATES = {3: (44100, 48000, 32000), 2: (22050, 24000, 16000), 0: (11025, 12000, 8000)}
-_KILOBITS_1 = (32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320)
-_KILOBITS_2 = (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160)
-_LARGEST_PACKET = 1441
+_LOW_KILOBITS = (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160)
+# A packet's frames and the bit rates, by the layer and whether the version is MPEG-1.
+_LAYERS = {
+    (1, True): (384, tuple(range(32, 449, 32))),
+    (1, False): (384, (32, 48, 56, 64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256)),
+    (2, True): (1152, (32, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384)),
+    (2, False): (1152, _LOW_KILOBITS),
+    (3, True): (1152, (32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320)),
+    (3, False): (576, _LOW_KILOBITS),
+}
+_LARGEST_PACKET = 2881
 # The sound of a packet overlaps with those before it.
 _WARM_UP_PACKETS = 3
 # How the decoder rounds depends on the number of packets so far, modulo this.
@@ -31,26 +39,32 @@ _ROUNDING_PERIOD = 8
 
 
 class _Form(NamedTuple):
-    """What all packets of a clip share."""
+    """What all packets of a clip share. With a free bit rate, a header gives only its padding."""
 
     rate: int
     frames: int
     is_mono: bool
+    layer: int
+    is_free: bool
 
     @property
     def side_bytes(self) -> int:
+        """The size of the side information, which follows the header in layer III."""
         return ((32, 17) if self.frames == 1152 else (17, 9))[self.is_mono]
 
 
 def _headers() -> Iterator[tuple[int, tuple[int, _Form]]]:
     """The first 26 bits of each valid header, with its packet's size and form."""
-    for version, rates in _RATES.items():
-        frames, kilobits = (1152, _KILOBITS_1) if version == 3 else (576, _KILOBITS_2)
-        for (speed, bits), (index, rate) in product(enumerate(kilobits, 1), enumerate(rates)):
-            for unchecked, padded, private, mode in product((0, 1), (0, 1), (0, 1), range(4)):
-                second = 0xE2 | version << 3 | unchecked
+    for (version, rates), layer in product(_RATES.items(), (1, 2, 3)):
+        (frames, kilobits), slot = _LAYERS[layer, version == 3], 4 if layer == 1 else 1
+        for (index, rate), mode, (speed, bits) in product(
+            enumerate(rates), range(4), enumerate((0, *kilobits))
+        ):
+            form = _Form(rate, frames, mode == 3, layer, not speed)
+            for unchecked, padded, private in product((0, 1), repeat=3):
+                second = 0xE0 | version << 3 | 4 - layer << 1 | unchecked
                 third = speed << 4 | index << 2 | padded << 1 | private
-                size, form = 125 * frames * bits // rate + padded, _Form(rate, frames, mode == 3)
+                size = (125 * frames * bits // rate // slot + padded) * slot
                 yield 0xFF << 18 | second << 10 | third << 2 | mode, (size, form)
 
 
@@ -58,11 +72,14 @@ _HEADERS = dict(_headers())
 
 
 def inspect(data: memoryview) -> Encoded:
+    """Walks the packets, and makes libsndfile read all of them."""
     data = data[len(found[1]) if (found := MAGIC.match(data)) else 0 :]
     if not (first := _packet(data, 0)):
-        raise BadClipError(UNKNOWN)
+        raise BadClipError(UNREADABLE)
     size, form = first
-    starts, end = _walk(data, form)
+    free = _free_size(data, form) - size if form.is_free else 0
+    size += free
+    starts, end = _walk(data, form, free)
     data, counted = data[:end], _xing_count(data[:size], form)
     if counted is not None:
         del starts[0]
@@ -90,12 +107,12 @@ def inspect(data: memoryview) -> Encoded:
     return replace(whole, shorten=shorten)
 
 
-def starts_within_packet(data: memoryview) -> bool:
-    """As a recording of a broadcast does."""
-    return any(
-        (packet := _packet(data, found.start())) and _resumes(data, found.start(), packet[1])
-        for found in _SYNC.finditer(data[: _LARGEST_PACKET + 1])
-    )
+def _free_size(data: memoryview, form: _Form) -> int:
+    """The size of the first packet at a free bit rate, which is the distance to the second."""
+    for found in _SYNC.finditer(data, 4 + form.side_bytes, _LARGEST_PACKET + 2):
+        if (packet := _packet(data, found.start())) and packet[1] == form:
+            return found.start()
+    raise BadClipError(UNREADABLE)
 
 
 def _run_up(data: memoryview, starts: Sequence[int], packet: int, form: _Form) -> tuple[int, bytes]:
@@ -104,6 +121,8 @@ def _run_up(data: memoryview, starts: Sequence[int], packet: int, form: _Form) -
     A packet may keep its sound in the spare bytes of those before it. The first few lack theirs,
     which the decoder would complain of on stderr. They are muted, and only pass spare bytes on.
     """
+    if form.layer != 3 or form.is_free:
+        return 0, b""
     bits = 9 if form.frames == 1152 else 8
     first = heard = min(packet, len(starts) - 1) - _WARM_UP_PACKETS
     spare = 0
@@ -134,17 +153,21 @@ def _body(data: memoryview, start: int, form: _Form) -> range:
 
 
 def _packet(data: memoryview, at: int) -> tuple[int, _Form] | None:
+    """The size and form of the packet at `at`, or None if no packet starts there."""
     return _HEADERS.get(int.from_bytes(data[at : at + 4]) >> 6)
 
 
-def _walk(data: memoryview, form: _Form) -> tuple[MutableSequence[int], int]:
-    """Where each packet starts, and where the last ends. Files that were joined are one clip."""
+def _walk(data: memoryview, form: _Form, free: int) -> tuple[MutableSequence[int], int]:
+    """Where each packet starts, and where the last ends. Files that were joined are one clip.
+
+    `free` is the size of an unpadded packet at a free bit rate, and otherwise 0.
+    """
     starts, end = array("q"), 0
     while packet := _packet(data, end) or _packet(data, end := _past_tags(data, end)):
         if packet[1] != form:
             raise BadClipError("its sample rate or its channels change on the way")
         starts.append(end)
-        end += packet[0]
+        end += packet[0] + free
     if end > len(data) or (len(data) - end < 4 and 0xFF in data[end : end + 1]):
         raise BadClipError(CUT_SHORT)
     # Anything may follow the last packet, such as a tag with a picture, but not more packets.
@@ -154,12 +177,15 @@ def _walk(data: memoryview, form: _Form) -> tuple[MutableSequence[int], int]:
 
 
 def _past_tags(data: memoryview, at: int) -> int:
-    """Stays at `at` unless a packet follows the tags."""
+    """The start of the packet that follows any tags at `at`, or `at` if none follows."""
     return after if _packet(data, after := tags.skip(data, at)) else at
 
 
 def _resumes(data: memoryview, at: int, form: _Form) -> bool:
-    """Chance makes one header, but not three in a row, nor some that lead just to the end."""
+    """Whether the clip's packets go on at `at`.
+
+    Chance makes one header, but not three in a row, nor some that lead just to the end.
+    """
     for _ in range(3):
         if not (packet := _packet(data, at)) or packet[1] != form:
             return at == len(data)

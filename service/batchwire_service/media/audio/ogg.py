@@ -28,7 +28,10 @@ _UNREADABLE = (
 
 
 def inspect(data: memoryview) -> Encoded:
-    """A live recording may lack the mark of its last page, so any whole page may end a file."""
+    """Checks that the pages are whole, in order and of one stream.
+
+    A live recording may lack the mark of its last page, so any whole page may end a file.
+    """
     at = flags = latest = 0
     following: int | None = None
     while MAGIC.match(data, at):
@@ -58,7 +61,7 @@ def inspect(data: memoryview) -> Encoded:
 
 
 def _checksum(page: memoryview) -> bytes:
-    """Ogg's CRC is zlib's with the bits of each byte mirrored, and with no inversions."""
+    """A page's CRC, which is zlib's with the bits of each byte mirrored and no inversions."""
     blanked = bytearray(page)
     blanked[_CHECKSUM] = bytes(4)
     mirrored = zlib.crc32(blanked.translate(_MIRRORED), 0xFFFFFFFF) ^ 0xFFFFFFFF

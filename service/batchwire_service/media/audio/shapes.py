@@ -7,7 +7,7 @@ _SCRATCH_BYTES = 2 * 2**20
 
 
 class Shape(NamedTuple):
-    """What one clip is served as."""
+    """The rate, channels and length with which one clip is served."""
 
     rate: int
     channels: int
@@ -24,12 +24,12 @@ class Shape(NamedTuple):
 
 
 class ClipStats(NamedTuple):
-    """What is known of a dataset's clips as they are served. The cache holds it as a JSON list.
+    """The rate, channels and lengths of a dataset's served clips, cached as a JSON list.
 
     Attributes:
-        clips: How many have been measured. In stream mode, none has.
-        frames: Of all those together.
-        longest: The frames of the longest.
+        clips: How many clips have been measured. In stream mode, none has.
+        frames: The frames of all those clips together.
+        longest: The frames of the longest clip.
     """
 
     rate: int = 0

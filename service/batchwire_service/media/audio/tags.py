@@ -25,7 +25,7 @@ def skip(data: memoryview, at: int) -> int:
 
 
 def without_trailing(data: memoryview) -> memoryview:
-    """Leaves out an APE tag and an ID3v1 tag at the end, where they come in this order."""
+    """The file without any APE tag and ID3v1 tag at its end, which come in this order."""
     if bytes(data[-_V1_BYTES:]).startswith(b"TAG"):
         data = data[:-_V1_BYTES]
     if ape := _ape(data[-_APE.size :]):
@@ -35,5 +35,6 @@ def without_trailing(data: memoryview) -> memoryview:
 
 
 def _ape(data: memoryview) -> tuple[int, int] | None:
+    """The size and flags in an APE tag's header or footer, or None if `data` is neither."""
     name, size, flags = _APE.unpack(bytes(data).ljust(_APE.size))
     return (size, flags) if name == b"APETAGEX" else None

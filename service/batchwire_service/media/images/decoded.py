@@ -1,7 +1,7 @@
 """Images as `image.cache = "decoded"` keeps them: a header, and then the pixels.
 
-Each takes one byte in mode "L", and otherwise four, with which the resizer is fastest. They stay
-as they were stored, with their orientation beside them, so a crop is what the file would give.
+A pixel takes one byte in mode "L", and otherwise four, with which the resizer is fastest. Pixels
+are not rotated. The header has their orientation, so a crop is what the file would give.
 """
 
 import struct
@@ -15,12 +15,12 @@ from batchwire_service.media.images.orientation import Orientation
 
 # The height, the width and the orientation. Its size keeps the pixels aligned.
 _HEADER = struct.Struct("<II???x")
-# The crop, the resizer's copy of it and its own intermediate.
+# Cropping holds three copies at most: the crop, the resizer's copy and its intermediate.
 _COPIES = 3
 
 
 class DecodedImages:
-    """Makes such images, and takes a `Decoder`'s place for them."""
+    """Turns files into cached pixels while preparing, and crops those as `Decoder` crops files."""
 
     def __init__(self, settings: ImageSettings) -> None:
         self._decoder = Decoder(settings)

@@ -27,24 +27,25 @@ class Decoder:
     """Decodes images as one `image` setting asks. Any number of threads may share one."""
 
     def __init__(self, settings: ImageSettings, *, checked: bool = True) -> None:
-        """`checked` says that `check` has passed every image that will be decoded."""
+        """With `checked`, every image to be decoded has passed `check`, which allows shortcuts."""
         self._checked = checked
         self._settings = settings
         self.channels = len(settings.mode)
 
-    def check(self, data: memoryview) -> tuple[int, int]:
-        """Proves that the whole image decodes, and returns the output's height and width."""
+    def check(self, data: memoryview) -> tuple[Size, int]:
+        """Proves that the whole image decodes. Returns the output's size, and `working_bytes`."""
         data = data.cast("B")
         header = self._jpeg_header(data)
         if header and jpeg.is_sound(data):
             stored, orientation = header.size, header.orientation
         else:
-            pixels, orientation = formats.load(self._open(data), self._settings.mode)
+            pixels, orientation = formats.load(self._open(data), data, self._settings.mode)
             stored = _size(pixels)
-        return plan_crop(self._settings, orientation.turned(stored), None).size
+        size = plan_crop(self._settings, orientation.turned(stored), None).size
+        return size, self._working_bytes(data, header, stored)
 
     def pixel_count(self, data: memoryview) -> int:
-        """Judged from the header."""
+        """How many pixels the image has, judged from the header."""
         data = data.cast("B")
         header = self._jpeg_header(data)
         return math.prod(header.size if header else self._open(data).size)
@@ -52,14 +53,9 @@ class Decoder:
     def working_bytes(self, data: memoryview) -> int:
         """About how much memory decoding takes, judged from the header."""
         data = data.cast("B")
-        if header := self._jpeg_header(data):
-            height, width = header.size
-            each = _PROGRESSIVE_BYTES if header.progressive else _JPEG_BYTES
-        else:
-            width, height = self._open(data).size
-            each = _PILLOW_BYTES
-        rows, columns = output_size(self._settings, (height, width))
-        return len(data) + each * height * width + _OUTPUT_BYTES * rows * columns
+        header = self._jpeg_header(data)
+        stored = header.size if header else self._open(data).size[::-1]
+        return self._working_bytes(data, header, stored)
 
     def decode_into(self, data: memoryview, seed: int | None, out: NDArray[np.uint8]) -> None:
         """Fills `out`, which is [C, H, W]. A seed of None leaves the random steps out."""
@@ -74,19 +70,19 @@ class Decoder:
         if decoded:
             pixels, shrink = decoded
         else:
-            pixels, orientation = formats.load(self._open(data), mode)
+            pixels, orientation = formats.load(self._open(data), data, mode)
             crop, shrink = self.stored_crop(_size(pixels), orientation, seed), 1
         self.render(pixels, orientation, crop, out, shrink, alpha=mode == "RGBA" and not decoded)
 
     def decode_whole(self, data: memoryview) -> tuple[NDArray[np.uint8], Orientation]:
-        """All of an image that has passed `check`, as it is stored, in [H, W, 1 or 4]."""
+        """Decodes a checked image to [H, W, 1 or 4], with no crop, resizing or rotation."""
         data, mode = data.cast("B"), self._settings.mode
         if header := self._jpeg_header(data):
             box = Box(0, 0, *header.size)
             whole = Crop(box, box, header.size)
             if decoded := jpeg.decode(data, header, whole, gray=mode == "L", checked=True):
                 return decoded[0], header.orientation
-        return formats.load(self._open(data), mode)
+        return formats.load(self._open(data), data, mode)
 
     def render(
         self,
@@ -98,15 +94,23 @@ class Decoder:
         *,
         alpha: bool,
     ) -> None:
-        """Fills `out` with a crop of stored pixels, `shrink` times smaller than planned."""
+        """Crops, resizes and turns `pixels` into `out`. `shrink` is as in `resample`."""
         shape = (self.channels, *orientation.turned(crop.size))
         if out.shape != shape:
             raise BadImageError(f"it decodes to shape {shape}, not {out.shape}")
         write_planes(orientation.upright(resample(pixels, crop, shrink, alpha), crop.flip), out)
 
     def stored_crop(self, stored: Size, orientation: Orientation, seed: int | None) -> Crop:
+        """Plans a crop of the upright image, and gives its place in the stored pixels."""
         upright = orientation.turned(stored)
         return orientation.stored_crop(plan_crop(self._settings, upright, seed), upright)
+
+    def _working_bytes(self, data: memoryview, header: jpeg.Header | None, stored: Size) -> int:
+        each = _PILLOW_BYTES
+        if header:
+            each = _PROGRESSIVE_BYTES if header.progressive else _JPEG_BYTES
+        output = output_size(self._settings, stored)
+        return len(data) + each * math.prod(stored) + _OUTPUT_BYTES * math.prod(output)
 
     def _jpeg_header(self, data: memoryview) -> jpeg.Header | None:
         header = jpeg.read_header(data)

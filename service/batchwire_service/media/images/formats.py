@@ -1,78 +1,111 @@
-"""Every accepted format, through Pillow."""
+"""Every raster format that the installed Pillow decodes by itself."""
 
+import functools
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import IO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
-from PIL.BmpImagePlugin import BmpImageFile
-from PIL.GifImagePlugin import GifImageFile
-from PIL.ImageFile import ImageFile
+from PIL.ImageFile import ImageFile, StubImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
-from PIL.PpmImagePlugin import PpmImageFile
-from PIL.TiffImagePlugin import TiffImageFile
-from PIL.WebPImagePlugin import WebPImageFile
 
+from batchwire_service.media.images import tiff, values
 from batchwire_service.media.images.errors import CUT_SHORT, DAMAGED, BadImageError
 from batchwire_service.media.images.orientation import UPRIGHT, Orientation, read_orientation
 
-# Not Image.open: it tries every plugin, of which EPS runs Ghostscript, and it applies a
-# process-wide size limit in place of `max_pixels`.
-_READERS: dict[tuple[bytes, ...], type[ImageFile]] = {
-    (b"\xff\xd8",): JpegImageFile,
-    (b"\x89PNG",): PngImageFile,
-    (b"RIFF",): WebPImageFile,
-    (b"BM",): BmpImageFile,
-    (b"GIF8",): GifImageFile,
-    (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"): TiffImageFile,
-    (b"P1", b"P2", b"P3", b"P4", b"P5", b"P6"): PpmImageFile,
-}
+# EPS runs Ghostscript, IPTC may wrap an EPS, and of MPEG only the header is read.
+_KEPT_OUT = ("EPS", "IPTC", "MPEG")
+
+
+class _Reader(NamedTuple):
+    """One of Pillow's formats. `accepts` judges a file's first bytes, if it has a signature."""
+
+    name: str
+    open: Callable[[IO[bytes], str], ImageFile]
+    accepts: Callable[[bytes], bool | str] | None
+
+
+_COMMON = [
+    _Reader("PNG", PngImageFile, lambda start: start.startswith(b"\x89PNG")),
+    _Reader("JPEG", JpegImageFile, lambda start: start.startswith(b"\xff\xd8")),
+]
+
+
+def _readers() -> Iterator[_Reader]:
+    """The readers to try. Importing all plugins is slow, so it waits until one is needed."""
+    yield from _COMMON
+    yield from _other_readers()
+
+
+@functools.cache
+def _other_readers() -> list[_Reader]:
+    """Pillow's own plugins, those with no signature last.
+
+    Other packages' plugins are left out, since only some of the server's processes may have them.
+    """
+    Image.init()
+    readers = [
+        _Reader(name, reader, accepts)
+        for name, (reader, accepts) in dict(Image.OPEN).items()
+        if name not in (*_KEPT_OUT, *(common.name for common in _COMMON))
+        and reader.__module__.startswith("PIL.")
+        and StubImageFile not in getattr(reader, "__mro__", ())
+    ]
+    return sorted(readers, key=lambda reader: (not reader.accepts, reader.name))
 
 
 def open_image(data: memoryview) -> ImageFile:
-    """Reads the header only."""
-    start = bytes(data[:4])
+    """Reads an image's header, with the first of Pillow's readers that takes it.
+
+    `Image.open` would apply a process-wide size limit in place of `max_pixels`.
+    """
+    start, file = bytes(data[:16]), io.BytesIO(data)
     if not start:
         raise BadImageError("it is empty")
-    for signatures, reader in _READERS.items():
-        if start.startswith(signatures):
-            with _translated_errors():
-                return reader(io.BytesIO(data))
-    raise BadImageError("it is not a JPEG, PNG, WebP, BMP, GIF, TIFF or PPM image")
+    failure = None
+    for name, reader, accepts in _readers():
+        # A string says that Pillow was built without the codec. The padding is for a short file.
+        sign = accepts(start.ljust(16, b"\0")) if accepts else True
+        if not sign or isinstance(sign, str):
+            continue
+        try:
+            with _translated_errors(name):
+                file.seek(0)
+                return reader(file, "")
+        except BadImageError as error:
+            # Formats share signatures, and some have none, so a later reader may still succeed.
+            failure = failure or (error if accepts else None)
+    tiff.refuse_unknown_type(data)
+    raise failure or BadImageError(
+        "it is not a raster image that the installed Pillow reads; convert it to PNG"
+    )
 
 
-def load(image: ImageFile, mode: str) -> tuple[NDArray[np.uint8], Orientation]:
-    """The first frame as [H, W, 1] for mode L, or else [H, W, 4]."""
-    with _translated_errors():
-        image.load()
-        # Pillow turns a TIFF as it loads it, and a PNG may hold its EXIF after the pixels.
-        exif = None if image.format == "TIFF" else image.info.get("exif")
-        converted = _converted(image, mode)
-        packed = converted.tobytes("raw", "RGBX" if mode == "RGB" else mode)
-    pixels = np.frombuffer(packed, np.uint8).reshape(converted.height, converted.width, -1)
+def load(image: ImageFile, data: memoryview, mode: str) -> tuple[NDArray[np.uint8], Orientation]:
+    """Decodes an opened image's first frame to [H, W, 1] for mode L, or else to [H, W, 4]."""
+    with _translated_errors(image.format):
+        pixels = values.decode(image, data, mode)
+    # Pillow turns a TIFF as it loads it, and a PNG may hold its EXIF after the pixels.
+    exif = None if image.format == "TIFF" else image.info.get("exif")
     return pixels, read_orientation(exif) if isinstance(exif, bytes) else UPRIGHT
 
 
-def _converted(image: Image.Image, mode: str) -> Image.Image:
-    if image.mode.startswith("I"):
-        # Pillow would clip 16-bit gray at 255.
-        wide = np.asarray(image).astype(np.int32).clip(0, 65_535)
-        image = Image.fromarray(((wide + 128) // 257).astype(np.uint8))
-    elif image.mode == "P" and "transparency" in image.info:
-        image = image.convert("RGBA")
-    return image if image.mode == mode else image.convert(mode)
-
-
 @contextmanager
-def _translated_errors() -> Iterator[None]:
+def _translated_errors(name: str | None) -> Iterator[None]:
+    """Turns Pillow's errors in reading the format `name` into a `BadImageError`."""
     try:
         yield
-    except MemoryError:
+    except (MemoryError, BadImageError):
         raise
     except Image.DecompressionBombError as error:
         raise BadImageError("it is too large for its format, whatever `max_pixels` is") from error
     except Exception as error:  # Pillow's parsers raise many unrelated types.
-        raise BadImageError(CUT_SHORT if "truncated" in str(error).lower() else DAMAGED) from error
+        if "truncated" in str(error).lower():
+            raise BadImageError(CUT_SHORT) from error
+        raise BadImageError(
+            f"{DAMAGED}, or a kind of {name} that Pillow does not read ({error})"
+        ) from error

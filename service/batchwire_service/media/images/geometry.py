@@ -64,7 +64,7 @@ def _pair(size: int | Size) -> Size:
 
 
 def _uniform(state: int) -> Iterator[float]:
-    """SplitMix64, as numbers in [0, 1)."""
+    """Random numbers in [0, 1), from SplitMix64."""
     while True:
         state = (state + 0x9E3779B97F4A7C15) & _MASK
         mixed = ((state ^ (state >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
@@ -73,7 +73,7 @@ def _uniform(state: int) -> Iterator[float]:
 
 
 def _random_box(settings: ImageSettings, image: Size, draws: Iterator[float]) -> Box:
-    """The distribution of torchvision's RandomResizedCrop."""
+    """Draws a part of the image, with the distribution of torchvision's RandomResizedCrop."""
     height, width = image
     (least, most), (narrowest, widest) = settings.scale, settings.ratio
     for _ in range(_CROP_ATTEMPTS):

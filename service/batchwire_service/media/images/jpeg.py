@@ -35,7 +35,7 @@ class Header(NamedTuple):
 
 
 def read_header(data: memoryview) -> Header | None:
-    """None unless this is a well-formed 8-bit JPEG with one or three components."""
+    """The header of a well-formed 8-bit JPEG with one or three components, or else None."""
     if data[:2] != _START:
         return None
     position, frame, progressive, exif = 2, 0, False, b""
@@ -62,9 +62,9 @@ def read_header(data: memoryview) -> Header | None:
 
 
 def is_sound(data: memoryview) -> bool:
-    """Reads every coefficient, but makes only a gray image of an eighth the size.
+    """Whether libjpeg decodes the whole file with no complaint. Raises if pixels are lost.
 
-    Lost pixels raise. False means some other complaint, which may be harmless.
+    Any other complaint may be harmless. For speed, only a gray image of an eighth the size is made.
     """
     try:
         simplejpeg.decode_jpeg(data, "GRAY", min_height=1, min_width=1, min_factor=8)
@@ -81,7 +81,10 @@ def is_sound(data: memoryview) -> bool:
 def decode(
     data: memoryview, header: Header, crop: Crop, *, gray: bool, checked: bool
 ) -> tuple[NDArray[np.uint8], int] | None:
-    """The image down to the end of the crop, as [H, W, 1 or 4], and by what factor it is shrunk."""
+    """Decodes the rows down to the crop's end, at a reduced scale if the crop allows.
+
+    Returns [H, W, 1 or 4] pixels and the factor of reduction, or None if libjpeg complains.
+    """
     height, width = header.size
     shrink = _shrink(header.size, crop)
     # Chroma is interpolated, so the last rows need the ones below them.
@@ -106,6 +109,7 @@ def decode(
 
 
 def _shrink(image: Size, crop: Crop) -> int:
+    """The factor by which libjpeg may reduce the image while decoding it for this crop."""
     if min(image) < _MIN_SCALED_SIDE:
         return 1
     spare = min(crop.box.height / crop.size[0], crop.box.width / crop.size[1]) / _LEFT_TO_FILTER

@@ -21,9 +21,11 @@ class Orientation(NamedTuple):
     reverse_columns: bool = False
 
     def turned(self, size: Size) -> Size:
+        """The upright size of a stored one, or the reverse."""
         return (size[1], size[0]) if self.transpose else size
 
     def stored_crop(self, crop: Crop, upright: Size) -> Crop:
+        """Where a crop of the upright image lies in the stored pixels."""
         if not any(self):
             return crop
         box, window = self._stored_box(crop.box, upright), self._stored_box(crop.window, upright)
@@ -58,14 +60,14 @@ _BY_VALUE = {
 
 
 class _ZeroPadded(io.BytesIO):
-    """Gives zeros past its end, or Pillow would stop at the first tag whose value lies there."""
+    """A file with zeros past its end, so that Pillow reads on after a tag that points there."""
 
     def read(self, size: int | None = -1, /) -> bytes:
         return super().read(size).ljust(size if size and size <= _MAX_VALUE_BYTES else 0, b"\0")
 
 
 def read_orientation(exif: bytes) -> Orientation:
-    """Damaged EXIF is common in sound photographs, and counts as upright."""
+    """The orientation in an EXIF block. Damaged EXIF is common, and counts as upright."""
     tags = Image.Exif()
     try:
         tags.load_from_fp(_ZeroPadded(exif.removeprefix(b"Exif\0\0")))

@@ -41,7 +41,7 @@ class _Resizer:
 
 
 def resample(pixels: NDArray[np.uint8], crop: Crop, shrink: int, alpha: bool) -> NDArray[np.uint8]:
-    """`pixels` are `shrink` times smaller than the image that `crop` was planned for."""
+    """Crops and resizes `pixels`, which are `shrink` times smaller than `crop` assumes."""
     top, left = int(crop.window.top / shrink), int(crop.window.left / shrink)
     bottom, right = math.ceil(crop.window.bottom / shrink), math.ceil(crop.window.right / shrink)
     window = pixels[top:bottom, left:right]
