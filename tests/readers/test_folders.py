@@ -145,9 +145,7 @@ def test_formats_that_share_a_folder(tmp_path, prepared, caplog):
     assert contents(prepared(tmp_path)) == {"x": [1]}
     assert "stats.json" in caplog.text
     np.save(tmp_path / "y.npy", np.array([2]))
-    with pytest.raises(
-        BatchwireError, match=r"both npy \(y.npy\) and parquet \(a.parquet\).*`format`"
-    ):
+    with pytest.raises(BatchwireError, match=r"y.npy, and also a.parquet.*format = "):
         prepared(tmp_path)
     assert contents(prepared(tmp_path, format="npy")) == {"y": [2]}
 

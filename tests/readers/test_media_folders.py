@@ -46,29 +46,82 @@ def test_a_class_may_be_called_train(tmp_path, prepared):
 
 
 def test_two_folders_of_one_split_share_their_classes(tmp_path, prepared):
-    write(tmp_path / "a", "train_old/ant/1.png train_new/ant/1.png val/bee/1.png")
+    write(tmp_path / "a", "train_old/ant/1.png train_new/ant/1.png train_new/bee/ val/bee/1.png")
     assert labels(prepared(tmp_path / "a", split="train")) == ([0, 0], ["ant", "bee"])
     write(tmp_path / "b", "train/1.png test_a/1.png test_b/1.png")
     assert list(contents(prepared(tmp_path / "b", split="test"))) == ["image"]
 
 
-def test_a_split_that_only_a_list_names_gets_a_warning(tmp_path):
-    write(tmp_path, "pie/1001.png pho/1002.png", **{"meta/test.txt": "pie/1001\npho/1002\n"})
-    [warning] = found(tmp_path).warnings
-    assert "meta/test.txt seems to list a split" in warning
+@pytest.mark.parametrize(
+    "names",
+    [
+        "images/1.png masks/1.png",
+        "scans/a.png scans/b.png labels/a.png",
+        "train/1.png train_masks/1.png test/2.png",
+        "1.png 1_mask.png",
+        "img_1.png img_2.png mask_1.png mask_2.png",
+        "cat/tom.png cat/tom-seg.png dog/rex.png dog/rex-seg.png",
+        "1_before.png 1_after.png 2_before.png 2_after.png",
+        "1.jpg 1.png 2.jpg 2.png",
+        "clean/1.wav noisy/1.wav",
+    ],
+)
+def test_files_that_come_in_pairs_are_no_rows(tmp_path, names):
+    write(tmp_path, names)
+    with pytest.raises(BatchwireError, match=r"come in pairs.*mask_file_name"):
+        found(tmp_path)
+    name = "audio" if "wav" in names else "images"
+    assert len(found(tmp_path, format=name).files) == len(names.split())
 
 
-def test_splits_with_no_classes(tmp_path, prepared, caplog):
+@pytest.mark.parametrize(
+    "names",
+    [
+        "cat/1.png cat/2.png dog/1.png dog/2.png",
+        "with_mask/1.png without_mask/1.png",
+        "target/1.png background/2.png",
+        "2024_beach.png 2024_party.png 2024_dog.png",
+        "image1.png 1.png 2.png 3.png",
+        "1.png 1_copy.png 2.png 2_copy.png 3.png 4.png 5.png 6.png 7.png",
+        "cat.1.png cat.2.png dog.1.png dog.2.png",
+    ],
+)
+def test_names_that_are_alike_by_chance(tmp_path, names):
+    assert len(found(write(tmp_path, names)).files) == len(names.split())
+
+
+def test_a_class_that_training_lacks(tmp_path, prepared):
+    folder = write(tmp_path / "d", "train/n1/images/1.png train/n2/images/2.png val/images/3.png")
+    with pytest.raises(BatchwireError, match="class 'images' in val, but not in train"):
+        found(folder)
+    assert list(contents(prepared(folder, split="val", columns=["image"]))) == ["image"]
+    listed = {"label": ["n1/images", "n2/images", "images"]}
+    assert labels(prepared(folder, split="train", encode=listed))[0] == [0, 1]
+    (folder / "val/images/3.png").rename(folder / "val/3.png")
+    assert labels(prepared(folder, split="train"))[0] == [0, 1]
+
+
+def test_splits_with_no_classes(tmp_path, prepared):
     write(tmp_path / "a", "train/1.png test/1.png")
     assert contents(prepared(tmp_path / "a", split="test")) == {"image": [picture(1)]}
     write(tmp_path / "b", "train/ant/1.png train/bee/1.png test/1.png")
     assert labels(prepared(tmp_path / "b", split="test"))[0] == [-1]
-    assert "split 'test' shares no class with 'train'" in caplog.text
 
 
-@pytest.mark.parametrize(("full", "partial"), [("train", "val"), ("fold1", "fold2")])
-def test_siblings_that_are_served_apart(tmp_path, prepared, caplog, full, partial):
-    folder = tmp_path / "d"
+def test_a_held_out_split_that_is_served_apart_has_the_classes_of_training(tmp_path, prepared):
+    folder = write(tmp_path / "d", "train/ant/1.png train/bee/1.png train/cat/1.png train/asp/")
+    write(folder, "val/ant/1.png val/cat/1.png test/cat/1.png test/dog/1.png")
+    assert labels(prepared(folder / "train")) == ([0, 1, 2], ["ant", "bee", "cat"])
+    assert labels(prepared(folder / "val")) == ([0, 2], ["ant", "bee", "cat"])
+    with pytest.raises(BatchwireError, match="'dog' in test, but not in its sibling folder train"):
+        found(folder / "test")
+    (folder / "train/dog").mkdir()
+    for split in "train", "val", "test":
+        assert labels(prepared(folder / split))[1] == ["ant", "bee", "cat", "dog"]
+
+
+def test_other_siblings_that_are_served_apart(tmp_path, prepared, caplog):
+    folder, full, partial = tmp_path / "d", "fold1", "fold2"
     write(folder / full, "ant/1.png bee/1.png cat/1.png")
     write(folder / partial, "ant/1.png cat/1.png")
     assert labels(prepared(folder / partial)) == ([0, 1], ["ant", "cat"])
@@ -88,7 +141,7 @@ def test_a_stray_empty_folder_is_no_class(tmp_path, prepared):
     assert labels(prepared(tmp_path / "photos")) == ([0, 1], ["ant", "cat"])
 
 
-def test_classes_in_a_store(tmp_path, s3, prepared, caplog):
+def test_classes_in_a_store(tmp_path, s3, prepared):
     write(
         tmp_path / "d",
         "train/ant/1.png train/bee/1.png train/cat/1.png val/ant/1.png val/cat/1.png",
@@ -96,9 +149,7 @@ def test_classes_in_a_store(tmp_path, s3, prepared, caplog):
     s3.upload(tmp_path / "d", "insects")
     url = f"s3://{s3.bucket}/insects"
     assert labels(prepared(url, split="val"))[0] == [0, 2]
-    assert labels(prepared(f"{url}/val"))[0] == [0, 1]
-    assert "sibling folder train" in caplog.text
-    s3.filesystem.create_dir(f"{s3.bucket}/insects/val/bee")
+    s3.filesystem.create_dir(f"{s3.bucket}/insects/train/asp")
     assert labels(prepared(f"{url}/val"))[0] == [0, 2]
 
 
@@ -200,7 +251,7 @@ def test_a_manifest_beside_a_paper_lists_no_rows(tmp_path):
 
 def test_a_parquet_manifest_beside_a_figure_lists_no_rows(tmp_path):
     write(tmp_path, "0.tar figure.png", **{"metadata.parquet": {"file_name": ["0.tar"]}})
-    with pytest.raises(BatchwireError, match=r"both parquet .* and webdataset"):
+    with pytest.raises(BatchwireError, match=r"metadata.parquet, and also 0.tar"):
         found(tmp_path)
 
 

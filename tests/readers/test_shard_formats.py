@@ -48,7 +48,7 @@ def column(served, name):
         "k=1/0.parquet k=2/0.parquet k=__HIVE_DEFAULT_PARTITION__/0.parquet",
         "ant/0.png bee/0.png bee/1.png cat/0.png",
         "0.wav ant/0.wav bee/0.wav",
-        "train/bee/0.png train/cat/0.png train/dog/0.png val/ant/0.png val/cat/0.png test/0.png",
+        "train/bee/0.png train/cat/0.png train/dog/0.png val/bee/0.png val/dog/0.png test/0.png",
     ],
 )
 def test_folders(folder, fleets, names):
@@ -81,11 +81,12 @@ def test_safetensors(folder, fleets):
     safetensors.torch.save_file({"x": torch.ones(2, 2, 3)}, folder / "0.safetensors")
     halves(1, torch.bfloat16)
     halves(2, torch.bfloat16)
-    assert b'"bfloat16":true' in fleets.alike(folder)["d"].schema.field("h").metadata[b"batchwire"]
-    fleets.alike(folder, (1, 3), types={"h": "float32"})
+    glob = folder / "*"
+    assert b'"bfloat16":true' in fleets.alike(glob)["d"].schema.field("h").metadata[b"batchwire"]
+    fleets.alike(glob, (1, 3), types={"h": "float32"})
     halves(2, torch.uint16)
     with pytest.raises(BatchwireError, match="another kind of float"):
-        fleets.served(folder, 3)
+        fleets.served(glob, 3)
 
 
 def test_token_files(folder, fleets):

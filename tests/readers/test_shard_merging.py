@@ -62,7 +62,7 @@ def test_random_files_with_differing_schemas(tmp_path, fleets, seed):
             values = [random_value(random, kind, *style) for _ in range(rows)]
             columns[field.name] = pa.array(values, kind)
         save(tmp_path / f"d/{number}.arrow", columns)
-    fleets.alike(tmp_path / "d", (1, 2, files))
+    fleets.alike(tmp_path / "d/*", (1, 2, files))
 
 
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
@@ -157,7 +157,7 @@ MERGED = {
 @pytest.mark.parametrize("case", MERGED)
 def test_what_only_some_shards_have(tmp_path, fleets, case):
     suffix, contents, settings = MERGED[case]
-    fleets.alike(files(tmp_path, suffix, contents), (1, len(contents)), **settings)
+    fleets.alike(files(tmp_path, suffix, contents) / "*", (1, len(contents)), **settings)
 
 
 REFUSED = {

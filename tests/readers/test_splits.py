@@ -26,7 +26,6 @@ from support.servers import FREE_PORTS, get, serve
         "v1/set_train/a.txt v1/set_testing/a.txt",
         "data/train_sft-00000-of-00001.jsonl data/gen-00000-of-00001.jsonl",
         "train.csv test_a.csv test_b.csv sample_submission.csv",
-        "train.csv test.csv oil.csv stores.csv holidays.csv",
         "lang=en/train.csv lang=en/test.csv",
         "train/test_1.csv train/2.csv test/train_1.csv",
     ],
@@ -132,7 +131,7 @@ def test_splits_are_served_under_their_synonyms_too(tmp_path):
     assert [info["name"] for info in listed] == ["d/train", "d/val"]
     for info in listed:
         assert (info["layout"], info["version"], info["left_out_count"]) == ("csv", None, 2)
-        assert info["left_out"] == ["submission.csv", "prepare.py"]
+        assert info["left_out"] == ["prepare.py", "submission.csv"]
 
 
 def test_the_cache_of_the_datasets_library(tmp_path, prepared):

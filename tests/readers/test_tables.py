@@ -182,14 +182,16 @@ def test_tables_deeper_down_are_named(tmp_path, prepared):
         prepared(tmp_path / "lake/lance")
 
 
-def test_other_data_beside_a_lance_table_reads_as_it_did(tmp_path, prepared):
+def test_format_picks_other_data_beside_a_lance_table(tmp_path, prepared):
     save(tmp_path / "d/rows.parquet", {"x": [1, 2, 3, 4]})
     Writer("lance", tmp_path / "d/index.lance").append({"y": [1]})
-    assert prepared(tmp_path / "d").fingerprint == RELEASED
+    with pytest.raises(BatchwireError, match=r"also index.lance/data/"):
+        prepared(tmp_path / "d")
+    assert prepared(tmp_path / "d", format="parquet").fingerprint == RELEASED
 
 
 @pytest.mark.parametrize(
-    ("kind", "inner"), [("delta", "*.parquet"), ("iceberg", "data"), ("iceberg", "**/*.parquet")]
+    ("kind", "inner"), [("delta", "*.parquet"), ("iceberg", "data/*"), ("iceberg", "**/*.parquet")]
 )
 def test_a_glob_gives_the_raw_files_with_a_warning(kind, inner, tmp_path, prepared, caplog):
     table = Writer(kind, tmp_path / "t")
@@ -206,8 +208,10 @@ def test_an_iceberg_table_with_no_deletes_reads_as_its_files_did(tmp_path, prepa
     other = Writer("iceberg", tmp_path / "u")
     for x in range(5):
         other.append({"x": [x], "text": ["a"], "list": [[x, 1]], "struct": [{"a": b"b"}]})
-    ours, raw = prepared(other.path), prepared(other.path / "data")
+    ours, raw = prepared(other.path), prepared(other.path / "data/*")
     assert (ours.fingerprint, ours.schema) == (raw.fingerprint, raw.schema)
+    with pytest.raises(BatchwireError, match=r"a part of the Iceberg table.*deleted rows"):
+        prepared(other.path / "data")
 
 
 def test_a_missing_extra_is_named(table, prepared, monkeypatch):

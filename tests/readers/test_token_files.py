@@ -277,10 +277,11 @@ def test_a_byproduct_is_not_served_in_place_of_tokens(tmp_path, prepared, name):
         assert [file.relative for file in found(tmp_path / folder).left_out] == [name]
 
 
-def test_the_text_that_tokens_were_made_from_still_comes_first(tmp_path, prepared):
+def test_tokens_beside_the_text_that_they_were_made_from(tmp_path, prepared):
     megatron(tmp_path / "d", DOCUMENTS)
     (tmp_path / "d.jsonl").write_text('{"text": "a"}\n')
-    assert contents(prepared(tmp_path)) == {"text": ["a"]}
+    with pytest.raises(BatchwireError, match=r'd.jsonl, and also d.bin.*format = "tokens"'):
+        prepared(tmp_path)
     assert ids(prepared(tmp_path, format="tokens")) == DOCUMENTS
 
 
@@ -324,30 +325,17 @@ def test_npy_shards_are_joined_as_tokens(tmp_path, prepared):
         assert ids(prepared(tmp_path, **settings)) == [0, 1, 2, 10, 11, 12]
     for settings in ({}, {"format": "npy"}):
         assert ids(prepared(tmp_path, pack=PACK, **settings)) == [[0], [1, 2], [10, 11, 12]]
-    assert contents(prepared(tmp_path)) == {"shard_000": [0, 1, 2], "shard_001": [10, 11, 12]}
-    [warning] = found(tmp_path).warnings
-    assert 'format = "tokens"' in warning
-    assert not found(tmp_path, format="npy").warnings
-
-
-def test_npy_shards_of_unequal_length_get_remedies_that_work(tmp_path, prepared):
-    write_shards(tmp_path)
-    np.save(tmp_path / "shard_002.npy", np.array([20], np.uint16))
-    with pytest.raises(BatchwireError, match=r'format = "tokens".* a folder of its own'):
-        prepared(tmp_path)
-    assert prepared(tmp_path, format="tokens").rows == 7
-    for path in sorted(tmp_path.glob("*.npy")):
-        (tmp_path / path.stem).mkdir()
-        path.rename(tmp_path / path.stem / "x.npy")
-    assert contents(prepared(tmp_path)) == {"x": [0, 1, 2, 10, 11, 12, 20]}
-    assert not found(tmp_path).warnings
+    with pytest.raises(BatchwireError, match=r'like shards.*format = "tokens"'):
+        found(tmp_path)
+    assert list(contents(prepared(tmp_path, format="npy"))) == ["shard_000", "shard_001"]
 
 
 def test_npy_shards_with_splits_in_their_names(tmp_path, prepared):
     write_shards(tmp_path, ["edu_val_000000", "edu_train_000001", "edu_train_000002"])
     assert ids(prepared(tmp_path, format="tokens", split="train")) == [10, 11, 12, 20, 21, 22]
     assert ids(prepared(tmp_path, pack=PACK, split="val")) == [[0], [1, 2]]
-    assert "like shards" in found(tmp_path).warnings[0]
+    with pytest.raises(BatchwireError, match="like shards"):
+        found(tmp_path)
 
 
 def test_pack_does_not_join_columns(tmp_path, prepared):

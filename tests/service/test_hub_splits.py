@@ -16,7 +16,6 @@ from batchwire_service.ingest.discovery import discover
 from batchwire_service.ingest.prepare import prepare
 from support.hub_server import card, parquet, running
 from support.rows import contents
-from support.servers import cli_output
 
 URL = "hf://datasets/owner/data"
 
@@ -103,22 +102,6 @@ def test_unrelated_configurations_are_never_merged(hub, served, readme):
     assert served(f"{URL}/b") == {"train": {"b": [9]}}
 
 
-def test_the_rows_of_release_51425d5_can_still_be_had(hub, tmp_path):
-    hub.push("data", GLUE | {"README.md": GLUE_CARD})
-
-    def fingerprints(url):
-        out = cli_output("inspect", url, "--json", "--cache-dir", tmp_path / "cache")
-        return {entry["name"]: entry["fingerprint"] for entry in json.loads(out)["datasets"]}
-
-    assert fingerprints(f"fsspec+{URL}") == {
-        "data/a/test": "9fde4244e0a9645f8b5fc05e851dcfa4",
-        "data/a/train": "1e01e0ce2a7fc7905ef1a23fef07a514",
-        "data/b/train": "0961e6a591b5d5a7b9ac511b30eb179c",
-    }
-    hub.push("data", {"x.csv": "n\n1\n2\n"})
-    assert fingerprints(URL) == {"data/train": "9052ce8a9ec5664e4761adafa30a70fb"}
-
-
 def test_configurations_with_the_same_columns_are_served_together(hub, served):
     files = {"en.jsonl": '{"t": "one"}', "fr/train.jsonl": '{"t": "un"}'}
     files |= {"fr/test.jsonl": '{"t": "deux"}'}
@@ -202,11 +185,12 @@ def test_files_that_are_read_together_are_divided_by_their_names(hub, served):
 
 def test_what_is_not_followed_is_said(hub, served):
     readme = card(config("default", {"sep": "|"}, train="*.csv"))
-    hub.push("data", {"README.md": readme, "a.csv": "m|n\n1|2\n", "_b.csv": "m|n\n3|4\n"})
-    recognised = found(URL)
-    assert "its card sets sep" in recognised.warnings[0]
-    assert [file.relative for file in recognised.left_out] == ["_b.csv"]
+    hub.push("data", {"README.md": readme, "a.csv": "m|n\n1|2\n"})
+    assert "its card sets sep" in found(URL).warnings[0]
     assert served(URL, delimiter="|") == {"train": {"m": [1], "n": [2]}}
+    hub.push("data", {"README.md": readme, "a.csv": "m|n\n1|2\n", "_b.csv": "m|n\n3|4\n"})
+    with pytest.raises(DataError, match=r"also _b.csv, which may hold rows"):
+        found(URL)
 
 
 def test_a_standalone_file_overrides_the_card(hub, served):
@@ -226,7 +210,7 @@ def test_a_standalone_file_overrides_the_card(hub, served):
         (card(config("a", train="a.csv", test="b.csv")), "no file .* split 'test'"),
         (card(config("a", train=["a.csv", "b.csv"])), "no file .* b.csv"),
         (card(config("a", {"data_dir": "nowhere"})), "no file .* configuration 'a'"),
-        (card(config("a", train="a.csv", test="a.txt")), "'test' has only others, such as a.txt"),
+        (card(config("a", train="a.csv", test="*.md")), "'test' has only others, such as README"),
     ],
 )
 def test_a_wrong_card_is_an_error_and_a_glob_gets_round_it(hub, served, readme, message):

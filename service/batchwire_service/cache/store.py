@@ -25,7 +25,7 @@ from batchwire_service.core.sizes import human
 log = logging.getLogger(__name__)
 
 # Raise it when the layout, or what a reader makes of a file, changes. Old entries are rebuilt.
-FORMAT = 4
+FORMAT = 5
 
 _MANIFEST = "manifest"
 _SUFFIX, _SCRATCH = ".entry", ".scratch"

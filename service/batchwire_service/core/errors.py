@@ -28,6 +28,10 @@ class DataError(BatchwireError):
     """A dataset's files cannot be served."""
 
 
+class MalformedError(DataError):
+    """A row of a file is malformed, and `on_error = "skip"` would leave it out."""
+
+
 class RowError(DataError):
     """One row cannot be served. Only its table can say where it comes from."""
 

@@ -1,4 +1,4 @@
-"""What a dataset's path holds. The first layout in `LAYOUTS` that knows it decides."""
+"""Finding the files that a dataset's path holds. The first of `LAYOUTS` that fits decides."""
 
 import logging
 import threading
@@ -18,35 +18,15 @@ from batchwire_service.ingest.layouts import (
     tokens,
 )
 from batchwire_service.ingest.layouts.base import DatasetFiles, Layout, Listing
-from batchwire_service.ingest.layouts.unread import Unread, has_targets_beside_images, marked
 from batchwire_service.storage import sources
 
 log = logging.getLogger(__name__)
 
-_EXPORT = "Export its current rows as Parquet."
-_CONVERT = "Read it with its own library, and write the rows as Parquet."
-_PAIR = (
-    "List each image in a metadata.csv or metadata.jsonl, with its path in the column "
-    "`image_file_name`, and its mask's or labels' in another such as `mask_file_name`."
-)
-
 LAYOUTS: tuple[Layout, ...] = (
     table_formats.find,
-    Unread("an Apache Hudi table", marked(".hoodie/"), _EXPORT, is_table=True),
-    Unread("an Apache Paimon table", marked("snapshot/ manifest/ schema/"), _EXPORT, is_table=True),
     huggingface.saved,
     huggingface.cached,
     described.find,
-    Unread("a Mosaic MDS dataset", marked("index.json *.mds"), _CONVERT),
-    Unread(
-        "a LitData dataset",
-        marked("index.json chunk-0-0.bin", "index.json chunk-0-0.zstd.bin"),
-        _CONVERT,
-    ),
-    Unread("a TensorFlow dataset", marked("dataset_info.json features.json"), _CONVERT),
-    Unread("a Zarr store", marked("zarr.json", ".zarray", ".zgroup"), _CONVERT),
-    Unread("an LMDB database", marked("data.mdb"), _CONVERT),
-    Unread("images beside their masks or labels", has_targets_beside_images, _PAIR),
     classes.find,
     tokens.find,
     one_format.find,
@@ -74,7 +54,7 @@ class LeftOut(NamedTuple):
 
 @dataclass(frozen=True)
 class Recognised:
-    """What operators are told of a dataset's files. Each way of making one logs its part."""
+    """What operators are told of a dataset's files. Each method also logs what it adds."""
 
     layout: str
     version: str | None
@@ -85,7 +65,7 @@ class Recognised:
     @classmethod
     def of(cls, found: DatasetFiles, path: str) -> Self:
         left_out = LeftOut.of([file.relative for file in found.left_out])
-        left_out.log(path, "that are not in its format or in any split")
+        left_out.log(path, "that are not its data")
         for warning in found.warnings:
             log.warning("%s: %s", path, warning)
         return cls(found.layout, found.version, *left_out, list(map(_valid_text, found.warnings)))
@@ -116,5 +96,5 @@ def discover(settings: DatasetSettings, stopping: threading.Event) -> DatasetFil
 
 
 def _valid_text(text: str) -> str:
-    """A file's name may hold bytes that are no UTF-8, which JSON and protobuf refuse."""
+    """Replaces the bytes of a file's name that are no UTF-8, which JSON and protobuf refuse."""
     return text.encode(errors="replace").decode()

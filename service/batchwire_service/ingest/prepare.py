@@ -1,9 +1,9 @@
-"""From a dataset's files to its cache entry, in bounded memory."""
+"""Preparing: writing the rows of a dataset's files to its cache entry, in bounded memory."""
 
 import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -16,8 +16,8 @@ from batchwire_service.cache.writer import TableWriter
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.config.packing import Ending
 from batchwire_service.config.shard import Shard
-from batchwire_service.core.errors import DataError
-from batchwire_service.ingest import partitions, tokenizer
+from batchwire_service.core.errors import DataError, MalformedError
+from batchwire_service.ingest import partitions, series, tokenizer
 from batchwire_service.ingest.column_settings import ColumnSettings, column_errors
 from batchwire_service.ingest.discovery import LeftOut, discover
 from batchwire_service.ingest.layouts.base import DatasetFiles
@@ -31,6 +31,7 @@ from batchwire_service.ingest.steps.documents import documents
 from batchwire_service.ingest.steps.image_check import ImageCheck
 from batchwire_service.ingest.steps.image_decode import ImageDecode
 from batchwire_service.ingest.steps.tokenize import Tokenize
+from batchwire_service.ingest.survey import Survey
 from batchwire_service.readers.base import Context, Part, Reader, SchemaRevisedError
 from batchwire_service.readers.evidence import Evidence
 from batchwire_service.storage import sources
@@ -85,7 +86,11 @@ def prepare(
         record = ShardRecord(found, own, loaded) if shard else Record()
         with sources.preparing(own.files, folder.path, lambda: progress(share)):
             every = found.files if shard and shard.total > 1 else []
-            layout = _Job(own, every, settings, loaded, folder, advance, record).run()
+            job = _Job(own, every, settings, loaded, folder, advance, record)
+            try:
+                layout = job.run()
+            except MalformedError as error:
+                raise DataError(f"{error} {job.advice_on_skipping()}") from None
         if found.version is None and part_of(discover(settings, stopping))[1] != stamp:
             raise DataError(
                 f"{settings.path} changed while it was read. Start again once it rests."
@@ -122,6 +127,8 @@ def _splits(entry: CacheEntry) -> dict[str, CachedRows]:
 
 @dataclass
 class _Job:
+    """One pass over a dataset's files, or a shard's, that writes their rows to `folder`."""
+
     found: DatasetFiles
     all_files: Sequence[SourceFile]
     settings: DatasetSettings
@@ -144,6 +151,14 @@ class _Job:
                 self.folder.clear()
                 self._done = 0
 
+    def advice_on_skipping(self) -> str:
+        """Reads on past the malformed row that stopped `run`, to learn if skipping would help."""
+        survey = Survey(self._total, lambda: self.progress(0))
+        skipping = self.settings.model_copy(update={"on_error": "skip"})
+        trial = replace(self, settings=skipping, progress=survey.advance, record=survey)
+        self.folder.clear()
+        return survey.advice(self._done, trial._context, trial.run)
+
     def _advance(self, size: int) -> None:
         self._done += size
         self.progress(min(1, self._done / self._total))
@@ -151,6 +166,9 @@ class _Job:
     def _write(self, reader: Reader) -> EntryLayout:
         self._context.evidence = Evidence()
         parts = reader.parts()
+        members = series.members(self.found, {p.file: p.schema for p in parts}, self.settings)
+        if not self.all_files:
+            series.check(members, self.settings.path)
         if reader.partitioned:
             parts = partitions.add_columns(parts, self._context)
         with self._naming_own_files():
@@ -164,7 +182,7 @@ class _Job:
         for index, (split, files) in enumerate(self.found.splits.items()):
             self.record.begin(split, reader)
             writers.append(writer := TableWriter(schema, self.folder.within(f"{index}-")))
-            self._context.skipped, mine = 0, set(files)
+            before, mine = self._context.skipped, set(files)
             for part in (part for part in parts if part.file in mine):
                 for rows in self._chunks(scan, part, steps):
                     for column, (name, array) in enumerate(rows.arrays.items()):
@@ -175,7 +193,7 @@ class _Job:
                     writer.end_chunk()
                     self.record.add(rows.arrays)
                 self.record.end_part(writer.rows)
-            skipped.append(self._context.skipped)
+            skipped.append(self._context.skipped - before)
             if skipped[-1] and not writer.rows and not self.all_files:
                 raise all_malformed(self.settings)
         if self.all_files:
@@ -183,7 +201,7 @@ class _Job:
         notes = {key: value for step in steps for key, value in step.notes.items()}
         notes["warnings"] = [warning for step in steps for warning in step.warnings()]
         notes["left_out"] = LeftOut.of(self._context.left_out)
-        columns = Columns(scan, schema, shaping, writers, self._context.evidence)
+        columns = Columns(scan, schema, shaping, writers, self._context.evidence, members)
         layouts: EntryLayout = {}
         for name, writer, count in zip(self.found.splits, writers, skipped, strict=True):
             layout = writer.finish(writers) | {"skipped": count}
@@ -193,7 +211,7 @@ class _Job:
 
     @contextlib.contextmanager
     def _naming_own_files(self) -> Iterator[None]:
-        """What a shard says of the columns may not hold of the dataset."""
+        """Makes a data error say that this shard saw only its own files."""
         try:
             yield
         except DataError as error:
@@ -232,7 +250,7 @@ class _Job:
         return steps
 
     def _learn(self, shaping: ColumnSettings, scan: Scan, parts: Sequence[Part]) -> None:
-        """Vocabularies that are not given take one more pass, over all splits."""
+        """Learns the vocabularies that `encode` does not give, in one more pass over all splits."""
         # Which rows are skipped depends on all their columns.
         columns = scan.schema.names if self.settings.on_error == "skip" else shaping.unlearned
         for part in parts if shaping.unlearned else ():

@@ -1,4 +1,4 @@
-"""What a file format must provide, and what it is given."""
+"""The interface of a reader, which turns the files of one format into Arrow batches."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -11,7 +11,7 @@ from typing import ClassVar
 import pyarrow as pa
 
 from batchwire_service.config.dataset import DatasetSettings, arrow_type
-from batchwire_service.core.errors import DataError, LimitError, file_errors
+from batchwire_service.core.errors import DataError, LimitError, MalformedError, file_errors
 from batchwire_service.core.sizes import human
 from batchwire_service.readers.evidence import Evidence
 from batchwire_service.storage.base import SourceFile
@@ -22,8 +22,6 @@ log = logging.getLogger(__name__)
 CHUNK_BYTES = 8 * 2**20
 MAX_COLUMNS = 20_000
 MAX_DEPTH = 32
-
-_MAX_SKIPS_LOGGED = 10
 
 # A chunk may have this column, to say where each row is better than its number does.
 ORIGIN = "__origin__"
@@ -50,7 +48,7 @@ class Part:
 
     @property
     def narrow_column(self) -> str:
-        """One that is cheap to read, when only the number of rows is needed."""
+        """A column that is cheap to read, for when only the number of rows is needed."""
         return str(min(self.schema, key=lambda field: not pa.types.is_primitive(field.type)).name)
 
 
@@ -60,11 +58,12 @@ def _each_alone(files: Sequence[SourceFile]) -> list[list[SourceFile]]:
 
 @dataclass(frozen=True)
 class Unit:
-    """The least that a shard can take of a dataset.
+    """The smallest group of files that a shard can take.
 
     Attributes:
-        of: From a split's files to those of each unit, in the order of their rows.
-        remedy: How to get more of them.
+        noun: What an error calls the units.
+        remedy: How to get more units.
+        of: Groups a split's files into units, in the order of their rows.
     """
 
     noun: str = "file(s)"
@@ -86,10 +85,12 @@ class Context:
     Attributes:
         scratch: A folder on the cache's disk for temporary files.
         tick: Call it often in long work that yields no chunk. It raises if the server is stopping.
+        skipped: How many malformed rows have been left out.
         left_out: Files that turn out, once all is read, to be in no row.
         needed: Columns that a reader makes others from, and so are read whatever `columns` says.
         all_files: On one of several shards, those of the whole dataset. Otherwise there are none.
         evidence: Takes whatever is decided from several files together, for other shards to check.
+        max_logged: How many of the skipped rows the log names.
     """
 
     settings: DatasetSettings
@@ -100,21 +101,20 @@ class Context:
     needed: Callable[[str], object] = lambda _: False
     all_files: Sequence[SourceFile] = ()
     evidence: Evidence = field(default_factory=Evidence)
+    max_logged: int = 10
     _logged: set[str] = field(default_factory=set)
 
     def malformed(self, where: str, problem: str) -> None:
-        """Raises, or under `on_error = "skip"` counts the row, which the caller then leaves out."""
+        """Reports a bad row. Raises, unless `on_error = "skip"`: the caller then leaves it out."""
         if self.settings.on_error != "skip":
-            raise DataError(
-                f'{where}: {problem}. Correct it, or drop such rows with on_error = "skip".'
-            )
+            raise MalformedError(f"{where}: {problem}.")
         self.skipped += 1
-        if len(self._logged) < _MAX_SKIPS_LOGGED and where not in self._logged:
+        if len(self._logged) < self.max_logged and where not in self._logged:
             self._logged.add(where)
             log.warning("Skipping %s: %s.", where, problem)
 
     def require(self, subject: str, found: bool, error: Callable[[], str]) -> bool:
-        """Raises unless it is `found`. A shard goes on without it, since another may have it."""
+        """Raises `error` unless `subject` was `found`. A shard goes on, as another may have it."""
         if found:
             self.evidence.show(subject)
         elif self.all_files:
@@ -146,7 +146,7 @@ class Context:
     def is_for_template(self, column: str) -> bool:
         """Whether a chat template may get a column, by its name in the file.
 
-        It writes out keys and numbers as they are stored, so no type may be inferred for them.
+        A template writes out keys and numbers as stored, so no type may be inferred for them.
         """
         tokenize = self.settings.tokenize
         return bool(tokenize and tokenize.is_for_template(self.settings.rename.get(column, column)))
@@ -180,7 +180,7 @@ class Reader(ABC):
     def parts(self) -> list[Part]: ...
 
     def note_evidence(self) -> None:  # noqa: B027 (most have none)
-        """Called on a shard once all rows are read, for what only they can show."""
+        """Adds to a shard's evidence what is known only once all its rows are read."""
 
 
 class FileReader(Reader):

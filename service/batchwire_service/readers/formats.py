@@ -30,11 +30,22 @@ FORMATS: dict[str, tuple[type[Reader], str]] = {
     "npz": (Numpy, ".npz"),
     "tokens": (Tokens, ".bin .tokens .ds"),
     "safetensors": (Safetensors, ".safetensors"),
-    "images": (Images, ".jpg .jpeg .jpe .jfif .png .webp .bmp .gif .tif .tiff .ppm .pgm"),
-    "audio": (Audio, ".wav .flac .mp3 .ogg .oga .opus .aif .aiff .au .caf .m4a .aac .sph .wma"),
+    "images": (
+        Images,
+        ".jpg .jpeg .jpe .jfif .png .webp .bmp .gif .tif .tiff .ppm .pgm .avif .apng .mpo .jp2 .j2k"
+        " .jpf .jpx .pbm .pnm .pfm .tga .qoi .pcx .dib .dds .sgi .ras .psd .fits",
+    ),
+    "audio": (
+        Audio,
+        ".wav .flac .mp3 .ogg .oga .opus .aif .aiff .au .caf .m4a .aac .sph .wma .aifc .snd .w64"
+        " .rf64 .bwf .wave .nist .mp2 .voc .8svx .avr .paf .ircam",
+    ),
     "webdataset": (WebDataset, ".tar .tgz"),
 }
 BY_SUFFIX = {suffix: name for name, (_, known) in FORMATS.items() for suffix in known.split()}
+VIDEO = (".mp4", ".mov", ".avi", ".mkv", ".webm", ".mpeg")
+# The suffixes of files that are each one row's picture, sound or video.
+MEDIA = {*FORMATS["images"][1].split(), *FORMATS["audio"][1].split(), *VIDEO}
 _BY_MAGIC = {b"PAR1": "parquet"} | dict.fromkeys(arrow.MAGIC, "arrow")
 
 
@@ -50,12 +61,12 @@ def group(files: Sequence[SourceFile]) -> dict[str | None, list[SourceFile]]:
 
 
 def suffix(file: SourceFile) -> str:
-    """In lower case, and without that of its compression."""
+    """A file's suffix in lower case, less any for compression: `.csv` for `A.CSV.gz`."""
     return _split(file)[1].lower()
 
 
 def stem(file: SourceFile) -> str:
-    """Its name, without its folders and without what `suffix` passes over or gives."""
+    """A file's name without folders, suffix or compression: `a` for `x/a.csv.gz`."""
     return _split(file)[0]
 
 

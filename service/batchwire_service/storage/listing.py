@@ -66,10 +66,10 @@ def find(location: Location, retries: Retries) -> Found:
     return Found(files, kind, others, remote.version)
 
 
-def subfolders(location: Location, retries: Retries) -> list[str]:
+def children(location: Location, retries: Retries) -> list[str]:
     remote = _connect(location, retries)
     infos = _children(remote, remote.root, recursive=False)
-    return [info.base_name for info in infos if info.type == FileType.Directory]
+    return [info.base_name + "/" * (info.type == FileType.Directory) for info in infos]
 
 
 def _connect(location: Location, retries: Retries) -> Remote:

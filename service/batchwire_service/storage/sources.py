@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from glob import iglob
-from itertools import filterfalse, takewhile
+from itertools import takewhile
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
@@ -68,16 +68,16 @@ def find(location: Location, stopping: threading.Event) -> Found:
     return found._replace(files=sorted(found.files, key=lambda file: natural_key(file.relative)))
 
 
-def subfolders(location: Location, stopping: threading.Event) -> list[str]:
-    """The names of the folders directly in one. There are none if it cannot be listed."""
+def children(location: Location, stopping: threading.Event) -> list[str]:
+    """The names directly in a folder, with a slash after a folder's. None if it is unreadable."""
     names = []
     with contextlib.suppress(OSError, DataError):
         if urls.scheme(location.path):
-            names = listing.subfolders(location, Retries(stopping))
+            names = listing.children(location, Retries(stopping))
         else:
-            with os.scandir(absolute(location.path)) as entries:
-                names = [entry.name for entry in entries if entry.is_dir()]
-    return sorted(filterfalse(is_ignored, names))
+            with os.scandir(absolute(location.path).encode(errors="surrogateescape")) as entries:
+                names = [_as_text(entry.name) + "/" * entry.is_dir() for entry in entries]
+    return sorted(name for name in names if not is_ignored(name.rstrip("/")))
 
 
 def each(work: Callable[[SourceFile], T], files: Sequence[SourceFile]) -> Iterable[T]:
@@ -192,7 +192,7 @@ def _walk(paths: list[Path], root: Path, others: list[str]) -> Iterator[Path]:
                     pending.append(child) if child.is_symlink() else pending.appendleft(child)
 
 
-def _as_text(name: str) -> str:
+def _as_text(name: str | bytes) -> str:
     """Names become labels and set the order of rows, so they must not depend on the locale."""
     return os.fsencode(name).decode(errors="surrogateescape")
 

@@ -1,25 +1,21 @@
-"""What a layout is given, and what it makes of that."""
+"""The interface of a layout: one way in which a dataset's files may be arranged."""
 
-import re
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from posixpath import basename
+from itertools import takewhile
+from posixpath import basename, dirname
 
 from batchwire_service.config.dataset import DatasetSettings
+from batchwire_service.ingest.layouts import names
 from batchwire_service.readers import formats
 from batchwire_service.readers.base import Context, Reader, Unit
 from batchwire_service.storage.base import SourceFile
-from batchwire_service.storage.names import PathKind
+from batchwire_service.storage.names import PathKind, is_glob
 
 # A dataset's files by split, in row order. It has the one key "" if there are no splits.
 Splits = dict[str, list[SourceFile]]
-
-_NOTES = re.compile(
-    r"((?i:readme|licen[cs]e)|COPYING|NOTICE|CHANGELOG|CITATION)(?i:\.(md|txt|rst|cff))?"
-    r"|dataset_infos?\.json"
-)
 
 
 @dataclass(frozen=True)
@@ -33,13 +29,48 @@ class Listing:
     others: Sequence[str]
     version: str | None
 
+    @property
+    def format(self) -> str | None:
+        """The format that the settings ask for. They then say which files are the data."""
+        return self.settings.format or ("tokens" if self.settings.dtype else None)
+
+    @property
+    def root(self) -> str:
+        """The folder from which the files' relative paths start."""
+        path = self.settings.path.rstrip("/")
+        if self.kind == "glob":
+            return "/".join(takewhile(lambda part: not is_glob(part), path.split("/"))) or "."
+        return (dirname(path) or ".") if self.kind == "file" else path
+
+    def glob(self, like: SourceFile) -> str:
+        """A glob for all files that end as `like` does."""
+        name = basename(like.relative)
+        ending = name.removeprefix(formats.stem(like))
+        return f"{self.root}/**/{'*' + ending if ending else name}"
+
     @cached_property
     def candidates(self) -> list[SourceFile]:
-        """The files that may be data. One that the path names by itself always may."""
-        return [file for file in self.files if self.kind == "file" or not _is_clutter(file)]
+        """The files that may be served. One that the path names by itself always may."""
+        return [file for file in self.files if self.kind == "file" or _may_be_served(file)]
+
+    @cached_property
+    def visible(self) -> list[SourceFile]:
+        """The files that must be accounted for: the candidates, and such as `_labels.csv`.
+
+        Hadoop and its like begin the names of their markers and work folders with an underscore.
+        """
+        candidates = {file.relative for file in self.candidates}
+        has_media = bool({"images", "audio"} & self.by_format.keys())
+
+        def is_visible(file: SourceFile) -> bool:
+            is_marker = not formats.suffix(file) or (_has_mark(folder_of(file)) and not has_media)
+            return not (is_marker or names.is_standard(file))
+
+        return [file for file in self.files if file.relative in candidates or is_visible(file)]
 
     @cached_property
     def by_format(self) -> dict[str | None, list[SourceFile]]:
+        """The candidates in each format. None has those that are in no known one."""
         return formats.group(self.candidates)
 
     @cached_property
@@ -54,18 +85,20 @@ class Listing:
 
 @dataclass(frozen=True)
 class DatasetFiles:
-    """What a layout has found.
+    """The files that a layout has found, by split, and the way to read them.
 
     Attributes:
-        layout: Its name, which operators see.
-        reader: Is given the files of all splits. Each of its parts belongs to its file's split.
-        left_out: Files that might have been data, and are not served.
+        layout: The layout's name, which operators see.
+        reader: Makes one reader for the files of all splits. A part belongs to its file's split.
+        left_out: Files that are not served, which operators are told of.
         warnings: Logged at every start.
         attachments: Files that rows refer to, which the reader fetches by itself.
         facts: Anything but files and settings that the rows depend on, fit for JSON.
-        version: Of a source that has versions. What one of them holds never changes.
+        version: The version that was read, if the source has versions. Its rows never change.
         streamable: False if the files alone are not the rows, whatever their format.
-        unit: What shards divide it by. Each one's reader is given the files of its own units.
+        unit: What shards divide the files by. A shard's reader gets those of its own units.
+        is_stacked: The files are one table only because they share a folder, so their columns
+            must be checked.
     """
 
     layout: str
@@ -78,13 +111,14 @@ class DatasetFiles:
     version: str | None = None
     streamable: bool = True
     unit: Unit = field(default_factory=Unit)
+    is_stacked: bool = False
 
     @property
     def files(self) -> list[SourceFile]:
         return [file for files in self.splits.values() for file in files]
 
     def stamp(self) -> object:
-        """Differs whenever the rows may."""
+        """A value for the cache, which changes whenever the rows may have."""
         groups = [*self.splits.items(), (None, self.attachments)]
         files = [(key, [(f.relative, f.size, f.times) for f in own]) for key, own in groups]
         return [self.layout, self.version, self.facts, files]
@@ -95,13 +129,17 @@ Layout = Callable[[Listing], DatasetFiles | None]
 
 
 def folder_of(file: SourceFile) -> str:
-    """Its path within the dataset. Several times as fast as `dirname`, for millions of files."""
+    """The path of a file's folder within the dataset. Several times as fast as `dirname`."""
     return file.relative.rpartition("/")[0]
 
 
-def _is_clutter(file: SourceFile) -> bool:
-    parts = file.relative.split("/")
-    # Hadoop marks its own files with an underscore, but cameras name photographs so too.
-    hidden = any(part.startswith("_") and "=" not in part for part in parts)
-    is_media = hidden and formats.BY_SUFFIX.get(formats.suffix(file)) in ("images", "audio")
-    return bool(_NOTES.fullmatch(parts[-1])) or (hidden and not is_media)
+def _may_be_served(file: SourceFile) -> bool:
+    if _has_mark(file.relative):
+        # Cameras name photographs so too.
+        return formats.BY_SUFFIX.get(formats.suffix(file)) in ("images", "audio")
+    return not names.is_standard(file)
+
+
+def _has_mark(path: str) -> bool:
+    """Whether a name on a path begins with an underscore, and is no Hive partition."""
+    return any(name.startswith("_") and "=" not in name for name in path.split("/"))

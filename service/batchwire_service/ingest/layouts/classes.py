@@ -1,12 +1,11 @@
 """Image and audio folders, in which each folder is a class, perhaps within a folder for a split."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from posixpath import basename, commonpath, dirname, normpath
 
 from batchwire_service.core.errors import DataError
-from batchwire_service.ingest.layouts import one_format, sidecars, splits
+from batchwire_service.ingest.layouts import one_format, pairs, splits, unserved
 from batchwire_service.ingest.layouts.base import DatasetFiles, Listing, Splits, folder_of
 from batchwire_service.readers import formats
 from batchwire_service.readers.media import MediaFiles
@@ -17,8 +16,6 @@ from batchwire_service.storage.names import is_ignored
 Labels = dict[SourceFile, str | None]
 
 _MAX_SIBLINGS = 16
-_MAX_LISTS = 32
-_CHECKSUMS = re.compile("md5|sha[0-9]|checksum", re.IGNORECASE)
 
 
 def find(listing: Listing) -> DatasetFiles | None:
@@ -31,30 +28,27 @@ def find(listing: Listing) -> DatasetFiles | None:
     labels = _labels(division.splits)
     by_split = {split: set(filter(None, own.values())) for split, own in labels.items()}
     classes = set[str]().union(*by_split.values())
-    # `train2017`, `val2017` and `unlabeled2017` are no true classes.
-    named = sum(bool(splits.named_by(name)) for name in classes)
-    is_unlabelled = len(classes) < 2 or 2 * named > len(classes)
-    if not listing.settings.format and (is_unlabelled or choice.format == "audio"):
-        _refuse_annotated(listing, choice)
-    warnings, empty = [*division.warnings, *_unlike_splits(by_split)], set[str]()
-    if "" in labels and not division.warnings:
-        warnings += _splits_in_lists(choice)
+    left_out = unserved.account(listing, choice.format, division.files, classes=classes)
+    if not listing.format:
+        _refuse_pairs(listing, choice.format, division.splits)
+    if _numbers_its_classes(listing) and not listing.format:
+        _refuse_other_classes(listing, by_split)
+    missing, warnings = set[str](), list[str]()
     if listing.kind == "folder" and classes and "" in labels:
-        empty, differing = _beside_siblings(listing, classes)
-        warnings += differing
-    vocabulary = sorted(classes | empty) if empty else None
+        missing, warnings = _classes_of_siblings(listing, classes)
+    vocabulary = sorted(classes | missing) if missing else None
     return DatasetFiles(
         f"{choice.format} in class folders" if classes else choice.format,
         partial(choice.reader, labels=list(labels.values()), classes=vocabulary),
         division.splits,
-        [*division.left_out, *choice.left_out],
-        warnings,
+        left_out,
+        [*division.warnings, *warnings],
         facts=vocabulary,
     )
 
 
 def are_classes(files: Sequence[SourceFile]) -> bool:
-    """`car/`, `test_tube/` and `train/` are, and so is any folder with one split's name in it."""
+    """Whether the files' folders are classes and not splits, as `car/` and `train/` are."""
     folders = {folder_of(file) for file in files} - {""}
     named = {folder for folder in folders if splits.named_by(folder.replace("/", "-"))}
     if not named:
@@ -63,7 +57,7 @@ def are_classes(files: Sequence[SourceFile]) -> bool:
 
 
 def _labels(divided: Splits) -> dict[str, Labels]:
-    """A file's folders, less those that all splits share and that which names its own."""
+    """Each file's label: its folder's path, less what all splits share and its split's name."""
     if "" in divided:
         return {"": {file: folder_of(file) or None for file in divided[""]}}
     folders = {split: set(map(folder_of, files)) for split, files in divided.items()}
@@ -88,95 +82,98 @@ def _labels(divided: Splits) -> dict[str, Labels]:
     return {s: {f: rests[folder_of(f)] or None for f in files} for s, files in divided.items()}
 
 
-def _refuse_annotated(listing: Listing, choice: one_format.Choice) -> None:
-    """Files with no classes, beside a list of them, have their labels in that list."""
-    texts = [
-        file
-        for file in listing.files
-        if formats.BY_SUFFIX.get(formats.suffix(file)) in sidecars.TEXT_FORMATS
-        and (file in choice.left_out[:_MAX_LISTS] or "annotation" in file.relative)
-        and not _CHECKSUMS.search(file.relative)
-    ]
-    if not texts:
+def _refuse_pairs(listing: Listing, name: str, divided: Splits) -> None:
+    for pair in filter(None, map(pairs.find, divided.values())):
+        first, second = (file.relative for file in pair)
+        column = "image" if name == "images" else "audio"
+        raise DataError(
+            f"{listing.settings.path} holds {name} that come in pairs, such as {first} and "
+            f"{second}, but each file would be a row of its own. To keep them together, list them "
+            f"in a metadata.csv, with their paths in columns such as `{column}_file_name` and "
+            f'`mask_file_name`. If each is a row, set format = "{name}".'
+        )
+
+
+def _numbers_its_classes(listing: Listing) -> bool:
+    """Whether a label is served, and its codes come from the folders and not from `encode`."""
+    settings = listing.settings
+    names = {"label", settings.rename.get("label", "label")}
+    is_served = settings.columns is None or not names.isdisjoint(settings.columns)
+    return is_served and not any(map(settings.encode.get, names))
+
+
+def _refuse_other_classes(listing: Listing, by_split: Mapping[str, set[str]]) -> None:
+    """Raises if a split has a class for which the training split has no folder."""
+    training = next((split for split in by_split if splits.meaning(split) == "train"), None)
+    if training is None:
         return
-    names = sidecars.Names(choice.files)
-    for file in texts[:_MAX_LISTS]:
-        is_coco = formats.suffix(file) == ".json" and b'"image_id"' in file.head(2**16)
-        if is_coco or (names.are_in(file) and _says_more(file)):
-            is_coco |= b'"images"' in file.head(2**16)
-            raise DataError(
-                f"{listing.settings.path} holds {choice.format} beside "
-                f"{'COCO annotations' if is_coco else 'a list of them'}, {file.relative}, which "
-                f"batchwire does not read. {sidecars.JOIN} To serve the files alone, set "
-                f'format = "{choice.format}".'
-            )
+    folders = set(_folders(listing.others))
+    folders -= {*map(dirname, folders), *map(folder_of, listing.candidates)}
+    empty = list(filter(_is_of_training, folders))
+    for split, classes in by_split.items():
+        for name in sorted(classes - by_split[training]):
+            if not any(path.endswith(f"/{name}") for path in empty):
+                raise _other_class(listing, name, split, training)
 
 
-def _says_more(table: SourceFile) -> bool:
-    """Bare names, one to a line, label nothing, unless they are those of a split."""
-    is_bare = formats.suffix(table) == ".txt" and not re.search(rb"[ \t,;|]", table.head(2**16))
-    return not is_bare or bool(splits.named_by(formats.stem(table)))
+def _is_of_training(folder: str) -> bool:
+    return splits.meaning(splits.named_by(splits.first_named(folder)) or "") == "train"
 
 
-def _splits_in_lists(choice: one_format.Choice) -> list[str]:
-    """Some datasets keep all files together, and name those for testing in a `test.txt`."""
-    lists = [
-        file
-        for file in choice.left_out
-        if formats.BY_SUFFIX.get(formats.suffix(file)) in sidecars.TEXT_FORMATS
-        and splits.meaning(splits.named_by(formats.stem(file)) or "train") != "train"
-    ]
-    names = sidecars.Names(choice.files if lists else [])
-    return [
-        f"{file.relative} seems to list a split, but all files are served as one dataset. "
-        "If they should not be, give each split a folder of its own."
-        for file in lists[:_MAX_LISTS]
-        if names.are_in(file)
-    ][:1]
+def _other_class(listing: Listing, name: str, split: str, training: str) -> DataError:
+    return DataError(
+        f"{listing.settings.path} has the class {name!r} in {split}, but not in {training}, so its "
+        "label would mean nothing to a model. If that folder is no class, move its files up out of "
+        "it. If it is one, list every class with encode = { label = [...] }, or set `format` to "
+        "number all that are found. To serve no labels, leave `label` out of `columns`."
+    )
 
 
-def _unlike_splits(classes: Mapping[str, set[str]]) -> list[str]:
-    most = max(classes, key=lambda split: len(classes[split]))
-    return [
-        f"split {split!r} shares no class with {most!r}, so its labels may mean nothing. "
-        "Check that its files lie in a folder for each class."
-        for split, own in classes.items()
-        if classes[most] and not own & classes[most]
-    ]
+def _classes_of_siblings(listing: Listing, classes: set[str]) -> tuple[set[str], list[str]]:
+    """The classes that have no files here but must be numbered, and any warning.
 
-
-def _beside_siblings(listing: Listing, classes: set[str]) -> tuple[set[str], list[str]]:
-    """The empty folders that are classes, and a warning if a sibling's classes differ.
-
-    `train/` and `val/` may be served apart, and must then number their classes alike.
+    `train/` and `val/` may be served apart, and must then number their classes alike. So a held-out
+    split takes the classes of `train/`, and an empty folder is a class if a sibling fills it.
     """
-    location, settings = listing.settings.location, listing.settings
+    location, stopping = listing.settings.location, listing.stopping
     path = sources.absolute(location.path).rstrip("/")
     path = path if urls.scheme(path) else normpath(path)
-    if any("/" in name for name in classes) or (urls.scheme(path) and path.count("/") < 3):
+    is_bucket = urls.scheme(path) and path.count("/") < 3
+    if is_bucket or any("/" in name for name in classes) or not _numbers_its_classes(listing):
         return set(), []
 
-    def subfolders(folder: str) -> list[str]:
-        return sources.subfolders(location._replace(path=folder), listing.stopping)
+    def inside(*names: str) -> list[str]:
+        return sources.children(location._replace(path="/".join([dirname(path), *names])), stopping)
 
-    filled = {file.relative.partition("/")[0] for file in listing.files}
-    empty = {other[:-1] for other in listing.others if other.find("/") == len(other) - 1}
-    empty = {name for name in empty - filled if not is_ignored(name)}
-    names = [name for name in subfolders(dirname(path)) if name != basename(path)]
+    def filled(wanted: Collection[str]) -> set[str]:
+        return {name for name in wanted if any(inside(sibling, name) for sibling in siblings)}
+
+    names = [name for name in _folders(inside()) if name != basename(path)]
     names.sort(key=lambda name: not splits.named_by(name))
-    siblings = {name: set(subfolders(f"{dirname(path)}/{name}")) for name in names[:_MAX_SIBLINGS]}
-    siblings = {
-        name: own for name, own in siblings.items() if 2 * len(own & classes) >= len(classes)
-    }
-    if not splits.named_by(basename(path)):
-        empty &= set[str]().union(*siblings.values())
-    mine, label = classes | empty, settings.rename.get("label", "label")
-    if settings.encode.get(label) or settings.encode.get("label"):
-        return empty, []
-    return empty, [
-        f"its classes differ from those of its sibling folder {name}, in {min(own ^ mine)!r}, so "
-        "one label may mean two things. Serve the folder above as splits, add each missing class "
-        "as an empty folder, or give both one vocabulary with encode = { label = [...] }."
-        for name, own in siblings.items()
-        if own != mine
+    siblings = {name: set(_folders(inside(name))) for name in names[:_MAX_SIBLINGS]}
+    siblings = {name: theirs for name, theirs in siblings.items() if theirs & classes}
+    if training := _training_sibling(basename(path), siblings):
+        for name in [] if listing.format else sorted(classes - siblings[training]):
+            raise _other_class(listing, name, basename(path), f"its sibling folder {training}")
+        return filled(siblings[training] - classes), []
+    own = {name for name in _folders(listing.others) if "/" not in name and not is_ignored(name)}
+    missing = filled(own - {file.relative.partition("/")[0] for file in listing.files})
+    return missing, [
+        f"its classes differ from those of its sibling folder {name}, in {min(theirs ^ own)!r}, so "
+        "one label may mean two things. Add each missing class as an empty folder, or give both "
+        "one vocabulary with encode = { label = [...] }."
+        for name, theirs in siblings.items()
+        if theirs != own and 2 * len(theirs & classes) >= len(classes)
     ][:1]
+
+
+def _training_sibling(name: str, siblings: Collection[str]) -> str | None:
+    """The folder that trains for the held-out split `name`: `pets_train` for `pets_val`."""
+    if not splits.named_by(name) or _is_of_training(name):
+        return None
+    alike = (s for s in siblings if splits.without_words(s) == splits.without_words(name))
+    return next(filter(_is_of_training, alike), None)
+
+
+def _folders(paths: Collection[str]) -> list[str]:
+    return [path[:-1] for path in paths if path.endswith("/")]

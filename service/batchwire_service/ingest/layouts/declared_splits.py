@@ -17,7 +17,7 @@ _TABLES = ("parquet", "arrow", "csv", "tsv", "json", "jsonl", "text", "webdatase
 
 
 def table_format(listing: Listing, file: SourceFile) -> str | None:
-    """Its format, if that is one in which a file is a run of rows that needs no other file."""
+    """A file's format, if the file is a run of rows that needs no other file."""
     name = listing.settings.format or formats.BY_SUFFIX.get(formats.suffix(file))
     return name if name in _TABLES else None
 
@@ -25,7 +25,7 @@ def table_format(listing: Listing, file: SourceFile) -> str | None:
 def apply(
     listing: Listing, declared: Splits, recognise: Callable[[Listing], DatasetFiles]
 ) -> DatasetFiles:
-    """The files are recognised as a glob's are, which nothing divides, and then shared out."""
+    """Recognises the `declared` files as a glob's are, and then shares them out among splits."""
     named = {file for own in declared.values() for file in own}
     listing = replace(listing, files=[file for file in listing.files if file in named], kind="glob")
     found = recognise(listing)
@@ -63,19 +63,12 @@ def apply(
         found,
         reader=partial(reader, labels=_labels(divided)) if is_media else reader,
         splits=divided,
-        left_out=[*found.left_out, *_taken_for_clutter(listing)],
         warnings=[warning for warning in found.warnings if warning not in undivided],
     )
 
 
-def _taken_for_clutter(listing: Listing) -> set[SourceFile]:
-    """Such as `_extra.csv`, which was declared and so may be data."""
-    hidden = set(listing.files) - set(listing.candidates)
-    return {file for file in hidden if formats.suffix(file) in formats.BY_SUFFIX}
-
-
 def _labels(divided: Splits) -> list[dict[SourceFile, str | None]]:
-    """As in `datasets`, the name of a file's own folder, if some split has several."""
+    """Labels each file by its own folder if some split has several, as `datasets` does."""
     labelled = any(len({dirname(f.relative) for f in own}) > 1 for own in divided.values())
     return [
         {file: (labelled and basename(dirname(file.relative))) or None for file in own}

@@ -3,11 +3,12 @@
 import dataclasses
 from collections import Counter
 from functools import partial
+from itertools import filterfalse
 
 import pyarrow.parquet as pq
 
 from batchwire_service.core.errors import DataError, file_errors
-from batchwire_service.ingest.layouts import classes, splits
+from batchwire_service.ingest.layouts import classes, splits, unserved
 from batchwire_service.ingest.layouts.base import DatasetFiles, Listing
 from batchwire_service.readers import formats, metadata
 from batchwire_service.readers.listed import FILE_COLUMN, ListedFiles
@@ -19,13 +20,13 @@ _TABLES = ("csv", "tsv", "jsonl", "json", "parquet")
 _COLUMNS = {
     **dict.fromkeys(formats.FORMATS["images"][1].split(), "image"),
     **dict.fromkeys(formats.FORMATS["audio"][1].split(), "audio"),
-    **dict.fromkeys([".mp4", ".mov", ".avi", ".mkv", ".webm", ".mpeg"], "video"),
+    **dict.fromkeys(formats.VIDEO, "video"),
     ".pdf": "pdf",
 }
 
 
 def find(listing: Listing) -> DatasetFiles | None:
-    if listing.settings.format or listing.settings.dtype or listing.kind == "file":
+    if listing.format or listing.kind == "file":
         return None
     found = {
         name: tables
@@ -38,11 +39,13 @@ def find(listing: Listing) -> DatasetFiles | None:
     files = [file for file in listing.candidates if not _is_metadata(file)]
     media = [file for file in files if formats.suffix(file) in _COLUMNS]
     columnar = (f for each in ("parquet", "arrow") for f in listing.by_format.get(each, ()))
-    if (
-        not media
-        or not all(map(_is_metadata, columnar))
-        or not _lists_files(tables[0], name, media)
-    ):
+    if not media or not all(map(_is_metadata, columnar)):
+        return None
+    start = _start(tables[0], name)
+    named = {each for each in map(formats.suffix, files) if each}
+    named = {each for each in named if each.encode(errors="replace") in start}
+    # A manifest of shards has `file_name` too, but names no file of these kinds.
+    if b"file_name" not in start or named.isdisjoint(_COLUMNS):
         return None
     if others:
         raise DataError(
@@ -53,6 +56,12 @@ def find(listing: Listing) -> DatasetFiles | None:
     if len(tables) == 1 and not splits.WORD.search(tables[0].relative.replace("/", "-")):
         division, members = _by_listed_files(listing, tables[0], media)
     [(column, _)] = Counter(_COLUMNS[formats.suffix(file)] for file in media).most_common(1)
+    # The table says which files of the kinds that it names are rows. The reader reports the rest.
+    named |= {suffix for suffix, kind in _COLUMNS.items() if kind == column}
+    listable = [f for f in files if listing.settings.columns or formats.suffix(f) in named]
+    left_out = unserved.account(
+        listing, name, [*division.files, *listable], remedy="`columns` to those that you want"
+    )
     reader = partial(
         ListedFiles,
         reader=formats.FORMATS[name][0],
@@ -64,7 +73,7 @@ def find(listing: Listing) -> DatasetFiles | None:
         f"{column} files listed in {name} metadata",
         reader,
         division.splits,
-        division.left_out,
+        list(filterfalse(set(files).__contains__, left_out)),
         division.warnings,
         attachments=files,
         streamable=False,
@@ -75,12 +84,13 @@ def find(listing: Listing) -> DatasetFiles | None:
 def _by_listed_files(
     listing: Listing, table: SourceFile, media: list[SourceFile]
 ) -> tuple[splits.Division, dict[SourceFile, SourceFile]]:
-    """One table may list the files of all splits. Each split then reads a copy, for its own rows.
+    """Divides the rows of one table by the splits of the files that it lists.
 
-    Gives the copies, and the one that each file belongs to.
+    Each split reads a copy of the table, for its own rows. Gives those copies, and for each listed
+    file the copy that it belongs to.
     """
     division = splits.by_words(listing, media, allowed=not classes.are_classes(media))
-    if division.left_out:
+    if len(division.files) < len(media):
         division = splits.by_words(listing, media, allowed=False)
     if "" in division.splits:
         return splits.Division({"": [table]}, warnings=division.warnings), {}
@@ -96,14 +106,11 @@ def _is_metadata(file: SourceFile) -> bool:
     return formats.stem(file).lower() == "metadata"
 
 
-def _lists_files(table: SourceFile, name: str, media: list[SourceFile]) -> bool:
-    """A manifest of shards has `file_name` too, but names no file of these kinds."""
+def _start(table: SourceFile, name: str) -> bytes:
+    """The first rows of a table as text in lower case, or for Parquet their names of files."""
     if name == "parquet":
         columns = list(filter(FILE_COLUMN.fullmatch, metadata.of(table).schema.names))
         with file_errors(table), table.open() as source, pq.ParquetFile(source) as parquet:
             rows = next(parquet.iter_batches(_HEAD_ROWS, columns=columns), None)
-        start = str(rows.to_pydict() if rows else "").encode()
-    else:
-        start = table.head(2**20).replace(b"\0", b"")
-    suffixes = set(map(formats.suffix, media))
-    return b"file_name" in start and any(each.encode() in start.lower() for each in suffixes)
+        return str(rows.to_pydict() if rows else "").encode().lower()
+    return table.head(2**20).replace(b"\0", b"").lower()

@@ -39,7 +39,7 @@ class Repository:
 
 
 class _Folder:
-    """One listing of a repository, whose files it knows by their paths from the root."""
+    """Finds the splits in one listing of a repository. Paths start from the repository's root."""
 
     def __init__(self, listing: Listing, hub: Hub, layouts: Sequence[Layout]) -> None:
         self._listing, self._hub, self._layouts = listing, hub, layouts
@@ -103,7 +103,7 @@ class _Folder:
                     raise self._empty(f"split {split!r}, at {glob}")
 
     def _by_names(self, config: Config) -> DatasetFiles:
-        """A configuration's folder, read as any other."""
+        """Reads a configuration's folder as any other, so that its files' names tell the splits."""
         prefix, first = f"{config.folder}/".lstrip("/"), self._listing.files[0]
         inner = prefix.removeprefix(self._path(first).removesuffix(first.relative))
         files = [
@@ -119,7 +119,7 @@ class _Folder:
         return self._with_split(self._recognise(replace(self._listing, files=files, others=others)))
 
     def _with_split(self, found: DatasetFiles) -> DatasetFiles:
-        """Every dataset on the Hub has a split, which is `train` unless its files say otherwise."""
+        """Names a lone split, as the Hub does: `train`, unless its files say otherwise."""
         if list(found.splits) != [""]:
             return found
         words = {splits.named_by(self._path(file).replace("/", "-")) for file in found.files}
@@ -144,7 +144,10 @@ class _Folder:
         return replace(found, layout=layout, left_out=left_out, warnings=warnings)
 
     def _are_alike(self, divided: Mapping[str, Splits]) -> bool:
-        """By the largest file of each, which is neither empty nor a note beside the data."""
+        """Whether configurations have the same columns and share no file.
+
+        Each goes by its largest file, which is neither empty nor a note beside the data.
+        """
         owned = [{f for own in each.values() for f in own} for each in divided.values()]
         if sum(map(len, owned)) > len(set[SourceFile]().union(*owned)):
             return False

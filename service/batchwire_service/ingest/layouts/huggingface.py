@@ -18,7 +18,7 @@ _SHARD_NUMBER = re.compile(r"(-\d{5}-of-\d{5})?\.arrow$")
 
 
 def saved(listing: Listing) -> DatasetFiles | None:
-    """The files that `save_to_disk` listed."""
+    """The layout of `save_to_disk`, whose `state.json` lists the files."""
     if not _applies(listing) or not {"state.json", "dataset_dict.json"} & listing.marks:
         return None
     by_path = {file.relative: file for file in listing.files}
@@ -49,7 +49,7 @@ def saved(listing: Listing) -> DatasetFiles | None:
 
 
 def cached(listing: Listing) -> DatasetFiles | None:
-    """What `load_dataset` keeps: `NAME-SPLIT.arrow`, perhaps in shards, beside its info file."""
+    """The layout of the cache of `load_dataset`: `NAME-SPLIT.arrow` beside an info file."""
     if not _applies(listing) or not _has_info(listing) or "state.json" in listing.marks:
         return None
     infos = {folder_of(f): f for f in listing.files if basename(f.relative) == _INFO}
@@ -90,7 +90,7 @@ def derived(listing: Listing) -> list[SourceFile]:
 
 
 def _has_info(listing: Listing) -> bool:
-    """Other tools have a file of that name too, but not beside Arrow files."""
+    """Whether the info file of `datasets` is there. Other tools' is not beside Arrow files."""
     return {_INFO, "*.arrow"} <= listing.marks
 
 

@@ -3,12 +3,14 @@
 import dataclasses
 import io
 import re
+from collections import Counter
 from collections.abc import Sequence
+from itertools import filterfalse
 from posixpath import basename, join
 from typing import NamedTuple
 
 from batchwire_service.core.errors import DataError
-from batchwire_service.ingest.layouts import huggingface, sidecars, splits
+from batchwire_service.ingest.layouts import huggingface, names, notes, splits, unread, unserved
 from batchwire_service.ingest.layouts.base import DatasetFiles, Listing, Splits, folder_of
 from batchwire_service.readers import formats, numpy
 from batchwire_service.readers.base import Reader
@@ -16,17 +18,18 @@ from batchwire_service.readers.columnar import Columnar
 from batchwire_service.readers.formats import FORMATS
 from batchwire_service.storage.base import SourceFile
 
-# These often lie beside data as notes, statistics or an index. Each yields to those after it.
+# These often lie beside data as notes, labels or an index. Each yields to those after it.
 _WEAK = ("tokens", "text", "json")
+# `x1` and `x2` are the names of two variables.
+_SHARD_NUMBER = re.compile(r"(?<!^[A-Za-z])[0-9]+")
 _WORD_AND_SEPARATOR = re.compile(rf"[-._ ]?{splits.WORD.pattern}", re.IGNORECASE)
 
 
 class Choice(NamedTuple):
-    """The format that a listing is read in, its files, and the other candidates."""
+    """The format that a listing is read in, and the files that are to be served."""
 
     format: str
     files: list[SourceFile]
-    left_out: list[SourceFile]
 
     @property
     def reader(self) -> type[Reader]:
@@ -34,72 +37,108 @@ class Choice(NamedTuple):
 
 
 def find(listing: Listing) -> DatasetFiles:
-    choice = choose(listing)
-    if not (listing.settings.format or listing.settings.dtype):
-        sidecars.refuse_alone(listing, choice.format, choice.files, choice.left_out)
-    division = splits.divide(listing, choice.files, even_one=choice.reader is Columnar)
-    if choice.format == "npy" and division.left_out and _are_one_table(choice.files):
-        division = splits.Division({"": choice.files})
-    own = _same_columns(division.splits) if choice.format == "npy" else division.splits
-    left_out = [*division.left_out, *choice.left_out]
-    reader = choice.reader
-    return DatasetFiles(choice.format, reader, own, left_out, division.warnings, unit=reader.unit)
+    name, files = choice = choose(listing)
+    division = splits.divide(listing, files, even_one=choice.reader is Columnar)
+    if name == "npy" and len(division.files) < len(files) and _are_one_table(files):
+        division = splits.Division({"": files})
+    left_out = unserved.account(listing, name, division.files, known=huggingface.derived(listing))
+    own = _same_columns(division.splits) if name == "npy" else division.splits
+    if name == "npy" and not listing.format:
+        _refuse_shards([file for each in own.values() for file in each], listing.settings.path)
+    return DatasetFiles(
+        name,
+        choice.reader,
+        own,
+        left_out,
+        division.warnings,
+        unit=choice.reader.unit,
+        is_stacked=listing.kind == "folder",
+    )
 
 
 def choose(listing: Listing) -> Choice:
-    settings, found = listing.settings, listing.by_format
-    wanted = settings.format or ("tokens" if settings.dtype else None)
-    name = wanted or _strongest(found, settings.path)
+    """Picks the format that the data is in, and its files. The caller accounts for the others."""
+    found, wanted = listing.by_format, listing.format
+    name = wanted or _format_of_data(listing)
     reader = FORMATS[name][0]
-    names = [each for each in filter(None, found) if FORMATS[each][0] is reader]
-    files = [file for each in names for file in found[each]]
+    alike = [each for each in filter(None, found) if FORMATS[each][0] is reader]
+    files = [file for each in alike for file in found[each]]
     if wanted and wanted in found and reader is Columnar:
         files = list(found[wanted])
     if None in found:
         # If `part-0` was told by its content, then `part-1` is data too, however damaged.
         told = set(map(formats.suffix, files)) - formats.BY_SUFFIX.keys()
-        files += [file for file in found[None] if formats.suffix(file) in told]
+        files += [f for f in found[None] if formats.suffix(f) in told and not notes.is_note(f)]
+    if "json" in alike:
+        files = notes.without_settings(files)
+    if name == "text" and not wanted and listing.kind == "folder":
+        files = _without_parallel_text(files)
     # With `format`, a file's suffix counts for nothing unless some file has the right one.
     mine = {file.relative for file in files or listing.candidates}
     mine -= {file.relative for file in huggingface.derived(listing)}
     if not mine:
-        raise DataError(f"{settings.path} holds no files. Check the path.")
-    left_out = [file for file in listing.candidates if file.relative not in mine]
-    return Choice(name, [file for file in listing.candidates if file.relative in mine], left_out)
+        raise DataError(f"{listing.settings.path} holds no files. Check the path.")
+    return Choice(name, [file for file in listing.candidates if file.relative in mine])
 
 
-def _strongest(found: dict[str | None, list[SourceFile]], path: str) -> str:
-    names = sorted(filter(None, found))
-    if not names:
+def _format_of_data(listing: Listing) -> str:
+    """The format that is likeliest to be the data, with the others as its notes or figures."""
+    found = listing.by_format
+    unread.refuse_known(listing)
+
+    def may_be_data(file: SourceFile) -> bool:
+        return listing.kind == "file" or (file.size > 0 and not notes.is_note(file))
+
+    unknown = list(filter(may_be_data, found.get(None, ())))
+    known = sorted(filter(None, found))
+    data = [name for name in known if any(map(may_be_data, found[name]))]
+    if unknown and not data:
         raise DataError(
-            f"{path} holds no data in a format that batchwire recognises. If it is one of "
-            f"{', '.join(FORMATS)}, say which with the dataset setting `format`."
+            f"{listing.settings.path} holds no data in a format that batchwire recognises. "
+            + unread.advice(listing, unknown[0])
         )
-    # A few recordings may be samples, so audio has to outnumber and outweigh even notes.
-    others = [name for name in names if name != "audio"]
-    if "audio" in names:
-        audio, notes = found["audio"], [file for name in others for file in found[name]]
-        is_most = len(audio) > len(notes) and sidecars.outweigh(audio, notes)
-        if others and not (is_most and set(others) <= set(_WEAK)):
-            names.remove("audio")
-    for weak in _WEAK:
-        if len(names) > 1 and weak in names:
-            names.remove(weak)
-    if "images" in names and {"parquet", "arrow"} & set(names):
-        names.remove("images")
-    for name in names[1:]:
-        if FORMATS[name][0] is not FORMATS[names[0]][0]:
-            is_table = {"csv", "tsv", "jsonl"} & {name, names[0]} and "images" in (name, names[0])
+    if not known:
+        raise DataError(
+            f"{listing.settings.path} holds no data in a format that batchwire recognises. If it "
+            f"is one of {', '.join(FORMATS)}, say which with the dataset setting `format`."
+        )
+
+    def strength(name: str) -> tuple[int, int]:
+        if name not in ("images", "audio"):
+            return _WEAK.index(name) if name in _WEAK else len(_WEAK), len(found[name])
+        others = [other for other in data if other not in ("images", "audio")]
+        is_aside = any(unserved.are_figures(found[name], other) for other in others)
+        return -1 if is_aside else len(_WEAK) + 1, len(found[name])
+
+    return max(data or known, key=strength)
+
+
+def _without_parallel_text(files: list[SourceFile]) -> list[SourceFile]:
+    """Leaves out text files whose lines belong to the lines of the others.
+
+    All text has the same column, so only names show that: `labels.txt` beside `texts.txt`, or
+    `news.fr.txt` beside `news.en.txt`.
+    """
+    kept: dict[str, SourceFile] = {}
+    for file in filterfalse(names.is_of_labels, files):
+        kept.setdefault(re.sub(r"\.[a-z]{2}(?=\.te?xt)", ".*", file.relative), file)
+    return list(kept.values()) or files
+
+
+def _refuse_shards(arrays: Sequence[SourceFile], path: str) -> None:
+    """Raises if a folder's `.npy` files, which would be its columns, are all numbered in series."""
+    series = Counter((folder_of(f), _SHARD_NUMBER.sub("0", formats.stem(f))) for f in arrays)
+    with_columns = {folder for (folder, _), count in series.items() if count == 1}
+    for file in arrays:
+        if formats.suffix(file) == ".npy" and folder_of(file) not in with_columns:
             raise DataError(
-                f"{path} holds both {names[0]} ({found[names[0]][0].relative}) and {name} "
-                f"({found[name][0].relative}). Pick one with the setting `format`, or a glob."
-                + (f" {sidecars.JOIN}" if is_table else "")
+                f"{path} holds .npy files that are numbered like shards, but each .npy file of a "
+                f'folder is a column. {numpy.JOIN} If they are columns, set format = "npy".'
             )
-    return names[0]
 
 
 def _are_one_table(files: Sequence[SourceFile]) -> bool:
-    """As `x.npy` is with `train_mask.npy` and `test_mask.npy`, which have its length."""
+    """Whether arrays have one folder and length, as `x.npy` and `train_mask.npy` may."""
     if len(set(map(folder_of, files))) > 1:
         return False
     try:
@@ -109,7 +148,7 @@ def _are_one_table(files: Sequence[SourceFile]) -> bool:
 
 
 def _same_columns(divided: Splits) -> Splits:
-    """An `.npy` file names a column, so `x_train.npy` is read as if it were `train/x.npy`."""
+    """Gives all splits' arrays the same names, by reading `x_train.npy` as `train/x.npy`."""
 
     def moved(file: SourceFile) -> SourceFile:
         column = _WORD_AND_SEPARATOR.sub("", stem := formats.stem(file)).strip("-._ ") or "data"

@@ -24,15 +24,18 @@ _NUMBERED = re.compile(rf"({_WORDS})(?:[-_.]?\d+)*")
 
 @dataclass(frozen=True)
 class Division:
-    """Files by split, those that belong to none, and what the operator should know of it."""
+    """The files of each split, and warnings for the operator. Some files may be in no split."""
 
     splits: Splits
-    left_out: list[SourceFile] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def files(self) -> list[SourceFile]:
+        return [file for files in self.splits.values() for file in files]
 
 
 def meaning(word: str) -> str:
-    """`validation` for `val` or `dev`, and so on. Any other word means itself."""
+    """The usual name of a split: `validation` for `val` or `dev`. Other words mean themselves."""
     return _MEANINGS.get(word, word)
 
 
@@ -52,19 +55,25 @@ def first_named(folders: str) -> str:
 
 
 def without_words(name: str) -> str:
-    """`masks` for `train_masks`, and nothing for `train2017`."""
+    """A name without its splits and numbers: `masks` for `train_masks`, "" for `train2017`."""
     return "_".join(filter(None, re.split("[-._ 0-9]+", WORD.sub("", name))))
 
 
 def divide(listing: Listing, files: Sequence[SourceFile], *, even_one: bool = False) -> Division:
-    """Only a folder is divided. `even_one` keeps the name of a Hub layout's only split."""
+    """Divides a folder's files into splits, as the Hub names them or else by their words.
+
+    `even_one` keeps the name of a lone split, as in `data/train-00000-of-00001.parquet`.
+    """
     if listing.kind == "folder" and (splits := _hub_style(files, even_one)):
         return Division(splits)
     return by_words(listing, files)
 
 
 def by_words(listing: Listing, files: Sequence[SourceFile], *, allowed: bool = True) -> Division:
-    """By a word in a folder's name, or else in the file's."""
+    """Divides files by a split's word in a folder's name, or else in the file's.
+
+    Unless it is `allowed`, and the path is a folder, they stay one dataset.
+    """
     folders = {folder_of(file) for file in files}
     shared = len(commonpath(folders)) if folders else 0
     by_folder = {folder: named_by(first_named(folder[shared:])) for folder in folders}
@@ -82,7 +91,7 @@ def by_words(listing: Listing, files: Sequence[SourceFile], *, allowed: bool = T
         names = {
             split: min(words) if len(words) == 1 else split for split, words in spellings.items()
         }
-        return Division({names[split]: own for split, own in splits.items()}, rest)
+        return Division({names[split]: own for split, own in splits.items()})
     held_out = [own[0].relative for split, own in splits.items() if split != "train"]
     if not held_out or not (len(splits) > 1 or (rest and allowed)):
         return Division({"": list(files)})
@@ -94,7 +103,7 @@ def by_words(listing: Listing, files: Sequence[SourceFile], *, allowed: bool = T
 
 
 def _are_meant(splits: Splits, rest: Sequence[SourceFile], shared: int) -> bool:
-    """One word may be chance, as in `night-train.txt`, and so may a few among many files."""
+    """Whether names truly mark splits. One may be chance, as may a few among many files."""
     if len(splits) < 2 or not rest:
         return len(splits) > 1
     # With no split for training, the other files are probably the data.
@@ -110,17 +119,17 @@ def _are_meant(splits: Splits, rest: Sequence[SourceFile], shared: int) -> bool:
 
 
 def _in_name(file: SourceFile) -> str | None:
-    """The files of a Hive partition are named by their writer, so only a bare word counts."""
+    """The split in a file's own name. In a Hive partition, only a bare word counts."""
     stem = formats.stem(file)
     return named_by(stem) if "=" not in folder_of(file) or stem in _MEANINGS else None
 
 
 def _hub_style(files: Sequence[SourceFile], even_one: bool) -> Splits | None:
-    """By `SPLIT` or, if there are several configurations, `CONFIG/SPLIT`. None if any has none."""
+    """The splits of files named as on the Hub, by `SPLIT` or `CONFIG/SPLIT`. None for others."""
     named = [pair for file in files if (pair := _config_and_split(file))]
     if len(named) < len(files):
         return None
-    # For Parquet and Arrow a name need only begin with the word, and programs use those splits.
+    # For Parquet and Arrow a name need only begin with the word, as `trainval` does.
     usual = any(re.match(_WORDS, split) if even_one else named_by(split) for _, split in named)
     in_data = all(
         config == "data" and split not in ("part", "data", "shard") for config, split in named

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
-from itertools import takewhile
 from posixpath import basename, dirname
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -22,12 +21,11 @@ from batchwire_service.readers.table_formats.base import (
 )
 from batchwire_service.storage import sources, urls
 from batchwire_service.storage.base import SourceFile
-from batchwire_service.storage.names import is_glob
 from batchwire_service.storage.retries import Retries
 
 
 class TableFormat(NamedTuple):
-    """A format, which is known by files that match `mark` in a table's subfolder `folder`.
+    """A table format. Its mark is a file that matches `mark` in the table's subfolder `folder`.
 
     Attributes:
         name: That of its `format` setting, its extra, and its module in `readers/table_formats/`.
@@ -40,7 +38,7 @@ class TableFormat(NamedTuple):
     example: str
 
     def tables(self, files: Sequence[SourceFile]) -> dict[str, list[SourceFile]]:
-        """The marks of each table among `files`, by its folder with a slash, or by ""."""
+        """The marking files of each table among `files`, by its folder and a slash, or ""."""
         pattern = re.compile(rf"(|.*?/){self.folder}/(?:{self.mark})")
         found: dict[str, list[SourceFile]] = {}
         for file in files:
@@ -57,6 +55,8 @@ _FORMATS = (
     _ICEBERG,
     TableFormat("lance", "Lance", "_versions", r"\d+\.manifest", "*.manifest"),
 )
+# The folders that mark a table which batchwire does not read. Its files hold old rows too.
+_UNREAD = {"Hudi": {".hoodie/"}, "Paimon": {"snapshot/", "manifest/", "schema/"}}
 _MAX_NAMED = 10
 
 
@@ -95,32 +95,54 @@ def find(listing: Listing) -> DatasetFiles | None:
             f"{wanted.folder}/{wanted.example}. Name that folder, or leave out the dataset "
             "setting `format`."
         )
+    if listing.kind == "folder":
+        _refuse_raw_files(listing)
     return None
 
 
+def _refuse_raw_files(listing: Listing) -> None:
+    """Raises for a folder that holds a table's files, when the table itself is not read."""
+    remedy = "To serve its files as they are, deleted rows too, name them with a glob."
+    for title, marks in _UNREAD.items():
+        if marks <= listing.marks:
+            raise DataError(
+                f"{listing.settings.path} holds an Apache {title} table, which batchwire does not "
+                f"read. Export its current rows as Parquet. {remedy}"
+            )
+    if table := _table_above(listing):
+        raise DataError(
+            f"{listing.settings.path} is a part of {table}, and may include deleted rows and old "
+            f"versions. Serve the table's folder, and choose rows with `filters`. {remedy}"
+        )
+
+
 def raw_file_warnings(listing: Listing) -> list[str]:
-    """For a glob or a subfolder that takes Parquet files out of a table."""
+    """Warns of a glob that takes Parquet files out of a table."""
+    if listing.kind != "glob" or not (table := _table_above(listing)):
+        return []
+    return [
+        f"these are the raw files of {table}, which may include deleted rows and old versions. "
+        "To serve the table, name its folder."
+    ]
+
+
+def _table_above(listing: Listing) -> str | None:
+    """Names the table, if any, whose Parquet files a subfolder or a glob takes."""
     path = sources.absolute(listing.settings.path).rstrip("/")
     is_plain_store = urls.scheme(path) in (None, "s3")
-    if listing.kind == "file" or not is_plain_store or "parquet" not in listing.by_format:
-        return []
-    root = "/".join(
-        takewhile(lambda part: listing.kind != "glob" or not is_glob(part), path.split("/"))
-    )
-    root = re.sub(r"(?<!/)(/data)?(/[^/]+=[^/]*)*$", "", root)
+    if not is_plain_store or "parquet" not in listing.by_format:
+        return None
+    root = re.sub(r"(?<!/)(/data)?(/[^/]+=[^/]*)*$", "", sources.absolute(listing.root))
     if root == path or not root:
-        return []
+        return None
     location = listing.settings.location
-    folders = sources.subfolders(location._replace(path=root), listing.stopping)
-    for kind in (kind for kind in _FORMATS if kind.folder in folders):
+    folders = sources.children(location._replace(path=root), listing.stopping)
+    for kind in (kind for kind in _FORMATS if f"{kind.folder}/" in folders):
         with contextlib.suppress(DataError):
             inner = sources.find(location._replace(path=f"{root}/{kind.folder}"), listing.stopping)
             if any(re.fullmatch(kind.mark, file.relative) for file in inner.files):
-                return [
-                    f"these are the raw files of the {kind.title} table {root}, which may include "
-                    "deleted rows and old versions. To serve the table, name its folder."
-                ]
-    return []
+                return f"the {kind.title} table {root}"
+    return None
 
 
 def _names_metadata(path: str, setting: str | None) -> bool:
@@ -131,7 +153,7 @@ def _names_metadata(path: str, setting: str | None) -> bool:
 
 
 def _would_be_served(listing: Listing, tables: tuple[str, ...]) -> bool:
-    """Not if the data is of another format, as where a Lance index lies beside Parquet files."""
+    """Whether files within `tables` would be served. A Lance index may lie beside other data."""
     try:
         return any(file.relative.startswith(tables) for file in one_format.choose(listing).files)
     except DataError:

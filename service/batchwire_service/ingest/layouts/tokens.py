@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import cache, partial
+from itertools import filterfalse
 from posixpath import basename, dirname, join
 
 from batchwire_service.core.errors import DataError, UnreachableError
-from batchwire_service.ingest.layouts import one_format, splits
+from batchwire_service.ingest.layouts import notes, one_format, splits, unread, unserved
 from batchwire_service.ingest.layouts.base import DatasetFiles, Listing
-from batchwire_service.readers import formats, numpy, token_headers
+from batchwire_service.readers import formats, token_headers
 from batchwire_service.readers.token_indexes import Datatrove, Megatron
 from batchwire_service.readers.tokens import COLUMN, Documents, Tokens
 from batchwire_service.storage import sources
@@ -17,11 +17,9 @@ from batchwire_service.storage.base import SourceFile
 
 # The suffix of a token file, and that of its index.
 _INDEXES = {".bin": ".idx", ".ds": ".ds.index"}
-# What tokenizing, and Megatron's training, leave beside tokens, in formats that would outrank them.
+# What tokenizing, and Megatron's training, leave beside tokens, other than notes.
 _BYPRODUCT = re.compile(
-    r"(dict(\..+)?|vocab|merges|.*-description)\.txt"
-    r"|(vocab|tokenizer(_config)?|special_tokens_map|added_tokens|args)\.json"
-    r"|(.*[-._])?(meta|metadata|info|config|stats)\.json"
+    r"dict(\..+)?\.txt|added_tokens\.json|(.*[-._])?(meta|metadata|info)\.(json|pkl)"
     r"|.*[-_](doc|document|sample|shuffle|dataset)_(idx|index)\.npy"
 )
 
@@ -32,7 +30,9 @@ def find(listing: Listing) -> DatasetFiles | None:
         return None
     files = _token_files(listing)
     if not files:
-        return _with_shards_as_columns(listing)
+        return None
+    if not listing.format:
+        unread.refuse_known(listing)
     indexes = _indexes(listing, files)
     division = splits.divide(listing, files)
     kinds = {file: Datatrove if formats.suffix(file) == ".ds" else Megatron for file in indexes}
@@ -47,31 +47,37 @@ def find(listing: Listing) -> DatasetFiles | None:
             "its index makes each row a document, and `dtype` is not needed. Leave that out, or "
             "for one token a row set header = false.",
         ]
-    used = {file.relative for file in (*files, *indexes.values())}
-    used |= {f"{file.relative}.metadata" for file in indexes}
+    # datatrove notes the type of each file's tokens beside it.
+    typed = {f"{file.relative}.metadata" for file in indexes}
+    served = [*division.files, *indexes.values()]
+    served += [file for file in listing.files if file.relative in typed]
+    left_out = unserved.account(
+        listing, "tokens", served, known=filter(_is_byproduct, listing.candidates)
+    )
     openers = {file: cache(partial(kinds[file], index, file)) for file, index in indexes.items()}
     return DatasetFiles(
         "tokens with an index" if indexes else "tokens",
         partial(reader, indexes=openers),
         division.splits,
-        [*division.left_out, *(file for file in listing.candidates if file.relative not in used)],
+        left_out,
         warnings,
         attachments=list(indexes.values()),
     )
 
 
 def _token_files(listing: Listing) -> list[SourceFile]:
-    """There are none if the listing is to be read as something else."""
+    """The files to read as tokens. There are none if the listing holds something else."""
     settings, found = listing.settings, listing.by_format
     tokens, arrays = found.get("tokens", []), found.get("npy", [])
     if settings.format == "npy":
         return arrays if _are_packed(listing, arrays) else []
     if named := _named_by_indexes(listing):
         return named
-    if settings.format or settings.dtype:
+    if listing.format:
         return tokens or arrays or one_format.choose(listing).files
     others = [file for name, own in found.items() if name not in (None, "tokens") for file in own]
-    if tokens and all(_BYPRODUCT.fullmatch(basename(file.relative)) for file in others):
+    tokens = list(filterfalse(notes.is_note, tokens))
+    if tokens and all(_is_byproduct(file) or notes.is_note(file) for file in others):
         is_sure = not others or token_headers.is_known(tokens[0].head(token_headers.HEAD_BYTES))
         if is_sure or _indexes(listing, tokens):
             return tokens
@@ -80,7 +86,7 @@ def _token_files(listing: Listing) -> list[SourceFile]:
 
 
 def _are_packed(listing: Listing, arrays: Sequence[SourceFile]) -> bool:
-    """Whether `pack` finds no column in `.npy` files whose names differ only as shards' do."""
+    """Whether `.npy` files are shards of tokens for `pack`, and none is the column it names."""
     settings = listing.settings
     if not settings.pack or settings.tokenize:
         return False
@@ -93,17 +99,8 @@ def _are_packed(listing: Listing, arrays: Sequence[SourceFile]) -> bool:
     )
 
 
-def _with_shards_as_columns(listing: Listing) -> DatasetFiles | None:
-    names = (splits.WORD.sub("", formats.stem(file)) for file in listing.by_format.get("npy", ()))
-    if listing.settings.format or not numpy.are_shards(names):
-        return None
-    found = one_format.find(listing)
-    warning = (
-        f"its .npy files are numbered like shards, but each is served as a column. {numpy.JOIN} "
-        'If they are columns, set format = "npy".'
-    )
-    is_numpy = found.reader is numpy.Numpy
-    return replace(found, warnings=[*found.warnings, warning]) if is_numpy else found
+def _is_byproduct(file: SourceFile) -> bool:
+    return bool(_BYPRODUCT.fullmatch(basename(file.relative)))
 
 
 def _indexes(listing: Listing, files: Sequence[SourceFile]) -> dict[SourceFile, SourceFile]:

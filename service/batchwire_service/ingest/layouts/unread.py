@@ -1,67 +1,82 @@
-"""Layouts that batchwire knows by their marks and does not read."""
+"""What to tell the owner of data that batchwire does not read."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from posixpath import split
+import json
+import re
+from importlib import resources
+from posixpath import basename, dirname, join
+from typing import NamedTuple
 
 from batchwire_service.core.errors import DataError
+from batchwire_service.ingest.layouts import notes
 from batchwire_service.ingest.layouts.base import Listing
-from batchwire_service.ingest.layouts.splits import named_by, without_words
-
-_INPUTS = {"image", "images", "img", "imgs", "jpegimages", "leftimg8bit", "rgb", "input", "inputs"}
-_TARGETS = {
-    *("mask", "masks", "label", "labels", "annotation", "annotations", "target", "targets"),
-    *("gt", "gtfine", "groundtruth", "ground_truth", "trimaps", "depth", "seg", "segmentation"),
-    *("segmentations", "segmentationclass"),
-}
+from batchwire_service.readers import formats
+from batchwire_service.storage import sources, urls
+from batchwire_service.storage.base import SourceFile
 
 
-@dataclass(frozen=True)
-class Unread:
-    """A layout that refuses any listing with its marks, unless a setting says what to read.
+class _Kind(NamedTuple):
+    """A format that a Python source can read.
 
     Attributes:
-        is_table: Its files hold old rows too, so `format` is no reason to read them. A glob is.
+        source: The name of a file in `sources/`, which has the code.
+        mark: Matches the name of a file that only this format has.
+        is_folder: The source opens the folder of that file, and not the file.
     """
 
-    name: str
-    is_marked: Callable[[Listing], bool]
-    remedy: str
-    is_table: bool = False
-
-    def __call__(self, listing: Listing) -> None:
-        if self.is_table:
-            applies, override = listing.kind == "folder", "name them with a glob"
-        else:
-            applies = listing.kind != "file" and not listing.settings.format
-            override = "name their format with the dataset setting `format`"
-        if applies and self.is_marked(listing):
-            raise DataError(
-                f"{listing.settings.path} holds {self.name}, which batchwire does not read. "
-                f"{self.remedy} To serve some of its files as they are, {override}."
-            )
+    title: str
+    source: str
+    mark: str
+    is_folder: bool
 
 
-def marked(*alternatives: str) -> Callable[[Listing], bool]:
-    """Each alternative has marks, apart by spaces, all of which must be in `Listing.marks`."""
-    return lambda listing: any(set(marks.split()) <= listing.marks for marks in alternatives)
+_KINDS = (
+    _Kind("a Mosaic MDS dataset", "mds", r".*\.mds(\.\w+)?", True),
+    _Kind("a LitData dataset", "litdata", r"chunk-\d+-\d+(\.zstd)?\.bin", True),
+    _Kind("a Zarr store", "zarr", r"zarr\.json|\.zarray|\.zgroup", True),
+    _Kind("an LMDB database", "lmdb", r".*\.l?mdb", True),
+    _Kind("TFRecord data", "tfrecord", r".*\.tfrec(ords?)?(-\d+-of-\d+)?", True),
+    _Kind("HDF5 data", "hdf5", r".*\.(h5|hdf5?)", False),
+)
+_ANY_MARK = re.compile("|".join(f"({kind.mark})" for kind in _KINDS), re.IGNORECASE)
+_PACKED = (".zip", ".7z", ".rar", ".xz", ".bz2", ".lz4")
 
 
-def has_targets_beside_images(listing: Listing) -> bool:
-    """As segmentation and detection datasets have. A folder of JSON there is COCO's."""
-    found = listing.by_format
-    if "images" not in found or {"parquet", "arrow"} & found.keys():
-        return False
-    folders = {split(path.lower().rstrip("/")) for path in listing.others if path.endswith("/")}
-    # `train_masks` may lie beside `train_images`, or beside `train`.
-    kinds = {name: without_words(name) if named_by(name) else name for _, name in folders}
-    inputs = {(parent, named_by(name)) for parent, name in folders if kinds[name] in ("", *_INPUTS)}
-    targets = [
-        f"{parent}/{name}/".lstrip("/")
-        for parent, name in folders
-        if kinds[name] in _TARGETS and (parent, named_by(name)) in inputs
-    ]
-    return bool(targets) and any(
-        file.relative.lower().startswith(tuple(targets)) and not file.relative.endswith(".json")
-        for file in listing.files
+def refuse_known(listing: Listing) -> None:
+    """Raises, with the code of a source, if the path holds data in a format that one can read."""
+    files = [file for name in (None, "tokens", "json") for file in listing.by_format.get(name, ())]
+    files = [file for file in files if _ANY_MARK.fullmatch(basename(file.relative))]
+    marks = [file.relative for file in files if listing.kind == "file" or not notes.is_note(file)]
+    marks += [path for path in listing.others if path.endswith((".zarray", ".zgroup"))]
+    if not marks:
+        return
+    mark = min(marks, key=lambda path: path.count("/"))
+    kind = next(k for k in _KINDS if re.fullmatch(k.mark, basename(mark), re.IGNORECASE))
+    opened = join(sources.absolute(listing.root), dirname(mark) if kind.is_folder else mark)
+    opened = "A LOCAL COPY" if urls.scheme(opened) else opened
+    code = resources.files(__package__).joinpath(f"sources/{kind.source}.txt").read_text()
+    raise DataError(
+        f"{listing.settings.path} holds {kind.title} ({mark}), which batchwire reads through a "
+        "Python source. To serve other files there in its place, name their `format`. Otherwise "
+        'replace `path` with source = "rows:Rows" and source_args = '
+        f"{json.dumps([opened.rstrip('/')], ensure_ascii=False)}, and save this as rows.py beside "
+        f"batchwire.toml:\n\n{code}"
     )
+
+
+def advice(listing: Listing, file: SourceFile) -> str:
+    """How to serve a file whose suffix names no format."""
+    if formats.suffix(file) in _PACKED:
+        return f"To serve {file.relative}, unpack it."
+    named = "" if listing.kind == "file" else f"give the glob {listing.glob(file)} and "
+    return (
+        f"If {file.relative} is in a format that batchwire reads, such as csv, jsonl, text or "
+        f"tokens, {named}say which with the dataset setting `format`. Otherwise convert it to "
+        "Parquet, or read it in a `source`."
+    )
+
+
+def setting_for(name: str) -> str:
+    """The settings that choose the format `name` from among others."""
+    if name != "tokens":
+        return f'format = "{name}"'
+    return 'format = "tokens" and, for raw ones, their type in `dtype`, such as dtype = "uint16"'

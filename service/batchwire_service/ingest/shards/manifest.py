@@ -16,6 +16,7 @@ from pydantic import BaseModel, ConfigDict
 from batchwire_service.cache.rows import schema_in
 from batchwire_service.cache.writer import Observed
 from batchwire_service.config.dataset import DatasetSettings
+from batchwire_service.ingest.series import Member
 from batchwire_service.ingest.shards.digest import Digest
 from batchwire_service.readers.evidence import Evidence
 from batchwire_service.storage.base import SourceFile
@@ -46,6 +47,7 @@ class Manifest(BaseModel):
         observed: What each of them holds.
         encoded: The columns whose values were turned into classes, and whose nulls into -1.
         learned: The columns whose classes are the values that this shard happens to have.
+        members: The files whose columns must fit those of the other shards' files.
     """
 
     model_config = ConfigDict(frozen=True)
@@ -67,10 +69,11 @@ class Manifest(BaseModel):
     encoded: list[str]
     learned: list[str]
     evidence: Evidence
+    members: list[Member] = []
 
     @property
     def content(self) -> str:
-        """Equal on the replicas of a shard."""
+        """A hash of the shard's rows, which is equal on its replicas."""
         known = [[field.name, str(field.metadata)] for field in schema_in(self.stats)]
         return digest_of([self.rows, self.digest, known])
 

@@ -9,6 +9,7 @@ from batchwire_service.cache.writer import TableWriter
 from batchwire_service.ingest.column_settings import ColumnSettings
 from batchwire_service.ingest.layouts.base import DatasetFiles
 from batchwire_service.ingest.scan import Scan
+from batchwire_service.ingest.series import Member
 from batchwire_service.ingest.shards import division, manifest
 from batchwire_service.ingest.shards.digest import ContentHasher
 from batchwire_service.ingest.shards.manifest import Manifest
@@ -25,10 +26,11 @@ class Columns(NamedTuple):
     shaping: ColumnSettings
     writers: Sequence[TableWriter]
     evidence: Evidence
+    members: list[Member]
 
 
 class Record:
-    """Is told of each split, chunk and part. A server that is no shard keeps nothing."""
+    """Watches each split, chunk and part go into the cache. This base class keeps nothing."""
 
     def begin(self, split: str, reader: Reader) -> None:
         pass
@@ -37,7 +39,7 @@ class Record:
         pass
 
     def end_part(self, rows: int) -> None:
-        """`rows` counts those of the split so far."""
+        """Marks the end of a part. `rows` is how many the split has so far."""
 
     def notes(self, split: str, layout: Mapping[str, Any], columns: Columns) -> dict[str, object]:
         """What to cache with a split, given what its writer has made of it."""
@@ -81,5 +83,6 @@ class ShardRecord(Record):
             encoded=list(columns.shaping.encoders),
             learned=columns.shaping.unlearned,
             evidence=columns.evidence,
+            members=columns.members,
         )
         return {"manifest": made.model_dump(mode="json"), "part_ends": ends}

@@ -14,7 +14,7 @@ from batchwire_service.cache.rows import schema_in
 from batchwire_service.cache.writer import Observed
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.errors import DataError
-from batchwire_service.ingest import schemas
+from batchwire_service.ingest import schemas, series
 from batchwire_service.ingest.encode import Encoder
 from batchwire_service.ingest.prepare import all_malformed
 from batchwire_service.ingest.shards import digest
@@ -35,6 +35,7 @@ def merged_schema(manifests: Sequence[Manifest], settings: DatasetSettings) -> p
         raise all_malformed(settings)
     evidence.check(noted := [each.evidence for each in manifests])
     heard = {f"shard {i}/{len(noted)}": manifests[i] for i in evidence.with_a_say(noted)}
+    series.check([member for each in heard.values() for member in each.members], settings.path)
     files = {text: file for each in heard.values() for text, file in each.file_schemas.items()}
     read = schemas.unify([(schema_in(text), file) for text, file in files.items()])
     fields = sorted(_fields(heard, read), key=_places(read, settings))
