@@ -18,7 +18,7 @@ from support.processes import ROOT, succeed
 from support.rows import save
 from support.servers import FREE_PORTS, serve
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 ROWS = range(2048)
 TRAIN = {
     "x": np.linspace(0, 1, len(ROWS)),
