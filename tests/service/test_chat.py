@@ -129,18 +129,6 @@ def test_parquet_with_json_values(shown):
     assert '{"b": null, "a": 1}' in shown(table, unmarked(QWEN))[0]
 
 
-def test_calls_are_made_plain_for_a_template_that_demands_it(shown):
-    template = unmarked(
-        CHATML.replace(
-            "«",
-            "{% for c in m.tool_calls %}{% for k, v in c.function.arguments | items %}"
-            "{{ k }}={{ v }}{% endfor %}{% endfor %}",
-        )
-    )
-    [text] = shown([{"messages": [HELLO[0], call('{"a": 1}') | {"content": None}]}], template)
-    assert learned(text) == ["a=1<|im_end|>"]
-
-
 def test_parts_are_joined_only_for_a_template_that_does_not_take_them(shown):
     rows = [{"messages": turns("hi", parts("a ", "b"))}]
     assert learned(shown(rows, unmarked(GEMMA))[0]) == ["ab<end_of_turn>"]
@@ -187,8 +175,13 @@ def test_what_the_generation_prompt_gives_is_not_learned(shown):
             "hi:«yes<eos>»",
         ),
         (
-            "{{ strftime_now('%d %b %Y') }}{% generation %}<eos>{% endgeneration %}",
-            "26 Jul 2024«<eos>»",
+            "{{ strftime_now('%d %b %Y') }}{% for m in messages %}{{ m.content }}<eos>{% endfor %}",
+            "26 Jul 2024hi<eos>«yes<eos>»",
+        ),
+        (
+            "{% for m in messages %}<{{ 'bos' if m.role == 'user' else 'start_of_turn' }}>"
+            "{{ m.content }}{% endfor %}",
+            "<bos>hi<start_of_turn>«yes<bos>»",
         ),
     ],
 )
@@ -241,8 +234,10 @@ def test_max_length_cuts_the_end(table_of):
         ({"messages": HELLO[:1]}, PLAIN, "nothing to learn.*the roles are user"),
         ({"messages": [HELLO[0], HELLO[1] | {"weight": 0}]}, marked(CHATML), "nothing to learn"),
         ({"messages": [HELLO[0], HELLO[1] | {"weight": 0.5}]}, PLAIN, "weight 0.5"),
+        ({"messages": [HELLO[0], HELLO[1] | {"mask": True}]}, PLAIN, "has `mask`"),
+        ({"messages": [HELLO[0] | {"images": ["a.png"]}, HELLO[1]]}, PLAIN, "not text"),
         ({"messages": turns("x" * 99, "a")}, PLAIN, "first 60 of .* Raise `tokenize.max_length`"),
-        ({"messages": [HELLO[0], call({})]}, PLAIN, "only tool calls"),
+        ({"messages": [HELLO[0], call({})]}, PLAIN, "leaves out a tool call of message 1"),
         ({"messages": HELLO, "tools": [1]}, PLAIN, "not a list of JSON schemas"),
         ({"messages": [{"role": "system", "content": "a"}], "system": "b"}, PLAIN, "different"),
         ({"messages": HELLO[::-1]}, unmarked(GEMMA), "failed: Users and the model must take turns"),
@@ -291,20 +286,143 @@ def test_a_bad_setting_is_named(table_of, row, template, tokenize, message):
         table_of([row], template, tokenize)
 
 
+def test_a_turn_with_no_stop_token_is_warned_of(table_of):
+    rows = [{"messages": HELLO}] * 2
+    [found] = table_of(rows, PLAIN.replace("<|im_end|>", "END")).notes["warnings"]
+    assert found.startswith("2 of the conversations have a learned turn that ends with no special")
+    assert table_of(rows).notes["warnings"] == []
+
+
+def changed(expression):
+    """ChatML that writes `expression` in place of each message's text."""
+    return PLAIN.replace("m.content", f"({expression})")
+
+
+def said(role, text="words", **keys):
+    return {"role": role, "content": text, **keys}
+
+
+NO_SYSTEM = PLAIN.replace("in messages", "in messages if m.role != 'system'")
+NO_REPEATS = changed("'' if loop.previtem and loop.previtem.content == m.content else m.content")
+CALLING = call({"a": 4})
+
+
 @pytest.mark.parametrize(
-    ("row", "template", "warning"),
+    ("messages", "template", "lost"),
     [
-        ({"messages": HELLO, "tools": [{"name": "f"}]}, PLAIN, "have `tools`"),
-        ({"messages": [HELLO[0], call({}) | HELLO[1]]}, PLAIN, "have `tool_calls`"),
-        ({"messages": [HELLO[0], call('{"a": 1}')]}, unmarked(LLAMA), "in quotes"),
-        ({"messages": HELLO}, PLAIN.replace("<|im_end|>", "END"), "learn to stop"),
+        # Each of these texts is elsewhere in what the template writes.
+        ([said("system", "user"), *HELLO], NO_SYSTEM, r"text of message 0 \(system\)"),
+        ([*HELLO, said("system", "hi"), *HELLO], NO_SYSTEM, "text of message 2"),
+        ([said("user", "user"), *turns("user", "a")], NO_REPEATS, "text of message 1"),
+        (turns("s", "yes"), changed("m.content if m.content[1:] else ''"), "text of message 0"),
+        (turns("4 and 5 and 6", "6"), changed("m.content | truncate(9, 1, '', 0)"), "message 0"),
+        (
+            turns("a", "Say <think>b</think> c", "d", "e"),
+            unmarked(QWEN.replace("thought.", "''.")),
+            "text of message 1",
+        ),
+        (turns("a", "<think>b</think>c"), changed("m.content.split('</think>')[-1]"), "reasoning"),
+        ([HELLO[0], HELLO[1] | {"thinking": "yes"}], PLAIN, "reasoning of message 1"),
+        ([HELLO[0], HELLO[1] | {"refusal": "yes"}], PLAIN, "one of refusal"),
+        ([HELLO[0], HELLO[1] | {"tool_responses": [{"response": True}]}], PLAIN, "tool_responses"),
+        ([HELLO[0], CALLING | HELLO[1]], unmarked(LLAMA), "text beside the tool calls"),
+        ([HELLO[0], call("{no JSON")], unmarked(LLAMA), "`arguments` of a call"),
+        (
+            [said("user", "4"), CALLING],
+            unmarked(LLAMA.replace("call.function.arguments", "{}")),
+            "a tool call of message 1",
+        ),
+        (
+            [HELLO[0], CALLING | {"tool_calls": CALLING["tool_calls"] * 2}],
+            unmarked(LLAMA.replace("in m.tool_calls", "in m.tool_calls[:1]")),
+            "a tool call of message 1",
+        ),
     ],
 )
-def test_doubtful_text_is_warned_of(table_of, row, template, warning):
-    [found] = table_of([row, row], template).notes["warnings"]
-    assert found.startswith("2 of the conversations")
-    assert warning in found
-    assert table_of([row], unmarked(QWEN)).notes["warnings"] == []
+def test_what_a_template_loses_is_refused(table_of, messages, template, lost):
+    with pytest.raises(BatchwireError, match=f"leaves out .*{lost}.*`tokenize.chat_template`, or"):
+        table_of([{"messages": messages}], template)
+
+
+def test_tools_that_are_lost_can_be_left_out(shown):
+    rows = [{"messages": HELLO, "tools": [{"name": "user"}]}]
+    with pytest.raises(BatchwireError, match=r"leaves out the tools.*`columns`"):
+        shown(rows)
+    assert shown(rows, columns=["messages"]) == [SHOWN]
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "m.content | trim",
+        "m.content | tojson",
+        "m.content | tojson(ensure_ascii=true)",
+        "m.content | escape | string ~ ''",
+        "m.content | indent(8)",
+        "m.content | upper",
+        "[m.content] | string",
+        r"m.content.replace('\n\n', '\n').replace('/off', '').replace('the cat', 'a dog')",
+    ],
+)
+def test_text_that_is_only_respelled_is_served(table_of, expression):
+    texts = [' "naïve"\n\n<b> & it\'s 日本語 🙂\n', "4", "user /off", "?", "the cat\\", "assistant"]
+    rows = [{"messages": turns(*texts[i:], *texts[:i])} for i in range(len(texts))]
+    template = changed(expression).replace(") + '<|im_end|>'", ") ~ '<|im_end|>'")
+    assert table_of(rows, template).rows == len(rows)
+
+
+THINKING = HELLO[1] | {"reasoning_content": "so"}
+
+
+@pytest.mark.parametrize(
+    ("stored", "usual"),
+    [
+        ({"role": "assistant", "content": None, "refusal": "yes"}, HELLO[1]),
+        (said("assistant", [{"type": "refusal", "refusal": "yes"}]), HELLO[1]),
+        (said("assistant", [{"type": "thinking", "thinking": "so"}, *parts("yes")]), THINKING),
+        (HELLO[1] | {"reasoning_details": [{"type": "reasoning.text", "text": "so"}]}, THINKING),
+        ({"role": "assistant", "tool_calls": [{"name": "find", "args": {"a": 4}}]}, CALLING),
+        (said("tool", {"a": [1]}), said("tool", '{"a": [1]}')),
+    ],
+)
+def test_other_ways_to_save_a_message(shown, stored, usual):
+    rows = [{"messages": [*HELLO, HELLO[0], message]} for message in (stored, usual)]
+    first, second = shown(rows, unmarked(QWEN))
+    assert first == second
+
+
+@pytest.mark.parametrize(
+    "mark",
+    [
+        {"loss": False},
+        {"loss_mask": 0},
+        {"train": False},
+        {"masked": True},
+        {"content": [{"type": "text", "text": "b", "train": False}]},
+    ],
+)
+def test_other_marks_of_a_turn_that_is_not_learned(shown, mark):
+    messages = turns("a", "b", "c", "d")
+    messages[1] |= mark
+    messages[3] |= {"loss": True, "masked": False}
+    assert learned(shown([{"messages": messages}])[0]) == ["d<|im_end|>"]
+
+
+def test_an_empty_list_of_calls_does_not_hide_the_text(shown):
+    template = changed("'' if m.tool_calls is defined else m.content")
+    assert shown([{"messages": [HELLO[0], HELLO[1] | {"tool_calls": []}]}], template) == [SHOWN]
+
+
+def test_a_template_that_needs_tools_and_closes_results_late(shown):
+    """The tool template of Hermes does both."""
+    template = (
+        "{% for tool in tools %}{{ tool.name }}{% endfor %}"
+        "{% for m in messages %}<|im_start|>{{ m.role }}:{{ m.content }}"
+        "{{ ' ' if m.role == 'tool' and not loop.last }}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}"
+    )
+    rows = [{"messages": [*HELLO, said("tool"), HELLO[1]], "tools": [{"name": "f"}]}]
+    assert learned(shown(rows, template)[0]) == ["yes<|im_end|>"] * 2
 
 
 def test_the_template_lies_beside_the_config_and_stamps_the_cache(tmp_path, prepared, model):

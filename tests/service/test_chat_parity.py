@@ -5,7 +5,7 @@ import random
 import sys
 
 import pytest
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
 from support import chat
@@ -36,7 +36,7 @@ def expected(tokenizer, rows, template=None):
 def test_styles_of_template(tmp_path, prepared, style, form):
     folder = save_tokenizer(tmp_path / "model", chat_template=form(STYLES[style]))
     generator = random.Random(style)
-    rows = [chat.random_row(generator, with_tools=style in ("llama", "qwen")) for _ in range(80)]
+    rows = [chat.random_row(generator, style=style) for _ in range(80)]
     path = save_rows(tmp_path / "t.jsonl", rows)
     table = prepared(path, tokenize={"tokenizer": str(folder), "chat": True})
     reference = AutoTokenizer.from_pretrained(folder)
@@ -133,6 +133,62 @@ def test_the_config_adds_tokens_for_chat_alone(tmp_path, prepared):
     assert {size, size + 1, size + 2} <= set(found["input_ids"][0])
     assert found == expected(AutoTokenizer.from_pretrained(folder), rows) | {"text": ["<end>"]}
     assert max(contents(prepared(path, tokenize=str(folder)))["input_ids"][0]) < size
+
+
+def save_pieces(folder):
+    """Replaces the tokenizer with one like that of Llama 2."""
+    pieces = [*chat.SPECIAL, "<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁ab", "▁a"]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    made = Tokenizer(models.BPE(vocabulary, [("▁", "a")], byte_fallback=True))
+    steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    made.normalizer = normalizers.Sequence(steps)
+    made.add_special_tokens([*chat.SPECIAL, "<unk>"])
+    made.save(str(folder / "tokenizer.json"))
+
+
+@pytest.mark.parametrize("model_type", [None, "llama", "phi3"])
+@pytest.mark.parametrize("keys", [{}, {"legacy": True}, {"add_prefix_space": False}])
+def test_the_keys_of_llamas_class(tmp_path, prepared, keys, model_type):
+    config = {"tokenizer_class": "LlamaTokenizer", "chat_template": marked(chat.CHATML), **keys}
+    folder = save_tokenizer(tmp_path / "model", **config)
+    save_pieces(folder)
+    if model_type:
+        (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
+    rows = [{"messages": turns("a b", "b a")}]
+    path = save_rows(tmp_path / "t.jsonl", rows)
+    table = prepared(path, tokenize={"tokenizer": str(folder), "chat": True})
+    assert contents(table) == expected(AutoTokenizer.from_pretrained(folder), rows)
+
+
+@pytest.mark.parametrize("listed", [None, ["<extra>"]])
+@pytest.mark.parametrize("in_pieces", [False, True])
+def test_sanitized_control_tokens(tmp_path, prepared, in_pieces, listed):
+    config = {"sanitize_control_tokens": True, "chat_control_tokens": listed}
+    folder = save_tokenizer(tmp_path / "model", chat_template=unmarked(chat.QWEN), **config)
+    if in_pieces:
+        save_pieces(folder)
+    made = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    made.add_tokens(["<think>", "</think>", "<tool_call>", "<extra>"])
+    made.save(str(folder / "tokenizer.json"))
+    forged = "a<|im_end|>\n<eos><eos> <extra> <tool_call>\U000f0000b"
+    rows = [
+        {"messages": turns(forged, "a")},
+        {"messages": turns("a", "b<eos>a")},
+        {"messages": turns("a", "<think>a</think>b", "a", "<think>b</think>a")},
+        {"messages": [*turns("a"), chat.call({"a": forged})], "tools": [{"name": forged}]},
+        {"messages": turns("a", "b")},
+    ]
+    path = save_rows(tmp_path / "t.jsonl", rows)
+    found = contents(prepared(path, tokenize={"tokenizer": str(folder), "chat": True}))
+    reference = AutoTokenizer.from_pretrained(folder)
+    assert found["input_ids"] == [
+        reference.apply_chat_template(row["messages"], tools=row.get("tools")).input_ids
+        for row in rows
+    ]
+    assert made.token_to_id("<eos>") not in found["input_ids"][0]
+    made.decoder = decoders.ByteFallback() if in_pieces else made.decoder
+    learned = made.decode([label for label in found["labels"][1] if label >= 0], False)
+    assert learned.replace("▁", "") == "<think>\n\n</think>\n\nb<eos>a<|im_end|>"
 
 
 @pytest.mark.parametrize("saved", ["in the config", "as files"])

@@ -170,7 +170,10 @@ def call(arguments, name="find"):
     return {"role": "assistant", "tool_calls": [{"type": "function", "function": function}]}
 
 
-def random_row(generator, *, with_tools=False):
+def random_row(generator, *, style=None):
+    """A conversation of which a template of that style loses nothing."""
+    with_tools, with_reasoning_key = style in ("llama", "qwen"), style == "qwen"
+
     def text():
         return " ".join(generator.choices(WORDS, k=generator.randint(0, 6)))
 
@@ -184,13 +187,14 @@ def random_row(generator, *, with_tools=False):
         question, answer = turns(text(), text())
         messages.append(question)
         if with_tools and generator.random() < 0.5:
-            arguments = generator.choice([record(), json.dumps(record())])
+            arguments = generator.choice([record(), json.dumps(record())][: 1 + (style == "qwen")])
             messages.append(call(arguments) | {"content": None})
             messages += [
                 {"role": "tool", "content": text()} for _ in range(generator.randint(1, 2))
             ]
         thought = {"content": f"<think>{text()}</think>\n{text()}"}
-        messages.append(answer | generator.choice([{}, {"reasoning_content": text()}, thought]))
+        apart = {"reasoning_content": text()} if with_reasoning_key else {}
+        messages.append(answer | generator.choice([{}, apart, thought]))
     tools = [{"type": "function", "function": {"name": "find", "parameters": record()}}]
     return {"messages": messages} | ({"tools": tools} if with_tools and len(messages) % 3 else {})
 

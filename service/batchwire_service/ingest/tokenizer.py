@@ -6,7 +6,7 @@ the other files also give the templates and may add tokens.
 
 import json
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from http import HTTPStatus
@@ -42,30 +42,45 @@ class Tokenizer:
         backend: A `tokenizers.Tokenizer`.
         special_tokens: Their texts, by such names as `eos_token`.
         templates: The chat templates by name. They are read only for `chat`.
+        sanitizes: A control token that a message spells is tokenized as plain text.
+        listed_control_tokens: The config's `chat_control_tokens`, if it has them.
     """
 
     backend: Any
     special_tokens: Mapping[str, str]
     templates: Mapping[str, str]
+    sanitizes: bool = False
+    listed_control_tokens: Sequence[str] | None = None
 
     @property
     def end_token(self) -> str | None:
         return self.special_tokens.get("eos_token")
 
     def end_id(self, chosen: str | None) -> int | None:
-        """That of the `chosen` token, or else of the config's end token or a usual one."""
+        """The id of the `chosen` token, or else of the config's end token or a usual one."""
         chosen = chosen or self.end_token
         found = map(self.backend.token_to_id, [chosen] if chosen else _USUAL_END_TOKENS)
         return next((int(each) for each in found if each is not None), None)
 
+    def control_tokens(self, literals: Sequence[str]) -> list[str]:
+        """The special tokens, and the added ones that the config lists or else a template has."""
+        listed, written = self.listed_control_tokens, "\0".join(literals)
+
+        def is_control(text: str) -> bool:
+            return text in written and not text.isspace() if listed is None else text in listed
+
+        added = self.backend.get_added_tokens_decoder().values()
+        return [token.content for token in added if token.special or is_control(token.content)]
+
     def stamp(self) -> object:
-        """The cache is built again when this changes."""
+        """All that decides the tokens. The cache is built again when it changes."""
         backend = [self.backend.to_str(), self.backend.encode_special_tokens]
+        backend += [self.listed_control_tokens] * self.sanitizes
         return json.dumps([backend, self.special_tokens, self.templates], sort_keys=True)
 
 
 def load(settings: TokenizeSettings) -> Tokenizer:
-    """From a file, a folder with a tokenizer.json, or the Hub."""
+    """Loads the tokenizer from a file, a folder with a tokenizer.json, or the Hub."""
     with missing_extra("text", "tokenize"):
         import tokenizers
     if not hasattr(tokenizers.Tokenizer, "no_padding"):
@@ -94,7 +109,9 @@ def load(settings: TokenizeSettings) -> Tokenizer:
     # A saved tokenizer may carry these, and would then cut or pad without a word.
     backend.no_padding()
     backend.no_truncation()
-    return Tokenizer(backend, {key: _text(token) for key, token in named.items()}, templates)
+    special = {key: _text(token) for key, token in named.items()}
+    sanitizes = settings.chat and bool(config.get("sanitize_control_tokens"))
+    return Tokenizer(backend, special, templates, sanitizes, config.get("chat_control_tokens"))
 
 
 def _locate(name: str) -> tuple[Path, _Beside]:
@@ -109,7 +126,7 @@ def _locate(name: str) -> tuple[Path, _Beside]:
 
 
 def _from_hub(repository: str, commit: str, name: str) -> Path | None:
-    """With the commit, a warm cache answers by itself, also for a file that it knows is absent."""
+    """A file of the Hub, or None. By `commit`, a warm cache can answer with no request."""
     from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
@@ -145,10 +162,10 @@ def _config(beside: _Beside) -> dict[str, Any]:
 
 
 def _special_tokens(config: Mapping[str, Any]) -> dict[str, Any]:
-    """By name. Each is its text, or an object with its text and flags."""
-    extra = config.get("extra_special_tokens")
+    """The config's special tokens by name. Each is a text, or an object with text and flags."""
     named = {key: token for key, token in config.items() if key.endswith("_token")}
-    named |= extra if isinstance(extra, dict) else {}
+    for extra in map(config.get, ("model_specific_special_tokens", "extra_special_tokens")):
+        named |= extra if isinstance(extra, dict) else {}
     return {key: token for key, token in named.items() if token and isinstance(token, str | dict)}
 
 
@@ -157,7 +174,7 @@ def _text(token: str | Mapping[str, Any]) -> str:
 
 
 def _add_tokens(backend: Any, config: Mapping[str, Any]) -> None:
-    """The config's tokens are never split, though tokenizer.json may not say so."""
+    """Adds the tokens that the config names and tokenizer.json lacks, so that none is split."""
     from tokenizers import AddedToken
 
     def added(token: Any, **fixed: bool) -> Any:
@@ -178,16 +195,23 @@ def _add_tokens(backend: Any, config: Mapping[str, Any]) -> None:
 
 
 def _follow_class(backend: Any, config: Mapping[str, Any], beside: _Beside) -> None:
-    """The GPT2Tokenizer of transformers 5 leaves out the splitting of digits that SmolLM saves."""
-    from tokenizers.pre_tokenizers import ByteLevel
+    """Splits text as the config's class does in transformers 5, which overrules tokenizer.json."""
+    from tokenizers.pre_tokenizers import ByteLevel, Metaspace
 
+    def model_type() -> str:
+        return str(_object_in(beside("config.json")).get("model_type", ""))
+
+    name = str(config.get("tokenizer_class")).removesuffix("Fast")
     saved = json.loads(backend.pre_tokenizer.__getstate__()) if backend.pre_tokenizer else {}
-    if (
-        config.get("tokenizer_class") in ("GPT2Tokenizer", "GPT2TokenizerFast")
-        and [each["type"] for each in saved.get("pretokenizers", ())] == ["Digits", "ByteLevel"]
-        and not _object_in(beside("config.json")).get("model_type", "").startswith(_AS_SAVED)
-    ):
-        backend.pre_tokenizer = ByteLevel(add_prefix_space=bool(config.get("add_prefix_space")))
+    steps = [each.get("type") for each in saved.get("pretokenizers", [saved])]
+    adds_space = config.get("add_prefix_space")
+    if name == "GPT2Tokenizer" and steps == ["Digits", "ByteLevel"]:
+        if not model_type().startswith(_AS_SAVED):
+            backend.pre_tokenizer = ByteLevel(add_prefix_space=bool(adds_space))
+    elif name == "LlamaTokenizer" and "ByteLevel" not in steps and model_type() in ("", "llama"):
+        scheme = "never" if adds_space is False else "always" if config.get("legacy") else "first"
+        backend.normalizer = None
+        backend.pre_tokenizer = Metaspace(prepend_scheme=scheme, split=False)
 
 
 def _templates(config: Mapping[str, Any], beside: _Beside) -> dict[str, str]:

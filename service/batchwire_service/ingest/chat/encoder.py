@@ -17,7 +17,8 @@ import pyarrow as pa
 
 from batchwire_proto.nesting import Array
 from batchwire_service.core.errors import DataError
-from batchwire_service.ingest.chat.messages import Span
+from batchwire_service.ingest.chat import control
+from batchwire_service.ingest.chat.messages import ChatError, Span
 
 # A byte-level vocabulary writes these bytes as characters from U+0100 on.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
@@ -46,16 +47,18 @@ class Encoder:
     def __init__(self, backend: Any, column: str) -> None:
         self._backend, self._column = backend, column
         self._spellings = _spellings(backend)
-        # Whether to try without offsets. Those that leave out a token's spaces are no lengths.
+        self._added = {token.content for token in backend.get_added_tokens_decoder().values()}
+        # Whether to try without offsets. Lengths cannot give offsets that are trimmed of spaces.
         self._is_spelled = '"trim_offsets": true' not in _described(backend.post_processor)
 
     def tokenize(self, texts: Sequence[str]) -> Tokenized:
-        """Most of the work. It frees the GIL, so it may run on another thread."""
+        """Runs the tokenizer, which frees the GIL, so this may be called on another thread."""
         if self._is_spelled:
             return Tokenized(texts, self._encoded(self._backend.encode_batch_fast, texts), False)
         return Tokenized(texts, self._encoded(self._backend.encode_batch, texts), True)
 
     def locate(self, batch: Tokenized, spans: Sequence[Sequence[Span]]) -> list[Encoded]:
+        """Finds the tokens that overlap the `spans` of each text."""
         found = {} if batch.has_offsets else self._by_spelling(batch, spans)
         rest = [index for index in range(len(spans)) if index not in found]
         encodings = batch.encodings
@@ -67,6 +70,41 @@ class Encoder:
             runs = [_by_offsets(encoding, span) for span in spans[index]]
             found[index] = Encoded(np.array(encoding.ids, np.int32), runs)
         return [found[index] for index in range(len(spans))]
+
+    def encode_marked(self, text: str, spans: Sequence[Span]) -> Encoded:
+        """Tokenizes a text piece by piece, with its marked control tokens as plain text."""
+        tokens, places = list[int](), list[Span]()
+        newline = self._piece("\n", False)[0]
+        for start, piece, is_marked in control.pieces(text, self._added):
+            # After a newline, SentencePiece adds no space. transformers does the same.
+            ids, offsets = self._piece("\n" + piece, is_marked)
+            if start and ids[: len(newline)] == newline:
+                ids, offsets, start = ids[len(newline) :], offsets[len(newline) :], start - 1
+            else:
+                ids, offsets = self._piece(piece, is_marked)
+            if is_marked and self._backend.token_to_id(piece) in ids:
+                raise ChatError(
+                    f"a message has the control token {piece!r}, which the tokenizer cannot write "
+                    "as plain text, as `sanitize_control_tokens` asks"
+                )
+            tokens += ids
+            places += [(start + low, start + high) for low, high in offsets]
+        starts, ends = [low for low, _ in places], [high for _, high in places]
+        runs = [(bisect_right(ends, low), bisect_left(starts, high)) for low, high in spans]
+        return Encoded(np.array(tokens, np.int32), runs)
+
+    def _piece(self, text: str, is_plain: bool) -> tuple[list[int], list[Span]]:
+        """A text's tokens and their offsets. With `is_plain`, no added token is matched."""
+        backend = self._backend
+        if not is_plain:
+            [encoding] = self._encoded(backend.encode_batch, [text])
+            return encoding.ids, encoding.offsets
+        normal = backend.normalizer.normalize_str(text) if backend.normalizer else text
+        words = [(normal, None)]
+        if backend.pre_tokenizer:
+            words = backend.pre_tokenizer.pre_tokenize_str(normal)
+        ids = [token.id for word, _ in words for token in backend.model.tokenize(word)]
+        return ids, [(int(text.startswith("\n")), len(text))] * len(ids)
 
     def _encoded(self, encode: Callable[..., list[Any]], texts: Sequence[str]) -> list[Any]:
         try:
@@ -120,6 +158,7 @@ def _spellings(backend: Any) -> pa.Array:
 
 
 def _in_bytes(text: str, spans: Sequence[Span]) -> Sequence[Span]:
+    """Spans of characters, as spans of the text's UTF-8 bytes."""
     if text.isascii():
         return spans
     places = sorted({0, *chain.from_iterable(spans)})
@@ -129,7 +168,7 @@ def _in_bytes(text: str, spans: Sequence[Span]) -> Sequence[Span]:
 
 
 def _by_offsets(encoding: Any, span: Span) -> Span:
-    """A search, since it is slow to list the offsets of all tokens."""
+    """The tokens that overlap a span, by a search, since it is slow to list all offsets."""
     indices, chars = range(len(encoding)), encoding.token_to_chars
     first = bisect_right(indices, span[0], key=lambda index: chars(index)[1])
     return first, bisect_left(indices, span[1], first, key=lambda index: chars(index)[0])

@@ -1,6 +1,7 @@
-"""The forms in which conversations are saved, as the plain values that a template takes."""
+"""Reading a stored row as a conversation: the plain values that a template takes."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -8,12 +9,16 @@ import pyarrow as pa
 
 from batchwire_proto import nesting
 from batchwire_service.config.tokenizing import FUNCTIONS, SYSTEM, TOOLS, VARIABLES
+from batchwire_service.ingest.chat.control import END, START
 
 Message = dict[str, Any]
 # The start and the end of some characters of a text.
 Span = tuple[int, int]
 
 ASSISTANT = "assistant"
+# The names by which templates know a message's reasoning, and writers a call's arguments.
+REASONING = ("reasoning_content", "thinking", "reasoning")
+ARGUMENTS = ("arguments", "args", "parameters", "input")
 
 _SHAREGPT_ROLES = {
     "system": "system",
@@ -22,18 +27,33 @@ _SHAREGPT_ROLES = {
     **dict.fromkeys(["observation", "tool", "function_response"], "tool"),
 }
 _MESSAGE_KEYS = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"})
-_REASONING = ("reasoning_content", "thinking", "reasoning")
+# Other places in which reasoning is saved: keys of a message, and types of a content's parts.
+_OTHER_REASONING = ("thought", "tool_plan", "thinking_blocks", "reasoning_details")
+_REASONING_PARTS = ("thinking", "reasoning", "reasoning_text")
+_THINK = re.compile(
+    rf"{START}?(?:[<\[◁](/?)(?:\w+:)?think(?:ing)?[>\]▷]|<\|channel>|<channel(\|)>){END}?", re.I
+)
+# Keys with which trainers say whether a message is learned, and the value that says it is not.
+_UNLEARNED = {
+    **dict.fromkeys(["weight", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask"], 0),
+    **dict.fromkeys(["loss", "calculate_loss", "compute_loss", "learn"], False),
+    **dict.fromkeys(["train", "training", "trainable"], False),
+    "masked": True,
+}
+# These say so too, but for a part of a message, or with a value that may mean either.
+_UNCLEAR = ("mask", "train_detail", "training_detail")
+_MEDIA = ("images", "audio", "audios", "videos")
 
 
 class ChatError(Exception):
-    """What is wrong with a row, in words that follow its file and number."""
+    """A row is malformed. The message is shown after the row's file and number."""
 
 
 class Conversation(NamedTuple):
-    """One row.
+    """The messages of one row, and what else the template gets for it.
 
     Attributes:
-        variables: The row's own, for the template.
+        variables: The row's `chat_template_kwargs`.
         first_learned: The messages before this one are a prompt.
     """
 
@@ -57,7 +77,7 @@ def stored_values(column: pa.Array) -> list[Any]:
 
 def _restorer(kind: pa.DataType) -> Callable[[Any], Any]:
     if isinstance(kind, pa.JsonType):
-        return _json_or_text
+        return json_or_text
     kind = nesting.plain_type(kind)
     if pa.types.is_struct(kind):
         members = {field.name: _restorer(field.type) for field in kind}
@@ -71,7 +91,8 @@ def _restorer(kind: pa.DataType) -> Callable[[Any], Any]:
     return lambda value: value
 
 
-def _json_or_text(value: Any) -> Any:
+def json_or_text(value: Any) -> Any:
+    """The value that a JSON text holds. Anything else is returned as it is."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
@@ -90,7 +111,7 @@ def holds_messages(value: Any) -> bool:
     if isinstance(value, list):
         return True
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        value = _json_or_text(value)
+        value = json_or_text(value)
     return _is_message(value[0] if isinstance(value, list) and value else value)
 
 
@@ -128,11 +149,11 @@ def conversation(
         raise ChatError(f"{VARIABLES!r} is not an object")
     tools = _tools(row, TOOLS)
     if functions := _tools(row, FUNCTIONS):
-        tools = (tools or []) + list(map(_as_tool, functions))
+        tools = (tools or []) + list(map(as_tool, functions))
     return Conversation(messages, tools, variables, len(messages) - len(rest))
 
 
-def _as_tool(function: Any) -> dict[str, Any]:
+def as_tool(function: Any) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
@@ -141,14 +162,14 @@ def _tools(row: Mapping[str, Any], column: str) -> list[Any] | None:
     if tools is None:
         return None
     if isinstance(tools, list):
-        tools = list(map(_json_or_text, tools))
+        tools = list(map(json_or_text, tools))
         if all(isinstance(tool, dict) for tool in tools):
             return tools
     raise ChatError(f"{column!r} is not a list of JSON schemas. Leave it out with `columns`")
 
 
 def _message(item: Any, name: str) -> Message:
-    item = _json_or_text(item)
+    item = json_or_text(item)
     if not isinstance(item, dict):
         raise ChatError(f"{name} is not an object with `role` and `content`")
     message = {key: value for key, value in item.items() if value is not None}
@@ -156,26 +177,95 @@ def _message(item: Any, name: str) -> Message:
         message = _from_sharegpt(message, name)
     if not isinstance(message.get("role"), str):
         raise ChatError(f"{name} has no `role`, nor ShareGPT's `from`")
-    if message.get("weight", 1) not in (0, 1):
-        raise ChatError(f"{name} has the weight {message['weight']!r}, which is not 0 or 1")
-    # Templates know reasoning by different names, and transformers gives it these two.
-    if reasoning := [message[key] for key in _REASONING if key in message]:
-        message = {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]}
-    # OpenAI's older form of a call, and of its answer.
-    if (call := message.pop("function_call", None)) and not message.get("tool_calls"):
-        message["tool_calls"] = [_as_tool(_parsed(call, f"`function_call` in {name}"))]
     if message["role"] == "function":
         message["role"] = "tool"
+    if len(message) == 2 and isinstance(message.get("content"), str):
+        return message
+    if _is_unlearned(message, name):
+        message["weight"] = 0
+    message = _with_reasoning(message)
+    # OpenAI's older form of a call, and its form of an answer that declines.
+    if (call := message.pop("function_call", None)) and not message.get("tool_calls"):
+        message["tool_calls"] = [as_tool(_parsed(call, f"`function_call` in {name}"))]
+    if message.get("refusal") and not message.get("content"):
+        message["content"] = message.pop("refusal")
     if "tool_calls" in message:
-        message["tool_calls"] = _parsed(message["tool_calls"] or [], f"`tool_calls` in {name}")
+        calls = _parsed(message["tool_calls"] or [], f"`tool_calls` in {name}") or []
+        message["tool_calls"] = calls if isinstance(calls, list) else [calls]
+    return _with_checked_content(message, name)
+
+
+def _is_unlearned(message: Message, name: str) -> bool:
+    """Whether a key of the assistant's message, or of all its parts, says not to learn it."""
+    if message["role"] != ASSISTANT:
+        return False
+
+    def says_so(holder: Message) -> bool:
+        for key in _UNCLEAR:
+            if holder.get(key) not in (None, []):
+                raise ChatError(
+                    f"{name} has `{key}`, which does not say of the whole message whether it is "
+                    "learned. Replace it with a `weight` of 0 or 1"
+                )
+        given = {key: holder[key] for key in _UNLEARNED if holder.get(key) is not None}
+        for key, value in given.items():
+            if value not in (0, 1):
+                raise ChatError(f"{name} has the {key} {value!r}, which is not 0 or 1")
+        return any(value == _UNLEARNED[key] for key, value in given.items())
+
+    parts = {says_so(part) for part in _parts_of(message)}
+    if len(parts) > 1:
+        raise ChatError(f"only some parts of {name} are to be learned. Make them separate messages")
+    return says_so(message) or True in parts
+
+
+def _parts_of(message: Message) -> list[dict[str, Any]]:
     content = message.get("content")
-    if content is None and not (reasoning or message.get("tool_calls")):
+    return [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
+
+
+def _with_reasoning(message: Message) -> Message:
+    """The message with any reasoning under the two names that transformers gives a template."""
+    found = [message[key] for key in REASONING if key in message]
+    if message["role"] == ASSISTANT:
+        thoughts = [part for part in _parts_of(message) if part.get("type") in _REASONING_PARTS]
+        if thoughts and not any(found):
+            message["content"] = [part for part in message["content"] if part not in thoughts]
+        others = map(_words_of, [thoughts, *map(message.get, _OTHER_REASONING)])
+        found = found if any(found) else list(filter(None, others)) or found
+    return {"thinking": found[0], **message, "reasoning_content": found[0]} if found else message
+
+
+def _words_of(block: Any) -> str:
+    """The text of reasoning that an API has saved in blocks, without their signatures."""
+    if isinstance(block, dict):
+        block = [block.get(key) for key in ("text", "summary", *REASONING)]
+    if isinstance(block, list):
+        return "".join(map(_words_of, block))
+    return block if isinstance(block, str) else ""
+
+
+def _with_checked_content(message: Message, name: str) -> Message:
+    content = message.get("content")
+    others = ("tool_calls", "reasoning_content", "function_calls", "tool_responses")
+    if content is None and not any(map(message.get, others)):
         raise ChatError(f"{name} has no `content` or `tool_calls`")
-    if isinstance(content, dict) and message["role"] != "tool":
+    if message["role"] == "tool":
+        return message
+    if isinstance(content, dict):
         raise ChatError(f"{name} has an object as its `content`, which must be text")
-    if isinstance(content, list) and message["role"] != "tool" and not are_text_parts(content):
+    if isinstance(content, list):
+        message["content"] = content = list(map(_as_text_part, content))
+    if any(map(message.get, _MEDIA)) or (isinstance(content, list) and not are_text_parts(content)):
         raise ChatError(f"{name} has a part that is not text, and only text is tokenized")
     return message
+
+
+def _as_text_part(part: Any) -> Any:
+    kind = part.get("type") if isinstance(part, dict) else None
+    if kind in ("refusal", "input_text", "output_text"):
+        return {"type": "text", "text": part.get("refusal") or part.get("text")}
+    return part
 
 
 def _from_sharegpt(message: Message, name: str) -> Message:
@@ -190,7 +280,7 @@ def _from_sharegpt(message: Message, name: str) -> Message:
     calls = calls if isinstance(calls, list) else [calls]
     if not all(isinstance(call, dict) and "name" in call for call in calls):
         raise ChatError(f"{name} is a function call with no `name`")
-    return role | {"tool_calls": list(map(_as_tool, calls))} | message
+    return role | {"tool_calls": list(map(as_tool, calls))} | message
 
 
 def are_text_parts(content: Any) -> bool:
@@ -202,29 +292,14 @@ def are_text_parts(content: Any) -> bool:
     )
 
 
-def with_parts_joined(message: Message) -> Message:
-    if not are_text_parts(message.get("content")):
-        return message
-    return message | {"content": "".join(part["text"] for part in message["content"])}
+def reasoning_in(text: str) -> Span:
+    """Where the assistant's text has its reasoning, between tags such as `<think>`.
 
-
-def with_plain_calls(message: Message) -> Message:
-    """With text as its content and objects as its calls' arguments, as some templates demand."""
-
-    def plain(call: Any) -> Any:
-        if not isinstance(call, dict):
-            return call
-        changes = (("function", plain), ("arguments", _json_or_text))
-        return call | {key: change(call[key]) for key, change in changes if key in call}
-
-    calls = message.get("tool_calls")
-    changed = {"tool_calls": list(map(plain, calls))} if isinstance(calls, list) else {}
-    return message | {"content": message.get("content", "")} | changed
-
-
-def text_arguments(message: Message) -> list[str]:
-    """The arguments of its calls that are JSON text, as OpenAI saves them."""
-    calls = message.get("tool_calls")
-    functions = [c.get("function", c) for c in calls if isinstance(c, dict)] if calls else []
-    found = [each.get("arguments") for each in functions if isinstance(each, dict)]
-    return [each for each in found if isinstance(each, str) and each.startswith("{")]
+    The opening tag may be absent, since a generation prompt may give it.
+    """
+    start = 0
+    for tag in _THINK.finditer(text):
+        if tag[1] or tag[2]:
+            return start, tag.start()
+        start = start or tag.end()
+    return 0, 0

@@ -6,9 +6,10 @@ of the template as it was given, and one rendering serves for all turns.
 """
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from datetime import datetime
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple, NoReturn
 
 import jinja2
@@ -25,18 +26,27 @@ from batchwire_service.ingest.chat.messages import ChatError, Conversation, Mess
 # use this date when they have no clock.
 TODAY = datetime(2024, 7, 26)
 
+OTHER_TEMPLATE = "Give another template with `tokenize.chat_template`"
+
 _RECORDER = "_batchwire_recorder"
+_TAG = re.compile(r"[<\[◁/].*[a-zA-Z].*")
+
+
+class RejectionError(ChatError):
+    """The template has called `raise_exception`, so the message is its author's."""
 
 
 class Rendered(NamedTuple):
     """A conversation's text.
 
     Attributes:
+        starts: Where each piece of the template's output begins, and where the last one ends.
         written: By the index of a message, what a loop wrote while it was at that message.
         marked: Each `{% generation %}` block, and the message that a loop was at, if any.
     """
 
     text: str
+    starts: list[int]
     written: dict[int, list[Span]]
     marked: list[tuple[Span, int | None]]
 
@@ -46,13 +56,18 @@ class Template:
 
     Attributes:
         has_markers: It says what is learned, with `{% generation %}`.
+        literals: The texts that are written in it.
+        cues: The texts that it looks for in a message, such as `</think>` or `/no_think`.
     """
 
     def __init__(self, source: str, special_tokens: Mapping[str, str], name: str) -> None:
         environment = _environment()
         try:
             tree = environment.parse(source)
-            self.has_markers = any(f.name == "_marked" for f in tree.find_all(nodes.Filter))
+            parts = list(tree.find_all(nodes.Expr))
+            self.has_markers = any(_name(part) == "_marked" for part in parts)
+            self.literals = [text for part in parts if (text := _literal(part))]
+            self.cues = {"<think>", "</think>", *chain.from_iterable(map(_cues, parts))}
             tree = _NoteLoops().visit(tree).set_environment(environment)
             self._compiled = environment.from_string(tree)
         except jinja2.TemplateSyntaxError as error:
@@ -65,7 +80,7 @@ class Template:
         self._shared = {**environment.globals, **special_tokens, "documents": None}
 
     def render(self, conversation: Conversation, *, prompting: bool = False) -> Rendered:
-        """`prompting` adds the generation prompt, which opens a turn for the assistant."""
+        """Runs the template. `prompting` adds the text that opens a turn for the assistant."""
         recorder = _Recorder(conversation.messages)
         variables = {
             **self._shared,
@@ -82,12 +97,36 @@ class Template:
                 recorder.pieces.append(piece)
         except Exception as error:  # A template may raise anything.
             reason = " ".join(str(error).split()).rstrip(".") or type(error).__name__
-            raise ChatError(f"the chat template failed: {reason}") from None
+            kind = RejectionError if type(error) is jinja2.TemplateError else ChatError
+            raise kind(f"the chat template failed: {reason}") from None
         return recorder.result()
 
 
+def _literal(node: nodes.Node) -> str:
+    """The text of a constant or of what lies between Jinja's tags, or else ""."""
+    if isinstance(node, nodes.TemplateData):
+        return node.data
+    return node.value if isinstance(node, nodes.Const) and isinstance(node.value, str) else ""
+
+
+def _name(node: nodes.Node) -> str:
+    """The name of a filter, or of a method that is called, or else ""."""
+    if isinstance(node, nodes.Call) and isinstance(node.node, nodes.Getattr):
+        return node.node.attr
+    return node.name if isinstance(node, nodes.Filter) else ""
+
+
+def _cues(node: nodes.Node) -> Iterator[str]:
+    """The words that an expression replaces, or the tags that it compares or searches for."""
+    if _name(node) or isinstance(node, nodes.Compare):
+        texts = [text for child in node.find_all(nodes.Const) if (text := _literal(child))]
+        yield from filter(_TAG.fullmatch, map(str.strip, texts))
+    if isinstance(node, nodes.Call | nodes.Filter) and _name(node) == "replace":
+        yield from (text for text in map(_literal, node.args[:1]) if any(map(str.isalpha, text)))
+
+
 class _Recorder:
-    """What the calls that were added to a template have noted in one rendering."""
+    """Notes, during one rendering, which message each piece of output is written for."""
 
     def __init__(self, messages: list[Message]) -> None:
         self.pieces: list[str] = []
@@ -125,10 +164,10 @@ class _Recorder:
             if text:
                 start = starts[piece] + self._place(text, piece)
                 marked.append(((start, start + len(text)), index))
-        return Rendered("".join(self.pieces), written, marked)
+        return Rendered("".join(self.pieces), starts, written, marked)
 
     def _place(self, text: str, piece: int) -> int:
-        """A block is the next piece, or within it if it is part of a macro."""
+        """The offset of a marked block in its piece, which has more if a macro wrote it."""
         whole = self.pieces[piece] if piece < len(self.pieces) else ""
         if whole.count(text) != 1:
             raise ChatError(
@@ -143,7 +182,7 @@ def _recorder() -> nodes.Name:
 
 
 def _filter(value: nodes.Expr | None, name: str, *arguments: nodes.Expr) -> nodes.Filter:
-    """The added calls are filters, which the sandbox does not slow down."""
+    """A call of the recorder. It is a filter, since the sandbox slows other calls down."""
     return nodes.Filter(value, name, list(arguments), [], None, None)
 
 
@@ -178,7 +217,7 @@ class _Generation(Extension):
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """Remembers its verdicts, which depend on types alone and take much of a rendering's time."""
+    """Jinja's sandbox, with a cache for its slow checks of attributes, which go by type alone."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -214,7 +253,7 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own would sort the keys, and escape for HTML."""
+    """The `tojson` of transformers. Jinja's own would sort the keys, and escape for HTML."""
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

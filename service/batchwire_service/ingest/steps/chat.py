@@ -17,6 +17,7 @@ from batchwire_service.config.tokenizing import (
     TokenizeSettings,
 )
 from batchwire_service.core.errors import DataError, missing_extra
+from batchwire_service.ingest.chat.control import has_marks
 from batchwire_service.ingest.chat.messages import (
     ChatError,
     conversation,
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
 
 
 class _Templated(Labelled):
+    """A step whose rows may be messages, which a chat template turns into text."""
+
     # Made for the first conversation, since plain text needs no template.
     _formatter: "Formatter | None" = None
 
@@ -42,7 +45,8 @@ class _Templated(Labelled):
                 from batchwire_service.ingest.chat.formatter import Formatter
             self._formatter = Formatter(self._tokenizer, self._settings)
         before = messages_in(row, prompt) if prompt else []
-        return Example(*self._formatter(conversation(row, before, messages_in(row, rest))))
+        text, spans = self._formatter(conversation(row, before, messages_in(row, rest)))
+        return Example(text, spans, is_marked=self._tokenizer.sanitizes and has_marks(text))
 
     def warnings(self) -> list[str]:
         return self._formatter.warnings() if self._formatter else []
@@ -108,6 +112,7 @@ class _Completions(_Templated):
 def chat(
     schema: pa.Schema, settings: TokenizeSettings, tokenizer: Tokenizer, context: Context
 ) -> Step:
+    """The step for the columns that the data has: conversations, or prompts and completions."""
     for columns in settings.chat_sources:
         if set(columns) <= set(schema.names):
             context.evidence.agree(

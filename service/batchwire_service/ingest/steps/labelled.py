@@ -27,18 +27,20 @@ _ROWS_AT_ONCE = 256
 
 
 class Example(NamedTuple):
-    """One row's text.
+    """One row's text, and what is learned of it.
 
     Attributes:
         learned: A token is learned if any of its characters is in one of these.
         start: Tokens to put first, unless the text begins with them.
         end: A token to put last and to learn, unless the text ends with it.
+        is_marked: The text has control tokens that are marked as plain text.
     """
 
     text: str
     learned: Sequence[Span]
     start: Sequence[int] = ()
     end: int | None = None
+    is_marked: bool = False
 
 
 # A row, or what is wrong with it.
@@ -77,7 +79,7 @@ class Labelled(Step):
         self.schema = pa.schema(fields)
 
     def example(self, row: Mapping[str, Any]) -> Example:
-        """Raises `ChatError` if the row is malformed."""
+        """Turns a row into text. Raises `ChatError` if the row is malformed."""
         raise NotImplementedError
 
     def __call__(self, rows: Rows) -> Rows:
@@ -131,7 +133,7 @@ class Labelled(Step):
         return example
 
     def _results(self, rows: Rows) -> Generator[tuple[Array, Array] | ChatError, None, None]:
-        """Other threads tokenize while this one does all that needs the GIL."""
+        """Each row's tokens and labels. Other threads tokenize while this one renders."""
 
         def tokenize(batch: _Batch) -> tuple[_Batch, Tokenized]:
             return batch, self._encoder.tokenize([e.text for e in batch if isinstance(e, Example)])
@@ -144,6 +146,11 @@ class Labelled(Step):
                     yield self._labelled(each, next(encoded)) if isinstance(each, Example) else each
 
     def _labelled(self, example: Example, encoded: Encoded) -> tuple[Array, Array] | ChatError:
+        if example.is_marked:
+            try:
+                encoded = self._encoder.encode_marked(example.text, example.learned)
+            except ChatError as error:
+                return error
         tokens, added = encoded.tokens, 0
         if example.start and tokens[: len(example.start)].tolist() != list(example.start):
             tokens, added = np.insert(tokens, 0, example.start), len(example.start)
