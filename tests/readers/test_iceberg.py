@@ -2,6 +2,7 @@
 
 import datetime
 import gzip
+import json
 import shutil
 import uuid
 from decimal import Decimal
@@ -190,3 +191,46 @@ def test_a_dropped_table_is_not_served_for_the_one_made_in_its_place(path, prepa
     with pytest.raises(BatchwireError, match="may be current"):
         prepared(path)
     assert xs(prepared(Path(table.metadata_location.removeprefix("file://")))) == [9]
+
+
+def with_a_deleted_row(path, pattern, has_log=True):
+    """The metadata files of a table of 1 and 3, oldest first. Their UUIDs sort the other way."""
+    table = iceberg(path, X)
+    table.append(pa.table({"x": [1, 2, 3]}))
+    table.delete("x = 2")
+    old = metadata_files(path)
+    ids = [uuid.UUID(f"{99999999 - n}{'a' * 24}") for n in range(len(old))]
+    new = [
+        path / f"metadata/{pattern.format(n=n, id=id)}.metadata.json" for n, id in enumerate(ids)
+    ]
+    for file, target in zip(old, new, strict=True):
+        text = file.read_text()
+        for before, after in zip(old, new, strict=True):
+            text = text.replace(before.name, after.name)
+        file.unlink()
+        target.write_text(json.dumps(json.loads(text) | ({} if has_log else {"metadata-log": []})))
+    return new
+
+
+@pytest.mark.parametrize("has_log", [True, False])
+@pytest.mark.parametrize("pattern", ["v{n}-{id}", "{id}", "table-{id}"])
+def test_metadata_files_may_have_any_names(path, prepared, pattern, has_log):
+    files = with_a_deleted_row(path, pattern, has_log)
+    assert xs(prepared(path)) == [1, 3]
+    (path / "metadata/version-hint.text").write_text(files[-1].name.split(".")[0])
+    assert xs(prepared(path)) == [1, 3]
+
+
+@pytest.mark.parametrize("rival", ["table-uuid", "current-snapshot-id", "hint"])
+def test_unnumbered_files_that_each_have_a_claim_are_refused(path, prepared, rival):
+    *_, before, last = with_a_deleted_row(path, "{id}")
+    if rival == "hint":
+        (path / "metadata/version-hint.text").write_text(before.name)
+    else:
+        value = str(uuid.uuid4()) if rival == "table-uuid" else 7
+        other = json.loads(last.read_text()) | {rival: value}
+        other["last-updated-ms"] -= 1
+        (path / "metadata/other.metadata.json").write_text(json.dumps(other))
+    with pytest.raises(BatchwireError, match=r"may be current. Set `path`"):
+        prepared(path)
+    assert xs(prepared(last)) == [1, 3]
