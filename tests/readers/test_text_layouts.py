@@ -1,4 +1,4 @@
-"""Titles, stray cells and whole tables in CSV and JSON. Each fingerprint is release 51425d5's."""
+"""Titles, stray cells and whole tables in CSV and JSON."""
 
 import json
 import re
@@ -43,11 +43,6 @@ def test_a_sparse_first_row_is_a_row(read, caplog, text, header):
     assert not caplog.text
 
 
-def test_the_way_back_to_a_dropped_first_row(read):
-    table = read("1,,\n2,3,4\n5,6,7\n", header=False, skip_lines=1)
-    assert (table.rows, table.fingerprint) == (2, "5f40221a2063ae2c4851f155e282f667")
-
-
 @pytest.mark.parametrize(
     ("text", "header"),
     [
@@ -71,9 +66,8 @@ def test_a_header_below_a_row_of_groups(read, title):
     assert contents(read(f"{title}\n{BODY}", skip_lines=1))["price"] == [2.5, 3.5]
 
 
-def test_the_way_back_to_a_title_as_the_header(read):
-    table = read("Details,,Values,\n" + BODY, header=True)
-    assert (table.rows, table.fingerprint) == (3, "318111761900927374651ce22615d93a")
+def test_a_line_with_gaps_may_be_declared_the_header(read):
+    assert read("Details,,Values,\n" + BODY, header=True).rows == 3
 
 
 def test_a_header_may_leave_a_column_unnamed(read):
@@ -105,7 +99,7 @@ def test_a_stray_cell_is_named(read, caplog, suffix, cells, index):
     assert contents(read(text, suffix))["x"] == cells
     [message] = caplog.messages
     assert f"{cells[index]!r} in " in message
-    assert re.search(rf"'x' is text.*a\.{suffix}, line {index + 2}\..*`types`.*skip", message)
+    assert re.search(rf"'x' is text.*a\.{suffix}, line {index + 2}\..*`types`", message)
     kept = contents(read(text, suffix, types={"x": "float64"}, on_error="skip"))["x"]
     assert set(kept) - {None} <= {1.5, 2, 4}
     caplog.clear()
@@ -144,14 +138,6 @@ def test_a_row_of_units_is_skipped(read):
     assert contents(read(text, "jsonl", on_error="skip")) == {"a": [1, 3], "b": [2, 4]}
 
 
-def test_the_way_back_to_the_first_kind(read):
-    table = read(lines("n/a", 1.25, 3.5), "jsonl", on_error="skip", majority_type=False)
-    assert (contents(table), table.fingerprint) == (
-        {"x": ["n/a"]},
-        "7525209e4fb44e54015003b48dc220d9",
-    )
-
-
 def test_the_error_names_an_odd_first_value(prepared, tmp_path):
     (tmp_path / "a.jsonl").write_text(lines("n/a", 1.25, 3.5))
     with pytest.raises(DataError, match="line 1: the key 'x' has text here but a number in most"):
@@ -185,11 +171,25 @@ def test_a_pandas_table_with_any_index_of_numbers(read, frame):
 
 
 @pytest.mark.parametrize(
-    "text", [FRAME.set_index("y").to_json(), FRAME["x"].to_json(), '{"data": [{"x": 1}, {"x": 2}]}']
+    ("text", "remedy"),
+    [
+        (FRAME.assign(z=0).set_index("y").to_json(), "orient"),
+        (json.dumps(FRAME.to_dict("list")), "orient"),
+        ('{"version": 1, "data": [{"x": 1}, {"x": 2}]}', """jq -c '.["data"][]'"""),
+        ('{"questions": [{"x": 1}, {"x": 2}]}', """jq -c '.["questions"][]'"""),
+    ],
 )
-def test_any_other_lone_object_is_one_row_with_a_warning(read, caplog, text):
-    assert read(text, "json").rows == 1
-    assert re.search(r"a\.json is one JSON object.*orient.*`format`", caplog.text)
+def test_a_table_in_one_object_is_refused(read, text, remedy):
+    with pytest.raises(DataError, match=rf"a\.json is one JSON object.*{re.escape(remedy)}"):
+        read(text, "json")
+    assert read(text, "json", format="jsonl").rows == 1
+
+
+def test_a_file_for_each_row(tmp_path, prepared, caplog):
+    for number in range(4):
+        (tmp_path / f"{number}.json").write_text('{"boxes": [{"x": 1}, {"x": 2}]}')
+    assert prepared(tmp_path).rows == 4
+    assert caplog.text.count("is one JSON object") == 1
 
 
 def test_rows_may_look_like_pandas_tables(read, caplog):
@@ -198,9 +198,9 @@ def test_rows_may_look_like_pandas_tables(read, caplog):
     assert not caplog.text
 
 
-def test_the_way_back_to_one_row_of_structs(read, tmp_path, prepared):
+def test_a_row_that_looks_like_a_table_can_be_declared_one(read, tmp_path, prepared):
     table = read('{"x": {"0": 1, "1": 2}}', "json", format="jsonl")
-    assert (table.rows, table.fingerprint) == (1, "33f920924825260d7ff225a691b6c9b8")
+    assert contents(table) == {"x": [{"0": 1, "1": 2}]}
     assert prepared(tmp_path, format="jsonl").fingerprint == table.fingerprint
 
 

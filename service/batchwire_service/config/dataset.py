@@ -133,11 +133,11 @@ class DatasetSettings(_Table):
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
     quoting: bool | None = None
+    escape: bool | None = None
     decimal: Literal[".", ","] | None = None
     header: bool | list[str] | None = None
     skip_lines: Annotated[int, Field(ge=0)] | None = None
     day_first: bool | None = None
-    majority_type: bool = True
 
     # Raw token files.
     dtype: (

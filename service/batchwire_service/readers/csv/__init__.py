@@ -1,8 +1,8 @@
 """CSV and TSV files. docs/data/csv.md gives the rules.
 
-`dialect` finds a file's delimiter and header, `records` cuts it into blocks, and `fields` has Arrow
-split those into columns of text. `values` says what text looks like and converts it, `types` turns
-what was seen into a type for each column, and `reader` chains them.
+`dialect` finds a file's header and its `syntax`. `records` cuts the file into blocks, which
+`escapes` and `non_rows` check, and `fields` has Arrow split those into columns. `values` says what
+text looks like and converts it, `types` chooses each column's type, and `reader` chains them all.
 """
 
 from batchwire_service.readers.csv.reader import Csv

@@ -38,7 +38,7 @@ _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 
 class ParsedDates(NamedTuple):
-    """For each value: whether it is a real date, when it is in UTC, and what it states."""
+    """For each value: whether it is a date, its time in UTC, and if it states a time or zone."""
 
     valid: Flags
     seconds: npt.NDArray[np.int64]
@@ -47,7 +47,7 @@ class ParsedDates(NamedTuple):
     zoned: Flags
 
     def as_type(self, kind: pa.DataType) -> pa.Array:
-        """Null where a value is no date, or the type cannot hold it."""
+        """The values as dates or timestamps, with a null for each that `kind` cannot hold."""
         if pa.types.is_date(kind):
             fits = self.valid & (self.seconds % 86400 == 0) & (self.nanoseconds == 0)
             days = (self.seconds // 86400).astype(np.int32)
@@ -59,7 +59,7 @@ class ParsedDates(NamedTuple):
 
 
 def iso_moments(text: pa.Array) -> ParsedDates | None:
-    """The quick way, if all values are timestamps as programs write them."""
+    """Parses ISO 8601 timestamps quickly. Gives None unless all values are such."""
     for zone, kind in (("", pa.timestamp("us")), (_ISO_ZONE, pa.timestamp("us", "UTC"))):
         if pc.match_substring_regex(text, f"^{_ISO}{zone}$").true_count == len(text):
             try:
@@ -73,6 +73,7 @@ def iso_moments(text: pa.Array) -> ParsedDates | None:
 
 
 def moments(text: pa.Array, day_first: bool) -> ParsedDates:
+    """Parses dates and times in any of the known spellings."""
     if quick := iso_moments(text):
         return quick
     kinds: list[Any] = [np.bool_, np.int64, np.int64, np.bool_, np.bool_]

@@ -1,16 +1,18 @@
-"""A file's delimiter and header, from its first lines."""
+"""Finding a file's delimiter, header and way of writing text, from its first lines."""
 
 import logging
 import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from batchwire_service.core.errors import DataError, LimitError
 from batchwire_service.readers.base import MAX_COLUMNS, Context
-from batchwire_service.readers.csv.records import cut, with_literal_quotes
+from batchwire_service.readers.csv import escapes, non_rows
+from batchwire_service.readers.csv.records import Records, cut
+from batchwire_service.readers.csv.syntax import ESCAPED_NULL, Syntax
 from batchwire_service.readers.csv.values import SPACES, is_data
 from batchwire_service.readers.decoding import Block, lines
 from batchwire_service.readers.strays import NULLS
@@ -33,22 +35,34 @@ class Dialect:
     Attributes:
         names: One for each field of a row; None for a row index. Further fields must be empty.
         line: The line on which the header, or else the first row, starts.
+        has_escaped_nulls: The first rows have `\\N`, so the writer may escape text too.
+        units_line: The line of a row of units below the header, if there is one.
     """
 
-    delimiter: str
+    syntax: Syntax
     names: list[str | None]
     line: int
     has_header: bool
+    has_escaped_nulls: bool
+    units_line: int | None
 
 
 class _Row(NamedTuple):
+    """One of a file's first records.
+
+    Attributes:
+        cells: The values, trimmed, and without the empty ones at the end.
+        bare: Each field as it is written, or None if it is in quotes.
+    """
+
     line: int
     width: int
-    # Without the empty ones at the end.
     cells: list[str]
+    bare: list[str | None]
 
 
 def lines_from(first: int, file: SourceFile, context: Context, size: int) -> Iterator[Block]:
+    """A file's blocks of lines, from the line numbered `first`."""
     for data, line, done in lines(file, context, size):
         if line < first:
             *skipped, data = data.split(b"\n", first - line)
@@ -70,16 +84,24 @@ def detect(file: SourceFile, context: Context) -> Dialect:
             "ASCII character other than a quote or a line break."
         )
 
-    def cut_at(mark: str) -> list[_Row]:
-        return _rows(with_literal_quotes(head, mark, context), mark, line, whole, file)
+    def cut_at(mark: str) -> Records:
+        syntax = Syntax(mark, settings.quoting is not False, bool(settings.escape))
+        found, _ = cut(head, syntax, line, final=whole)
+        return found if found.data.strip() else cut(head, syntax, line, final=True)[0]
 
-    tried = {mark: cut_at(mark) for mark in delimiter or _DELIMITERS}
+    blocks = {mark: cut_at(mark) for mark in delimiter or _DELIMITERS}
+    tried = {mark: _rows(block, head, file) for mark, block in blocks.items()}
     if delimiter is None:
         delimiter = max(tried, key=lambda mark: _fit(tried[mark]))
         if not _fit(tried[delimiter])[0] or _is_one_column(tried[delimiter], delimiter):
             delimiter = _NO_DELIMITER
-            tried[delimiter] = cut_at(delimiter)
-    rows = tried[delimiter]
+            blocks[delimiter] = cut_at(delimiter)
+            tried[delimiter] = _rows(blocks[delimiter], head, file)
+    block, rows = blocks[delimiter], tried[delimiter]
+    has_escaped_nulls = any(ESCAPED_NULL in row.bare for row in rows)
+    if settings.escape is None:
+        # Escapes would otherwise show as some other fault of the layout.
+        escapes.check(block, file, has_escaped_nulls=has_escaped_nulls)
     if settings.skip_lines is None:
         rows = _below_titles(rows, settings.header not in (None, True), file)
         if settings.header is None and _is_above_header(rows):
@@ -89,24 +111,66 @@ def detect(file: SourceFile, context: Context) -> Dialect:
                 "`header` to true."
             )
     line = rows[0].line if rows else line
+    has_header = bool(rows) and settings.header in (None, True)
+    names: list[str | None] = []
     if isinstance(settings.header, list):
-        return Dialect(delimiter, list(settings.header), line, False)
-    if not rows:
-        return Dialect(delimiter, [], line, False)
-    if settings.header is False:
+        names = list(settings.header)
+    elif rows and not has_header:
         width = max(len(row.cells) for row in rows if row.width == rows[0].width)
-        return Dialect(delimiter, [f"column_{i}" for i in range(width)], line, False)
-    if settings.header is None and _lacks_header(rows):
+        names = [f"column_{i}" for i in range(width)]
+    elif rows and settings.header is None and _lacks_header(rows):
         raise DataError(
             f"{file}, line {line}, looks like data, not a header: {', '.join(rows[0].cells)[:80]}. "
             "Set the dataset setting `header` to false or a list of names if it is data, "
             "or to true if it is the header."
         )
-    return Dialect(delimiter, _names(rows), line, True)
+    elif rows:
+        names = _names(rows)
+    syntax = _with_habits(block, rows, names, has_header)
+    body = [row.cells for row in rows[1:]] if has_header and len(names) > 1 else []
+    units_line = rows[1].line if body and non_rows.are_units(body[0], body[1:]) else None
+    return Dialect(syntax, names, line, has_header, has_escaped_nulls, units_line)
+
+
+def _with_habits(
+    block: Records, rows: list[_Row], names: list[str | None], has_header: bool
+) -> Syntax:
+    """Adds to a block's syntax what its rows show of how the writer pads and quotes."""
+    header = rows[0].bare[: len(names)] if has_header else []
+    columns = [
+        [(row.cells[i], row.bare[i]) for row in rows[has_header:] if i < len(row.cells)]
+        for i, name in enumerate(names)
+        if name
+    ]
+    stated = [[pair for pair in each if pair[0] and pair[0] not in NULLS] for each in columns]
+    numbers: list[str | None] = []
+    words: list[tuple[str, str | None]] = []
+    for column in stated:
+        if all(is_data(cell) for cell, _ in column):
+            numbers += [bare for _, bare in column]
+        else:
+            words += column
+    # A writer that quotes even plain words marks a null by leaving it unquoted, as R does NA.
+    quotes_text = all(bare is None for _, bare in words) and (
+        any(cell.isalnum() for cell, _ in words) or set(header) == {None}
+    )
+    quotes_all = bool(numbers) and all(bare is None for each in columns for _, bare in each)
+    return replace(
+        block.syntax,
+        is_padded=block.had_padding or _are_padded(header) or _are_padded(numbers),
+        nulls=block.syntax.nulls + (("NA", "NULL") if quotes_text else ()),
+        quotes_nulls=quotes_all or len(names) == 1,
+    )
+
+
+def _are_padded(fields: list[str | None]) -> bool:
+    """Whether at least half of some names or numbers, which own no spaces, have spaces around."""
+    padded = sum(field != field.strip(SPACES) for field in fields if field)
+    return 2 * padded >= len(fields) > 0
 
 
 def _head(file: SourceFile, context: Context) -> tuple[bytes, int, bool]:
-    """The first lines, the number of the first, and whether they are all there is."""
+    """A file's first lines, the number of the first, and whether they are the whole file."""
     first, head = (context.settings.skip_lines or 0) + 1, b""
     blocks = (block for block in lines_from(first, file, context, _HEAD_BYTES))
     with closing(blocks):
@@ -117,34 +181,34 @@ def _head(file: SourceFile, context: Context) -> tuple[bytes, int, bool]:
     return head if head.endswith(b"\n") else head + b"\n", first, True
 
 
-def _rows(head: bytes, delimiter: str, line: int, whole: bool, file: SourceFile) -> list[_Row]:
-    """The first records that are not blank."""
-    found, _ = cut(head, delimiter, line, final=whole)
-    if not found.data.strip():
-        found, _ = cut(head, delimiter, line, final=True)
+def _rows(found: Records, head: bytes, file: SourceFile) -> list[_Row]:
+    """The first records that are not blank. `found` was cut from `head`."""
     rows: list[_Row] = []
-    for number, fields, _ in found.rows():
+    delimiter = found.syntax.delimiter
+    for number, fields, text in found.rows():
         if not rows and len(fields) > MAX_COLUMNS:
             raise LimitError(
                 f"{file} has over {MAX_COLUMNS:,} columns. "
                 "Store them as one list, in a format such as Parquet or npy."
             )
-        cells = [cell.strip(SPACES) for cell in fields[: MAX_COLUMNS + 1]]
+        cells = [cell.strip(SPACES).replace("\r\n", "\n") for cell in fields[: MAX_COLUMNS + 1]]
         while cells and not cells[-1]:
             cells.pop()
         if cells:
-            rows.append(_Row(number, len(fields), cells))
+            written = re.sub('"[^"]*"', '"', text).rstrip("\r\n").split(delimiter)
+            bare = [None if '"' in field else field for field in written[: MAX_COLUMNS + 1]]
+            rows.append(_Row(number, len(fields), cells, bare))
         if len(rows) == _HEAD_ROWS:
             break
     if found.faults and (not rows or found.faults[0][0] < rows[0].line):
         # The first row must not pass for the header because the header is broken.
-        text = head.split(b"\n")[found.faults[0][0] - line].decode()
-        rows.insert(0, _Row(found.faults[0][0], text.count(delimiter) + 1, text.split(delimiter)))
+        cells = head.split(b"\n")[found.faults[0][0] - found.line].decode().split(delimiter)
+        rows.insert(0, _Row(found.faults[0][0], len(cells), cells, [*cells]))
     return rows
 
 
 def _fit(rows: list[_Row]) -> tuple[float, int]:
-    """The share of rows that are as wide as the header, and that width."""
+    """Scores a delimiter: the share of rows that are as wide as the header, and that width."""
     body = rows[_count_titles(rows) :]
     if not body or body[0].width == 1:
         return 0, 0
@@ -155,7 +219,7 @@ def _fit(rows: list[_Row]) -> tuple[float, int]:
 
 
 def _is_one_column(rows: list[_Row], delimiter: str) -> bool:
-    """Whether what follows a header of one field merely holds the delimiter."""
+    """Whether the file has one column, whose values happen to contain the delimiter."""
     if rows[0].width > 1:
         return False
     body = rows[_count_titles(rows) :]
@@ -168,7 +232,7 @@ def _is_one_column(rows: list[_Row], delimiter: str) -> bool:
 
 
 def _count_titles(rows: list[_Row]) -> int:
-    """Rows above the header: comments, lone cells, and short rows that a blank line sets apart."""
+    """Counts the rows above the header: comments, lone cells, and short rows set apart."""
     if not rows:
         return 0
     counts = Counter(len(row.cells) for row in rows)
@@ -189,7 +253,10 @@ def _count_titles(rows: list[_Row]) -> int:
 
 
 def _below_titles(rows: list[_Row], headless: bool, file: SourceFile) -> list[_Row]:
-    """With no header, a line that has every field, some empty, may be the first row."""
+    """Drops the titles from `rows`, and logs that.
+
+    In a `headless` file, a line that has every field, some empty, may be the first row instead.
+    """
     count = _count_titles(rows)
     for index, row in enumerate(rows[:count] if headless else ()):
         stated = [i for i, cell in enumerate(row.cells) if cell and cell not in NULLS]
@@ -214,7 +281,7 @@ def _has_data(rows: list[_Row], column: int) -> bool:
 
 
 def _is_above_header(rows: list[_Row]) -> bool:
-    """Whether the first row has gaps where the second has words, with numbers below those."""
+    """Whether the first row is a title: it has gaps, the second has words, and numbers follow."""
     if len(rows) < 3:
         return False
     first, second = rows[0].cells, rows[1].cells
@@ -224,7 +291,7 @@ def _is_above_header(rows: list[_Row]) -> bool:
 
 
 def _lacks_header(rows: list[_Row]) -> bool:
-    """Whether the first row has numbers or dates in all the columns where the next ones do."""
+    """Whether the first row is data: it has numbers or dates wherever the next rows do."""
     first = rows[0].cells
     if not first[0] and first[1:] == [str(i) for i in range(len(first) - 1)]:
         return False
@@ -235,6 +302,7 @@ def _lacks_header(rows: list[_Row]) -> bool:
 
 
 def _names(rows: list[_Row]) -> list[str | None]:
+    """The names of the columns, with None for an unnamed first column of row numbers."""
     header, *body = rows
     width = max(len(row.cells) for row in rows if row.width == header.width)
     cells = header.cells + [""] * (width - len(header.cells))

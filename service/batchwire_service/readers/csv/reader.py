@@ -1,4 +1,4 @@
-"""Guesses types from a sample, checks every block against the guess, and revises it once."""
+"""The CSV reader. It guesses types from a sample, and revises them once if a row disagrees."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -11,10 +11,10 @@ import pyarrow as pa
 from batchwire_service.core.concurrency import ordered_map
 from batchwire_service.core.errors import DataError, file_errors
 from batchwire_service.readers.base import Chunk, Context, Part, Reader, SchemaRevisedError
-from batchwire_service.readers.csv import dialect, types, values
+from batchwire_service.readers.csv import dialect, escapes, non_rows, types, values
 from batchwire_service.readers.csv.fields import Columns, split
 from batchwire_service.readers.csv.records import Records, records
-from batchwire_service.readers.csv.values import TEXT, Pattern
+from batchwire_service.readers.csv.values import TEXT, TEXT_TYPES, Pattern
 from batchwire_service.readers.strays import Strays
 from batchwire_service.storage.base import SourceFile
 
@@ -58,13 +58,14 @@ class Csv(Reader):
     def _sample(self, file: SourceFile) -> None:
         found = self._dialects[file] = dialect.detect(file, self.context)
         wanted = filter(self.context.is_wanted, filter(None, found.names))
-        self._seen[file] = types.FilePatterns(file, found.delimiter, {name: {} for name in wanted})
+        columns: dict[str, values.Patterns] = {name: {} for name in wanted}
+        self._seen[file] = types.FilePatterns(file, found.syntax.delimiter, columns)
         for block in self._blocks(file, SAMPLE_BYTES):
             self._observe(file, self._as_text(file, block))
             break
 
     def _survey(self) -> None:
-        """Looks at all rows of all files."""
+        """Settles the types by looking at all rows of all files."""
         for file in self.files:
             with file_errors(file):
                 for block in self._blocks(file, BLOCK_BYTES):
@@ -74,29 +75,39 @@ class Csv(Reader):
             raise DataError(self._types.doubts[0])
 
     def _blocks(self, file: SourceFile, size: int) -> Iterator[Records]:
-        found = self._dialects[file]
+        """A file's rows, in blocks of about `size` bytes. What is no data is in their faults."""
+        return non_rows.checked(self._below_header(file, size), partial(self._below_header, file))
+
+    def _below_header(self, file: SourceFile, size: int = BLOCK_BYTES) -> Iterator[Records]:
+        found, settings, header = self._dialects[file], self.context.settings, None
         if not found.names:
             return
         lines = dialect.lines_from(found.line, file, self.context, size)
-        has_header = found.has_header
-        for block in records(lines, found.delimiter, file, self.context):
+        for block in records(lines, found.syntax, file, self.context):
             block.width = len(found.names)
+            if settings.escape is None:
+                escapes.check(block, file, has_escaped_nulls=found.has_escaped_nulls)
             # Many writers of TSV quote nothing, so two stray quotes may look like a pair.
-            is_open = found.delimiter == "\t" and self.context.settings.quoting is None
+            is_open = found.syntax.delimiter == "\t" and settings.quoting is None
             if is_open and b'"' in block.data and (line := block.joined_line()):
                 raise DataError(
                     f"{file}, line {line}: quotes join lines that each look like a row. If quotes "
                     "are just text here, set the dataset setting `quoting` to false, else to true."
                 )
-            if has_header:
+            if found.has_header and header is None:
                 if block.faults and block.faults[0][0] == found.line:
                     raise DataError(
                         f"{file}, line {found.line}: a quote in the header does not close. "
-                        "Correct it, or pass over the line with the dataset setting `skip_lines`."
+                        "Correct it, or if quotes are just text, set `quoting` to false. If the "
+                        "line is a title, pass over it with the dataset setting `skip_lines`."
                     )
-                header, has_header = next(block.rows())[2].encode(), False
-                block.data = block.data[len(header) :]
-                block.line += header.count(b"\n")
+                header = next(block.rows())[2]
+                block.data = block.data[len(header.encode()) :]
+                block.line += header.count("\n")
+            if header:
+                non_rows.reject_header(block, header)
+            if found.units_line and block.line <= found.units_line:
+                block.reject({found.units_line: "the row holds units, and no values"})
             if block.data:
                 yield block
 
@@ -106,12 +117,13 @@ class Csv(Reader):
 
     def _as_text(self, file: SourceFile, block: Records) -> Columns:
         wanted = dict.fromkeys(self._wanted(file), TEXT)
-        return split(block, wanted)[1] if wanted else {}
+        return split(block, wanted).columns if wanted else {}
 
     def _observe(self, file: SourceFile, columns: Columns, *, thorough: bool = False) -> bool:
-        """Notes the patterns of the columns that came as text. True if any is new.
+        """Notes the patterns in the columns that came as text, and says whether any is new.
 
-        `thorough` also goes on with a column of only words, which may conflict with another file.
+        A column is passed over once it has a word. `thorough` goes on while it has only words,
+        since such a column is an error beside another file's numbers.
         """
         news = False
         for index, name in self._wanted(file).items():
@@ -126,6 +138,7 @@ class Csv(Reader):
         return news
 
     def _check(self, file: SourceFile, columns: Columns) -> None:
+        """Revises the types if a block's values contradict them."""
         if self._has_seen_all or not self._observe(file, columns):
             return
         now = types.infer(self._seen.values(), self.context)
@@ -148,13 +161,16 @@ class Csv(Reader):
         declared = self.context.declared_type
         with ThreadPoolExecutor(_AHEAD, "csv") as pool:
             parsed = ordered_map(pool, lambda block: split(block, notations), blocks, _AHEAD)
-            for block, columns in parsed:
+            for fields in parsed:
+                block, columns = fields.block, fields.columns
                 self._check(file, columns)
                 arrays, failed = {}, dict[int, str]()
                 for i, name in used.items():
-                    if notations[i].type == pa.string() and declared(name) is None:
-                        arrays[name] = values.trimmed(columns[i])
-                        strays.add(name, arrays[name], block.line_of)
+                    if notations[i].type in TEXT_TYPES:
+                        text = fields.text(i, is_declared=declared(name) is not None)
+                        arrays[name] = text.cast(notations[i].type)
+                        if declared(name) is None:
+                            strays.add(name, text, block.line_of)
                         continue
                     array = arrays[name] = values.convert(columns[i], notations[i])
                     for row in values.failures(columns[i], array):
@@ -169,6 +185,7 @@ class Csv(Reader):
         strays.warn()
 
     def _report(self, file: SourceFile, block: Records, failed: dict[int, str]) -> None:
+        """Reports a block's malformed rows. `failed` has those with a value of the wrong type."""
         faults = block.faults + [(block.line_of(row), problem) for row, problem in failed.items()]
         if faults and self.context.settings.on_error == "skip":
             # Starting again later would report these rows twice.

@@ -1,4 +1,4 @@
-"""From what has been seen in every file's columns to how each is read.
+"""Choosing each column's type and notation, from the patterns seen in all files.
 
 The decision depends only on the set of patterns, so neither the order of rows nor the size of
 blocks can change it.
@@ -24,7 +24,14 @@ _DATES |= {Pattern.TIME, Pattern.ZONED_TIME, Pattern.NANOSECONDS}
 
 
 class _Question(NamedTuple):
-    """Something that one file's values may leave open, and another's show."""
+    """A choice of notation that one file's values may leave open, and another's settle.
+
+    Attributes:
+        yes, no: The patterns that prove each answer.
+        family: The patterns of the columns that the question is about.
+        answers: The words for no and for yes.
+        remedy: The setting that answers it.
+    """
 
     subject: str
     yes: Set[Pattern]
@@ -34,6 +41,7 @@ class _Question(NamedTuple):
     remedy: str
 
     def shown(self, columns: Iterable[Patterns]) -> list[bool]:
+        """The answers that some columns prove: none, one or both."""
         alike = (each for each in columns if each.keys() <= self.family | {Pattern.MISSING})
         found = set[Pattern]().union(*alike)
         return [answer for answer in (False, True) if found & (self.yes if answer else self.no)]
@@ -66,9 +74,9 @@ class InferredTypes:
     """The notation of each column in each file, as far as the rows seen so far show it.
 
     Attributes:
-        doubts: Errors, if the patterns came from all rows.
-        firm: False if more rows could change the result without contradicting any column's type.
-        left_open: The columns, each with a question, that some file could not answer by itself.
+        doubts: What is ambiguous. Each is an error once all rows have been seen.
+        firm: Whether a sample is enough. If not, rows that fit the types may still change them.
+        left_open: By column and question, a file that could not answer it by itself.
     """
 
     notations: dict[SourceFile, dict[str, Notation]]
@@ -105,7 +113,7 @@ def infer(files: Iterable[FilePatterns], context: Context) -> InferredTypes:
 def note(
     files: Iterable[FilePatterns], result: InferredTypes, evidence: Evidence, *, is_sample: bool
 ) -> None:
-    """Tells other shards what these files show of each notation, and what was assumed of it."""
+    """Records the decimal marks and date orders seen or assumed, for other shards to check."""
     for seen in files:
         for name, patterns in seen.columns.items():
             notation = result.notations[seen.file][name]
@@ -128,6 +136,7 @@ def note(
 
 
 def _shared(kinds: set[pa.DataType], patterns: Set[Pattern]) -> pa.DataType:
+    """The one type for a column that has these `kinds` in different files."""
     kinds = kinds - {pa.null()}
     if not kinds:
         return pa.string() if patterns else pa.null()
@@ -145,7 +154,7 @@ def _notation(
     context: Context,
     result: InferredTypes,
 ) -> Notation:
-    """As if the file were alone, except that others may show what its notation means."""
+    """How one file's column is read. The other files in `group` only settle what is ambiguous."""
     settings, declared = context.settings, context.declared_type(name)
     examples = seen.columns[name]
     patterns = examples.keys() - {Pattern.MISSING}
@@ -155,7 +164,7 @@ def _notation(
     text = Notation(pa.string() if declared is None else declared)
 
     def side(question: _Question) -> bool | None:
-        """What the file's other columns show, or else this column in other files."""
+        """The answer from this file's columns, or else from this column in other files."""
         if len(shown := question.shown(seen.columns.values())) != 1:
             result.left_open[name, question.subject] = seen.file
             shown = question.shown(other.columns[name] for other in group)
@@ -181,7 +190,8 @@ def _notation(
             day_first = Pattern.DAY_FIRST in patterns
             if patterns >= {Pattern.DAY_FIRST, Pattern.MONTH_FIRST}:
                 question = f"how that agrees with {examples[Pattern.MONTH_FIRST]!r}"
-                doubt({Pattern.DAY_FIRST}, question, "`day_first`, or `types` to keep the text")
+                remedy = "`types` to keep the text, or `day_first` to find the rows that differ"
+                doubt({Pattern.DAY_FIRST}, question, remedy)
         elif day_first is None and Pattern.EITHER_FIRST in patterns:
             day_first, result.firm = side(_ORDER), False
             if day_first is None:
@@ -217,7 +227,7 @@ def _notation(
 
 
 def is_text(patterns: Mapping[Pattern, str]) -> bool:
-    """Whether no further value can make the column anything else."""
+    """Whether a column with these patterns is text, whatever values follow."""
     return Pattern.WORD in patterns or Pattern.CODE in patterns
 
 

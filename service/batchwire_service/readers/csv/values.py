@@ -62,6 +62,7 @@ class Notation(NamedTuple):
 
 
 TEXT = Notation(pa.string())
+TEXT_TYPES = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
 _PATTERNS = {pattern: pattern.value for pattern in Pattern if isinstance(pattern.value, str)}
 _STATED = [expression for key, expression in _PATTERNS.items() if key is not Pattern.MISSING]
@@ -70,17 +71,18 @@ _TRUE, _FALSE = ["true", "t", "yes", "y", "1"], ["false", "f", "no", "n", "0"]
 
 
 def is_data(cell: str) -> bool:
-    """Whether it is a number, a truth value or a date."""
+    """Whether a cell is a number, a truth value or a date."""
     return bool(_DATA.fullmatch(cell))
 
 
 def trimmed(text: pa.Array, spaces: str = SPACES) -> pa.Array:
-    """Null where nothing is left."""
+    """Removes the spaces around each value, and makes it null if nothing is left."""
     text = pc.utf8_trim(text, spaces)
-    return _only(text, pc.greater(pc.binary_length(text), 0))
+    return only(text, pc.greater(pc.binary_length(text), 0))
 
 
 def patterns(text: pa.Array) -> Patterns:
+    """The patterns that occur in a column, each with an example."""
     found: Patterns = {}
     rest = pc.unique(_signed(trimmed(text))).drop_null()
     if len(rest) and dates.iso_moments(rest[:1]) and (iso := dates.iso_moments(rest)):
@@ -99,12 +101,10 @@ def patterns(text: pa.Array) -> Patterns:
 
 
 def convert(text: pa.Array, notation: Notation) -> pa.Array:
-    """Values that cannot be read become null; `failures` tells them from the true nulls."""
+    """Converts text to a type that is not text. A value that cannot be read becomes null."""
     kind = notation.type
     if text.type != pa.string():
         return text if text.type == kind else text.cast(kind)
-    if kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
-        return trimmed(text, "").cast(kind)
     if pa.types.is_null(kind):
         return pa.nulls(len(text))
     text = trimmed(text)
@@ -119,6 +119,7 @@ def convert(text: pa.Array, notation: Notation) -> pa.Array:
 
 
 def failures(text: pa.Array, values: pa.Array) -> list[int]:
+    """The rows in which `convert` made a null of `text` that does not mean null."""
     if not values.null_count or text.type != pa.string():
         return []
     missing = pc.is_in(pc.utf8_trim(text, SPACES), pa.array(["", *NULLS]))
@@ -132,19 +133,19 @@ def _numbers(text: pa.Array, kind: pa.DataType, decimal: str) -> pa.Array:
     if grouped.true_count:
         text = pc.if_else(grouped, pc.replace_substring_regex(text, gap, ""), text)
     if pa.types.is_integer(kind):
-        text = _only(text, _matches(text, rf"[+-]?\d+(?:{mark}0*)?"))
+        text = only(text, _matches(text, rf"[+-]?\d+(?:{mark}0*)?"))
         if pc.match_substring(text, decimal).true_count:
             text = pc.replace_substring_regex(text, f"{mark}0*$", "")
         return _cast_each(pc.ascii_ltrim(text, "+"), kind)
     infinite = _matches(text, "[+-]?(?i:inf|infinity)")
     finite = _matches(text, rf"[+-]?(?:\d+(?:{mark}\d*)?|{mark}\d+)(?:[eE][+-]?\d+)?")
-    text = _only(text, pc.or_(finite, infinite))
+    text = only(text, pc.or_(finite, infinite))
     values = pc.replace_substring(text, ",", ".").cast(pa.float64()).cast(kind)
-    return _only(values, pc.or_(infinite, pc.is_finite(values.cast(pa.float64()))))
+    return only(values, pc.or_(infinite, pc.is_finite(values.cast(pa.float64()))))
 
 
 def _cast_each(text: pa.Array, kind: pa.DataType) -> pa.Array:
-    """Halves the values until those that Arrow refuses stand alone."""
+    """Casts text, with a null for each value that Arrow refuses. Halving finds those values."""
     try:
         return text.cast(kind)
     except pa.ArrowInvalid:
@@ -193,5 +194,6 @@ def _matches(text: pa.Array, pattern: str) -> pa.Array:
     return pc.match_substring_regex(text, f"^(?:{pattern})$")
 
 
-def _only(values: pa.Array, keep: pa.Array) -> pa.Array:
+def only(values: pa.Array, keep: pa.Array) -> pa.Array:
+    """Makes the values null where `keep` is false."""
     return pc.if_else(keep, values, pa.scalar(None, values.type)) if keep.false_count else values

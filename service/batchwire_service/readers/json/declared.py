@@ -1,4 +1,4 @@
-"""Values of a column whose type the `types` setting gives."""
+"""Converting JSON values to the type that the `types` setting gives their column."""
 
 import json
 from decimal import Decimal
@@ -13,7 +13,7 @@ _BOOLEANS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "
 
 
 def converted_here(kind: pa.DataType | None) -> pa.DataType | None:
-    """The type that `convert` is to give. Dates and times are cast later, from what was read."""
+    """The type to pass to `convert` for a declared type. None for times, which are cast later."""
     if kind is None or pa.types.is_temporal(kind) or pa.types.is_null(kind):
         return None
     return pa.string() if nesting.is_text(kind) or nesting.is_bytes(kind) else kind
@@ -42,7 +42,7 @@ def convert(value: Any, kind: pa.DataType, path: str) -> str | float:
 
 
 def _as_json(value: Any) -> str:
-    """Unlike `json.dumps`, keeps the digits of numbers."""
+    """Writes a value as JSON, with each number's digits as the file has them."""
     if isinstance(value, list):
         return "[" + ", ".join(map(_as_json, value)) + "]"
     if isinstance(value, dict):

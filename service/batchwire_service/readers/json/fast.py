@@ -1,4 +1,4 @@
-"""Many rows at once through Arrow, where that gives what `syntax` and `inference` would.
+"""Parsing many rows at once with Arrow, where that gives what `syntax` and `inference` would.
 
 Arrow is always given the whole schema and told to refuse anything else. It then infers no
 timestamps, and neither deep nesting nor endless keys can make it build anything.
@@ -20,7 +20,10 @@ _SUSPECT = re.compile(rb"[:,\[]\s*(-?\d{16,}\s*[,\]}]|-?Inf(?!inity)|-NaN)")
 
 
 def parse(texts: pa.LargeStringArray, shape: Shape, others: Iterable[pa.Field]) -> pa.Table | None:
-    """None if the rows must be looked at one by one. `others` are the unwanted columns."""
+    """Parses rows that fit `shape`, or gives None if they must be parsed one by one.
+
+    `others` are the unwanted columns, which Arrow must be told of too.
+    """
     if pc.starts_with(texts, "{").false_count or pc.ends_with(texts, "}").false_count:
         return None
     rows = pa.LargeListArray.from_arrays([0, len(texts)], texts)

@@ -46,6 +46,7 @@ class RowTexts(NamedTuple):
 
 
 def rows(file: SourceFile, context: Context, size: int) -> Iterator[RowTexts]:
+    """A file's rows, in blocks of about `size` bytes."""
     head = b""
     for start in decoding.utf8(file, context, _HEAD_BYTES):
         head = head + start.data if head.strip() else start.data
@@ -61,7 +62,7 @@ def rows(file: SourceFile, context: Context, size: int) -> Iterator[RowTexts]:
 
 
 def _is_lines(head: bytes) -> bool:
-    """Goes by most of the first lines, so that a damaged first row does not decide."""
+    """Whether a file is JSON Lines, by most of its first lines, since one may be damaged."""
     lines = [line for line in map(bytes.strip, head.splitlines()) if line]
     if re.match(rb"\s*\[\s*[{\]]", head):
         return False
@@ -84,7 +85,7 @@ def _lines(file: SourceFile, context: Context, size: int) -> Iterator[RowTexts]:
 
 
 def _values(file: SourceFile, context: Context, size: int, head: bytes) -> Iterator[RowTexts]:
-    """The items of an array, or values that span lines."""
+    """The rows of a file that is not JSON Lines: an array's items, or objects that span lines."""
     in_array = opening = unclosed = head.lstrip().startswith(b"[")
     first = re.match(rb"\s*?(?:\[\s*?\n)?([ \t]*){", head)
     row_start = f"\n{first[1].decode()}{{" if first else None
@@ -127,7 +128,7 @@ def _values(file: SourceFile, context: Context, size: int, head: bytes) -> Itera
 
 
 def _scan(text: str, start: int) -> tuple[int | None, bool]:
-    """Where a valid object or list ends, and whether it has a fault besides being cut short."""
+    """The end of the object or list at `start`, or None and whether more text cannot mend it."""
     try:
         return _SCANNER.raw_decode(text, start)[1] if text[start] in "{[" else None, False
     except (json.JSONDecodeError, RecursionError) as error:

@@ -1,4 +1,4 @@
-"""What a file's rows have held so far, and whether one more row agrees.
+"""Inferring the keys and types of JSON rows, one row at a time.
 
 A shape only widens, and a refused row leaves no trace in it. So a row gets the same verdict when it
 is read again under the final shape, wherever blocks end.
@@ -28,13 +28,17 @@ Path = tuple[str | None, ...]
 
 
 class TooLargeError(LimitError):
-    """The rows have too many keys, or nest too deep. Its words follow a file and line."""
+    """The rows have too many keys, or nest too deep. The caller adds the file and line."""
 
 
 class Seen(NamedTuple):
-    """What one path has held. `low` and `high` bound its integers, as far as they decide a type.
+    """The values that one path has had so far.
 
     Attributes:
+        declared: The type that the `types` setting gives it.
+        kind: The kind of its values, as `KINDS` names it. None if all were null.
+        real: Some number had a fraction or an exponent.
+        low, high: The bounds of its integers, which decide their type.
         whole: A value that is not text is kept as JSON text, whatever it holds.
     """
 
@@ -55,7 +59,7 @@ class Shape:
     """
 
     def __init__(self, context: Context, kinds: Mapping[Path, str] = {}) -> None:
-        """`kinds` has the kind of any path whose first value is not to set it."""
+        """`kinds` fixes the kind of some paths. Any other has the kind of its first value."""
         self._context, self._kinds = context, kinds
         self.seen: dict[Path, Seen] = {}
         self.votes = Counter[tuple[Path, str]]()
@@ -72,7 +76,7 @@ class Shape:
         return pa.schema(members.get((), [])[::-1])
 
     def majority(self) -> dict[Path, str] | None:
-        """The commonest kind of each path, if that is not the kind that some path has now."""
+        """The commonest kind of each path, or None if every path has that kind already."""
         now = {path: seen.kind for path, seen in self.seen.items() if seen.kind}
         best = dict(now)
         for (path, kind), count in self.votes.items():
@@ -81,7 +85,7 @@ class Shape:
         return best if best != now else None
 
     def absorb(self, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """One line's rows, as their columns' types hold them. If any is refused, all are."""
+        """Widens the shape by one line's rows, and gives them converted. Raises if any clashes."""
         self._changed, self._clashes, self._new_leaves = {}, [], 0
         kept = [self._members((), row) for row in rows]
         if self._clashes:

@@ -1,4 +1,4 @@
-"""A file that is one object, and may be a whole table as `DataFrame.to_json` lays it out."""
+"""Refusing a file that is one JSON object and holds a whole table, which would be one row."""
 
 import json
 import logging
@@ -6,29 +6,46 @@ import re
 from typing import Any
 
 from batchwire_service.core.errors import DataError
+from batchwire_service.readers.base import Context
 
 log = logging.getLogger(__name__)
 
 # How pandas writes an index of numbers or times, or of tuples that start with one.
 _LABEL = re.compile(r"-?\d[-+:.\dTZ]*|\(-?\d.*\)")
-_REMEDY = (
-    'Save a table with to_json(orient="records", lines=True), or turn a list into rows with '
-    "`jq -c '.data[]'`. If the object is one row, set the dataset setting `format` to \"jsonl\"."
-)
+# A dataset with a file for each row has more files than one with a file for each split.
+_FEW_FILES = 3
+_AS_RECORDS = 'Save the table with to_json(orient="records", lines=True).'
+_AS_ROW = 'If the object is one row, set the dataset setting `format` to "jsonl".'
 
 
-def check(text: str, file: object, *, warn: bool) -> None:
+def check(text: str, file: object, context: Context, files: int, *, warn: bool) -> None:
+    """Raises if the object `text` is a table. `files` is the number of the dataset's files."""
     try:
         whole = json.loads(text)
     except (ValueError, RecursionError):
         return
+    if not isinstance(whole, dict):
+        return
     if orient := _orient(whole):
-        raise DataError(f'{file} is a table in pandas\' `orient` "{orient}", not rows. {_REMEDY}')
-    if warn and not re.search(r"\.(jsonl|ndjson)(\.\w+)?$", str(file), re.IGNORECASE):
-        log.warning("%s is one JSON object, so it is read as one row. %s", file, _REMEDY)
+        raise DataError(
+            f'{file} is a table in pandas\' `orient` "{orient}", not rows. {_AS_RECORDS} {_AS_ROW}'
+        )
+    if re.search(r"\.(jsonl|ndjson)(\.\w+)?$", str(file), re.IGNORECASE):
+        return
+    for key in sorted(filter(lambda key: _are_rows(whole[key]), whole), key=lambda k: k != "data"):
+        if (key == "data" or files <= _FEW_FILES) and not context.is_for_template(key):
+            raise DataError(
+                f"{file} is one JSON object, whose key {key!r} holds a list of rows. Write those "
+                f"to a file of their own with `jq -c '.[{json.dumps(key)}][]'`. {_AS_ROW}"
+            )
+    if files <= _FEW_FILES and _are_columns(whole):
+        raise DataError(f"{file} is one JSON object that holds a table. {_AS_RECORDS} {_AS_ROW}")
+    if warn:
+        log.warning("%s is one JSON object, so it is read as one row. %s", file, _AS_ROW)
 
 
 def _orient(whole: dict[str, Any]) -> str | None:
+    """The `orient` with which pandas would have written this object, if it is unmistakable."""
     if isinstance(whole.get("data"), list):
         if whole.keys() - {"data"} in ({"columns"}, {"columns", "index"}, {"name", "index"}):
             return "split"
@@ -40,3 +57,16 @@ def _orient(whole: dict[str, Any]) -> str | None:
     if all(map(_LABEL.fullmatch, inner[0])):
         return "columns"
     return "index" if all(map(_LABEL.fullmatch, whole)) else None
+
+
+def _are_rows(value: Any) -> bool:
+    return isinstance(value, list) and len(value) > 1 and all(isinstance(v, dict) for v in value)
+
+
+def _are_columns(whole: dict[str, Any]) -> bool:
+    """Whether an object's values are all objects with the same keys, or all lists of one length."""
+    values = list(whole.values())
+    if all(isinstance(value, dict) for value in values):
+        return len(values) > 1 and all(value.keys() == values[0].keys() for value in values)
+    lengths = {len(value) if isinstance(value, list) else 0 for value in values}
+    return len(values) > 1 and len(lengths) == 1 and lengths.pop() > 1

@@ -1,4 +1,4 @@
-"""Guessing each file's schema, reading under it, and revising it at most once."""
+"""The JSON reader. It guesses each file's schema from a sample, and revises it at most once."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -35,6 +35,8 @@ _FEW_FIELDS = 64
 
 
 class _Piece(NamedTuple):
+    """Some parsed rows with their lines, the malformed ones among them, and the share read."""
+
     rows: pa.Table | list[dict[str, Any]]
     lines: Sequence[int] | Array
     problems: list[tuple[int, str]]
@@ -52,9 +54,9 @@ class Json(Reader):
 
     def parts(self) -> list[Part]:
         if not self._sampled:
-            self._sampled = True
+            self._sampled, count = True, len(self.context.all_files or self.files)
             for file in self._files:
-                file.sample(is_first=file is self._files[0])
+                file.sample(count, is_first=file is self._files[0])
             if self._lacks_named_columns():
                 self._settle()
         keys = [key for file in self._files for key in file.names()]
@@ -71,7 +73,10 @@ class Json(Reader):
         return parts
 
     def _lacks_named_columns(self) -> bool:
-        """Settings are checked against the schema before any row is read."""
+        """Whether the settings name a column that the samples lack, or give no type for.
+
+        Settings are checked before any row is read, so the whole files must then be looked at.
+        """
         settings = self.context.settings
         known = {key for file in self._files for key in file.others} | {
             field.name
@@ -121,8 +126,8 @@ class _File:
     """One file, and what has been learnt of its rows.
 
     Attributes:
-        schema: Of the wanted columns, as last given out.
-        others: The unwanted keys, followed only so that Arrow can parse them. False if irregular.
+        schema: The schema of the wanted columns, as `parts` last gave it.
+        others: The unwanted keys, each with whether it has one type, which Arrow needs to parse it.
     """
 
     def __init__(self, source: SourceFile, context: Context) -> None:
@@ -140,16 +145,18 @@ class _File:
         return [*self.shape.schema().names, *self.others]
 
     def outgrown(self) -> bool:
+        """Whether rows have been seen that `schema` does not hold."""
         return bool(self.shape.schema() != self.schema)
 
-    def sample(self, *, is_first: bool) -> None:
+    def sample(self, files: int, *, is_first: bool) -> None:
+        """Guesses the shape from the first rows. `files` is the number of the dataset's files."""
         source, context = self.source, self._context
         with file_errors(source):
             blocks = (b for b in framing.rows(source, context, _SAMPLE_BYTES) if len(b.texts))
             for rows in blocks:
                 is_alone = len(rows.texts) == 1 and not any(blocks)
                 if is_alone and context.settings.format != "jsonl" and not rows.in_array:
-                    orient.check(rows.texts[0].as_py(), source, warn=is_first)
+                    orient.check(rows.texts[0].as_py(), source, context, files, warn=is_first)
                 self._one_by_one(rows.part(0, SAMPLE_ROWS))
                 # So the error names the odd value, though it comes first.
                 if context.settings.on_error == "error" and (kinds := self.shape.majority()):
@@ -160,13 +167,13 @@ class _File:
             self.settle()
 
     def settle(self) -> None:
-        """Looks at all rows, and again if most of them disagree with a key's first value."""
+        """Finds the shape of all rows. It takes a second pass if a key's first value is odd."""
         if self._complete:
             return
         self.shape.votes.clear()
         with file_errors(self.source):
             deque(self.pieces(), 0)
-            if self._context.settings.majority_type and (kinds := self.shape.majority()):
+            if kinds := self.shape.majority():
                 self.shape = Shape(self._context, kinds)
                 deque(self.pieces(), 0)
 
@@ -185,6 +192,7 @@ class _File:
         return len(self.shape.seen) + len(self._unwanted.seen)
 
     def _parsed(self, rows: RowTexts) -> Iterator[_Piece]:
+        """Parses rows with Arrow, dividing what it refuses until little is left for Python."""
         self._context.tick()
         count = records = len(rows.texts)
         if self._fields > _FEW_FIELDS:

@@ -14,7 +14,7 @@ _LAST_WORD = re.compile(r"[^\s{}\[\],]*\s*")
 
 
 class RowError(Exception):
-    """What is wrong with a row, in words that follow its file and line."""
+    """A row is malformed. The caller puts the file and line before the message."""
 
 
 class Real(float):
@@ -27,7 +27,7 @@ class Real(float):
 
 
 class NegativeZero(int):
-    """`-0` is an integer, but keeps its sign among floats."""
+    """The integer `-0`, which keeps its sign if its column turns out to be floats."""
 
     def __float__(self) -> float:
         return -0.0
@@ -53,7 +53,7 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=Real, parse_i
 
 
 def objects(text: str, line: int) -> list[dict[str, Any]]:
-    """Usually one. Whole objects that lack a line break between them are all given."""
+    """Parses a row's text into its object, or several if no line break parts them."""
     found, position = [], 0
     while position < len(text):
         try:
@@ -93,4 +93,5 @@ def check_text(text: str, path: str) -> str:
 
 
 def ran_out(error: json.JSONDecodeError) -> bool:
+    """Whether parsing failed only because the text ended too soon."""
     return error.msg.startswith("Unterminated") or bool(_LAST_WORD.fullmatch(error.doc, error.pos))
