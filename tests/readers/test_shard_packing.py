@@ -90,7 +90,7 @@ def test_raw_tokens_do_not_run_on_into_the_next_file(tmp_path, fleets):
     ("other", "message"),
     [
         ({"input_ids": pa.array([[1]], pa.list_(pa.int8()))}, "packed column 'input_ids'.*`types`"),
-        ({"input_ids": [[1]], "labels": [[-100]]}, r"beside the tokens.*`pack\.carry = false`"),
+        ({"input_ids": [[1]], "labels": [[-100]]}, r"beside the tokens.*`columns`"),
         ({"input_ids": [[1]], "attention_mask": [[0]]}, "beside the tokens"),
     ],
 )

@@ -356,42 +356,29 @@ def test_raw_tokens_named_npy(tmp_path, prepared):
 
 
 def write_everything(folder):
-    (folder / "llm.bin").write_bytes(llm_c(TOKENS))
-    (folder / "saved.npy").write_bytes(npy(TOKENS))
-    (folder / "twice.npy").write_bytes(npy(TOKENS) * 2)
-    for name in ("shards", "fairseq", "splits"):
+    for name in ("shards", "splits"):
         (folder / name).mkdir()
     write_shards(folder / "shards")
     for split in ("train", "val"):
         (folder / f"splits/{split}.bin").write_bytes(raw(TOKENS))
-    megatron(folder / "fairseq/d", DOCUMENTS, bounds=None)
-    (folder / "fairseq/dict.txt").write_text("a 1\n")
     megatron(folder / "open", DOCUMENTS)
     megatron(folder / "ended", [[1, 2, 0], [], [3, 0]])
     datatrove(folder / "d.ds", DOCUMENTS, "uint32")
 
 
-UINT16, INT32, RAW = {"dtype": "uint16"}, {"dtype": "int32"}, {"header": False}
+UINT16, INT32 = {"dtype": "uint16"}, {"dtype": "int32"}
 
-
-# A path, the settings that the release was given, what must be added now, and its fingerprint.
+# A path, its settings, and the fingerprint that saved loader states hold.
 RELEASED = [
-    ("llm.bin", UINT16, RAW, "f1f679a3161d32abe1f33afafc06c115"),
-    ("saved.npy", UINT16, RAW, "7e0d38eb64ee8683237538f117c5c5a5"),
-    ("twice.npy", {}, {"on_error": "skip"}, "c83f6a46ebf0b0dc25c998ca9f277462"),
-    ("shards", {}, {}, "7a4d44a9dfd3c76ac3c328450be6bf97"),
-    ("shards", UINT16, RAW, "eb451e636b7097d0ebba4f7b49c7c319"),
-    ("splits/*.bin", UINT16, {}, "9f5b6565e4c894981e8686d265148b88"),
-    ("fairseq", {}, {"format": "text"}, "03dc6f0c5a22e1ce6e1e7991b3b86414"),
-    ("open.bin", INT32, RAW, "fbaa7b3d829696db60b21517e2370eca"),
-    ("open.bin", INT32 | {"pack": PACK}, RAW, "b1623e3667766b49d809dca9f2d9ae37"),
-    ("open.bin", INT32 | {"row_length": 4}, {}, "1e178e4793491f06b26869fba673e680"),
-    ("ended.bin", INT32 | {"pack": PACK}, {}, "3ef84e288f9cd3b5d2e3f5c88adf7daa"),
-    ("d.ds", {"dtype": "uint32"}, {}, "ae8831fef710669499a4cf2ceebe547b"),
+    ("shards", {}, "7a4d44a9dfd3c76ac3c328450be6bf97"),
+    ("splits/*.bin", UINT16, "9f5b6565e4c894981e8686d265148b88"),
+    ("open.bin", INT32 | {"row_length": 4}, "1e178e4793491f06b26869fba673e680"),
+    ("ended.bin", INT32 | {"pack": PACK}, "3ef84e288f9cd3b5d2e3f5c88adf7daa"),
+    ("d.ds", {"dtype": "uint32"}, "ae8831fef710669499a4cf2ceebe547b"),
 ]
 
 
-def test_the_releases_rows_can_still_be_had(tmp_path, prepared):
+def test_released_fingerprints_are_kept(tmp_path, prepared):
     write_everything(tmp_path)
-    got = [prepared(tmp_path / path, **old, **new).fingerprint for path, old, new, _ in RELEASED]
+    got = [prepared(tmp_path / path, **settings).fingerprint for path, settings, _ in RELEASED]
     assert got == [case[-1] for case in RELEASED]

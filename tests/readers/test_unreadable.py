@@ -126,5 +126,4 @@ def test_an_arrow_stream_that_is_cut_short(tmp_path, prepared, caplog):
 def test_arrow_streams_that_were_joined(tmp_path, prepared):
     (path := tmp_path / "x.arrows").write_bytes(stream([1]) + stream([2]))
     with pytest.raises(DataError, match="a second Arrow stream"):
-        prepared(path)
-    assert prepared(path, on_error="skip").fingerprint == "1a42600f8b43137803ee4c51455a0963"
+        prepared(path, on_error="skip")

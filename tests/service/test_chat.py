@@ -445,7 +445,7 @@ def test_served_padded_and_packed(tmp_path, table_of):
     stored = contents(table_of(rows))
     folder = chat.save_tokenizer(tmp_path / "model", chat_template=PLAIN)
     plain = {"path": "t.jsonl", "tokenize": {"tokenizer": str(folder), "chat": True}}
-    packing = plain | {"pack": {"length": 200, "carry": False}, "map": "copy:copy"}
+    packing = plain | {"pack": {"length": 200}, "map": "copy:copy"}
     datasets = {"plain": plain, "mapped": plain | {"map": "copy:copy"}, "packed": packing}
     with serve_all(tmp_path, datasets) as server:
         batch, mapped = (

@@ -95,7 +95,7 @@ def served(tmp_path_factory):
         "whole": packed(["number", *PER_TOKEN], whole=True),
         "joined": packed(["number", *PER_TOKEN]),
         "labelled": packed(),
-        "bare": packed(carry=False),
+        "bare": packed(["input_ids"]),
         "unlabelled": packed(["input_ids"], whole=True),
         "twice": packed(path=ended),
         **{way: packed(path=ended, add_end_token=way) for way in ("always", "if_missing", "never")},
@@ -235,9 +235,9 @@ def test_raw_tokens_are_packed_whole_too(tmp_path, prepared, tokens):
 def test_a_column_that_cannot_be_carried_is_refused(tmp_path, prepared, name, values, message):
     path = save(tmp_path / "t.parquet", {"input_ids": [[1], [2, 3]], name: values})
     given = {"columns": ["input_ids", name], "on_error": "skip"}
-    with pytest.raises(BatchwireError, match=f"{message}.*`pack.carry = false`"):
+    with pytest.raises(BatchwireError, match=f"{message}.*`columns`"):
         prepared(path, pack={"length": 4, "end_token": 0}, **given)
-    assert prepared(path, pack={"length": 4, "end_token": 0, "carry": False}, **given).rows == 2
+    assert prepared(path, pack={"length": 4, "end_token": 0}, columns=["input_ids"]).rows == 2
 
 
 @pytest.mark.parametrize("token", ["w3", {"content": "w3"}])
@@ -247,5 +247,5 @@ def test_the_end_token_is_the_one_that_the_tokenizers_config_names(tmp_path, pre
     before = prepared(path, tokenize=tokenizer, pack=4)
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"eos_token": token}))
     assert contents(prepared(path, tokenize=tokenizer, pack=4)) == {"input_ids": [[2, 5]]}
-    way_back = prepared(path, tokenize=tokenizer, pack={"length": 4, "end_token": corpus.END})
-    assert way_back.fingerprint == before.fingerprint
+    named = prepared(path, tokenize=tokenizer, pack={"length": 4, "end_token": corpus.END})
+    assert named.fingerprint == before.fingerprint

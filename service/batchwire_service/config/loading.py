@@ -23,6 +23,11 @@ from batchwire_service.storage import sources, urls
 DEFAULT_CONFIG = Path("batchwire.toml")
 _PYTHON = "python:"
 _PATHS = ("cache_dir", "token_file", "tls_cert", "tls_key", "tls_client_ca")
+# The keys that an older settings file may have, each with the step to take.
+_REMOVED = {
+    "majority_type": "Delete it. A JSON key has the kind of value that most rows give it.",
+    "pack.carry": "Delete it. To pack only the tokens, leave the other lists out of `columns`.",
+}
 
 
 def load(
@@ -52,6 +57,8 @@ def server_settings(
         return Settings(**{**filed, **given})
     except ValidationError as error:
         key = str(error.errors()[0]["loc"][0])
+        if key in _REMOVED:
+            raise OptionError(f"{key!r}{origin} has been removed. {_REMOVED[key]}") from None
         if key in given:
             where = f"--{key.replace('_', '-')}"
         else:
@@ -77,6 +84,8 @@ def dataset_settings(name: str, table: Mapping[str, Any], origin: str = "") -> D
         if place[:1] == ["row_schema"]:
             inner, key = Declared, ".".join(place[:3])
         where = f"{key!r} of dataset {name!r}{origin}" if key else f"dataset {name!r}{origin}"
+        if key in _REMOVED:
+            raise OptionError(f"The setting {where} has been removed. {_REMOVED[key]}") from None
         raise OptionError(
             _explain(error, where, list((inner or DatasetSettings).model_fields))
         ) from None

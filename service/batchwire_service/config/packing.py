@@ -17,4 +17,3 @@ class PackSettings(BaseModel):
     column: str = "input_ids"
     whole: bool = False
     add_end_token: Ending | None = None
-    carry: bool = True

@@ -33,7 +33,7 @@ def to_arrow(array: Array) -> pa.Array:
 def schema_of(
     arrays: Mapping[str, Array], where: object, context: Context, advice: str = ""
 ) -> pa.Schema:
-    """Refuses arrays that cannot be columns of one table, with `advice` if their lengths differ."""
+    """The schema of the table that `arrays` make. `advice` ends the error if lengths differ."""
     fields, first = [], None
     for name, array in arrays.items():
         if not context.is_wanted(name):

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import pyarrow as pa
 import pyarrow.feather
 
+from batchwire_service.core.errors import DataError
 from batchwire_service.readers import diagnosis
 from batchwire_service.readers.base import CHUNK_BYTES, Chunk, Context
 from batchwire_service.storage.base import SourceFile
@@ -30,10 +31,11 @@ def read(file: SourceFile, columns: Sequence[str], context: Context) -> Iterator
                 yield piece, before + (after - before) * (start + len(piece)) / len(batch)
             before = after
         if _is_stream(source):
-            _check_end(source, before == 1, file, context)
+            _check_end(source, before == 1, file)
 
 
 def opened(source: pa.BufferReader) -> tuple[pa.Schema, Iterator[Chunk]]:
+    """The schema and the batches of a file in any of Arrow's three forms."""
     magic = source.read(6)
     source.seek(0)
     if magic == b"ARROW1":
@@ -56,7 +58,7 @@ def _batches(stream: pa.RecordBatchReader, source: pa.BufferReader) -> Iterator[
 
 @contextlib.contextmanager
 def _within(source: pa.BufferReader) -> Iterator[None]:
-    """Says so if a stream fails because its file has ended."""
+    """Reports a stream that fails at the end of its file as cut short."""
     try:
         yield
     except (pa.ArrowInvalid, OSError) as error:
@@ -79,8 +81,8 @@ def _validate(batch: pa.RecordBatch, file: SourceFile) -> None:
         raise
 
 
-def _check_end(source: pa.BufferReader, unmarked: bool, file: SourceFile, context: Context) -> None:
-    """A stream does not count its rows. The format lets it end without a marker."""
+def _check_end(source: pa.BufferReader, unmarked: bool, file: SourceFile) -> None:
+    """Warns of a stream that lacks its optional end marker, and refuses a second stream."""
     if unmarked:
         log.warning(
             "%s lacks the marker that ends an Arrow stream, so it may be cut short. If rows are "
@@ -88,10 +90,14 @@ def _check_end(source: pa.BufferReader, unmarked: bool, file: SourceFile, contex
             file,
         )
     elif source.read(4) == _MESSAGE:
-        context.malformed(str(file), "a second Arrow stream follows the first in the same file")
+        raise DataError(
+            f"{file} has a second Arrow stream after the first. Write all batches with one "
+            "writer, or each stream to a file of its own."
+        )
 
 
 def _decoded_bytes(batch: pa.RecordBatch) -> int:
+    """About how large a batch is once its dictionaries and runs are expanded."""
     total: int = batch.get_total_buffer_size()
     for column in batch.columns:
         if isinstance(column, pa.DictionaryArray | pa.RunEndEncodedArray):

@@ -20,6 +20,7 @@ _MAX_RATIO, _ALWAYS_ALLOWED = 200, 2**30
 
 
 def check_size(size: int, file: SourceFile, context: Context) -> None:
+    """Raises if a file has decompressed to more than `max_decompressed_size`."""
     limit = context.settings.max_decompressed_size or max(_ALWAYS_ALLOWED, _MAX_RATIO * file.size)
     if size > limit:
         raise LimitError(
@@ -50,7 +51,7 @@ class Decompressed(io.RawIOBase):
         return True
 
     def read(self, size: int = -1) -> bytes:
-        """Gives fewer than `size` bytes only at the end."""
+        """Reads `size` bytes, or fewer only at the end of the content."""
         if size < 0:
             return self.readall()
         data: bytes = self._stream.read(size)

@@ -23,7 +23,7 @@ _MARKS = {
 
 
 class Block(NamedTuple):
-    """Whole lines, the number of the first, and the share of the file read once they are."""
+    """Some of a file's text, the number of its first line, and the share of the file now read."""
 
     data: bytes
     line: int
@@ -31,7 +31,7 @@ class Block(NamedTuple):
 
 
 def utf8(file: SourceFile, context: Context, size: int = BLOCK_BYTES) -> Iterator[Block]:
-    """Valid UTF-8 with no byte-order mark, cut anywhere between two characters.
+    """A file as blocks of UTF-8 with no byte-order mark. A block may end within a line.
 
     The file is in the encoding that its mark declares, or else `encoding`, or else UTF-8. If its
     lines end in CR alone, that becomes LF.
@@ -63,7 +63,7 @@ def utf8(file: SourceFile, context: Context, size: int = BLOCK_BYTES) -> Iterato
 
 
 def lines(file: SourceFile, context: Context, size: int = BLOCK_BYTES) -> Iterator[Block]:
-    """Blocks that end where a line does."""
+    """A file as blocks of whole lines, in UTF-8."""
     pending: list[bytes] = []
     for data, line, done in utf8(file, context, size):
         end = data.rfind(b"\n") + 1
@@ -78,7 +78,7 @@ def lines(file: SourceFile, context: Context, size: int = BLOCK_BYTES) -> Iterat
 
 
 def count_lines(data: bytes) -> int:
-    """Several times as fast as `bytes.count`."""
+    """Counts line feeds, several times as fast as `bytes.count`."""
     return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
 
 

@@ -27,7 +27,7 @@ _SCHEMA_KEY = b"\x0cARROW:schema\x18"
 
 
 def of(file: SourceFile) -> DataError | None:
-    """What the two ends of a file tell, once it has failed to open."""
+    """The error for a file that failed to open, if its first or last bytes show the cause."""
     head = file.head(min(256, file.size)) if file.size else b""
     cause = next((cause for start, cause in _BY_START.items() if head.startswith(start)), None)
     if not head:
@@ -45,7 +45,7 @@ def of(file: SourceFile) -> DataError | None:
 
 @contextlib.contextmanager
 def opening(file: SourceFile) -> Iterator[None]:
-    """Like `file_errors`, for the reading of a file's schema."""
+    """Turns a failure to read a file's schema into a `DataError` that gives the cause."""
     with file_errors(file):
         try:
             yield
@@ -66,7 +66,7 @@ def opening(file: SourceFile) -> Iterator[None]:
 
 @contextlib.contextmanager
 def column(name: str, file: SourceFile) -> Iterator[None]:
-    """Names the column whose values Arrow refuses."""
+    """Turns Arrow's refusal of a column's values into a `DataError` that names the column."""
     try:
         yield
     except (pa.ArrowInvalid, OSError) as error:
@@ -86,8 +86,9 @@ def column(name: str, file: SourceFile) -> Iterator[None]:
 def refuse_encrypted(
     file: SourceFile, tail: bytes, footer: pq.FileMetaData, wanted: Callable[[str], bool]
 ) -> None:
-    """Call it before asking for a column chunk's metadata: if that is encrypted, pyarrow aborts.
+    """Raises if a wanted column is encrypted.
 
+    Call it before asking for a column chunk's metadata: if that is encrypted, pyarrow aborts.
     A readable footer of an encrypted file is followed by its signature. Reading one of its columns
     from the `tail` alone always fails, and the error tells whether a key is missing.
     """
@@ -104,7 +105,7 @@ def refuse_encrypted(
 
 
 def _wide_integers(file: SourceFile) -> DataError:
-    """polars' Int128 and UInt128 are not Arrow types, and pyarrow opens no file that has one."""
+    """The error for a file with polars' Int128 or UInt128, which pyarrow cannot open."""
     try:
         which = ", ".join(map(repr, ipc_schema.wide_integers(_schema_fields(file))))
     except (struct.error, ValueError, IndexError):

@@ -1,4 +1,4 @@
-"""`Evidence`: what a shard settled from its own files, and one server would settle from all.
+"""What a shard decided from its own files, where one server would have looked at all files.
 
 A shard cannot wait for the others, so it goes by what it has and notes that here. Once all
 manifests are together, `check` refuses the dataset if one server might have read it otherwise.
@@ -12,13 +12,13 @@ from batchwire_service.core.errors import DataError
 
 
 class Evidence(BaseModel):
-    """Each key is a subject, in the words that an error gives it.
+    """One shard's findings, by subject. A subject is a phrase such as "the unit of column 't'".
 
     Attributes:
         shown: The values that this shard's files show.
-        assumed: The value that it went by, and the remedy if another shard shows another.
-        sought: The error if no shard shows anything.
-        is_blank: Its files have no rows, and so no say in the columns.
+        assumed: The value that the shard used, and the remedy if another shard shows another.
+        sought: The error to raise if no shard shows a value.
+        is_blank: The shard's files have no rows, so they do not decide the columns.
     """
 
     shown: dict[str, list[str]] = {}
@@ -31,12 +31,13 @@ class Evidence(BaseModel):
             self.shown[subject].append(value)
 
     def agree(self, subject: str, value: str, remedy: str) -> None:
-        """Every shard that has a value for the subject must have this one."""
+        """Records a value that every other shard must share, if it has one for the subject."""
         self.show(subject, value)
         self.assumed[subject] = value, remedy
 
 
 def check(shards: Sequence[Evidence]) -> None:
+    """Raises if one shard assumed what another contradicts, or sought what none has."""
     heard = with_a_say(shards)
     shown: dict[str, dict[str, int]] = {}
     for number in heard:

@@ -16,7 +16,7 @@ _MEDIA = ("Image", "Audio", "Video", "Pdf")
 
 
 def with_features(schema: pa.Schema, media: Collection[str]) -> pa.Schema:
-    """Class labels get their names, and the `media` columns become their bytes."""
+    """The schema to serve: class labels get their names, and the `media` columns become bytes."""
     features = _features(schema)
     fields = []
     for field in schema:
@@ -31,13 +31,17 @@ def with_features(schema: pa.Schema, media: Collection[str]) -> pa.Schema:
 
 
 def media_columns(schema: pa.Schema, is_decoded: Callable[[str], bool]) -> list[str]:
-    """Other writers drop the metadata, so a column of files that is to be decoded needs none."""
+    """The columns that hold files as structs of bytes and a path.
+
+    The metadata names them. Other writers drop it, so such a struct also counts if it is decoded.
+    """
     declared = [n for n, f in _features(schema).items() if _innermost(f).get("_type") in _MEDIA]
     structs = (field for field in schema if pa.types.is_struct(field.type))
     return declared + [f.name for f in structs if "bytes" in f.type.names and is_decoded(f.name)]
 
 
 def unwrap(batch: pa.RecordBatch, media: Collection[str]) -> pa.RecordBatch:
+    """Replaces the structs in the `media` columns with their bytes."""
     for index, name in enumerate(batch.schema.names):
         if name in media:
             batch = batch.set_column(index, name, _unwrapped(batch.column(index), name))

@@ -36,7 +36,7 @@ class Table(NamedTuple):
         return self.data[start + 4 : start + 4 + self._at(start, "<I")].decode()
 
     def _place(self, slot: int) -> int:
-        """0 if the table lacks the field."""
+        """The position of a field's value in the buffer, or 0 if the table lacks the field."""
         index, entry = self.position - self._at(self.position, "<i"), 4 + 2 * slot
         offset = self._at(index + entry, "<H") if entry < self._at(index, "<H") else 0
         return offset and self.position + offset

@@ -42,13 +42,13 @@ def of(file: SourceFile) -> FileMetadata:
 
 
 def end_of(file: SourceFile) -> Range:
-    """The part that is likely to hold the footer."""
+    """The range at a file's end that is likely to hold its footer."""
     size = min(max(file.size // _END_SHARE, _LEAST_END_BYTES), _END_BYTES, file.size)
     return file.size - size, size
 
 
 def with_footer(file: SourceFile, tail: bytes, magic: bytes) -> bytes:
-    """`tail`, made long enough to hold the footer, whose length stands before the last `magic`."""
+    """Extends a file's `tail` to hold the whole footer, whose length stands before `magic`."""
     if not tail.endswith(magic):
         return tail
     # Arrow wants room for the magic at a file's start too.
@@ -84,7 +84,10 @@ def _of_arrow(content: pa.Buffer) -> FileMetadata:
 
 
 def _of_remote_arrow(file: RemoteFile, head: bytes, tail: bytes) -> FileMetadata:
-    """Only its batches count its rows, so a file that is far larger than its schema has some."""
+    """The metadata of an Arrow file in a store, from its two ends if it is large.
+
+    Arrow stores no count of rows, so a file far larger than its schema is taken to have some.
+    """
     if file.size <= len(head):
         return _of_arrow(pa.py_buffer(head))
     if head.startswith(b"ARROW1"):

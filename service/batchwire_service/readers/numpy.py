@@ -15,7 +15,7 @@ import pyarrow as pa
 from batchwire_proto.nesting import Array
 from batchwire_service.core.errors import DataError, file_errors
 from batchwire_service.readers import arrays, compression, spool
-from batchwire_service.readers.base import Chunk, Context, Part, Reader, Unit
+from batchwire_service.readers.base import Chunk, Part, Reader, Unit
 from batchwire_service.storage.base import SourceFile
 
 MAGIC = np.lib.format.MAGIC_PREFIX
@@ -26,12 +26,13 @@ JOIN = (
 
 
 class _NoHeaderError(ValueError):
-    """What should be an `.npy` file does not begin as one."""
+    """A file that should be `.npy` does not begin with NumPy's header."""
 
 
 def _tables(
     files: Sequence[SourceFile], is_archive: Callable[[SourceFile], bool]
 ) -> list[list[SourceFile]]:
+    """Groups files into tables: each archive alone, and the other files by their folder."""
     tables: dict[PurePosixPath, list[SourceFile]] = {}
     for file in files:
         path = PurePosixPath(file.relative)
@@ -87,7 +88,7 @@ class Numpy(Reader):
         if columns is not None and name not in columns:
             return {}
         if columns is not None:
-            return {name: from_bytes(spool.content(file, self.context), file, self.context)}
+            return {name: from_bytes(spool.content(file, self.context), file)}
         with compression.decompressed(file, self.context) as stream:
             try:
                 return {name: self._outline(io.BufferedReader(stream), name, file)}
@@ -108,10 +109,11 @@ class Numpy(Reader):
                         found[name] = self._outline(content, name, file)
                     elif name in columns:
                         copy = spool.spooled(content, self.context)
-                        found[name] = from_bytes(copy, where, self.context)
+                        found[name] = from_bytes(copy, where)
         return found
 
     def _outline(self, stream: IO[bytes], name: str, file: SourceFile) -> Array:
+        """A stand-in with an array's shape and dtype, made from its header alone."""
         shape, _, dtype = header(stream)
         if self.context.is_wanted(name):
             _refuse_objects(dtype, f"{name!r} in {file}")
@@ -124,8 +126,8 @@ def are_shards(names: Iterable[str]) -> bool:
     return len({re.sub("[0-9]+", "0", name) for name in distinct}) < len(distinct)
 
 
-def from_bytes(content: pa.Buffer | bytes, where: object, context: Context | None = None) -> Array:
-    """A view of the array in a whole `.npy` file. `context` is told of any second one."""
+def from_bytes(content: pa.Buffer | bytes, where: object) -> Array:
+    """A view of the array in the content of an `.npy` file."""
     with pa.BufferReader(content) as stream:
         shape, fortran, dtype = header(stream)
         start = stream.tell()
@@ -135,26 +137,22 @@ def from_bytes(content: pa.Buffer | bytes, where: object, context: Context | Non
             f"it is cut short: {dtype} of the shape {shape} takes {end:,} bytes with the header, "
             f"and it has {len(content):,}"
         )
-    if context:
-        skips_second_array(content, end, where, context)
+    refuse_second_array(content, end)
     flat = np.frombuffer(content, dtype, math.prod(shape), start)
     return flat.reshape(shape, order="F" if fortran else "C")
 
 
-def skips_second_array(
-    content: pa.Buffer | bytes, end: int, where: object, context: Context
-) -> bool:
-    """Reports an array that begins at `end`, as `np.save` leaves if given one open file twice."""
-    if found := bytes(memoryview(content)[end : end + len(MAGIC)]) == MAGIC:
-        context.malformed(
-            f"{where}, from byte {end:,}",
-            "it has a second array after the first, and each needs a file of its own",
+def refuse_second_array(content: pa.Buffer | bytes, end: int) -> None:
+    """Raises if an array begins at `end`, as `np.save` leaves when given one open file twice."""
+    if bytes(memoryview(content)[end : end + len(MAGIC)]) == MAGIC:
+        raise ValueError(
+            f"it has a second array after the first, from byte {end:,}, and each needs a file of "
+            "its own"
         )
-    return found
 
 
 def header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[np.generic]]:
-    """The shape, whether it is in Fortran order, and the dtype."""
+    """Reads an `.npy` header: the shape, whether it is in Fortran order, and the dtype."""
     start = stream.read(len(MAGIC) + 2)
     if not MAGIC.startswith(start[: len(MAGIC)]):
         raise _NoHeaderError("it has no NumPy header")

@@ -56,7 +56,7 @@ def batches(
     columns: Sequence[str],
     threads: bool = True,
 ) -> Iterator[pa.RecordBatch]:
-    """Those of one row group. Arrow's errors name no column, so each is then tried alone."""
+    """The batches of one row group. After an error, each column is tried alone, to name it."""
     try:
         yield from parquet.iter_batches(rows, [group], list(columns), threads)
     except (pa.ArrowInvalid, OSError) as error:
@@ -70,7 +70,10 @@ def batches(
 
 
 def resize(parquet: pq.ParquetFile, last: pa.RecordBatch, rows: int, most: int) -> int:
-    """Sets the rows of the next batch by the last, as pages may decode to far more than stored."""
+    """Sizes the next batch by the bytes of the last, and gives its number of rows.
+
+    The footer is a poor guide, since pages may decode to far more than is stored.
+    """
     fitting: int = CHUNK_BYTES * len(last) // (last.get_total_buffer_size() + 1)
     rows = max(1, min(64 * rows, most, fitting))
     parquet.reader.set_batch_size(rows)
@@ -84,7 +87,7 @@ def _end(file: SourceFile) -> bytes:
 def _opened(
     file: SourceFile, columns: Sequence[str], fetcher: Fetcher
 ) -> Iterator[tuple[pq.ParquetFile, range]]:
-    """Readers, each with the row groups that it is good for."""
+    """Opens a file as readers, each with the row groups that it can read. A local file has one."""
     if isinstance(file, RemoteFile):
         for run in fetcher.runs(file, columns):
             with reader(pa.BufferReader(run.content), run.footer) as parquet:

@@ -40,6 +40,7 @@ class Fetcher:
         self._begun: dict[tuple[RemoteFile, tuple[str, ...]], Future[Run]] = {}
 
     def runs(self, file: RemoteFile, columns: Sequence[str]) -> Iterator[Run]:
+        """A file's runs in order. The next one, and the next files' first, are fetched early."""
         wanted = tuple(columns)
         files = [file, *file.staging.following(file, _RUN_BYTES, 2 * _RUN_BYTES)]
         self._begun = {
@@ -88,6 +89,7 @@ def _run(file: RemoteFile, columns: Sequence[str], footer: pq.FileMetaData, star
 
 
 def range_of(chunk: pq.ColumnChunkMetaData, file_size: int) -> Range:
+    """The bytes of a file that Arrow reads for one column chunk."""
     start = chunk.data_page_offset
     if 0 < (chunk.dictionary_page_offset or 0) < start:
         start = chunk.dictionary_page_offset

@@ -68,7 +68,10 @@ class Safetensors(FileReader):
 
 
 def _header_alone(file: SourceFile) -> pa.Buffer | None:
-    """A large, plain file in a store, with zeros for its tensors, so that it is fetched once."""
+    """A stand-in for a large, uncompressed file in a store: its header, with zeros for its tensors.
+
+    The schema needs no more, so the tensors are fetched only once. None for any other file.
+    """
     if not isinstance(file, RemoteFile) or file.size <= BLOCK_BYTES:
         return None
     with file.open() as opened:

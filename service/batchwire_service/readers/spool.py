@@ -19,7 +19,7 @@ _STREAMED = (".gz", ".gzip", ".zst", ".zstd")
 
 
 def content(file: SourceFile, context: Context) -> pa.Buffer:
-    """The file itself, or a temporary copy if it is gzip, zstd or a Snappy stream."""
+    """Maps a file, or a decompressed temporary copy if it is gzip, zstd or a Snappy stream."""
     with file.open() as opened:
         magic = opened.read(len(_SNAPPY_STREAM))
     if magic == _SNAPPY_STREAM:
@@ -31,7 +31,7 @@ def content(file: SourceFile, context: Context) -> pa.Buffer:
 
 
 def start(file: SourceFile, size: int, context: Context) -> bytes:
-    """The first bytes of `content`. Only a Snappy stream is read to its end for them."""
+    """The first `size` bytes of a file's content. Only a Snappy stream is decompressed whole."""
     if file.relative.lower().endswith(_STREAMED):
         with compression.decompressed(file, context) as stream:
             return stream.read(size)
@@ -40,13 +40,14 @@ def start(file: SourceFile, size: int, context: Context) -> bytes:
 
 
 def spooled(stream: Any, context: Context) -> pa.Buffer:
+    """Copies a stream to a temporary file, and maps that."""
     with tempfile.TemporaryFile(dir=context.scratch) as copy:
         shutil.copyfileobj(stream, copy, 2**20)
         return _mapped(copy)
 
 
 def snappy_block(stored: pa.Buffer, file: SourceFile, context: Context) -> pa.Buffer:
-    """Snappy's raw format, which can only be decompressed whole."""
+    """Decompresses Snappy's raw format, which cannot be streamed, into a temporary file."""
     size = cramjam.snappy.decompress_raw_len(memoryview(stored))
     compression.check_size(size, file, context)
     with tempfile.TemporaryFile(dir=context.scratch) as copy:
@@ -59,7 +60,10 @@ def snappy_block(stored: pa.Buffer, file: SourceFile, context: Context) -> pa.Bu
 
 
 def _snappy_stream(stored: pa.Buffer, file: SourceFile, context: Context) -> pa.Buffer:
-    """cramjam decompresses a stream in one call. Through a pipe, that can be watched and ended."""
+    """Decompresses Snappy's framed format into a temporary file.
+
+    cramjam does so in one call, so it writes through a pipe, where the size can be limited.
+    """
     reading, writing = os.pipe()
 
     def decompress() -> None:

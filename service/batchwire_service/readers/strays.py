@@ -27,12 +27,13 @@ class Strays:
     """Counts the numbers and the other values in the text columns of one file."""
 
     def __init__(self, file: object, warned: set[str]) -> None:
-        """`warned` has the columns that another file or pass has reported."""
+        """`warned` has the columns that have been warned of already. `warn` adds to it."""
         self._file, self._warned = file, warned
         self._lead = Counter[tuple[str, str]]()
         self._first: dict[tuple[str, str], str] = {}
 
     def add(self, name: str, text: pa.Array, line: Callable[[int], int]) -> None:
+        """Counts a block of a column's values. `line` gives the line of a row in the block."""
         spans = (0, 4 * _DECISIVE), (4 * _DECISIVE, len(text))
         for (start, end), number in product(spans, () if name in self._warned else _NUMBERS):
             key, some = (name, number), text[start:end]
@@ -46,7 +47,7 @@ class Strays:
                 self._first[key] = f"{text[row].as_py()[:80]!r} in {self._file}, line {line(row)}"
 
     def warn(self) -> None:
-        """Judges each column by the decimal mark that fits it best."""
+        """Warns of each column that is mostly numbers, by the decimal mark that fits it best."""
         passed = set(self._warned)
         for (name, number), lead in self._lead.most_common():
             first = self._first.get((name, number))
@@ -54,8 +55,8 @@ class Strays:
                 self._warned.add(name)
                 log.warning(
                     f"Column {name!r} is text, though it holds mostly numbers. The first other "
-                    f"value is {first}. Correct such values, or drop their rows: make the column "
-                    '"float64" or "int64" with the dataset setting `types`, and set on_error = '
-                    '"skip". If it is text, make it "string".'
+                    f"value is {first}. Correct such values, or make their rows malformed: give "
+                    'the column "float64" or "int64" in the dataset setting `types`. If it is '
+                    'text, give it "string".'
                 )
             passed.add(name)

@@ -24,7 +24,7 @@ class Member(NamedTuple):
     """One file of a sample.
 
     Attributes:
-        content: Reads it, which is possible only until the next member is taken.
+        content: Reads the file's bytes. It works only until the next member is taken.
         done: The share of the shard that has been read.
     """
 
@@ -47,7 +47,7 @@ def members(file: SourceFile, context: Context) -> Iterator[Member]:
             stem, _, field = name.partition(".")
             if not stem or not field or member.isdir() or "__MACOSX" in folder:
                 continue
-            if _METADATA.match(path) and context.settings.header is not False:
+            if _METADATA.match(path):
                 continue
             if not member.isfile():
                 # WebDataset passes over it, which would lose a value.
@@ -69,7 +69,7 @@ class Decompressor:
         self._size = 0
 
     def extension(self, field: str) -> str:
-        """The one that says what a member holds, once it has been through here."""
+        """The extension that gives a field's type: its last, or the one before a removed `.gz`."""
         return f".{field}"[: -3 if self._applies(field) else None].rpartition(".")[2]
 
     def __call__(self, key: str, field: str, content: bytes) -> bytes:
@@ -91,7 +91,7 @@ class Decompressor:
 
 
 class _Strict(tarfile.TarInfo):
-    """`tarfile` takes a damaged or missing header for the archive's end, which would lose rows."""
+    """Makes a damaged or missing header an error. `tarfile` takes it for the archive's end."""
 
     @classmethod
     def fromtarfile(cls, tar: tarfile.TarFile) -> Any:

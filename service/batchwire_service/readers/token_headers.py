@@ -1,4 +1,4 @@
-"""Telling from its first bytes whether a token file has a header, or holds no tokens at all.
+"""Reading a token file's header, and refusing files that begin as another format does.
 
 Raw tokens may begin with any bytes, so each mark here is long enough to rule out chance.
 """
@@ -22,7 +22,7 @@ DTYPE_CODES = {1: "u1", 2: "i1", 3: "i2", 4: "i4", 5: "i8", 8: "u2", 9: "u4", 10
 
 
 class Header(NamedTuple):
-    """What a file says of itself: this many `tokens` follow its first `size` bytes."""
+    """The layout of a token file: `size` bytes of header, and then this many `tokens`."""
 
     dtype: np.dtype[np.generic]
     size: int
@@ -30,7 +30,10 @@ class Header(NamedTuple):
 
 
 def _llm_c(version: int, dtype: str | None) -> Callable[[bytes], Header]:
-    """256 int32: the magic, the version, the count and, if `dtype` is None, a token's width."""
+    """Makes a parser of llm.c's header.
+
+    That is 256 int32: the magic, the version, the count and, if `dtype` is None, a token's width.
+    """
 
     def parse(start: bytes) -> Header:
         _, found, count, width = struct.unpack_from("<4i", start)
@@ -65,7 +68,7 @@ def _check_version(found: int, known: int) -> None:
 
 
 def _int32(*magics: int) -> bytes:
-    """Any of these, and then a version under 256."""
+    """The pattern of any of these int32 magics, followed by an int32 version under 256."""
     return b"(%s).\0\0\0" % b"|".join(re.escape(struct.pack("<i", magic)) for magic in magics)
 
 
@@ -105,11 +108,12 @@ _REFUSED = (
 
 
 def is_known(start: bytes) -> bool:
+    """Whether a file begins with a header that `parse` reads."""
     return any(re.match(mark, start, re.DOTALL) for _, mark, _ in _READ)
 
 
 def parse(start: bytes, size: int, file: object) -> Header | None:
-    """From the first `HEAD_BYTES` of `size` bytes. None means raw tokens."""
+    """The header in `start`, the first bytes of a file of `size` bytes. None means raw tokens."""
     for writer, mark, read in _READ:
         if re.match(mark, start, re.DOTALL):
             try:
@@ -128,7 +132,7 @@ def parse(start: bytes, size: int, file: object) -> Header | None:
 
 
 def _is_litdata(start: bytes, size: int) -> bool:
-    """It has no magic: a count of items, then where each begins, and where the last ends."""
+    """Whether a file is a LitData chunk, which begins with a count and its items' offsets."""
     words = np.frombuffer(start, "<u4", len(start) // 4).astype(np.int64)
     if len(words) < 3 or not words[0] or words[1] != 4 * (words[0] + 2):
         return False

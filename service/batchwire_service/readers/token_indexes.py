@@ -25,7 +25,7 @@ class Index(ABC):
     """The index of one token file. Making one reads only a few of its bytes.
 
     Attributes:
-        tokens: How many the token file must hold.
+        tokens: The number of tokens that the token file must hold.
     """
 
     dtype: np.dtype[np.generic]
@@ -36,7 +36,7 @@ class Index(ABC):
         self._data = data
 
     def ends(self, context: Context) -> Iterator[Array]:
-        """How many tokens lie before each document's end, in blocks. They never decrease."""
+        """The position in tokens of each document's end, in blocks, checked to be in order."""
         # A store's file is mapped only if it is one of the dataset's own, so this is copied.
         with self.file.open() as opened:
             content = memoryview(spool.spooled(opened, context))
@@ -49,7 +49,7 @@ class Index(ABC):
 
     @abstractmethod
     def _ends(self, content: memoryview) -> Iterator[Array]:
-        """No block is empty, and the last one ends with `tokens`."""
+        """Reads the ends from the index. No block is empty, and the last end is `tokens`."""
 
     def _number(self, code: str, at: int) -> int:
         return int(struct.unpack(code, self.file.read([(at, struct.calcsize(code))])[0])[0])
@@ -98,7 +98,7 @@ class Megatron(Index):
 
     @staticmethod
     def is_one(file: SourceFile) -> bool:
-        """Much else is named `.idx` too."""
+        """Whether a file is such an index, since other formats are named `.idx` too."""
         return file.head(len(_MAGIC)).startswith((_MAGIC, *_UNREAD))
 
     def _ends(self, content: memoryview) -> Iterator[Array]:

@@ -15,12 +15,12 @@ from batchwire_service.storage.base import SourceFile
 
 COLUMN = "input_ids"
 
-# What opens the index of each file that has one.
+# For each token file that has an index, a function that opens the index.
 Indexes = Mapping[SourceFile, Callable[[], Index]]
 
 
 class Tokens(FileReader):
-    """The reader of tokens. A row is one, or `row_length`; a file's last row may be short."""
+    """The reader of token files. A row is one token, or up to `row_length` of them."""
 
     partitioned = False
 
@@ -45,7 +45,7 @@ class Tokens(FileReader):
             yield from arrays.chunks({COLUMN: tokens[None, whole:]})
 
     def _kind(self, file: SourceFile) -> pa.DataType:
-        """A `dtype` is taken on trust here, and checked when the file is read."""
+        """The type of a file's tokens. The `dtype` setting is checked only when it is read."""
         if given := self.context.settings.dtype:
             return pa.type_for_alias(given)
         header = self._header(file, spool.start(file, HEAD_BYTES, self.context), file.size)
@@ -63,7 +63,8 @@ class Tokens(FileReader):
                 )
             return np.frombuffer(content, dtype)
         end = header.size + header.tokens * dtype.itemsize
-        if end != len(content) and not numpy.skips_second_array(content, end, file, self.context):
+        numpy.refuse_second_array(content, end)
+        if end != len(content):
             raise DataError(
                 f"{file} {'is cut short' if len(content) < end else 'is too long'}: by "
                 f"{self._witness(file)} it has {header.tokens:,} {dtype.name} tokens in {end:,} "
@@ -94,6 +95,7 @@ class Tokens(FileReader):
         return header.dtype if header else np.dtype(given)
 
     def _witness(self, file: SourceFile) -> str:
+        """Names what gave a file's type and length, for messages."""
         return "its index" if file in self._indexes else "its header"
 
 

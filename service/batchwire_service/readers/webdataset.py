@@ -23,7 +23,8 @@ _TEXTS = ("txt", "text", "transcript", "caption", "json", "id")
 _KINDS = dict.fromkeys(_INTEGERS, pa.int64()) | dict.fromkeys(_TEXTS, pa.string())
 _LACKING = (
     "the sample lacks this member (its members must be adjacent, as `tar --sort=name` has them, "
-    "and extensions that stand in for one another need one name in `rename`)"
+    "extensions that stand in for one another need one name in `rename`, and `columns` can leave "
+    "out a member that only some samples have)"
 )
 
 # The field and content of each member that a sample has for one column.
@@ -34,7 +35,7 @@ class WebDataset(Reader):
     """The reader of tar shards. Fields of one type that `rename` gives one name are one column."""
 
     def parts(self) -> list[Part]:
-        """Reads every header: a field that only late samples have is missing from the rest."""
+        """Finds the columns from all members of all shards, since any sample may add one."""
         kinds = self._fields()
         firsts: dict[tuple[str, pa.DataType], str] = {}
         self._columns = {
@@ -48,7 +49,7 @@ class WebDataset(Reader):
         return [Part(f, f.size, schema, partial(self._read, f), merged) for f in self.files]
 
     def _note_members(self) -> None:
-        """A sample that lacks what only another shard's have would be malformed on one server."""
+        """Requires other servers' samples to have the same members, as one server would."""
         kinds, evidence = self._kinds.items(), self.context.evidence
         wanted = [f"{self._served(name)} ({kind})" for name, kind in kinds if self._is_wanted(name)]
         evidence.is_blank = not kinds
@@ -62,7 +63,7 @@ class WebDataset(Reader):
         return self.context.settings.rename.get(field, field)
 
     def _fields(self) -> dict[str, pa.DataType]:
-        """An array that is left out, or that no sample has in good order, has the null type."""
+        """The type of each field. It is null for an array that is unwanted or never readable."""
         kinds: dict[str, pa.DataType] = {}
         for file in self.files:
             decompressor = Decompressor(file, self.context)
@@ -122,7 +123,8 @@ class WebDataset(Reader):
             yield self._batch(file, rows), 1.0
 
     def _array(self, content: bytes, column: str, where: str) -> pa.Array:
-        array, kind = numpy.from_bytes(content, where, self.context), self._kinds[column]
+        """An `.npy` member as one row of its column's type, if that changes no value."""
+        array, kind = numpy.from_bytes(content, where), self._kinds[column]
         if (row := _nested(array)).type == kind:
             return row
         with contextlib.suppress(pa.ArrowException):
@@ -147,6 +149,7 @@ class WebDataset(Reader):
 
 
 def _only(found: _Found) -> bytes:
+    """The content of a sample's one member for a column. Raises if it has none, or several."""
     if len(found) == 1:
         return found[0][1]
     if not found:
@@ -165,7 +168,7 @@ def _value(extension: str, content: bytes) -> int | str | bytes:
 
 
 def _nested(array: Any) -> pa.Array:
-    """One row of plain lists, since the next sample's array may have another shape."""
+    """An array as one row of nested lists, whose lengths may differ from sample to sample."""
     values = arrays.to_arrow(array.reshape(-1))
     for depth in reversed(range(array.ndim)):
         count = math.prod(array.shape[:depth])

@@ -12,11 +12,11 @@ from batchwire_service.core.errors import DataError
 
 
 class Rows(NamedTuple):
-    """A chunk.
+    """A chunk of rows on its way from a reader to the cache.
 
     Attributes:
-        origin: Says where in the source files one of its rows is.
-        source_bytes: About how much of those files it stands for, or 0 if that is not known.
+        origin: From a row's index to its place in the source files, for messages.
+        source_bytes: About how many bytes of those files the chunk came from, or 0 if unknown.
         lengths: For a column that a stage will decode, how long each row then is. Only the last
             step can give them.
     """
@@ -39,7 +39,7 @@ class Step:
     """Something that is done once to each chunk of rows, before it is cached.
 
     Attributes:
-        schema: Of the rows that it gives.
+        schema: The schema of the rows that the step gives.
         notes: What serving needs to know of this step. It is cached with the rows.
         ends_documents: The tokens that it gives are complete, and `pack` adds no end token.
     """
@@ -51,22 +51,23 @@ class Step:
         self.notes: dict[str, Any] = {}
 
     def pieces(self, rows: Rows) -> Iterable[Rows]:
-        """A step that makes rows far larger takes a chunk in several pieces."""
+        """Divides a chunk before the step takes it. Override it if the step enlarges rows."""
         return [rows]
 
     def __call__(self, rows: Rows) -> Rows:
         raise NotImplementedError
 
     def flush(self) -> dict[str, pa.Array] | None:
-        """The rows that it still holds at the end of a file."""
+        """Gives the rows that the step has held back, at the end of a file."""
         return None
 
     def warnings(self) -> list[str]:
-        """What its operator should know, once it has seen all rows."""
+        """Warnings for the server's operator, once the step has seen all rows."""
         return []
 
 
 def column_of(schema: pa.Schema, name: str, setting: str) -> pa.Field:
+    """The column that a setting works on, or an error that says how to name another."""
     if name not in schema.names:
         raise DataError(
             f"`{setting}` works on the column {name!r}, which there is not. "

@@ -13,14 +13,14 @@ from batchwire_service.config.packing import PackSettings
 from batchwire_service.core.errors import DataError
 from batchwire_service.ingest.steps.base import Rows
 
-_REMEDY = "Leave it out of `columns`, or set `pack.carry = false` to carry no stored column"
+_REMEDY = "Set the dataset setting `columns` to a list that leaves it out"
 
 
 class Carried:
-    """One such column.
+    """A column that has one value for each token.
 
     Attributes:
-        field: As it is cached.
+        field: The column's name and type in the cache.
     """
 
     def __init__(self, field: pa.Field) -> None:
@@ -38,7 +38,10 @@ class Carried:
         self.field = field.with_type(pa.large_list(item))
 
     def values(self, rows: Rows, lengths: Indices) -> Array:
-        """End to end. A misfit is no malformed row, since the column may not be for tokens."""
+        """The values of all rows, joined. `lengths` has the number of tokens in each row.
+
+        Another length is an error and no malformed row, since the column may not be for tokens.
+        """
         own, items = unnested(rows.arrays[self.name], self._item)
         for row in np.flatnonzero(own != lengths)[:1].tolist():
             raise self._refusal(rows.origin(row), f"{own[row]} values for {lengths[row]} tokens")
@@ -48,7 +51,7 @@ class Carried:
         return nesting.values(items.cast(self._item), self._dtype)
 
     def extended(self, values: Array, places: Indices, is_empty: Array, end: int) -> Array:
-        """With a value for the end token at each of `places`: that of the document's last token.
+        """Inserts a value for each end token at `places`: that of the document's last token.
 
         As a label, the end token is learned if the last token is.
         """
@@ -73,12 +76,11 @@ def unnested(column: pa.Array, item: pa.DataType) -> tuple[Indices, pa.Array]:
 
 
 def carried(schema: pa.Schema, pack: PackSettings, settings: DatasetSettings) -> list[Carried]:
-    """`labels`, and the lists that `columns` names. Single values are there for filters."""
+    """The columns to pack with the tokens: `labels`, and the lists that `columns` names."""
     named = {LABELS, *(settings.rename.get(name, name) for name in settings.columns or ())}
-    if not pack.carry:
-        named = {LABELS} if settings.tokenize and settings.tokenize.chat else set()
     return [Carried(field) for field in lists_among(schema, named - {pack.column})]
 
 
 def lists_among(schema: pa.Schema, names: Collection[str]) -> list[pa.Field]:
+    """The list columns of `schema` that have one of these `names`."""
     return [f for f in schema if f.name in names and nesting.is_list(nesting.plain_type(f.type))]

@@ -22,6 +22,8 @@ _MAX_RAW_DOCUMENT = 2**22
 
 
 class _Documents(Step):
+    """The base of the steps that give one list of tokens for each document."""
+
     def __init__(
         self, schema: pa.Schema, settings: PackSettings, end: int, context: Context
     ) -> None:
@@ -44,6 +46,7 @@ class _Documents(Step):
         return nesting.values(nesting.plain(tokens).cast(self._item), self._dtype)
 
     def _fitting(self, rows: Rows, was_ended: Array | None = None) -> Rows:
+        """Under `whole`, reports the documents that are longer than a row, and leaves them out."""
         lengths, most = nesting.unnest(rows.arrays[self._name])[0], self._settings.length
         if not self._settings.whole or lengths.max(initial=0) <= most:
             return rows
@@ -58,7 +61,7 @@ class _Documents(Step):
 
 
 class _FromLists(_Documents):
-    """Each list is a document. Without an `ending`, it always gets the end token."""
+    """Makes a document of each list of tokens. Without an `ending`, each gets the end token."""
 
     def __init__(
         self,
@@ -76,12 +79,12 @@ class _FromLists(_Documents):
         self._carried = carried.carried(schema, settings, context.settings)
         self.notes["carried"] = names = [each.name for each in self._carried]
         # Whole rows have labels, so what is learned must agree with what is stored.
-        stored = schema if settings.whole and settings.carry else pa.schema([])
+        stored = schema if settings.whole else pa.schema([])
         self._masks = list(map(carried.Carried, carried.lists_among(stored, [ATTENTION_MASK])))
         context.evidence.agree(
             "the columns that `pack` reads beside the tokens",
             str(sorted(each.name for each in (*self._carried, *self._masks))),
-            "Give all files the same ones, or set `pack.carry = false`",
+            "Give all files the same ones, or leave them out of `columns`",
         )
         self._unheeded = [] if LABELS in names else carried.lists_among(stored, _LOSS_MASKS)
         for each in self._carried:
@@ -128,7 +131,7 @@ class _FromLists(_Documents):
 
 
 class _FromStream(_Documents):
-    """Raw tokens hold their end tokens already, and are only cut after each."""
+    """Cuts raw tokens into documents, after each end token that they hold."""
 
     # The start of a document that the next chunk goes on with, and where that is.
     _held: tuple[Array, str] | None = None
@@ -172,7 +175,7 @@ def documents(
     ending: Ending | None,
     context: Context,
 ) -> Step:
-    """`ending` suits the source of the tokens, if anything is known of that."""
+    """Makes the step for `pack`. `ending` is the default of `add_end_token`, if one is known."""
     field = column_of(schema, settings.column, "pack")
     kind = nesting.plain_type(field.type)
     if not pa.types.is_integer(_item_of(field)) or not (nesting.is_list(kind) or len(schema) == 1):

@@ -1,4 +1,4 @@
-"""From the batches that pyarrow reads to those that are served, for all of a dataset's files."""
+"""Converting the batches that pyarrow reads into those that are served."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from batchwire_service.storage.base import SourceFile
 
 @dataclass(frozen=True)
 class Decoder:
-    """Decodes the batches of the files that have one stored schema. `schema` is what they get."""
+    """Decodes the batches of the files that have one stored schema. `schema` is the result's."""
 
     schema: pa.Schema
     _conversions: Mapping[str, Conversion]
@@ -71,7 +71,7 @@ def _decoder(schema: pa.Schema, found: Mapping[Path, Conversion], context: Conte
 
 
 def _within(path: Path, kind: pa.DataType, found: Mapping[Path, Conversion]) -> Conversion | None:
-    """The conversion of a node, made from those of the nodes inside it."""
+    """The conversion of the field at `path`, built from those `found` at or below it, if any."""
     if path in found:
         return found[path]
     below = members(kind)

@@ -30,15 +30,15 @@ _AS_BYTES = b"\x15\x0e\x15\x18\x15\\1"
 
 
 class OutOfRangeError(Exception):
-    """A unit is too fine to reach this day."""
+    """A day lies outside the range of the timestamp's unit. The argument is that day."""
 
 
 class TooPreciseError(Exception):
-    """A unit is too coarse for this time."""
+    """A time has more digits than the timestamp's unit holds. The argument is that time."""
 
 
 def as_bytes(footer: pq.FileMetaData, end: Callable[[], bytes]) -> pq.FileMetaData:
-    """A footer by which INT96 columns are read as bytes. Their pages are laid out the same.
+    """Rewrites a footer so that INT96 columns are read as bytes, whose pages look the same.
 
     `end` gives enough of the file's end to hold the footer.
     """
@@ -58,7 +58,7 @@ def as_bytes(footer: pq.FileMetaData, end: Callable[[], bytes]) -> pq.FileMetaDa
 
 
 def timestamps(array: pa.Array, kind: pa.TimestampType) -> pa.Array:
-    """The exact times in an array of twelve bytes each."""
+    """Converts INT96 values, read as twelve bytes each, to timestamps. Raises if any changes."""
     stored, valid = nesting.values(array, _LAYOUT), nesting.validity(array)
     days, nanoseconds = stored["day"].astype(np.int64) - _EPOCH_DAY, stored["nanoseconds"].copy()
     if valid is not None:

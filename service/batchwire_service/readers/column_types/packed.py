@@ -14,7 +14,7 @@ _WIDE_INTEGER = pa.decimal256(39, 0)
 
 
 def _intervals(array: pa.Array) -> pa.Array:
-    """Months, days and milliseconds. DuckDB writes negative ones, though the format has none."""
+    """Converts Parquet's months, days and milliseconds. DuckDB writes the first two signed."""
     stored = nesting.values(array, np.dtype("<i4,<i4,<u4"))
     values = stored.astype("<i4,<i4,<i8")
     values["f2"] *= 10**6
@@ -30,7 +30,7 @@ def _wide_integers(signed: bool, array: pa.Array) -> pa.Array:
 
 
 def _like(array: pa.Array, kind: pa.DataType, values: Array) -> pa.Array:
-    """These values, with the nulls of `array`."""
+    """An array of the type `kind` that holds `values`, with the nulls of `array`."""
     valid = array.is_valid().buffers()[1] if array.null_count else None
     return pa.Array.from_buffers(kind, len(array), [valid, pa.py_buffer(values.tobytes())])
 

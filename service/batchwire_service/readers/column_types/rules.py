@@ -1,4 +1,4 @@
-"""Which nodes are converted, and which are refused."""
+"""How each special column type is converted, or why it is refused."""
 
 import logging
 from collections.abc import Callable
@@ -19,7 +19,7 @@ LEAVE_OUT = "leave it out with the dataset setting `columns`"
 
 
 class Rules:
-    """What becomes of each kind of node, given the settings and the same node in other files."""
+    """Chooses the conversion of each `Node`, by the settings and the same node in other files."""
 
     def __init__(
         self, context: Context, units: dict[Path, str], nodes: list[tuple[Node, SourceFile]]
@@ -135,7 +135,7 @@ class Rules:
         return declared is not None and nesting.is_bytes(declared)
 
     def _key(self, node: Node) -> str:
-        """The column as a key in TOML."""
+        """The served name of a node's column, written as a TOML key for a remedy."""
         name = self._context.settings.rename.get(node.path[0], node.path[0])
         return name if name.isascii() and name.isidentifier() else f'"{name}"'
 

@@ -1,4 +1,4 @@
-"""A file's own account of its columns, node by node."""
+"""A file's stored schema, and finding the columns in it that have a special type."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -22,7 +22,7 @@ class Node(NamedTuple):
     """A column or a part of one, whose values mean more than their storage type says.
 
     Attributes:
-        name: That of its extension type, or of the Parquet type that Arrow does not keep.
+        name: The name of its extension type, or of a Parquet type that Arrow does not keep.
         parameters: The extension type's metadata.
     """
 
@@ -37,7 +37,7 @@ class Node(NamedTuple):
 
 
 class Conversion(NamedTuple):
-    """The type that a node is served as, and how its arrays get values which that type holds."""
+    """The type that a node is served as, and the function that converts its arrays."""
 
     type: pa.DataType
     convert: Callable[[pa.Array], pa.Array] = lambda array: array
@@ -45,7 +45,7 @@ class Conversion(NamedTuple):
 
 @dataclass(frozen=True)
 class StoredSchema:
-    """The schema in a file. Those of two files are equal if their columns are decoded alike."""
+    """The schema in a file. Two are equal if their files' columns are decoded alike."""
 
     schema: pa.Schema = field(compare=False)
     _identity: tuple[bytes, bytes | None]
@@ -77,7 +77,7 @@ def members(kind: pa.DataType) -> list[tuple[str, pa.Field]]:
 
 
 def _walk(schema: pa.Schema) -> Iterator[tuple[Path, pa.Field]]:
-    """In the order of a Parquet file's leaves."""
+    """Every field of a schema with its path, depth first, which is Parquet's order of leaves."""
 
     def below(path: Path, parent: pa.Field) -> Iterator[tuple[Path, pa.Field]]:
         yield path, parent
@@ -90,7 +90,7 @@ def _walk(schema: pa.Schema) -> Iterator[tuple[Path, pa.Field]]:
 
 
 def _extension(path: Path, member: pa.Field) -> Node | None:
-    """Arrow leaves the name of an extension type that it does not know in the field's metadata."""
+    """The node of a field with an extension type. Arrow leaves an unknown one in the metadata."""
     kind = member.type
     if isinstance(kind, pa.ExtensionType):
         return Node(path, kind, kind.extension_name, kind.__arrow_ext_serialize__())

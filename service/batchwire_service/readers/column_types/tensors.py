@@ -32,7 +32,7 @@ def is_tensor(node: Node) -> bool:
 
 
 def shape(node: Node) -> tuple[int | None, ...]:
-    """None stands for a size that each row gives. Raises ValueError if the type is unreadable."""
+    """A tensor's shape, with None for a size that varies. Raises ValueError if it is unreadable."""
     storage = nesting.plain_type(node.type)
     if _layout(node) == _FIXED:
         sizes = _integers(node.parameters)
@@ -51,7 +51,7 @@ def shape(node: Node) -> tuple[int | None, ...]:
 
 
 def conversion(node: Node, uniform: bool) -> Conversion | None:
-    """One tensor type if the shape is `uniform` across files, or else a list for each dimension."""
+    """Converts to a tensor type if the shape is `uniform` across files, or else to nested lists."""
     sizes, storage = shape(node), nesting.plain_type(node.type)
     if _layout(node) != _FIXED:
         kind = _lists(storage.field("data").type.value_type, len(sizes))
@@ -70,7 +70,7 @@ def _layout(node: Node) -> str | None:
 
 
 def _integers(serialized: bytes) -> list[int]:
-    """Ray writes JSON, but some versions wrote a pickle. That is taken apart, and never loaded."""
+    """The sizes in the parameters of Ray's type: JSON, or a pickle that is scanned, not loaded."""
     if serialized.startswith(b"\x80"):
         operations = pickletools.genops(serialized)
         found = [value for code, value, _ in operations if code.name in _PICKLED_INTEGERS]
@@ -114,7 +114,7 @@ def _real_rows(array: pa.Array) -> Indices:
 
 
 def _nested(flat: pa.Array, shapes: Indices, axes: list[int]) -> pa.Array:
-    """`shapes` has the stored shape of each row that is not null."""
+    """Turns flat lists into nested ones. `shapes` has the stored shape of each non-null row."""
     (lengths, items), rows = nesting.unnest(flat), _real_rows(flat)
     counts = shapes.cumprod(axis=1, dtype=np.float64)
     wrong = (counts[:, -1] != lengths[rows]) | (shapes < 0).any(axis=1)

@@ -35,9 +35,9 @@ class Snapshot(ABC):
     """One version of a table. Later commits do not change it.
 
     Attributes:
-        files: One that stands for the version, then those that batchwire itself reads rows from.
-        facts: With `files`, they tell this version from any other of the same number. Fit for JSON.
-        units: What shards divide: a file for each run of rows, in order. It may be a stand-in.
+        files: A metadata file that identifies the version, and then any data files read directly.
+        facts: JSON values that, with `files`, tell this version from another of the same number.
+        units: What shards divide: a file, or a stand-in for one, for each run of rows in order.
     """
 
     version: str
@@ -48,9 +48,9 @@ class Snapshot(ABC):
 
     @abstractmethod
     def parts(self, files: Sequence[SourceFile], context: Context) -> list[Part]:
-        """At least one. The order of their rows depends on nothing but the version.
+        """The parts that hold the rows of `files`: at least one, in an order fixed by the version.
 
-        `files` are its own `files`, or some of its `units`.
+        `files` are the snapshot's `files`, or on a shard some of its `units`.
         """
 
     @property
@@ -75,13 +75,13 @@ class SnapshotReader(Reader):
 
 @dataclasses.dataclass(frozen=True)
 class TableFolder:
-    """Where a table lies.
+    """A table's folder, with its files and the settings that name it.
 
     Attributes:
         kind: The format's name in messages.
         root: An absolute path or a URL.
-        marks: The files that showed the format.
-        named: The one of them that the dataset's path names, if it names a file.
+        marks: The metadata files by which the format was recognised.
+        named: The metadata file that the dataset's path names, if it names a file.
     """
 
     kind: str
@@ -100,7 +100,7 @@ class TableFolder:
         return {file.relative: file for file in self.files}
 
     def file(self, path: str) -> SourceFile:
-        """By a path that is absolute or within the table. It may be newer than the listing."""
+        """Finds a file by its absolute path or that within the table, even if it is not listed."""
         if path in self.listed:
             return self.listed[path]
         whole = path if is_absolute(path) else f"{self.root}/{path}"
@@ -130,7 +130,7 @@ class TableFolder:
 
     @contextlib.contextmanager
     def _library_errors(self) -> Iterator[None]:
-        """These libraries raise all kinds, and a panic in Rust is not even an `Exception`."""
+        """Turns whatever a library raises, even a Rust panic, into a `DataError` with no secret."""
         try:
             yield
         except (BatchwireError, KeyboardInterrupt, SystemExit, GeneratorExit):
@@ -146,7 +146,10 @@ class TableFolder:
             raise self.error(said, f"{remedy}.") from None
 
     def call(self, work: Callable[[], T], tick: Callable[[], None]) -> T:
-        """A library cannot be interrupted, so once `tick` raises, `work` is left to its thread."""
+        """Runs a library's `work` on a thread, and calls `tick` while it waits.
+
+        A library cannot be interrupted, so if `tick` raises, the thread is left to finish.
+        """
         result: Future[T] = Future()
 
         def run() -> None:
@@ -167,7 +170,7 @@ def is_absolute(path: str) -> bool:
 
 
 def plain_path(uri: str) -> str:
-    """Without Hadoop's spellings: `file:/x` is `/x`, and `s3a://x` is `s3://x`."""
+    """Normalises Hadoop's spellings of a path: `file:/x` is `/x`, and `s3a://x` is `s3://x`."""
     return re.sub(r"^s3[an]://", "s3://", re.sub(r"^file:(//)?", "", uri)).rstrip("/")
 
 

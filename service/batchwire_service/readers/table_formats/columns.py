@@ -1,4 +1,4 @@
-"""From the columns that a data file was written with to those that its table has now."""
+"""Converting the columns that a data file was written with to those that its table has now."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class Column:
 
     @cached_property
     def field(self) -> pa.Field:
-        """Without the library's metadata, and with the types that Parquet is read as."""
+        """The field to serve: no library metadata, and the types that Parquet is read as."""
         kind, members = self.declared.type, [member.field for member in self.members]
         if pa.types.is_struct(kind):
             kind = pa.struct(members)
@@ -45,16 +45,18 @@ class Column:
         return pa.field(self.declared.name, kind, self.declared.nullable)
 
     def place(self, stored: Iterable[pa.Field]) -> int | None:
+        """The index of the field of a data file that holds this column, if any does."""
         return next((i for i, field in enumerate(stored) if self.is_stored_as(field)), None)
 
     def filled(self, rows: int, constants: Mapping[object, object]) -> pa.Array:
-        """Its values where a file lacks it."""
+        """The column for a file that lacks it: the partition's value, the default, or nulls."""
         value, kind = constants.get(self.key, self.default), self.field.type
         if value is None:
             return pa.nulls(rows, kind)
         return pa.repeat(pa.scalar(value, nesting.plain_type(kind)), rows).view(kind)
 
     def converted(self, array: pa.Array, constants: Mapping[object, object]) -> pa.Array:
+        """Converts a data file's array to this column's type, member by member."""
         array, kind = nesting.plain(array), self.field.type
         if pa.types.is_timestamp(kind) and pa.types.is_fixed_size_binary(array.type):
             return _from_int96(array, self.field)
@@ -82,7 +84,7 @@ class Column:
 
 
 def _from_int96(array: pa.Array, field: pa.Field) -> pa.Array:
-    """Spark writes timestamps so, whatever the table's unit."""
+    """Converts INT96 timestamps, which Spark writes whatever the table's unit is."""
     try:
         return int96.timestamps(array, field.type)
     except (int96.OutOfRangeError, int96.TooPreciseError) as time:
@@ -90,7 +92,7 @@ def _from_int96(array: pa.Array, field: pa.Field) -> pa.Array:
 
 
 def members_of(kind: pa.DataType) -> list[pa.Field]:
-    """In the order of `Column.members`."""
+    """The fields one level below a type, in the order of `Column.members`."""
     if pa.types.is_map(kind):
         return [kind.key_field, kind.item_field]
     return [kind.field(index) for index in range(kind.num_fields)]

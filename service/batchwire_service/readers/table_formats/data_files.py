@@ -29,7 +29,7 @@ class DataFile:
     """A Parquet file, and what its table's metadata says of it.
 
     Attributes:
-        rows: With the deleted ones. None if the table does not say.
+        rows: The number of its rows, deleted ones included. None if the table does not say.
         constants: Its partition's values, by `Column.key`.
         deleted: Gives the positions of its deleted rows, in rising order. None if it has none.
     """
@@ -91,7 +91,7 @@ class ParquetSnapshot(Snapshot):
         context: Context,
         names: Sequence[str],
     ) -> Iterator[Chunk]:
-        """`stored` has the file's name for each of the table's columns that it holds."""
+        """Reads a data file, less its deleted rows. `stored` maps the table's names to its own."""
         deleted = self._folder.call(data.deleted, context.tick) if data.deleted else None
         wanted = [stored[name] for name in names if name in stored] or [narrow]
         start = 0

@@ -62,7 +62,10 @@ def _options(folder: TableFolder) -> dict[str, str]:
 
 
 def _choose(folder: TableFolder) -> tuple[int, SourceFile]:
-    """A version can be read if the log reaches it from the first commit, or from a checkpoint."""
+    """The wanted version's number, and its file in the log.
+
+    A version can be read if the log reaches it from the first commit, or from a checkpoint.
+    """
     readable: dict[int, SourceFile] = {}
     named = [(_LOG_FILE.fullmatch(basename(file.relative)), file) for file in folder.marks]
     logged = [(int(match[1]), match[2] == "json", file) for match, file in named if match]
@@ -95,7 +98,7 @@ def _column(field: pa.Field, mode: str, partitions: Collection[str] = ()) -> Col
 
 
 def _data(folder: TableFolder, table: DeltaTable) -> list[DataFile]:
-    """In the order in which they were written. The library's changes with each checkpoint."""
+    """A version's data files, oldest first. The library's own order changes with checkpoints."""
     actions = pa.table(table.get_add_actions())
     needed = {"path", "modification_time", "num_records", "partition", "deletion_vector"}
     rows = actions.select(sorted(needed.intersection(actions.schema.names))).to_pylist()

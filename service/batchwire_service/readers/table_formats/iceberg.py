@@ -71,7 +71,10 @@ def load(folder: TableFolder) -> Snapshot:
 
 
 def _scan(folder: TableFolder, table: TableMetadata, files: FileIO) -> tuple[DataScan, Schema]:
-    """A branch has the table's columns, and a tag or a snapshot those of its own time."""
+    """The scan and the schema of the wanted version.
+
+    A branch has the table's current columns, and a tag or a snapshot those of its own time.
+    """
     wanted = folder.settings.version
     if wanted is None:
         return DataScan(table, files), table.schema()
@@ -105,7 +108,7 @@ def _column(
 
 
 def _mapped_names(fields: Iterable[MappedField]) -> dict[int, list[str]]:
-    """For files that were added to the table as they were, and so have no field ids."""
+    """The names of each field id, by which columns are found in data files that have no ids."""
     names: dict[int, list[str]] = {}
     for field in fields:
         names |= _mapped_names(field.fields)
@@ -131,7 +134,7 @@ def _data_file(
 
 
 class _Files(FileIO):
-    """A table's files where they lie now. Its metadata has the paths that they were written to."""
+    """Gives pyiceberg a table's files from where they lie now, though the table has been moved."""
 
     def __init__(self, folder: TableFolder, location: str) -> None:
         super().__init__()
@@ -178,7 +181,7 @@ class _Files(FileIO):
 
 
 class _Input(InputFile):
-    """A manifest, or a list of them."""
+    """A manifest or a manifest list, as a file that pyiceberg can read."""
 
     def __init__(self, location: str, file: SourceFile) -> None:
         super().__init__(location)

@@ -57,7 +57,7 @@ def load(folder: TableFolder) -> Snapshot:
 
 @contextlib.contextmanager
 def _trusting(bundle: str | None) -> Iterator[None]:
-    """The library has no option for certificates. It reads this variable as it opens a table."""
+    """Makes Lance trust a CA bundle while it opens a table. It takes that only from a variable."""
     if not bundle:
         yield
         return

@@ -23,12 +23,12 @@ _PROFILES = {
 
 
 def url(folder: TableFolder) -> str:
-    """They decode percent signs, which batchwire takes as they are."""
+    """A table's URL, percent-encoded, since the libraries decode it."""
     return quote(folder.root, "/:") if urls.scheme(folder.root) else Path(folder.root).as_uri()
 
 
 def options(folder: TableFolder) -> dict[str, str]:
-    """What makes a library see the store that batchwire has listed."""
+    """The storage options that point a library at the store that batchwire has listed."""
     scheme, settings = urls.scheme(folder.root), folder.settings
     if scheme is None:
         return {}
