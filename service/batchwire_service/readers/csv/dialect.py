@@ -52,13 +52,18 @@ class _Row(NamedTuple):
 
     Attributes:
         cells: The values, trimmed, and without the empty ones at the end.
-        bare: Each field as it is written, or None if it is in quotes.
+        text: The record in the standard form.
     """
 
     line: int
     width: int
     cells: list[str]
-    bare: list[str | None]
+    text: str
+
+    def bare(self, delimiter: str) -> list[str | None]:
+        """Each field as it is written, or None if it is in quotes."""
+        written = '"'.join(self.text.split('"')[::2]).rstrip("\r\n").split(delimiter)
+        return [None if '"' in field else field for field in written]
 
 
 def lines_from(first: int, file: SourceFile, context: Context, size: int) -> Iterator[Block]:
@@ -98,7 +103,9 @@ def detect(file: SourceFile, context: Context) -> Dialect:
             blocks[delimiter] = cut_at(delimiter)
             tried[delimiter] = _rows(blocks[delimiter], head, file)
     block, rows = blocks[delimiter], tried[delimiter]
-    has_escaped_nulls = any(ESCAPED_NULL in row.bare for row in rows)
+    has_escaped_nulls = any(
+        ESCAPED_NULL in row.cells and ESCAPED_NULL in row.bare(delimiter) for row in rows
+    )
     if settings.escape is None:
         # Escapes would otherwise show as some other fault of the layout.
         escapes.check(block, file, has_escaped_nulls=has_escaped_nulls)
@@ -136,9 +143,10 @@ def _with_habits(
     block: Records, rows: list[_Row], names: list[str | None], has_header: bool
 ) -> Syntax:
     """Adds to a block's syntax what its rows show of how the writer pads and quotes."""
-    header = rows[0].bare[: len(names)] if has_header else []
+    written = [(row.cells, row.bare(block.syntax.delimiter)) for row in rows]
+    header = written[0][1][: len(names)] if has_header else []
     columns = [
-        [(row.cells[i], row.bare[i]) for row in rows[has_header:] if i < len(row.cells)]
+        [(cells[i], bare[i]) for cells, bare in written[has_header:] if i < len(cells)]
         for i, name in enumerate(names)
         if name
     ]
@@ -191,19 +199,17 @@ def _rows(found: Records, head: bytes, file: SourceFile) -> list[_Row]:
                 f"{file} has over {MAX_COLUMNS:,} columns. "
                 "Store them as one list, in a format such as Parquet or npy."
             )
-        cells = [cell.strip(SPACES).replace("\r\n", "\n") for cell in fields[: MAX_COLUMNS + 1]]
+        cells = [cell.strip(SPACES) for cell in fields[: MAX_COLUMNS + 1]]
         while cells and not cells[-1]:
             cells.pop()
         if cells:
-            written = re.sub('"[^"]*"', '"', text).rstrip("\r\n").split(delimiter)
-            bare = [None if '"' in field else field for field in written[: MAX_COLUMNS + 1]]
-            rows.append(_Row(number, len(fields), cells, bare))
+            rows.append(_Row(number, len(fields), cells, text))
         if len(rows) == _HEAD_ROWS:
             break
     if found.faults and (not rows or found.faults[0][0] < rows[0].line):
         # The first row must not pass for the header because the header is broken.
         cells = head.split(b"\n")[found.faults[0][0] - found.line].decode().split(delimiter)
-        rows.insert(0, _Row(found.faults[0][0], len(cells), cells, [*cells]))
+        rows.insert(0, _Row(found.faults[0][0], len(cells), cells, delimiter * len(cells)))
     return rows
 
 
@@ -305,7 +311,8 @@ def _names(rows: list[_Row]) -> list[str | None]:
     """The names of the columns, with None for an unnamed first column of row numbers."""
     header, *body = rows
     width = max(len(row.cells) for row in rows if row.width == header.width)
-    cells = header.cells + [""] * (width - len(header.cells))
+    cells = [cell.replace("\r\n", "\n") for cell in header.cells]
+    cells += [""] * (width - len(header.cells))
     names: list[str | None] = [cell or f"column_{i}" for i, cell in enumerate(cells)]
     if cells[0] in ("", "Unnamed: 0") and all(re.fullmatch(r"\d*", r.cells[0]) for r in body):
         names[0] = None

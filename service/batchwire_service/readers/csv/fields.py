@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 import pyarrow as pa
@@ -36,7 +36,10 @@ class Fields:
         syntax, written = self.block.syntax, self.columns[index]
         is_padded = syntax.is_padded and not is_declared
         bare = pc.utf8_trim(written, SPACES) if is_padded else written
-        is_null = pc.is_in(bare, pa.array([""] if is_declared else syntax.nulls))
+        # `is_in` would hash every value, however long.
+        is_null = reduce(
+            pc.or_, (pc.equal(bare, n) for n in ([""] if is_declared else syntax.nulls))
+        )
         if not is_null.true_count and not is_padded:
             return written
         bare = only(bare, pc.invert(is_null))
