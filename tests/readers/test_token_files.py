@@ -370,7 +370,7 @@ UINT16, INT32 = {"dtype": "uint16"}, {"dtype": "int32"}
 
 # A path, its settings, and the fingerprint that saved loader states hold.
 RELEASED = [
-    ("shards", {}, "7a4d44a9dfd3c76ac3c328450be6bf97"),
+    ("shards", {"format": "npy"}, "7a4d44a9dfd3c76ac3c328450be6bf97"),
     ("splits/*.bin", UINT16, "9f5b6565e4c894981e8686d265148b88"),
     ("open.bin", INT32 | {"row_length": 4}, "1e178e4793491f06b26869fba673e680"),
     ("ended.bin", INT32 | {"pack": PACK}, "3ef84e288f9cd3b5d2e3f5c88adf7daa"),
