@@ -9,7 +9,7 @@ import pyarrow.feather
 
 from batchwire_service.core.errors import DataError
 from batchwire_service.readers import diagnosis
-from batchwire_service.readers.base import CHUNK_BYTES, Chunk, Context
+from batchwire_service.readers.base import CHUNK_BYTES, Chunk
 from batchwire_service.storage.base import SourceFile
 
 log = logging.getLogger(__name__)
@@ -18,7 +18,7 @@ _MESSAGE = b"\xff\xff\xff\xff"
 MAGIC = (b"ARROW1\0\0", b"FEA1", _MESSAGE)
 
 
-def read(file: SourceFile, columns: Sequence[str], context: Context) -> Iterator[Chunk]:
+def read(file: SourceFile, columns: Sequence[str]) -> Iterator[Chunk]:
     with pa.BufferReader(file.mapped()) as source:
         before = 0.0
         for stored, after in opened(source)[1]:

@@ -20,9 +20,8 @@ class Columnar(Reader):
         self._units: dict[Path, str] = {}
 
     def parts(self) -> list[Part]:
-        """A file with no rows has no say in the types, since its writer had to guess them."""
+        """One part for each file that has rows. An empty one's writer had to guess its types."""
         read_parquet = partial(parquet.read, fetcher=Fetcher(self.context.tick))
-        read_arrow = partial(arrow.read, context=self.context)
         seen, schemas = [], dict[StoredSchema, StoredSchema]()
         for file, found in zip(self.files, sources.each(metadata.of, self.files), strict=True):
             self.context.tick()
@@ -36,7 +35,7 @@ class Columnar(Reader):
         parts = []
         for file, found in seen:
             decoder = made[found.stored]
-            read = partial(_read, read_arrow if found.is_arrow else read_parquet, file, decoder)
+            read = partial(_read, arrow.read if found.is_arrow else read_parquet, file, decoder)
             parts.append(Part(file, file.size, decoder.schema, read))
         return parts
 
