@@ -97,6 +97,7 @@ def test_sparks_escapes(read, value):
 
 def test_a_backslash_before_a_quote_may_be_text(read):
     assert contents(read('id,t\n1,say \\"hi\\"\n', escape=False))["t"] == ['say \\"hi\\"']
+    assert contents(read("id,t\n1,\\N\n2,\\nu\n", escape=False))["t"] == ["\\N", "\\nu"]
 
 
 def test_the_text_format_of_databases(read):
@@ -131,6 +132,12 @@ def test_a_record_that_is_no_data_is_malformed(read, text, problem):
     assert table.skipped == 1
 
 
+def test_a_row_that_is_taken_for_no_data_is_served_when_moved_as_advised(read):
+    with pytest.raises(BatchwireError, match="move it higher up"):
+        read("firm,n\nShell,10\nBP,20\nTotal,30\n")
+    assert read("firm,n\nShell,10\nTotal,30\nBP,20\n").rows == 3
+
+
 def test_totals_of_many_blocks_with_a_note_below(tmp_path, prepared, monkeypatch):
     monkeypatch.setattr(reader, "BLOCK_BYTES", 2**12)
     rows = "".join(f'{i},"two\nlines",{i}\n' for i in range(2000))
@@ -146,6 +153,9 @@ def test_totals_of_many_blocks_with_a_note_below(tmp_path, prepared, monkeypatch
         SALES + "d,321,6\n",
         SALES + "d,,\n",
         "t,y\na,0\nb,0\nTotal,0\n",
+        "t,y\ngood,1\nbad,0\nall,1\n",
+        "id,t\n1,Who?\n2,Why?\n3,Total number of cats?\n",
+        "lr,ms\n" + "".join(f"{2**i / 1000},{2**i / 10}\n" for i in range(10)),
         "t,a,b\nx,1,10\ny,2,20\nz,3,30\n",
         "t,a,b\nx,?,?\ny,1,2\ny,2,3\ny,4,4\n",
     ],

@@ -89,8 +89,10 @@ def detect(file: SourceFile, context: Context) -> Dialect:
             "ASCII character other than a quote or a line break."
         )
 
+    nulls = ("",) if settings.escape is False else ("", ESCAPED_NULL)
+
     def cut_at(mark: str) -> Records:
-        syntax = Syntax(mark, settings.quoting is not False, bool(settings.escape))
+        syntax = Syntax(mark, settings.quoting is not False, bool(settings.escape), nulls=nulls)
         found, _ = cut(head, syntax, line, final=whole)
         return found if found.data.strip() else cut(head, syntax, line, final=True)[0]
 

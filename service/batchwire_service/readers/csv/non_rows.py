@@ -20,12 +20,13 @@ from batchwire_service.readers.strays import NULLS
 # Blocks are held back until this much follows them, and this many last rows are looked at.
 _TAIL_BYTES, _TAIL_ROWS = 2**12, 16
 _LABEL = re.compile(
-    r"\W*((\w+ |sub)?tota(l|ls|le|al|les)\b.*|sum(me?a?)?|somme|all|overall|gesamt\w*|ergebnis"
-    r"|razem|итого|всего|合计|合計|总计|総計|합계)\W*",
+    r"\W*((\w+ |sub)?tota(l|ls|le|al|les)(\W+\w+){,2}|sum(me?a?)?|somme|all|overall|gesamt\w*"
+    r"|ergebnis|razem|итого|всего|合计|合計|总计|総計|합계)\W*",
     re.IGNORECASE,
 )
 _UNITS = SPACES + "$€£¥%"
 _MARKS = ".,"
+_IF_DATA = " (if it is data, move it higher up)"
 _ABSENT = {"", "-", "--", "?", ".", "..", *NULLS}
 
 
@@ -51,6 +52,10 @@ class _Sum:
     def agrees(self) -> bool:
         # A spreadsheet saves fractions rounded, and adds them unrounded.
         return math.isclose(self.claimed, self.total, rel_tol=0.01 * self.has_fractions)
+
+    @property
+    def is_exact(self) -> bool:
+        return math.isclose(self.claimed, self.total)
 
     @property
     def is_beyond_chance(self) -> bool:
@@ -134,9 +139,9 @@ def _footer(tail: Records, again: Callable[[], Iterable[Records]]) -> dict[int, 
     line, cells = rows[end - 1]
     above = [cells for _, cells in rows[: end - 1]]
     if len(cells) >= tail.width and _is_totals(line, cells[: tail.width], above, again):
-        problems[line] = "the row holds the totals of the rows above it"
+        problems[line] = f"the row holds the totals of the rows above it{_IF_DATA}"
     if problems or (any(follows_blank[end : end + 1]) and not any(follows_blank[:end])):
-        problems |= {line: "the row is a note below the table" for line, _ in rows[end:]}
+        problems |= {line: f"the row is a note below the table{_IF_DATA}" for line, _ in rows[end:]}
     return problems
 
 
@@ -145,7 +150,9 @@ def _is_totals(
 ) -> bool:
     """Whether a row's numbers are the sums of the rows above it.
 
-    With a label such as "Total", half must be, since the others may be means. With none, all must.
+    With a label such as "Total", half must be, since the others may be means. A sum of one term is
+    no evidence, as among labels of 0 and 1. With no label all must be, and one exactly, since each
+    number of a doubling series is nearly the sum of those before it.
     """
     is_labelled = any(map(_LABEL.fullmatch, cells))
     least = 1 if "" in cells else 2
@@ -154,10 +161,12 @@ def _is_totals(
     for sums in _sums(line, cells, again()):
         agreeing = [each for each in sums if each.agrees]
         if is_labelled:
-            if 2 * len(agreeing) >= len(sums) and any(each.terms for each in agreeing):
+            if 2 * len(agreeing) >= len(sums) and any(each.terms > 1 for each in agreeing):
                 return True
-        elif agreeing == sums and sum(each.is_beyond_chance for each in sums) >= least:
-            return True
+        elif agreeing == sums:
+            telling = [each for each in sums if each.is_beyond_chance]
+            if len(telling) >= least and any(each.is_exact for each in telling):
+                return True
     return False
 
 

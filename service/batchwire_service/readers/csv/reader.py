@@ -107,7 +107,8 @@ class Csv(Reader):
             if header:
                 non_rows.reject_header(block, header)
             if found.units_line and block.line <= found.units_line:
-                block.reject({found.units_line: "the row holds units, and no values"})
+                problem = "the row holds units (if it is data, move it lower down)"
+                block.reject({found.units_line: problem})
             if block.data:
                 yield block
 

@@ -26,7 +26,7 @@ class Syntax:
     quoting: bool = True
     escape: bool = False
     is_padded: bool = False
-    nulls: tuple[str, ...] = ("", ESCAPED_NULL)
+    nulls: tuple[str, ...] = ("",)
     quotes_nulls: bool = False
 
     @cached_property
