@@ -86,7 +86,6 @@ SCALED = {
     "PGM to 100": ppm(ramp(100, "u1"), 100),
     "PGM to 1000": ppm(ramp(1000, ">u2"), 1000),
     "PPM to 4095": ppm(ramp(4095, ">u2", 3), 4095),
-    "FITS": fits(ramp(255, "u1"), BZERO=0.0, BSCALE=1),
     "PA": encoded(GRAY.convert("PA"), "TIFF"),
 }
 REFUSED = [
@@ -94,8 +93,6 @@ REFUSED = [
     (tiff(ramp(30_000, ">i2")), "16-bit signed integer"),
     (saved(ramp(255, "i4"), "TIFF"), "32-bit signed integer"),
     (tiff(ramp(2**32 - 1, "u4")), "32-bit unsigned integer"),
-    (fits(ramp(30_000, ">i2")), "16-bit signed integer"),
-    (fits(ramp(255, "u1"), BZERO=-128), "BZERO = -128"),
     (tiff(ramp(255, "f4")), "32-bit float samples go from 0 to 255"),
     (tiff(ramp(-1, "f4")), "go from -1"),
     (tiff(ramp(np.nan, "f4")), "NaN"),
@@ -131,6 +128,13 @@ def test_other_colour_spaces_are_converted(stored, mode):
 def test_an_images_own_range_plays_no_part():
     assert decode(tiff(ramp(0.2, "f4")))[0, 0].tolist() == [0, 10, 31, 51]
     assert decode(tiff(ramp(4095, "u2")))[0, 0].tolist() == [0, 3, 10, 16]
+
+
+def test_what_pillow_would_misread_with_no_error_is_refused():
+    with pytest.raises(BadImageError, match="convert it to PNG"):
+        decode(fits(ramp(255, "u1"), BZERO=-128))
+    with pytest.raises(BadImageError, match="cut short"):
+        decode(encoded(Image.linear_gradient("L").convert("P"), "PCX")[:-100])
 
 
 @pytest.mark.parametrize(("data", "cause"), REFUSED, ids=[cause for _, cause in REFUSED])

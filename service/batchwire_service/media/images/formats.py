@@ -17,8 +17,9 @@ from batchwire_service.media.images import tiff, values
 from batchwire_service.media.images.errors import CUT_SHORT, DAMAGED, BadImageError
 from batchwire_service.media.images.orientation import UPRIGHT, Orientation, read_orientation
 
-# EPS runs Ghostscript, IPTC may wrap an EPS, and of MPEG only the header is read.
-_KEPT_OUT = ("EPS", "IPTC", "MPEG")
+# EPS runs Ghostscript, IPTC may wrap an EPS, and of MPEG only the header is read. Of FITS, Pillow
+# reads one plane, and ignores the header's offset and scale.
+_KEPT_OUT = ("EPS", "IPTC", "MPEG", "FITS")
 
 
 class _Reader(NamedTuple):

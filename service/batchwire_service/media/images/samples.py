@@ -14,7 +14,6 @@ Kind = Literal["unsigned", "signed", "float"]
 
 _PNG_BITS_AT, _SGI_BYTES_AT = 24, 3
 _JPEG_2000_PRECISION = re.compile(rb"\xff\x4f\xff\x51.{38}(.)", re.DOTALL)
-_FITS_CARD = re.compile(rb"(BZERO|BSCALE|NAXIS[3-9]) *= *([-+.\dE]+)")
 
 
 class SampleType(NamedTuple):
@@ -36,8 +35,6 @@ class SampleType(NamedTuple):
 
 def sample_type(image: ImageFile, data: memoryview) -> SampleType:
     """The type of an image that is not a TIFF, and whose pixels are not loaded yet."""
-    if image.format == "FITS":
-        _refuse_scaled_fits(data)
     if image.mode == "F":
         return SampleType("float", 32)
     if image.format == "PPM":
@@ -51,7 +48,7 @@ def sample_type(image: ImageFile, data: memoryview) -> SampleType:
     if image.mode == "I":
         return SampleType("signed", 32)
     if image.mode.startswith("I;16"):
-        return SampleType("signed" if image.format == "FITS" else "unsigned", 16)
+        return SampleType(bits=16)
     if image.format == "PNG":
         return SampleType(bits=16 if data[_PNG_BITS_AT] == 16 else 8)
     return SampleType(bits=8 * data[_SGI_BYTES_AT] if image.format == "SGI" else 8)
@@ -61,11 +58,3 @@ def maxval(image: ImageFile) -> int:
     """The value of white that a PPM's header gives, if Pillow scales by it. Otherwise 0."""
     arguments = image.tile[0].args
     return int(arguments[1]) if isinstance(arguments, tuple) else 0
-
-
-def _refuse_scaled_fits(data: memoryview) -> None:
-    """Pillow reads one plane of a FITS file, and ignores the header's offset and scale."""
-    header = bytes(data).partition(b"END".ljust(80))[0]
-    for name, value in _FITS_CARD.findall(header):
-        if float(value) != (name != b"BZERO"):
-            raise unfit(f"it is a FITS file with {name.decode()} = {value.decode()}")

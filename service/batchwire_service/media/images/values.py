@@ -15,13 +15,14 @@ from PIL.ImageFile import ImageFile
 from PIL.TiffImagePlugin import TiffImageFile
 
 from batchwire_service.media.images import tiff
-from batchwire_service.media.images.errors import BadImageError, unfit
+from batchwire_service.media.images.errors import CUT_SHORT, BadImageError, unfit
 from batchwire_service.media.images.samples import SampleType, maxval, sample_type
 
 # In other formats, further frames are an animation or another view of the first.
 _PAGED_FORMATS = ("DCX", "IM", "SPIDER")
 # Pillow converts these modes to no other directly, or drops their transparency with a warning.
 _DETOURS = {"LAB": "RGB", "La": "LA", "P": "RGBA"}
+_PCX_PALETTE_AT, _PCX_PALETTE_MARK = -769, 12
 _OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
 
@@ -57,6 +58,9 @@ def _eight_bits(image: ImageFile, data: memoryview) -> Image.Image:
         count, kind = image.width * image.height * len(image.getbands()), f">u{samples.bits // 8}"
         if np.frombuffer(data, kind, count, image.tile[0].offset).max() > maxval(image):
             raise unfit(f"it has values above its header's maximum of {maxval(image)}")
+    if image.format == "PCX" and image.mode == "L" and data[_PCX_PALETTE_AT] != _PCX_PALETTE_MARK:
+        # Without the palette at the file's end, Pillow takes the indices for grays.
+        raise BadImageError(CUT_SHORT)
     image.load()
     if image.mode[0] in "IF":
         return _scaled(image, samples)
