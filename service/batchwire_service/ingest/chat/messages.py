@@ -210,7 +210,10 @@ def _is_unlearned(message: Message, name: str) -> bool:
         given = {key: holder[key] for key in _UNLEARNED if holder.get(key) is not None}
         for key, value in given.items():
             if value not in (0, 1):
-                raise ChatError(f"{name} has the {key} {value!r}, which is not 0 or 1")
+                raise ChatError(
+                    f"{name} has the {key} {value!r}, which is not 0 or 1. Remove or rename that "
+                    "key if it does not say whether the turn is learned"
+                )
         return any(value == _UNLEARNED[key] for key, value in given.items())
 
     parts = {says_so(part) for part in _parts_of(message)}
