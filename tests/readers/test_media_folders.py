@@ -64,6 +64,8 @@ def test_two_folders_of_one_split_share_their_classes(tmp_path, prepared):
         "1_before.png 1_after.png 2_before.png 2_after.png",
         "1.jpg 1.png 2.jpg 2.png",
         "clean/1.wav noisy/1.wav",
+        "PNGImages/Ped001.png PedMasks/Ped001_mask.png",
+        "7f/images/7f.png 7f/masks/c2.png",
     ],
 )
 def test_files_that_come_in_pairs_are_no_rows(tmp_path, names):
@@ -79,7 +81,8 @@ def test_files_that_come_in_pairs_are_no_rows(tmp_path, names):
     [
         "cat/1.png cat/2.png dog/1.png dog/2.png",
         "with_mask/1.png without_mask/1.png",
-        "target/1.png background/2.png",
+        "target/1.png background/1.png",
+        "clean/1.png clean/2.png messy/1.png messy/2.png",
         "2024_beach.png 2024_party.png 2024_dog.png",
         "image1.png 1.png 2.png 3.png",
         "1.png 1_copy.png 2.png 2_copy.png 3.png 4.png 5.png 6.png 7.png",

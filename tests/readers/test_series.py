@@ -30,7 +30,8 @@ def tables(folder, text):
         "shops:id,town sales:town,id",
         "2026-01:id 2026-02:id,score",
         "sales_jan:id,a sales_feb:id,a,b",
-        "v1/part-0:id,a,b v2/part-0:id,a,c",
+        "v1/part-0:id,a,b,c v2/part-0:id,a,b,d",
+        "north:id south:id,__index_level_0__",
         "en:id,text fr:id,text,note",
         "city=Oslo/0:id city=Rome/0:id,score",
         f"part-0-{UUID.format('a')}.c000.snappy:id part-0-{UUID.format('b')}.c000:id,score",
@@ -48,6 +49,7 @@ def test_one_table(tmp_path, prepared, text):
         ("shops.csv:id,town sales.csv:id,amount", "sales.csv has 'amount'.*shops.csv has 'town'"),
         ("users:id,name,made admins:id,name,made,level", "admins.*users"),
         ("users2024:id,name,made orders2024:id,sum,made", "orders2024.*users2024"),
+        ("table1:id,year,age table2:id,year,pay", "table1.*table2"),
         ("0:id,a 1:id,b", "0.parquet.*1.parquet"),
         ("table=a/0:id,a table=b/0:id,b", "table=a.*table=b"),
         ("train.csv:id,text,y test.csv:id,text test_labels.csv:id,y", "test_labels.csv"),
@@ -74,7 +76,7 @@ def test_settings_say_that_it_is_one_table(tmp_path, prepared):
 
 
 def test_a_split_may_lack_the_labels(tmp_path, prepared):
-    folder = tables(tmp_path / "d", "train.csv:id,text,a,b,c test.csv:id,text")
+    folder = tables(tmp_path / "d", "train.csv:id,text,a,b,c test.csv:key,text")
     assert contents(prepared(folder, split="test"))["a"] == [None]
 
 

@@ -1,5 +1,6 @@
 """Every file in a folder is served, is shown to hold no rows or labels, or is refused by name."""
 
+import gzip
 import io
 import json
 import re
@@ -10,6 +11,7 @@ import pytest
 from batchwire import BatchwireError
 from support.folders import found, lines, write
 from support.processes import run, succeed
+from support.rows import contents
 from support.servers import BATCHWIRE, FREE_PORTS, get, serve_all
 
 COCO = json.dumps(
@@ -20,7 +22,7 @@ COCO = json.dumps(
 def zipped(*names):
     with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
         for name in names:
-            archive.writestr(name, "x")
+            archive.writestr(name, "x\n0\n")
     return content.getvalue()
 
 
@@ -43,7 +45,7 @@ REFUSED = [
     ("train/a/1.png test/a/1.png extra/a/1.png", {}, "extra/a/1.png"),
     ("wavs/1.wav wavs/2.wav clips.csv", {}, "clips.csv"),
     ("i/a.png i/b.png", {"t.parquet": {"path": ["i/a.png", "i/b.png"]}}, "t.parquet"),
-    ("cat.png dog.png", {"t.csv": "file,y\ncat.png,0\ndog.png,1\n"}, "cat.png"),
+    ("cat.png dog.png", {"t.csv": "file,y\ncat.png,0\ndog.png,1\n"}, "t.csv"),
     ("a.pdf b.pdf", {"t.csv": "file,y\na.pdf,0\nb.pdf,1\n"}, "a.pdf"),
     ("a.mp4", {"clips.jsonl": lines({"video": "a.mp4"})}, "a.mp4"),
     ("train.csv a/1.dcm", {}, "a/1.dcm"),
@@ -58,8 +60,12 @@ REFUSED = [
     ("x.npy y.pkl", {}, "y.pkl"),
     ("x.npy", {"metadata.json": '[{"y": 1}]'}, "metadata.json"),
     ("x.npy", {"info.json": '{"id1": 0, "id2": 1}'}, "info.json"),
-    ("texts.txt labels.txt", {}, "labels.txt"),
-    ("news.de.txt news.en.txt", {}, "news.en.txt"),
+    ("data.parquet model_outputs/embeddings.npy", {}, "data.parquet"),
+    ("patients.csv", {"clinical_notes.json": '[{"id": 1}]'}, "clinical_notes.json"),
+    ("images/1.png images/2.png", {"labels.csv": "images,y\n1,a\n2,b\n"}, "labels.csv"),
+    ("1.png 2.png 3.png", {"classes.json": '{"1": "a", "2": "b", "3": "a"}'}, "classes.json"),
+    ("f1.png f1.tex", {}, "f1.tex"),
+    ("a.csv", {"a.csv.gz": gzip.compress(b"x\n1\n2\n")}, "a.csv.gz"),
     ("train.bin val.bin input.txt", {}, "train.bin"),
 ]
 
@@ -83,6 +89,28 @@ def test_tokens_beside_their_text_ask_for_a_type(tmp_path):
     with pytest.raises(BatchwireError, match='dtype = "uint16"'):
         found(tmp_path)
     assert list(found(tmp_path, dtype="uint16").splits) == ["train", "val"]
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ("texts.txt labels.txt", "labels.txt and texts.txt"),
+        ("news.de.txt news.en.txt", "belong together"),
+        ("train.article.txt train.title.txt", "belong together"),
+        ("pos/1.txt pos/2.txt neg/1.txt neg/2.txt", "like label=neg"),
+    ],
+)
+def test_text_whose_labels_or_pairs_would_be_lost(tmp_path, names, message):
+    with pytest.raises(BatchwireError, match=message):
+        found(write(tmp_path, names))
+    assert len(found(tmp_path, format="text").files) == len(names.split())
+
+
+def test_text_that_only_seems_so(tmp_path, prepared):
+    write(tmp_path / "a", "train_wiki.txt", **{"train_books.txt": "two\nlines\n"})
+    assert prepared(tmp_path / "a").rows == 3
+    write(tmp_path / "b", "label=neg/1.txt label=neg/2.txt label=pos/1.txt label=pos/2.txt")
+    assert contents(prepared(tmp_path / "b"))["label"] == ["neg", "neg", "pos", "pos"]
 
 
 NOTES = """
@@ -128,15 +156,31 @@ def test_notes_need_no_setting(tmp_path, names):
         ("pets/a.png pets.tar.gz", {"pets.tar.gz": b"x"}, "pets/a.png"),
         ("0.parquet _temporary/0/1.parquet _committed_12", {}, "0.parquet"),
         ("a.csv", {"manifest.json": '[{"file": "a.csv"}]'}, "a.csv"),
+        ("corpus.txt vocab.txt data_description.txt README_zh.txt", {}, "corpus.txt"),
+        ("data.csv sample_submission.csv", {"data.csv.gz": gzip.compress(b"x\n0\n")}, "data.csv"),
+        ("data.jsonl", {"schema.json": '[{"name": "x"}]'}, "data.jsonl"),
+        ("data.csv", {"emotions.txt": "joy\nanger\n"}, "data.csv"),
+        ("0.tar", {"sizes.json": '{"0.tar": 5}'}, "0.tar"),
         ("0.tar 0.idx", {}, "0.tar"),
         ("paper.pdf", {"chunks.jsonl": lines(*[{"source": "paper.pdf"}] * 2)}, "chunks.jsonl"),
         ("a.png", {"files.txt": "a.png\n"}, "a.png"),
-        ("n01/1.png", {"labels.csv": "id,title\nn01,Tench\n"}, "n01/1.png"),
     ],
 )
 def test_data_and_what_lies_beside_it(tmp_path, names, given, served):
     write(tmp_path, " ".join(name for name in names.split() if name not in given), **given)
     assert [file.relative for file in found(tmp_path).files] == [served]
+
+
+def test_notes_and_figures_beside_classes(tmp_path):
+    write(tmp_path, "n01/1.png n01/2.png n02/1.png assets/logo.png")
+    write(tmp_path, **{"labels.csv": "id,title\nn01,Tench\nn02,Goldfish\n"})
+    assert [file.relative for file in found(tmp_path).left_out] == ["assets/logo.png", "labels.csv"]
+
+
+def test_a_split_that_no_metadata_table_lists(tmp_path):
+    write(tmp_path, "train/1.png test/2.png", **{"train/metadata.csv": "file_name\n1.png\n"})
+    with pytest.raises(BatchwireError, match=r"also test/2.png"):
+        found(tmp_path)
 
 
 def test_a_file_that_no_column_of_a_metadata_table_can_name(tmp_path):

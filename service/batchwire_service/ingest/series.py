@@ -1,6 +1,7 @@
 """Checking that the files of a folder are parts of one table, before they are stacked."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations
 from typing import NamedTuple
@@ -19,10 +20,16 @@ _VARYING = re.compile(
     r"|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"  # A UUID.
     r"|(?<![a-z0-9])([0-9a-f]{8,}|[a-z]*[0-9]+[a-z]+[0-9][a-z0-9]*)(?![a-z0-9])"  # A random id.
     r"|(?<![a-z])(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?"
-    r"|sep(t|tember)?|oct(ober)?|nov(ember)?|dec(ember)?|[a-wz]|[a-z]{2}|snappy|gzip|zstd)(?![a-z])"
+    r"|sep(t|tember)?|oct(ober)?|nov(ember)?|dec(ember)?"
+    r"|(mon|tues|wednes|thurs|fri|satur|sun)day|[a-wz]|(?!gt)[a-z]{2}|snappy|gzip|zstd)(?![a-z])"
     r"|[\W\d_]"
 )
+# What pandas may write in one file and not in the next.
+_INDEXES = ("__index_level_0__", "Unnamed: 0", "")
 _MAX_COLUMNS_SHOWN = 6
+
+
+Columns = tuple[str, ...]
 
 
 class Member(NamedTuple):
@@ -34,7 +41,7 @@ class Member(NamedTuple):
 
     split: str
     series: str
-    columns: tuple[str, ...]
+    columns: Columns
     file: str
 
 
@@ -44,10 +51,10 @@ def members(
     """What `check` needs of the files. There is nothing if the user has said they are one table."""
     if not found.is_stacked or settings.columns:
         return []
-    seen: dict[tuple[str, str, tuple[str, ...]], str] = {}
+    seen: dict[tuple[str, str, Columns], str] = {}
     for split, files in found.splits.items():
         for file in files:
-            if file in schemas and (stored := schemas[file].names):
+            if file in schemas and (stored := {*schemas[file].names}.difference(_INDEXES)):
                 columns = tuple(sorted(settings.rename.get(name, name) for name in stored))
                 path = file.relative.rpartition("/")[0] + "/" + formats.stem(file)
                 seen.setdefault((split, _VARYING.sub("", path.lower()), columns), file.relative)
@@ -55,7 +62,7 @@ def members(
 
 
 def check(found: Sequence[Member], path: str) -> None:
-    """Raises unless each split's files are one table, and the splits share most columns.
+    """Raises unless each split's files are one table, and the splits have a column in common.
 
     Files are of one table if they have the same columns, or are a series and share most of theirs.
     """
@@ -63,26 +70,37 @@ def check(found: Sequence[Member], path: str) -> None:
     for member in found:
         by_split.setdefault(member.split, []).append(member)
     for own in by_split.values():
-        joined, rest = own[:1], own[1:]
-        for member in joined:
-            joined += [other for other in rest if _are_alike(member, other)]
-            rest = [other for other in rest if not _are_alike(member, other)]
-        if rest:
-            raise _unlike(own[0], rest[0], path)
-    for first, second in combinations(by_split.values(), 2):
+        if stranger := _not_joined(own):
+            raise _unlike(own[0], stranger, path)
+    for (first, *_), (second, *_) in combinations(by_split.values(), 2):
         # Each configuration, such as `cola` of `cola/train`, is a table of its own.
-        is_one = first[0].split.rpartition("/")[0] == second[0].split.rpartition("/")[0]
-        if is_one and not any(_share_most(a.columns, b.columns) for a in first for b in second):
-            raise _unlike(first[0], second[0], path)
+        is_one = first.split.rpartition("/")[0] == second.split.rpartition("/")[0]
+        shared = {*first.columns} & {*second.columns}
+        is_labels = "label" in first.series + second.series
+        if is_one and not (_share_most(first.columns, second.columns) if is_labels else shared):
+            raise _unlike(first, second, path)
 
 
-def _are_alike(a: Member, b: Member) -> bool:
-    return a.columns == b.columns or (a.series == b.series and _share_most(a.columns, b.columns))
+def _not_joined(members: Sequence[Member]) -> Member | None:
+    """A member that is linked to the first neither by equal columns nor through a series."""
+    in_series = defaultdict[str, set[Columns]](set)
+    series_with = defaultdict[Columns, set[str]](set)
+    for member in members:
+        in_series[member.series].add(member.columns)
+        series_with[member.columns].add(member.series)
+    joined, pending = {members[0].columns}, [members[0].columns]
+    for columns in pending:
+        for series in series_with[columns]:
+            alike = {other for other in in_series[series] - joined if _share_most(columns, other)}
+            joined |= alike
+            pending += alike
+    return next((member for member in members if member.columns not in joined), None)
 
 
-def _share_most(a: Sequence[str], b: Sequence[str]) -> bool:
-    """Whether the wider table has over half of the narrower one's columns."""
-    return 2 * len({*a} & {*b}) > min(len(a), len(b))
+def _share_most(a: Columns, b: Columns) -> bool:
+    """Whether one table has all the other's columns, or over half of all columns are in both."""
+    shared = len({*a} & {*b})
+    return shared == min(len(a), len(b)) or 2 * shared > len({*a, *b})
 
 
 def _unlike(a: Member, b: Member, path: str) -> DataError:

@@ -11,6 +11,8 @@ from batchwire_service.readers.base import CHUNK_BYTES, Context
 _SKIP = 'Correct it, or drop such rows with on_error = "skip".'
 # How far the survey reads past the first malformed row.
 _BYTES = 2 * CHUNK_BYTES
+# Once most of so large a dataset has been read without fault, it is not read again.
+_LONG_BYTES = 2**30
 
 
 class _EnoughError(Exception):
@@ -36,7 +38,7 @@ class Survey(Record):
 
         `run` makes the trial pass, and `context` counts what it skips.
         """
-        if 2 * done > self._total:
+        if 2 * done > max(self._total, _LONG_BYTES):
             return _SKIP
         self._context, context.max_logged = context, 0
         try:

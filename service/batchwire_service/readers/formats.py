@@ -33,7 +33,7 @@ FORMATS: dict[str, tuple[type[Reader], str]] = {
     "images": (
         Images,
         ".jpg .jpeg .jpe .jfif .png .webp .bmp .gif .tif .tiff .ppm .pgm .avif .apng .mpo .jp2 .j2k"
-        " .jpf .jpx .pbm .pnm .pfm .tga .qoi .pcx .dib .dds .sgi .ras .psd .fits",
+        " .jpf .jpx .pbm .pnm .pfm .tga .qoi .pcx .dib .dds .sgi .ras .psd",
     ),
     "audio": (
         Audio,
@@ -68,6 +68,10 @@ def suffix(file: SourceFile) -> str:
 def stem(file: SourceFile) -> str:
     """A file's name without folders, suffix or compression: `a` for `x/a.csv.gz`."""
     return _split(file)[0]
+
+
+def is_compressed(file: SourceFile) -> bool:
+    return splitext(file.relative)[1].lower() in compression.SUFFIXES
 
 
 def _split(file: SourceFile) -> tuple[str, str]:

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from batchwire_service.core.errors import DataError, file_errors
 from batchwire_service.ingest.layouts import classes, splits, unserved
-from batchwire_service.ingest.layouts.base import DatasetFiles, Listing
+from batchwire_service.ingest.layouts.base import DatasetFiles, Listing, folder_of
 from batchwire_service.readers import formats, metadata
 from batchwire_service.readers.listed import FILE_COLUMN, ListedFiles
 from batchwire_service.storage.base import SourceFile
@@ -58,7 +58,9 @@ def find(listing: Listing) -> DatasetFiles | None:
     [(column, _)] = Counter(_COLUMNS[formats.suffix(file)] for file in media).most_common(1)
     # The table says which files of the kinds that it names are rows. The reader reports the rest.
     named |= {suffix for suffix, kind in _COLUMNS.items() if kind == column}
-    listable = [f for f in files if listing.settings.columns or formats.suffix(f) in named]
+    folders = ("",) if b".." in start else tuple(f"{folder_of(t)}/".lstrip("/") for t in tables)
+    listable = [f for f in files if formats.suffix(f) in named and f.relative.startswith(folders)]
+    listable = files if listing.settings.columns else listable
     left_out = unserved.account(
         listing, name, [*division.files, *listable], remedy="`columns` to those that you want"
     )

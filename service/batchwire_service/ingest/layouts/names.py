@@ -7,15 +7,15 @@ from batchwire_service.readers import formats
 from batchwire_service.storage.base import SourceFile
 
 _STANDARD = re.compile(
-    r"((?i:readme|licen[cs]e)(\.(dataset|roboflow|[a-z]{2}))?|LICEN[CS]E[-_][A-Z0-9.-]+|COPYING"
+    r"((?i:readme|licen[cs]e)|(README|LICEN[CS]E)([-_][\w-]+|[-.][\w.]+(?=\.txt))|COPYING"
     r"|COPYRIGHT|NOTICE|CHANGELOG|CHANGES|CITATION|AUTHORS|CONTRIBUTING"
-    r"|(?i:(md5|sha\d+|check)sums?))(?i:\.(md|txt|rst|cff))?"
+    r"|(?i:(md5|sha\d+)(sums?)?|checksums?))(?i:\.(md|txt|rst|cff))?"
     r"|(requirements([-_](dev|test))?|CMakeLists)\.txt|Thumbs\.db|dataset_infos?\.json"
 )
 # Words for files that label the rows of other files.
 _LABELS = {
-    *("label", "labels", "target", "targets", "tgt", "y", "tags", "gt", "truth", "gold"),
-    *("annotation", "annotations", "answers", "captions", "split", "splits"),
+    *("label", "labels", "target", "targets", "tgt", "tags", "gt", "truth", "gold"),
+    *("annotation", "annotations", "answers", "captions"),
 }
 
 
@@ -31,4 +31,5 @@ def is_standard(file: SourceFile) -> bool:
 
 def is_of_labels(file: SourceFile) -> bool:
     """Whether a file is named as labels are, such as `y_train.txt` or `val_annotations.json`."""
-    return not _LABELS.isdisjoint(words(formats.stem(file)))
+    own = words(formats.stem(file))
+    return not _LABELS.isdisjoint(own) or "y" in own[:1] + own[-1:] or own[-1:] == ["splits"]

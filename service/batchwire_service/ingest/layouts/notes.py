@@ -11,70 +11,96 @@ from batchwire_service.ingest.layouts import names, splits
 from batchwire_service.readers import formats
 from batchwire_service.storage.base import SourceFile
 
-DOCUMENTS = re.compile(r"\.(md|rst|tex|html?|pdf|docx?|odt|rtf|pptx?|svg|eps|drawio)")
+_DOCUMENTS = re.compile(r"\.(md|qmd|org|rst|tex|html?|pdf|docx?|odt|rtf|pptx?|svg|eps|drawio)")
 _NOTE_SUFFIXES = re.compile(
     r"\.(py[cxi]?|ipynb|sh|bash|bat|ps1|r|rmd|m|jl|pl|rb|lua|sql|[jt]s|css|[ch](pp)?|cc|cu|rs|go"
-    r"|java|scala|mk|slurm|sbatch|jinja2?|j2|proto|avsc|xsd|dtd"
-    r"|ya?ml|toml|cfg|conf|ini|env|properties|lock|dvc|names|cff|bib|url|torrent"
-    r"|log|tmp|done|success|ok|crc|md5(sum)?|sha\d*(sum)?|sfv|sig|asc|joblib|ckpt|onnx|gguf)"
+    r"|java|scala|rproj|mk|slurm|sbatch|jinja2?|j2|proto|avsc|xsd|dtd"
+    r"|ya?ml|toml|cfg|conf|ini|env|properties|lock|dvc|names|cff|jsonld|bib|url|torrent|identifier"
+    r"|log|out|err|tmp|cache|done|success|ok|metadata|crc|md5(sum)?|sha\d*(sum)?|sfv|sig|asc"
+    r"|joblib|ckpt|onnx|gguf)"
 )
-_ABOUT = re.compile(
-    "readme|licen[cs]es?|copyright|terms|citation|attribution|credits|authors|acknowledge?ments"
-    "|notes?|about|description|documentation|datasheet|codebook|dictionary|card|sources?|summary"
-    "|changelog|changes|todo|version|log|done|success|complete|checksums?|md|sha|sums?|hashes"
+# The following go by the last word of a name. These mark a note even among files of its format.
+_SURE = re.compile(
+    "licen[cs]es?|description|dictionary|codebook|config|configuration|h?params|args|schema"
+    "|stats|statistics|vocab(ulary)?|merges|tokenizer|submission"
 )
-_SETTINGS = re.compile(
-    "config|configuration|settings|options|h?params|(hyper)?parameters|args|requirements|schema"
-    "|(data)?package|croissant|makefile|dockerfile|stats|statistics|metrics|mean|std|counts"
-    "|classes|categories|classnames|names|map|mapping|labelmap|synsets?|wnids|vocab(ulary)?|merges"
+_LIKELY = re.compile(
+    "copyright|terms|citation|attribution|credits|authors|acknowledge?ments|notes?|about|info"
+    "|documentation|datasheet|card|sources?|summary|changelog|changes|todo|version|log|done"
+    "|checksums?|md|sha|sums?|hashes|settings|options|(hyper)?parameters|requirements"
+    "|(data)?package|croissant|metrics|mean|std|classes|categories|classnames|names|map|mapping"
+    "|labelmap|synsets?|wnids"
 )
-_MODELS = re.compile("model|checkpoints?|ckpt|optimizer|tokenizer|spiece|scaler|vectorizer")
-# These name settings or a note, but also a table with a line for each row.
+# These name settings, but also a table with a line for each row.
 _VAGUE = re.compile("meta|metadata|info|index|manifest|state|dataset|features")
-_TABLES = ("csv", "tsv", "jsonl", "parquet", "arrow", "webdataset", "images", "audio")
-_MAX_BYTES = 16 * 2**20
+_MODELS = re.compile("model|weights|checkpoint|optimizer|tokenizer|spiece|scaler|best|last|args")
+_MODEL_SUFFIXES = (".pt", ".pth", ".bin", ".safetensors", ".h5", ".keras", ".pkl", ".model")
+# The most that a note of each kind may weigh.
+_MAX_BYTES = dict.fromkeys([".txt", ".json", ".xls", ".xlsx", ".xml", ""], 16 * 2**20)
+_MAX_BYTES |= dict.fromkeys([".npy", ".npz", ".pkl", ".pt"], 2**16)
 _MAX_UNNAMED_BYTES = 4096
+_MAX_AMONG_DATA = 32
 
 
 def is_note(file: SourceFile) -> bool:
     """Whether a file's name or content shows that it holds no rows."""
-    suffix = formats.suffix(file)
-    if DOCUMENTS.fullmatch(suffix) or _NOTE_SUFFIXES.fullmatch(suffix):
+    suffix, words = formats.suffix(file), names.words(formats.stem(file))
+    if _DOCUMENTS.fullmatch(suffix) or _NOTE_SUFFIXES.fullmatch(suffix) or "~$" in file.relative:
         return True
-    kind, last = formats.BY_SUFFIX.get(suffix), _last_word(file)
-    if kind in _TABLES:
+    if words in (["readme"], ["license"], ["licence"]):
+        return formats.BY_SUFFIX.get(suffix) in (None, "text")
+    if suffix in _MODEL_SUFFIXES and not names.is_of_labels(file):
+        is_model = suffix == ".pth" or "checkpoint" in file.relative
+        is_model |= any(map(_MODELS.fullmatch, words))
+        if is_model and not splits.named_by(formats.stem(file).removeprefix("training_args")):
+            return True
+    if formats.BY_SUFFIX.get(suffix) in ("csv", "tsv", "jsonl"):
         # Kaggle's example of a submission has made-up values.
-        return last == "submission"
-    if kind not in ("text", "json") and any(map(_MODELS.fullmatch, names.words(file.relative))):
-        return True
-    if _is_named_as_note(file) or (kind == "text" and last == "info"):
-        return file.size <= _MAX_BYTES or last == "tokenizer"
-    if kind == "json":
-        return _is_settings(file) or _is_one_plain_record(file)
-    return not suffix and file.head(2) == b"#!"
+        return "submission" in words or words in (["data", "dictionary"], ["codebook"])
+    if file.size > _MAX_BYTES.get(suffix, -1):
+        return suffix == ".json" and words[-1:] == ["tokenizer"]
+    if suffix == ".json":
+        return _is_json_note(file)
+    return _is_named_as_note(file) or (not suffix and _may_be_unnamed_note(file))
 
 
-def without_settings(files: Sequence[SourceFile]) -> list[SourceFile]:
-    """Some JSON files, less such as `config.json`. None goes if each of the rest is one record."""
-    kept = [file for file in files if formats.suffix(file) != ".json" or not _is_settings(file)]
-    if not kept or len(kept) == len(files):
-        return list(files)
-    record = _object_in(kept[0], _MAX_BYTES) if formats.suffix(kept[0]) == ".json" else None
-    return kept if record is None or _has_rows(record) else list(files)
+def lists_names(file: SourceFile) -> bool:
+    """Whether a short text file is a list of distinct names, such as those of a table's classes."""
+    if formats.suffix(file) != ".txt" or not _may_be_unnamed_note(file):
+        return False
+    return _is_vocabulary(file.content().decode("utf-8-sig", "replace").strip().splitlines())
 
 
-def _is_settings(file: SourceFile) -> bool:
-    """Whether a JSON file is named as settings are, and holds one object."""
-    if _is_named_as_note(file):
-        return _object_in(file, _MAX_BYTES) is not None
-    content = _object_in(file, _MAX_BYTES) if _VAGUE.fullmatch(_last_word(file)) else None
-    return content is not None and not _has_rows(content)
+def among(files: Sequence[SourceFile]) -> list[SourceFile]:
+    """The few notes among files that all have the data's format, such as `vocab.txt` among text.
+
+    One of the data's own files might look like a note by chance, so only the plainest names count.
+    But JSON that is one object is no part of JSON data that comes in lines or lists.
+    """
+    numberless = [file for file in files if not re.search("[0-9]", formats.stem(file))]
+    is_json = bool(files) and formats.BY_SUFFIX.get(formats.suffix(files[0])) in ("json", "jsonl")
+    if is_json:
+        named = [file for file in numberless if formats.suffix(file) == ".json"]
+        # Among single records, the settings cannot be told by their form.
+        if named and all(map(_is_one_record, files[:_MAX_AMONG_DATA])):
+            named = [file for file in named if _SURE.fullmatch(formats.stem(file))]
+    else:
+        named = [
+            file for file in numberless if _is_sure(file) or formats.stem(file).lower() == "notes"
+        ]
+    found = list(filter(is_note, named)) if len(named) <= _MAX_AMONG_DATA else []
+    return found if len(found) < len(files) else []
+
+
+def _is_sure(file: SourceFile) -> bool:
+    return bool(_SURE.fullmatch(_last_word(file))) or "submission" in formats.stem(file).lower()
 
 
 def _is_named_as_note(file: SourceFile) -> bool:
-    last, stem = _last_word(file), formats.stem(file).lower()
-    is_class_map = "id2label" in stem or "label2id" in stem
-    return is_class_map or any(kind.fullmatch(last) for kind in (_ABOUT, _SETTINGS, _MODELS))
+    """Whether a name ends as a note's does. `train_classes.txt` may have a line for each row."""
+    stem = formats.stem(file).lower()
+    is_likely = bool(_LIKELY.fullmatch(_last_word(file))) and not splits.named_by(stem)
+    return _is_sure(file) or is_likely or stem in ("id2label", "label2id", "added_tokens")
 
 
 def _last_word(file: SourceFile) -> str:
@@ -82,16 +108,50 @@ def _last_word(file: SourceFile) -> str:
     return "".join(names.words(formats.stem(file))[-1:])
 
 
-def _is_one_plain_record(file: SourceFile) -> bool:
-    """Whether a JSON file is a few named values, and nothing in its name suggests data."""
+def _may_be_unnamed_note(file: SourceFile) -> bool:
+    """Whether a file is small, and is named neither as a shard nor as a split is."""
     stem = formats.stem(file)
-    if names.is_of_labels(file) or splits.named_by(stem) or re.search("[0-9]", stem):
+    is_shard = re.search("(^|[^A-Z0-9])[0-9]", stem) or splits.named_by(stem)
+    is_bare_labels = not formats.suffix(file) and names.is_of_labels(file)
+    return file.size <= _MAX_UNNAMED_BYTES and not (is_shard or is_bare_labels)
+
+
+def _is_json_note(file: SourceFile) -> bool:
+    content = _parsed(file)
+    last = _last_word(file)
+    if isinstance(content, list):
+        is_names = _is_named_as_note(file) or _may_be_unnamed_note(file)
+        return last == "schema" or (is_names and _is_vocabulary(content))
+    if not isinstance(content, dict):
         return False
-    content = _object_in(file, _MAX_UNNAMED_BYTES)
-    return content is not None and all(
-        re.fullmatch(r"[^\W\d]{2,}", key) and not isinstance(value, list | dict)
-        for key, value in content.items()
-    )
+    if _is_sure(file):
+        return True
+    if _VAGUE.fullmatch(last) or _is_named_as_note(file):
+        is_class_map = _is_named_as_note(file) and all(key.isdigit() for key in content)
+        return is_class_map or not _has_rows(content)
+    is_plain = not any(isinstance(value, list | dict) for value in content.values())
+    is_labels = names.is_of_labels(file) and len(set(map(str, content.values()))) < len(content)
+    return _may_be_unnamed_note(file) and is_plain and _is_vocabulary([*content]) and not is_labels
+
+
+def _is_one_record(file: SourceFile) -> bool:
+    content = _parsed(file) if formats.suffix(file) == ".json" else None
+    return isinstance(content, dict) and not _has_rows(content)
+
+
+def _parsed(file: SourceFile) -> object:
+    """The value in a JSON file, or None if the file is large or holds anything else."""
+    try:
+        return json.loads(file.content()) if file.size <= _MAX_BYTES[".json"] else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def _is_vocabulary(entries: Sequence[object]) -> bool:
+    """Whether entries are distinct names of a few words. The labels of rows would repeat."""
+    name = re.compile(r"[^\W\d][^\s\d,;.]*( [^\s\d,;.]+){,3}")
+    is_names = all(isinstance(each, str) and name.fullmatch(each.strip()) for each in entries)
+    return is_names and len(set(entries)) == len(entries)
 
 
 def _has_rows(content: dict[str, object]) -> bool:
@@ -106,12 +166,3 @@ def _has_rows(content: dict[str, object]) -> bool:
     is_description = sum(isinstance(value, str) for value in content.values()) > 1
     public = (value for key, value in content.items() if not key.startswith("_"))
     return is_rows(content) or (not is_description and any(map(is_rows, public)))
-
-
-def _object_in(file: SourceFile, limit: int) -> dict[str, object] | None:
-    """The JSON object that a file holds, or None if it holds anything else or is over `limit`."""
-    try:
-        content = json.loads(file.content()) if file.size <= limit else None
-    except (ValueError, RecursionError):
-        return None
-    return content if isinstance(content, dict) else None

@@ -5,12 +5,11 @@ import io
 import re
 from collections import Counter
 from collections.abc import Sequence
-from itertools import filterfalse
-from posixpath import basename, join
+from posixpath import basename, join, splitext
 from typing import NamedTuple
 
 from batchwire_service.core.errors import DataError
-from batchwire_service.ingest.layouts import huggingface, names, notes, splits, unread, unserved
+from batchwire_service.ingest.layouts import huggingface, notes, splits, text, unread, unserved
 from batchwire_service.ingest.layouts.base import DatasetFiles, Listing, Splits, folder_of
 from batchwire_service.readers import formats, numpy
 from batchwire_service.readers.base import Reader
@@ -20,6 +19,8 @@ from batchwire_service.storage.base import SourceFile
 
 # These often lie beside data as notes, labels or an index. Each yields to those after it.
 _WEAK = ("tokens", "text", "json")
+_FIGURES = re.compile("(assets|docs|figures|figs)/[^/]+$")
+_MAX_FIGURES = 4
 # `x1` and `x2` are the names of two variables.
 _SHARD_NUMBER = re.compile(r"(?<!^[A-Za-z])[0-9]+")
 _WORD_AND_SEPARATOR = re.compile(rf"[-._ ]?{splits.WORD.pattern}", re.IGNORECASE)
@@ -43,6 +44,9 @@ def find(listing: Listing) -> DatasetFiles:
         division = splits.Division({"": files})
     left_out = unserved.account(listing, name, division.files, known=huggingface.derived(listing))
     own = _same_columns(division.splits) if name == "npy" else division.splits
+    if name == "text" and listing.kind == "folder" and not listing.format:
+        for each in own.values():
+            text.check(listing, each)
     if name == "npy" and not listing.format:
         _refuse_shards([file for each in own.values() for file in each], listing.settings.path)
     return DatasetFiles(
@@ -69,13 +73,11 @@ def choose(listing: Listing) -> Choice:
         # If `part-0` was told by its content, then `part-1` is data too, however damaged.
         told = set(map(formats.suffix, files)) - formats.BY_SUFFIX.keys()
         files += [f for f in found[None] if formats.suffix(f) in told and not notes.is_note(f)]
-    if "json" in alike:
-        files = notes.without_settings(files)
-    if name == "text" and not wanted and listing.kind == "folder":
-        files = _without_parallel_text(files)
     # With `format`, a file's suffix counts for nothing unless some file has the right one.
     mine = {file.relative for file in files or listing.candidates}
     mine -= {file.relative for file in huggingface.derived(listing)}
+    if listing.kind == "folder":
+        mine -= {file.relative for file in _not_data(files, name)}
     if not mine:
         raise DataError(f"{listing.settings.path} holds no files. Check the path.")
     return Choice(name, [file for file in listing.candidates if file.relative in mine])
@@ -95,7 +97,7 @@ def _format_of_data(listing: Listing) -> str:
     if unknown and not data:
         raise DataError(
             f"{listing.settings.path} holds no data in a format that batchwire recognises. "
-            + unread.advice(listing, unknown[0])
+            + unread.advice(listing, max(unknown, key=lambda file: file.size))
         )
     if not known:
         raise DataError(
@@ -110,19 +112,19 @@ def _format_of_data(listing: Listing) -> str:
         is_aside = any(unserved.are_figures(found[name], other) for other in others)
         return -1 if is_aside else len(_WEAK) + 1, len(found[name])
 
-    return max(data or known, key=strength)
+    if not data:
+        return max(known, key=lambda name: sum(file.size for file in found[name]))
+    return max(data, key=strength)
 
 
-def _without_parallel_text(files: list[SourceFile]) -> list[SourceFile]:
-    """Leaves out text files whose lines belong to the lines of the others.
-
-    All text has the same column, so only names show that: `labels.txt` beside `texts.txt`, or
-    `news.fr.txt` beside `news.en.txt`.
-    """
-    kept: dict[str, SourceFile] = {}
-    for file in filterfalse(names.is_of_labels, files):
-        kept.setdefault(re.sub(r"\.[a-z]{2}(?=\.te?xt)", ".*", file.relative), file)
-    return list(kept.values()) or files
+def _not_data(files: Sequence[SourceFile], name: str) -> list[SourceFile]:
+    """The notes, figures and compressed copies among files that all have the format `name`."""
+    if name in ("images", "audio"):
+        figures = [file for file in files if _FIGURES.match(file.relative)]
+        return figures if len(figures) <= min(_MAX_FIGURES, len(files) // 3) else []
+    paths = {file.relative for file in files}
+    copies = [f for f in filter(formats.is_compressed, files) if splitext(f.relative)[0] in paths]
+    return [*copies, *notes.among(files)]
 
 
 def _refuse_shards(arrays: Sequence[SourceFile], path: str) -> None:

@@ -2,87 +2,95 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import combinations
+from collections.abc import Sequence
 
+from batchwire_service.ingest.layouts import names
 from batchwire_service.ingest.layouts.base import folder_of
 from batchwire_service.readers import formats
 from batchwire_service.storage.base import SourceFile
 
-# Words for the part that a file plays in its row: what a model is given, or is to make.
-_INPUTS = "images?|imgs?|jpegimages|leftimg8bit|rgb|inputs?|noisy|l[rq]"
-_TARGETS = (
-    "masks?|labels?|annotations?|targets?|gt(fine|coarse)?|ground[-_ ]?truth|trimaps?|depths?"
-    "|seg(mentations?|mentationclass)?|clean|h[rq]"
+Pair = tuple[SourceFile, SourceFile]
+# Each file with its folder and its stem.
+_Named = Sequence[tuple[SourceFile, str, str]]
+
+# Words for what a model is given, and for what it is to make. The last may also name a class.
+_INPUT = re.compile(r"\b(images?|imgs?|rgb|inputs?|source|noisy|l[rq]|low|blur(red|ry)?)\b")
+_TARGET = re.compile(
+    r"\b(masks|labels|targets|ann|\w*annot\w*|gt|ground ?truth|seg(mentation)?s?|semantic|trimaps?"
+    r"|depths?|manual|mattes?|conditioning)\b"
 )
-_ROLE = re.compile(f"(?<![a-z])({_INPUTS}|{_TARGETS})(?![a-z])")
-_TARGET = re.compile(f"(?<![a-z])({_TARGETS})(?![a-z])")
-# What follows the last number in a name.
-_ENDING = re.compile("(?<=[0-9])[^0-9]+$")
-_SEPARATORS = re.compile(r"[\W_]+")
-_MAX_VARIANTS = 8
+_TARGET_OR_CLASS = re.compile(r"\b(mask|label|target|clean|h[rq]|high|sharp)\b")
+_NUMBER = re.compile("[0-9]+")
+_ENDING = re.compile("(?<=[0-9])[^0-9]*$")
 
 
-def find(files: Sequence[SourceFile]) -> tuple[SourceFile, SourceFile] | None:
+def find(files: Sequence[SourceFile]) -> Pair | None:
     """Two files that make a pair, if pairs occur throughout."""
-    variants = _by_variant(files)
-    commonest = sorted(variants, key=lambda variant: -len(variants[variant]))[:_MAX_VARIANTS]
-    for common, rare in combinations(commonest, 2):
-        first, second = variants[common], variants[rare]
-        shared = first.keys() & second.keys()
-        if _TARGET.findall(common) != _TARGET.findall(rare):
-            # Only some of the images may have masks.
-            is_throughout = len(shared) > max(len(second) / 2, len(first) / 10)
-        else:
-            is_throughout = len(shared) > max(1, len(files) / 4)
-        if is_throughout:
-            return first[min(shared)], second[min(shared)]
+    named = [(file, folder_of(file), formats.stem(file)) for file in files]
+    return _by_folders(named) or _by_words(named) or _by_endings(named)
+
+
+def _by_folders(named: _Named) -> Pair | None:
+    """Finds targets that have folders of their own, as in `images/1.png` and `masks/1.png`."""
+    words = {folder: _spaced(folder) for folder in {folder for _, folder, _ in named}}
+    for kind in (_TARGET, _TARGET_OR_CLASS):
+        targets = {folder for folder in words if kind.search(words[folder])}
+        inputs = {folder for folder in words.keys() - targets if _INPUT.search(words[folder])}
+        others = inputs or (words.keys() - targets if kind is _TARGET else set())
+        if not targets or not others:
+            continue
+        given, wanted = (
+            {_id(stem): file for file, folder, stem in named if folder in folders}
+            for folders in (others, targets)
+        )
+        if inputs and kind is _TARGET:
+            # Nobody has classes called `images` and `masks`, whatever the files are called.
+            return _match(given, wanted) or (given[min(given)], wanted[min(wanted)])
+        if pair := _match(given, wanted):
+            return pair
     return None
 
 
-def _by_variant(files: Sequence[SourceFile]) -> dict[str, dict[tuple[str, str], SourceFile]]:
-    """The files of each variant, by the row that they belong to.
-
-    A path's variant is its words for roles, what follows its last number, and its suffix. The rest
-    of the path names the row. So `images/1.jpg` and `masks/1_a.png` are two variants of one row.
-    """
-    folders = set(map(folder_of, files))
-    role_folders = _role_folders(folders)
-    parted = {folder: _without_roles(folder, role_folders) for folder in folders}
-    variants = defaultdict[str, dict[tuple[str, str], SourceFile]](dict)
-    for file in files:
-        folder, folder_roles = parted[folder_of(file)]
-        stem = formats.stem(file).lower()
-        rest = _ROLE.sub("", stem)
-        row = _ENDING.sub("", rest)
-        roles = " ".join(match[0] for match in _ROLE.finditer(stem))
-        variant = f"{folder_roles} {roles} {rest[len(row) :]}{formats.suffix(file)}"
-        variants[variant][folder, _SEPARATORS.sub(" ", row).strip()] = file
-    return variants
+def _by_words(named: _Named) -> Pair | None:
+    """Finds targets that lie among their inputs, as in `1.png` and `1_mask.png`."""
+    # Names mostly differ only in numbers, so there are few to look into.
+    patterns = [_NUMBER.sub(" ", stem) for _, _, stem in named]
+    spaced = {pattern: _spaced(pattern) for pattern in set(patterns)}
+    targets = {p for p in spaced if _TARGET.search(spaced[p]) or _TARGET_OR_CLASS.search(spaced[p])}
+    if not targets:
+        return None
+    given, wanted = dict[str, SourceFile](), dict[str, SourceFile]()
+    for (file, folder, stem), pattern in zip(named, patterns, strict=True):
+        (wanted if pattern in targets else given)[f"{folder}/{_id(stem)}"] = file
+    return _match(given, wanted)
 
 
-def _role_folders(folders: Iterable[str]) -> dict[str, set[str]]:
-    """The folders whose whole name is a role, by the path of their parent."""
-    found = defaultdict[str, set[str]](set)
-    for folder in folders:
-        parts = folder.lower().split("/")
-        for depth, name in enumerate(parts):
-            if _ROLE.fullmatch(name):
-                found["/".join(parts[:depth])].add(name)
-    return found
+def _by_endings(named: _Named) -> Pair | None:
+    """Finds files that differ only after their last number, as `1.jpg` and `1.png` do."""
+    by_ending = defaultdict[str, dict[str, SourceFile]](dict)
+    for file, folder, stem in named:
+        row = f"{folder}/{_ENDING.sub('', stem)}".lstrip("/")
+        by_ending[file.relative[len(row) :]][row] = file
+    first, second, *_ = *sorted(by_ending.values(), key=len, reverse=True), {}
+    shared = first.keys() & second.keys()
+    if len(shared) > max(1, len(named) / 4):
+        return first[min(shared)], second[min(shared)]
+    return None
 
 
-def _without_roles(folder: str, role_folders: Mapping[str, set[str]]) -> tuple[str, str]:
-    """A folder's path without its roles, and those roles.
+def _match(given: dict[str, SourceFile], wanted: dict[str, SourceFile]) -> Pair | None:
+    """An input and its target, if most targets have one. Only some inputs may have a target."""
+    shared = given.keys() & wanted.keys()
+    if len(shared) > max(len(wanted) / 2, len(given) / 10):
+        return given[min(shared)], wanted[min(shared)]
+    return None
 
-    Beside `masks/`, any folder plays a role, as `scans/` does. But `no_mask/` is a class.
-    """
-    kept, roles, parts = list[str](), list[str](), folder.lower().split("/")
-    for depth, name in enumerate(parts):
-        siblings = role_folders.get("/".join(parts[:depth]), ())
-        if name in siblings or (siblings and not any(role in name for role in siblings)):
-            roles.append(name)
-        else:
-            roles += [match[0] for match in _ROLE.finditer(name)]
-            kept += _SEPARATORS.split(_ROLE.sub("", name))
-    return " ".join(filter(None, kept)), "/".join(roles)
+
+def _id(stem: str) -> str:
+    """What a file's name shares with its partner's: its first number, or else its first word."""
+    number = _NUMBER.search(stem)
+    return number[0] if number else "".join(names.words(stem)[:1])
+
+
+def _spaced(name: str) -> str:
+    return " ".join(names.words(name))

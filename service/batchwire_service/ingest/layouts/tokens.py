@@ -74,7 +74,8 @@ def _token_files(listing: Listing) -> list[SourceFile]:
     if named := _named_by_indexes(listing):
         return named
     if listing.format:
-        return tokens or arrays or one_format.choose(listing).files
+        spare = set(notes.among(tokens)) if listing.kind == "folder" else set()
+        return [f for f in tokens if f not in spare] or arrays or one_format.choose(listing).files
     others = [file for name, own in found.items() if name not in (None, "tokens") for file in own]
     tokens = list(filterfalse(notes.is_note, tokens))
     if tokens and all(_is_byproduct(file) or notes.is_note(file) for file in others):

@@ -29,11 +29,14 @@ _FIGURES = re.compile(
     "|teaser|overview|preview|screenshot|thumbnail|demo"
 )
 _COPY = re.compile(r"(.+?)(\.(zip|7z|rar|tgz|(tar\.)?(gz|bz2|xz|zst)|tar|bak|orig|old)|~)")
+_CODECS = {"gz": "gzip", "zst": "zstd"}
 _INDEXES = (".idx", ".index")
 _MAX_FIGURES = 16
+_BYTES_FOR_A_CLASS = 500
 _HEAD_BYTES, _HEAD_ROWS = 2**16, 256
 # Enough to rule out chance, as files that a table names, and to show what is meant, in a message.
 _FEW = 3
+_MANY = 20
 
 
 def account(
@@ -67,12 +70,15 @@ def account(
 def are_figures(files: Sequence[SourceFile], beside: str) -> bool:
     """Whether some images, clips or videos only illustrate data of the format `beside`."""
 
+    series = Counter(tuple(names.words(formats.stem(file))) for file in files)
+
     def is_figure(file: SourceFile) -> bool:
         if any(map(_FIGURES.fullmatch, names.words(file.relative))):
             return True
+        words = names.words(formats.stem(file))
+        has_title = series[tuple(words)] == 1 and any(len(word) > 3 for word in words)
         # Beside text or JSON, a few pictures may well be the data, and the text their labels.
-        is_titled = re.fullmatch(r"[^/0-9]{3,}\.\w+", file.relative)
-        return bool(is_titled) and len(files) <= _FEW and beside not in ("text", "json")
+        return has_title and (beside not in ("text", "json") or len(files) == 1)
 
     return len(files) <= _MAX_FIGURES and all(map(is_figure, files))
 
@@ -100,9 +106,9 @@ class _Judge:
         if self._format in ("images", "audio"):
             is_harmless = notes.is_note(file) or self._lists_classes(file)
             return not self._labels_media(file) and (is_harmless or self._is_bare_list(file))
-        if notes.DOCUMENTS.fullmatch(suffix):
-            return not self._is_in_rows(file)
-        return notes.is_note(file) or self._is_index(file)
+        if notes.is_note(file):
+            return not (self._is_in_rows(file) and self._rows_name_several)
+        return self._is_index(file) or (self._format != "text" and notes.lists_names(file))
 
     def _is_copy(self, file: SourceFile) -> bool:
         """Whether a file is a backup, or an archive whose content lies unpacked in the folder."""
@@ -114,9 +120,13 @@ class _Judge:
                 suppress(zipfile.BadZipFile, OSError, ValueError),
                 file.open() as source,
             ):
-                members = zipfile.ZipFile(source).namelist()
-                inside = {basename(path) for path in members if "__MACOSX" not in path}
-                return inside - {""} <= self._listing.marks
+                members = zipfile.ZipFile(source).infolist()
+                inside = {(basename(m.filename), m.file_size) for m in members}
+                here = {(basename(f.relative), f.size) for f in self._listing.files}
+                return all(name[:1] in ("", ".") for name, _ in inside - here)
+        if copy[2] == ".gz" and (plain := self._sizes.get(file.relative[:-3])) is not None:
+            # gzip ends with the size of what it holds.
+            return int.from_bytes(file.read([(file.size - 4, 4)])[0], "little") == plain % 2**32
         root = basename(self._listing.settings.path.rstrip("/"))
         return copy[1] in (root, "archive") or bool({copy[1], f"{copy[1]}/"} & self._listing.marks)
 
@@ -124,16 +134,14 @@ class _Judge:
         """Whether a file gives the offsets in a served file, or is a manifest of those files."""
         if formats.suffix(file) in _INDEXES:
             return formats.stem(file) in self._by_name
-        is_named = {"manifest", "index", "metadata"} & {*names.words(formats.stem(file))}
-        return bool(is_named) and self._names_served_files(file, whole=True)
+        is_named = "manifest" in file.relative or formats.suffix(file) == ".json"
+        return is_named and self._names_served_files(file, whole=True)
 
     def _labels_media(self, file: SourceFile) -> bool:
         """Whether a file has the name of a served image or clip, or says something of several."""
-        suffix = formats.suffix(file)
-        if formats.stem(file) in self._by_name and not notes.DOCUMENTS.fullmatch(suffix):
+        if formats.stem(file) in self._by_name:
             return True
-        is_table = formats.BY_SUFFIX.get(suffix) in _TEXTS
-        if not is_table or re.search("md5|sha[0-9]|checksum", file.relative, re.IGNORECASE):
+        if re.search("md5|sha[0-9]|checksum", file.relative, re.IGNORECASE):
             return False
         return self._names_served_files(file) and not self._is_bare_list(file)
 
@@ -145,7 +153,7 @@ class _Judge:
 
     def _lists_classes(self, file: SourceFile) -> bool:
         """Whether a text file has a line or two for each class, as a table of their titles does."""
-        if not self._classes or formats.BY_SUFFIX.get(formats.suffix(file)) not in _TEXTS:
+        if len(self._classes) < 2 or file.size > _BYTES_FOR_A_CLASS * len(self._classes):
             return False
         counts = Counter(word.lower() for word in _words(file))
         once = sum(counts[basename(name).lower()] in (1, 2) for name in self._classes)
@@ -156,21 +164,35 @@ class _Judge:
 
         A table that names a document again and again was made from it.
         """
-        count = self._words_in_rows[basename(file.relative)]
+        stem, words = formats.stem(file), self._words_in_rows
+        count = words[basename(file.relative)] or (not stem.isalpha() and words[stem])
         return count == 1 or (count > 1 and formats.suffix(file) in formats.MEDIA)
 
     def _names_served_files(self, table: SourceFile, *, whole: bool = False) -> bool:
         """Whether the start of a table names several served files, or all. `whole` needs suffixes.
 
-        Without a suffix, a short number or a plain word may be there by chance.
+        Without a suffix, a short number or a plain word may be there by chance. So those count
+        only if they are many, and the files have no classes.
         """
-        named = {
-            self._by_name[word]
-            for word in _words(table)
-            if word in self._by_name
-            and ("." in word or not (whole or len(word) < 4 or word.isalpha()))
-        }
-        return len(named) >= min(len({basename(f.relative) for f in self._served}), _FEW)
+        words = [word for word in _words(table) if word in self._by_name]
+        sure = (w for w in words if "." in w or not (whole or len(w) < 4 or w.isalpha()))
+        if len(set(map(self._by_name.get, sure))) >= min(self._distinct_names, _FEW):
+            return True
+        many = max(_FEW, min(self._distinct_names, _MANY))
+        return not whole and len(self._classes) < 2 and len(set(words)) >= many
+
+    @cached_property
+    def _rows_name_several(self) -> bool:
+        """Whether the served table names several other files, which is no passing mention."""
+        return sum(map(self._is_in_rows, self._others)) > 1
+
+    @cached_property
+    def _distinct_names(self) -> int:
+        return len(set(self._by_name.values()))
+
+    @cached_property
+    def _sizes(self) -> dict[str, int]:
+        return {file.relative: file.size for file in self._served}
 
     @cached_property
     def _by_name(self) -> dict[str, str]:
@@ -190,8 +212,10 @@ class _Judge:
 
 def _words(table: SourceFile) -> list[str]:
     """The words and file names at the start of a text or Parquet file. Other files have none."""
-    if formats.BY_SUFFIX.get(formats.suffix(table)) in _TEXTS:
-        text = table.head(_HEAD_BYTES).replace(b"\0", b"").decode(errors="replace")
+    if formats.BY_SUFFIX.get(formats.suffix(table)) in _TEXTS or not formats.suffix(table):
+        codec = _CODECS.get(table.relative.rpartition(".")[2])
+        with file_errors(table), pa.input_stream(table.open(), codec) as stream:
+            text = stream.read(_HEAD_BYTES).replace(b"\0", b"").decode(errors="replace")
         return re.findall(r"[\w.-]+", text)
     if formats.suffix(table) != ".parquet":
         return []
@@ -215,7 +239,9 @@ def _refusal(
     """The error for files that may hold rows or labels, with a way to serve each kind of them."""
     steps = [f"To serve the {name} files alone, set {remedy or unread.setting_for(name)}."]
     if remedy:
-        steps.append("To serve others with them, name each in a column such as `extra_file_name`.")
+        steps.append(
+            "To serve the others too, list them in a metadata table's `*file_name` column."
+        )
     else:
         kinds = {formats.suffix(file): file for file in reversed(doubtful)}
         steps += [_way_to_serve(listing, name, file) for file in kinds.values()]
@@ -235,8 +261,8 @@ def _way_to_serve(listing: Listing, name: str, file: SourceFile) -> str:
         return f"{file.relative} is not read because of the underscore in its path."
     if theirs == name:
         return (
-            f"{file.relative} belongs to no split or table of those. Serve it as a dataset of its "
-            f"own or, to take all as one, give the glob {listing.glob(file)}."
+            f"{file.relative} is in no split, or is a copy that differs. Serve it as a dataset of "
+            f"its own or, to take all as one, give the glob {listing.glob(file)}."
         )
     if theirs:
         return f"To serve the {theirs} files instead, set {unread.setting_for(theirs)}."
