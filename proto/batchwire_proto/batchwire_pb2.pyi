@@ -59,7 +59,7 @@ class Split(_message.Message):
     def __init__(self, start: _Optional[float] = ..., stop: _Optional[float] = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("dataset", "preparing", "schema", "rows", "fingerprint", "row_bytes", "server_id", "rows_at_once", "types", "recognised", "sampled", "shard")
+    __slots__ = ("dataset", "preparing", "schema", "rows", "fingerprint", "row_bytes", "server_id", "rows_at_once", "types", "recognised", "sampled", "shard", "code", "skipped_rows")
     DATASET_FIELD_NUMBER: _ClassVar[int]
     PREPARING_FIELD_NUMBER: _ClassVar[int]
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
@@ -72,6 +72,8 @@ class Description(_message.Message):
     RECOGNISED_FIELD_NUMBER: _ClassVar[int]
     SAMPLED_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_ROWS_FIELD_NUMBER: _ClassVar[int]
     dataset: str
     preparing: Progress
     schema: bytes
@@ -84,7 +86,9 @@ class Description(_message.Message):
     recognised: Recognised
     sampled: bool
     shard: Shard
-    def __init__(self, dataset: _Optional[str] = ..., preparing: _Optional[_Union[Progress, _Mapping]] = ..., schema: _Optional[bytes] = ..., rows: _Optional[int] = ..., fingerprint: _Optional[str] = ..., row_bytes: _Optional[float] = ..., server_id: _Optional[str] = ..., rows_at_once: _Optional[int] = ..., types: _Optional[str] = ..., recognised: _Optional[_Union[Recognised, _Mapping]] = ..., sampled: _Optional[bool] = ..., shard: _Optional[_Union[Shard, _Mapping]] = ...) -> None: ...
+    code: str
+    skipped_rows: int
+    def __init__(self, dataset: _Optional[str] = ..., preparing: _Optional[_Union[Progress, _Mapping]] = ..., schema: _Optional[bytes] = ..., rows: _Optional[int] = ..., fingerprint: _Optional[str] = ..., row_bytes: _Optional[float] = ..., server_id: _Optional[str] = ..., rows_at_once: _Optional[int] = ..., types: _Optional[str] = ..., recognised: _Optional[_Union[Recognised, _Mapping]] = ..., sampled: _Optional[bool] = ..., shard: _Optional[_Union[Shard, _Mapping]] = ..., code: _Optional[str] = ..., skipped_rows: _Optional[int] = ...) -> None: ...
 
 class Shard(_message.Message):
     __slots__ = ("index", "count", "files", "all_files", "stored_rows", "listing", "settings", "content", "manifest", "row_ids")
@@ -177,7 +181,7 @@ class Trainer(_message.Message):
     def __init__(self, id: _Optional[str] = ..., host: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., process_id: _Optional[int] = ...) -> None: ...
 
 class ReadRequest(_message.Message):
-    __slots__ = ("selection", "fingerprint", "order", "runs", "trainer", "batch_size", "compression", "types", "picks")
+    __slots__ = ("selection", "fingerprint", "order", "runs", "trainer", "batch_size", "compression", "types", "picks", "code")
     SELECTION_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     ORDER_FIELD_NUMBER: _ClassVar[int]
@@ -187,6 +191,7 @@ class ReadRequest(_message.Message):
     COMPRESSION_FIELD_NUMBER: _ClassVar[int]
     TYPES_FIELD_NUMBER: _ClassVar[int]
     PICKS_FIELD_NUMBER: _ClassVar[int]
+    CODE_FIELD_NUMBER: _ClassVar[int]
     selection: Selection
     fingerprint: str
     order: Order
@@ -196,7 +201,8 @@ class ReadRequest(_message.Message):
     compression: str
     types: str
     picks: Picks
-    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., fingerprint: _Optional[str] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., runs: _Optional[_Iterable[_Union[Runs, _Mapping]]] = ..., trainer: _Optional[_Union[Trainer, _Mapping]] = ..., batch_size: _Optional[int] = ..., compression: _Optional[str] = ..., types: _Optional[str] = ..., picks: _Optional[_Union[Picks, _Mapping]] = ...) -> None: ...
+    code: str
+    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., fingerprint: _Optional[str] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., runs: _Optional[_Iterable[_Union[Runs, _Mapping]]] = ..., trainer: _Optional[_Union[Trainer, _Mapping]] = ..., batch_size: _Optional[int] = ..., compression: _Optional[str] = ..., types: _Optional[str] = ..., picks: _Optional[_Union[Picks, _Mapping]] = ..., code: _Optional[str] = ...) -> None: ...
 
 class Picks(_message.Message):
     __slots__ = ("indices", "laps", "places", "first_row", "shard", "frame_bytes")

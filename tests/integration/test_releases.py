@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -45,7 +46,9 @@ def released_server(release, released, tmp_path_factory):
 def assert_as_recorded(release, client, *servers):
     """The release's trainer gets its recorded batches, also from the states that it stored."""
     folder, addresses = RELEASES / release, ",".join(server.address for server in servers)
-    found = json.loads(client.python(folder / "trainer.py", addresses, folder / "record.json"))
+    output = client.python(folder / "trainer.py", addresses, folder / "record.json")
+    # Today's states also have the identity of any code without a version.
+    found = json.loads(re.sub(r'@transform:[^"]*', "", output))
     assert found == json.loads((folder / "record.json").read_text())
 
 

@@ -115,8 +115,9 @@ class Cursor:
                 f"batchwire's {STATE_VERSION}. Upgrade batchwire."
             )
         change = self._change(state)
-        if change and strict:
-            raise change.refusal()
+        edit = None if change else self._edit(state)
+        if strict and (refused := change or edit):
+            raise refused.refusal()
         states.require(state, "seed", "epoch", "position")
         seed = integer("The state's seed", state["seed"], 0, MAX_SEED)
         epoch = integer("The state's epoch", state["epoch"], 0)
@@ -127,10 +128,15 @@ class Cursor:
         else:
             position = integer("The state's position", state["position"], 0, self._rows)
             self._resume(state, epoch, position)
+            if edit:
+                log.warning("%s. Going on from the state's position.", edit.difference)
         self.seed = seed
 
     def _change(self, state: Mapping[str, Any]) -> Change | None:
         return states.change_of(state, self.state(), "The state")
+
+    def _edit(self, state: Mapping[str, Any]) -> Change | None:
+        return states.edit_of(state, self.state(), "The state")
 
     def _resume(self, state: Mapping[str, Any], epoch: int, position: int) -> None:
         """Goes on from a state of the same data. It changes nothing if it raises."""

@@ -47,7 +47,7 @@ class MixtureCursor(Cursor):
     ) -> None:
         super().__init__(*arguments)
         self._sources: list[dict[str, Any]] = [
-            {"fingerprint": part.fingerprint, "selection": part.stored_selection} for part in parts
+            {"fingerprint": part.identity, "selection": part.stored_selection} for part in parts
         ]
         self._names, self._lengths = [part.name for part in parts], [part.rows for part in parts]
         self._numbers = list(range(len(parts)))
@@ -88,13 +88,19 @@ class MixtureCursor(Cursor):
             origin = f"a mixture of {len(saved)} datasets, not {len(self._sources)}"
             return Change(
                 f"The state is from {origin if saved else 'a single dataset, not a mixture'}",
-                "Give it the same sources, with the weight 0 for one that is no longer wanted",
+                "Give it the same sources, with the weight 0 for one that is no longer wanted, "
+                "or go on regardless",
             )
         changes = [
             states.change_of(theirs.origin, ours, f"Source {index} of the state")
             for index, (theirs, ours) in enumerate(zip(saved, self._sources, strict=True))
         ]
         return next(filter(None, changes), overall)
+
+    def _edit(self, state: Mapping[str, Any]) -> Change | None:
+        pairs = enumerate(zip(_saved_sources(state), self._sources, strict=True))
+        edits = (states.edit_of(s.origin, own, f"Source {i} of the state") for i, (s, own) in pairs)
+        return next(filter(None, edits), None)
 
     def _resume(self, state: Mapping[str, Any], epoch: int, position: int) -> None:
         states.require(state, "weights_since")

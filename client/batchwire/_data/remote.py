@@ -1,7 +1,9 @@
 """The source behind a `Dataset`: one selection of one dataset, and its kind on whole servers."""
 
 import copy
+import functools
 import hashlib
+import logging
 from abc import abstractmethod
 from typing import Any, Self
 
@@ -10,6 +12,7 @@ import pyarrow as pa
 from batchwire._core import arrow
 from batchwire._core.frames import Frames
 from batchwire._core.meter import Meter
+from batchwire._data import states
 from batchwire._data.cursor import Cursor
 from batchwire._data.source import Source
 from batchwire._net.receiver import ReadOptions, Receiver, RowReceiver
@@ -20,11 +23,14 @@ from batchwire._net.transports.base import Transport
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.steps import SAMPLED_ORDER_VERSION, Runs
 
+log = logging.getLogger("batchwire")
+
 
 class DatasetSource(Source[Cursor]):
     """The rows of one selection. A kind says only how they are received.
 
     Attributes:
+        identity: What a loader's state holds of the data: the fingerprint, and any code's identity.
         stored_selection: What a loader's state holds of the choice of rows.
     """
 
@@ -38,6 +44,7 @@ class DatasetSource(Source[Cursor]):
         self.description, self.wire_schema, self.selection = found, schema, selection
         self.name = selection.dataset = found.dataset
         self.rows, self.fingerprint = found.rows, found.fingerprint
+        self.identity = states.with_code(found.fingerprint, found.code)
         self.row_bytes, self.rows_at_once = found.row_bytes, found.rows_at_once
         self.stored_selection: dict[str, Any] = {}
         if text := selection.filters:
@@ -49,6 +56,7 @@ class DatasetSource(Source[Cursor]):
             if column := getattr(selection, option):
                 self.stored_selection[option] = column
         self._compression = compression
+        _pass_on_warnings(found)
 
     @abstractmethod
     def receiver(
@@ -64,7 +72,7 @@ class DatasetSource(Source[Cursor]):
         return other
 
     def cursor(self, selection: dict[str, Any], seed: int) -> Cursor:
-        return Cursor(self.rows, self.fingerprint, selection | self.stored_selection, seed)
+        return Cursor(self.rows, self.identity, selection | self.stored_selection, seed)
 
     def frames(
         self, cursor: Cursor, options: ReadOptions, epoch: int, runs: list[Runs], meter: Meter
@@ -78,6 +86,18 @@ class DatasetSource(Source[Cursor]):
         if self.selection.weights or self.selection.balance:
             request.order.version = SAMPLED_ORDER_VERSION
         return request
+
+
+def _pass_on_warnings(found: pb.Description) -> None:
+    """Logs what the server's own log says of the rows, which the trainer's owner may never see."""
+    skipped = f'{found.skipped_rows:,} malformed row(s) are left out, under on_error = "skip".'
+    for warning in [*found.recognised.warnings, *[skipped] * bool(found.skipped_rows)]:
+        _warn_once(found.dataset, warning)
+
+
+@functools.cache
+def _warn_once(name: str, warning: str) -> None:
+    log.warning("Dataset %r: %s", name, warning)
 
 
 class ReplicatedSource(DatasetSource):
@@ -109,5 +129,6 @@ class ReplicatedSource(DatasetSource):
         request = self._request(order, options)
         request.selection.CopyFrom(self.selection)
         request.fingerprint, request.types = self.fingerprint, self.description.types
+        request.code = self.description.code
         known = self.servers[0], self._transport, self.description, self.wire_schema
         return Receiver(*known, request, options, meter, rests)

@@ -204,6 +204,7 @@ class ShardRows:
             selection=shard.replicas.selection,
             fingerprint=shard.description.fingerprint,
             types=shard.description.types,
+            code=shard.description.code,
             picks=picks,
         )
         request.selection.shard.manifests, request.selection.shard.key = b"", self._key

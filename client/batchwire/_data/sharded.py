@@ -9,6 +9,7 @@ import copy
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import combinations, starmap
 from typing import Self
 
 import numpy as np
@@ -26,6 +27,7 @@ from batchwire._net.shards import Fleet
 from batchwire._net.transports.base import Transport
 from batchwire._net.transports.idle import IdleConnections
 from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto import code_identity
 from batchwire_proto.errors import BatchwireError
 from batchwire_proto.frames import FRAME_BYTES
 from batchwire_proto.nesting import Indices
@@ -52,10 +54,18 @@ class ShardedSource(DatasetSource):
                 f"The shards of {fleet.name!r} make different data of the same files. "
                 "Run one release of batchwire on all of them."
             )
+        codes = {each.code for each in rows.descriptions}
+        for difference in filter(None, starmap(code_identity.difference, combinations(codes, 2))):
+            raise BatchwireError(
+                f"One shard of {fleet.name!r} is unlike another: {difference}. "
+                "Restart all with the same code."
+            )
         whole = pb.Description()
         whole.CopyFrom(rows.descriptions[0])
         whole.rows, whole.row_bytes = rows.rows, rows.row_bytes
         whole.rows_at_once = rows.rows_at_once
+        whole.skipped_rows = sum(each.skipped_rows for each in rows.descriptions)
+        whole.recognised.warnings[:] = [w for d in rows.descriptions for w in d.recognised.warnings]
         super().__init__(whole, rows.schema, selection, compression)
         self.servers = list(rows.servers)
         self._lengths: dict[str, ShardRows] = {}

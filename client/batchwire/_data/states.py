@@ -9,20 +9,39 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from batchwire._core import checks
+from batchwire_proto import code_identity
 from batchwire_proto.errors import BatchwireError, OptionError
+
+# The identity of users' code follows the fingerprint, after this mark. It has no key of its own,
+# since `torch.distributed.checkpoint` would then look for that key in the states that lack it.
+_CODE_MARK = "@"
 
 
 class Change(NamedTuple):
-    """How a state differs from the loader that is to take it, and how that could be undone."""
+    """How a state differs from the loader that is to take it, and what can be done about it."""
 
     difference: str
     remedy: str
 
     def refusal(self) -> BatchwireError:
         return BatchwireError(
-            f"{self.difference}. {self.remedy}, or go on regardless with "
-            "load_state_dict(state, strict=False)."
+            f"{self.difference}. {self.remedy} with load_state_dict(state, strict=False)."
         )
+
+
+def with_code(fingerprint: str, code: str) -> str:
+    return f"{fingerprint}{_CODE_MARK}{code}" if code else fingerprint
+
+
+def edit_of(saved: Mapping[str, Any], ours: Mapping[str, Any], what: str) -> Change | None:
+    """How users' code has changed since a state of the same fingerprint was saved."""
+    codes = (each["fingerprint"].partition(_CODE_MARK)[2] for each in (saved, ours))
+    if difference := code_identity.difference(*codes):
+        return Change(
+            f"{what} is from before the dataset was edited: {difference}",
+            "Serve it as it was. If each row is still the one that it was, keep the position",
+        )
+    return None
 
 
 def change_of(saved: Mapping[str, Any], ours: Mapping[str, Any], what: str) -> Change | None:
@@ -35,22 +54,25 @@ def change_of(saved: Mapping[str, Any], ours: Mapping[str, Any], what: str) -> C
                 f"{what} has {key}={_shown(theirs[key])} in its selection, which holds only text, "
                 "integers and flags. Pass what state_dict() returned, unchanged."
             )
-    if differs(saved, ours, "fingerprint"):
-        if not isinstance(fingerprint := saved.get("fingerprint"), str):
-            raise malformed(f"{what} must have a string as its fingerprint", fingerprint)
+    if not isinstance(fingerprint := saved.get("fingerprint"), str):
+        raise malformed(f"{what} must have a string as its fingerprint", fingerprint)
+    fingerprint, own = (
+        each.partition(_CODE_MARK)[0] for each in (fingerprint, ours["fingerprint"])
+    )
+    if fingerprint != own:
         return Change(
             f"{what} is from other data: its fingerprint is {fingerprint}, and "
-            f"this dataset's is {ours['fingerprint']}",
+            f"this dataset's is {own}",
             # A fingerprint does not say whether shards made it.
             "Serve the same content with the same settings. A state moves between any numbers of "
             "shards, but not to or from a server without --shard: serve it as it was then "
-            "(`--shard 0/1` from the start lets a run move to shards)",
+            "(`--shard 0/1` from the start lets a run move to shards), or go on regardless",
         )
     for key in keys:
         return Change(
             f"{what} is from another selection: it has {key}={_shown(theirs.get(key))}, and "
             f"this loader has {key}={selection.get(key)!r}",
-            "Make them the same",
+            "Make them the same, or go on regardless",
         )
     return None
 

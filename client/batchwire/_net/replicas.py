@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import combinations
 from typing import Any, Self
 
 from batchwire._core import arrow
@@ -23,6 +24,7 @@ from batchwire._net.endpoint import (
     UnavailableError,
 )
 from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto import code_identity
 from batchwire_proto.column_stats import stats_of
 from batchwire_proto.errors import BatchwireError
 
@@ -47,7 +49,7 @@ class Replicas:
         self.addresses, self.timeout = addresses, addresses.timeout
         self.may_be_several = addresses.may_be_several
         self.live: tuple[Endpoint, ...] = ()
-        self.fingerprint = self.types = ""
+        self.fingerprint = self.types = self.code = ""
         self._round_trip = 0.0
         self.selection = selection
         self._server_ids: dict[Endpoint, str] = {}
@@ -56,7 +58,7 @@ class Replicas:
         self._next_discovery = 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        learned = {key: vars(self)[key] for key in ("fingerprint", "types", "_round_trip")}
+        learned = {key: vars(self)[key] for key in ("fingerprint", "types", "code", "_round_trip")}
         return Replicas, (self.addresses, self.selection), learned
 
     def __str__(self) -> str:
@@ -192,13 +194,19 @@ class Replicas:
                 f"The replicas have different data, by their fingerprints: {held}. "
                 "Serve the same files with the same settings on each."
             )
+        for first, second in combinations(ready, 2):
+            if difference := code_identity.difference(ready[first].code, ready[second].code):
+                raise BatchwireError(
+                    f"The replicas have different data. {second} is unlike {first}: {difference}. "
+                    "Serve the same code on each."
+                )
         if len(ready) > 1 and len({(a.types, _stats(a)) for a in ready.values()}) > 1:
             raise BatchwireError(
                 f"The replicas {', '.join(map(str, ready))} have the same content in other Arrow "
                 "types, or with other masks. Serve the same files on each, in every split."
             )
-        if first := next(iter(ready.values()), None):
-            self.fingerprint, self.types = first.fingerprint, first.types
+        if agreed := next(iter(ready.values()), None):
+            self.fingerprint, self.types, self.code = agreed.fingerprint, agreed.types, agreed.code
 
     def _verify(self, endpoint: Endpoint, answer: Answer) -> Answer:
         if isinstance(answer, pb.Description) and answer.fingerprint not in ("", self.fingerprint):
@@ -211,6 +219,13 @@ class Replicas:
             answer = BatchwireError(
                 f"Dataset {answer.dataset!r} at {endpoint} has the same content in other Arrow "
                 "types. Serve the same files there, or make a new Dataset."
+            )
+        elif isinstance(answer, pb.Description) and (
+            difference := code_identity.difference(self.code, answer.code)
+        ):
+            answer = BatchwireError(
+                f"Dataset {answer.dataset!r} at {endpoint} is different data: {difference}. "
+                "Serve the same code there, or make a new Dataset."
             )
         with self._lock:
             others = tuple(each for each in self.live if each is not endpoint)

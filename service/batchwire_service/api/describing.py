@@ -28,6 +28,8 @@ def describe(catalog: Catalog, selection: pb.Selection, server_id: str) -> pb.De
         schema=view.schema.serialize().to_pybytes(),
         rows=view.table.rows,
         fingerprint=view.dataset.fingerprint,
+        code=view.dataset.code_of_shard if entry.part else view.dataset.code,
+        skipped_rows=view.table.stored.skipped,
         row_bytes=view.row_bytes,
         server_id=server_id,
         rows_at_once=view.rows_at_once,
@@ -42,7 +44,7 @@ def describe(catalog: Catalog, selection: pb.Selection, server_id: str) -> pb.De
 
 
 def refuse_on_shard(catalog: Catalog) -> None:
-    """For a client that would take these rows for the whole dataset."""
+    """Raises on a shard, whose rows a client that knows no shards would take for all."""
     if catalog.shard:
         raise DataError(
             f"This server is shard {catalog.shard}, and has only a part of each dataset. Read it "

@@ -10,7 +10,7 @@ import grpc
 from grpc_reflection.v1alpha import reflection
 
 from batchwire_proto import batchwire_pb2 as pb
-from batchwire_proto import channel
+from batchwire_proto import channel, code_identity
 from batchwire_proto.refusals import Reason
 from batchwire_service.api import health
 from batchwire_service.api.aborting import abort, translating
@@ -89,6 +89,11 @@ class _Service:
             raise DataError(
                 f"Dataset {view.name!r} is now different data: its fingerprint is "
                 f"{view.dataset.fingerprint}, not {request.fingerprint}. Serve the same files "
+                "again, or make a new Dataset."
+            )
+        if difference := code_identity.difference(request.code, view.dataset.code):
+            raise DataError(
+                f"Dataset {view.name!r} is now different data: {difference}. Serve the same code "
                 "again, or make a new Dataset."
             )
         if request.types not in ("", view.types):

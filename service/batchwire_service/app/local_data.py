@@ -1,4 +1,4 @@
-"""What `local` is given, as the files and settings that its server reads."""
+"""Turning the tables and objects that `local` is given into files and settings for its server."""
 
 import os
 import re
@@ -25,7 +25,7 @@ class LocalData:
         shutil.copy(Path(__file__).with_name("local_objects.py"), folder / f"{_MODULE}.py")
 
     def datasets(self, given: Any) -> str | dict[str, Table]:
-        """A lone path, which names itself, or each dataset by its name."""
+        """The settings of each dataset by its name, or just the path if that is all there is."""
         if _is_path(given):
             return os.fsdecode(given)
         named = (
@@ -34,7 +34,7 @@ class LocalData:
         return {name: self._dataset(data) for name, data in named.items()}
 
     def function(self, value: Any) -> Any:
-        """The name of a function, if the value of a setting is one."""
+        """A setting's value, with a `module:function` name in place of a function."""
         return self._pickled(value) if callable(value) else value
 
     def _dataset(self, data: Any) -> Table:
@@ -73,7 +73,7 @@ class LocalData:
         return str(path)
 
     def _pickled(self, value: Any) -> str:
-        """The name is in the fingerprint, so it is the same each time that a program runs."""
+        """Pickles an object, and gives its name. The fingerprint has that, so it never varies."""
         import cloudpickle
 
         name = getattr(value, "__name__", type(value).__name__)

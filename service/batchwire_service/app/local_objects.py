@@ -12,4 +12,5 @@ def __getattr__(name: str) -> object:
     if not path.exists():
         raise AttributeError(name)
     with path.open("rb") as file:
-        return pickle.load(file)
+        globals()[name] = pickle.load(file)
+    return globals()[name]

@@ -9,7 +9,7 @@ from typing import Self
 
 import pyarrow as pa
 
-from batchwire_proto import nesting
+from batchwire_proto import code_identity, nesting
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core import machine
 from batchwire_service.core.budget import Budget
@@ -42,6 +42,7 @@ class ServedDataset:
 
     Attributes:
         schema: The columns that a client can ask for.
+        code: The identity of users' code in the stages, as `code_identity.encode` gives it.
         pool: Its threads run the stages, or wait for a worker to. They start only for work.
         max_staged_rows: The most rows in one call of a stage.
         staged_row_bytes: The size of the largest rows that the stages have made of late.
@@ -78,6 +79,10 @@ class ServedDataset:
         for stage in self.stages:
             fingerprint = fingerprint.with_setting(stage.name, stage.fingerprint)
         self.fingerprint = fingerprint.digest()
+        codes = [stage.code for stage in self.stages if stage.code]
+        self.code = code_identity.encode(codes)
+        # Each shard samples its own rows.
+        self.code_of_shard = code_identity.encode(code._replace(rows="") for code in codes)
         self.max_staged_rows = min(max(self._affordable_rows, _MIN_STAGED_ROWS), _MAX_STAGED_ROWS)
         if all(stage.has_one_size for stage in self.stages):
             self.max_staged_rows = _MAX_ROWS_OF_ONE_SIZE

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from batchwire_proto import batchwire_pb2 as pb
@@ -37,11 +38,12 @@ class Work(NamedTuple):
     finish: Callable[[pa.RecordBatch], Any] | None
 
     def seeds(self, stage: Stage) -> Seeds:
-        if not (self.augment or stage.always_augments):
+        order = pb.Order.FromString(self.order)
+        if not stage.follows_epoch(augment=self.augment, shuffle=order.shuffle):
             return Seeds.fixed(stage.name, self.ids)
         keys = self.ids if self.places is None else self.places
-        values = sequence.row_seeds(pb.Order.FromString(self.order), self.laps, keys, stage.name)
-        return Seeds(values, self.ids, augment=True)
+        values = sequence.row_seeds(order, self.laps, keys, stage.name)
+        return Seeds(values, self.ids, self.augment, self.laps.astype(np.uint64) + order.epoch)
 
 
 class Made(NamedTuple):

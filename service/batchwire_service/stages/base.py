@@ -17,6 +17,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import pyarrow as pa
 
+from batchwire_proto.code_identity import CodeIdentity
 from batchwire_proto.column_stats import sample_rate, stats_of, with_sample_rate
 from batchwire_proto.nesting import Array, Indices
 from batchwire_proto.order import permutation
@@ -33,17 +34,23 @@ _SAMPLE_ROWS, _ROWS_NAMED = 32, 12
 
 
 class Seeds(NamedTuple):
-    """A uint64 for each row of a batch, and the rows' numbers, for errors to name.
+    """The seeds of a batch's rows, and what else a stage may know of where the rows are from.
 
-    Under `augment` the values follow the loader's seed and the epoch. Otherwise they never change.
+    Attributes:
+        values: A uint64 for each row. See `Stage.follows_epoch`.
+        rows: The rows' numbers, for errors to name.
+        augment: Whether the trainer asked for random steps.
+        epochs: The epoch of each row, or None outside any.
     """
 
     values: Array
     rows: Indices
     augment: bool
+    epochs: Array | None = None
 
     @classmethod
     def fixed(cls, name: str, rows: Indices) -> "Seeds":
+        """Seeds that follow the rows' numbers alone."""
         return cls(permutation.hash64(permutation.keys(name), rows), rows, augment=False)
 
 
@@ -51,26 +58,26 @@ class Stage(Protocol):
     """One step between a table and the frames.
 
     Attributes:
-        name: The dataset setting that asks for it. It also keys its seeds, so it may never change.
-        title: What an error calls it.
+        name: The dataset setting that asks for the stage. It keys the seeds, so it never changes.
+        title: What an error calls the stage.
         in_workers: Whether it runs in the worker pool. The stages before it then do too.
-        always_augments: Whether its seeds follow the loader's seed and epoch without `augment`.
         borrows: Columns of bytes that it replaces, and can read where they lie. See `byte_views`.
         schema: All the columns that it can give.
         fingerprint: JSON for all that decides its results. Loader states hold a hash of it.
+        code: The identity of any code of the user's, unless a version stands for that.
         row_bytes: About the size of a row that it gives.
-        has_one_size: Every row that it gives has just that size.
+        has_one_size: Whether every row that it gives has exactly `row_bytes`.
         row_seconds: About how long a row takes, if that may be long.
-        warnings: What its operator should know.
+        warnings: What the operator and the trainers should know.
     """
 
     name: ClassVar[str]
     title: str
     in_workers: bool
-    always_augments: ClassVar[bool] = False
     borrows: Sequence[str] = ()
     schema: pa.Schema
     fingerprint: object
+    code: CodeIdentity | None = None
     row_bytes: float
     has_one_size: bool = False
     row_seconds: float = 0
@@ -79,11 +86,15 @@ class Stage(Protocol):
     def __init__(self, settings: DatasetSettings, upstream: "Upstream") -> None: ...
 
     def inputs(self, names: Sequence[str]) -> Sequence[str] | None:
-        """The columns that it must be given, if it is to give these. None skips the stage.
+        """The columns that the stage needs, to give the columns `names`. None skips the stage.
 
         They include those that it only passes on. There must be one at least, since a batch with
         no columns has no rows.
         """
+
+    def follows_epoch(self, *, augment: bool, shuffle: bool) -> bool:
+        """Whether a row's seed follows the loader's seed and epoch, or the row's number alone."""
+        return augment
 
     def __call__(self, batch: pa.RecordBatch, seeds: Seeds) -> pa.RecordBatch: ...
 
@@ -103,7 +114,7 @@ class Upstream:
         return self.stages[-1].schema if self.stages else self.table.schema
 
     def labelled(self, schema: pa.Schema) -> pa.Schema:
-        """The columns that users' code gives. Each has the meaning of any that it replaces."""
+        """Gives each column of users' code the padding and sample rate of any that it replaces."""
 
         def successor(field: pa.Field) -> pa.Field:
             if field.name not in self.schema.names:
@@ -132,7 +143,7 @@ class Upstream:
         *,
         in_workers: bool = True,
     ) -> list[T]:
-        """Calls a stage that is being set up with each tuple, in a worker for each."""
+        """Calls `function` with each tuple while a stage is set up, each in a worker of its own."""
         try:
             if in_workers:
                 return self.workers.run_apart(function, arguments, self.check)
@@ -144,6 +155,7 @@ class Upstream:
 
 
 def failure(title: str, problem: str, rows: Indices) -> DataError:
+    """The error for a call that failed on some rows, of which any may be at fault."""
     more = f" and {len(rows) - _ROWS_NAMED} more" if len(rows) > _ROWS_NAMED else ""
     named = ", ".join(map(str, rows[:_ROWS_NAMED]))
     return DataError(f"On rows {named}{more}, {title} {problem}.")

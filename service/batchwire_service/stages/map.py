@@ -1,16 +1,19 @@
 """The `map` stage: the user's own function of one stored row."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
 
+from batchwire_proto.code_identity import CodeIdentity
 from batchwire_proto.column_stats import stats_of
 from batchwire_service.config.dataset import DatasetSettings
-from batchwire_service.stages.base import Upstream
-from batchwire_service.stages.row_by_row import Digests, Maker, RowByRowStage
-from batchwire_service.user_code import functions, generators, stored_values, values
+from batchwire_service.stages.base import Seeds, Upstream
+from batchwire_service.stages.row_by_row import Digests, RowByRowStage
+from batchwire_service.stages.users import Maker
+from batchwire_service.user_code import identity, stored_values, values
+from batchwire_service.user_code.functions import UserFunction
 from batchwire_service.user_code.learning import Known
 
 
@@ -20,25 +23,23 @@ class MapStage(RowByRowStage):
     name = "map"
 
     def __init__(self, settings: DatasetSettings, upstream: Upstream) -> None:
-        self._function, version = str(settings.map), settings.map_version
-        self.fingerprint = [self._function, None if version is None else str(version)]
-        self.title = f"the map {self._function}"
-        # Frames may have lost them, and the function must get the same values from every one.
+        self._function = UserFunction(self._name_code(settings), self.name)
+        # A frame may lack its columns' stats, which decide the values that the function gets.
         self._stats = {field.name: stats_of(field) for field in upstream.schema}
         self._learn(settings, upstream)
         self.schema = upstream.labelled(self.schema)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A worker imports it as it loads a call, when the pool allows it longer than for rows."""
-        vars(self).update(state)
-        generators.seed_for_setup()
-        functions.with_augment(self._function, self.name, False)
+    def _identity(self, signatures: Sequence[str]) -> CodeIdentity:
+        return identity.of(self.name, self._function.name, [self._function.load()], signatures)
+
+    def _takes_augment(self) -> bool:
+        return self._function.takes_augment
 
     def _columns(self, batch: pa.RecordBatch) -> dict[str, Any]:
         return {name: stored_values.values(batch[name], its) for name, its in self._stats.items()}
 
-    def _makers(self, batch: pa.RecordBatch, augment: bool) -> Iterator[Maker]:
-        function = functions.with_augment(self._function, self.name, augment)
+    def _makers(self, batch: pa.RecordBatch, seeds: Seeds) -> Iterator[Maker]:
+        function = self._function.told(seeds.augment)
         columns = self._columns(batch).items()
 
         def maker(at: int) -> Maker:
@@ -47,7 +48,7 @@ class MapStage(RowByRowStage):
         return map(maker, range(len(batch)))
 
     def _passed_on(self, batch: pa.RecordBatch, made: list[Digests]) -> dict[str, Known]:
-        """A column that comes back unchanged may have any null or length that is stored."""
+        """Finds the columns that come back unchanged, and so have the stored nulls and lengths."""
         known: dict[str, Known] = {}
         for name, column in self._columns(batch).items():
             given = [list(values.digests(value, name)) for value in column]

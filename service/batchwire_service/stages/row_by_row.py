@@ -1,9 +1,8 @@
-"""What `source` and `map` share: the user's code makes one row at a time, under seeded generators.
+"""The base of `source` and `map`, whose code makes one row at a time.
 
-That needs a process to itself, so every method here but `_learn` runs in a worker.
+Seeded global generators need a process to themselves, so all but `_learn` runs in a worker.
 """
 
-import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,46 +10,55 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from batchwire_proto.code_identity import CodeIdentity
 from batchwire_proto.column_stats import BARE_KEY
 from batchwire_service.config.code import Declared
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.errors import DataError, RowError
-from batchwire_service.stages.base import Seeds, Stage, Upstream
-from batchwire_service.user_code import functions, generators, learning, values
+from batchwire_service.stages.base import Seeds, Upstream
+from batchwire_service.stages.users import Maker, UsersStage
+from batchwire_service.user_code import identity, learning, modules, values
 from batchwire_service.user_code.layouts import Record
 from batchwire_service.user_code.learning import Known
 from batchwire_service.user_code.values import MisfitError, declaration
 
-log = logging.getLogger(__name__)
-
 SAMPLE_ROWS, _ROWS_MADE_TWICE = 64, 16
 
-# Makes one row, as often as it is called.
-Maker = Callable[[], object]
 Digests = list[tuple[str, int]]
 
 
 class _Study(NamedTuple):
+    """What a worker has learned from the sample."""
+
     layout: Record
     row_bytes: float
     row_seconds: float
     made: list[Digests]
+    code: CodeIdentity
+    varies_when_shuffled: bool
+    texts: modules.Texts
 
 
-class RowByRowStage(Stage):
-    """Holds the rows of a subclass's `_makers` to the layout of a sample."""
+class RowByRowStage(UsersStage):
+    """Turns the rows of a subclass's `_makers` into a batch, in the layout of a sample."""
 
     in_workers = True
 
-    def _makers(self, batch: pa.RecordBatch, augment: bool) -> Iterable[Maker]:
+    def _makers(self, batch: pa.RecordBatch, seeds: Seeds) -> Iterable[Maker]:
         raise NotImplementedError
 
+    def _identity(self, signatures: Sequence[str]) -> CodeIdentity:
+        raise NotImplementedError
+
+    def _takes_augment(self) -> bool:
+        return False
+
     def _passed_on(self, batch: pa.RecordBatch, made: list[Digests]) -> dict[str, Known]:
-        """What is known of some keys beside the sample, given the rows that were made of it."""
+        """What is known of the keys that the rows `made` took unchanged from `batch`."""
         return {}
 
     def _learn(self, settings: DatasetSettings, upstream: Upstream) -> dict[int, Digests]:
-        """Finds the schema, and whether rows are reproducible. Gives the sample, by row."""
+        """Learns the schema and the identity from a sample. Gives the sample's digests, by row."""
         if not upstream.table.rows:
             raise DataError(f"There are no rows, so {self.title} has none to learn a schema from.")
         upstream.workers.allow(settings.transform_workers)
@@ -59,7 +67,8 @@ class RowByRowStage(Stage):
         # Random steps, such as a crop that loses every box, belong in the sample.
         seeds = Seeds.fixed(self.name, rows)._replace(augment=True)
         (study,) = upstream.call(self.title, self._study, [(sample, seeds, settings.row_schema)])
-        self._layout, self.row_bytes, self.row_seconds, made = study
+        self._layout, self.row_bytes, self.row_seconds, made, code = study[:5]
+        self.varies_when_shuffled = study.varies_when_shuffled
         self.schema, self.has_one_size = self._layout.schema(), self._layout.has_one_size
         self.warnings = [self._long_list(each) for each in self._layout.long_lists()][:1]
         few = np.unique(np.linspace(0, len(rows) - 1, _ROWS_MADE_TWICE).astype(np.int64))
@@ -67,8 +76,13 @@ class RowByRowStage(Stage):
         first, second = upstream.call(self.title, self._digests, [forth, back])
         for row, ours, theirs in zip(rows[few], first, reversed(second), strict=True):
             if differing := sorted(set(ours) ^ set(theirs)):
-                self.warnings.append(self._not_reproducible(int(row), differing[0][0]))
+                where = f" at {key!r}" if (key := differing[0][0]) else ""
+                evidence = f"row {row} was made twice from one seed, and differed{where}"
+                self.warnings.append(self._not_reproducible(evidence))
+                code = code._replace(rows="")
                 break
+        self._is_reproducible = bool(code.rows)
+        self.code = None if self._is_versioned else code
         return dict(zip(rows.tolist(), made, strict=True))
 
     def _long_list(self, layout: Record) -> str:
@@ -79,15 +93,6 @@ class RowByRowStage(Stage):
             f"one tensor, give an array, or set {declaration(key, f'shape = [{length}]')}."
         )
 
-    def _not_reproducible(self, row: int, key: str) -> str:
-        where = f" at {key!r}" if key else ""
-        return (
-            f"{self.title[0].upper()}{self.title[1:]} is not reproducible: row {row} was made "
-            f"twice from one seed, and differed{where}. Draw only from the global generators of "
-            "random, NumPy and torch, or from ones that you seed from those for each row, and keep "
-            "no state between rows."
-        )
-
     def inputs(self, names: Sequence[str]) -> Sequence[str]:
         return self._inputs
 
@@ -95,36 +100,21 @@ class RowByRowStage(Stage):
         return self._batch(seeds.rows.tolist(), self._rows(batch, seeds))
 
     def _rows(self, batch: pa.RecordBatch, seeds: Seeds) -> Iterator[Any]:
-        makers = self._makers(batch, seeds.augment)
-        generators.use_one_thread()
-        for row, seed, make in zip(seeds.rows.tolist(), seeds.values.tolist(), makers, strict=True):
-            generators.seed(seed)
-            try:
-                made = make()
-            except BaseException as error:
-                raise self._failure(row, error) from None
-            yield made
+        return self._seeded(self._makers(batch, seeds), seeds)
 
     def _batch(self, rows: list[int], made: Iterable[Any]) -> pa.RecordBatch:
         snapshots = self._each(self._layout.snapshot, rows, made)
         return pa.RecordBatch.from_arrays(self._layout.columns(snapshots), schema=self.schema)
 
     def _each(self, function: Callable[[Any], Any], rows: list[int], made: Iterable[Any]) -> Any:
-        """Reading a value may run users' code too, as a lazily opened image does."""
+        """Applies `function` to each row. That may run users' code too, as a lazy image does."""
         results = []
         for row, value in zip(rows, made, strict=True):
             try:
                 results.append(function(value))
             except Exception as error:
-                raise self._failure(row, error) from None
+                raise self._row_failure(row, error) from None
         return results
-
-    def _failure(self, row: int, error: BaseException) -> RowError:
-        if isinstance(error, MisfitError):
-            return RowError(row, f"{self.title} {error}")
-        log.error("On row %d, %s failed.", row, self.title, exc_info=error)
-        problem = f"{self.title} {functions.raised(error)}"
-        return RowError(row, f"{problem.rstrip('.')}. The server's log has the traceback.")
 
     def _digests(self, batch: pa.RecordBatch, seeds: Seeds) -> list[Digests]:
         return list(self._each(digests, seeds.rows.tolist(), self._rows(batch, seeds)))
@@ -132,14 +122,17 @@ class RowByRowStage(Stage):
     def _study(self, batch: pa.RecordBatch, seeds: Seeds, said: Mapping[str, Declared]) -> _Study:
         rows, began = seeds.rows.tolist(), time.perf_counter()
 
-        def outline(row: Any) -> tuple[Any, Digests, float]:
+        numbers = iter(rows)
+
+        def outline(row: Any) -> tuple[Any, Digests, str, float]:
             nonlocal began
-            seconds, found = time.perf_counter() - began, (values.hollow(row), digests(row))
+            seconds = time.perf_counter() - began
+            found = values.hollow(row), digests(row), identity.signature(row, next(numbers))
             began = time.perf_counter()
             return *found, seconds
 
         outlines = self._each(outline, rows, self._rows(batch, seeds))
-        hollows, made, seconds = map(list, zip(*outlines, strict=True))
+        hollows, made, signatures, seconds = map(list, zip(*outlines, strict=True))
         known = self._passed_on(batch, made) | {key: _known(each) for key, each in said.items()}
         try:
             layout = learning.learn(hollows, known)
@@ -151,8 +144,9 @@ class RowByRowStage(Stage):
         def size(row: Any) -> int:
             return int(layout.array([layout.snapshot(row)]).nbytes)
 
-        sizes = self._each(size, rows, hollows)
-        return _Study(layout, float(np.mean(sizes)), float(np.median(seconds)), made)
+        costs = float(np.mean(self._each(size, rows, hollows))), float(np.median(seconds))
+        code, varies = self._identity(signatures), not self._takes_augment()
+        return _Study(layout, *costs, made, code, varies, modules.Texts())
 
 
 def digests(row: Any) -> Digests:

@@ -7,22 +7,29 @@ is kept only if the generators have not moved, which shows that seeds would have
 
 import contextlib
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
+from batchwire_proto.code_identity import CodeIdentity
+from batchwire_proto.nesting import Indices
+from batchwire_proto.order import sequence
 from batchwire_service.config.dataset import DatasetSettings
+from batchwire_service.core.errors import DataError
 from batchwire_service.stages.base import Seeds, Upstream
-from batchwire_service.stages.row_by_row import Digests, Maker, RowByRowStage, digests
-from batchwire_service.user_code import generators
+from batchwire_service.stages.row_by_row import Digests, RowByRowStage, digests
+from batchwire_service.stages.users import Maker
+from batchwire_service.user_code import generators, identity
 from batchwire_service.user_code.source import Source
 
 T = TypeVar("T")
 
 # Quick rows are copied many at once. A slow one may be a view of something large, and is not held.
 _ROWS_HELD, _QUICK_SECONDS = 256, 200e-6
+_ROWS_COMPARED = 8
 
 # Gives a dataset's rows at some indices.
 _Lookup = Callable[[Any, list[int]], Iterable[Any]]
@@ -32,33 +39,60 @@ class SourceStage(RowByRowStage):
     """Looks rows up in the dataset that each worker has made."""
 
     name = "source"
-    always_augments = True
 
     def __init__(self, settings: DatasetSettings, upstream: Upstream) -> None:
-        name, version = str(settings.source), settings.source_version
         arguments = json.loads(json.dumps(settings.source_args or None, default=str))
-        self.fingerprint = [name, arguments, None if version is None else str(version)]
-        self.title = f"the source {name}"
+        name = self._name_code(settings, arguments)
         self._source = Source(name, settings.source_args, upstream.table.stored.rows)
         sample = self._learn(settings, upstream)
         ways: list[_Lookup] = [_held, _in_turn] if self.row_seconds < _QUICK_SECONDS else [_in_turn]
         # `__getitems__` may pad a row to its neighbours in ways that the sample has not shown.
         ways = ways if settings.row_schema else [_together, *ways]
         (self._unseeded,) = upstream.call(self.title, self._find_unseeded, [(ways, sample)])
+        upstream.call(self.title, self._check_set_epoch, [(*upstream.sample(_ROWS_COMPARED),)])
 
-    def _makers(self, batch: pa.RecordBatch, augment: bool) -> Iterator[Maker]:
-        look_up = self._source.open()[0].__getitem__
-        return (partial(look_up, index) for index in batch.column(0).to_pylist())
+    def follows_epoch(self, *, augment: bool, shuffle: bool) -> bool:
+        """A source's seeds always do, as they would under `DataLoader`."""
+        return True
+
+    def _identity(self, signatures: Sequence[str]) -> CodeIdentity:
+        return identity.of(self.name, self._source.name, self._source.code(), signatures)
+
+    def _makers(self, batch: pa.RecordBatch, seeds: Seeds) -> Iterator[Maker]:
+        for epoch, rows in _by_epoch(seeds):
+            look_up = self._source.at_epoch(epoch).__getitem__
+            yield from (partial(look_up, row) for row in rows)
 
     def __call__(self, batch: pa.RecordBatch, seeds: Seeds) -> pa.RecordBatch:
-        if look_up := self._unseeded:
-            rows, dataset = seeds.rows.tolist(), self._source.open()[0]
-            chunks = (rows[at : at + _ROWS_HELD] for at in range(0, len(rows), _ROWS_HELD))
-            made = _without_seeds(lambda: [self._chunk(look_up(dataset, c), c) for c in chunks])
-            if made:
-                return pa.concat_batches(made) if len(made) > 1 else made[0]
-            self._unseeded = None
-        return super().__call__(batch, seeds)
+        made = []
+        for epoch, rows in _by_epoch(seeds) if self._unseeded else ():
+            chunks = self._without_seeding(self._source.at_epoch(epoch), rows)
+            if not chunks:
+                self._unseeded = None
+                break
+            made += chunks
+        if not self._unseeded:
+            return super().__call__(batch, seeds)
+        return pa.concat_batches(made) if len(made) > 1 else made[0]
+
+    def _without_seeding(self, dataset: Any, rows: list[int]) -> list[pa.RecordBatch] | None:
+        look_up = self._unseeded or _in_turn
+        chunks = (rows[at : at + _ROWS_HELD] for at in range(0, len(rows), _ROWS_HELD))
+        return _without_seeds(lambda: [self._chunk(look_up(dataset, c), c) for c in chunks])
+
+    def _check_set_epoch(self, batch: pa.RecordBatch, rows: Indices) -> None:
+        """Raises if an epoch's rows depend on earlier epochs, which each worker sees others of."""
+        if not self._source.has_epochs() or not self._is_reproducible:
+            return
+        seeds = Seeds.fixed(self.name, rows)
+        before = self._digests(batch, seeds)
+        self._source.at_epoch(1)
+        if self._digests(batch, seeds) != before:
+            raise DataError(
+                f"The rows of {self.title} after set_epoch(0) depend on earlier calls, so its "
+                "workers would disagree. Let set_epoch work from the epoch alone, as by shuffling "
+                "a fresh list."
+            )
 
     def _chunk(self, made: Iterable[Any], rows: list[int]) -> pa.RecordBatch:
         layout = self._layout
@@ -71,8 +105,11 @@ class SourceStage(RowByRowStage):
         return pa.RecordBatch.from_arrays(columns, schema=self.schema)
 
     def _find_unseeded(self, ways: list[_Lookup], sample: dict[int, Digests]) -> _Lookup | None:
-        """Code may read a generator's seed and draw nothing, so the rows are compared too."""
-        dataset = self._source.open()[0]
+        """The fastest way that draws nothing and gives the sample's rows, if there is one.
+
+        Code may read a generator's seed without drawing, which only comparing the rows shows.
+        """
+        dataset = self._source.at_epoch(0)
 
         def agrees(way: _Lookup, rows: list[int]) -> bool:
             found = _without_seeds(lambda: list(map(digests, way(dataset, rows))))
@@ -82,8 +119,14 @@ class SourceStage(RowByRowStage):
         return next((w for w in ways if agrees(w, [0]) and agrees(w, list(sample))), None)
 
 
+def _by_epoch(seeds: Seeds) -> Iterator[tuple[int, list[int]]]:
+    """The runs of rows that are of one epoch. In a mixture, a frame may cross an epoch's end."""
+    epochs = np.zeros_like(seeds.rows) if seeds.epochs is None else seeds.epochs
+    return ((epoch, rows.tolist()) for epoch, rows in sequence.keyed_runs(epochs, seeds.rows))
+
+
 def _without_seeds(make: Callable[[], T]) -> T | None:
-    """None if the rows must be made one by one. A row at fault then fails again, and is named."""
+    """`make()`, or None if it draws or fails. Made one by one, a row at fault is then named."""
     with contextlib.suppress(BaseException):
         return generators.without_draws(make)
     return None
@@ -94,7 +137,7 @@ def _together(dataset: Any, rows: list[int]) -> Any:
 
 
 def _held(dataset: Any, rows: list[int]) -> list[Any]:
-    """A source that takes its buffers in turn may have written over the first row."""
+    """Makes all rows before any is copied. Gives none if the source has overwritten the first."""
     before = digests(first := dataset[rows[0]])
     made = [first, *map(dataset.__getitem__, rows[1:])]
     return made if digests(first) == before else []

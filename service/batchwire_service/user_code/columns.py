@@ -12,7 +12,7 @@ from batchwire_service.user_code.values import MisfitError, as_array, is_sequenc
 
 
 def record_batch(columns: Mapping[Any, Any]) -> pa.RecordBatch:
-    """The first dimension of each value counts the rows. Raises `MisfitError`."""
+    """Makes a batch of columns whose first dimension counts the rows. Raises `MisfitError`."""
     fields: list[pa.Field] = []
     arrays: list[pa.Array] = []
     for name, value in columns.items():

@@ -1,4 +1,4 @@
-"""Finding the user's code by its name."""
+"""Finding the user's code by its name, and calling a `map` or `transform`."""
 
 import functools
 import importlib
@@ -7,19 +7,50 @@ import logging
 import operator
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from batchwire_service.core.errors import DataError
+from batchwire_service.user_code import generators, modules
 
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class UserFunction:
+    """Names the function of a `map` or `transform`, which each process imports for itself."""
+
+    name: str
+    setting: str
+    _texts: modules.Texts = field(default_factory=modules.Texts)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Imports it while a worker loads a call, which may take longer than a row may."""
+        vars(self).update(state)
+        generators.seed_for_setup()
+        self.load()
+
+    def load(self) -> Callable[..., object]:
+        return _load(self.name, self.setting)[0]
+
+    @property
+    def takes_augment(self) -> bool:
+        return _load(self.name, self.setting)[1]
+
+    def told(self, augment: bool) -> Callable[..., object]:
+        """The function, given `augment` if it has a parameter of that name."""
+        return (
+            functools.partial(self.load(), augment=augment) if self.takes_augment else self.load()
+        )
+
+
 def find(name: str, setting: str) -> Any:
-    """What `module:function` names. `setting` is the one that gave it."""
+    """Imports what `module:function` names. `setting` is the one that gave the name."""
     module, _, path = name.partition(":")
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
+    modules.watch()
     try:
         return operator.attrgetter(path)(importlib.import_module(module))
     except (Exception, SystemExit) as error:
@@ -35,14 +66,13 @@ def find(name: str, setting: str) -> Any:
 
 
 @functools.cache
-def with_augment(name: str, setting: str, augment: bool) -> Callable[..., object]:
-    """A function, which is told `augment` if it has a parameter of that name."""
-    function: Callable[..., object] = find(name, setting)
+def _load(name: str, setting: str) -> tuple[Callable[..., object], bool]:
+    """A function, and whether it has a parameter `augment`."""
+    function = find(name, setting)
     try:
-        takes_augment = "augment" in inspect.signature(function).parameters
+        return function, "augment" in inspect.signature(function).parameters
     except (TypeError, ValueError) as error:
         raise DataError(f"Cannot load the {setting} {name}: {error}. Name a function.") from error
-    return functools.partial(function, augment=augment) if takes_augment else function
 
 
 def raised(error: BaseException) -> str:

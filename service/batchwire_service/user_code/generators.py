@@ -1,4 +1,4 @@
-"""The global random generators of a worker, which runs one row at a time."""
+"""Seeding and watching the global random generators of `random`, NumPy and torch."""
 
 import importlib.machinery
 import importlib.util
@@ -36,7 +36,7 @@ class _TorchFinder:
         return spec
 
     def _import(self, execute: Callable[[Any], None], module: Any) -> None:
-        """The row that imports torch must draw the same numbers as if an earlier one had."""
+        """Imports torch so that the row under way draws as if an earlier row had imported it."""
         python, numpy = random.getstate(), np.random.get_state()
         execute(module)
         random.setstate(python)
@@ -49,7 +49,7 @@ _finder = _TorchFinder()
 
 
 def seed(value: int) -> None:
-    """Loader states resume into the rows that this gives, so it may never change."""
+    """Seeds all three. Loader states resume into the rows that follow, so it may never change."""
     random.seed(value)
     # NumPy and torch would draw the same numbers from the same 32 bits. Torch takes the lower.
     np.random.seed(value >> 32)
@@ -63,13 +63,18 @@ def seed(value: int) -> None:
 
 
 def seed_for_setup() -> None:
-    """All workers must import the same module and make the same dataset, even if that draws."""
+    """Makes every worker import the same module and make the same dataset, even if that draws."""
     seed(0)
     use_one_thread()
 
 
+def seed_for_epoch(epoch: int) -> None:
+    """Makes a source's `set_epoch` draw alike in every worker. This too may never change."""
+    seed(_ANY_SEED * (epoch + 2) % 2**64)
+
+
 def use_one_thread() -> None:
-    """The other cores have workers of their own, and sums depend on the number of threads."""
+    """Keeps torch to one thread. Other cores have their own workers, and threads change sums."""
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
 
@@ -81,6 +86,15 @@ def without_draws(make: Callable[[], T]) -> T | None:
     seed(_ANY_SEED)
     made = make()
     return made if _next_numbers() == expected else None
+
+
+def state() -> object:
+    """A value that changes whenever a generator is used. Unlike seeding, any thread may take it."""
+    torch: Any = sys.modules.get("torch")
+    numpy: Any = np.random.get_state()
+    # Another thread may be importing torch.
+    theirs = getattr(torch, "default_generator", None)
+    return random.getstate(), numpy[1][0], numpy[2:], theirs and bytes(theirs.get_state().numpy())
 
 
 def _next_numbers() -> object:

@@ -32,18 +32,18 @@ Shape = tuple[int | None, ...]
 
 
 class Layout(Protocol):
-    """What the values at one key are, in every row."""
+    """The kind, type and shape of the values at one key, and how to make an array of them."""
 
     def snapshot(self, value: Any) -> Any:
-        """Raises `MisfitError` unless the value fits."""
+        """Copies one value, which the user's code may reuse. Raises `MisfitError` if it misfits."""
 
     def array(self, snapshots: Sequence[Any]) -> pa.Array:
-        """Its type does not depend on the snapshots, even if there are none."""
+        """Joins snapshots into an array, whose type is the same for any snapshots or none."""
 
     def stats(self) -> ColumnStats: ...
 
     def array_of(self, values: Sequence[Any]) -> pa.Array:
-        """The same from values that are all at hand. It may raise anything if one does not fit."""
+        """Like `array`, but straight from the values. It may raise anything if one misfits."""
         return self.array(list(map(self.snapshot, values)))
 
     @property
@@ -98,7 +98,7 @@ class Numbers(Layout):
         )
 
     def _cast(self, array: Array, value: Any) -> Array:
-        """Python's integers count as floats beside its floats, as they do for Python itself."""
+        """Gives a value the layout's type. Python's integers count as floats beside its floats."""
         is_whole = isinstance(value, int | list | tuple) and array.dtype == np.int64
         if not (self.may_cast or (is_whole and self.dtype == np.float64)):
             problem = f"{array.dtype}, where others are {self.dtype}"
@@ -111,7 +111,7 @@ class Numbers(Layout):
         return array.astype(self.dtype)
 
     def _dtype_for(self, array: Array) -> str:
-        """What to declare for both this array and the others. No time can be declared."""
+        """The declaration that would fit this array and the others. Times have none."""
         if {array.dtype.kind, self.dtype.kind} & {"m", "M"}:
             return ""
         is_wider = np.can_cast(self.dtype, array.dtype) or array.dtype.kind == "c"
@@ -288,7 +288,7 @@ class Record(Layout):
         return [member.array([each[at] for each in snapshots]) for at, member in members]
 
     def columns_of(self, values: Sequence[Any]) -> list[pa.Array]:
-        """`columns`, from values that are all at hand."""
+        """Like `columns`, but straight from the rows, with no snapshots."""
         kinds, members = set(map(type, values)), self.members
         by_member: Iterable[Sequence[Any]]
         if self.container == "bare":
@@ -320,7 +320,7 @@ class Record(Layout):
                 yield from member.long_lists()
 
     def schema(self) -> pa.Schema:
-        """That of a whole row, whose members are its columns."""
+        """The schema of whole rows, in which each member is a column."""
         return pa.schema(map(ColumnStats.attach, self.stats().children, self.array([]).type))
 
 

@@ -79,7 +79,7 @@ class _Learner:
         self.keys: dict[str, None] = {}
 
     def at(self, key: str, values: Sequence[Any], *, listed: bool = False) -> Layout:
-        """`listed` says that the key lies within a list whose length varies."""
+        """Learns the layout at one key. `listed` says that it is in a list of varying length."""
         self.keys[key] = None
         return self._layout(key, values, self._known.get(key, Known()), listed)
 
@@ -111,7 +111,7 @@ class _Learner:
         return replace(record, omissible=omissible)
 
     def _unseen_members(self, key: str, names: Sequence[str]) -> list[str]:
-        """Those of a dict that have a known type, and are in no row of the sample."""
+        """The keys of a dict that have a known type, but are in no row of the sample."""
         prefix = dotted(key, "")
         below = (k for k, known in self._known.items() if known.dtype and k.startswith(prefix))
         rests = (each.removeprefix(prefix) for each in below)

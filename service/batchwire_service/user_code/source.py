@@ -1,16 +1,19 @@
 """A user's map-style dataset, which each worker makes for itself."""
 
+import contextlib
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from batchwire_service.core.errors import DataError
-from batchwire_service.user_code import functions, generators
+from batchwire_service.user_code import functions, generators, modules
 
 log = logging.getLogger(__name__)
 
+# Each dataset that this process has made, with its length, and by its id the epoch that it is at.
 _opened: dict[str, tuple[Any, int]] = {}
+_epochs: dict[int, int] = {}
 
 
 @dataclass(frozen=True)
@@ -18,15 +21,16 @@ class Source:
     """Names a dataset. The server only holds and pickles it, and never runs the user's code.
 
     Attributes:
-        length: What every worker must find, once one has.
+        length: The number of rows that every worker must find, once one has measured it.
     """
 
     name: str
     arguments: Mapping[str, Any] | Sequence[Any]
     length: int | None = None
+    _texts: modules.Texts = field(default_factory=modules.Texts)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A worker opens it as it loads a call, when the pool allows it longer than for rows."""
+        """Opens it while a worker loads a call, which may take longer than a row may."""
         vars(self).update(state)
         self.open()
 
@@ -39,15 +43,35 @@ class Source:
         self.check_length(length)
         return dataset, length
 
+    def at_epoch(self, epoch: int) -> Any:
+        """The dataset, after any `set_epoch` of its own has been told this epoch."""
+        dataset = self.open()[0]
+        if _epochs.get(id(dataset)) != epoch and self.has_epochs():
+            _epochs.pop(id(dataset), None)
+            generators.seed_for_epoch(epoch)
+            with self._failures():
+                dataset.set_epoch(epoch)
+                length = len(dataset)
+            self.check_length(length)
+            _epochs[id(dataset)] = epoch
+        return dataset
+
+    def has_epochs(self) -> bool:
+        return callable(getattr(self.open()[0], "set_epoch", None))
+
+    def code(self) -> list[object]:
+        """The dataset, and any class or function that made it."""
+        return [self.open()[0], functions.find(self.name, "source")]
+
     def measure(self) -> int:
         return self.open()[1]
 
     def check_length(self, length: int) -> None:
         if self.length not in (None, length):
             raise DataError(
-                f"The source {self.name} had {self.length:,} rows in one worker, and has "
-                f"{length:,} in another. Keep its data as it is while it is served, and restart "
-                "the server after a change."
+                f"The source {self.name} had {self.length:,} rows, and has {length:,} in another "
+                "worker or epoch. Keep its length as it is while it is served, and restart the "
+                "server after a change."
             )
 
     def _make(self) -> tuple[Any, int]:
@@ -55,23 +79,28 @@ class Source:
         dataset = found = functions.find(self.name, "source")
         # Another dataset may have had the module imported already.
         generators.seed_for_setup()
-        try:
+        with self._failures():
             if isinstance(found, type) or not _is_map_style(found) or self.arguments:
                 given = self.arguments
                 dataset = found(**given) if isinstance(given, Mapping) else found(*given)
             if _is_map_style(dataset):
                 return dataset, len(dataset)
+        raise DataError(
+            f"The source {self.name} gave a {type(dataset).__name__}, which is no map-style "
+            "dataset. Return an object with __len__ and __getitem__: rows that can only be "
+            "iterated over cannot be shuffled or resumed exactly."
+        )
+
+    @contextlib.contextmanager
+    def _failures(self) -> Iterator[None]:
+        try:
+            yield
         except (Exception, SystemExit) as error:
             log.exception("The source %s failed.", self.name)
             raise DataError(
                 f"The source {self.name} {functions.raised(error)}. Check `source_args`. "
                 "The server's log has the traceback."
             ) from None
-        raise DataError(
-            f"The source {self.name} gave a {type(dataset).__name__}, which is no map-style "
-            "dataset. Return an object with __len__ and __getitem__: rows that can only be "
-            "iterated over cannot be shuffled or resumed exactly."
-        )
 
 
 def _is_map_style(value: object) -> bool:

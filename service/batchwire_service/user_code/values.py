@@ -16,7 +16,7 @@ _EXACT_IN_FLOAT = 2**53
 
 
 class MisfitError(Exception):
-    """A value cannot be sent. The text follows "gave", as in "a set, which ..."."""
+    """A value cannot be sent. `problem` completes a sentence that begins "The source gave"."""
 
     def __init__(self, problem: str, key: str = "", declare: str = "") -> None:
         super().__init__(problem)
@@ -53,7 +53,7 @@ def is_sequence(value: object) -> bool:
 
 
 def as_array(value: Any) -> Array:
-    """A number, array, tensor or image, or lists of them. It may share the value's memory."""
+    """Converts a number, array, tensor, image or list of them. The result may share memory."""
     if type(value) is np.ndarray:
         array = value
     elif is_scalar(value):
@@ -139,21 +139,29 @@ def hollow(value: Any) -> Any:
     return np.broadcast_to(np.zeros((), array.dtype), array.shape).view(type(array))
 
 
-def digests(value: Any, key: str = "") -> Iterator[tuple[str, int]]:
-    """The dotted key and a hash of each value in a row."""
-    if is_sequence(value) and set(map(type, value)) in ({int}, {float}):
-        yield key, xxhash.xxh3_64_intdigest(repr(list(value)).encode())
-    elif isinstance(value, Mapping) or is_sequence(value):
+def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value in a row, with its dotted key. A list of plain numbers counts as one."""
+    is_numbers = is_sequence(value) and set(map(type, value)) in ({int}, {float})
+    if isinstance(value, Mapping) or (is_sequence(value) and not is_numbers):
         for name, member in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from digests(member, dotted(key, name))
-    elif value is None or isinstance(value, str | bytes | bytearray):
-        yield key, xxhash.xxh3_64_intdigest(ascii(value).encode())
+            yield from leaves(member, dotted(key, name))
     else:
-        try:
-            array = as_array(value)
-            content = f"{array.dtype}{array.shape}".encode() + array.tobytes()
-        except MisfitError:
-            content = b""
+        yield key, value
+
+
+def digests(row: Any, prefix: str = "") -> Iterator[tuple[str, int]]:
+    """The dotted key and an exact hash of each value in a row."""
+    for key, value in leaves(row, prefix):
+        if is_sequence(value):
+            content = repr(list(value)).encode()
+        elif value is None or isinstance(value, str | bytes | bytearray):
+            content = ascii(value).encode()
+        else:
+            try:
+                array = as_array(value)
+                content = f"{array.dtype}{array.shape}".encode() + array.tobytes()
+            except MisfitError:
+                content = b""
         yield key, xxhash.xxh3_64_intdigest(content)
 
 

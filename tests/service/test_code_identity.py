@@ -1,0 +1,137 @@
+"""What counts as the same code: its text, less comments and layout, and its rows, less rounding."""
+
+import importlib
+import itertools
+import sys
+
+import numpy as np
+import pytest
+
+from batchwire_proto import code_identity
+from batchwire_service.user_code import functions, identity, modules
+
+CODE = """
+import os
+import {helper}
+
+LEFT_OUT = {{17}}
+CORES = os.cpu_count()
+
+
+class Base:
+    shift = 1
+
+    def __len__(self):
+        return 100
+
+
+class Rows(Base):
+    def __init__(self):
+        self.steps = [{helper}.Scale()]
+
+    def __getitem__(self, index, factor=2):
+        if index in LEFT_OUT or index in {{"a", "b"}}:
+            return CORES
+        return {helper}.clean(index) * factor + self.shift
+
+
+def train():
+    return 0.1
+"""
+HELPER = """
+def clean(x):
+    return abs(x)
+
+
+class Scale:
+    def __call__(self, x):
+        return x / 255
+"""
+
+_numbers = itertools.count()
+
+
+@pytest.fixture
+def text_of(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    monkeypatch.setattr(modules, "texts", {})
+
+    def text_of(old="", new=""):
+        sys.path[0] = str(folder := tmp_path / str(next(_numbers)))
+        folder.mkdir()
+        assert old in CODE + HELPER
+        (folder / "edited.py").write_text(CODE.replace(old, new).format(helper="edited_helper"))
+        (folder / "edited_helper.py").write_text(HELPER.replace(old, new))
+        importlib.invalidate_caches()
+        found = functions.find("edited:Rows", "source")
+        text = identity.of("source", "edited:Rows", [found()], []).text
+        del sys.modules["edited"], sys.modules["edited_helper"]
+        return text
+
+    return text_of
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("import os\n", "# A comment\nimport os\n\n\n"),
+        ("        if index in", '        """A docstring."""\n        if index in'),
+        ("class Base:\n", 'class Base:\n    """A docstring."""\n'),
+        ("abs(x)", "abs(\n        x,\n    )"),
+        ("return 0.1", "return 0.2"),
+    ],
+)
+def test_edits_that_do_not_count(text_of, old, new):
+    assert text_of(old, new) == text_of()
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("* factor", "- factor"),
+        ("factor=2", "factor=3"),
+        ("{{17}}", "{{18}}"),
+        ("shift = 1", "shift = 2"),
+        ("return 100", "return 10 * 10 + 0 * self.shift"),
+        ("abs(x)", "round(x)"),
+        ("x / 255", "x / 256"),
+    ],
+)
+def test_edits_that_count(text_of, old, new):
+    assert text_of(old, new) != text_of()
+
+
+def signed(rows):
+    return "".join(identity.signature(row, number) for number, row in enumerate(rows))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_rounding_leaves_rows_alike_and_other_rows_are_not(seed):
+    random = np.random.default_rng(seed)
+    pixels, floats = random.integers(1, 255, (32, 3, 16, 16), np.uint8), random.normal(size=(32, 9))
+    rounded = (pixels + random.choice([-1, 0, 0, 0, 1], pixels.shape)).astype(np.uint8)
+    constant = [0.5] * 32
+    ours = signed(zip(pixels, floats, constant, strict=True))
+
+    def is_unlike(*columns):
+        return code_identity.are_unlike(ours, signed(zip(*columns, strict=True)))
+
+    assert not is_unlike(rounded, floats * (1 + 1e-6), [0.5 - 1e-9] * 32)
+    assert is_unlike(pixels[::-1], floats, constant)
+    assert is_unlike(pixels, floats * 1.2, constant)
+    assert is_unlike(pixels[..., ::-1], floats, constant)
+
+
+def test_what_one_side_does_not_know_counts_as_equal():
+    assert not code_identity.difference("", "map:py311:aa:0102")
+    assert not code_identity.difference("map:py312:bb:0102", "map:py311:aa:0102")
+    assert not code_identity.difference("map:py311:aa:", "map:py311:aa:0102")
+    assert "other rows" in code_identity.difference("map:py312:bb:0304", "map:py311:aa:0102")
+    assert "code of its map" in code_identity.difference("map:py311:bb:", "map:py311:aa:")
+
+
+def test_the_identity_that_states_hold_never_changes(text_of):
+    assert signed([{"x": np.arange(4.0), "y": 3, "z": "a"}, (0.25, None, [1, 2])]) == "54a6"
+    if sys.version_info[:2] == (3, 11):
+        assert text_of() == "7be276c858e5a0a6"
