@@ -46,7 +46,7 @@ fault-check: $(INSTALLED)
 	BATCHWIRE_TEST_FAULTS=100 $(BIN)/pytest tests/integration/test_faults.py
 
 # Installs nothing, so that it runs with the torch that a GPU machine already has. The job, whose
-# flags are GPU_JOB, runs even if a test fails or hangs.
+# flags are GPU_JOB, runs even if a test fails or hangs. It fails if there is no GPU.
 GPU_PYTHON ?= $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
 gpu-check: export PYTHONPATH := $(CURDIR)/proto:$(CURDIR)/service:$(CURDIR)/client$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check:

@@ -195,8 +195,7 @@ def main():
     parser.add_argument("--dry-run", action="store_true", help="on the CPU, with a few rows")
     given = parser.parse_args()
     if not given.dry_run and not torch.cuda.is_available():
-        print("Skipped the job: torch finds no CUDA device. --dry-run runs it on the CPU.")
-        return
+        sys.exit("torch finds no CUDA device. --dry-run runs the job on the CPU.")
     # A run that hangs ends here, with the stack of each thread.
     faulthandler.dump_traceback_later(230 + 30 * given.seconds, exit=True)
     if given.dry_run:

@@ -201,7 +201,7 @@ class _Evaluation(_Batches):
         return recursively_apply(join, data)
 
     def _entries(self, tensor: torch.Tensor) -> int:
-        """A flattened batch's loss counts once for each row. Its logits are just one sequence."""
+        """The entries of a flattened batch's output: a loss for each row, or one sequence."""
         is_loss = tensor.shape in ((), (self.loader.batch_size,))
         return self._rows if is_loss or not self._rows else len(tensor)
 

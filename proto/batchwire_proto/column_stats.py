@@ -79,7 +79,7 @@ class ColumnStats:
 
 
 def _without_unset(items: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Stored columns never have these, and their schemas are part of caches and fingerprints."""
+    """Leaves out the later stats if unset, since schemas are part of caches and fingerprints."""
     unset = ("complex", False), ("member_of", None), ("padding_token", None), ("fill", None)
     return dict(item for item in items if item not in unset)
 
@@ -90,7 +90,7 @@ def stats_of(field: pa.Field) -> ColumnStats:
 
 
 def sample_rate(field: pa.Field) -> int | None:
-    """That of a column of audio. Trainers read it too, so it has a key of its own."""
+    """The sample rate of an audio column. Trainers read it too, so it has a key of its own."""
     return int((field.metadata or {}).get(_SAMPLE_RATE, 0)) or None
 
 

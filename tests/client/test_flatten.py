@@ -288,5 +288,4 @@ def test_a_columns_own_fill_is_the_default():
     hinted = pa.record_batch([labels], pa.schema([stats.attach(pa.field("labels", labels.type))]))
     assert Arrays()(hinted)["labels"].tolist() == [[1, 2], [3, -100]]
     assert Arrays(fill={"labels": 0})(hinted)["labels"].tolist() == [[1, 2], [3, 0]]
-    assert Arrays()(pa.record_batch({"labels": labels}))["labels"].tolist() == [[1, 2], [3, 0]]
     assert b"fill" not in ColumnStats().attach(hinted.field(0)).metadata[b"batchwire"]

@@ -53,6 +53,11 @@ def test_with_arguments_and_on_a_method():
         lambda: np.empty(2**60, np.uint8),
         raising(RuntimeError("MPS backend out of memory (MPS allocated: 17 GB)")),
         raising(RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate")),
+        raising(RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED")),
+        raising(RuntimeError("CUDA driver error: out of memory")),
+        raising(RuntimeError("Triton Error [CUDA]: out of memory")),
+        raising(RuntimeError("cuFFT error: CUFFT_ALLOC_FAILED")),
+        raising(RuntimeError("Native API returns: 39 (UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY)")),
     ],
 )
 def test_every_kind_of_out_of_memory_is_retried(fail):
@@ -65,6 +70,8 @@ def test_every_kind_of_out_of_memory_is_retried(fail):
         RuntimeError("shapes differ"),
         ValueError("CUDA out of memory"),
         RuntimeError("CUDNN_STATUS_NOT_SUPPORTED"),
+        RuntimeError("CUDA error: an illegal memory access was encountered"),
+        RuntimeError("out of resource: shared memory, Required: 131072, Hardware limit: 65536"),
     ],
 )
 def test_no_other_error_is(error):

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from batchwire._core.meter import Meter
+from batchwire._device import placement
 from batchwire._device.backend import TorchBackend
-from batchwire._device.placement import Placement
+from batchwire._device.placement import DeviceOptions, Placement
 from batchwire._device.transfer import Transfer
 
 SECOND = torch.device("cuda:1")
@@ -96,3 +97,44 @@ def test_a_driver_under_another_name_is_no_error(runtime, monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", "12.4")
     TorchBackend(SECOND).bind_thread()
     assert runtime.current == 1
+
+
+def placed(device):
+    return DeviceOptions(device, "auto", True, None, numpy=False).place(2**20)
+
+
+@pytest.mark.parametrize(
+    ("variable", "gpus", "current", "in_use", "given", "expected"),
+    [
+        ("LOCAL_RANK", 4, 0, [], "auto", 2),
+        ("SLURM_LOCALID", 4, 0, [], "auto", 2),
+        ("OMPI_COMM_WORLD_LOCAL_RANK", 4, 0, [0, 2], "auto", 2),
+        ("LOCAL_RANK", 1, 0, [], "auto", 0),
+        ("LOCAL_RANK", 4, 3, [], "auto", 3),
+        ("LOCAL_RANK", 4, 0, [0], "auto", 0),
+        ("LOCAL_RANK", 4, 0, [], "cuda:0", 0),
+        ("NO_LAUNCHER", 4, 0, [], "auto", 0),
+    ],
+)
+def test_auto_is_the_local_ranks_gpu_unless_one_was_chosen(
+    runtime, monkeypatch, variable, gpus, current, in_use, given, expected
+):
+    def stats(device):
+        return {"reserved_bytes.all.current": 512 * (device.index in in_use)}
+
+    monkeypatch.setenv(variable, "2")
+    monkeypatch.setattr(placement, "accelerator", lambda: torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "memory_stats", stats)
+    runtime.current = current
+    assert placed(given).device == torch.device("cuda", expected)
+    assert (runtime.current, runtime.contexts) == (current, set())
+
+
+def test_mps_gets_blocking_copies_even_if_its_module_has_streams(monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    monkeypatch.setattr(placement, "accelerator", lambda: torch.device("mps"))
+    monkeypatch.setattr(torch.mps, "Stream", object, raising=False)
+    found = placed("auto")
+    assert (found.device.type, found.backend, found.pinner) == ("mps", None, None)

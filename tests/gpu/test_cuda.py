@@ -1,10 +1,12 @@
 """The device path on real hardware. These use unittest, so that they need no test packages."""
 
 import contextlib
+import functools
 import subprocess
 import sys
 import tempfile
 import threading
+import time
 import unittest
 import warnings
 from pathlib import Path
@@ -18,6 +20,8 @@ import batchwire
 import batchwire_service
 
 ROWS, WIDTH, BATCH = 4096, 2**14, 64
+# The tests queue this much work some 800 times, and a batch is copied in far less.
+BUSY_SECONDS, SIDE = 0.025, 2048
 
 
 def as_images(batch):
@@ -26,11 +30,26 @@ def as_images(batch):
     return {"image": pixels.view(-1, 64, 64, 4).permute(0, 3, 1, 2)}
 
 
-def keep_busy(device):
-    """Queue tens of milliseconds of work on the current stream, without waiting for it."""
-    square = torch.ones(8192, 8192, device=device)
-    for _ in range(2):
+def multiply(device, times):
+    square = torch.ones(SIDE, SIDE, device=device)
+    for _ in range(times):
         square @ square
+
+
+@functools.cache
+def products_to_keep_busy(device):
+    """How many products take this device BUSY_SECONDS. The first round warms it up."""
+    times = 16
+    for _ in range(2):
+        began = time.perf_counter()
+        multiply(device, times)
+        torch.cuda.synchronize(device)
+    return max(1, round(BUSY_SECONDS * times / (time.perf_counter() - began)))
+
+
+def keep_busy(device):
+    """Queue work on the current stream, without waiting for it."""
+    multiply(device, products_to_keep_busy(device))
 
 
 @unittest.skipUnless(torch.cuda.is_available(), "torch finds no CUDA device")
@@ -61,6 +80,7 @@ class CudaTest(unittest.TestCase):
     def assert_checksums(self, loader, device="cuda:0", steps=ROWS // BATCH):
         """Each batch is read behind a queue of other work, after the host has let go of it."""
         found = []
+        products_to_keep_busy(device)  # It synchronises, so it must come before the loop.
         for batch in loader:
             self.assertEqual(batch["x"].device, torch.device(device))
             keep_busy(device)

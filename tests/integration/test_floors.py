@@ -47,7 +47,7 @@ TEST_TOOLS = "pytest pytest-timeout hypothesis httpx trustme filelock platformdi
 
 @pytest.fixture(scope="module")
 def client(tmp_path_factory):
-    return Environment.at_floors(tmp_path_factory.mktemp("client"), CLIENT)
+    return Environment.at_floors(tmp_path_factory.mktemp("client"), CLIENT, "bfloat16")
 
 
 @pytest.fixture(scope="module")
@@ -57,23 +57,25 @@ def old_server(tmp_path_factory):
 
 def test_the_floors_themselves_are_installed(client, old_server):
     """A floor that another package rules out would go untested. A patch release may stand in."""
-    for environment, declared in (client, floors(CLIENT)), (old_server, floors(ROOT, *EXTRAS)):
+    own = floors(CLIENT, "bfloat16")
+    for environment, declared in (client, own), (old_server, floors(ROOT, *EXTRAS)):
         installed = environment.versions()
         for name, floor in declared.items():
             parts = floor.split(".") if "." in floor else [floor, "0"]
             assert installed[name].split(".")[: len(parts)] == parts, name
-    assert client.versions().keys() == {"batchwire-client", *floors(CLIENT)}
+    assert client.versions().keys() == {"batchwire-client", *own}
+    assert "ml-dtypes" not in floors(CLIENT)
 
 
 def test_the_whole_project_asks_for_all_that_the_client_needs():
     whole = floors(ROOT, "torch")
-    for name, floor in floors(CLIENT, "torch").items():
+    for name, floor in floors(CLIENT, "torch", "bfloat16").items():
         assert Version(whole[name]) >= Version(floor), name
 
 
 def test_the_manual_gives_the_floors():
     page, whole = (ROOT / "docs/getting-started/install.md").read_text(), floors(ROOT, "torch")
-    for name, floor in floors(CLIENT, "torch").items():
+    for name, floor in floors(CLIENT, "torch", "bfloat16").items():
         assert f"| {name} | {floor} | {whole[name]} |" in page
 
 

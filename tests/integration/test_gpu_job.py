@@ -4,10 +4,12 @@ import importlib
 import itertools
 import json
 import sys
+import types
 
 import pytest
 import torch
 
+from gpu import test_cuda
 from support.processes import ROOT, run, succeed
 
 TRANSPORTS = "shared_memory", "socket", "grpc"
@@ -73,3 +75,23 @@ def test_make_runs_the_job_after_a_failing_test_and_then_fails(tmp_path, failing
     assert "ran benchmarks/gpu_job.py --seconds 1" in done.stdout
     assert f"{ROOT}/client:/wheels\n" in done.stdout
     assert (done.returncode == 0) == (failing == "neither")
+
+
+def test_the_job_fails_without_a_gpu(job, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["gpu_job.py"])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(SystemExit, match="no CUDA device"):
+        job.main()
+
+
+@pytest.mark.parametrize("teraflops", [2, 50])
+def test_the_gpu_tests_queue_as_much_time_on_a_slow_device_as_on_a_fast_one(monkeypatch, teraflops):
+    def multiply(_, times):
+        queued.append(times * 2 * test_cuda.SIDE**3 / (teraflops * 1e12))
+
+    queued = []
+    monkeypatch.setattr(test_cuda, "multiply", multiply)
+    monkeypatch.setattr(test_cuda, "time", types.SimpleNamespace(perf_counter=lambda: sum(queued)))
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda _: None)
+    test_cuda.keep_busy(f"a device of {teraflops}")
+    assert queued[-1] == pytest.approx(test_cuda.BUSY_SECONDS, rel=0.2)

@@ -273,3 +273,26 @@ def test_a_subclass_still_gets_the_masks(served, make_trainer):
 
     make_trainer(make_model(), Loader(served["ragged"], 4), Own).train()
     assert seen == ["input_ids", "input_ids_mask", "labels", "labels_mask"]
+
+
+@pytest.mark.parametrize(
+    ("name", "flatten", "is_refused"),
+    [
+        ("packed", False, True),
+        ("ragged", True, True),
+        ("ragged", ["input_ids"], True),
+        ("ragged", False, False),
+    ],
+)
+def test_data_parallel_is_refused_what_it_would_cut(
+    served, make_trainer, name, flatten, is_refused
+):
+    loader = Loader(served[name], 4, collate_fn=Tensors(flatten=flatten))
+    trainer = make_trainer(make_model(), loader)
+    trainer.args._n_gpu = 2
+    for batches in (trainer.get_train_dataloader(), trainer.get_test_dataloader(loader)):
+        if is_refused:
+            with pytest.raises(BatchwireError, match=r"DataParallel.*torchrun"):
+                list(batches)
+        else:
+            assert len(list(batches)) == 3

@@ -37,7 +37,7 @@ class Converter:
                 of a value is an error.
             stack: For each new key, the columns that it replaces with one `[B, k]` tensor.
             fill: The value for padding and nulls, by key. The default is 0, NaN for a null float,
-                and -100 for labels that the server made.
+                and -100 for lists of integer labels, such as `labels` and `chosen_labels`.
             masks: True gives a bool `NAME_mask` for every key that is ragged or has nulls. False
                 gives none. A dict from key to mask name gives just those.
             max_length: Cuts every ragged dimension to this length. A dict by key cuts the first
@@ -48,9 +48,8 @@ class Converter:
                 labels, positions and bounds of its documents as transformers takes them. A list
                 of keys gives each as flat values, with int64 `NAME_offsets` of length B + 1.
         """
-        self._options = Options(
-            dtypes, stack, fill, masks, max_length, pad_side, pad_to_multiple, flatten
-        )
+        given = dtypes, stack, fill, masks, max_length, pad_side, pad_to_multiple, flatten
+        self._options = Options(*given, numpy=not isinstance(self, Tensors))
         self._last: tuple[pa.Schema, Conversion] | None = None
 
     def __call__(self, batch: pa.RecordBatch) -> Any:

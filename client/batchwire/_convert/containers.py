@@ -78,6 +78,6 @@ def _named(fields: tuple[str, ...], items: Iterable[Any]) -> Any:
 
 @functools.cache
 def _named_tuple(fields: tuple[str, ...]) -> Any:
-    """The user's own class lives on the server. This one pickles, though no module names it."""
+    """A named tuple class that pickles, in place of the user's own, which is on the server."""
     plain = namedtuple("plain", fields, rename=True)  # type: ignore[misc]
     return type("Batch", (plain,), {"__reduce__": lambda batch: (_named, (fields, tuple(batch)))})

@@ -65,7 +65,7 @@ class FrameDecoder:
 
 
 def _layout(decoded: Decoded, body: memoryview) -> list[_View]:
-    """Empty unless each array is a view of `body` whose cast, if any, needs no check."""
+    """Where each array lies in `body`. Empty if one is no view of it, or needs a checked cast."""
     start = np.frombuffer(body, np.uint8).ctypes.data
     views = []
     for key, array, dtype in decoded.dense:

@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from batchwire._convert import bfloat16
 from batchwire._core import arrow
 from batchwire_proto import nesting
-from batchwire_proto.casts import DType, bfloat16, is_bfloat16, named
+from batchwire_proto.casts import DType, is_bfloat16
 from batchwire_proto.column_stats import ColumnStats
 from batchwire_proto.errors import OptionError
 from batchwire_proto.nesting import Array
@@ -24,7 +25,7 @@ _FLOAT_DIGITS, _EXACT_POWERS = 15, 22
 def of(kind: pa.DataType, stats: ColumnStats) -> DType | None:
     """The dtype that a column of this type becomes, or None if it becomes Python objects."""
     if stats.bfloat16:
-        return bfloat16()
+        return bfloat16.dtype()
     if stats.complex:
         return np.dtype(f"c{kind.byte_width}")
     if arrow.is_bool8(kind):
@@ -39,7 +40,7 @@ def of(kind: pa.DataType, stats: ColumnStats) -> DType | None:
 
 
 def read(array: pa.Array, dtype: DType) -> Array:
-    """The values of a plain array as `of` its type: a view wherever Arrow stores them so."""
+    """A plain array's values in the dtype that `of` gave. A view, if Arrow stores them so."""
     kind = array.type
     if pa.types.is_boolean(kind):
         return nesting.values(array, dtype)
@@ -55,10 +56,12 @@ def read(array: pa.Array, dtype: DType) -> Array:
 
 
 def parse(key: str, given: Any) -> DType:
-    """A torch dtype, a NumPy dtype or the name of one."""
+    """The dtype that an option gives as a torch dtype, a NumPy dtype or the name of one."""
     name = str(given).removeprefix("torch.")
+    if name == "bfloat16":
+        return bfloat16.dtype()
     try:
-        dtype = named(given if name == str(given) else name)
+        dtype = np.dtype(given if name == str(given) else name)
     except (TypeError, ValueError, SyntaxError):
         dtype = None
     if given is None or dtype is None or not (dtype.name in _NAMES or is_bfloat16(dtype)):

@@ -9,7 +9,7 @@ import pyarrow as pa
 from batchwire._convert.leaves import Leaf
 from batchwire._convert.memory import Allocator, Shape
 from batchwire._convert.options import Options
-from batchwire._convert.outputs import Decoded, Numeric, key_of, limited
+from batchwire._convert.outputs import Decoded, Numeric, defaults, key_of, limited
 from batchwire._convert.padding import Lists
 from batchwire_proto import nesting
 from batchwire_proto.casts import DType
@@ -20,7 +20,7 @@ _BOOL, _INT64 = np.dtype(np.bool_), np.dtype(np.int64)
 
 
 def is_flattenable(leaf: Leaf) -> bool:
-    """Whether it is a list of numbers, or of arrays that all have one shape."""
+    """Whether a leaf is a list of numbers, or of arrays that all have one shape."""
     levels = leaf.levels
     return leaf.dtype is not None and bool(levels) and all(x.shape is not None for x in levels[1:])
 
@@ -64,8 +64,8 @@ class Jagged(Numeric):
             fault = "is ragged below its first dimension" if leaf.levels else "is not a list"
             raise OptionError(f"flatten names {leaf.key!r}, which {fault}. Leave it out.")
         self._leaf = limited(leaf, options.max_lengths.get(leaf.key), options.max_length)
-        dtype = np.dtype(np.int64 if leaf.int64 else leaf.dtype)
-        super().__init__(leaf.path, dtype, leaf.null_values, options, leaf.fill)
+        dtype, fill = defaults(leaf, leaf.null_values, options)
+        super().__init__(leaf.path, dtype, leaf.null_values, options, fill)
         offsets = (*leaf.path[:-1], f"{leaf.path[-1]}_offsets")
         self.paths[self.name].insert(1, offsets)
         self._keys.insert(1, key_of(offsets))

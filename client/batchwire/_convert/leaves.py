@@ -14,6 +14,7 @@ from batchwire_proto.casts import DType
 from batchwire_proto.column_stats import ColumnStats, Container
 from batchwire_proto.errors import BatchwireError
 from batchwire_proto.nesting import Array, Indices
+from batchwire_proto.tokens import IGNORED, means_labels
 
 Path = tuple[str, ...]
 
@@ -43,6 +44,8 @@ class Leaf:
 
     `steps` lead from the column to the values: each is a level or a struct field's index.
     `nulls` tells of a null anywhere on the way, and `null_values` of one among the values.
+    `int64` says that narrower integers are delivered as int64. `fill` is the default for padding
+    and nulls, if that is not 0 or NaN.
     """
 
     path: Path
@@ -139,9 +142,12 @@ def leaves(field: pa.Field, column: int, stats: ColumnStats) -> Iterator[Leaf]:
                 yield from walk(member.type, known, (*path, member.name), (*steps, index), nulls)
         else:
             int64 = stats.int64 and pa.types.is_integer(kind)
+            is_list = any(isinstance(step, Level) for step in steps)
+            are_labels = is_list and pa.types.is_integer(plain) and means_labels(path)
+            fill = IGNORED if are_labels and not stats.bfloat16 else column_fill
             yield Leaf(path, column, steps, dtypes.of(kind, stats), nulls, stats.nulls, int64, fill)
 
-    fill = stats.fill
+    column_fill = stats.fill
     return walk(field.type, stats, (field.name,), (), False)
 
 
@@ -158,7 +164,7 @@ def containers(field: pa.Field, stats: ColumnStats) -> Iterator[tuple[Path, Cont
 
 
 def _member(struct: pa.Array, index: int) -> pa.Array:
-    """`flatten` gives a member the struct's nulls, but its time grows with the other members."""
+    """A struct's member, with the struct's nulls. `flatten` is slow if there are many members."""
     return struct.flatten()[index] if struct.null_count else struct.field(index)
 
 

@@ -57,7 +57,7 @@ class Pool:
 
 
 def _fresh(size: int) -> Array:
-    """Straight from the kernel, since malloc would keep freed blocks in each thread's own arena."""
+    """A new block from the kernel. malloc would keep freed ones in each thread's own arena."""
     if not hasattr(mmap, "MADV_HUGEPAGE"):
         return np.empty(size, np.uint8)
     try:
@@ -118,5 +118,5 @@ class PinnedAllocator(Allocator):
 
 
 def pinned_size(size: int) -> int:
-    """Torch rounds each pinned block up to a power of two."""
+    """The memory that a pinned block takes, which torch rounds up to a power of two."""
     return size and 1 << (size - 1).bit_length()

@@ -10,7 +10,7 @@ from batchwire_proto.errors import OptionError
 
 
 class Options:
-    """The checked options of one converter."""
+    """The checked options of one converter. `numpy` says that it gives arrays, not tensors."""
 
     def __init__(
         self,
@@ -22,7 +22,10 @@ class Options:
         pad_side: Any,
         pad_to_multiple: Any,
         flatten: Any,
+        *,
+        numpy: bool,
     ) -> None:
+        self.numpy = numpy
         self.dtypes = {k: dtype_table.parse(k, v) for k, v in _by_key("dtypes", dtypes).items()}
         self.stack = {
             k: checks.names(f"stack[{k!r}]", v) for k, v in _by_key("stack", stack).items()

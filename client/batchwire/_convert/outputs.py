@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 
-from batchwire._convert import dtypes
+from batchwire._convert import bfloat16, dtypes
 from batchwire._convert.leaves import Leaf, Level, Path
 from batchwire._convert.memory import Allocator
 from batchwire._convert.options import Options
@@ -70,8 +70,16 @@ class Objects:
         into.object_bytes_per_row += 64 + size / max(1, len(batch))
 
 
+def defaults(leaf: Leaf, gaps: bool, options: Options) -> tuple[DType, int | None]:
+    """A leaf's default dtype and fill. Unsigned labels with gaps become int64, to hold -100."""
+    dtype = np.dtype(np.int64 if leaf.int64 else leaf.dtype)
+    if not gaps or leaf.fill is None or leaf.key in options.fill:
+        return dtype, None
+    return np.dtype(np.int64) if dtype.kind == "u" and leaf.fill < 0 else dtype, leaf.fill
+
+
 class Numeric:
-    """What the options make of one key: its dtype, its fill and its mask."""
+    """The dtype, fill and mask of one key, by the options. `gaps` means padding or nulls."""
 
     ragged = False
 
@@ -81,6 +89,11 @@ class Numeric:
         self.name = ".".join(path)
         self._dtype = options.dtypes.get(self.name, dtype)
         self._requested = self.name in options.dtypes
+        if options.numpy and bfloat16.is_bits(self._dtype):
+            raise OptionError(
+                f"{self.name!r} is bfloat16, which NumPy has only with ml-dtypes. Install that, "
+                f"use Tensors, or give dtypes={{{self.name!r}: 'float32'}}."
+            )
         mask = options.masks.get(self.name)
         if options.all_masks and gaps:
             mask = f"{path[-1]}_mask"
@@ -93,30 +106,32 @@ class Numeric:
         if fill is not None and not self._holds(fill):
             raise OptionError(
                 f"fill[{self.name!r}] is {fill!r}, which {self._dtype} cannot hold. "
-                f"Widen it, as in dtypes={{{self.name!r}: 'int64'}}."
+                f"Widen it, as in dtypes={{{self.name!r}: 'int64'}}, or give another fill."
             )
-        self._pad_fill = 0 if fill is None else fill
+        self._pad_fill = bfloat16.element(0 if fill is None else fill, self._dtype)
         is_nan = fill is None and casts.is_float(self._dtype)
-        self._null_fill = np.nan if is_nan else self._pad_fill
+        self._null_fill = bfloat16.element(np.nan, self._dtype) if is_nan else self._pad_fill
 
     def _holds(self, fill: float) -> bool:
-        """A fraction may round. A whole number must be exact, since it will be compared with."""
+        """Whether the dtype holds a fill. A fraction may round, but a whole number may not."""
         whole = isinstance(fill, numbers.Integral)
         values = np.array([fill if whole else float(fill)])
         is_number = values.dtype != object
-        return is_number and casts.misfit(values, self._dtype, rounding=not whole) is None
+        return is_number and bfloat16.misfit(values, self._dtype, rounding=not whole) is None
 
-    def _check(self, values: Array, column: str) -> None:
-        stray = casts.misfit(values, self._dtype, rounding=self._requested)
+    def _checked(self, values: Array, column: str) -> Array:
+        """The values, ready to be cast to the dtype. Raises if that would change one."""
+        stray = bfloat16.misfit(values, self._dtype, rounding=self._requested)
         if stray is not None:
             raise BatchwireError(
                 f"Column {column!r} holds {stray!r}, which would change as {self._dtype}. "
                 f"Choose another type with dtypes={{{self.name!r}: ...}}."
             )
+        return bfloat16.castable(values, self._dtype)
 
     def _filled(self, values: Array, valid: Array | None) -> Array:
         """The values of `Leaf.numbers`, checked, with the fill for each null."""
-        self._check(values, self.name)
+        values = self._checked(values, self.name)
         if valid is not None:
             values = values.astype(self._dtype, copy=False)
             values[~valid] = self._null_fill
@@ -136,8 +151,9 @@ class Tensor(Numeric):
         self._leaf = leaf = limited(leaf, options.max_lengths.get(leaf.key), options.max_length)
         levels = leaf.levels
         self.ragged = any(level.shape is None for level in levels)
-        dtype = np.dtype(np.int64 if leaf.int64 else leaf.dtype)
-        super().__init__(leaf.path, dtype, self.ragged or leaf.nulls, options, leaf.fill)
+        gaps = self.ragged or leaf.nulls
+        dtype, fill = defaults(leaf, gaps, options)
+        super().__init__(leaf.path, dtype, gaps, options, fill)
         # Innermost levels that are always full are just the shape of each value.
         inner: tuple[int, ...] = ()
         while levels and levels[-1].shape is not None and not leaf.nulls:
@@ -189,8 +205,7 @@ class Stack(Numeric):
         flags = np.ones(stacked.shape, np.bool_)
         for index, leaf in enumerate(self._members):
             _, values, valid = leaf.numbers(batch)
-            self._check(values, leaf.key)
-            stacked[index] = values
+            stacked[index] = self._checked(values, leaf.key)
             if valid is not None:
                 stacked[index, ~valid] = self._null_fill
                 flags[index] = valid
@@ -198,7 +213,7 @@ class Stack(Numeric):
 
 
 def limited(leaf: Leaf, own: int | None, ragged: int | None) -> Leaf:
-    """Apply `max_length`: a key's `own` to its first level, and another to every `ragged` level."""
+    """The leaf with its lists cut: the first level to `own`, and other ragged ones to `ragged`."""
     if own and (not leaf.levels or len(leaf.levels[0].shape or ()) > 1):
         raise OptionError(f"max_length names {leaf.key!r}, which is not a list. Leave it out.")
     steps = []

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from batchwire._convert import documents
+from batchwire._convert import bfloat16, documents
 from batchwire._convert.jagged import is_flattenable, joined, joined_mask, read_lists
 from batchwire._convert.leaves import Leaf, Path
 from batchwire._convert.memory import Allocator
 from batchwire._convert.options import Options
-from batchwire._convert.outputs import Decoded, Numeric, limited
+from batchwire._convert.outputs import Decoded, Numeric, defaults, limited
 from batchwire._convert.padding import Lists
 from batchwire_proto import nesting
 from batchwire_proto.casts import DType
@@ -40,7 +40,7 @@ class TokenSequence:
     """The keys of `flatten=True`.
 
     Attributes:
-        columns: Those that have a value for each token, by name. Other outputs make the rest.
+        columns: The columns with a value for each token, by name. Other outputs make the rest.
     """
 
     ragged = True
@@ -116,8 +116,8 @@ class _PerToken(Numeric):
         dtype: DType = _INT64
         gaps, fill = False, IGNORED if name == LABELS else None
         if leaf and name not in (tokens, LABELS, POSITIONS):
-            dtype = np.dtype(np.int64 if leaf.int64 else leaf.dtype)
-            gaps, fill = leaf.null_values, leaf.fill
+            gaps = leaf.null_values
+            dtype, fill = defaults(leaf, gaps, options)
         elif leaf and np.dtype(leaf.dtype).kind not in "biu":
             dtype = np.dtype(leaf.dtype)
         super().__init__((name,), dtype, gaps, options, fill)
@@ -129,7 +129,7 @@ class _PerToken(Numeric):
         if self.name == LABELS:
             # A model is asked for each label from the token before, which is another document's.
             values = values.astype(self._dtype)
-            values[starts] = IGNORED
+            values[starts] = bfloat16.element(IGNORED, self._dtype)
         into.ragged.append((self._keys, self._lay_out, Lists(lists.lengths, values, lists.valid)))
 
     def _lay_out(self, pieces: Sequence[Lists], memory: Allocator) -> tuple[Any, ...]:
@@ -156,7 +156,7 @@ def _kept(found: dict[str, Lists], keep: Array) -> dict[str, Lists]:
 
 
 def _is_plain_list(leaf: Leaf, kinds: str) -> bool:
-    """Whether it is a list of single numbers, whose dtype is of one of these kinds."""
+    """Whether a leaf is a list of single numbers, whose dtype is of one of these kinds."""
     first, *others = leaf.levels
     flat = not others and len(first.shape or ()) <= 1
     return flat and leaf.dtype is not None and leaf.dtype.kind in kinds

@@ -4,29 +4,45 @@ Both count shares of the data. Under tensor or context parallelism, several proc
 batch together, and so have one rank.
 """
 
-import os
 import sys
+from types import EllipsisType
 from typing import Any
 
-from batchwire._core import checks
+from batchwire._core import checks, launchers
 from batchwire_proto.errors import OptionError
 
 
 def resolve(
-    rank: int | None, world_size: int | None, layout: tuple[int, int] | None = None
+    rank: int | None, world_size: int | None, layout: tuple[int, int] | EllipsisType | None = ...
 ) -> tuple[int, int]:
-    """What is not given comes from the first that has it, or else is 0 of 1.
+    """This process's rank and world size.
 
-    They are `layout`, Accelerate, `torch.distributed` and the environment.
+    What is not given comes from the first of `layout`, Accelerate, `torch.distributed` and the
+    launcher that has it, or else is 0 of 1.
+
+    Args:
+        rank: The user's.
+        world_size: The user's. With 1, a rank of a job reads a whole dataset, as for evaluation.
+        layout: A Trainer's rank and size, or None. It is left out to check the arguments of a new
+            loader. A launcher may then give too little, since a process group can still start.
     """
-    if found := layout or _of_accelerate() or _of_torch():
-        rank = found[0] if rank is None and world_size != 1 else rank
-        world_size = found[1] if world_size is None else world_size
-    world_size = _variable("WORLD_SIZE") if world_size is None else world_size
+    if world_size != 1 and None in (rank, world_size):
+        if found := (None if layout is ... else layout) or _of_accelerate() or _of_torch():
+            rank = found[0] if rank is None else rank
+            world_size = found[1] if world_size is None else world_size
+        elif launch := launchers.launch():
+            world_size = launch.size if world_size is None else world_size
+            rank = launch.rank if rank is None else rank
+            if world_size is None or (rank is None and world_size != 1):
+                if layout is ...:
+                    return 0, 1
+                missing = "how many processes there are" if world_size is None else "which this is"
+                raise OptionError(
+                    f"{launch.variable} is set, so this process may be one of several, but nothing "
+                    f"says {missing}. Give the Loader rank and world_size, or set both RANK and "
+                    "WORLD_SIZE. With world_size=1, this process reads all rows."
+                )
     world_size = checks.integer("world_size", 1 if world_size is None else world_size, 1, 2**32 - 1)
-    # One rank of a job may read a whole dataset alone, as for evaluation, with `world_size=1`.
-    if rank is None and world_size > 1:
-        rank = _variable("RANK")
     rank = checks.integer("rank", 0 if rank is None else rank, 0)
     if rank >= world_size:
         raise OptionError(f"rank is {rank}, but must be below world_size, which is {world_size}.")
@@ -63,11 +79,3 @@ def _of_torch() -> tuple[int, int] | None:
     if distributed and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
     return None
-
-
-def _variable(name: str) -> int | None:
-    text = os.environ.get(name, "").strip()
-    try:
-        return int(text) if text else None
-    except ValueError:
-        raise OptionError(f"The variable {name} must be an integer, not {text!r}.") from None

@@ -52,7 +52,7 @@ class Backend(Protocol):
 
 
 class TorchBackend:
-    """The backend of CUDA, ROCm, XPU and any other device whose torch module has streams."""
+    """The backend of CUDA, ROCm and XPU."""
 
     def __init__(self, device: Any) -> None:
         self._torch = lazy_torch.load()

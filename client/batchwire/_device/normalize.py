@@ -101,12 +101,12 @@ def _moments(key: str, pair: Any) -> Array:
 
 
 def _is_unit_scale(moments: Array) -> bool:
-    """Values of at most 1 are on the usual scale of 0 to 1. Larger ones are in pixel units."""
+    """Whether a mean and std are on the scale of 0 to 1. Larger ones are in pixel units."""
     return bool(moments.max() <= 1)
 
 
 def _may_come_from_bytes(key: str, schema: pa.Schema) -> bool:
-    """Whether its column has pixels or files. A key that is no column's could come from any."""
+    """Whether a key's column has pixels or files. A key with no column could come from any."""
     own = [field for field in schema if field.name in (key, key.partition(".")[0])]
     return any(_has_bytes(field.type) for field in own or schema)
 

@@ -9,7 +9,7 @@ from batchwire._convert.memory import Shape
 from batchwire._core import lazy_torch
 from batchwire._core.structure import map_leaves
 from batchwire._device.backend import Backend
-from batchwire_proto.casts import DType
+from batchwire_proto.casts import DType, is_bfloat16
 from batchwire_proto.nesting import Array
 
 # By the size of an element, a type in which NumPy can copy its bits, whatever they mean.
@@ -18,8 +18,12 @@ _BITS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
 
 def pinned_empty(pinner: Backend, shape: Shape, dtype: DType) -> tuple[Array, Any]:
     """An array to fill, and the pinned tensor that shares its memory."""
-    tensor = pinner.pinned_empty(shape, getattr(lazy_torch.load(), np.dtype(dtype).name))
-    return lazy_torch.as_array(tensor), tensor
+    torch = lazy_torch.load()
+    if is_bfloat16(dtype):
+        tensor = pinner.pinned_empty(shape, torch.bfloat16)
+        return tensor.view(torch.int16).numpy().view(dtype), tensor
+    tensor = pinner.pinned_empty(shape, getattr(torch, dtype.name))
+    return tensor.numpy(), tensor
 
 
 def pinned_copy(pinner: Backend, skip_keys: Collection[str], batch: Any) -> Any:
@@ -38,8 +42,9 @@ def pinned_copy(pinner: Backend, skip_keys: Collection[str], batch: Any) -> Any:
 
 
 def _copy_on_this_thread(target: Any, source: Any) -> None:
-    """Torch's own copy would start a thread for each core, in each rank, and let them spin.
+    """Copies a tensor's values without starting any thread.
 
+    Torch's own copy would start a thread for each core, in each rank, and let them spin.
     `torch.set_num_threads(1)` is no remedy, since threads that start later inherit it.
     """
     has_names = any(getattr(source, "names", ()))

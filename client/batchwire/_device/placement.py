@@ -7,13 +7,16 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from batchwire._core import checks, lazy_torch
+from batchwire._core import checks, launchers, lazy_torch
+from batchwire._core.memory_stats import memory_stats
 from batchwire._device.backend import Backend, TorchBackend
 from batchwire_proto.errors import OptionError
 
 # Below this, a pageable copy is about as quick, and cheaper to set up. Ray Data measured a loss
 # from pinning at batch size 32.
 PIN_FROM_BYTES = 256 * 2**10
+# The kinds of device whose streams `TorchBackend` can drive. ROCm is "cuda" too.
+_WITH_STREAMS = "cuda", "xpu"
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class DeviceOptions:
         self._warned = False
 
     def place(self, batch_bytes: float) -> Placement:
-        """Call it on the trainer's thread: the current device is a property of the thread."""
+        """Places one pass. Call it on the trainer's thread, since each has a current device."""
         device = self._accelerator() if isinstance(self._device, str) else self._device
         device = None if device is None or device.type == "cpu" else indexed(device)
         backend = None if device is None else backend_for(device)
@@ -64,7 +67,7 @@ class DeviceOptions:
         return Placement(device, backend, pinner, self._non_blocking, self._skip_keys)
 
     def _accelerator(self) -> Any:
-        return accelerator() if self._has_torch else None
+        return automatic() if self._has_torch else None
 
     def _host_pinner(self) -> Backend | None:
         device = self._accelerator()
@@ -81,6 +84,22 @@ class DeviceOptions:
 def accelerator() -> Any:
     torch = lazy_torch.load()
     return torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+
+
+def automatic() -> Any:
+    """The device that "auto" means, or None: the one that the user chose, or the local rank's.
+
+    The current device is 0 until another is set, so that alone shows no choice. GPU 0 counts as
+    chosen if this process has tensors there, and none on its local rank's GPU.
+    """
+    device, rank = accelerator(), launchers.local_rank()
+    if not rank or device is None or device.type not in _WITH_STREAMS or indexed(device).index:
+        return device
+    torch = lazy_torch.load()
+    # A launcher may show each process only its own GPU, or start more processes than GPUs.
+    own = torch.device(device.type, rank % getattr(torch, device.type).device_count())
+    in_use = (each for each in (own, indexed(device)) if memory_stats(each)["reserved_bytes"])
+    return next(in_use, own)
 
 
 def parse(device: Any) -> Any:
@@ -112,6 +131,5 @@ def indexed(device: Any) -> Any:
 
 @functools.cache
 def backend_for(device: Any) -> Backend | None:
-    """None for a device that has no streams, such as MPS, to which copies block."""
-    module = getattr(lazy_torch.load(), device.type, None)
-    return TorchBackend(device) if hasattr(module, "Stream") else None
+    """A device's backend, or None for a kind such as MPS, to which copies block."""
+    return TorchBackend(device) if device.type in _WITH_STREAMS else None

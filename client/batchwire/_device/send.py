@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from batchwire._core import checks
 from batchwire._core.structure import map_leaves
-from batchwire._device.placement import accelerator, parse
+from batchwire._device.placement import automatic, parse
 from batchwire_proto.errors import BatchwireError
 
 T = TypeVar("T")
@@ -21,14 +21,14 @@ def send_to_device(
 
     Args:
         data: A tensor, or any nesting of the above.
-        device: A torch device, or "auto" for the current accelerator or else the CPU.
+        device: A torch device, or "auto" for the one that a `Loader` would choose.
         non_blocking: Queue the copies and return. Until they are done, keep pinned sources alive
             and unwritten, and do not read results on the host.
         skip_keys: A key or field name, or a list of them, to leave as it is at any depth.
     """
     skipped = () if skip_keys is None else checks.names("skip_keys", skip_keys)
     auto = isinstance(device, str) and device == "auto"
-    target = (accelerator() or parse("cpu")) if auto else parse(device)
+    target = (automatic() or parse("cpu")) if auto else parse(device)
     moved: T = send(data, target, checks.flag("non_blocking", non_blocking), skipped)
     return moved
 

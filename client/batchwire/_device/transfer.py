@@ -132,6 +132,6 @@ class Transfer:
         return _Copy(moved, tensors, event, has_objects)
 
     def _is_plain(self, leaf: Any) -> bool:
-        """Whether `record_stream` covers all of its memory."""
+        """Whether `record_stream` covers all of a value's memory."""
         is_tensor = type(leaf) is self._tensor_type
         return is_tensor and leaf.layout == lazy_torch.load().strided and not leaf.is_nested

@@ -5,6 +5,7 @@ import functools
 import gc
 import inspect
 import logging
+import re
 import sys
 import traceback
 from collections.abc import Callable
@@ -15,19 +16,12 @@ from batchwire_proto.errors import BatchwireError, OptionError
 
 log = logging.getLogger("batchwire")
 
-# What torch says where it raises a plain RuntimeError, and not its OutOfMemoryError.
-_MESSAGES = (
-    "CUDA out of memory",
-    "CUDA error: out of memory",
-    "HIP out of memory",
-    "HIP error: out of memory",
-    "XPU out of memory",
-    "UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY",
-    "MPS backend out of memory",
-    "CUBLAS_STATUS_ALLOC_FAILED",
-    "CUDNN_STATUS_ALLOC_FAILED",
-    "DefaultCPUAllocator: can't allocate memory",
-    "DefaultCPUAllocator: not enough memory",
+# Only torch's own allocator raises its OutOfMemoryError. Drivers, cuDNN, cuBLAS, Triton and the
+# CPU's allocator raise a plain RuntimeError, which only its text tells from any other.
+_OUT_OF_MEMORY = re.compile(
+    r"out[ _]?of[ _]?(device_|host_)?memory|alloc(ation)?_?failed|std::bad_alloc"
+    r"|DefaultCPUAllocator: (can't allocate|not enough) memory",
+    re.IGNORECASE,
 )
 
 
@@ -100,7 +94,7 @@ def _is_out_of_memory(error: Exception) -> bool:
     kinds = MemoryError, getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError)
     if isinstance(error, kinds):
         return True
-    return isinstance(error, RuntimeError) and any(text in str(error) for text in _MESSAGES)
+    return isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 def _reduced(size: int, reduce: Callable[[int], int], cause: Exception) -> int:

@@ -26,7 +26,7 @@ _MAX_CHUNK_BYTES = 4 * FRAME_BYTES
 
 
 def built_in(collate: Collate) -> Converter | None:
-    """A subclass may override `__call__`, so it is called like any other function."""
+    """The `collate_fn`, if it is `Tensors` or `Arrays`. A subclass may override `__call__`."""
     return cast(Converter, collate) if type(collate) in (Tensors, Arrays) else None
 
 
@@ -102,7 +102,7 @@ def make_chunks(
     pool: Pool,
     limit: int,
 ) -> Generator[Chunk, None, None]:
-    """Runs on the background thread."""
+    """Turns frames into chunks of batches, on the background thread."""
     pinner = placement.pinner
     if backend := placement.backend or pinner:
         backend.bind_thread()

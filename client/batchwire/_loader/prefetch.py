@@ -67,7 +67,7 @@ class Prefetcher:
         return bool(self._batches or self._queue)
 
     def next(self) -> Any:
-        """The next batch, of which it keeps no reference."""
+        """Hands over the next batch, and keeps no reference to it."""
         if not self._batches:
             self._batches = self._take()
             self._batches.reverse()
@@ -94,7 +94,7 @@ class Prefetcher:
         return bool(self._queue or self._error or self._closed)
 
     def _outwait_stall(self) -> None:
-        """The lock is let go while `notify` calls the servers."""
+        """Reports a stall and waits on. The lock is let go while `notify` calls the servers."""
         self._changed.release()
         try:
             self._stall.notify()
@@ -146,6 +146,6 @@ class Prefetcher:
 
 @atexit.register
 def _close_all() -> None:
-    """A daemon thread that is still inside gRPC or Arrow can abort the interpreter's exit."""
+    """Stops every prefetcher, since a thread inside gRPC or Arrow can abort Python's exit."""
     for prefetcher in list(_running):
         prefetcher.close()

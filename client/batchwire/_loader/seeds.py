@@ -18,7 +18,7 @@ from batchwire_proto.steps import Runs
 
 
 def wants_seeds(collate: Callable[..., Any]) -> bool:
-    """Whether it has a parameter `seeds` after the batch, and no value of its own for it."""
+    """Whether a `collate_fn` has a parameter `seeds` after the batch, with no value yet."""
     # A torch Module takes anything, and passes it on.
     if (torch := sys.modules.get("torch")) and isinstance(collate, torch.nn.Module):
         return wants_seeds(collate.forward)

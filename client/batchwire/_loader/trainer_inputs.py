@@ -35,9 +35,18 @@ class ModelInputs:
     def __call__(self, batch: Any) -> Any:
         if not isinstance(batch, Mapping):
             return batch
+        if self._is_data_parallel() and _is_flattened(batch):
+            raise _data_parallel_error("is flattened")
         if (_TOKENS_MASK in batch or _LABELS_MASK in batch) and self._is_stock():
             batch = self._with_masks_applied(dict(batch))
         return self._kept_apart(batch) if POSITIONS in batch else batch
+
+    def _is_data_parallel(self) -> bool:
+        """Whether the Trainer wraps the model in `DataParallel`, as it does unless quantized."""
+        trainer = self._trainer
+        return trainer.args.n_gpu > 1 and not any(
+            getattr(trainer.model, f"is_loaded_in_{bits}bit", False) for bits in (4, 8)
+        )
 
     def _base_model(self) -> Any:
         """The model within any wrapper, such as those of `torch.compile` and PEFT."""
@@ -75,6 +84,8 @@ class ModelInputs:
         first = positions == 0
         # Some real token at position 0 comes after another real one.
         is_packed = bool((first & real & (real.cumsum(1) > 1)).any())
+        if is_packed and self._is_data_parallel():
+            raise _data_parallel_error("packs several documents into a row")
         attention = found[0].get_text_config()._attn_implementation
         # Ranks probe together, so none may wait until its own batch is packed.
         if not is_packed and self._trainer.accelerator.num_processes == 1:
@@ -105,7 +116,7 @@ class ModelInputs:
         return known[attention, keys]
 
     def _admits(self, finding: Finding, attention: str, rows: int) -> bool:
-        """False if nothing is known of this model. Raises if it would mix the documents."""
+        """Whether the model keeps documents apart. False if unknown. Raises if it mixes them."""
         name = type(self._base_model()).__name__
         if finding.untested:
             warnings.warn(
@@ -127,10 +138,24 @@ class ModelInputs:
         return not finding.untested
 
     def _predicts_next_token(self) -> bool:
-        """Other models do not shift their labels, or may have a loss that does not know -100."""
+        """Whether it is a causal model of transformers, which shifts labels and ignores -100."""
         model = self._base_model()
         is_ours = isinstance(model, transformers.PreTrainedModel)
         return is_ours and model.can_generate() and not model.config.is_encoder_decoder
+
+
+def _is_flattened(batch: Mapping[str, Any]) -> bool:
+    """Whether a batch has bounds or offsets, which count across all of its rows."""
+    offsets = (batch.get(f"{key}_offsets") for key in batch)
+    return BOUNDS[0] in batch or any(getattr(each, "ndim", 0) == 1 for each in offsets)
+
+
+def _data_parallel_error(fault: str) -> BatchwireError:
+    return BatchwireError(
+        f"This batch {fault}, but one process sees several GPUs, so the Trainer would divide it "
+        "among them with DataParallel, which cuts the documents' bounds in two. Start a process "
+        "for each GPU with torchrun, or show it only one with CUDA_VISIBLE_DEVICES."
+    )
 
 
 def _are_ids(labels: Any, like: torch.Tensor) -> bool:

@@ -64,7 +64,7 @@ def label_counting(trainer: Any) -> dict[str, Any]:
 
 
 def _refuse_ulysses(trainer: Any) -> None:
-    """DeepSpeed takes `sp_size` batches at once, and queues those that it has not trained on."""
+    """Refuses Ulysses, which takes `sp_size` batches at once and queues all but one."""
     config = getattr(trainer.accelerator, "parallelism_config", None)
     if (size := getattr(config, "sp_size", 1)) > 1:
         raise OptionError(

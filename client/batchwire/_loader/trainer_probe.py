@@ -20,7 +20,7 @@ _LENGTH = 6
 
 
 class Finding(NamedTuple):
-    """Both faults say what went wrong, or are None.
+    """What a probe found of one model. Each attribute says what went wrong, or is None.
 
     Attributes:
         untested: The model did not run on tokens and positions alone.
@@ -34,13 +34,13 @@ class Finding(NamedTuple):
 
 
 def configs(model: Any) -> list[Any]:
-    """Those of the models of transformers in this module, from the outside in."""
+    """The configs of the transformers models within a module, from the outside in."""
     return [m.config for m in model.modules() if isinstance(m, transformers.PreTrainedModel)]
 
 
 @contextlib.contextmanager
 def without_cache(model: Any) -> Iterator[None]:
-    """transformers looks for documents in the positions only if there is no key-value cache."""
+    """Turns the key-value cache off, since with one transformers does not look for documents."""
     caching = [config for config in configs(model) if getattr(config, "use_cache", False)]
     for config in caching:
         config.use_cache = False

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire_proto.column_stats import ColumnStats
+from batchwire_proto.errors import OptionError
 from batchwire_service.cache.columns import byte_views
 from batchwire_service.config.dataset import DatasetSettings, ImageSettings
 from batchwire_service.core.errors import RowError, missing_extra
@@ -17,6 +18,8 @@ from batchwire_service.stages.base import Seeds, Stage, Upstream
 _SMALL_WORKING_BYTES = 8 * 2**20
 # Other decodes end by themselves, so their memory is worth waiting for.
 _WAIT_SECONDS = 30
+# The settings that move pixels.
+_GEOMETRY = "resize", "center_crop", "random_resized_crop", "flip"
 
 
 class ImageStage(Stage):
@@ -29,6 +32,7 @@ class ImageStage(Stage):
         with missing_extra("images", "image"):
             from batchwire_service.media.images.decoded import DecodedImages
             from batchwire_service.media.images.decoder import Decoder
+            from batchwire_service.stages import image_targets
         image, notes = settings.image or ImageSettings(), upstream.table.stored.notes
         self.fingerprint = image.model_dump(exclude={"max_pixels"}, exclude_defaults=True)
         self._decoder: Decoder | DecodedImages = (
@@ -47,9 +51,24 @@ class ImageStage(Stage):
         field = pa.field(image.column, pa.fixed_shape_tensor(pa.uint8(), self._shape))
         self._field = ColumnStats(length=size, children=(ColumnStats(),)).attach(field)
         self.schema = upstream.schema.set(upstream.schema.get_field_index(field.name), self._field)
+        self._geometry = [f"image.{key}" for key in _GEOMETRY if getattr(image, key)]
+        self._targets = image_targets.find(image, upstream) if self._geometry else []
+        self._feeds_code = settings.map is not None or settings.transform is not None
 
     def inputs(self, names: Sequence[str]) -> Sequence[str] | None:
-        return names if self._field.name in names else None
+        """Raises if the image would be moved, and its masks, boxes or keypoints would not."""
+        if self._field.name not in names:
+            return None
+        if targets := [name for name in self._targets if name in names]:
+            # Users' code is given every column, whichever the trainer asks for.
+            where = "the dataset setting `columns`" if self._feeds_code else "Dataset(columns=...)"
+            raise OptionError(
+                f"{' and '.join(self._geometry)} would move the pixels of {self._field.name!r}, "
+                f"but not the masks, boxes or keypoints in {', '.join(map(repr, targets))}, so "
+                "they would no longer match. Crop, flip and resize them together in a `map`, in "
+                f"place of those settings, or leave them out with {where}."
+            )
+        return names
 
     def __call__(self, batch: pa.RecordBatch, seeds: Seeds) -> pa.RecordBatch:
         index = batch.schema.get_field_index(self._field.name)

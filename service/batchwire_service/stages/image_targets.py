@@ -1,0 +1,192 @@
+"""Finding the columns that hold an image's masks, boxes or keypoints.
+
+No format marks them, so they are known by their names and types. Where those leave it open, a few
+rows decide. A class, a caption, tokens or an embedding is none of them.
+"""
+
+import contextlib
+import functools
+import re
+import struct
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from batchwire_proto import nesting
+from batchwire_service.config.dataset import ImageSettings
+from batchwire_service.ingest.layouts import names
+from batchwire_service.media.images.errors import BadImageError
+from batchwire_service.media.images.formats import open_image
+from batchwire_service.stages.base import Upstream
+
+_SAMPLE_ROWS = 8
+# A mask that is stored in colour has a colour for each class. A photograph has far more.
+_MASK_COLOURS = 32
+# A point has two numbers, and a box up to six with its class and score.
+_COORDINATES_IN_A_ROW = range(2, 7)
+
+# Words that mean places in an image, and words that often do.
+_PLACES = re.compile(
+    r"\b(masks?|seg(map|mentation)?s?|trimaps?|mattes?|rles?|encoded pixels|polygons?|contours?"
+    r"|(b|bnd|bounding)?box(es|s)?|rois?|key ?points?|kpt?s|landmarks?|heat ?maps?)\b"
+)
+_MAYBE_PLACES = re.compile(
+    r"\b(labels?|targets?|ann(otation)?s?|gt|truth|semantic|panoptic|instances?|depths?|alpha"
+    r"|conditioning|objects?|detections?|faces?|regions?|rects?|points?|joints?|poses?|coord\w*)\b"
+)
+# Masks of other things than pixels.
+_SEQUENCES = re.compile(
+    r"\b(att(entio)?n|tokens?|text|captions?|input|loss|labels|pad(ding)?|completion|assistant"
+    r"|prompt|response|audio|actions?) masks?\b"
+)
+# A single number that is a coordinate, as `bbox_x` and `left_eye_y` are.
+_COORDINATE = re.compile(r"\b([xy] ?(min|max|cent(er|re))?|c[xy]|left|top|right|bottom)$")
+_FACE = re.compile(r"(eye|nose|mouth)\b")
+# Fields that together are a box, by their names without underscores.
+_BOXES = (
+    {"xmin", "ymin", "xmax", "ymax"},
+    {"x0", "y0", "x1", "y1"},
+    {"x1", "y1", "x2", "y2"},
+    {"left", "top", "right", "bottom"},
+    *(
+        {*corner, *size}
+        for corner in (("x", "y"), ("cx", "cy"), ("xcenter", "ycenter"), ("left", "top"))
+        for size in (("w", "h"), ("width", "height"))
+    ),
+)
+_FOUR_NUMBERS = re.compile(r"(\d[\d.]*[\s,;\[\]()]+){3}\d")
+
+
+class _Leaf(NamedTuple):
+    """The values at one path of a column, `depth` levels of lists down."""
+
+    path: tuple[str, ...]
+    depth: int
+    type: pa.DataType
+
+
+def find(settings: ImageSettings, upstream: Upstream) -> list[str]:
+    """The columns whose values refer to places in the image as it is stored."""
+    fields = [field for field in upstream.schema if field.name != settings.column]
+    leaves = [leaf for field in fields for leaf in _leaves(field.type, (field.name,), 0)]
+
+    @functools.cache
+    def sample() -> tuple[pa.RecordBatch, list[int | None]]:
+        batch, _ = upstream.sample(_SAMPLE_ROWS)
+        return batch, [_area(image, settings) for image in batch[settings.column].to_pylist()]
+
+    def is_shown_by_rows(leaf: _Leaf) -> bool:
+        if not (upstream.table.rows and _is_open(leaf)):
+            return False
+        batch, areas = sample()
+        rows = zip(batch[leaf.path[0]].to_pylist(), areas, strict=True)
+        return any(
+            _holds_places(value, _words(leaf), area)
+            for row, area in rows
+            for value in _values(row, leaf.path[1:])
+        )
+
+    boxes = _box_fields(leaves)
+    found = (x for x in leaves if x in boxes or _is_named_as_places(x) or is_shown_by_rows(x))
+    return list(dict.fromkeys(leaf.path[0] for leaf in found))
+
+
+def _leaves(kind: pa.DataType, path: tuple[str, ...], depth: int) -> Iterator[_Leaf]:
+    plain = nesting.plain_type(kind)
+    if isinstance(kind, pa.FixedShapeTensorType):
+        yield _Leaf(path, depth + len(kind.shape), kind.value_type)
+    elif pa.types.is_map(plain):
+        yield from _leaves(plain.item_type, path, depth)
+    elif nesting.is_list(plain):
+        yield from _leaves(plain.value_type, path, depth + 1)
+    elif pa.types.is_struct(plain):
+        for member in plain:
+            yield from _leaves(member.type, (*path, member.name), depth)
+    else:
+        yield _Leaf(path, depth, plain)
+
+
+def _words(leaf: _Leaf) -> str:
+    return _SEQUENCES.sub("", " ".join(names.words(" ".join(leaf.path))))
+
+
+def _box_fields(leaves: list[_Leaf]) -> set[_Leaf]:
+    """The sibling fields that make up boxes, such as `xmin`, `ymin`, `xmax` and `ymax`."""
+    siblings: dict[tuple[str, ...], dict[str, _Leaf]] = {}
+    for leaf in leaves:
+        siblings.setdefault(leaf.path[:-1], {})[leaf.path[-1].lower().replace("_", "")] = leaf
+    boxes = ((fields, box) for fields in siblings.values() for box in _BOXES)
+    # A width and height alone may be the image's own.
+    sizes = {"width", "height"}
+    return {fields[name] for fields, box in boxes if box <= fields.keys() for name in box - sizes}
+
+
+def _is_named_as_places(leaf: _Leaf) -> bool:
+    """Whether its name and type settle it. `has_mask` and `num_boxes` are single numbers."""
+    words = _words(leaf)
+    if nesting.is_text(leaf.type) or pa.types.is_null(leaf.type):
+        return False
+    if _PLACES.search(words) and (leaf.depth or nesting.is_bytes(leaf.type)):
+        return True
+    is_of_image = _PLACES.search(words) or _FACE.search(words)
+    is_of_several = leaf.depth and _MAYBE_PLACES.search(words)
+    is_number = pa.types.is_integer(leaf.type) or pa.types.is_floating(leaf.type)
+    return bool(is_number and _COORDINATE.search(words) and (is_of_image or is_of_several))
+
+
+def _is_open(leaf: _Leaf) -> bool:
+    """Whether rows must be read to tell, which in stream mode takes a window."""
+    if nesting.is_text(leaf.type):
+        return bool(_PLACES.search(_words(leaf)))
+    return nesting.is_bytes(leaf.type) or leaf.depth >= 2
+
+
+def _values(value: Any, path: tuple[str, ...]) -> Iterator[Any]:
+    """The files, texts or arrays at a path of one row."""
+    if isinstance(value, dict) and path:
+        yield from _values(value.get(path[0]), path[1:])
+    elif isinstance(value, list) and (path or any(isinstance(x, bytes | str) for x in value)):
+        for item in value:
+            yield from _values(item, path)
+    elif value:
+        yield value
+
+
+def _holds_places(value: Any, words: str, area: int | None) -> bool:
+    """Judges one value, beside an image of `area` pixels."""
+    if isinstance(value, str):
+        return bool(_FOUR_NUMBERS.search(value))
+    is_likely = bool(_MAYBE_PLACES.search(words))
+    if isinstance(value, bytes):
+        return _is_mask(value, area, is_likely)
+    try:
+        shape = np.shape(value)
+    except ValueError:  # Its lists differ in length.
+        return False
+    planes = {*shape[:1], *(a * b for a, b in pairwise(shape))}
+    return area in planes or (is_likely and len(shape) > 1 and shape[-1] in _COORDINATES_IN_A_ROW)
+
+
+def _is_mask(file: bytes, area: int | None, is_likely: bool) -> bool:
+    """Whether a file is an image that is named as a target, or has a mask's size and colours."""
+    # Pillow raises the last three for damaged pixels.
+    with contextlib.suppress(BadImageError, OSError, SyntaxError, ValueError):
+        image = open_image(memoryview(file))
+        if is_likely or image.width * image.height != area:
+            return is_likely
+        return len(image.getbands()) == 1 or image.getcolors(_MASK_COLOURS) is not None
+    return False
+
+
+def _area(image: Any, settings: ImageSettings) -> int | None:
+    """The pixels of a stored image, if it can be read. Decoded ones begin with their two sides."""
+    if not isinstance(image, bytes):
+        return None
+    if settings.cache == "decoded":
+        return int(np.prod(struct.unpack_from("<II", image)))
+    with contextlib.suppress(BadImageError):
+        return int(np.prod(open_image(memoryview(image)).size))
+    return None
