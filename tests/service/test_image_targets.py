@@ -7,6 +7,7 @@ import pyarrow as pa
 import pytest
 from PIL import Image
 
+import batchwire_service
 from batchwire import Arrays, BatchwireError, Dataset, Loader
 from support.rows import save
 from support.servers import serve_all
@@ -92,3 +93,17 @@ def test_geometry_is_refused_beside_targets_and_only_those(address, name):
 
 def test_decoding_alone_is_served_beside_them(address):
     assert np.array_equal(first_batch(address, "decoded")["image"][0], PHOTO.transpose(2, 0, 1))
+
+
+def test_a_map_may_move_both_but_cannot_follow_the_setting():
+    def flip(row):
+        return {key: value[..., ::-1] for key, value in row.items()}
+
+    table = pa.table({"image": [png(PHOTO)], "mask": [MASK.tolist()]})
+    with batchwire_service.local(table, image=True, map=flip) as server:
+        assert np.array_equal(first_batch(server.address, None)["mask"][0], MASK[:, ::-1])
+    with (
+        pytest.raises(BatchwireError, match="the dataset setting `columns`"),
+        batchwire_service.local(table, image={"flip": True}, map=flip) as server,
+    ):
+        Dataset(server.address)
