@@ -1,6 +1,6 @@
-"""Seeded kills, restarts, freezes and cuts among replicas, under two ranks.
+"""Seeded kills, restarts, freezes, cuts, hung workers and damaged caches, under two ranks.
 
-There are three of the whole dataset, or two of each of two shards.
+There are three replicas of the whole dataset, or two of each of two shards.
 Each replica serves its rows twice: as they are, and through a worker. The trainer reads both.
 """
 
@@ -23,9 +23,15 @@ from support.servers import TRANSPORTS, free_port, serve
 from support.shards import save_files
 
 FAULTS = int(os.environ.get("BATCHWIRE_TEST_FAULTS", 6))
-KINDS = ["kill", "restart", "freeze", "silence", "reset", "worker"]
+KINDS = ["kill", "restart", "freeze", "silence", "reset", "worker", "hang", "damage"]
+# What follows the first three faults. `make test` has every kind on some transport.
+NEXT_KINDS = {
+    "grpc": ["worker", "damage", "reset"],
+    "socket": ["worker", "reset", "restart"],
+    "shared_memory": ["hang", "worker", "damage"],
+}
 # A replica goes on serving after these.
-BRIEF = None, "reset", "worker"
+BRIEF = None, "reset", "worker", "hang", "damage"
 FLEETS = {"whole": [None] * 3, "shards": ["0/2", "0/2", "1/2", "1/2"]}
 # Shards are left to `make fault-check`. test_shard_failures.py has their short cases.
 TRIED = list(FLEETS) if "BATCHWIRE_TEST_FAULTS" in os.environ else ["whole"]
@@ -49,18 +55,20 @@ class Replica:
         self._folder, self._stack, self._ports = folder, stack, (free_port(), free_port())
         link = Link(f"127.0.0.1:{self._ports[0]}", self._ports[1])
         self.link = stack.enter_context(contextlib.closing(link))
-        self.fault, self.workers_killed = None, 0
+        self.fault, self.workers_hit = None, 0
         self._start()
 
-    def suffer(self, kind):
+    def suffer(self, kind, chance):
         self.fault = kind
         if kind in ("silence", "reset"):
             getattr(self.link, kind)()
-        elif kind == "worker":
+        elif kind in ("worker", "hang"):
             for worker in psutil.Process(self.server.process.pid).children():
                 with contextlib.suppress(psutil.NoSuchProcess):
-                    worker.kill()
-                    self.workers_killed += 1
+                    worker.send_signal(signal.SIGKILL if kind == "worker" else signal.SIGSTOP)
+                    self.workers_hit += 1
+        elif kind == "damage":
+            damage(self._folder / ".cache", chance)
         else:
             signals = {"kill": signal.SIGKILL, "restart": signal.SIGTERM, "freeze": signal.SIGSTOP}
             self.server.process.send_signal(signals[kind])
@@ -77,7 +85,21 @@ class Replica:
     def _start(self):
         ports = "--port", self._ports[0], "--socket-port", self._ports[1], "--http-port", 0
         shard = ["--shard", self.shard] if self.shard else []
-        self.server = self._stack.enter_context(serve(self._folder, *ports, *shard))
+        server = serve(self._folder, *ports, *shard, module="impatient")
+        self.server = self._stack.enter_context(server)
+
+
+def damage(cache, chance):
+    """Overwrites a megabyte of rows in each entry, so that almost any batch would show it."""
+    place = chance.random()
+    for entry in cache.glob("*.entry"):
+        # An entry that is being rebuilt has no manifest, and its files come and go.
+        with contextlib.suppress(FileNotFoundError):
+            (entry / "manifest").stat()
+            rows = max(entry.iterdir(), key=lambda file: file.stat().st_size)
+            with rows.open("r+b") as file:
+                if (room := os.fstat(file.fileno()).st_size - 2**20) > 0:
+                    os.pwrite(file.fileno(), b"\xff" * 2**20, int(place * room))
 
 
 def steps(addresses, transport):
@@ -93,10 +115,10 @@ def steps(addresses, transport):
         ).digest()
 
 
-def schedule(chance, count):
-    """Each fault and its victim. The first three leave some rows no replica. Every kind follows."""
+def schedule(chance, count, transport):
+    """Each fault and its victim. The first three leave some rows no replica."""
     yield from zip(["kill", "silence", "freeze"], range(3), strict=True)
-    kinds = chain(["worker", "reset", "restart"], iter(lambda: chance.choice(KINDS), None))
+    kinds = chain(NEXT_KINDS[transport], iter(lambda: chance.choice(KINDS), None))
     for kind in islice(kinds, FAULTS - 3):
         yield kind, chance.randrange(count)
 
@@ -118,9 +140,9 @@ def test_batches_are_those_of_an_undisturbed_run(tmp_path, fleet, transport):
             contextlib.closing(steps([r.link.address for r in replicas], transport))
         )
         seen += islice(disturbed, 10)
-        for kind, victim in schedule(chance, len(replicas)):
+        for kind, victim in schedule(chance, len(replicas), transport):
             replicas[victim].recover()
-            replicas[victim].suffer(kind)
+            replicas[victim].suffer(kind, chance)
             alike = [each for each in replicas if each.shard == replicas[victim].shard]
             rescue = threading.Timer(0.5, chance.choice(alike).recover)
             if outage := all(replica.fault not in BRIEF for replica in alike):
@@ -134,4 +156,4 @@ def test_batches_are_those_of_an_undisturbed_run(tmp_path, fleet, transport):
         whole.recover()
         assert seen == list(islice(steps(whole.server.address, "grpc"), len(seen)))
     assert outages
-    assert any(replica.workers_killed for replica in replicas)
+    assert any(replica.workers_hit for replica in replicas)

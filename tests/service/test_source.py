@@ -349,6 +349,6 @@ def test_a_map_gets_decoded_images(load):
 
 def test_a_crash_fails_its_rows_and_new_workers_make_the_same_dataset(load):
     before = load("made_at_random").batch_at(0)
-    with pytest.raises(BatchwireError, match=f"{ODD_ROW}, the source .* crashed its process"):
+    with pytest.raises(BatchwireError, match=f"Row {ODD_ROW}: the source .* crashed its process"):
         load("odd_crash", 1).batch_at(ODD_ROW)
     assert_same(load("made_at_random").batch_at(0), before)

@@ -3,9 +3,14 @@
 import contextlib
 import importlib
 import io
+import os
 import shutil
+import signal
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -21,10 +26,11 @@ from batchwire_service.core.budget import Budget
 from batchwire_service.core.errors import LimitError
 from batchwire_service.stages.workers import process
 from batchwire_service.stages.workers.pool import WorkerPool
-from support import corpus
+from support import corpus, faulty_code
+from support.faulty_code import BAD_ROW, Loading, hang_once, keep, pid_after
 from support.processes import eventually, has_ended, pid_holding, pid_once_exists
 from support.rows import ids, read_table, save
-from support.servers import get, memory, serve_all
+from support.servers import USER_CODE, get, memory, serve_all
 
 MIB, ROWS = 2**20, 400
 
@@ -236,6 +242,121 @@ def test_an_image_that_does_not_fit_beside_the_workers_is_decoded_on_threads(tmp
 def test_a_claim_that_cannot_fit_beside_its_own_worker_does_not_wait():
     with pytest.raises(LimitError):
         Budget(100).take(80, "An image", 30, held=30)
+
+
+@pytest.fixture
+def lone_pool(monkeypatch):
+    """Has memory for one worker, which hangs after a second."""
+    monkeypatch.setattr("batchwire_service.stages.workers.pool.PATIENCE_SECONDS", 1)
+    monkeypatch.setattr("batchwire_service.stages.workers.pool._WATCH_SECONDS", 0.1)
+    with contextlib.closing(WorkerPool(Budget(200 * MIB))) as pool:
+        yield pool
+
+
+def test_a_call_that_hangs_is_made_again_in_another_worker(tmp_path, lone_pool):
+    pids = lone_pool.run(pid_after, [(0,)])
+    pids += lone_pool.run(hang_once, [(tmp_path / "calling",)])
+    pids += lone_pool.run_apart(Loading(hang_once, tmp_path / "loading"), [()], lambda: None)
+    os.kill(pids[-1], signal.SIGSTOP)
+    # More than the socket holds, so that sending it blocks.
+    pids += lone_pool.run(pid_after, [(0, bytes(8 * MIB))])
+    assert len(set(pids)) == 4
+    assert [worker.pid for worker in lone_pool.snapshot()] == pids[-1:]
+    assert lone_pool.crashes == 0
+
+
+def test_code_that_is_always_slow_finishes_and_is_interrupted_only_once(lone_pool):
+    assert lone_pool.run(pid_after, [(1.5,)]) == lone_pool.run(pid_after, [(1.5,)])
+
+
+def test_a_source_that_is_being_read_is_not_interrupted(tmp_path, lone_pool):
+    lone_pool.run(Loading(faulty_code.read_slowly, tmp_path / "starts"), [()])
+    assert (tmp_path / "starts").read_text() == "x"
+
+
+def test_the_only_worker_is_replaced_if_it_leaks_and_kept_if_it_is_large():
+    budget, sizes = Budget(400 * MIB), []
+    with contextlib.closing(WorkerPool(budget)) as pool:
+        for _ in range(16):
+            pool.run(keep, [(20 * MIB,)])
+            sizes.append(budget.workers)
+        assert 250 * MIB < max(sizes) < budget.limit
+    with contextlib.closing(WorkerPool(budget)) as pool:
+        pids = [pool.run(keep, [(size,)])[0] for size in (0, 450 * MIB, *[MIB] * 5)]
+        assert len(set(pids)) == 1
+        assert budget.workers > 450 * MIB
+        assert budget.free == 200 * MIB
+
+
+def test_a_segfault_names_its_row(tmp_path):
+    path = save(tmp_path / "t.parquet", {"id": np.arange(3000)})
+    transform = {"transform": "faulty_code:segfaulting_transform", "transform_processes": True}
+    datasets = {
+        "source": {"source": "faulty_code:Segfaulting"},
+        "transform": {"path": path, "mode": "stream", **transform},
+    }
+    with serve_all(tmp_path, datasets, "--memory-limit", "200MiB") as server:
+        for name in datasets:
+            origin = "t.parquet, row" if name == "transform" else "Row"
+            with pytest.raises(BatchwireError, match=f"{origin} {BAD_ROW}: the {name} .* crashed"):
+                Loader(Dataset(server.address, name), 100).batch_at(BAD_ROW // 100)
+
+
+def test_what_a_worker_started_ends_with_it():
+    with contextlib.closing(WorkerPool(Budget(2**30))) as pool:
+        child = psutil.Process(*pool.run(faulty_code.start_stubborn_process, [()]))
+        shared = Path("/dev/shm", *pool.run(faulty_code.share_memory, [()]))
+        assert shared.exists()
+        os.kill(pool.snapshot()[0].pid, signal.SIGKILL)
+        eventually(lambda: not pool.snapshot() and has_ended(child) and not shared.exists())
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_server_whose_source_is_stuck_ends_and_leaves_no_process(tmp_path, number):
+    stuck = {"source": "faulty_code:stuck_source", "source_args": ["stuck"]}
+    with serve_all(tmp_path, {"s": stuck}, "--memory-limit", "200MiB", ready=False) as server:
+        eventually((tmp_path / "stuck").exists)
+        started = psutil.Process(server.process.pid).children(recursive=True)
+        server.process.send_signal(number)
+        assert server.process.wait(20) == (0 if number == signal.SIGTERM else -number)
+        assert "Preparing did not stop" not in server.log
+    assert len(started) == 2
+    eventually(lambda: all(map(has_ended, started)))
+
+
+KILLED_PARENT = """
+import os, pathlib, time, batchwire_service, faulty_code
+
+def wait():
+    pathlib.Path("waiting").touch()
+    time.sleep(600)
+
+class SlowToSave(faulty_code.Segfaulting):
+    def __reduce__(self):
+        wait()
+
+with batchwire_service.local({"table": {"id": [1]}, "other": %s}):
+    # As a DataLoader's worker would, the fork holds all of the parent's pipes open.
+    if not os.fork():
+        os.read(0, 1)
+        os._exit(0)
+    wait()
+"""
+
+
+@pytest.mark.parametrize("other", ["{'id': [2]}", "SlowToSave()"], ids=["serving", "saving"])
+def test_a_killed_parent_of_local_leaves_no_process_and_no_file(tmp_path, other):
+    (temporary := tmp_path / "tmp").mkdir()
+    env = os.environ | {"TMPDIR": str(temporary), "PYTHONPATH": str(USER_CODE)}
+    env.pop("BATCHWIRE_CACHE_DIR", None)
+    command = [sys.executable, "-c", KILLED_PARENT % other]
+    with subprocess.Popen(command, cwd=tmp_path, env=env, stdin=subprocess.PIPE) as parent:
+        eventually((tmp_path / "waiting").exists, 60)
+        started = psutil.Process(parent.pid).children()
+        parent.kill()
+        (server,) = (each for each in started if "-m" in each.cmdline())
+        eventually(lambda: has_ended(server))
+    assert not list(temporary.iterdir())
 
 
 def test_a_worker_that_hangs_dies_with_a_killed_server(tmp_path):

@@ -102,7 +102,7 @@ class Served:
 
 
 @contextlib.contextmanager
-def serve(folder, *arguments, env=None, ready=True, command=None):
+def serve(folder, *arguments, env=None, ready=True, command=None, module="batchwire_service"):
     """`batchwire serve`, run in `folder`, which also gets its log and, by default, its cache.
 
     With `command` it gets a new interpreter, and otherwise it is forked if it can be.
@@ -115,7 +115,7 @@ def serve(folder, *arguments, env=None, ready=True, command=None):
             env = {**os.environ, "PYTHONPATH": str(USER_CODE), **env}
             process = subprocess.Popen([*command, *arguments], cwd=folder, stderr=log, env=env)
         else:
-            words = "-m", "batchwire_service", *arguments
+            words = "-m", module, *arguments
             process = _SERVERS.start(*words, cwd=folder, stderr=log_path, env=env)
     served = Served(process, log_path)
     try:

@@ -28,6 +28,8 @@ class _Handler(logging.Handler):
 
 
 class _Json(logging.Formatter):
+    """Formats a record as one line of JSON."""
+
     def format(self, record: logging.LogRecord) -> str:
         moment = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         line = {"time": moment, "level": record.levelname, "logger": record.name}
@@ -48,7 +50,7 @@ def start_logging(level: int, form: str = "text") -> None:
 
 @contextlib.contextmanager
 def progress_bars(*, wanted: bool = True) -> Iterator[Callable[[CatalogEntry], None]]:
-    """Yields the function to call as a dataset gets on. Without a terminal it logs instead."""
+    """Yields a function that shows a dataset's progress, as a bar or else in the log."""
     shown = wanted and stderr.is_terminal
     bars = Progress(console=stderr, transient=True, disable=not shown)
     tasks: dict[str, TaskID] = {}

@@ -15,6 +15,7 @@ from batchwire_proto.errors import BatchwireError, OptionError
 from batchwire_service.app.local_data import LocalData
 
 _STOP_SECONDS = 10
+_MAIN = "batchwire_service.app.local_main"
 _CODE = "map", "transform"
 
 
@@ -37,7 +38,8 @@ class LocalServer:
 def local(path: Any, **settings: Any) -> Iterator[LocalServer]:
     """Serve `path` from a child process, on free loopback ports, for the length of a `with` block.
 
-    The block starts once the data is prepared. The server also stops if this process dies.
+    The block starts once the data is prepared. If this process dies, the server stops and deletes
+    its temporary files.
 
     Args:
         path: A file, folder, glob or `s3://` URL; a table, such as pyarrow's or pandas'; a dict of
@@ -48,17 +50,11 @@ def local(path: Any, **settings: Any) -> Iterator[LocalServer]:
             may be the functions themselves.
     """
     with contextlib.ExitStack() as stack:
-        defaults: dict[str, Any] = {"host": "127.0.0.1", "port": 0, "http_port": 0}
-        if "cache_dir" not in settings and not os.environ.get("BATCHWIRE_CACHE_DIR"):
-            defaults["cache_dir"] = stack.enter_context(tempfile.TemporaryDirectory("-batchwire"))
         folder = stack.enter_context(tempfile.TemporaryDirectory("-batchwire"))
-        data = LocalData(Path(folder))
-        settings |= {key: data.function(settings[key]) for key in _CODE if key in settings}
-        given = [data.datasets(path), {**defaults, **settings}, [*sys.path, folder]]
-        order = json.dumps(given, default=_jsonable)
+        # It starts before any data is saved, since it deletes the folder if this process is killed.
         # A session of its own keeps Ctrl-C, as in a notebook cell, from stopping the server.
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "batchwire_service.app.local_main"],
+            [sys.executable, "-P", "-m", _MAIN, folder, str(os.getpid())],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -66,7 +62,13 @@ def local(path: Any, **settings: Any) -> Iterator[LocalServer]:
         )
         stack.enter_context(process)
         stack.callback(_stop, process)
-        print(order, file=process.stdin, flush=True)
+        defaults: dict[str, Any] = {"host": "127.0.0.1", "port": 0, "http_port": 0}
+        if "cache_dir" not in settings and not os.environ.get("BATCHWIRE_CACHE_DIR"):
+            defaults["cache_dir"] = Path(folder, ".cache")
+        data = LocalData(Path(folder))
+        settings |= {key: data.function(settings[key]) for key in _CODE if key in settings}
+        given = [data.datasets(path), {**defaults, **settings}, [*sys.path, folder]]
+        print(json.dumps(given, default=_jsonable), file=process.stdin, flush=True)
         line = process.stdout.readline() if process.stdout else ""
         if not line:
             raise BatchwireError(f"The server exited with status {process.wait()} while starting.")

@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 
 # Time to say goodbye to idle connections, whose clients would otherwise log an error.
 _GRACE_SECONDS = 1
+# How long preparing gets to notice a stop. Nothing can interrupt a transform on the main thread.
+_PREPARING_STOP_SECONDS = 5
 
 
 class Server:
@@ -43,6 +45,7 @@ class Server:
         channel.keep_freed_memory()
         state = ServerState(settings, datasets)
         self.catalog = state.catalog
+        self._prepared = threading.Event()
         access = Access.of(settings)
         limits = ConnectionLimits.claim()
 
@@ -81,7 +84,10 @@ class Server:
     ) -> None:
         """Prepare and serve until SIGINT, SIGTERM or `stop`. Call it on the main thread.
 
-        With `linger`, `/ready` says for a moment that the server is stopping.
+        Args:
+            watch: Called as each dataset is prepared, to show its progress.
+            on_ready: Called once every dataset is ready or has failed.
+            linger: Keeps `/ready` up for a moment, to say that the server is stopping.
         """
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: self.stop())
@@ -100,6 +106,7 @@ class Server:
             if shard := self.catalog.shard:
                 log.info("This is shard %s. Trainers need the address of every shard.", shard)
             self.catalog.prepare_all(watch)
+            self._prepared.set()
             _log_parts(self.catalog.entries.values())
             failures = self.catalog.failures()
             if len(failures) == len(self.catalog.entries):
@@ -125,8 +132,18 @@ class Server:
             http.join()
 
     def stop(self) -> None:
-        # From a signal handler, setting the event here could deadlock with the wait for it.
-        threading.Thread(target=self.catalog.stopping.set).start()
+        """Makes `run` return soon. Any thread or signal handler may call it."""
+
+        def interrupt() -> None:
+            self.catalog.stopping.set()
+            # The main thread may be waiting for a worker to make a source.
+            self.catalog.workers.close()
+            if not self._prepared.wait(_PREPARING_STOP_SECONDS):
+                log.warning("Preparing did not stop, so the server exits without it.")
+                os._exit(0)
+
+        # From a signal handler, taking their locks here could deadlock with the main thread.
+        threading.Thread(target=interrupt, daemon=True).start()
 
 
 def _log_parts(entries: Iterable[CatalogEntry]) -> None:
@@ -138,6 +155,7 @@ def _log_parts(entries: Iterable[CatalogEntry]) -> None:
 
 
 def _socket_listener(settings: Settings, access: Access) -> socket.socket | None:
+    """Listens on `--socket-port`, if that is set and safe."""
     if settings.socket_port is None:
         return None
     if access.cert:
@@ -150,6 +168,7 @@ def _socket_listener(settings: Settings, access: Access) -> socket.socket | None
 
 
 def _listen(settings: Settings, port: int, flag: str, access: Access) -> socket.socket:
+    """Listens on `port`, or raises an error that names the `flag` which chose it."""
     host = settings.host
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]

@@ -29,10 +29,12 @@ class Budget:
     Attributes:
         used: What the buffers have claimed.
         workers: What the worker processes hold besides. Their pool keeps it up to date.
+        workers_share: The most that the workers are charged. One worker runs whatever its size,
+            and must leave room for the streams that it serves.
     """
 
     def __init__(self, limit: int, evict: Callable[[], bool] = lambda: False) -> None:
-        self.limit = limit
+        self.limit, self.workers_share = limit, limit // 2
         self.used = self.workers = 0
         self._evict = evict
         # What each thread has in `claim` blocks. Waiting for others cannot free that.
@@ -41,12 +43,17 @@ class Budget:
         self._freed = threading.Condition(threading.RLock())
 
     @property
+    def workers_charge(self) -> int:
+        return min(self.workers, self.workers_share)
+
+    @property
     def free(self) -> int:
-        return self.limit - self.used - self.workers
+        return self.limit - self.used - self.workers_charge
 
     def take(self, size: int, purpose: str, wait: float = 0, held: int = 0) -> None:
-        """Raises `FullError` if others hold the room, and `LimitError` if there never is any.
+        """Claims `size` bytes until they are given back, waiting up to `wait` seconds for room.
 
+        Raises `FullError` if others hold the room, and `LimitError` if there never is any.
         `held` is what the caller keeps while it waits, besides its claims.
         """
 
@@ -69,9 +76,9 @@ class Budget:
             self.used += size
 
     def take_spare(self, size: int) -> bool:
-        """For work done ahead. It never takes the last quarter, which is left for new streams."""
+        """Claims bytes for work done ahead, if a quarter of the budget stays free for streams."""
         with self._freed:
-            spare = self.used + self.workers + size <= self.limit * 3 // 4
+            spare = self.used + self.workers_charge + size <= self.limit * 3 // 4
             self.used += size * spare
             return spare
 

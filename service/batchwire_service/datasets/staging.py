@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import pyarrow as pa
 
@@ -19,7 +20,7 @@ class Staging:
     Attributes:
         columns: What must be gathered from the table.
         in_worker: The same columns as a worker gathers them by itself, if it can.
-        rows_a_second: One worker's latest rate. 0 unless it does everything, and until it has.
+        rows_a_second: A worker's latest rate, or 0 if it is unknown or the server does a part.
     """
 
     def __init__(
@@ -41,7 +42,7 @@ class Staging:
         self._here = Plan(None, rest, schema, row_ids) if rest else None
 
     def make(self, works: Sequence[Work], gather: Gather, check: Check) -> list[Made]:
-        """Any number of threads may call it. All of `works` go to one worker."""
+        """Makes a frame of each of `works`, all in one worker. Any thread may call it."""
         try:
             if self._away is None:
                 made = [Made(self._gathered(work, gather)) for work in works]
@@ -71,7 +72,20 @@ class Staging:
             return self._in_worker(self._away, works, gather, check)
         except CrashError as error:
             title = " or ".join(stage.title for stage in plan.stages)
-            raise failure(title, str(error), works[0].ids) from None
+            ids, alone = works[0].ids, partial(_make_one_row, plan, *calls[0])
+            # Several frames that fail together are made again singly, and are searched then.
+            at = self._workers.find_crash(alone, len(ids), check) if len(works) == 1 else None
+            if at is None:
+                raise failure(title, str(error), ids) from None
+            raise RowError(int(ids[at]), f"{title} {error}.") from None
         seconds = sum(each.seconds for each in made) if plan.columns else 0
         self.rows_a_second = seconds and sum(len(work.rows) for work in works) / seconds
         return made
+
+
+def _make_one_row(plan: Plan, work: Work, batch: pa.RecordBatch | None, at: int) -> None:
+    """Makes one row of a frame alone, with the seeds that it has in the frame."""
+    one = slice(at, at + 1)
+    places = None if work.places is None else work.places[one]
+    work = work._replace(rows=work.rows[one], ids=work.ids[one], laps=work.laps[one], places=places)
+    plan(work, None if batch is None else batch.slice(at, 1))

@@ -17,9 +17,10 @@ SLOT_BYTES = LARGEST_BODY
 
 
 class Arena:
-    """A sparse file without a name, cut into slots. A slot is free once its last view is.
+    """A sparse file without a name, cut into slots that each hold one result.
 
-    Views are freed on any thread, so it takes no lock.
+    A slot is free again once no array refers to it. That may happen on any thread, at any moment,
+    so the arena takes no lock.
 
     Args:
         spares: How many free slots keep their pages, which saves faulting them in again.

@@ -8,6 +8,7 @@ import logging.handlers
 import mmap
 import os
 import pickle
+import signal
 import sys
 import threading
 import time
@@ -20,16 +21,25 @@ from batchwire_proto import channel
 from batchwire_proto.errors import BatchwireError
 from batchwire_service.core import machine
 from batchwire_service.stages.workers.arena import SLOT_BYTES
-from batchwire_service.stages.workers.messages import Call, Claim, Loaded, Pickled, Reply, Result
+from batchwire_service.stages.workers.messages import (
+    Began,
+    Call,
+    Claim,
+    Loaded,
+    Pickled,
+    Reply,
+    Result,
+)
 
 # A smaller claim is part of what the worker itself is charged.
 _CLAIMED_FROM = 8 * 2**20
-_MEASURE_EVERY_SECONDS = 0.5
+# Measuring takes about 0.1 ms, and a leak may add a gigabyte a second.
+_MEASURE_EVERY_SECONDS = 0.03
 _ALIGNMENT = 64
 
 
 class _Server:
-    """The way back to the server, which also stands in for its budget and for a log's queue."""
+    """The connection to the server. Stages use it as their `Budget`, and logging as its queue."""
 
     def __init__(self, connection: Connection) -> None:
         self.receive = connection.recv
@@ -57,6 +67,8 @@ class _Server:
 
 
 class _Worker:
+    """Keeps the functions that the server has sent, and calls them."""
+
     def __init__(self, server: _Server, arena: memoryview) -> None:
         self._server, self._arena = server, arena
         self._functions: dict[int, Callable[..., object]] = {}
@@ -71,14 +83,24 @@ class _Worker:
             if call.function:
                 self._functions[call.key] = self._unpickle(call.function)
                 self._server.send(Loaded())
+                self._measured = 0
             function = self._functions[call.key]
-            calls = zip(call.arguments, call.slots, strict=True)
-            values = [self._pickle(function(*arguments), slot) for arguments, slot in calls]
+            if call.traced:
+                self._trace(function, call)
+            else:
+                calls = zip(call.arguments, call.slots, strict=True)
+                values = [self._pickle(function(*arguments), slot) for arguments, slot in calls]
         except BatchwireError as error:
             failure = error
         except Exception:
             failure = RuntimeError(f"A worker failed.\n{traceback.format_exc()}")
         return Result(values, failure, self._memory())
+
+    def _trace(self, function: Callable[..., object], call: Call) -> None:
+        for at, arguments in enumerate(call.arguments):
+            self._server.send(Began(at))
+            with contextlib.suppress(Exception):
+                function(*arguments)
 
     def _unpickle(self, function: bytes) -> Any:
         server = self._server
@@ -90,6 +112,7 @@ class _Worker:
         return Unpickler(io.BytesIO(function)).load()
 
     def _pickle(self, value: object, slot: int | None) -> Pickled:
+        """Pickles a result. Its buffers go into the arena's slot, as far as they fit."""
         spans: list[tuple[int, int]] = []
 
         def stays_inside(buffer: pickle.PickleBuffer) -> bool:
@@ -110,8 +133,14 @@ class _Worker:
 
 
 def _die_with(lifeline: int) -> None:
-    """When the pipe's other end closes, Linux sends SIGIO, which ends even a call that hangs."""
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+    """Has Linux kill this process's group when the server's end of the pipe closes.
+
+    That ends even a call that hangs, and the processes that users' code has started.
+    """
+    os.set_inheritable(lifeline, False)
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+    if hasattr(fcntl, "F_SETSIG"):
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
     # The server may have died while this process was starting, with a call already sent.
     if wait([lifeline], 0):

@@ -13,6 +13,8 @@ class Call(NamedTuple):
         function: Its pickle, unless the worker has it already.
         dropped: The keys of functions that will not be called again.
         slots: Where in the arena each value's buffers go, if anywhere.
+        traced: Asks for a `Began` before each tuple, and for no values or errors. It serves to find
+            which tuple crashes the worker.
     """
 
     key: int
@@ -20,6 +22,7 @@ class Call(NamedTuple):
     dropped: list[int]
     arguments: Sequence[tuple[Any, ...]]
     slots: Sequence[int | None]
+    traced: bool
 
 
 class Claim(NamedTuple):
@@ -37,6 +40,12 @@ class Loaded:
     """Says that the worker has the call's function, and has imported what that needs."""
 
 
+class Began(NamedTuple):
+    """Says which of a traced call's `arguments` the worker is about to use."""
+
+    at: int
+
+
 # A pickle, and where in its slot each of its out-of-band buffers begins and ends.
 Pickled = tuple[bytes, list[tuple[int, int]]]
 
@@ -46,7 +55,7 @@ class Result(NamedTuple):
 
     Attributes:
         values: What was returned, unless there was an `error`.
-        memory: The bytes that the worker holds, if it has just looked.
+        memory: The worker's private bytes, if it measured them after this call.
     """
 
     values: list[Pickled]
@@ -54,7 +63,7 @@ class Result(NamedTuple):
     memory: int | None
 
 
-Reply = Claim | Loaded | logging.LogRecord | Result
+Reply = Began | Claim | Loaded | logging.LogRecord | Result
 
 # Stands for the server's `Budget` in the pickle of a function.
 BUDGET = "budget"

@@ -7,17 +7,19 @@ worker, which keeps it for as long as it lives here. The results' buffers come b
 memory. The calling thread only waits, without the GIL.
 
 A worker starts when a call finds none idle, up to one for each core and as far as memory allows:
-the workers together are charged to the budget, for up to half of it.
+the workers together are charged to the budget, for up to half of it. A worker that crashes, hangs
+or leaks is replaced.
 """
 
 import contextlib
 import logging
 import threading
 import time
+import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from batchwire_service.core import machine
@@ -44,6 +46,11 @@ _LOOK_SECONDS = 0.3
 _EVICTABLE_SECONDS = 1
 # A call is given up after so many crashes, or more if the worker was killed from outside.
 _CRASHES, _KILLS = 2, 8
+# A call that shows no progress for this long is made again in another worker. The code may only be
+# slow, so each attempt gets several times as long, and any call twice as long as one that answered.
+PATIENCE_SECONDS, _PATIENCE_GROWTH = 40.0, 4
+_WATCH_SECONDS = 0.5
+# How long `run_apart` waits for a second worker.
 _APART_SECONDS = 0.5
 # A worker that outgrew the budget is not tried again for so many of its lifetimes, or seconds.
 _HELD_OFF_LIFETIMES, _HELD_OFF_SECONDS = 100, 3600
@@ -65,38 +72,56 @@ class _Turn(NamedTuple):
     may_go: threading.Condition
 
 
+@dataclass
+class _Attempt:
+    """One worker's try at a call.
+
+    Attributes:
+        hangs: How many earlier tries were ended as hung.
+        silences: The longest that it has shown no progress, by `_activity`.
+    """
+
+    function: Callable[..., Any]
+    hangs: int
+    silences: dict[object, float] = field(default_factory=dict)
+
+
 class WorkerPool:
     """A server's workers. It has none until `run` is called.
 
     Attributes:
-        size: The most that run at once, memory allowing.
-        crashes: How many have died by themselves.
+        size: The most workers that run at once, memory allowing.
+        crashes: How many workers have crashed or been killed from outside.
     """
 
     def __init__(self, budget: Budget) -> None:
         self.size, self.crashes = machine.cores(), 0
         self._budget = budget
-        self._share = budget.limit // 2
+        self._share = budget.workers_share
         self._arena: Arena | None = None
-        # Each with the id of the function that it is calling.
-        self._busy: dict[WorkerProcess, int] = {}
+        self._busy: dict[WorkerProcess, _Attempt] = {}
         # The last to be used is used next.
         self._idle: list[WorkerProcess] = []
         self._queue: list[_Turn] = []
-        self._closed = self._warned = False
-        # The size of the last worker that was ended for it, and until when new ones count as that.
+        self._closed, self._warned = threading.Event(), False
+        # The longest silence after which a call still answered, by `_activity`.
+        self._slowest = weakref.WeakKeyDictionary[object, float]()
+        # What each worker that passed the share alone seems to need. Growth beyond that is a leak.
+        self._needs = weakref.WeakKeyDictionary[WorkerProcess, int]()
+        # The size of the last worker that was ended as too large, and until when new workers are
+        # expected to be as large.
         self._outgrown, self._outgrown_until = 0, 0.0
         # Never held while the budget's own is taken, since the budget calls `evict` under that.
         self._lock = threading.Lock()
 
     def is_affordable(self, working_bytes: float) -> bool:
-        """Whether the budget holds enough workers to beat threads, and such a claim beside them."""
+        """Whether the budget holds enough workers to beat threads, and `working_bytes` besides."""
         each = _charged(_FIRST_GUESS)
         room = self._budget.limit * 3 // 4 - min(self._share, self.size * each)
         return self._share >= min(self.size, _CORES_FOR_THREADS) * each and working_bytes <= room
 
     def allow(self, size: int | None) -> None:
-        """Code that waits more than it computes may ask for more processes than there are cores."""
+        """Raises the number of workers to `size`, for code that waits more than it computes."""
         self.size = max(self.size, size or 0)
 
     def run(
@@ -105,26 +130,49 @@ class WorkerPool:
         arguments: Sequence[tuple[Any, ...]],
         check: Check = lambda: None,
         taken: Callable[[], None] = lambda: None,
+        *,
+        traced: bool = False,
     ) -> list[T]:
-        """Raises what `function` does if that is a `BatchwireError`, or else `CrashError`.
+        """Calls `function` with each tuple of `arguments` in one worker, and gives the results.
 
-        Once `check` raises, a call that is waiting is dropped, and one that is overdue is ended.
-        `taken` is called once a worker has been set aside.
+        A `BatchwireError` of the function is raised here. If the worker dies or hangs, the call is
+        made again, and `CrashError` is raised once too many have died.
+
+        Args:
+            check: Once it raises, a call that is waiting is dropped, and an overdue one is ended.
+            taken: Called when a worker has been set aside for the call.
+            traced: See `find_crash`.
         """
-        crashes = kills = 0
+        crashes = kills = hangs = 0
         while True:
-            worker = self._take(id(function), check)
+            worker = self._take(attempt := _Attempt(function, hangs), check)
+            before = worker.memory
             try:
                 taken()
-                return worker.call(function, arguments, check)
+                results = worker.call(function, arguments, check, traced)
             except CrashError as error:
-                if self._closed:
+                if self._closed.is_set():
                     raise StoppingError from None
+                if worker.is_abandoned:
+                    hangs += 1
+                    continue
                 crashes, kills = crashes + (not error.killed), kills + error.killed
-                if crashes == _CRASHES or kills == _KILLS:
+                if traced or crashes == _CRASHES or kills == _KILLS:
                     raise
+            else:
+                if attempt.silences:
+                    self._learn_patience(attempt)
+                return results
             finally:
-                self._give(worker)
+                self._give(worker, worker.memory - before)
+
+    def find_crash(self, function: Callable[[int], object], count: int, check: Check) -> int | None:
+        """The first number below `count` for which `function` ends its worker, if there is one."""
+        try:
+            self.run(function, [(at,) for at in range(count)], check, traced=True)
+        except CrashError as error:
+            return error.at
+        return None
 
     def run_apart(
         self, function: Callable[..., T], arguments: Sequence[tuple[Any, ...]], check: Check
@@ -156,21 +204,54 @@ class WorkerPool:
 
     def close(self) -> None:
         with self._lock:
-            self._closed = True
+            self._closed.set()
             for worker in self._busy:
                 worker.stop()
             while self._idle:
                 self._idle.pop().close()
             self._wake()
 
-    def _take(self, function: int, check: Check) -> WorkerProcess:
+    def _watch(self) -> None:
+        """Ends the workers that hang. A caller cannot, since it may be stuck in sending to one."""
+        while not self._closed.wait(_WATCH_SECONDS):
+            with self._lock:
+                busy = list(self._busy.items())
+            while busy:
+                self._end_if_hung(*busy.pop())
+
+    def _end_if_hung(self, worker: WorkerProcess, attempt: _Attempt) -> None:
+        activity, silence = _activity(worker, attempt), worker.watch()
         with self._lock:
-            self._queue.append(turn := _Turn(function, threading.Condition(self._lock)))
+            if self._busy.get(worker) is not attempt or worker.is_abandoned:
+                return
+            attempt.silences[activity] = max(silence, attempt.silences.get(activity, 0))
+            patience = max(PATIENCE_SECONDS, 2 * self._slowest.get(activity, 0))
+            if silence >= patience * _PATIENCE_GROWTH**attempt.hangs:
+                log.warning(
+                    "The worker %d has not answered for %.0f s, and will be replaced. Its call is "
+                    "made again, with %d times as long.",
+                    *(worker.pid, silence, _PATIENCE_GROWTH),
+                )
+                worker.abandon()
+                # Workers that have done nothing since may be stuck for the same reason.
+                while self._idle and self._idle[0].since < worker.since:
+                    self._idle.pop(0).close()
+            self._charge()
+
+    def _learn_patience(self, answered: _Attempt) -> None:
+        with self._lock:
+            for activity, silence in answered.silences.items():
+                self._slowest[activity] = max(silence, self._slowest.get(activity, 0))
+
+    def _take(self, attempt: _Attempt, check: Check) -> WorkerProcess:
+        """Waits for this caller's turn and for a worker, which is busy until `_give`."""
+        with self._lock:
+            self._queue.append(turn := _Turn(id(attempt.function), threading.Condition(self._lock)))
             try:
                 while not (worker := self._next() is turn and self._available()):
                     turn.may_go.wait(_LOOK_SECONDS)
                     check()
-                worker.since, self._busy[worker] = time.monotonic(), function
+                worker.since, self._busy[worker] = time.monotonic(), attempt
                 self._charge()
             finally:
                 self._queue.remove(turn)
@@ -178,12 +259,13 @@ class WorkerPool:
         return worker
 
     def _next(self) -> _Turn:
-        """The function with the fewest workers goes first, so slow calls cannot take them all."""
-        running = Counter(self._busy.values())
+        """The turn whose function has the fewest workers, so slow calls cannot take them all."""
+        running = Counter(id(attempt.function) for attempt in self._busy.values())
         return min(self._queue, key=lambda turn: running[turn.function])
 
     def _available(self) -> WorkerProcess | None:
-        if self._closed:
+        """An idle worker, or a new one if the cores and the memory allow."""
+        if self._closed.is_set():
             raise StoppingError
         self._drop_dead()
         # Another may stand in for an overdue worker, and is left idle once that one has answered.
@@ -199,6 +281,7 @@ class WorkerPool:
         if self._arena is None:
             slots = min(self._budget.limit // SLOT_BYTES, 2**14) + 1
             self._arena = Arena(slots, MAX_RESULTS * self.size)
+            threading.Thread(target=self._watch, name="batchwire-watch", daemon=True).start()
         return WorkerProcess(self._arena, self._budget, memory)
 
     def _has_room(self, memory: int) -> bool:
@@ -212,7 +295,8 @@ class WorkerPool:
             )
         return wanted <= min(self._share, self._budget.limit * 7 // 8 - self._budget.used)
 
-    def _give(self, worker: WorkerProcess) -> None:
+    def _give(self, worker: WorkerProcess, growth: int) -> None:
+        """Takes a worker back after a call, in which it grew so much. It rests, or is ended."""
         with self._lock:
             room = min(self._share, self._budget.limit * 15 // 16 - self._budget.used)
             is_surplus = self._held() > room and len(self._busy) + len(self._idle) > 1
@@ -221,12 +305,33 @@ class WorkerPool:
             if is_surplus and self._held() + _charged(worker.memory) > self._share:
                 pause = min(_HELD_OFF_LIFETIMES * (worker.since - worker.born), _HELD_OFF_SECONDS)
                 self._outgrown, self._outgrown_until = worker.memory, worker.since + pause
-            if self._closed or worker.is_abandoned or (is_surplus and worker.is_alive()):
+            is_unwanted = is_surplus or self._leaks(worker, growth)
+            if self._closed.is_set() or worker.is_abandoned or (is_unwanted and worker.is_alive()):
                 worker.close()
             else:
                 self._idle.append(worker)
             self._drop_dead()
             self._wake()
+
+    def _leaks(self, worker: WorkerProcess, growth: int) -> bool:
+        """Whether a worker that has passed the share goes on growing.
+
+        The step that takes it past the share, and what a function's first call adds, may be a model
+        or an index, which a new worker would only load again.
+        """
+        if _charged(worker.memory) <= self._share:
+            return False
+        needs = self._needs.get(worker)
+        needs = worker.memory if needs is None else needs + max(0, growth) * worker.is_new_function
+        self._needs[worker] = needs
+        if worker.memory - needs <= max(self._share // 2, needs // 4):
+            return False
+        log.warning(
+            "The worker %d has grown from %s to %s, and will be replaced. Look for a leak in your "
+            "code, or raise --memory-limit if it needs that much.",
+            *(worker.pid, human(needs), human(worker.memory)),
+        )
+        return True
 
     def _drop_dead(self) -> None:
         for worker in [each for each in self._idle if not each.is_alive()]:
@@ -247,7 +352,12 @@ class WorkerPool:
         return sum(_charged(worker.memory) for worker in self._all())
 
     def _charge(self) -> None:
-        self._budget.workers = min(self._held(), self._share)
+        self._budget.workers = self._held()
+
+
+def _activity(worker: WorkerProcess, attempt: _Attempt) -> object:
+    """What patience is learned for. Loading is one activity, as any function may make a source."""
+    return WorkerProcess if worker.is_loading else attempt.function
 
 
 def _charged(memory: int) -> int:

@@ -10,17 +10,20 @@ import select
 import signal
 import subprocess
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
 from multiprocessing import Pipe
 from typing import Any, TypeVar
 
+import psutil
+
 from batchwire_proto.errors import BatchwireError
 from batchwire_service.core.budget import Budget
 from batchwire_service.stages.workers import messages
 from batchwire_service.stages.workers.arena import Arena
-from batchwire_service.stages.workers.messages import Call, Claim, Loaded, Result
+from batchwire_service.stages.workers.messages import Began, Call, Claim, Loaded, Result
 from batchwire_service.tables.base import Check
 
 T = TypeVar("T")
@@ -28,6 +31,10 @@ T = TypeVar("T")
 _LOOK_MILLISECONDS = 1000
 # A call that has taken this long may hang. Starting and importing may well take longer.
 _OVERDUE_SECONDS, _OVERDUE_LOADING_SECONDS = 3, 30
+# A worker that is loading shows progress by reading, writing or allocating this much.
+_PROGRESS_BYTES = 2**20
+# How long a worker's own processes get to end in good order, and the kernel to end the worker.
+_GRACE_SECONDS = 1
 
 # Users' code may number its classes in the order of a set, which all workers must agree on.
 _SAME_EVERYWHERE = {"PYTHONHASHSEED": "0"}
@@ -36,32 +43,42 @@ _keys = itertools.count()
 
 
 class CrashError(Exception):
-    """A worker ended in the middle of a call. The text is for when it keeps doing so."""
+    """A worker died during a call. The message is shown if the retries die too.
 
-    def __init__(self, *, killed: bool) -> None:
+    Attributes:
+        killed: It was ended from outside, and did not crash by itself.
+        at: Which tuple of arguments it had begun, if the call was traced.
+    """
+
+    def __init__(self, *, killed: bool, at: int | None) -> None:
         super().__init__(
             "had its process killed again and again, perhaps for lack of memory"
             if killed
             else "crashed its process twice"
         )
-        self.killed = killed
+        self.killed, self.at = killed, at
 
 
 class WorkerProcess:
-    """A spawned process. One thread at a time may call it, and any may stop it.
+    """A spawned worker. One thread at a time may call it, and any may watch or stop it.
 
     Attributes:
-        memory: The bytes that it holds of its own, as it last said.
+        memory: The worker's private bytes, as last measured.
         since: When it began its call, or ended its last.
-        is_abandoned: Its call was overdue and no longer wanted, so it can only be closed.
+        is_loading: It is starting, importing a function's modules or making a source.
+        is_new_function: Its latest call was its first of that function.
+        is_abandoned: The server gave up its call and stopped it, which is no crash.
     """
 
     def __init__(self, arena: Arena, budget: Budget, memory: int) -> None:
         self.memory = memory
-        self.born = self.since = time.monotonic()
+        self.born = self.since = self._progressed = time.monotonic()
+        self._bytes_seen = 0
+        self._began: int | None = None
         self._arena, self._budget = arena, budget
         self._functions: dict[weakref.ref[Any], int] = {}
-        self._is_loading, self.is_abandoned = True, False
+        self.is_loading, self.is_new_function, self.is_abandoned = True, True, False
+        self._stopped = threading.Lock()
         self._connection, theirs = Pipe()
         lifeline, held = Pipe(duplex=False)
         with theirs, lifeline:
@@ -84,80 +101,134 @@ class WorkerProcess:
         return self._process.poll() is None
 
     def is_overdue(self) -> bool:
-        allowed = _OVERDUE_LOADING_SECONDS if self._is_loading else _OVERDUE_SECONDS
+        allowed = _OVERDUE_LOADING_SECONDS if self.is_loading else _OVERDUE_SECONDS
         return time.monotonic() - self.since >= allowed
 
+    def watch(self) -> float:
+        """Measures a worker that is in a call. Gives the seconds since it last showed progress.
+
+        Making a source may take minutes and write files, so it is not interrupted while it works.
+        """
+        with contextlib.suppress(psutil.Error):
+            own = psutil.Process(self.pid)
+            if self.is_overdue():
+                held = own.memory_info()
+                self.memory = max(self.memory, held.rss - getattr(held, "shared", 0))
+            if self.is_loading:
+                seen = sum(map(_bytes_handled, [own, *own.children(recursive=True)]))
+                if abs(seen - self._bytes_seen) >= _PROGRESS_BYTES:
+                    self._bytes_seen, self._progressed = seen, time.monotonic()
+        return time.monotonic() - max(self.since, self._progressed)
+
     def call(
-        self, function: Callable[..., T], arguments: Sequence[tuple[Any, ...]], check: Check
+        self,
+        function: Callable[..., T],
+        arguments: Sequence[tuple[Any, ...]],
+        check: Check,
+        traced: bool,
     ) -> list[T]:
-        """Buffers in the results are views of the arena. `check` may give up an overdue call."""
-        leases = (self._arena.lease() or (None, None) for _ in arguments)
+        """Has the worker call `function` with each tuple, and waits for the results.
+
+        Their buffers are views of the arena. `check` may give up an overdue call by raising.
+        """
+        leases = ((not traced and self._arena.lease()) or (None, None) for _ in arguments)
         offsets, slots = zip(*leases, strict=True)
         dropped = [self._functions.pop(ref) for ref in list(self._functions) if ref() is None]
         known = self._functions.get(reference := weakref.ref(function))
         key, pickled = (next(_keys), self._pickle(function)) if known is None else (known, None)
-        self._is_loading = known is None
+        self.is_loading = self.is_new_function = known is None
+        self._began = None
         try:
-            self._connection.send(Call(key, pickled, dropped, arguments, offsets))
+            self._connection.send(Call(key, pickled, dropped, arguments, offsets, traced))
             result = self._wait(check)
         except (EOFError, OSError):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(1)
             killed = self._process.returncode in (-signal.SIGKILL, -signal.SIGTERM)
             self.stop()
-            raise CrashError(killed=killed) from None
+            raise CrashError(killed=killed, at=self._began) from None
         self.memory = result.memory or self.memory
-        if not self._is_loading:
+        if not self.is_loading:
             self._functions[reference] = key
         if result.error:
             raise result.error
         return [
             pickle.loads(value, buffers=[slot[start:end] for start, end in spans])
-            for (value, spans), slot in zip(result.values, slots, strict=True)
+            for (value, spans), slot in zip(result.values, slots, strict=not traced)
         ]
 
+    def abandon(self) -> None:
+        self.is_abandoned = True
+        self.stop()
+
     def stop(self) -> None:
+        """Kills the worker, and ends the processes that users' code started in it.
+
+        Those get SIGTERM first, so that multiprocessing's tracker frees their shared memory.
+        """
         self._process.kill()
-        self._process.wait()
+        # A dead file system may keep it from exiting, but it runs no more code.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_GRACE_SECONDS)
+        if not self._stopped.acquire(blocking=False):
+            return
+        try:
+            os.killpg(self.pid, signal.SIGTERM)
+        except OSError:
+            self._lifeline.close()
+        else:
+            later = threading.Timer(_GRACE_SECONDS, self._kill_group)
+            # The server must not exit before it.
+            later.daemon = False
+            later.start()
 
     def close(self) -> None:
         self.stop()
         self._connection.close()
+
+    def _kill_group(self) -> None:
+        with contextlib.suppress(OSError):
+            os.killpg(self.pid, signal.SIGKILL)
         self._lifeline.close()
 
     def _wait(self, check: Check) -> Result:
+        """Handles the worker's other messages until the call's result comes."""
         with contextlib.ExitStack() as claims:
             while not isinstance(reply := self._receive(check), Result):
                 if isinstance(reply, logging.LogRecord):
                     logging.getLogger(reply.name).handle(reply)
                 elif isinstance(reply, Loaded):
                     self.since = time.monotonic()
-                    self._is_loading = False
+                    self.is_loading = False
+                elif isinstance(reply, Began):
+                    self._began, self._progressed = reply.at, time.monotonic()
                 elif reply.size < 0:
                     claims.close()
                 else:
+                    # Waiting for memory is no hang.
+                    self._progressed = time.monotonic() + reply.wait
                     self._connection.send(self._claim(reply, claims))
+                    self._progressed = time.monotonic()
         return reply
 
     def _receive(self, check: Check) -> messages.Reply:
-        """A child of users' code may hold the socket open after the worker has died."""
         while not self._readable.poll(_LOOK_MILLISECONDS):
-            if not self.is_alive():
+            # A child of users' code may hold the socket open after the worker has died.
+            if self._stopped.locked() or not self.is_alive():
                 raise EOFError
             try:
                 if self.is_overdue():
                     check()
             except BatchwireError:
                 # Ended here, before its slots of the arena can go to another worker.
-                self.is_abandoned = True
-                self.stop()
+                self.abandon()
                 raise
         reply: messages.Reply = self._connection.recv()
         return reply
 
     def _claim(self, claim: Claim, claims: contextlib.ExitStack) -> BatchwireError | None:
         try:
-            held = min(self.memory, self._budget.workers)
+            held = min(self.memory, self._budget.workers_charge)
             claims.enter_context(self._budget.claim(*claim, held))
         except BatchwireError as error:
             return error
@@ -170,3 +241,12 @@ class WorkerProcess:
 
         Pickler(pickled := io.BytesIO(), 5).dump(function)
         return pickled.getvalue()
+
+
+def _bytes_handled(process: psutil.Process) -> int:
+    """The memory that a process holds, plus all that it has read and written if Linux says."""
+    held: int = process.memory_info().rss
+    with contextlib.suppress(AttributeError, psutil.Error, OSError):
+        counters = process.io_counters()
+        held += counters.read_chars + counters.write_chars
+    return held
