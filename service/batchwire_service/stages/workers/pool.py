@@ -78,11 +78,13 @@ class _Attempt:
 
     Attributes:
         hangs: How many earlier tries were ended as hung.
+        watched: The seconds for which it has been watched, without any that the server was paused.
         silences: The longest that it has shown no progress, by `_activity`.
     """
 
     function: Callable[..., Any]
     hangs: int
+    watched: float = 0
     silences: dict[object, float] = field(default_factory=dict)
 
 
@@ -220,7 +222,8 @@ class WorkerPool:
                 self._end_if_hung(*busy.pop())
 
     def _end_if_hung(self, worker: WorkerProcess, attempt: _Attempt) -> None:
-        activity, silence = _activity(worker, attempt), worker.watch()
+        attempt.watched += _WATCH_SECONDS
+        activity, silence = _activity(worker, attempt), min(worker.watch(), attempt.watched)
         with self._lock:
             if self._busy.get(worker) is not attempt or worker.is_abandoned:
                 return
