@@ -91,7 +91,7 @@ class Description(_message.Message):
     def __init__(self, dataset: _Optional[str] = ..., preparing: _Optional[_Union[Progress, _Mapping]] = ..., schema: _Optional[bytes] = ..., rows: _Optional[int] = ..., fingerprint: _Optional[str] = ..., row_bytes: _Optional[float] = ..., server_id: _Optional[str] = ..., rows_at_once: _Optional[int] = ..., types: _Optional[str] = ..., recognised: _Optional[_Union[Recognised, _Mapping]] = ..., sampled: _Optional[bool] = ..., shard: _Optional[_Union[Shard, _Mapping]] = ..., code: _Optional[str] = ..., skipped_rows: _Optional[int] = ...) -> None: ...
 
 class Shard(_message.Message):
-    __slots__ = ("index", "count", "files", "all_files", "stored_rows", "listing", "settings", "content", "manifest", "row_ids")
+    __slots__ = ("index", "count", "files", "all_files", "stored_rows", "listing", "settings", "content", "manifest", "row_ids", "places", "versions")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]
@@ -102,6 +102,8 @@ class Shard(_message.Message):
     CONTENT_FIELD_NUMBER: _ClassVar[int]
     MANIFEST_FIELD_NUMBER: _ClassVar[int]
     ROW_IDS_FIELD_NUMBER: _ClassVar[int]
+    PLACES_FIELD_NUMBER: _ClassVar[int]
+    VERSIONS_FIELD_NUMBER: _ClassVar[int]
     index: int
     count: int
     files: int
@@ -112,7 +114,9 @@ class Shard(_message.Message):
     content: str
     manifest: bytes
     row_ids: int
-    def __init__(self, index: _Optional[int] = ..., count: _Optional[int] = ..., files: _Optional[int] = ..., all_files: _Optional[int] = ..., stored_rows: _Optional[int] = ..., listing: _Optional[str] = ..., settings: _Optional[str] = ..., content: _Optional[str] = ..., manifest: _Optional[bytes] = ..., row_ids: _Optional[int] = ...) -> None: ...
+    places: _containers.RepeatedScalarFieldContainer[int]
+    versions: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, index: _Optional[int] = ..., count: _Optional[int] = ..., files: _Optional[int] = ..., all_files: _Optional[int] = ..., stored_rows: _Optional[int] = ..., listing: _Optional[str] = ..., settings: _Optional[str] = ..., content: _Optional[str] = ..., manifest: _Optional[bytes] = ..., row_ids: _Optional[int] = ..., places: _Optional[_Iterable[int]] = ..., versions: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Recognised(_message.Message):
     __slots__ = ("layout", "version", "left_out", "left_out_count", "warnings")

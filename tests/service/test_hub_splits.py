@@ -6,6 +6,7 @@ import threading
 
 import datasets
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 
@@ -183,11 +184,42 @@ def test_files_that_are_read_together_are_divided_by_their_names(hub, served):
     assert served(URL) == {"train": {"x": [0]}, "test": {"x": [1]}}
 
 
-def test_what_is_not_followed_is_said(hub, served):
+@pytest.mark.parametrize(
+    ("options", "content"),
+    [
+        ({"sep": "~", "chunksize": 5, "unknown": 1}, b"m~n\n1~2\n"),
+        ({"column_names": ["m", "n"]}, b"a,b\nc,d\n"),
+        ({"skiprows": 1, "header": 0, "quotechar": '"'}, b"x,y\nm,n\na,b\n"),
+        ({"quoting": 3}, b'm,n\n"a",b\n'),
+        ({"encoding": "cp1251", "delimiter": ";", "decimal": ","}, b"m;n\n\xe0\xe1;1,500\n"),
+    ],
+)
+def test_a_cards_reader_options_are_applied(hub, served, options, content):
+    hub.push(
+        "data", {"README.md": card(config("default", options, train="*.csv")), "a.csv": content}
+    )
+    names = {"column_names": "names"}
+    known = {names.get(k, k): v for k, v in options.items() if k not in ("chunksize", "unknown")}
+    # `datasets` hands these options to pandas.
+    assert served(URL) == {"train": pd.read_csv(io.BytesIO(content), **known).to_dict("list")}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"comment": "%"}, {"index_col": 0}, {"sep": "::"}, {"header": 2}, {"usecols": ["m"]}],
+)
+def test_a_cards_option_that_cannot_be_applied_is_refused(hub, options):
+    hub.push(
+        "data", {"README.md": card(config("default", options, train="*.csv")), "a.csv": "m\n1"}
+    )
+    with pytest.raises(DataError, match=f"The card of .*(`{min(options)}`.*glob|`columns`)"):
+        found(URL)
+
+
+def test_a_setting_overrules_the_card_and_no_file_is_left_out(hub, served):
     readme = card(config("default", {"sep": "|"}, train="*.csv"))
-    hub.push("data", {"README.md": readme, "a.csv": "m|n\n1|2\n"})
-    assert "its card sets sep" in found(URL).warnings[0]
-    assert served(URL, delimiter="|") == {"train": {"m": [1], "n": [2]}}
+    hub.push("data", {"README.md": readme, "a.csv": "m~n\n1~2\n"})
+    assert served(URL, delimiter="~") == {"train": {"m": [1], "n": [2]}}
     hub.push("data", {"README.md": readme, "a.csv": "m|n\n1|2\n", "_b.csv": "m|n\n3|4\n"})
     with pytest.raises(DataError, match=r"also _b.csv, which may hold rows"):
         found(URL)

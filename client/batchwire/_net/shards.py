@@ -27,7 +27,7 @@ class Fleet:
     """The shards of one dataset.
 
     Attributes:
-        shards: What each said of itself, without its manifest.
+        shards: What each said of itself, without its manifest and versions.
         indices: The shard that each server last was, by its IP address and port.
     """
 
@@ -38,7 +38,7 @@ class Fleet:
     indices: dict[str, int]
 
     def replicas(self, selection: pb.Selection) -> list["ShardReplicas"]:
-        """Those of each shard that has rows, or else of the first. None is live yet."""
+        """The replicas of each shard that has rows, or else of the first. None is live yet."""
         selection = copy.deepcopy(selection)
         selection.dataset, selection.shard.manifests = self.name, self.manifests
         filled = [shard.index for shard in self.shards if shard.stored_rows]
@@ -114,6 +114,7 @@ def gather(addresses: Addresses, given: str, first: pb.Description) -> Fleet:
         _agree(name, found)
         by_index = {shard.index: shard for shard in found.values()}
         if len(by_index) == count:
+            _check_versions(name, found)
             indices = {endpoint.target: shard.index for endpoint, shard in found.items()}
             return _fleet(addresses, name, [by_index[index] for index in range(count)], indices)
         coming = [answer for answer in preparing if answer.shard.index not in by_index]
@@ -147,6 +148,7 @@ def _fleet(
         )
     for shard in shards:
         shard.manifest = b""
+        shard.ClearField("versions")
     return Fleet(addresses, name, list(map(copy.deepcopy, shards)), packed, indices)
 
 
@@ -172,6 +174,34 @@ def _agree(name: str, found: Mapping[Endpoint, pb.Shard]) -> None:
             raise BatchwireError(
                 f"The replicas have different data: see {called(twin)} and {called(endpoint)}. "
                 "Serve the same files on each."
+            )
+
+
+def _check_versions(name: str, found: Mapping[Endpoint, pb.Shard]) -> None:
+    """Raises unless the shards that read from one place serve files that were there together.
+
+    They do if one of them listed every other's files as that one has them. So a change to the
+    files of one shard needs only that shard to be restarted.
+    """
+    by_place: dict[int, dict[Endpoint, pb.Shard]] = {}
+    for endpoint, shard in found.items():
+        for place in shard.places:
+            by_place.setdefault(place, {})[endpoint] = shard
+    for group in by_place.values():
+        # Replicas have equal rows, so the times that any of them saw will do.
+        served: dict[int, set[int]] = {}
+        for shard in group.values():
+            served.setdefault(shard.index, set()).add(shard.versions[shard.index])
+        for shard in group.values():
+            other = next((i for i, own in served.items() if shard.versions[i] not in own), None)
+            if other is None:
+                break
+        else:
+            raise BatchwireError(
+                f"The shards saw different versions of the files of {name!r}: those of shard "
+                f"{other}/{shard.count} changed between its start and that of shard "
+                f"{shard.index}/{shard.count} at {list(group)[-1]}. Restart all of them on the "
+                "same files."
             )
 
 

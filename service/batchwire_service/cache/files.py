@@ -1,11 +1,9 @@
-"""The files of one cache entry: appended to with a checksum, then verified and mapped."""
+"""The buffers of one cache entry: appended to with a checksum, and then read from mapped files."""
 
-import contextlib
 import copy
 import os
-import time
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +12,38 @@ import pyarrow as pa
 import xxhash
 
 from batchwire_proto.nesting import Array
-from batchwire_service.core.errors import DataError, MovedError
+from batchwire_service.cache import private
+from batchwire_service.cache.mapping import MappedFiles
+from batchwire_service.core.errors import DataError
 
-# File name to size and checksum.
-Checksums = dict[str, tuple[int, str]]
+# For each buffer: the file that holds it, its start there, and its size.
+Places = dict[str, tuple[str, int, int]]
 
-_FEW_FILES = 8
+# Every file is held open and checked for every frame, so an entry has no more than this.
+_MAX_FILES = 8
+_JOINED = "joined"
+_ALIGNMENT = 64
+
+
+class InterferenceError(OSError):
+    """Another program has changed a file of the cache while the server was writing it."""
+
+
+@dataclass
+class _Written:
+    """A file as the writer last left it. It is suspect once it has been found otherwise."""
+
+    digest: xxhash.xxh3_128 = field(default_factory=xxhash.xxh3_128)
+    size: int = 0
+    modified_ns: int = 0
+    is_suspect: bool = False
+
+    def compare(self, stat: os.stat_result) -> None:
+        self.is_suspect |= (stat.st_size, stat.st_mtime_ns) != (self.size, self.modified_ns)
 
 
 class FolderWriter:
-    """Appends to the files of a cache entry, and keeps their checksums.
+    """Appends to the buffers of a cache entry, each in a file, and keeps their checksums.
 
     No file is held open, since a wide table has more of them than a process may.
     """
@@ -32,7 +52,7 @@ class FolderWriter:
         self.path = path
         self._claim = claim
         self._prefix = ""
-        self._hashes: dict[str, xxhash.xxh3_128] = {}
+        self._files: dict[str, _Written] = {}
 
     def within(self, prefix: str) -> "FolderWriter":
         """The same folder, with `prefix` before every name."""
@@ -43,73 +63,62 @@ class FolderWriter:
     def append(self, name: str, data: Array) -> None:
         name = self._prefix + name
         raw = np.ascontiguousarray(data).reshape(-1).view(np.uint8).data
+        if not raw:
+            return
         self._claim(len(raw))
-        if name not in self._hashes:
-            self._hashes[name] = xxhash.xxh3_128()
-        self._hashes[name].update(raw)
-        with (self.path / name).open("ab") as file:
+        written = self._files.get(name) or self._files.setdefault(name, _Written())
+        written.digest.update(raw)
+        with private.appending(self.path / name) as file:
+            if written.size:
+                written.compare(os.fstat(file.fileno()))
             file.write(raw)
+            file.flush()
+            written.size += len(raw)
+            written.modified_ns = os.fstat(file.fileno()).st_mtime_ns
 
     def clear(self) -> None:
-        for name, (size, _) in self.checksums().items():
-            self._claim(-size)
-            (self.path / name).unlink()
-        self._hashes.clear()
+        for name in list(self._files):
+            self._remove(name)
 
     def checksum(self, name: str) -> str:
-        return self._hashes.get(self._prefix + name, xxhash.xxh3_128()).hexdigest()
+        return self._files.get(self._prefix + name, _Written()).digest.hexdigest()
 
-    def checksums(self) -> Checksums:
-        return {n: ((self.path / n).stat().st_size, h.hexdigest()) for n, h in self._hashes.items()}
+    def checksums(self) -> dict[str, str]:
+        return {name: written.digest.hexdigest() for name, written in self._files.items()}
 
+    def finish(self) -> tuple[Places, MappedFiles]:
+        """Maps the files. If they are too many, all but the largest are first joined into one."""
+        places = {name: (name, 0, written.size) for name, written in self._files.items()}
+        if len(places) > _MAX_FILES:
+            for name in sorted(places, key=lambda name: -places[name][2])[_MAX_FILES - 1 :]:
+                places[name] = self._join(name)
+        mapped = MappedFiles(self.path, self._files)
+        for name, stat in mapped.stats.items():
+            self._check(name, stat)
+        return places, mapped
 
-def is_intact(path: Path, checksums: Checksums, progress: Callable[[float], None]) -> bool:
-    total, done = sum(size for size, _ in checksums.values()) or 1, 0
-    block = memoryview(bytearray(2**20))
-    for name, (_, checksum) in checksums.items():
-        digest = xxhash.xxh3_128()
-        with (path / name).open("rb", buffering=0) as file:
-            while count := file.readinto(block):
-                digest.update(block[:count])
-                done += count
-                progress(min(1, done / total))
-        if digest.hexdigest() != checksum:
-            return False
-    return True
+    def _join(self, name: str) -> tuple[str, int, int]:
+        start, size = self._files.get(_JOINED, _Written()).size, self._files[name].size
+        with (self.path / name).open("rb") as file:
+            while block := file.read(2**20):
+                padded = block + bytes(-len(block) % _ALIGNMENT)
+                self.append(_JOINED, np.frombuffer(padded, np.uint8))
+            self._check(name, os.fstat(file.fileno()))
+        self._remove(name)
+        return _JOINED, start, size
 
+    def _remove(self, name: str) -> None:
+        self._claim(-self._files.pop(name).size)
+        (self.path / name).unlink()
 
-class ModificationCheck:
-    """Notices a write to files that are mapped. One that was deleted or replaced does no harm."""
-
-    def __init__(self, files: Iterable[Path]) -> None:
-        self._stats = {str(file): file.stat() for file in files}
-        self._intact = True
-        self._next_look = 0.0
-
-    def is_intact(self) -> bool:
-        """Looks each time if there are a few files, and otherwise for a fiftieth of the time."""
-        began = time.perf_counter()
-        if self._intact and (len(self._stats) <= _FEW_FILES or began >= self._next_look):
-            self._intact &= not any(map(self._was_written, self._stats))
-            self._next_look = began + 50 * (time.perf_counter() - began)
-        return self._intact
-
-    def map_again(self, file: str) -> pa.Buffer:
-        """For another process, which can only find the file by its name."""
-        with contextlib.suppress(OSError), pa.memory_map(file) as mapped:
-            old, new = self._stats[file], os.fstat(mapped.fileno())
-            # A number may pass to a new file only once no process maps the old one.
-            if os.path.samestat(old, new) and old.st_size == new.st_size:
-                return mapped.read_buffer()
-        raise MovedError(f"{file} is no longer in the cache.")
-
-    def _was_written(self, file: str) -> bool:
-        try:
-            old, new = self._stats[file], os.stat(file)  # noqa: PTH116 (it runs for every frame)
-        except OSError:
-            return False
-        same = os.path.samestat(old, new)
-        return same and (old.st_size, old.st_mtime_ns) != (new.st_size, new.st_mtime_ns)
+    def _check(self, name: str, stat: os.stat_result) -> None:
+        """Raises if a file is not as written. Times may move by themselves on a network disk."""
+        written = self._files[name]
+        written.compare(stat)
+        if written.is_suspect:
+            expected = {name: written.digest.hexdigest()}
+            if not MappedFiles(self.path, expected).match(expected, lambda _: None):
+                raise InterferenceError(f"another program changed {self.path / name}")
 
 
 @dataclass(frozen=True)
@@ -117,41 +126,31 @@ class CacheEntry:
     """A whole entry, mapped. It stays readable if its files are deleted.
 
     Its pickle holds no rows: the process that loads it maps the same files.
-
-    Attributes:
-        prefix: What comes before a buffer's name in the path of its file.
     """
 
     layout: dict[str, Any]
-    buffers: dict[str, pa.Buffer]
+    places: Places
+    files: MappedFiles
     reused: bool
-    check: ModificationCheck
-    prefix: str = ""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _mapped_again, (self.layout, list(self.buffers), self.check, self.prefix)
 
     @property
     def size(self) -> int:
-        return sum(buffer.size for buffer in self.buffers.values())
+        return sum(size for _, _, size in self.places.values())
 
     def within(self, prefix: str, layout: dict[str, Any]) -> "CacheEntry":
-        own = [name for name in self.buffers if name.startswith(prefix)]
-        buffers = {name.removeprefix(prefix): self.buffers[name] for name in own}
-        return CacheEntry(layout, buffers, self.reused, self.check, self.prefix + prefix)
+        """The part of the entry whose buffers' names begin with `prefix`."""
+        own = [name for name in self.places if name.startswith(prefix)]
+        places = {name.removeprefix(prefix): self.places[name] for name in own}
+        return replace(self, layout=layout, places=places)
 
     def buffer(self, name: str) -> pa.Buffer:
-        return self.buffers.get(name, pa.py_buffer(b""))
+        if name not in self.places:
+            return pa.py_buffer(b"")
+        file, start, size = self.places[name]
+        return self.files.buffers[file].slice(start, size)
 
     def array(self, name: str, dtype: Any) -> Array:
         return np.frombuffer(self.buffer(name), dtype)
-
-
-def _mapped_again(
-    layout: dict[str, Any], names: list[str], check: ModificationCheck, prefix: str
-) -> CacheEntry:
-    buffers = {name: check.map_again(prefix + name) for name in names}
-    return CacheEntry(layout, buffers, True, check, prefix)
 
 
 def unwritable(root: Path, error: OSError) -> DataError:
@@ -159,13 +158,3 @@ def unwritable(root: Path, error: OSError) -> DataError:
         f"Cannot write the cache in {root}: {error.strerror or error}. "
         "Make room there, or choose another folder with --cache-dir."
     )
-
-
-def map_files(path: Path, checksums: Checksums) -> dict[str, pa.Buffer]:
-    buffers = {}
-    for name, (size, _) in checksums.items():
-        if size:
-            # Unlike Python's mmap, this holds no file descriptor once it is closed.
-            with pa.memory_map(str(path / name)) as file:
-                buffers[name] = file.read_buffer()
-    return buffers

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import filelock
 
+from batchwire_service.cache import private
 from batchwire_service.core.errors import DataError
 
 _BEAT_SECONDS = 0.5
@@ -16,12 +17,12 @@ _SILENCE_SECONDS = 60.0
 
 
 def lock(path: Path) -> filelock.BaseFileLock:
-    return filelock.FileLock(path.with_suffix(".lock"), thread_local=False)
+    return filelock.FileLock(path.with_suffix(".lock"), mode=private.FILE, thread_local=False)
 
 
 @contextlib.contextmanager
 def held(path: Path, waiting: Callable[[], None]) -> Iterator[None]:
-    """Waits for as long as the holder shows life. A frozen process would keep its lock for ever."""
+    """Holds the lock of `path`. Gives up on a holder that is frozen, and would keep it for ever."""
     own, pulse = lock(path), path.with_suffix(".pulse")
     beat, heard = b"", time.monotonic()
     while not _acquired(own, waiting):
@@ -52,9 +53,10 @@ def _acquired(own: filelock.BaseFileLock, waiting: Callable[[], None]) -> bool:
 
 
 def _beat(pulse: Path, done: threading.Event) -> None:
-    """Writes content, since a network file system may cache a file's time for a minute."""
+    """Shows life by rewriting `pulse`. A network file system may cache its time for a minute."""
     while not done.wait(_BEAT_SECONDS):
         with contextlib.suppress(OSError):
+            pulse.touch(private.FILE)
             pulse.write_bytes(uuid.uuid4().bytes)
     with contextlib.suppress(OSError):
         pulse.unlink()

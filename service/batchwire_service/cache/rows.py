@@ -32,7 +32,7 @@ class CachedRows:
         self.fingerprint: str = entry.layout["fingerprint"]
         self.cache_bytes = entry.size
         self.reused = entry.reused
-        self.is_intact = entry.check.is_intact
+        self.is_intact = entry.files.is_intact
         self.piece = pages.piece_for(entry.size)
         self.columns = [
             columns.column(field.type, stats_of(field), str(index), entry)

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 # cgroup v1 writes "no limit" as a number near 2**63.
 _UNLIMITED = 2**60
 _STATUS = Path("/proc/self/status")
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 class ProcessMemory(BaseModel):
@@ -53,34 +54,49 @@ def process_memory(status: Path = _STATUS) -> ProcessMemory:
     )
 
 
-def cgroup_limit(
-    root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> int | None:
+def cgroup_limit(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int | None:
     """The tightest memory limit on this process's cgroup or any above it."""
-    groups = {PurePosixPath()}
-    with contextlib.suppress(OSError):
-        for line in membership.read_text().splitlines():
-            controllers, _, path = line.partition(":")[2].partition(":")
-            if controllers in ("", "memory"):
-                own = PurePosixPath(path.lstrip("/"))
-                groups |= {own, *own.parents}
     limits = []
-    for group in groups:
-        for file in (
-            root / group / "memory.max",
-            root / "memory" / group / "memory.limit_in_bytes",
-        ):
+    for group in _groups("memory", root, membership):
+        for name in "memory.max", "memory.limit_in_bytes":
             with contextlib.suppress(OSError, ValueError):
-                limits.append(int(file.read_text()))
+                limits.append(int((group / name).read_text()))
+        # In v1, this also tells of the groups above a container's, which it cannot see.
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            stats = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
+            limits.append(int(stats["hierarchical_memory_limit"]))
     return min((limit for limit in limits if limit < _UNLIMITED), default=None)
 
 
 @functools.cache
-def cores() -> int:
-    """The cores that this process may use: a container often sees far more."""
+def cores(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
+    """The cores that this process may use, by its affinity and by the tightest cgroup quota."""
     affinity = getattr(os, "sched_getaffinity", None)
     count = len(affinity(0)) if affinity else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        count = min(count, math.ceil(int(quota) / int(period)))
+    for group in _groups("cpu", root, membership):
+        for names in ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]:
+            # No quota is "max" in v2, and -1 in v1.
+            with contextlib.suppress(OSError, ValueError):
+                quota, period = map(int, " ".join((group / n).read_text() for n in names).split())
+                count = min(count, math.ceil(quota / period)) if quota > 0 else count
     return count
+
+
+def _groups(controller: str, root: Path, membership: Path) -> set[Path]:
+    """The folders in which this process's cgroup and those above it may lie, in v1 and v2.
+
+    A container may see only its own subtree, mounted as the root, while `membership` has the path
+    from the host's root. So the path is also tried without its first parts.
+    """
+    groups = {root, root / controller}
+    with contextlib.suppress(OSError):
+        for line in membership.read_text().splitlines():
+            controllers, _, path = line.partition(":")[2].partition(":")
+            if controllers and controller not in controllers.split(","):
+                continue
+            parts = PurePosixPath(path).parts[1:]
+            for mount in {root / controllers, root / controller if controllers else root}:
+                tails = (parts[start:] for start in range(len(parts)))
+                own = next((tail for tail in tails if mount.joinpath(*tail).is_dir()), ())
+                groups |= {mount.joinpath(*own[:end]) for end in range(len(own) + 1)}
+    return groups

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.errors import BatchwireError, OptionError, choices
+from batchwire_service.cache import mapping
 from batchwire_service.cache.store import CacheStore
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.config.server import Settings
@@ -95,7 +96,9 @@ class Catalog:
             dataset = entry.part.joined(asked, wait)
         job, table = self.selections.find(dataset.table, selection, self.budget), dataset.table
         try:
-            table = job.result(wait) if job else table
+            if job:
+                with mapping.Guard(table.stored.is_intact):
+                    table = job.result(wait)
         except TimeoutError:
             raise PreparingError(entry.name, job.progress if job else 0) from None
         except DataError as error:
@@ -243,7 +246,9 @@ class Catalog:
                 if not self.shard or self.shard.total == 1 or isinstance(error, NotReadyError):
                     raise
                 raise DataError(f"{error} {_OWN_COLUMNS}") from error
-            part = self.shard and ShardPart(name, self.shard, dataset, entry.settings, serve)
+            part = self.shard and ShardPart(
+                name, self.shard, dataset, entry.settings, serve, self._tables.versions[entry.name]
+            )
             warnings = [warning for stage in dataset.stages for warning in stage.warnings]
             recognised = self._tables.recognised[entry.name]
             recognised = recognised.with_warnings(warnings, f"Dataset {name!r}")

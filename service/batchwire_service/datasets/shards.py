@@ -37,6 +37,7 @@ class ShardPart:
 
     Args:
         serve: Builds the stages anew, for a table whose columns are not those of `own`.
+        versions: The `places` and `versions` of the files, as this shard listed them.
 
     Attributes:
         described: What clients are told of it.
@@ -49,6 +50,7 @@ class ShardPart:
         own: ServedDataset,
         settings: DatasetSettings,
         serve: Callable[[Table], ServedDataset],
+        versions: pb.Shard,
     ) -> None:
         self._name, self._shard, self._own = name, shard, own
         self._settings, self._serve = settings, serve
@@ -64,12 +66,14 @@ class ShardPart:
             listing=manifest.listing,
             settings=manifest.settings,
             content=manifest.content,
+            places=versions.places,
+            versions=versions.versions,
         )
         self._joined: OrderedDict[bytes, Future[ServedDataset]] = OrderedDict()
         self._lock = threading.Lock()
 
     def joined(self, asked: pb.ShardRequest, wait: float) -> ServedDataset:
-        """Raises `PreparingError` while its stages are being built."""
+        """This part under the whole dataset's columns. Raises `PreparingError` until it is made."""
         key = packing.key(asked.manifests) if asked.manifests else asked.key
         with self._lock:
             if key not in self._joined:

@@ -26,7 +26,7 @@ from batchwire_proto import steps
 from batchwire_proto.frames import LARGE_FRAME_BYTES, LARGEST_BODY
 from batchwire_proto.nesting import Array, Indices
 from batchwire_proto.steps import Runs
-from batchwire_service.cache import pages
+from batchwire_service.cache import mapping, pages
 from batchwire_service.core.budget import Budget
 from batchwire_service.core.errors import StoppingError
 from batchwire_service.datasets import plan
@@ -97,10 +97,15 @@ class Producer:
 
     def batches(self, run: Runs) -> closing[Generator[pa.RecordBatch, None, None]]:
         """Record batches. Each is claimed until the next is asked for or the block ends."""
-        return closing(self._produce([run] if run.length else [], self._batches, 0, 1))
+
+        def make(task: Task) -> list[pa.RecordBatch]:
+            with mapping.Guard(self._view.table.stored.is_intact):
+                return self._batches(task)
+
+        return closing(self._produce([run] if run.length else [], make, 0, 1))
 
     def frames(self, runs: list[Runs], codec: str) -> Generator[Message, None, None]:
-        """Each must be written before the next is asked for. Claim `STREAM_BYTES` first."""
+        """The frames of `runs`. Claim `STREAM_BYTES` first, and write each before the next."""
         view = self._view
         encoding.check_codec(codec)
         encoder = FrameEncoder(view.schema, codec, view.columns.dense_bytes + [8] * view.row_ids)
@@ -178,7 +183,7 @@ class Producer:
         return part is not None
 
     def _largest_guess(self) -> int:
-        """A row is refused only for its own size. Only rows that are made can correct a guess."""
+        """The most that a row's size is guessed at, so that no guess alone gets it refused."""
         return max(LARGEST_BODY, self._budget.free // _COPIES)
 
     def _claim(self, task: Task, reserved: int, *, ahead: bool) -> int | None:
@@ -192,7 +197,7 @@ class Producer:
         return claim
 
     def _submit(self, make: Make[T], task: Task) -> Future[list[T]] | None:
-        """A pool that has been shut down cancels new work, as it did what was waiting."""
+        """Starts a staged task on the dataset's pool. If that has shut down, it is cancelled."""
         if not self._view.staging:
             return None
         # Cancelled work stays in the pool's queue while its threads hang, and must keep nothing.
@@ -218,7 +223,7 @@ class Producer:
         return job.future.result()
 
     def _abandon(self, pending: deque[_Job[T]]) -> None:
-        """A call that has begun keeps its claim until it ends."""
+        """Cancels the pending jobs. One that has begun keeps its claim until it ends."""
         while pending:
             _, claim, future = pending.pop()
             if future is None or future.cancel():

@@ -13,13 +13,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto.nesting import Array
 from batchwire_proto.order import sequence
 from batchwire_proto.steps import Runs
+from batchwire_service.cache import mapping
 from batchwire_service.config.server import Settings
 from batchwire_service.core.budget import Budget
-from batchwire_service.core.errors import FullError, LimitError, NotReadyError, StoppingError
+from batchwire_service.core.errors import FullError, LimitError, StoppingError
 from batchwire_service.datasets.view import View
 from batchwire_service.serving import framing
+from batchwire_service.serving.encoding import Message
 from batchwire_service.serving.numbering import Picks
 from batchwire_service.serving.producer import STREAM_BYTES, Producer
 from batchwire_service.serving.senders.base import Sender
@@ -75,7 +78,7 @@ class StreamRegistry:
         peer: str,
         is_active: Callable[[], bool],
     ) -> Iterator[bytes]:
-        """Gives whatever `sender` leaves for gRPC to send."""
+        """Serves one Read through `sender`, and yields whatever that leaves for gRPC to send."""
         thread = threading.get_ident()
 
         def check() -> None:
@@ -96,19 +99,14 @@ class StreamRegistry:
         producer = Producer(view, request.order, self._budget, check, picks)
         made = producer.frames(picks.runs if picks else runs, request.compression)
         own = STREAM_BYTES + sequence.sorting_bytes(request.order, view.table.rows)
-        totals = self.totals[view.name]
+        totals, guard = self.totals[view.name], mapping.Guard(view.table.stored.is_intact)
         with (
             self._admitted(view, request, peer, sender.name) as stream,
             self._budget.claim(own, "A new stream"),
             contextlib.closing(made),
         ):
             try:
-                for message in made:
-                    sender.load(message)
-                    if self._stopping.is_set():
-                        raise StoppingError
-                    if not view.table.stored.is_intact():
-                        raise NotReadyError("The cache was damaged, and will be rebuilt.")
+                while message := self._load_next(made, sender, guard):
                     with self._lock:
                         totals.rows += message.rows
                         totals.bytes += message.size
@@ -119,6 +117,25 @@ class StreamRegistry:
             except Exception as error:
                 view.dataset.errors.add(view.name, error)
                 raise
+
+    def _load_next(
+        self, made: Iterator[Message], sender: Sender, guard: mapping.Guard
+    ) -> Message | None:
+        """Makes the next frame and gives it to `sender`. Raises unless it is fit to be sent."""
+        with guard:
+            if message := next(made, None):
+                gather = message.fill
+
+                def fill(target: Array) -> None:
+                    # The sender may have waited for the client to make room.
+                    guard.check_after_wait()
+                    gather(target)
+
+                message.fill = fill
+                sender.load(message)
+        if message and self._stopping.is_set():
+            raise StoppingError
+        return message
 
     @contextlib.contextmanager
     def _admitted(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from batchwire_service.core.errors import DataError
 from batchwire_service.storage.names import PathKind
 
 # A start and a size.
@@ -27,7 +28,7 @@ class SourceFile(ABC):
 
     @abstractmethod
     def open(self) -> pa.NativeFile:
-        """For reading mostly in order."""
+        """Opens the file for reading mostly in order."""
 
     @abstractmethod
     def read(self, ranges: Sequence[Range]) -> list[pa.Buffer]:
@@ -43,6 +44,10 @@ class SourceFile(ABC):
 
     def head(self, size: int) -> bytes:
         return bytes(self.read([(0, size)])[0])
+
+
+def changed(file: SourceFile) -> DataError:
+    return DataError(f"{file} changed while it was read. Start the server again.")
 
 
 class Location(NamedTuple):

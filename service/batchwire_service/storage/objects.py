@@ -17,7 +17,7 @@ import pyarrow as pa
 from batchwire_service.core.concurrency import ordered_map
 from batchwire_service.core.errors import DataError, UnreachableError
 from batchwire_service.storage import threads
-from batchwire_service.storage.base import Range, SourceFile
+from batchwire_service.storage.base import Range, SourceFile, changed
 from batchwire_service.storage.remote import Remote
 
 # Large enough that a request's latency is a small part of its time.
@@ -46,8 +46,13 @@ class RemoteObject(SourceFile):
     def __str__(self) -> str:
         return self.remote.url_of(self.path)
 
+    @property
+    def etag(self) -> str:
+        """The ETag that the first read saw. It is empty if the store has none."""
+        return (self._known.etag or b"").decode()
+
     def read(self, ranges: Sequence[Range]) -> list[pa.Buffer]:
-        """Ranges that touch are fetched together, and share one allocation."""
+        """Fetches and checks the ranges. Those that touch share one request and allocation."""
         ranges = [(start, max(0, min(size, self.size - start))) for start, size in ranges]
         spans = joined(ranges)
         buffers = self.fetch(spans)
@@ -123,13 +128,13 @@ class RemoteObject(SourceFile):
         else:
             same = now.modified_ns // tick == self.times[0] // tick
         if not same or now.size != self.size:
-            raise DataError(f"{self} changed while it was read. Start the server again.")
+            raise changed(self)
         self._known.etag = now.etag
         return now.handle
 
 
 def joined(ranges: Iterable[Range], gap: int = 0) -> list[Range]:
-    """In order, with those that are at most `gap` apart made one, and without empty ones."""
+    """Sorts ranges, drops empty ones, and joins those that are at most `gap` apart."""
     spans: list[Range] = []
     for start, size in sorted(ranges):
         if spans and size > 0 and start <= sum(spans[-1]) + gap:

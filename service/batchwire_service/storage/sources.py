@@ -17,7 +17,7 @@ import pyarrow as pa
 from batchwire_service.core.concurrency import ordered_map
 from batchwire_service.core.errors import DataError, file_errors
 from batchwire_service.storage import listing, threads, urls
-from batchwire_service.storage.base import Found, Location, Range, SourceFile
+from batchwire_service.storage.base import Found, Location, Range, SourceFile, changed
 from batchwire_service.storage.hub import address
 from batchwire_service.storage.names import is_glob, is_ignored
 from batchwire_service.storage.retries import Retries
@@ -49,7 +49,7 @@ class LocalFile(SourceFile):
                 buffers.append(file.read_buffer(size))
             stat = self.path.stat()
         if (stat.st_size, stat.st_mtime_ns) != (self.size, self.times[0]):
-            raise DataError(f"{self} changed while it was read. Start the server again.")
+            raise changed(self)
         return buffers
 
     def content(self) -> bytes:
@@ -97,6 +97,13 @@ def preparing(
     return remote[0].staging.preparing(remote, scratch, tick)
 
 
+def local_path(file: SourceFile) -> Path | None:
+    """The path of a file on this machine, which a `file://` URL names too."""
+    if isinstance(file, RemoteFile):
+        return Path(file.path) if urls.scheme(file.remote.url) == "file" else None
+    return file.path if isinstance(file, LocalFile) else None
+
+
 def identity(location: Location) -> str:
     """Where the data is. Two stores may each have a bucket of one name."""
     if urls.scheme(location.path) != "s3":
@@ -124,7 +131,7 @@ def absolute(pattern: str) -> str:
 
 
 def exists(pattern: str) -> bool:
-    """A URL is taken on trust."""
+    """Whether a path or glob names anything. A URL is taken on trust."""
     return bool(urls.scheme(pattern)) or os.path.lexists(pattern) or bool(_glob(Path(pattern)))
 
 
@@ -146,7 +153,7 @@ def natural_key(relative: str) -> tuple[list[list[str | int]], str]:
 
 
 def _name_in_url(url: str) -> str:
-    """The store is not asked: a suffix that begins with a letter is taken for a file's."""
+    """A URL's default name. A suffix that begins with a letter is taken for a file's."""
     if (place := address.parse(url)) and (not place.path or is_glob(place.path.split("/")[0])):
         return place.repository.partition("/")[2]
     parts = url.partition("://")[2].split("/")
@@ -168,7 +175,7 @@ def _glob(path: Path) -> list[Path]:
 
 
 def _walk(paths: list[Path], root: Path, others: list[str]) -> Iterator[Path]:
-    """Each folder is visited once, so that a link to one does not repeat its rows.
+    """Yields the files under `paths`. A folder is visited once, so a link repeats no rows.
 
     Folders and hidden files are added to `others`.
     """
@@ -193,7 +200,7 @@ def _walk(paths: list[Path], root: Path, others: list[str]) -> Iterator[Path]:
 
 
 def _as_text(name: str | bytes) -> str:
-    """Names become labels and set the order of rows, so they must not depend on the locale."""
+    """Decodes a name as UTF-8 in any locale, since names become labels and order the rows."""
     return os.fsencode(name).decode(errors="surrogateescape")
 
 

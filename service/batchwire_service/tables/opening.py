@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Mapping
 
+from batchwire_proto import batchwire_pb2 as pb
 from batchwire_service.cache.rows import CachedRows
 from batchwire_service.cache.store import CacheStore
 from batchwire_service.config.dataset import DatasetSettings
@@ -12,6 +13,7 @@ from batchwire_service.core.errors import DataError
 from batchwire_service.ingest.discovery import LeftOut, Recognised, discover
 from batchwire_service.ingest.layouts.base import DatasetFiles
 from batchwire_service.ingest.prepare import Progress, prepare, recover
+from batchwire_service.ingest.shards import division
 from batchwire_service.tables.base import Check, Table
 from batchwire_service.tables.cached import CachedTable
 from batchwire_service.tables.packed.table import PackedTable
@@ -37,6 +39,7 @@ class TableFactory:
 
     Attributes:
         recognised: What was made of each dataset's files, when it was last opened.
+        versions: On a shard, what `division.seen_versions` gave for each dataset then.
     """
 
     def __init__(
@@ -54,6 +57,7 @@ class TableFactory:
         self._stopping = stopping
         self._windows = WindowCache(store, stopping)
         self.recognised: dict[str, Recognised] = {}
+        self.versions: dict[str, pb.Shard] = {}
 
     def open(self, name: str, settings: DatasetSettings, progress: Progress) -> Mapping[str, Table]:
         """The table of each split, by the name under which it is served.
@@ -67,6 +71,8 @@ class TableFactory:
         def find() -> DatasetFiles:
             found = discover(settings, self._stopping)
             self.recognised[name] = Recognised.of(found, settings.path)
+            if self._shard:
+                self.versions[name] = division.seen_versions(found, self._shard, settings.location)
             return found
 
         if self._shard and (settings.source or settings.mode == "stream"):

@@ -11,14 +11,15 @@ from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from posixpath import dirname
-from typing import cast
+from typing import Any, cast
 
 from batchwire_proto import nesting
+from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.errors import DataError
-from batchwire_service.ingest.layouts import declared_splits, splits
+from batchwire_service.ingest.layouts import card_options, declared_splits, splits
 from batchwire_service.ingest.layouts.base import DatasetFiles, Layout, Listing, Splits
 from batchwire_service.readers import formats
-from batchwire_service.readers.base import Context
+from batchwire_service.readers.base import Context, Reader
 from batchwire_service.storage.base import SourceFile
 from batchwire_service.storage.hub.card import Config, exported, matches
 from batchwire_service.storage.hub.remote import Hub, listed
@@ -53,7 +54,9 @@ class _Folder:
         defaults, warnings = [config for config in configs if config.is_default], []
         if len(configs) > 1:
             divided = {config.name: self._splits(config) for config in configs}
-            if self._are_alike(divided):
+            options = configs[0].options
+            is_read_alike = all(config.options == options for config in configs)
+            if is_read_alike and self._are_alike(divided, configs[0]):
                 for config in configs:
                     self._check(config)
                 joined = {f"{c}/{s}": own for c in divided for s, own in divided[c].items()}
@@ -134,16 +137,19 @@ class _Folder:
         used = set(map(self._path, [*found.files, *found.attachments]))
         known = set(map(self._path, [*self._listing.candidates, *found.left_out]))
         left_out = self._in_order(known - used)
-        warnings = list(found.warnings)
-        if options := sorted({option for config in configs for option in config.options}):
-            warnings.append(
-                f"its card sets {listed(options)}, which batchwire does not apply. Check the rows, "
-                "and give any dataset setting that does the same, such as `delimiter` for `sep`."
-            )
-        layout = f"{found.layout} in Hub configuration(s) {listed([c.name for c in configs])}"
-        return replace(found, layout=layout, left_out=left_out, warnings=warnings)
+        changes = self._changes(configs[0])
 
-    def _are_alike(self, divided: Mapping[str, Splits]) -> bool:
+        def reader(files: Sequence[SourceFile], context: Context) -> Reader:
+            context.settings = context.settings.model_copy(update=changes)
+            return found.reader(files, context)
+
+        layout = f"{found.layout} in Hub configuration(s) {listed([c.name for c in configs])}"
+        return replace(found, layout=layout, left_out=left_out, reader=reader)
+
+    def _changes(self, config: Config) -> dict[str, Any]:
+        return card_options.as_settings(config.options, self._listing.settings, self._hub.top)
+
+    def _are_alike(self, divided: Mapping[str, Splits], config: Config | None = None) -> bool:
         """Whether configurations have the same columns and share no file.
 
         Each goes by its largest file, which is neither empty nor a note beside the data.
@@ -153,16 +159,18 @@ class _Folder:
             return False
         if not all(all(each.values()) for each in divided.values()):
             return False
-        columns = (self._columns(max(own, key=attrgetter("size", "relative"))) for own in owned)
+        settings = self._listing.settings.model_copy(update=config and self._changes(config))
+        largest = (max(own, key=attrgetter("size", "relative")) for own in owned)
+        columns = (self._columns(file, settings) for file in largest)
         first = next(columns)
         return first is not None and all(other == first for other in columns)
 
-    def _columns(self, file: SourceFile) -> object:
+    def _columns(self, file: SourceFile, settings: DatasetSettings) -> object:
         if not (name := declared_splits.table_format(self._listing, file)):
             return None
         # These formats need no scratch folder to tell their columns.
         tick = partial(self._hub.retries.pause, 0)
-        context = Context(self._listing.settings, Path(os.devnull), tick)
+        context = Context(settings, Path(os.devnull), tick)
         reader = formats.FORMATS[name][0]
         return reader, {
             field.name: (nesting.plain_type(field.type), field.metadata)

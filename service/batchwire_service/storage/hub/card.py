@@ -28,18 +28,18 @@ class Config:
         folder: The deepest one that holds all its files.
         patterns: Each split's globs, from the repository's root. Without any, the names of the
             files in `folder` tell the splits.
-        options: The names of what it passes to the readers of `datasets`, such as `sep`.
+        options: What it passes to the readers of `datasets`, such as `sep`.
     """
 
     name: str
     is_default: bool
     folder: str
     patterns: Mapping[str, Sequence[str]]
-    options: Sequence[str]
+    options: Mapping[str, Any]
 
 
 def configs(contents: Mapping[str, bytes], url: str) -> list[Config]:
-    """`contents` has those of `FILES` that the repository at `url` has."""
+    """The card's configurations. `contents` has those of `FILES` that the repository has."""
     import yaml  # type: ignore[import-untyped]
 
     front = _FRONT_MATTER.match(contents.get(FILES[0], b""))
@@ -58,7 +58,7 @@ def configs(contents: Mapping[str, bytes], url: str) -> list[Config]:
 
 
 def exported(paths: Sequence[str]) -> list[Config]:
-    """Those of files that are all laid out as on `refs/convert/parquet`, which has no card."""
+    """The configurations of files laid out as on `refs/convert/parquet`, which has no card."""
     found: dict[str, dict[str, list[str]]] = {}
     for path in paths:
         if not (match := _EXPORTED.fullmatch(path)):
@@ -66,11 +66,11 @@ def exported(paths: Sequence[str]) -> list[Config]:
         globs = found.setdefault(match[1], {}).setdefault(match[2], [])
         if (pattern := f"{escape(dirname(path))}/*.parquet") not in globs:
             globs.append(pattern)
-    return [Config(name, name == "default", name, own, ()) for name, own in found.items()]
+    return [Config(name, name == "default", name, own, {}) for name, own in found.items()]
 
 
 def matches(pattern: str, paths: Sequence[str]) -> Iterator[str]:
-    """Of sorted paths. Unlike a dataset's own glob, one that matches a folder brings no files."""
+    """The sorted `paths` that match. Unlike in a dataset's own glob, a folder brings no files."""
     from fsspec.utils import glob_translate  # type: ignore[import-untyped]
 
     try:
@@ -94,7 +94,8 @@ def _config(entry: Any) -> Config:
     folders = [_plain_folder(glob) for globs in patterns.values() for glob in globs]
     folder = commonpath(folders) if folders else _within(base, "")
     is_default = name == "default" or bool(entry.get("default"))
-    return Config(name, is_default, folder, patterns, [str(k) for k in entry if k not in _KNOWN])
+    options = {str(key): value for key, value in entry.items() if key not in _KNOWN}
+    return Config(name, is_default, folder, patterns, options)
 
 
 def _by_split(files: Any) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import contextlib
 import itertools
 import logging
 import math
+import resource
 import shutil
 import threading
 import time
@@ -20,9 +21,10 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from batchwire_proto.nesting import Indices
+from batchwire_service.cache import mapping
 from batchwire_service.cache.rows import CachedColumns, CachedRows
-from batchwire_service.cache.store import CacheStore
-from batchwire_service.core.errors import LimitError, NotReadyError, StoppingError
+from batchwire_service.cache.store import DISK_SHARE, CacheStore
+from batchwire_service.core.errors import LimitError, StoppingError
 from batchwire_service.core.sizes import human
 from batchwire_service.tables.windowed.order import RangeMap
 
@@ -34,8 +36,8 @@ _LINGER_SECONDS = 1
 _IDLE_SECONDS, _PATIENCE_SECONDS = 2, 5
 # Each file is a mapping, of which Linux allows a process 65,530.
 _MAX_FILES = 16_384
-# Of the disk that windows could have. The rest is left for logs and other programs.
-_DISK_SHARE = 0.9
+# It is also a descriptor, and connections need most of those.
+_DESCRIPTOR_SHARE = 1 / 16
 
 
 class Filler(Protocol):
@@ -148,20 +150,25 @@ class WindowCache:
     ) -> Iterator[tuple[Window, WindowContent]]:
         """Waits for the window. `check` is called meanwhile, and may raise to give up."""
         window, content = self._pin(key, check)
+
+        def is_intact() -> bool:
+            if content.table.is_intact():
+                return True
+            log.warning("The cache in %s was written to, and will be rebuilt.", window.path)
+            with self._changed:
+                self._evict(window)
+            return False
+
         try:
-            yield window, content
-            if not content.table.is_intact():
-                log.warning("The cache in %s was written to, and will be rebuilt.", window.path)
-                with self._changed:
-                    self._evict(window)
-                raise NotReadyError("The cache was damaged, and will be rebuilt.")
+            with mapping.Guard(is_intact, window.used):
+                yield window, content
         finally:
             with self._changed:
                 window.pins -= 1
                 window.used = time.monotonic()
 
     def donors(self, key: WindowKey) -> dict[int, Window]:
-        """For those of a window's groups that are cached already: where."""
+        """The window that holds each of these row groups, for those that are cached already."""
         wanted = set(key.groups.tolist())
         with self._changed:
             return {
@@ -174,7 +181,7 @@ class WindowCache:
 
     @contextlib.contextmanager
     def borrowed(self, donor: Window) -> Iterator[WindowContent | None]:
-        """None if it has been evicted since. It is pinned for one chunk, and never waited on."""
+        """Pins a window while one chunk is copied from it. Gives None if it has been evicted."""
         with self._changed:
             donor.pins += 1
             content = donor.content
@@ -206,6 +213,8 @@ class WindowCache:
                     self._changed.wait(_TICK_SECONDS)
                 elif spare := self._victim(window, others, 0):
                     self._evict(spare)
+                elif needed > disk and self._free_disk(needed, [window, *others]):
+                    continue
                 elif size > disk:
                     raise LimitError(
                         f"A window decodes to over {human(disk)}, the room on the cache's disk. "
@@ -228,21 +237,32 @@ class WindowCache:
             self._room = self._make_room(0)
 
     def _make_room(self, needed: int) -> int:
-        """The store may delete other datasets' entries, so the lock is let go meanwhile."""
+        with self._evicting():
+            return self.store.room(needed)
+
+    def _free_disk(self, needed: int, windows: list[Window]) -> bool:
+        """Evicts unused entries until the disk has room for `needed` bytes of windows."""
+        wanted = needed / DISK_SHARE - sum(window.written for window in windows)
+        with self._evicting():
+            return self.store.free_disk(wanted)
+
+    @contextlib.contextmanager
+    def _evicting(self) -> Iterator[None]:
+        """Lets go of the lock while the store deletes other datasets' entries."""
         self._changed.release()
         try:
             with self._making_room:
-                return self.store.room(needed)
+                yield
         finally:
             self._changed.acquire()
 
     def _disk_room(self, windows: list[Window]) -> float:
-        """The disk may be smaller than --cache-limit, and others may fill it at any time."""
+        """The bytes that the disk has for all windows now, which may be under --cache-limit."""
         try:
             free = shutil.disk_usage(self.store.scratch()).free
         except OSError:
             return math.inf
-        return _DISK_SHARE * (free + sum(window.written for window in windows))
+        return DISK_SHARE * (free + sum(window.written for window in windows))
 
     def _press(self, window: Window, others: list[Window], waited: float) -> None:
         urgency = 0 if not window.pins else 2 if waited > _PATIENCE_SECONDS else 1
@@ -323,7 +343,7 @@ class WindowCache:
         self._delete(window, [])
 
     def _delete(self, window: Window, mapped: list[WindowContent | None]) -> None:
-        """Dropping the `mapped` content may take as long as deleting its files."""
+        """Unmaps a window's content, which may be slow too, and deletes its files."""
         mapped.clear()
         shutil.rmtree(window.path, ignore_errors=True)
         with self._changed:
@@ -334,9 +354,11 @@ class WindowCache:
     def _tidy(self) -> None:
         """Drops what has failed or been copied elsewhere, and keeps the files few enough."""
         leased = self._leased()
+        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        most = min(_MAX_FILES, descriptors * _DESCRIPTOR_SHARE if descriptors > 0 else math.inf)
         files = sum(w.content.files for w in self._windows.values() if w.content)
         for window in sorted(self._windows.values(), key=lambda w: w.used):
-            spare = window.content and not window.pins and (not window.own or files > _MAX_FILES)
+            spare = window.content and not window.pins and (not window.own or files > most)
             if window.key not in leased and (window.error or spare):
                 files -= window.content.files if window.content else 0
                 self._evict(window)

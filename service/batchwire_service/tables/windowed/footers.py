@@ -13,13 +13,14 @@ import pyarrow.parquet as pq
 import xxhash
 
 from batchwire_proto import nesting
+from batchwire_service.cache import private
 from batchwire_service.core.concurrency import ordered_map
 from batchwire_service.core.errors import DataError
 from batchwire_service.readers import diagnosis, parquet
 from batchwire_service.readers.base import Context
 from batchwire_service.readers.column_types import StoredSchema, int96
 from batchwire_service.storage import threads
-from batchwire_service.storage.base import SourceFile
+from batchwire_service.storage.base import SourceFile, changed
 
 _FIRST_TAIL_BYTES = 4096
 _TRAILER_BYTES = 8
@@ -76,7 +77,7 @@ class Footers:
     def read(self, files: Sequence[SourceFile]) -> Iterator[Footer]:
         pool = ThreadPoolExecutor(threads.CONNECTIONS, "batchwire-footer")
         fetched = ordered_map(pool, self._fetch, files, 2 * threads.CONNECTIONS)
-        with contextlib.ExitStack() as stack, self._path.open("ab") as spool:
+        with contextlib.ExitStack() as stack, private.appending(self._path) as spool:
             # After an error, requests that hang are not waited for.
             stack.callback(pool.shutdown, wait=False, cancel_futures=True)
             for file, raw in zip(files, fetched, strict=True):
@@ -100,7 +101,7 @@ class Footers:
             return self._parsed[footer.place]
 
     def _raw(self, footer: Footer) -> bytes:
-        """From the source again if the copy has been deleted or damaged."""
+        """A footer's bytes: from the copy, or from the source if that is deleted or damaged."""
         start, size = footer.place
         try:
             with self._path.open("rb") as spool:
@@ -108,10 +109,14 @@ class Footers:
                 raw = spool.read(size)
         except OSError:
             raw = b""
-        return raw if xxhash.xxh3_128_hexdigest(raw) == footer.digest else self._fetch(footer.file)
+        if xxhash.xxh3_128_hexdigest(raw) != footer.digest:
+            raw = self._fetch(footer.file)
+            if xxhash.xxh3_128_hexdigest(raw) != footer.digest:
+                raise changed(footer.file)
+        return raw
 
     def _fetch(self, file: SourceFile) -> bytes:
-        """One read is usually enough, as a footer is about as long as the last one."""
+        """Reads a file's footer, usually at once, as it is about as long as the last one."""
         guess = min(file.size, self._tail_bytes)
         tail: bytes = file.read([(file.size - guess, guess)])[0].to_pybytes() if guess else b""
         size = int.from_bytes(tail[-_TRAILER_BYTES:-4], "little") + _TRAILER_BYTES
@@ -132,7 +137,7 @@ class Footers:
         return self._forms[stored]
 
     def _weigh(self, metadata: pq.FileMetaData, form: FileSchema) -> list[tuple[int, int, int]]:
-        """A weight is the decoded size, as far as a footer tells it."""
+        """The number, rows and weight of each row group. A weight is about the decoded size."""
         groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
         filled = [(number, group) for number, group in enumerate(groups) if group.num_rows]
         weights = [0] * len(filled)

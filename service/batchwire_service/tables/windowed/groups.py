@@ -22,6 +22,7 @@ from batchwire_service.readers.column_types import decoders
 from batchwire_service.tables.windowed import nulls
 from batchwire_service.tables.windowed.footers import Footer, Footers
 from batchwire_service.tables.windowed.row_group import RowGroup
+from batchwire_service.tables.windowed.versions import FileVersions
 
 # Stored in loader states, through the fingerprint. A later setting may count only when it is set.
 _CONTENT_SETTINGS = {"rename", "columns", "types", "shape", "encode"}
@@ -109,12 +110,14 @@ class RowGroups:
         starts: Each group's first row, and then the number of rows.
     """
 
-    def __init__(self, own: Sequence[Footer], footers: Footers, columns: MergedSchema) -> None:
+    def __init__(
+        self, own: Sequence[Footer], footers: Footers, versions: FileVersions, columns: MergedSchema
+    ) -> None:
         self.schema = columns.schema
         self.fingerprint = _fingerprint(own, columns.settings)
         self.row_bytes = columns.row_bytes
         self.window_bytes = int(columns.settings.window)
-        self._footers = footers
+        self._footers, self._versions = footers, versions
         self._columns = columns
         self._files = [footer for footer in own for _ in footer.groups]
         listed = np.array([g for footer in own for g in footer.groups], np.int64).reshape(-1, 3)
@@ -122,13 +125,14 @@ class RowGroups:
         self.starts = nesting.offsets_of(counts)
 
     def reading(self, group: int, names: Sequence[str], most: int) -> RowGroupRead:
-        """At most `most` stored bytes are fetched at once."""
+        """Plans the reading of a group's columns, at most `most` stored bytes at a time."""
         footer, columns = self._files[group], self._columns
         wanted = set(names)
         stored = {name for name in footer.form.owners if columns.served_name(name) in wanted}
         with file_errors(footer.file):
             metadata = self._footers.metadata(footer)
-            source = RowGroup(footer, metadata, int(self._numbers[group]), stored, most)
+            number = int(self._numbers[group])
+            source = RowGroup(footer, self._versions, metadata, number, stored, most)
         memory = source.stored_bytes + 2 * min(CHUNK_BYTES, int(self.weights[group]))
         return RowGroupRead(columns, names, columns.part(footer, source), source, memory)
 

@@ -1,4 +1,4 @@
-"""From a dataset's files to its streamed tables, reading only the footers."""
+"""From a dataset's files to its streamed tables, with no pass over the rows."""
 
 import math
 import uuid
@@ -18,11 +18,13 @@ from batchwire_service.media import audio
 from batchwire_service.media.audio.shapes import ClipStats
 from batchwire_service.media.images.geometry import output_size
 from batchwire_service.readers.base import Context
+from batchwire_service.storage import sources
 from batchwire_service.tables.windowed.cache import WindowCache
 from batchwire_service.tables.windowed.footers import Footer, Footers
 from batchwire_service.tables.windowed.groups import MergedSchema, RowGroups
 from batchwire_service.tables.windowed.rows import Measures, StreamedRows
 from batchwire_service.tables.windowed.table import WindowedTable
+from batchwire_service.tables.windowed.versions import FileVersions
 
 _UNSEEN = 0, 0
 
@@ -44,11 +46,14 @@ def open_streamed(
     store = windows.store
     context, listed = Context(settings, store.scratch(), lambda: None), found.files
     footers = Footers(store.scratch() / f"{uuid.uuid4().hex}.footers", context, store.hold)
+    record = store.path_of(sources.identity(settings.location), ".versions")
+    versions = FileVersions(record, footers)
     read: list[Footer] = []
     try:
         for footer in footers.read(listed):
             read.append(footer)
             progress(len(read) / len(listed))
+        versions.record(read, lambda: progress(1))
     except OSError as error:
         raise files.unwritable(store.scratch().parent, error) from error
     schemas = {footer.file: footer.form.stored.schema for footer in read if footer.groups}
@@ -57,7 +62,7 @@ def open_streamed(
     notes, measures = _image_notes(columns) | _audio_notes(columns), _measures(settings)
     tables = {}
     for name, own in found.splits.items():
-        groups = RowGroups([by_file[file] for file in own], footers, columns)
+        groups = RowGroups([by_file[file] for file in own], footers, versions, columns)
         _check_room(groups, settings, store)
         tables[name] = WindowedTable(StreamedRows(groups, notes, measures, windows, budget))
     windows.measure_room()
@@ -79,7 +84,7 @@ def _refuse_full_passes(settings: DatasetSettings) -> None:
 
 
 def _image_notes(columns: MergedSchema) -> dict[str, Any]:
-    """No image is seen in advance, so the settings must give the size."""
+    """What the image stage must know. No image is seen first, so the settings give the size."""
     image = columns.settings.image
     if image is None:
         return {}
@@ -94,7 +99,7 @@ def _image_notes(columns: MergedSchema) -> dict[str, Any]:
 
 
 def _audio_notes(columns: MergedSchema) -> dict[str, Any]:
-    """No clip is seen in advance, so the settings must give the rate and the channels."""
+    """What the audio stage must know. No clip is seen first, so the settings give the rate."""
     clips = columns.settings.audio
     if clips is None:
         return {}
@@ -112,7 +117,7 @@ def _measures(settings: DatasetSettings) -> Measures:
 
 
 def _check_room(groups: RowGroups, settings: DatasetSettings, store: CacheStore) -> None:
-    """One window is read while the next is filled."""
+    """Raises unless the cache holds two windows: one is read while the next is filled."""
     total, largest = int(groups.weights.sum()), int(groups.weights.max(initial=0))
     needed = total if total <= settings.window else 2 * max(settings.window, largest)
     if needed > (room := store.room(needed)):

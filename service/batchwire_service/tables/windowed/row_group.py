@@ -2,7 +2,8 @@
 
 import io
 from bisect import bisect_right
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -11,9 +12,10 @@ from batchwire_service.readers import parquet
 from batchwire_service.readers.base import CHUNK_BYTES, Chunk
 from batchwire_service.readers.column_types import Decoder
 from batchwire_service.readers.parquet_fetch import range_of
-from batchwire_service.storage.base import SourceFile
+from batchwire_service.storage.base import Range, SourceFile
 from batchwire_service.storage.objects import joined
 from batchwire_service.tables.windowed.footers import Footer
+from batchwire_service.tables.windowed.versions import FileVersions
 
 # Two ranges this close are cheaper to fetch as one.
 _GAP_BYTES = 4096
@@ -31,6 +33,7 @@ class RowGroup:
     def __init__(
         self,
         footer: Footer,
+        versions: FileVersions,
         metadata: pq.FileMetaData,
         number: int,
         names: Collection[str],
@@ -45,7 +48,7 @@ class RowGroup:
         self._ranges = joined((range_of(chunk, footer.file.size) for chunk in chunks), _GAP_BYTES)
         self._values = sum(8 * c.num_values if _is_wide(c) else 4 * c.num_values for c in chunks)
         self._has_text = any(chunk.physical_type.endswith("BYTE_ARRAY") for chunk in chunks)
-        self._source = _Source(footer.file)
+        self._source = _Source(footer.file, partial(versions.read, footer))
         size = sum(size for _, size in self._ranges)
         self.is_whole = size <= most
         self._buffer = 0 if self.is_whole else max(parquet.BUFFER_BYTES, most // 2 // len(chunks))
@@ -75,14 +78,14 @@ class RowGroup:
 class _Source(io.RawIOBase):
     """A file for Arrow to read, which answers from the fetched ranges where it can."""
 
-    def __init__(self, file: SourceFile) -> None:
-        self._file = file
+    def __init__(self, file: SourceFile, read: Callable[[list[Range]], list[pa.Buffer]]) -> None:
+        self._file, self._read = file, read
         self._starts: list[int] = []
         self._buffers: list[pa.Buffer] = []
         self._at = 0
 
     def fetch(self, ranges: list[tuple[int, int]]) -> None:
-        self._starts, self._buffers = [start for start, _ in ranges], self._file.read(ranges)
+        self._starts, self._buffers = [start for start, _ in ranges], self._read(ranges)
 
     def readable(self) -> bool:
         return True
@@ -98,7 +101,7 @@ class _Source(io.RawIOBase):
             buffer, within = self._buffers[index - 1], start - self._starts[index - 1]
             if within + size <= buffer.size:
                 return buffer.slice(within, size)
-        return self._file.read([(start, size)])[0]
+        return self._read([(start, size)])[0]
 
     def read(self, size: int = -1) -> memoryview:
         return memoryview(self.read_buffer(size))

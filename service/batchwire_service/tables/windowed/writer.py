@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire_proto.column_stats import stats_of
-from batchwire_service.cache import files
+from batchwire_service.cache import files, private
 from batchwire_service.cache.files import CacheEntry, FolderWriter
 from batchwire_service.cache.rows import CachedRows, schema_in
 from batchwire_service.cache.writer import TableWriter
 from batchwire_service.core import machine
 from batchwire_service.core.budget import Budget
-from batchwire_service.core.errors import DataError
+from batchwire_service.core.errors import DataError, NotReadyError
 from batchwire_service.ingest.column_settings import column_errors
 from batchwire_service.readers.base import CHUNK_BYTES
 from batchwire_service.tables.windowed import nulls
@@ -50,20 +50,23 @@ class WindowWriter:
     def run(self) -> WindowContent:
         path = self._window.path
         try:
-            path.mkdir(parents=True)
+            # The cache may have been deleted since the server started.
+            for each in path.parent.parent, path.parent, path:
+                private.make_folder(each)
             folder = FolderWriter(path, self._claim)
             self._writer = TableWriter(self._schema, folder)
             self._add_all()
             layout = self._writer.finish([self._writer])
             layout.update(skipped=0, notes={})
-            buffers = files.map_files(path, folder.checksums())
-            check = files.ModificationCheck(path / name for name in buffers)
+            places, mapped = folder.finish()
+        except files.InterferenceError as error:
+            raise NotReadyError(f"The cache will be rebuilt, since {error}.") from error
         except OSError as error:
             raise files.unwritable(path.parent.parent, error) from error
         self._check_nulls(schema_in(layout["stored"]))
         starts, targets = np.array(sorted(self._places)).T
-        table = CachedRows(CacheEntry(layout, buffers, False, check))
-        return WindowContent(table, RangeMap(starts, targets), len(buffers))
+        table = CachedRows(CacheEntry(layout, places, mapped, reused=False))
+        return WindowContent(table, RangeMap(starts, targets), len(mapped.buffers))
 
     def _claim(self, size: int) -> None:
         window = self._window
@@ -72,7 +75,7 @@ class WindowWriter:
         window.written += size
 
     def _add_all(self) -> None:
-        """One group is always under way. More are started only with spare memory."""
+        """Writes every row group: one at a time, and more at once while memory is spare."""
         donors = self._windows.donors(self._window.key)
         most = min(_MAX_HELD_BYTES, self._budget.limit // 2)
         pending: dict[Future[None], int] = {}
@@ -117,10 +120,10 @@ class WindowWriter:
                 self._append(*rest)
 
     def _copies(self, donor: Window, first: int, end: int) -> Iterator[list[pa.Array]]:
-        """Ends early if the donor is evicted."""
+        """Yields rows from another window, and ends early if that is evicted or damaged."""
         while first < end:
             with self._windows.borrowed(donor) as content:
-                if content is None:
+                if content is None or not content.table.is_intact():
                     return
                 projection = content.projection(tuple(self._schema.names))
                 stop = min(end, first + 1 + int(CHUNK_BYTES / 8 / max(8, projection.row_bytes)))
