@@ -7,7 +7,7 @@ from batchwire_proto import nesting
 
 
 def exact(array: pa.Array, kind: pa.DataType) -> pa.Array:
-    """Floats may round. Arrow refuses most other changes itself, and these are the rest."""
+    """Casts an array, and raises if any value would change, except by a float's rounding."""
     if pa.types.is_timestamp(array.type) and pa.types.is_time(kind):
         raise pa.ArrowInvalid(f"{kind} would drop the date")
     cast = array.cast(kind)
@@ -27,7 +27,7 @@ def exact(array: pa.Array, kind: pa.DataType) -> pa.Array:
 
 
 def _shown(array: pa.Array) -> str:
-    """The first value. Python's dates end with the year 9999."""
+    """The first value, for a message. It may be a date past Python's last year, 9999."""
     try:
         return str(array[0])
     except (OverflowError, ValueError):

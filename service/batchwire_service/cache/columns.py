@@ -94,7 +94,7 @@ class _Spans(Column):
         self._offset_type = np.int64 if large else np.int32
 
     def _as_binary(self, values: pa.Buffer) -> pa.Array:
-        """Arrow gathers binary values with one copy each, but lists item by item."""
+        """Views values as binary, which Arrow gathers with one copy a row and not one an item."""
         buffers = [None, pa.py_buffer(self._offsets), values]
         return pa.Array.from_buffers(pa.large_binary(), len(self._offsets) - 1, buffers)
 

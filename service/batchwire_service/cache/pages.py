@@ -46,7 +46,7 @@ else:
 
 
 def spans(values: Array, starts: Indices, stops: Indices) -> Spans:
-    """Of these ranges along the first axis of `values`."""
+    """The addresses of these ranges along the first axis of `values`."""
     address, size = values.ctypes.data, values.strides[0]
     return address + starts * size, address + stops * size
 

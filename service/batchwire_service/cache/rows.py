@@ -64,7 +64,7 @@ class CachedRows:
         yield 0, self.rows, self.project(names)
 
     def project(self, names: Sequence[str]) -> Any:
-        """A `Projection`."""
+        """The `Projection` of these columns."""
         return CachedColumns(self, names)
 
     def origin(self, row: int) -> str:

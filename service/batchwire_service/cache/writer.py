@@ -63,7 +63,7 @@ class TableWriter:
         self._columns[column].append(array)
 
     def append_lengths(self, name: str, lengths: Indices) -> None:
-        """What rows are grouped by, in place of their stored sizes. The fingerprint omits it."""
+        """Stores the lengths that `group_by_length` sorts by. The fingerprint omits them."""
         self._folder.append(f"{self._schema.get_field_index(name)}.lengths", lengths)
 
     def end_chunk(self) -> None:
@@ -111,7 +111,7 @@ class TableWriter:
 
 
 def _stats(nodes: Sequence["_Node"], hint: ColumnStats) -> ColumnStats:
-    """What holds of one node in all these tables."""
+    """The stats of one node of a column's type, over all splits."""
     below = zip(*(node.children for node in nodes), strict=True)
     lengths = set[int]().union(*(node.lengths for node in nodes))
     lengths = lengths if nodes[0].size is None else {nodes[0].size}
@@ -152,7 +152,7 @@ class _Node:
         self._nulls: xxhash.xxh3_128 | None = None
 
     def append(self, array: pa.Array) -> None:
-        """Takes any array whose values this node's type can hold."""
+        """Appends an array of any type whose values this node's type can hold."""
         array = nesting.plain(array)
         if pa.types.is_null(array.type):
             array = pa.nulls(len(array), self._kind)

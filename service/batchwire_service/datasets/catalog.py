@@ -86,7 +86,7 @@ class Catalog:
         self._changing = threading.Lock()
 
     def view(self, selection: pb.Selection, wait: float) -> View:
-        """Raises `PreparingError` until the dataset is prepared and its rows are selected.
+        """The view of a selection. Raises `PreparingError` until its rows are ready.
 
         A shard's rows stand alone, unless the selection brings the other shards' manifests.
         """
@@ -130,9 +130,9 @@ class Catalog:
         self._store.close()
 
     def find(self, name: str) -> CatalogEntry:
-        """A dataset's own name finds its only split, and `validation` finds `val`.
+        """The entry of a name. A dataset's name finds its only split, and `validation` `val`.
 
-        A split is its dataset until that is ready.
+        Until a dataset is ready, the name of any of its splits finds the dataset's entry.
         """
         entries = self.entries
         if name in entries:
@@ -166,7 +166,7 @@ class Catalog:
             self._try_preparing(entry, watch)
 
     def _measure(self, source: Source, check: Check) -> int:
-        """Two workers make the source at once, since its rows are then compared between two."""
+        """A source's length, from two workers at once, which will also compare its rows."""
         try:
             first, second = self.workers.run_apart(source.measure, [(), ()], check)
         except CrashError as error:

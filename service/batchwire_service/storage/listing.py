@@ -82,7 +82,7 @@ def _connect(location: Location, retries: Retries) -> Remote:
 
 
 def _glob(remote: Remote, pattern: Sequence[str]) -> list[FileInfo]:
-    """Lists only the folders that match the first part, since a bucket may hold much else."""
+    """The objects that match. Only folders that match the pattern's first part are listed."""
     infos = _children(remote, remote.root, recursive=pattern[0] == "**")
     if pattern[0] != "**":
         infos = [info for info in infos if fnmatchcase(info.base_name, pattern[0])]
@@ -94,7 +94,7 @@ def _glob(remote: Remote, pattern: Sequence[str]) -> list[FileInfo]:
 
 
 def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
-    """A folder that matches brings all that is in it."""
+    """Whether a path, or a folder above it, matches the pattern."""
     if not pattern or not parts:
         return not pattern
     if pattern[0] == "**":
@@ -103,7 +103,7 @@ def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
 
 
 def _children(remote: Remote, path: str, *, recursive: bool = True) -> list[FileInfo]:
-    """Millions of keys take minutes, in one call, which a stopping server leaves to its thread."""
+    """Lists a folder on another thread, so that a stopping server need not wait minutes for it."""
     result: Future[list[FileInfo]] = Future()
 
     def run() -> None:

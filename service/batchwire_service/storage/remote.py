@@ -71,14 +71,14 @@ class Remote:
         return self.retries.run(request)
 
     def open(self, path: str) -> Opened | None:
-        """None if there is no such file."""
+        """Opens a file. Gives None if there is no such file."""
         with self._asking(path), contextlib.suppress(FileNotFoundError):
             handle = self._filesystem.open_input_file(path)
             return Opened(handle, handle.size(), *self._version(handle, path))
         return None
 
     def read_into(self, target: memoryview, handle: pa.NativeFile, path: str, start: int) -> int:
-        """Gives how many bytes came. Threads may share the handle."""
+        """Reads into `target`, and gives how many bytes came. Threads may share the handle."""
         with self._asking(path):
             return int(handle.get_stream(start, len(target)).readinto(target))
 

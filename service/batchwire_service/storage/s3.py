@@ -38,7 +38,7 @@ _BY_HOST_ONLY = re.compile(
 
 
 def endpoint_of(setting: str | None) -> str | None:
-    """None is AWS itself."""
+    """The store's endpoint, from the setting or the variables. None means AWS itself."""
     for name in () if setting else ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"):
         if value := os.environ.get(name):
             try:
@@ -68,7 +68,7 @@ class S3(Remote):
         self._connect(region or ("us-east-1" if self._endpoint else None))
 
     def info(self, path: str) -> pyarrow.fs.FileInfo:
-        """This is always the first request, so it is the one to learn the bucket's region."""
+        """Looks up a path. As the first request, it also learns the bucket's region."""
         with self._asking(path):
             try:
                 return self._filesystem.get_file_info(path)
@@ -92,7 +92,7 @@ class S3(Remote):
         return super().missing(url)
 
     def _with_reason(self, error: OSError, path: str) -> OSError:
-        """A refusal of HEAD has no body to say why, so a listing is asked for as well."""
+        """Finds out why a HEAD was refused, by a listing, whose answer has a body."""
         if self._endpoint and not _TRANSIENT.search(str(error)):
             # Nothing lies under this name, so the answer is short.
             nothing = pyarrow.fs.FileSelector(f"{path}/{uuid.uuid4().hex}", allow_not_found=True)
@@ -121,13 +121,13 @@ class S3(Remote):
         )
 
     def _version(self, handle: pa.NativeFile, path: str) -> tuple[int, bytes | None]:
-        """Opening is a HEAD request, whose answer the handle keeps."""
+        """An object's time and ETag, from the HEAD request that opened the handle."""
         headers = handle.metadata()
         modified = datetime.fromisoformat(headers["Last-Modified"].decode())
         return int(modified.timestamp()) * 10**9, headers.get("ETag")
 
     def _lister(self) -> pyarrow.fs.FileSystem:
-        """Only the client can repeat one page. From outside, the whole listing starts again."""
+        """A client that retries by itself, since only that can repeat one page of a listing."""
         return self._paging
 
     def _explain(self, reason: str, url: str) -> DataError:

@@ -121,7 +121,7 @@ class Staging:
             return pa.py_buffer(mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ))
 
     def block(self, file: RemoteFile, index: int, ahead: int) -> pa.Buffer:
-        """Also begins to fetch the `ahead` blocks after it, and the start of the next files."""
+        """One block of a file. Also starts on `ahead` more, and on the next files' first."""
         last = max(0, file.size - 1) // BLOCK_BYTES
         stop = min(index + min(ahead, _BLOCKS_AHEAD), last)
         with self._lock:

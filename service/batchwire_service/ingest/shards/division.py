@@ -63,7 +63,7 @@ def count(found: DatasetFiles, split: str) -> int:
 
 
 def bounds(sizes: Sequence[int], runs: int) -> list[int]:
-    """Cuts that are each as near to an even share of the bytes as leaves every run a file."""
+    """Where to cut files into runs of about equal bytes, with a file in each if possible."""
     # Twice the middle of each file. One byte more for each spreads empty files too.
     ends = list(accumulate(size + 1 for size in sizes))
     middles = np.array([2 * end - size - 1 for end, size in zip(ends, sizes, strict=True)])

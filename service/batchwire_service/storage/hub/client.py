@@ -62,7 +62,7 @@ class Client:
         return info.sha
 
     def entries(self, url: str, commit: str, paths: Sequence[str]) -> list[Entry]:
-        """Those of `paths` that exist."""
+        """The entries of those of `paths` that exist."""
         route = f"{self._api}/paths-info/{commit}"
         with self._asking(url), self._request("POST", route, data={"paths": paths}) as response:
             response.read()
@@ -81,7 +81,7 @@ class Client:
             ).query
 
     def read_into(self, url: str, commit: str, path: str, start: int, target: memoryview) -> int:
-        """Gives how many bytes came."""
+        """Reads a range of a file into `target`, and gives how many bytes came."""
         route = huggingface_hub.hf_hub_url(
             self._repository, path, repo_type="dataset", revision=commit, endpoint=self.endpoint
         )
@@ -120,7 +120,7 @@ class Client:
 
     @contextlib.contextmanager
     def _asking(self, url: str) -> Iterator[None]:
-        """Errors are not chained, since the library's own text has files' signed addresses."""
+        """Translates the library's errors, unchained, since their text has signed addresses."""
         try:
             yield
         except errors.OfflineModeIsEnabled:

@@ -57,18 +57,18 @@ class Hub(Remote):
         return path
 
     def inner(self, path: str) -> str:
-        """From the repository's root."""
+        """A path as seen from the repository's root."""
         return path.removeprefix(self.top).lstrip("/")
 
     def target(self) -> str:
-        """A path that is a configuration's name stands for the folder that holds its files."""
+        """The file or folder to list. A configuration's name stands for its files' folder."""
         if self.retries.run(partial(self.info, self.root)).is_file:
             return self.root
         named = [config for config in self._card if config.name == self._path]
         return f"{self.top}/{named[0].folder}".rstrip("/") if named else self.root
 
     def configs(self) -> list[card.Config]:
-        """The one that the path names, or else those that lie wholly within it."""
+        """The configuration that the path names, or else those that lie wholly within it."""
         named = [config for config in self._card if config.name == self._path]
         prefix = f"{self._path}/".lstrip("/")
         return named or [c for c in self._card if f"{c.folder}/".startswith(prefix)]
@@ -79,7 +79,7 @@ class Hub(Remote):
         return self._infos.setdefault(path, FileInfo(path, FileType.NotFound))
 
     def children(self, path: str, *, recursive: bool) -> list[FileInfo]:
-        """Each page is retried by itself."""
+        """Lists a folder. Each page is retried by itself."""
         found: list[FileInfo] = []
         is_folder = self.retries.run(partial(self.info, path)).type == FileType.Directory
         query = f"recursive={str(recursive).lower()}" if is_folder else ""
@@ -90,7 +90,7 @@ class Hub(Remote):
         return found
 
     def open(self, path: str) -> Opened:
-        """There is nothing to ask, and no handle to hold."""
+        """Gives a file's listed size, with no request, since a commit never changes."""
         return Opened(pa.BufferReader(b""), self._infos[path].size, 0, None)
 
     def read_into(self, target: memoryview, handle: pa.NativeFile, path: str, start: int) -> int:

@@ -178,7 +178,7 @@ def _histogram(chunks: _Chunks) -> tuple[Indices, Indices]:
 
 
 def _sort_into(target: Array, chunks: _Chunks, sizes: Indices, free: Indices) -> None:
-    """A stable counting sort. `free` is the next place for a document of each of `sizes`."""
+    """Sorts documents by size, stably. `free` is the next place for each of `sizes`."""
     for documents, own in chunks:
         # With the index in its low bits, a plain sort is stable, and several times as fast.
         keys = np.sort(own * DOCUMENTS_AT_ONCE + np.arange(len(own)))

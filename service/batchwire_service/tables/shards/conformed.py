@@ -87,7 +87,7 @@ class _ConformedColumns(Projection):
         self.dense_bytes = [0] * len(names) if self._changed else own.dense_bytes
 
     def _field(self, name: str) -> pa.Field:
-        """A column that a worker borrows keeps the type of its views."""
+        """The field that is served. A column that a worker borrows keeps its views' type."""
         field = self._rows.schema.field(name)
         if name not in self._changed and self._own.fields[self._slots[name]].type != field.type:
             return self._own.fields[self._slots[name]]
@@ -133,7 +133,7 @@ class _ConformedColumns(Projection):
 
 
 def _may_not_fit(ours: pa.DataType, theirs: pa.DataType) -> bool:
-    """False for the common changes, which need no pass over the rows."""
+    """Whether a cast between two types could fail on some value, and so needs a trial."""
     ours, theirs = nesting.plain_type(ours), nesting.plain_type(theirs)
     if ours == theirs or layout.family(ours) == "null" or layout.family(theirs) == "bytes":
         return False
@@ -151,7 +151,7 @@ def _item_bytes(kind: pa.DataType) -> int:
 
 
 def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
-    """Arrow's own cast adds no members to a struct, and lets some values change."""
+    """Casts exactly, and adds the members that a struct lacks, which Arrow's cast does not."""
     if array.type == kind:
         return array
     array = nesting.plain(array)

@@ -30,7 +30,7 @@ class _Seen(NamedTuple):
 
 
 def merged_schema(manifests: Sequence[Manifest], settings: DatasetSettings) -> pa.Schema:
-    """With the stats of all shards. Raises for columns that cannot be merged."""
+    """The whole dataset's schema and stats. Raises for columns that cannot be merged."""
     if any(each.skipped for each in manifests) and not any(each.rows for each in manifests):
         raise all_malformed(settings)
     evidence.check(noted := [each.evidence for each in manifests])
@@ -60,7 +60,7 @@ def _meaning(stats: ColumnStats) -> object:
 
 
 def _fields(shards: Mapping[str, Manifest], read: pa.Schema) -> list[pa.Field]:
-    """A column that no setting changes is as `read` has it.
+    """A shard's fields. A column that no setting changes is as `read` has it.
 
     Merging the shards' own types again might give a wider one than merging all files at once.
     """
@@ -92,7 +92,7 @@ def _with_one_vocabulary(read: pa.Field, declared: Iterable[pa.Schema]) -> pa.Fi
 
 
 def _places(read: pa.Schema, settings: DatasetSettings) -> Callable[[pa.Field], tuple[int, str]]:
-    """Columns stand as in `columns` or else in the files, and tokens where their text did."""
+    """The columns' order: that of `columns` or the files, with tokens where their text was."""
     known, tokenize = set(read.names), settings.tokenize
     named = (n if n in known else settings.rename.get(n, n) for n in settings.columns or ())
     order = dict.fromkeys(named) or read.names
@@ -146,7 +146,7 @@ def _member(parent: _Seen, key: str | int) -> _Seen:
 
 
 def _outline(kind: pa.DataType) -> object:
-    """Leaves out what differs between writers, such as the width of offsets."""
+    """Describes a type without what differs between writers, such as the width of offsets."""
     tensor = [getattr(kind, name, None) for name in ("shape", "permutation")]
     kind = nesting.plain_type(kind)
     members = [_outline(kind.field(index).type) for index in range(kind.num_fields)]
@@ -155,7 +155,7 @@ def _outline(kind: pa.DataType) -> object:
 
 
 def refuse_other_tokens(own: pa.Schema, merged: pa.Schema, packed: Sequence[str]) -> None:
-    """Packed rows are cut from the cache as it is, so they cannot be cast on the way."""
+    """Raises if a packed column needs a cast, since packed rows are cut from the cache as is."""
     for name in packed:
         if (ours := own.field(name).type) != (theirs := merged.field(name).type):
             raise DataError(

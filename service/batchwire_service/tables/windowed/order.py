@@ -48,7 +48,7 @@ class WindowPlan:
         return np.sort(self._groups[self._bounds[window] : self._bounds[window + 1]])
 
     def seed(self, window: int) -> int:
-        """Within a window, rows take the ordinary order of so many rows, with this seed."""
+        """The seed with which a window's rows take the ordinary order of so many rows."""
         key = permutation.keys("window", *(self._shuffle or (0, 0)), window)
         return int.from_bytes(key[:8], "little")
 

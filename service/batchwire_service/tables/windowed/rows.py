@@ -52,7 +52,7 @@ class StreamedRows(StoredRows):
         return self.windows.bytes_of(self)
 
     def is_intact(self) -> bool:
-        """Each window is checked on its own, and filled again if need be."""
+        """Always true: each window is checked on its own, and filled again if need be."""
         return True
 
     def origin(self, row: int) -> str:

@@ -106,7 +106,7 @@ class _WindowOrder:
         return self._table.plan((self._asked.seed, epoch % 2**64) if self._asked.shuffle else None)
 
     def _key(self, epoch: int, window: int) -> WindowKey:
-        """The window after an epoch's last is the next epoch's first."""
+        """The key of a window. The one after an epoch's last is the next epoch's first."""
         plan = self._plan(epoch)
         groups = plan.groups(window) if window < len(plan) else self._plan(epoch + 1).groups(0)
         return self._table.stored.key(groups, [*self._names, *filter(None, [self._asked.group_by])])
