@@ -19,8 +19,6 @@ from batchwire_service.core.errors import DataError
 # For each buffer: the file that holds it, its start there, and its size.
 Places = dict[str, tuple[str, int, int]]
 
-# Every file is held open and checked for every frame, so an entry has no more than this.
-_MAX_FILES = 8
 _JOINED = "joined"
 _ALIGNMENT = 64
 
@@ -86,11 +84,14 @@ class FolderWriter:
     def checksums(self) -> dict[str, str]:
         return {name: written.digest.hexdigest() for name, written in self._files.items()}
 
-    def finish(self) -> tuple[Places, MappedFiles]:
-        """Maps the files. If they are too many, all but the largest are first joined into one."""
+    def finish(self, most: int) -> tuple[Places, MappedFiles]:
+        """Maps the files, after joining the smallest into one so that at most `most` are left.
+
+        Each file is then held open, and checked for every frame.
+        """
         places = {name: (name, 0, written.size) for name, written in self._files.items()}
-        if len(places) > _MAX_FILES:
-            for name in sorted(places, key=lambda name: -places[name][2])[_MAX_FILES - 1 :]:
+        if len(places) > most:
+            for name in sorted(places, key=lambda name: -places[name][2])[most - 1 :]:
                 places[name] = self._join(name)
         mapped = MappedFiles(self.path, self._files)
         for name, stat in mapped.stats.items():

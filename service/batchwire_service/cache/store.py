@@ -33,6 +33,8 @@ FORMAT = 6
 
 _MANIFEST = "manifest"
 _SUFFIX, _SCRATCH = ".entry", ".scratch"
+# Few, since a frame of one column pays for checking them all.
+_MAX_FILES = 8
 # The share of the disk's room that the cache plans to take. The rest is left for other programs.
 DISK_SHARE = 0.9
 # The disk is measured again after so many bytes: the least when it is nearly full.
@@ -196,7 +198,7 @@ class CacheStore:
         try:
             folder = FolderWriter(path, claim)
             layout = build(folder)
-            places, mapped = folder.finish()
+            places, mapped = folder.finish(_MAX_FILES)
             manifest = {
                 "version": version,
                 "layout": layout,

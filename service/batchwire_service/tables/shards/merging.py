@@ -60,7 +60,7 @@ def _meaning(stats: ColumnStats) -> object:
 
 
 def _fields(shards: Mapping[str, Manifest], read: pa.Schema) -> list[pa.Field]:
-    """A shard's fields. A column that no setting changes is as `read` has it.
+    """The merged fields. A column that no setting changes is as `read` has it.
 
     Merging the shards' own types again might give a wider one than merging all files at once.
     """
@@ -92,7 +92,7 @@ def _with_one_vocabulary(read: pa.Field, declared: Iterable[pa.Schema]) -> pa.Fi
 
 
 def _places(read: pa.Schema, settings: DatasetSettings) -> Callable[[pa.Field], tuple[int, str]]:
-    """The columns' order: that of `columns` or the files, with tokens where their text was."""
+    """A sort key for columns: as in `columns` or the files, with tokens where their text was."""
     known, tokenize = set(read.names), settings.tokenize
     named = (n if n in known else settings.rename.get(n, n) for n in settings.columns or ())
     order = dict.fromkeys(named) or read.names

@@ -27,6 +27,8 @@ from batchwire_service.tables.windowed.order import RangeMap
 _THREADS = 16
 _MAX_HELD_BYTES = 256 * 2**20
 _MEMORY_WAIT_SECONDS = 30
+# A window has only the columns that are read, so checking a file costs less than joining it.
+_MAX_FILES = 64
 
 
 class WindowWriter:
@@ -58,7 +60,7 @@ class WindowWriter:
             self._add_all()
             layout = self._writer.finish([self._writer])
             layout.update(skipped=0, notes={})
-            places, mapped = folder.finish()
+            places, mapped = folder.finish(_MAX_FILES)
         except files.InterferenceError as error:
             raise NotReadyError(f"The cache will be rebuilt, since {error}.") from error
         except OSError as error:
