@@ -159,7 +159,7 @@ class _Folder:
             return False
         if not all(all(each.values()) for each in divided.values()):
             return False
-        settings = self._listing.settings.model_copy(update=config and self._changes(config))
+        settings = self._listing.settings.model_copy(update=self._changes(config) if config else {})
         largest = (max(own, key=attrgetter("size", "relative")) for own in owned)
         columns = (self._columns(file, settings) for file in largest)
         first = next(columns)
