@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import gc
+import os
 import threading
 from pathlib import Path
 
@@ -75,7 +76,10 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def no_launcher(monkeypatch):
-    for name in ("RANK", "WORLD_SIZE", "BATCHWIRE_TOKEN", "BATCHWIRE_TOKEN_FILE"):
+    launchers = "SLURM_", "OMPI_", "MV2_", "PMI_", "PMIX_", "PALS_", "MPI_LOCAL"
+    ranks = "RANK", "WORLD_SIZE", "LOCAL_RANK", "NODE_RANK"
+    inherited = [name for name in os.environ if name.startswith(launchers)]
+    for name in (*inherited, *ranks, "BATCHWIRE_TOKEN", "BATCHWIRE_TOKEN_FILE"):
         monkeypatch.delenv(name, raising=False)
 
 

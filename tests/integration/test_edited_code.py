@@ -14,7 +14,7 @@ from support.servers import get, serve_all
 
 ROWS = 40
 CODE = """
-import random
+import os, random
 import numpy as np
 
 # A comment.
@@ -35,6 +35,8 @@ class Cumulative(Rows):
     order = list(range(40))
     def set_epoch(self, epoch): random.shuffle(self.order)
     def __getitem__(self, index): return {"id": self.order[index]}
+
+def crashes(row): return os.abort() if row["id"] == 7 else row
 
 def tag(row): return row | {"tag": 1}
 
@@ -72,7 +74,7 @@ MORE = {
     "epochs": {"source": "mine:Epochs"},
     "cumulative": {"source": "mine:Cumulative"},
     "skipping": {"path": "some.jsonl", "on_error": "skip"},
-    **{name: with_code("map", name) for name in ("draws", "draws_if_told")},
+    **{name: with_code("map", name) for name in ("draws", "draws_if_told", "crashes")},
     **{n: with_code("transform", n) for n in ("batch_draws", "batch_draws_if_told", "centred")},
     "unseeded": with_code("transform", "unseeded"),
     "in_workers": with_code("transform", "batch_draws_if_told", transform_processes=True),
@@ -174,6 +176,11 @@ def test_set_epoch_is_called_before_that_epochs_rows(servers):
     assert list(batch["epoch"]) == [0] * 40 + [1] * 40 + [2] * 20
     with pytest.raises(BatchwireError, match="depend on earlier calls"):
         Dataset(server.address, "cumulative", timeout=120)
+
+
+def test_a_crash_in_the_sample_names_its_row(servers):
+    with pytest.raises(BatchwireError, match="Row 7: the map mine:crashes crashed"):
+        loader(servers[0], "crashes")
 
 
 def noise(loader):

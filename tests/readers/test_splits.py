@@ -65,8 +65,7 @@ def resolved(pattern, folder):
         ("split=train/0.parquet split=test/0.parquet", "", False),
         ("night-train.txt emma.txt", "", False),
         ("developers-00000-of-00001.jsonl books-00000-of-00001.jsonl", "", False),
-        ("data.csv test.csv", "", True),
-        ("data.csv data_val.csv data_test.csv", "", True),
+        ("visits.csv blood_test.csv", "", True),
         ("dev/setup.txt testing/howto.txt guide/a.txt", "", True),
         ("night-train.txt the-test.txt a.txt b.txt c.txt", "", True),
     ],
@@ -76,6 +75,14 @@ def test_which_names_are_splits(tmp_path, names, splits, warns):
     assert " ".join(sorted(files.splits)) == splits
     assert len(files.files) == len(names.split())
     assert any("one dataset" in warning for warning in files.warnings) == warns
+
+
+@pytest.mark.parametrize("names", ["data.csv test.csv", "data.csv data_val.csv data_test.csv"])
+def test_held_out_files_never_join_the_others_unasked(tmp_path, names):
+    with pytest.raises(BatchwireError, match=r"test.csv, which would be served together"):
+        found(write(tmp_path, names))
+    (tmp_path / "data.csv").rename(tmp_path / "data_train.csv")
+    assert "test" in found(tmp_path).splits
 
 
 def test_a_glob_is_never_split_but_warns(tmp_path, prepared, caplog):

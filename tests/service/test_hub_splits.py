@@ -141,7 +141,7 @@ def test_the_parquet_branch(hub, served):
         ("train test", "", ["test", "train"]),
         ("test", "", ["test"]),
         ("test/a train/a", "/test", ["test"]),
-        ("a b test", "", [""]),
+        ("a b c_test", "", [""]),
         ("train test", "/*.parquet", [""]),
     ],
 )

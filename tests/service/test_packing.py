@@ -196,17 +196,20 @@ def test_a_document_longer_than_a_row_is_named_or_skipped(tmp_path, prepared):
     assert contents(cut)["input_ids"][1] == [2, 3, 4]
 
 
-def test_stored_masks_are_heeded_or_warned_of(tmp_path, prepared):
+def test_stored_masks_are_heeded_or_refused(tmp_path, prepared):
     columns = {"input_ids": [[9, 1, 2], [3, 9, 9]], "attention_mask": [[0, 1, 1], [1, 0, 0]]}
     pack = {"length": 3, "end_token": 0, "whole": True}
     path = save(tmp_path / "a.parquet", columns | {"labels": [[-100, 1, 2], [-100, 9, 9]]})
     found = contents(prepared(path, pack=pack))
     assert (found["input_ids"], found["labels"]) == ([[1, 2, 0], [3, 0]], [[1, 2, 0], [-100] * 2])
     path = save(tmp_path / "b.parquet", columns | {"completion_mask": [[0, 0, 1]] * 2})
-    (warning,) = prepared(path, pack=pack).notes["warnings"]
-    assert "no regard to 'completion_mask'" in warning
+    with pytest.raises(BatchwireError, match="no regard to 'completion_mask'"):
+        prepared(path, pack=pack)
+    for kept in ["input_ids"], ["input_ids", "completion_mask"]:
+        table = prepared(path, pack=pack | {"length": 4}, columns=kept)
+        assert table.notes["carried"] == kept[1:]
     with pytest.raises(BatchwireError, match='add_end_token = "never"'):
-        prepared(path, pack=pack | {"length": 2})
+        prepared(tmp_path / "a.parquet", pack=pack | {"length": 2})
 
 
 def test_a_mixture_says_how_to_give_all_sources_labels(served):

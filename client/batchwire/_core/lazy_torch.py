@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from batchwire_proto.casts import bfloat16, is_bfloat16
+from batchwire_proto.casts import is_bfloat16
 from batchwire_proto.errors import BatchwireError
 from batchwire_proto.nesting import Array
 
@@ -34,11 +34,3 @@ def wrapper() -> Callable[[Array], Any]:
         return from_numpy(array)
 
     return wrap
-
-
-def as_array(tensor: Any) -> Array:
-    """An array that shares a host tensor's memory."""
-    torch = load()
-    is_half = tensor.dtype == torch.bfloat16
-    array: Array = tensor.view(torch.int16).numpy().view(bfloat16()) if is_half else tensor.numpy()
-    return array

@@ -7,6 +7,7 @@ import pyarrow as pa
 from batchwire._convert.leaves import Leaf, leaves
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import filters, nesting
+from batchwire_proto.casts import is_bfloat16
 from batchwire_proto.column_stats import stats_of
 
 _MAX_LINES, _MAX_WIDTH = 40, 200
@@ -47,7 +48,8 @@ def _keys(schema: pa.Schema) -> Iterator[tuple[str, str]]:
 def _dtype(field: pa.Field, leaf: Leaf) -> str:
     """That of its tensor, or for Python objects their Arrow type."""
     if leaf.dtype is not None:
-        return "int64" if leaf.int64 else str(leaf.dtype)
+        name = "bfloat16" if is_bfloat16(leaf.dtype) else str(leaf.dtype)
+        return "int64" if leaf.int64 else name
     kind = nesting.plain_type(field.type)
     for step in leaf.steps:
         kind = nesting.plain_type(kind.field(step if isinstance(step, int) else 0).type)

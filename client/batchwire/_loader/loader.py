@@ -58,11 +58,11 @@ class Loader:
         seed: With the epoch, picks the permutation. Give every rank the same.
         drop_last: Leave out the last step if it is short.
         rank: This process's share of each step. Defaults to the data-parallel rank of Accelerate or
-            the `Trainer`, then that of `torch.distributed`, then `RANK`, then 0.
-        world_size: The number of shares. Its default is found likewise, down to `WORLD_SIZE` and 1.
+            the `Trainer`, then that of `torch.distributed`, then the launcher's, then 0.
+        world_size: The number of shares. Its default is found likewise, and is at last 1.
         collate_fn: Makes a batch from a `pyarrow.RecordBatch`, on a background thread. Defaults to
             `Tensors()`. If it has a parameter `seeds`, that gets a uint64 for each row and epoch.
-        device: Where batches go. "auto" is the iterating thread's current accelerator, or the CPU.
+        device: Where batches go. "auto" is the GPU that was set, or the local rank's, or the CPU.
         pin_memory: Whether to decode into pinned memory. "auto" does so for batches of 256 KiB or
             more that go to a CUDA or XPU device.
         non_blocking: Copy the next batch to the device while the trainer works on this one.

@@ -12,6 +12,7 @@ stages that its columns do not need.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import starmap
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
@@ -151,7 +152,19 @@ class Upstream:
         except RowError as error:
             raise error.located(self.table.stored.origin) from error
         except CrashError as error:
+            match arguments[0]:
+                case (batch, Seeds() as seeds, *_):
+                    alone = partial(_call_with_one_row, function, arguments[0])
+                    if (at := self.workers.find_crash(alone, len(batch), self.check)) is not None:
+                        named = RowError(int(seeds.rows[at]), f"{title} {error}.")
+                        raise named.located(self.table.stored.origin) from None
             raise DataError(f"On a sample of rows, {title} {error}.") from None
+
+
+def _call_with_one_row(function: Callable[..., object], given: tuple[Any, ...], at: int) -> None:
+    batch, seeds, *rest = given
+    seeds = seeds._replace(values=seeds.values[at : at + 1], rows=seeds.rows[at : at + 1])
+    function(batch.slice(at, 1), seeds, *rest)
 
 
 def failure(title: str, problem: str, rows: Indices) -> DataError:

@@ -42,6 +42,8 @@ def find(listing: Listing) -> DatasetFiles:
     division = splits.divide(listing, files, even_one=choice.reader is Columnar)
     if name == "npy" and len(division.files) < len(files) and _are_one_table(files):
         division = splits.Division({"": files})
+    if division.warnings and listing.kind == "folder" and not listing.format:
+        _refuse_held_out(listing, files)
     left_out = unserved.account(listing, name, division.files, known=huggingface.derived(listing))
     own = _same_columns(division.splits) if name == "npy" else division.splits
     if name == "text" and listing.kind == "folder" and not listing.format:
@@ -125,6 +127,20 @@ def _not_data(files: Sequence[SourceFile], name: str) -> list[SourceFile]:
     paths = {file.relative for file in files}
     copies = [f for f in filter(formats.is_compressed, files) if splitext(f.relative)[0] in paths]
     return [*copies, *notes.among(files)]
+
+
+def _refuse_held_out(listing: Listing, files: Sequence[SourceFile]) -> None:
+    """Raises if one dataset would take in `test.csv`, or `data_test.csv` beside `data.csv`."""
+    stems = {formats.stem(file) for file in files}
+    for file in files:
+        stem = formats.stem(file)
+        is_held_out = splits.meaning(splits.named_by(stem) or "train") != "train"
+        if is_held_out and (not (rest := splits.without_words(stem)) or rest in stems):
+            raise DataError(
+                f"{listing.settings.path} holds {file.relative}, which would be served together "
+                "with the other files, since their names make no splits. Put `train` in the names "
+                f"of those for training or, to take all as one, give the glob {listing.glob(file)}."
+            )
 
 
 def _refuse_shards(arrays: Sequence[SourceFile], path: str) -> None:

@@ -86,7 +86,14 @@ class _FromLists(_Documents):
             str(sorted(each.name for each in (*self._carried, *self._masks))),
             "Give all files the same ones, or leave them out of `columns`",
         )
-        self._unheeded = [] if LABELS in names else carried.lists_among(stored, _LOSS_MASKS)
+        for mask in (
+            [] if LABELS in names else carried.lists_among(stored, {*_LOSS_MASKS} - {*names})
+        ):
+            raise DataError(
+                f"`pack` would make `labels` of every token, with no regard to {mask.name!r}. "
+                "Store `labels`, or name that column in `columns` and apply it in the trainer. To "
+                "learn every token, leave it out of `columns`."
+            )
         for each in self._carried:
             self.schema = self.schema.set(schema.get_field_index(each.name), each.field)
 
@@ -118,12 +125,7 @@ class _FromLists(_Documents):
         return np.full(len(lengths), self._ending != "never")
 
     def warnings(self) -> list[str]:
-        unheeded = [
-            f"Every token is learned, as `pack` makes `labels` with no regard to {field.name!r}. "
-            "Store `labels`, or name that column in `columns` and apply it in the trainer."
-            for field in self._unheeded
-        ]
-        return unheeded + [
+        return [
             f"{self._ended_twice:,} of the lists in {self._name!r} end with the token {self._end} "
             'already, and `pack` gives them a second. Set `pack.add_end_token = "if_missing"`, '
             'or "always" to keep them so.'

@@ -12,7 +12,7 @@ from batchwire_proto.column_stats import ColumnStats, stats_of
 from batchwire_proto.errors import OptionError
 from batchwire_proto.nesting import Array, dtype_of
 from batchwire_proto.order.sequence import EpochOrder
-from batchwire_proto.tokens import IGNORED, LABELS, POSITIONS
+from batchwire_proto.tokens import IGNORED, LABELS, POSITIONS, means_labels
 from batchwire_service.cache.rows import CachedRows
 from batchwire_service.config.packing import PackSettings
 from batchwire_service.core.budget import Budget
@@ -75,7 +75,8 @@ class PackedTable(Table):
             yield Column(LABELS, dtype, wide, labels, IGNORED, first=IGNORED)
         for name in (name for name in carried if name != LABELS):
             values, stored = self._values(name), stats_of(self.stored.schema.field(name))
-            yield Column(name, values.dtype, replace(wide, children=stored.children), values, 0)
+            fill = IGNORED if means_labels([name]) and values.dtype.kind == "i" else 0
+            yield Column(name, values.dtype, replace(wide, children=stored.children), values, fill)
 
     def _values(self, name: str) -> Array:
         item = self.stored.schema.field(name).type.value_type
