@@ -4,12 +4,16 @@ Each `source`, `map` or `transform` without a version has a hash of its text, an
 each of a few rows that it made. Processors round differently, so a signature may differ by chance.
 That is why identities are compared, and are not hashed into the fingerprint.
 
+Streamed files have an identity of the same form, since their fingerprint covers only their footers.
+
 Loader states hold the text that `encode` gives.
 """
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
+# In place of a setting: the content of streamed files, which their fingerprint does not cover.
+FILES = "files"
 SIGNATURE_LENGTH = 2
 # Up to this share of the signatures may differ by rounding.
 _BY_CHANCE = 1 / 4
@@ -42,6 +46,8 @@ def difference(ours: str, theirs: str) -> str | None:
     for setting, own in _decode(ours).items():
         other = known.get(setting, own)
         if own.scheme == other.scheme and own.text != other.text:
+            if setting == FILES:
+                return "a file has other bytes behind the same size and footer"
             return f"the code of its {setting} is different"
         if are_unlike(own.rows, other.rows):
             return f"its {setting} gives other rows"

@@ -47,8 +47,8 @@ def assert_as_recorded(release, client, *servers):
     """The release's trainer gets its recorded batches, also from the states that it stored."""
     folder, addresses = RELEASES / release, ",".join(server.address for server in servers)
     output = client.python(folder / "trainer.py", addresses, folder / "record.json")
-    # Today's states also have the identity of any code without a version.
-    found = json.loads(re.sub(r'@transform:[^"]*', "", output))
+    # Today's states also have the identity of streamed files, and of code without a version.
+    found = json.loads(re.sub(r'@(transform|files):[^"]*', "", output))
     assert found == json.loads((folder / "record.json").read_text())
 
 

@@ -8,13 +8,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from batchwire import BatchwireError, Dataset
+from batchwire import BatchwireError, Dataset, Loader
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.config.server import Settings
 from batchwire_service.datasets.catalog import Catalog
 from batchwire_service.storage import places
 from batchwire_service.tables.windowed import versions
 from support.rows import read_table, save
+from support.servers import serve_all
 from support.shards import addresses, configure, serve_shards
 
 ROWS = 20_000
@@ -77,6 +78,26 @@ def test_a_faithful_copy_agrees(source, tmp_path):
     with streamed(given, cache) as in_place:
         assert first(in_place, "label") is False
     assert original.fingerprint == elsewhere.fingerprint == in_place.fingerprint
+
+
+def test_states_and_replicas_tell_without_the_cache(tmp_path):
+    with contextlib.ExitStack() as stack:
+
+        def replica(name, label):
+            datasets = {
+                "a": {"path": write(tmp_path / name / "a.parquet", label), "mode": "stream"}
+            }
+            return stack.enter_context(serve_all(tmp_path / name, datasets)).address
+
+        one, copy, other = replica("one", 0), replica("copy", 0), replica("other", 1)
+        state = Loader(Dataset([one, copy]), 8).state_dict()
+        loader = Loader(Dataset(other), 8)
+        with pytest.raises(BatchwireError, match="a file has other bytes"):
+            loader.load_state_dict(state)
+        with pytest.raises(BatchwireError, match="a file has other bytes"):
+            Dataset([one, other])
+        # A released state has only the fingerprint.
+        loader.load_state_dict(state | {"fingerprint": Dataset(one).fingerprint})
 
 
 def test_a_streamed_object_that_is_replaced_between_starts(s3, tmp_path):

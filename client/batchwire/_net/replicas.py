@@ -198,7 +198,7 @@ class Replicas:
             if difference := code_identity.difference(ready[first].code, ready[second].code):
                 raise BatchwireError(
                     f"The replicas have different data. {second} is unlike {first}: {difference}. "
-                    "Serve the same code on each."
+                    "Serve the same files and code on each."
                 )
         if len(ready) > 1 and len({(a.types, _stats(a)) for a in ready.values()}) > 1:
             raise BatchwireError(
@@ -225,7 +225,7 @@ class Replicas:
         ):
             answer = BatchwireError(
                 f"Dataset {answer.dataset!r} at {endpoint} is different data: {difference}. "
-                "Serve the same code there, or make a new Dataset."
+                "Serve the same files and code there, or make a new Dataset."
             )
         with self._lock:
             others = tuple(each for each in self.live if each is not endpoint)

@@ -80,6 +80,8 @@ class ServedDataset:
             fingerprint = fingerprint.with_setting(stage.name, stage.fingerprint)
         self.fingerprint = fingerprint.digest()
         codes = [stage.code for stage in self.stages if stage.code]
+        if files := self.table.stored.notes.get("identity"):
+            codes.append(files)
         self.code = code_identity.encode(codes)
         # Each shard samples its own rows.
         self.code_of_shard = code_identity.encode(code._replace(rows="") for code in codes)

@@ -64,7 +64,8 @@ def open_streamed(
     for name, own in found.splits.items():
         groups = RowGroups([by_file[file] for file in own], footers, versions, columns)
         _check_room(groups, settings, store)
-        tables[name] = WindowedTable(StreamedRows(groups, notes, measures, windows, budget))
+        noted = notes | {"identity": versions.identity([by_file[file] for file in own])}
+        tables[name] = WindowedTable(StreamedRows(groups, noted, measures, windows, budget))
     windows.measure_room()
     return tables
 

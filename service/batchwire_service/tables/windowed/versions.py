@@ -17,6 +17,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import xxhash
 
+from batchwire_proto.code_identity import FILES, CodeIdentity
 from batchwire_service.cache import private
 from batchwire_service.core.concurrency import ordered_map
 from batchwire_service.core.errors import DataError, file_errors
@@ -30,6 +31,7 @@ from batchwire_service.tables.windowed.footers import Footer, Footers
 _HASHED_BYTES = 256 * 2**20
 _LEAST_SAMPLE, _LEAST_PIECE, _MOST_PIECES = 2**16, 2**12, 1024
 _THREADS = 8
+_SCHEME = 1
 
 
 class _Record(NamedTuple):
@@ -68,6 +70,18 @@ class FileVersions:
                 tick()
         if self._records != before:
             private.write(self._path, json.dumps(self._records).encode())
+
+    def identity(self, own: Sequence[Footer]) -> CodeIdentity:
+        """The content of some files, which loader states hold and replicas are compared by.
+
+        Only identities of one scheme are compared: those of equal samples, or of one store's ETags.
+        Raise `_SCHEME` if the samples or their hash change.
+        """
+        records = [self._records[footer.file.relative] for footer in own]
+        scheme = [_SCHEME, *(r.hashed or str(f.file) for r, f in zip(records, own, strict=True))]
+        digests = map(json.dumps, (scheme, [record.content for record in records]))
+        how, content = (xxhash.xxh3_64_hexdigest(text.encode()) for text in digests)
+        return CodeIdentity(FILES, how, content, "")
 
     def read(self, footer: Footer, ranges: Sequence[Range]) -> list[pa.Buffer]:
         """The bytes in these ranges of a file. Raises unless it is still the recorded one."""
