@@ -263,7 +263,7 @@ class DeliverResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class TrainerReport(_message.Message):
-    __slots__ = ("trainer", "dataset", "epoch", "device", "host_rss_bytes", "pinned_bytes", "buffered_bytes", "device_allocated_bytes", "device_reserved_bytes", "device_total_bytes", "rows_per_second", "bytes_per_second", "wait_fraction", "verdict")
+    __slots__ = ("trainer", "dataset", "epoch", "device", "host_rss_bytes", "pinned_bytes", "buffered_bytes", "device_allocated_bytes", "device_reserved_bytes", "device_total_bytes", "rows_per_second", "bytes_per_second", "wait_fraction", "verdict", "selection", "batches", "idle_seconds", "waiting_seconds", "finished", "failure")
     TRAINER_FIELD_NUMBER: _ClassVar[int]
     DATASET_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
@@ -278,6 +278,12 @@ class TrainerReport(_message.Message):
     BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
     WAIT_FRACTION_FIELD_NUMBER: _ClassVar[int]
     VERDICT_FIELD_NUMBER: _ClassVar[int]
+    SELECTION_FIELD_NUMBER: _ClassVar[int]
+    BATCHES_FIELD_NUMBER: _ClassVar[int]
+    IDLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    WAITING_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
     trainer: Trainer
     dataset: str
     epoch: int
@@ -292,7 +298,13 @@ class TrainerReport(_message.Message):
     bytes_per_second: float
     wait_fraction: float
     verdict: str
-    def __init__(self, trainer: _Optional[_Union[Trainer, _Mapping]] = ..., dataset: _Optional[str] = ..., epoch: _Optional[int] = ..., device: _Optional[str] = ..., host_rss_bytes: _Optional[int] = ..., pinned_bytes: _Optional[int] = ..., buffered_bytes: _Optional[int] = ..., device_allocated_bytes: _Optional[int] = ..., device_reserved_bytes: _Optional[int] = ..., device_total_bytes: _Optional[int] = ..., rows_per_second: _Optional[float] = ..., bytes_per_second: _Optional[float] = ..., wait_fraction: _Optional[float] = ..., verdict: _Optional[str] = ...) -> None: ...
+    selection: str
+    batches: int
+    idle_seconds: float
+    waiting_seconds: float
+    finished: bool
+    failure: str
+    def __init__(self, trainer: _Optional[_Union[Trainer, _Mapping]] = ..., dataset: _Optional[str] = ..., epoch: _Optional[int] = ..., device: _Optional[str] = ..., host_rss_bytes: _Optional[int] = ..., pinned_bytes: _Optional[int] = ..., buffered_bytes: _Optional[int] = ..., device_allocated_bytes: _Optional[int] = ..., device_reserved_bytes: _Optional[int] = ..., device_total_bytes: _Optional[int] = ..., rows_per_second: _Optional[float] = ..., bytes_per_second: _Optional[float] = ..., wait_fraction: _Optional[float] = ..., verdict: _Optional[str] = ..., selection: _Optional[str] = ..., batches: _Optional[int] = ..., idle_seconds: _Optional[float] = ..., waiting_seconds: _Optional[float] = ..., finished: _Optional[bool] = ..., failure: _Optional[str] = ...) -> None: ...
 
 class ReportResponse(_message.Message):
     __slots__ = ()

@@ -159,11 +159,11 @@ def test_a_failed_report_does_not_disturb_training(counting, monkeypatch):
 def test_reports_replace_each_other_and_expire():
     now = 0
     trainers = TrainerRegistry(lambda: now)
-    for now, name in ((0, "a"), (1, "b"), (10, "a")):
+    for now, name in ((0, "a"), (1, "b"), (599, "a")):
         report = pb.TrainerReport(trainer=pb.Trainer(id=name), epoch=now, verdict="x" * 9999)
         report.wait_fraction = float("nan")
         trainers.add(report)
-    now = 20
+    now = 602
     (left,) = trainers.snapshot()
-    assert (left.id, left.epoch, left.age_seconds, left.wait_fraction) == ("a", 10, 10, None)
+    assert (left.id, left.epoch, left.age_seconds, left.wait_fraction) == ("a", 599, 3, None)
     assert len(left.verdict) < 1000

@@ -91,8 +91,8 @@ def until_refused(seen, batches, words):
 
 
 def ours():
-    """The client's threads. Other tests may have run a server's code in this process."""
-    clients = "batchwire-(shard|prefetch|connect|report|lane|ring|find)"
+    """The threads of a pass. Other tests may have run a server's code in this process."""
+    clients = "batchwire-(shard|prefetch|connect|lane|ring|find)"
     return [each.name for each in threading.enumerate() if re.match(clients, each.name)]
 
 

@@ -61,6 +61,10 @@ def site(tmp_path_factory):
         "empty": save(folder / "empty.parquet", {"id": np.arange(0)}),
         "bad": folder / "bad.parquet",
         "floats": save(folder / "floats.arrow", floats),
+        "long": save(
+            folder / "long.arrow",
+            {"id": range(4), "text": [f"{MARKUP * 999}{i}" for i in range(4)]},
+        ),
         "raising": {
             "path": save(folder / "ids.parquet", {"id": np.arange(2000)}),
             "transform": "user_transforms:faulty",
@@ -134,15 +138,17 @@ def test_a_trainer_is_whole_on_a_phone(browser, site):
     def cell(host, heading):
         return page.locator("#trainers tbody", has_text=host).locator(f'[data-heading="{heading}"]')
 
-    with grpc.insecure_channel(site.address) as channel:
+    with (
+        grpc.insecure_channel(site.address) as channel,
+        visit(browser, site, viewport=PHONE) as page,
+    ):
         for report in (new, old):
             channel.unary_unary(f"/{SERVICE}/Report")(report.SerializeToString())
-    with visit(browser, site, viewport=PHONE) as page:
+        expect(page.get_by_text(verdict)).to_be_visible()
         for heading, text in (("Process", "41235"), ("Rows/s", "1,234,567"), ("Waiting", "91%")):
             expect(cell("nodenode", heading)).to_have_text(text)
             expect(cell("older", heading)).to_have_text("\N{EN DASH}")
         expect(cell("older", "Last heard")).to_have_text(re.compile(r"^[1-9]\d* s ago$"))
-        expect(page.get_by_text(verdict)).to_be_visible()
         assert not scrolls_sideways(page, "#trainers")
         assert not scrolls_sideways(page, "html")
 
@@ -162,6 +168,20 @@ def test_floats_have_no_more_digits_than_their_type(browser, site):
         )
     exact = get(site, "/datasets/floats/batch?batch_size=1").json()["rows"][0]
     assert exact["single"] == float(np.float32(39.1))
+
+
+def test_a_long_value_can_be_expanded(browser, site):
+    with visit(browser, site, f"{site.url}/#dataset=long&batch_size=2&step=1") as page:
+        panel(page, "long").locator("summary").click()
+        for grid, row in ((page.locator("#batch"), 3), (panel(page, "long"), 1)):
+            cell = grid.locator("td:last-child").nth(1)
+            expect(cell).to_contain_text("bytes of text, starting")
+            cell.get_by_role("button", name="Show all").click()
+            expect(cell.locator(".whole")).to_have_text(f"{MARKUP * 999}{row}")
+            cell.get_by_role("button", name="Show less").click()
+            expect(cell.locator(".whole")).to_be_hidden()
+    for place in ("row=4", "row=0&column=2"):
+        assert get(site, f"/status/sample?dataset=long&{place}").status_code == 400
 
 
 def test_a_bfloat16_is_shortened_to_digits_that_tell_it_from_all_others():
@@ -213,7 +233,12 @@ def test_a_tensor_becomes_a_png_of_its_pixels(shape):
 
 def test_files_are_shrunk_with_the_images_extra_and_shown_without_it(monkeypatch):
     photo = pa.array([{"bytes": corpus.png(0, (300, 200)), "path": "a.png"}])
-    assert picture(photo).shape == (96, 96, 3)
+    assert picture(photo).shape == (85, 128, 3)
+    banner = np.random.RandomState(0).randint(256, size=(100, 1280, 3), dtype=np.uint8)
+    banner[:, :100], banner[:, -100:] = 0, 255
+    Image.fromarray(banner).save(file := io.BytesIO(), "PNG")
+    whole = picture(pa.array([file.getvalue()]))
+    assert (whole.shape, whole[:, 0].max(), whole[:, -1].min()) == ((10, 128, 3), 0, 255)
     assert picture(pa.array([SVG])) is None
     monkeypatch.setitem(sys.modules, "batchwire_service.media.images.decoder", None)
     assert picture(photo).shape == (200, 300, 3)

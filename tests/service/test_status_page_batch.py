@@ -67,6 +67,7 @@ def test_the_form_and_its_link_show_what_a_loader_gets(browser, site):
         expect(shown.locator("td:nth-child(2)")).to_have_text(codes[:5])
         expect(shown.locator("td:nth-child(3) img").last).to_have_js_property("naturalWidth", 12)
         expect(shown).to_contain_text("Showing 5 of 20 rows: 15 omitted. Raise limit")
+        expect(shown).not_to_contain_text("no effect")
         expect(shown.locator(".ids")).to_have_text(", ".join(map(str, expected["row_id"])))
 
     with visit(browser, site) as page:
@@ -106,6 +107,8 @@ def test_errors_and_omissions_are_told_in_words(browser, site):
         "dataset=wide&batch_size=4&limit=0": "Showing 0 of 4 rows",
         "dataset=wide&batch_size=1": "And 3 more columns.",
         "dataset=wide&batch_size=1&rank=3&world_size=4&step=7": "this rank repeats a row",
+        "dataset=wide&batch_size=1&seed=7": "Without shuffle, the seed has no effect",
+        "dataset=wide&batch_size=1&group_rows=7": "group_rows has no effect",
         "dataset=noise&batch_size=200&limit=200": "There was no room for",
     }
     with visit(browser, site, failures=True) as page:

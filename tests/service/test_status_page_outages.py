@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from support import corpus
 from support.browser import chromium, panel, visit
 from support.rows import save
-from support.servers import FREE_PORTS, free_port, get, serve
+from support.servers import FREE_PORTS, free_port, get, serve, serve_all
 
 TOKEN = "correct-horse-battery-staple"
 
@@ -91,3 +91,26 @@ def test_a_token_in_the_url_stays_out_of_links_and_a_prompt_is_explained(browser
         # Nothing answers this browser's prompt, so the poll waits on it.
         with start(TOKEN[::-1]):
             expect(page.locator("#problem")).to_contain_text("the token was refused: type")
+
+
+def test_an_open_batch_is_read_again_from_a_server_with_other_data(browser, tmp_path):
+    arguments = tmp_path / "t.parquet", "--port", "0", "--http-port", free_port()
+    with browser.new_context() as context:
+        page = context.new_page()
+        for word in ("before", "after"):
+            save(tmp_path / "t.parquet", {"word": [word]})
+            with serve(tmp_path, *arguments) as server:
+                if word == "before":
+                    page.goto(f"{server.url}/#dataset=t&batch_size=1")
+                    expect(panel(page, "t").locator("td")).to_have_text(word)
+                expect(page.locator("#batch td").last).to_have_text(word)
+
+
+def test_a_dataset_that_the_page_cannot_read_is_marked(browser, tmp_path, path):
+    with serve_all(tmp_path, {"t": {"path": path, "mode": "stream"}}) as server:
+        path.unlink()
+        with visit(browser, server, failures=True) as page:
+            expect(panel(page, "t").locator(".badge")).to_have_text(["ready", "1 serving error"])
+            expect(page.locator(".ready")).to_have_count(0)
+        assert get(server, "/datasets/t/batch?batch_size=1").status_code == 409
+        assert get(server, "/datasets/t").json()["serving_errors"] == 2

@@ -58,7 +58,7 @@ _FIGURES = (
 
 
 def _started_accelerator(torch: Any) -> Any:
-    """`is_available` is no way to ask, since it starts the CUDA driver."""
+    """The current accelerator, if it is started. CUDA's `is_available` would start the driver."""
     kind = torch.accelerator.current_accelerator().type
     module = getattr(torch, kind)
     if kind == "mps":

@@ -34,7 +34,7 @@ class Meter:
     Attributes:
         receiving: What the background thread waited for, up to the last frame.
         answer: When the servers were last called, and whether they answered.
-        transport: The one that brought the latest frame.
+        transport: The transport that brought the latest frame.
         short_calls: Rows come in blocks, with a call for each of many sources.
     """
 
@@ -69,7 +69,7 @@ class Meter:
         self._chunk = time.perf_counter(), self.receiving.server, self.receiving.network
 
     def end_chunk(self) -> tuple[float, float]:
-        """The shares of its making that the server and the network took."""
+        """The shares of the chunk's making that the server and the network took."""
         began, server, network = self._chunk
         spent = time.perf_counter() - began + 1e-9
         return (self.receiving.server - server) / spent, (self.receiving.network - network) / spent
@@ -82,7 +82,7 @@ class Meter:
             self._last_frame_seconds, self._frame = time.perf_counter() - self._frame[0], None
 
     def note_progress(self) -> None:
-        """Some rows of the awaited frame have come, so the servers are not silent."""
+        """Notes that some rows of the awaited frame have come, so the servers are not silent."""
         self.end_frame()
         # Calls that overlap answer in bursts, and the gaps between those are no stall.
         self._last_frame_seconds = max(self._last_frame_seconds, STALL_SECONDS / 2)
@@ -94,7 +94,7 @@ class Meter:
         self._waiting = time.perf_counter()
 
     def end_wait(self, server: float, network: float) -> None:
-        """The chunk has come, with the shares that `end_chunk` gave."""
+        """Ends the trainer's wait for a chunk, and splits it by the shares from `end_chunk`."""
         with self._lock:
             began, self._waiting = self._waiting, None
             if began is not None:

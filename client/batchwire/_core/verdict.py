@@ -99,7 +99,7 @@ def _advice(cause: str, short_calls: bool) -> str:
 
 
 def verdict(tally: Tally, wait: Wait | None, *, delivered: bool, short_calls: bool = False) -> str:
-    """Programs may match its opening words."""
+    """A sentence that names the bottleneck and a remedy. Programs may match its opening words."""
     share, waits = tally.wait_fraction, tally.waits
     waited = f"the trainer waited {share:.0%} of the time"
     nothing = "No batch has been delivered yet."

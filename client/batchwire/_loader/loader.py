@@ -9,6 +9,7 @@ import copy
 import os
 import socket
 import uuid
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, NoReturn, Self
@@ -36,7 +37,7 @@ from batchwire._loader.pipeline import (
     timed,
 )
 from batchwire._loader.prefetch import Stall
-from batchwire._loader.report import Reporter
+from batchwire._loader.report import Reporter, selection_label
 from batchwire._net.backoff import Admission
 from batchwire._net.cancellation import Cancellation
 from batchwire._net.endpoint import refuse_fork
@@ -125,6 +126,8 @@ class Loader:
         self._head_start = HeadStart(self._source)
         self._meter = Meter()
         self._reporter = Reporter(self._source)
+        # The reporter sees to the process's exit itself.
+        weakref.finalize(self, self._reporter.finish).atexit = False
         self._pipeline: Pipeline | None = None
         # Identifies the pass that may move the cursor.
         self._pass: object = None
@@ -291,6 +294,7 @@ class Loader:
         self._pass = None
         self._drop_pipeline()
         self._pool, self._head_start = Pool(), HeadStart(self._source)
+        self._reporter.finish()
 
     def __enter__(self) -> Self:
         return self
@@ -306,7 +310,7 @@ class Loader:
         return Steps(self._source.rows, self._batch_size, rank, world_size, self._drop_last, start)
 
     def _next_steps(self) -> Steps:
-        """Those of the next pass, which after a resume are fewer than a whole epoch's."""
+        """The steps of the next pass, which after a resume are fewer than a whole epoch's."""
         cursor = copy.copy(self._cursor)
         cursor.begin()
         return self._steps(cursor.position)
@@ -315,7 +319,9 @@ class Loader:
         refuse_fork()
         self._cursor.check_reach(epoch)
         rank, world_size = ranks.resolve(*self._ranks, self._layout)
-        trainer = pb.Trainer(id=self._id, rank=rank, world_size=world_size)
+        # The end of a `batch_at` must not read as the end of the loader.
+        identity = self._id if is_pass else uuid.uuid4().hex
+        trainer = pb.Trainer(id=identity, rank=rank, world_size=world_size)
         trainer.host, trainer.process_id = socket.gethostname(), os.getpid()
         source, cancellation = self._source, Cancellation()
         placement = self._devices.place(self._batch_size * source.row_bytes)
@@ -340,6 +346,7 @@ class Loader:
             following = partial(head_start.fetch, receive, epoch + 1, self._steps(0).runs(), limit)
             chunks = followed_by(chunks, following)
         who = pb.TrainerReport(trainer=trainer, dataset=source.name, epoch=epoch)
+        who.selection = selection_label(source, self._order)
         reporter = self._reporter if is_pass else Reporter(source)
         timeout = min(replicas.timeout for replicas in source.servers)
         stall = Stall(timeout, partial(reporter.log_stall, who, meter))
@@ -349,7 +356,9 @@ class Loader:
             pipeline.finish_with(self._normalize)
         if is_pass:
             self._meter = meter
-            pipeline.on_close(reporter.start(who, meter))
+            reporter.follow(who, meter)
+        else:
+            pipeline.on_close(reporter.finish)
         return pipeline
 
     def _drop_pipeline(self) -> None:
@@ -359,7 +368,7 @@ class Loader:
 
 
 def _order(data: Dataset | Mixture, shuffle: Any, group_by: Any, group_rows: Any) -> pb.Order:
-    """All of the order but its seed and epoch."""
+    """The order that a loader asks for, without its seed and epoch."""
     order = pb.Order(version=ORDER_VERSION, shuffle=checks.flag("shuffle", shuffle))
     group_rows = checks.integer("group_rows", group_rows, 1, MAX_GROUP_ROWS)
     if group_by is None or group_by is False:

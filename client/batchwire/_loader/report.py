@@ -1,9 +1,16 @@
-"""Telling the server how this trainer is doing, for its `/memory`, and the log why it waits."""
+"""Telling the server how this trainer is doing, and the log why it waits."""
 
+import contextlib
+import functools
+import hashlib
 import logging
+import multiprocessing.util
+import os
+import sys
 import threading
 import time
-from collections.abc import Callable
+import weakref
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from batchwire._core.memory_stats import memory_stats
@@ -13,34 +20,64 @@ from batchwire._data.source import Source
 from batchwire._loader.recent import RecentFigures
 from batchwire._net import replicas
 from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto.channel import SERVICE
+from batchwire_proto.frames import FRAME_BYTES
 
 log = logging.getLogger("batchwire")
 
-_FIRST_SECONDS, _EVERY_SECONDS = 1.0, 2.0
+_FIRST_SECONDS, _EVERY_SECONDS = 0.5, 2.0
+# The most that a last report waits for one server, and that an exiting process waits for them all.
+_LAST_SECONDS, _EXIT_SECONDS = 1.0, 3.0
+# How long after its last report a loader still tells of an exception that ends the process.
+_UNWINDING_SECONDS = 1.0
+
+# Ends a reporting thread. It gets None when the loader is closed or dropped. As the process exits,
+# it gets the name of the uncaught exception, or "". Unlike an `Event`, it is safe in a finalizer.
+_Ending = SimpleQueue[str | None]
+_threads = weakref.WeakKeyDictionary[threading.Thread, _Ending]()
 
 
 class Reporter:
-    """Sends one loader's reports. Many short passes report no more often than one long one."""
+    """Sends one loader's reports on a thread of its own, from its first pass until `finish`.
+
+    It reports between passes too, so a server that hears nothing knows that the process is stuck.
+    """
 
     def __init__(self, source: Source[Any]) -> None:
         self._source = source
-        self._due: float | None = None
-        self._recent: RecentFigures | None = None
+        self._recent: RecentFigures
+        self._pass: tuple[pb.TrainerReport, Meter]
+        self._ending: _Ending | None = None
+        # The pass's batches as last seen, and when that count was first seen. Looking only at each
+        # report keeps the clock off the path of each batch.
+        self._progress = 0, 0.0
 
-    def start(self, who: pb.TrainerReport, meter: Meter) -> Callable[[], None]:
-        """Report on a thread of its own, until the returned function is called."""
-        if self._recent is None:
-            self._recent = RecentFigures(meter)
-        else:
+    def follow(self, who: pb.TrainerReport, meter: Meter) -> None:
+        """Reports on the pass that `meter` counts from now on."""
+        self._pass, self._progress = (who, meter), (0, time.monotonic())
+        if self._ending is not None:
             self._recent.follow(meter)
-        stop = threading.Event()
-        threading.Thread(
-            target=self._run, args=(who, meter, stop), name="batchwire-report", daemon=True
-        ).start()
-        return stop.set
+            return
+        _finish_at_exit(os.getpid())
+        self._recent = RecentFigures(meter)
+        self._ending = ending = SimpleQueue()
+        thread = threading.Thread(
+            target=self._run, args=(ending,), name="batchwire-report", daemon=True
+        )
+        thread.start()
+        _threads[thread] = ending
+
+    def finish(self) -> None:
+        """Makes the thread send a last report and end. It does not wait for that."""
+        ending, self._ending = self._ending, None
+        if ending is not None:
+            ending.put(None)
 
     def log_stall(self, who: pb.TrainerReport, meter: Meter) -> None:
         """Says why the trainer is waiting. It reports first, to learn whether servers answer."""
+        if self._ending is None:
+            # `batch_at` is reported only once it stalls.
+            self.follow(who, meter)
         self._send(who, meter)
         if wait := meter.read()[1]:
             addresses = dict.fromkeys(str(each.addresses) for each in self._source.servers)
@@ -52,12 +89,35 @@ class Reporter:
                 wait.reason(short_calls=meter.short_calls),
             )
 
-    def _run(self, who: pb.TrainerReport, meter: Meter, stop: threading.Event) -> None:
-        while not stop.is_set():
-            stop.wait(_FIRST_SECONDS if self._due is None else self._due - time.monotonic())
-            if time.monotonic() >= (self._due or 0):
-                self._due = time.monotonic() + _EVERY_SECONDS
-                self._send(who, meter)
+    def _run(self, ending: _Ending) -> None:
+        due = time.monotonic() + _FIRST_SECONDS
+        while True:
+            try:
+                failure = ending.get(timeout=max(0, due - time.monotonic()))
+                break
+            except Empty:
+                due = time.monotonic() + _EVERY_SECONDS
+                self._send(*self._pass)
+        self._send_last(failure or "")
+        # An exception closes or drops the loader first, and only then turns out to be uncaught.
+        with contextlib.suppress(Empty):
+            if failure is None and (failure := ending.get(timeout=_UNWINDING_SECONDS)):
+                self._send_last(failure)
+
+    def _send_last(self, failure: str) -> None:
+        """Tells each server that the loader has finished.
+
+        The calls block, since gRPC's futures need a new thread, which Python 3.12 refuses at exit.
+        """
+        who, meter = self._pass
+        report = pb.TrainerReport(finished=True, failure=failure, batches=meter.batches)
+        report.MergeFrom(who)
+        for server in {each for group in self._source.servers for each in group.live}:
+            try:
+                call: Any = server.channel(FRAME_BYTES).unary_unary(f"/{SERVICE}/Report")
+                call(report.SerializeToString(), _LAST_SECONDS, server.security.metadata)
+            except Exception:
+                log.debug("The last report to %s failed.", server, exc_info=True)
 
     def _send(self, who: pb.TrainerReport, meter: Meter) -> None:
         try:
@@ -70,10 +130,10 @@ class Reporter:
             log.debug("A report to the server failed.", exc_info=True)
 
     def _report(self, who: pb.TrainerReport, meter: Meter) -> pb.TrainerReport:
-        if self._recent is None:
-            (tally, wait), delivered = meter.read(), bool(meter.batches)
-        else:
-            tally, wait, delivered = self._recent.sample()
+        tally, wait, delivered = self._recent.sample()
+        now, batches = time.monotonic(), meter.batches
+        if batches != self._progress[0]:
+            self._progress = batches, now
         memory = memory_stats(meter.device)
         report = pb.TrainerReport(
             device=memory["device"],
@@ -86,12 +146,54 @@ class Reporter:
             rows_per_second=tally.rows_per_second,
             bytes_per_second=tally.bytes_per_second,
             wait_fraction=tally.wait_fraction,
+            batches=batches,
+            idle_seconds=max(0, now - self._progress[1]),
+            waiting_seconds=wait.seconds if wait else 0,
             verdict=verdict(tally, wait, delivered=delivered, short_calls=meter.short_calls),
         )
         report.MergeFrom(who)
         return report
 
 
+def selection_label(source: Source[Any], order: pb.Order) -> str:
+    """A few words that tell a training loader from a validation loader of the same dataset.
+
+    They leave out the seed and the batch size, which a loader made for each epoch may change.
+    """
+    words = ["shuffled"] if order.shuffle else []
+    for selection in (each.selection for each in source.servers):
+        if selection.HasField("split"):
+            words.append(f"split {selection.split.start:g} to {selection.split.stop:g}")
+        if selection.filters:
+            words.append(f"filter {hashlib.sha256(selection.filters.encode()).hexdigest()[:6]}")
+        if column := selection.weights or selection.balance:
+            words.append(f"drawn by {column}")
+        if selection.augment:
+            words.append("augmented")
+    return ", ".join(dict.fromkeys(words))
+
+
+@functools.cache
+def _finish_at_exit(process: int) -> None:
+    """Registers `_finish_all` once for each process.
+
+    `atexit` would not do: a child of `multiprocessing` may end without running its handlers.
+    """
+    multiprocessing.util.Finalize(None, _finish_all, exitpriority=0)
+
+
+def _finish_all() -> None:
+    """Sends every loader's last report, naming the exception that is ending the process."""
+    # At a prompt, `last_value` is only the last mistake.
+    error = sys.exc_info()[1] or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+    is_orderly = error is None or (isinstance(error, SystemExit) and not error.code)
+    threads, deadline = dict(_threads), time.monotonic() + _EXIT_SECONDS
+    for ending in threads.values():
+        ending.put("" if is_orderly else type(error).__name__)
+    for thread in threads:
+        thread.join(max(0, deadline - time.monotonic()))
+
+
 def _shortened(text: str) -> str:
-    """A mixture may have hundreds of names."""
+    """Cuts text short for the log, since a mixture may have hundreds of names."""
     return text if len(text) <= 200 else f"{text[:200]}..."

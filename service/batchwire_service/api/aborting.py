@@ -54,6 +54,7 @@ _MAX_MESSAGE_BYTES = 2000
 
 
 def abort(context: grpc.ServicerContext, reason: Reason, message: str) -> NoReturn:
+    """Ends the call with the status code of `reason`, which also goes in the trailing metadata."""
     context.set_trailing_metadata(((refusals.KEY, reason.value),))
     encoded = message.encode(errors="backslashreplace")
     context.abort(_CODES[reason], encoded[:_MAX_MESSAGE_BYTES].decode(errors="ignore"))

@@ -36,7 +36,7 @@ class Access:
         return access
 
     def refuse_open(self, address: str, settings: Settings) -> None:
-        """`address` is what the host resolved to."""
+        """Refuses to listen unguarded beyond loopback. `address` is the IP address of `--host`."""
         guarded = self.token or self.client_ca or settings.no_auth
         if not guarded and not ipaddress.ip_address(address).is_loopback:
             raise OptionError(
@@ -55,7 +55,7 @@ class Access:
         return grpc.ssl_server_credentials([pair], roots, require_client_auth=roots is not None)
 
     def _check_tls(self) -> None:
-        """gRPC would only log what is wrong, and fail each handshake."""
+        """Checks the TLS files early. gRPC would only log a fault, and fail each handshake."""
         if not (self.cert or self.key or self.client_ca):
             return
         if not self.cert or not self.key:

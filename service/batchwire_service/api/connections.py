@@ -1,4 +1,4 @@
-"""How many connections each port keeps, and which give way.
+"""How many connections each port keeps, and which are dropped when there are too many.
 
 A connection is unproven until it has carried a request with the token.
 """
@@ -19,11 +19,12 @@ K = TypeVar("K")
 
 @dataclass(frozen=True)
 class ConnectionLimits:
-    """The most connections of each kind. Other descriptors are for files.
+    """How many connections of each kind the server keeps. Its other descriptors are for files.
 
     Attributes:
-        unproven: On each port.
-        idle: Those of the other transports that are between two Reads.
+        grpc: All connections to the gRPC port.
+        unproven: Connections that have not shown the token, on each port.
+        idle: Socket and shared-memory connections that are between two Reads.
     """
 
     grpc: int
@@ -32,7 +33,7 @@ class ConnectionLimits:
 
     @classmethod
     def claim(cls) -> Self:
-        """Raises the process's soft limit, often only 1,024, to its hard one, and divides that."""
+        """Raises the limit on open files, often only 1,024, as far as allowed, and divides it."""
         soft, hard = (
             _MOST if limit == resource.RLIM_INFINITY else limit
             for limit in resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -41,7 +41,9 @@ class _Newcomer:
 
 
 class FrameListener:
-    """Listens on `tcp`, if there is one, and on a Unix socket where the platform has `memfd`.
+    """Accepts the connections that carry frames, checks their key, and gives each a ticket.
+
+    It listens on `tcp`, if that is given, and on a Unix socket where the platform has `memfd`.
 
     Attributes:
         offer: What a client needs to connect.
@@ -80,7 +82,10 @@ class FrameListener:
         self.tickets.close()
 
     def _unix_socket(self) -> socket.socket | None:
-        """Its name is in no folder, so it is reached from a whole pod and leaves nothing behind."""
+        """Opens the Unix socket of the shared-memory transport, or gives None if it cannot.
+
+        The socket is abstract, with no file. So a whole pod reaches it, and nothing is left behind.
+        """
         if not hasattr(os, "memfd_create"):
             return None
         name = f"batchwire-{secrets.token_hex(16)}"
@@ -109,6 +114,7 @@ class FrameListener:
                 self._forget(dropped).close()
 
     def _hear(self, connection: socket.socket) -> None:
+        """Reads more of a new connection's key. A right key gets a ticket, and any other closes."""
         new, received = self._newcomers[connection], b""
         with contextlib.suppress(OSError):
             received, rings, *_ = socket.recv_fds(connection, records.KEY_BYTES - len(new.key), 1)

@@ -29,6 +29,8 @@ _SPARE_THREADS = 64
 
 
 class _Service:
+    """The handlers of the calls in `batchwire.proto`."""
+
     def __init__(self, state: ServerState, sweeper: Sweeper, listener: FrameListener) -> None:
         self._sweeper, self._listener = sweeper, listener
         self._catalog, self._streams, self._trainers = state.catalog, state.streams, state.trainers
@@ -105,7 +107,7 @@ class _Service:
 
 
 class _TokenCheck(grpc.ServerInterceptor):
-    """Refuses a call before its request is read. Health stays open, for probes."""
+    """Refuses a call that lacks the token, before its request is read. Health checks need none."""
 
     def __init__(self, access: Access) -> None:
         self._access = access

@@ -25,7 +25,7 @@ _WATCH_SECONDS = 0.1
 
 
 class Health:
-    """The health service. The empty name is like `/health`, and batchwire's like `/ready`.
+    """Answers health checks: as `/health` does for the service "", and as `/ready` for batchwire.
 
     Anyone may call `Check`, and a call holds a thread until its request comes, which may be never.
     So checks have threads of their own, and the one that has waited longest gives way to a new one.
@@ -70,6 +70,7 @@ class Health:
 
     @contextlib.contextmanager
     def _giving_way(self, context: grpc.ServicerContext) -> Iterator[None]:
+        """Counts a check as waiting for its request, and cancels the oldest if too many wait."""
         with self._lock:
             self._waiting.append(context)
             if len(self._waiting) > _MAX_WAITING_CHECKS:

@@ -1,4 +1,4 @@
-"""Running a gRPC handler on other threads than those that trainers need."""
+"""Running a gRPC handler on a pool of its own, so that it takes no thread from trainers."""
 
 import functools
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any
 
 
 def on_pool(pool: ThreadPoolExecutor, handler: Callable[..., Any]) -> Callable[..., Any]:
-    """`handler`, with the mark by which grpcio's own health service chooses its pool."""
+    """Makes grpcio run `handler` on `pool`, as it does for its own health service."""
     marked: Any = functools.partial(handler)
     marked.experimental_thread_pool = pool
     return marked  # type: ignore[no-any-return]

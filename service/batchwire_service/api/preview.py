@@ -21,7 +21,12 @@ _HEAD_ITEMS, _HEAD_CHARACTERS = 8, 120
 
 
 class Abridged(NamedTuple):
-    """Rows, the (row, column) of each value that is only described, and the weight of it all."""
+    """Rows in which each large value is replaced by a description.
+
+    Attributes:
+        summarised: The row and column of each value that was replaced.
+        weight: About the length of the rows as JSON.
+    """
 
     rows: list[dict[str, Any]]
     summarised: list[tuple[int, str]]
@@ -29,7 +34,7 @@ class Abridged(NamedTuple):
 
 
 def rows(batch: pa.RecordBatch) -> list[dict[str, Any]]:
-    """Bytes become base64, and any other value that JSON lacks becomes text."""
+    """The rows as JSON values. Bytes become base64, and any other type that JSON lacks, text."""
     columns = {
         field.name: _values(column, ColumnStats.of(field), short_floats=False)
         for field, column in zip(batch.schema, batch.columns, strict=True)
@@ -69,7 +74,7 @@ def abridged(
 
 
 def _weights(array: pa.Array) -> Indices | int:
-    """Of each value, or of any if all weigh the same."""
+    """The weight of each value in the array, or one number if all weigh the same."""
     array = nesting.plain(array)
     weights: Indices | int = _ITEM_WEIGHT
     if nesting.is_list(array.type):
@@ -90,7 +95,7 @@ def _weights(array: pa.Array) -> Indices | int:
 
 
 def _summary(one: pa.Array, stats: ColumnStats | None, short_floats: bool) -> str:
-    """What the only value of `one` is, and how it begins."""
+    """Describes the only value of `one`: its kind, its size and how it begins."""
     shape = getattr(one.type, "shape", None)
     one = nesting.plain(one)
     if pa.types.is_struct(one.type):

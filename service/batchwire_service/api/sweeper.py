@@ -34,7 +34,7 @@ class Sweeper:
         self._unproven: dict[Peer, str] = {}
 
     def keep(self, peer: str) -> None:
-        """The connection of `peer`, as gRPC names it, has shown the token and is never dropped."""
+        """Spares a connection that has shown the token. `peer` is gRPC's name for it."""
         host, _, port = unquote(peer).partition(":")[2].rpartition(":")
         if port.isdecimal():
             self._proven.add(_peer(host.strip("[]"), int(port)))
@@ -49,6 +49,7 @@ class Sweeper:
             pause = max(_SWEEP_SECONDS, 0 if is_crowded else (time.thread_time() - began) / _SHARE)
 
     def _sweep(self, port: int) -> None:
+        """Finds the connections to `port`, and shuts down the unproven ones past the limit."""
         names = os.listdir(_DESCRIPTORS)  # noqa: PTH208 (it runs five times a second)
         if max(len(names), len(self._proven)) <= self._limit:
             self._unproven = {}
@@ -70,7 +71,7 @@ class Sweeper:
 
 
 def _connection(name: str, port: int) -> Iterator[tuple[Peer, socket.socket]]:
-    """A copy of the descriptor `name`, with its peer, if it is a connection to `port`."""
+    """Yields the peer and a copy of the descriptor `name`, if that is a connection to `port`."""
     with contextlib.suppress(OSError):
         if not str((_DESCRIPTORS / name).readlink()).startswith("socket:"):
             return

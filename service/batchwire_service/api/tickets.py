@@ -1,4 +1,8 @@
-"""The connections that wait for a Read, each under a ticket that is good once."""
+"""Tickets, which tie a socket or shared-memory connection to a gRPC call.
+
+An idle connection is given a random ticket. The client presents that, once, in a `Deliver` call,
+whose frames then go to the connection.
+"""
 
 import contextlib
 import secrets
@@ -11,7 +15,7 @@ from batchwire_service.serving.senders.socket import SocketSender
 
 
 class Tickets:
-    """Keeps up to `limit` idle connections. Past that, the oldest must connect again."""
+    """Keeps up to `limit` idle connections by their tickets. Past that, the oldest is closed."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -19,7 +23,7 @@ class Tickets:
         self._lock = threading.Lock()
 
     def issue(self, sender: SocketSender) -> None:
-        """Sends the connection its next ticket, which works as soon as the client can have it."""
+        """Sends a connection its next ticket, and keeps the connection until that is redeemed."""
         ticket = secrets.token_bytes(records.TICKET_BYTES)
         with self._lock:
             sender.send_ticket(ticket)
@@ -31,10 +35,10 @@ class Tickets:
     def redeem(
         self, ticket: bytes, on_cancel: Callable[[Callable[[], None]], object]
     ) -> Iterator[SocketSender]:
-        """Lends a connection to one call. It is closed unless the call ends well.
+        """Lends the ticket's connection to one call, and closes the connection if the call fails.
 
         Args:
-            on_cancel: Takes what to call, on any thread, when the call is cancelled or over.
+            on_cancel: Registers a function that runs, on any thread, when the call ends.
         """
         with self._lock:
             sender = self._idle.pop(ticket, None)

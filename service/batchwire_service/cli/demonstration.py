@@ -44,7 +44,7 @@ def _show_memory(url: str) -> None:
     for label, part in (("buffers", memory["budget"]), ("cache", memory["cache"])):
         print(f"  {label:8} {human(part['used_bytes'])} of {human(part['limit_bytes'])}")
     for trainer in memory["trainers"]:
-        print(f"  trainer  on {trainer['dataset']}: {trainer['rows_per_second']:,.0f} rows/s")
+        print(f"  trainer  on {trainer['dataset']}: {trainer['state']}")
 
 
 def _generate(folder: Path) -> dict[str, Path]:

@@ -85,7 +85,10 @@ def make_app(state: ServerState) -> FastAPI:
 
 
 def _unless_a_name(catalog: Catalog) -> type[APIRoute]:
-    """A dataset's own name may end in `/batch`. Without a query, that dataset is meant."""
+    """A class for the batch route, which leaves alone a dataset whose name ends in `/batch`.
+
+    A request for such a name, with no query, gets that dataset's description.
+    """
 
     class Route(APIRoute):
         def matches(self, scope: Scope) -> tuple[Match, Scope]:

@@ -13,6 +13,7 @@ from batchwire_proto.errors import OptionError, choices
 from batchwire_proto.order import sequence
 from batchwire_proto.steps import MAX_GROUP_ROWS, ORDER_VERSION, Runs, Steps
 from batchwire_service.api import preview
+from batchwire_service.api.http import problems
 from batchwire_service.api.http.models import Batch, Place
 from batchwire_service.core.errors import DataError
 from batchwire_service.datasets.catalog import Catalog
@@ -29,7 +30,7 @@ _SELECTING_SECONDS = 5
 
 
 class Query(BaseModel):
-    """The arguments of `Dataset` and `Loader`. A misspelt one would give another batch."""
+    """The arguments of `Dataset` and `Loader`. An unknown one is refused, as it may be a typo."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -53,7 +54,11 @@ class Query(BaseModel):
 
 
 class Step(NamedTuple):
-    """One batch: which rows it has, and what makes their values. `head` is its first `limit`."""
+    """One batch's row ids, and the producer that makes its values.
+
+    Attributes:
+        head: The positions of its first `limit` rows, whose values are shown.
+    """
 
     view: View
     producer: Producer
@@ -82,7 +87,10 @@ def as_json(catalog: Catalog, name: str, query: Query, check: Check) -> str:
 def locate(
     catalog: Catalog, name: str, query: Query, check: Check, extra_bytes: int = 0
 ) -> Iterator[Step]:
-    """The memory of the row ids, and `extra_bytes` more, is claimed until the block ends."""
+    """Finds the rows of the batch that `query` names.
+
+    The memory of the row ids, and `extra_bytes` more, is claimed until the block ends.
+    """
     if catalog.shard and catalog.shard.total > 1:
         raise DataError(
             f"This server is shard {catalog.shard}, and a trainer's batch has rows of every shard. "
@@ -110,7 +118,8 @@ def locate(
     )
     producer = Producer(view, order, catalog.budget, check)
     sorting = sequence.sorting_bytes(order, view.table.rows) if order.group_by else 0
-    with catalog.budget.claim(sorting + _ID_BYTES * run.length + extra_bytes, "Showing a batch"):
+    needed = sorting + _ID_BYTES * run.length + extra_bytes
+    with catalog.budget.claim(needed, "Showing a batch"), problems.recorded(view):
         yield Step(
             view=view,
             producer=producer,
@@ -150,7 +159,7 @@ def _steps(view: View, query: Query) -> Steps:
 
 
 def _filters(text: str | None) -> str | None:
-    """In the form that a client sends, so that both share one computed selection."""
+    """Rewrites filters as a client sends them, so that both share one computed selection."""
     if text is None:
         return None
     with contextlib.suppress(ValueError, TypeError, LookupError, RecursionError):

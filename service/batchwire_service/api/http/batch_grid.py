@@ -1,6 +1,6 @@
 """The batch at a step, for the status page."""
 
-from pydantic import BaseModel
+from pydantic import BaseModel, NonNegativeInt
 
 from batchwire_service.api.http import batch, grid
 from batchwire_service.datasets.catalog import Catalog
@@ -8,7 +8,11 @@ from batchwire_service.tables.base import Check
 
 
 class Query(batch.Query):
+    """The batch route's arguments. With `row`, only the cell there and at `column` is wanted."""
+
     dataset: str
+    row: NonNegativeInt | None = None
+    column: NonNegativeInt = 0
 
 
 class BatchGrid(BaseModel):
@@ -23,15 +27,16 @@ class BatchGrid(BaseModel):
 
 
 def as_json(catalog: Catalog, query: Query, check: Check) -> str:
-    with (
-        batch.locate(catalog, query.dataset, query, check) as step,
-        grid.read(step.producer, step.view.schema, step.head, catalog.budget) as shown,
-    ):
-        return BatchGrid(
-            dataset=step.view.name,
-            fingerprint=step.view.dataset.fingerprint,
-            steps=step.steps,
-            row_ids=step.row_ids,
-            repeated=step.repeated,
-            grid=shown,
-        ).model_dump_json()
+    budget = catalog.budget
+    with batch.locate(catalog, query.dataset, query, check) as step:
+        if query.row is not None:
+            return grid.cell_as_json(step.producer, step.head, query.row, query.column, budget)
+        with grid.read(step.producer, step.view.schema, step.head, budget) as shown:
+            return BatchGrid(
+                dataset=step.view.name,
+                fingerprint=step.view.dataset.fingerprint,
+                steps=step.steps,
+                row_ids=step.row_ids,
+                repeated=step.repeated,
+                grid=shown,
+            ).model_dump_json()

@@ -1,4 +1,4 @@
-"""Telling a route that its caller has left, lest a transform that hangs keep its thread."""
+"""Telling a route that its caller has left, so that a hung transform does not keep its thread."""
 
 import asyncio
 from collections.abc import AsyncIterator

@@ -9,6 +9,7 @@ import pyarrow as pa
 from pydantic import BaseModel
 
 from batchwire_proto import column_stats, nesting
+from batchwire_proto.errors import OptionError
 from batchwire_proto.steps import Runs
 from batchwire_service.api import preview
 from batchwire_service.api.http import thumbnails
@@ -20,16 +21,27 @@ MAX_COLUMNS = 200
 _MAX_CELLS, _MAX_VALUE, _MAX_PICTURES_BYTES = 4096, 256, 6 * 2**20
 # A cell's text, as Python objects and as JSON.
 _CELL_BYTES = 2**11
+# The most that an expanded cell shows, as `preview` weighs it, and the memory that this takes.
+_MAX_WHOLE_VALUE, _WHOLE_BYTES = 2**20, 12 * 2**20
 
 
 class Cell(BaseModel):
-    # Text, because JavaScript's numbers would round an int64.
+    """One value, as text, because JavaScript's numbers would round an int64.
+
+    Attributes:
+        is_note: The text is about the value, which is null or long.
+        is_long: The value is only described.
+    """
+
     text: str
     is_note: bool
+    is_long: bool
     picture: str | None = None
 
 
 class Grid(BaseModel):
+    """A table of cells, and how much of it was left out for lack of room."""
+
     columns: list[ColumnInfo]
     omitted_columns: int
     rows: list[list[Cell]] = []
@@ -38,7 +50,7 @@ class Grid(BaseModel):
 
 @contextlib.contextmanager
 def read(producer: Producer, schema: pa.Schema, run: Runs, budget: Budget) -> Iterator[Grid]:
-    """The first rows and columns, as many as fit. Their memory is claimed until the block ends."""
+    """Makes a grid of as many rows and columns as fit, and claims its memory for the block."""
     fields = list(column_stats.widened(schema))[:MAX_COLUMNS]
     grid = Grid(
         columns=[ColumnInfo(name=f.name, type=_type(f.type)) for f in fields],
@@ -51,7 +63,7 @@ def read(producer: Producer, schema: pa.Schema, run: Runs, budget: Budget) -> It
         with producer.batches(Runs(run.start, length)) as pieces:
             for whole in pieces:
                 piece = whole.select(range(len(fields)))
-                for index, cells in enumerate(_rows(piece)):
+                for index, cells in enumerate(_rows(piece, _MAX_VALUE)):
                     for cell, column in zip(cells, piece.columns, strict=True):
                         picture = thumbnails.of(column.slice(index, 1), budget)
                         if picture and len(picture) <= room:
@@ -62,14 +74,28 @@ def read(producer: Producer, schema: pa.Schema, run: Runs, budget: Budget) -> It
         yield grid
 
 
-def _rows(piece: pa.RecordBatch) -> Iterator[list[Cell]]:
-    shown = preview.abridged(piece, _MAX_VALUE, 2**62, short_floats=True)
+def cell_as_json(producer: Producer, run: Runs, row: int, column: int, budget: Budget) -> str:
+    """One cell of the grid of `run`, with far more room for its value than a grid gives it."""
+    if row < run.length:
+        with (
+            budget.claim(_WHOLE_BYTES, "Showing a value"),
+            producer.batches(Runs(run.start + row, 1)) as pieces,
+        ):
+            piece = next(pieces)
+            if column < piece.num_columns:
+                return next(_rows(piece.select([column]), _MAX_WHOLE_VALUE))[0].model_dump_json()
+    raise OptionError(f"There is no cell at row {row} and column {column}. Reload the page.")
+
+
+def _rows(piece: pa.RecordBatch, max_value: int) -> Iterator[list[Cell]]:
+    shown = preview.abridged(piece, max_value, 2**62, short_floats=True)
     summarised, classes = set(shown.summarised), column_stats.classes(piece.schema)
     for index, row in enumerate(shown.rows):
         yield [
             Cell(
                 text=_text(value, classes.get(column, [])),
                 is_note=value is None or (index, column) in summarised,
+                is_long=(index, column) in summarised,
             )
             for column, value in row.items()
         ]
@@ -82,7 +108,7 @@ def _text(value: Any, classes: list[Any]) -> str:
 
 
 def _type(kind: pa.DataType) -> str:
-    """Shorter than Arrow's own names for tensors and lists."""
+    """A type's name, which for tensors and lists is shorter than Arrow's own."""
     if isinstance(kind, pa.FixedShapeTensorType):
         return f"{kind.value_type}{list(kind.shape)}"
     if nesting.is_list(kind) and not pa.types.is_map(kind):

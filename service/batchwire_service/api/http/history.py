@@ -32,7 +32,7 @@ class History:
         self._points: deque[Point] = deque(maxlen=_MAX_POINTS)
 
     def snapshot(self) -> list[Point]:
-        """The oldest is first. `seconds` count from the server's start."""
+        """The recorded points, oldest first. Their `seconds` count from the server's start."""
         return list(self._points)
 
     @contextlib.asynccontextmanager

@@ -35,7 +35,7 @@ class Listener(socket.socket):
         return connection, address
 
     def keep(self, descriptor: int) -> None:
-        """The connection has shown the token, and is never dropped."""
+        """Spares the connection with this descriptor, which has shown the token."""
         self._unproven.pop(descriptor, None)
 
     def _drop_surplus(self) -> None:

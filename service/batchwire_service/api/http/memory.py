@@ -13,7 +13,7 @@ def read(state: ServerState) -> models.Memory:
         name: entry.dataset.table.stored.cache_bytes if entry.dataset else None
         for name, entry in state.catalog.entries.items()
     }
-    workers = state.catalog.workers.snapshot()
+    workers, streams = state.catalog.workers.snapshot(), state.streams.snapshot()
     return models.Memory(
         process=machine.process_memory(),
         budget=models.BudgetMemory(
@@ -31,6 +31,6 @@ def read(state: ServerState) -> models.Memory:
             datasets=cached,
         ),
         workers=workers,
-        streams=state.streams.snapshot(),
-        trainers=state.trainers.snapshot(),
+        streams=streams,
+        trainers=state.trainers.snapshot({stream.trainer for stream in streams}),
     )

@@ -12,7 +12,7 @@ from batchwire_service.api.http.models import Memory, Readiness
 from batchwire_service.datasets.catalog import State
 from batchwire_service.serving.state import ServerState
 from batchwire_service.serving.streams import Totals
-from batchwire_service.serving.trainers import Trainer
+from batchwire_service.serving.trainers import NOT_REPORTING, Trainer, TrainerState
 
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -21,6 +21,10 @@ _TRAINER_HELP = {
     "wait_fraction": "The share of its time for which a trainer waited for data.",
     "rows_per_second": "The rate at which a trainer takes rows.",
     "bytes_per_second": "The rate at which a trainer receives bytes.",
+    "idle_seconds": "The time since a trainer last took a batch.",
+    "waiting_seconds": "How long a trainer has been waiting for its next batch.",
+    "age_seconds": "The time since a trainer's last report.",
+    "batches": "The batches that a trainer has taken in its latest pass.",
     "host_rss_bytes": "A trainer's resident memory.",
     "pinned_bytes": "A trainer's pinned memory.",
     "buffered_bytes": "The batches that a trainer has made ahead of time.",
@@ -98,6 +102,7 @@ class Exporter(Collector):
 
 def _server(memory: Memory, *, ready: bool) -> Iterator[Metric]:
     process = memory.process
+    reporting = sum(trainer.state not in NOT_REPORTING for trainer in memory.trainers)
     for name, value, meaning in (
         ("ready", ready, "1 while /ready answers 200."),
         ("budget_used_bytes", memory.budget.used_bytes, "What buffers claim of --memory-limit."),
@@ -111,7 +116,7 @@ def _server(memory: Memory, *, ready: bool) -> Iterator[Metric]:
         ("arrow_allocated_bytes", memory.arrow.allocated_bytes, "What Arrow's pool holds."),
         ("arrow_peak_bytes", memory.arrow.peak_bytes, "The most that Arrow's pool has held."),
         ("cache_limit_bytes", memory.cache.limit_bytes, "--cache-limit."),
-        ("trainers", len(memory.trainers), "Loaders that reported lately."),
+        ("trainers", reporting, "Trainers that are sending reports."),
     ):
         yield _family(name, meaning, [({}, value)])
 
@@ -119,6 +124,12 @@ def _server(memory: Memory, *, ready: bool) -> Iterator[Metric]:
 def _trainers(trainers: list[Trainer]) -> Iterator[Metric]:
     keys = "host", "rank", "dataset", "device"
     labels = [{"trainer": t.id} | {key: str(getattr(t, key)) for key in keys} for t in trainers]
+    states = (
+        (its_labels | {"state": state}, trainer.state == state)
+        for its_labels, trainer in zip(labels, trainers, strict=True)
+        for state in get_args(TrainerState)
+    )
+    yield _family("trainer_state", "1 for the state that a trainer is in.", states)
     for field, meaning in _TRAINER_HELP.items():
         values = (getattr(trainer, field) for trainer in trainers)
         yield _family(f"trainer_{field}", meaning, zip(labels, values, strict=True))

@@ -21,7 +21,7 @@ class Problem(BaseModel):
 
 
 class Health(BaseModel):
-    """The answer of a process that works."""
+    """The answer of `/health`."""
 
     status: Literal["ok"] = "ok"
 
@@ -122,7 +122,7 @@ class DatasetInfo(BaseModel):
 
 
 class Place(BaseModel):
-    """One value in a batch."""
+    """Where one value is in a batch."""
 
     row: int = Field(description="An index into `rows`.")
     column: str
@@ -145,8 +145,8 @@ class BudgetMemory(BaseModel):
     """What the server's buffers and workers have claimed of --memory-limit."""
 
     limit_bytes: int
-    used_bytes: int = Field(description="By the buffers.")
-    workers_bytes: int = Field(description="By the worker processes, besides.")
+    used_bytes: int = Field(description="Claimed by the buffers.")
+    workers_bytes: int = Field(description="Claimed by the workers, on top of that.")
 
 
 class CgroupMemory(BaseModel):

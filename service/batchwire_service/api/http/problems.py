@@ -1,5 +1,7 @@
 """The server's errors as HTTP answers."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from fastapi import Request
@@ -7,7 +9,8 @@ from fastapi.responses import JSONResponse
 
 from batchwire_proto.errors import BatchwireError, OptionError
 from batchwire_service.api.http.models import Problem
-from batchwire_service.core.errors import LimitError, NotFoundError, NotReadyError
+from batchwire_service.core.errors import DataError, LimitError, NotFoundError, NotReadyError
+from batchwire_service.datasets.view import View
 
 # The first that fits counts.
 _STATUSES = {
@@ -23,7 +26,18 @@ RESPONSES: dict[int | str, dict[str, Any]] = {
 }
 
 
+@contextlib.contextmanager
+def recorded(view: View) -> Iterator[None]:
+    """Counts a failure to read the view's rows as a serving error, since trainers would meet it."""
+    try:
+        yield
+    except DataError as error:
+        view.dataset.errors.add(view.name, error)
+        raise
+
+
 async def answer(_: Request, error: Exception) -> JSONResponse:
+    """Turns one of the server's errors into an HTTP answer with a fitting status."""
     status = next(status for kind, (status, _) in _STATUSES.items() if isinstance(error, kind))
     detail = str(error).encode(errors="backslashreplace").decode()
     return JSONResponse({"detail": detail}, status, {"Retry-After": "1"} if status == 503 else None)

@@ -1,4 +1,4 @@
-"""uvicorn, with the guard that stands before every route but the probes."""
+"""The uvicorn server, and the check of the token and the client certificate before each route."""
 
 import asyncio
 import base64
@@ -58,6 +58,8 @@ class _Protocol(H11Protocol):
 
 
 class _Guard:
+    """Refuses a request that lacks the token or a client certificate, unless it is a probe."""
+
     def __init__(self, app: ASGIApp, access: Access, listener: Listener) -> None:
         self._app = app
         self._access = access
@@ -81,6 +83,7 @@ class _Guard:
 
 
 def _token(header: bytes) -> bytes:
+    """The token in an Authorization header: a bearer token, or a browser's password."""
     scheme, _, value = header.partition(b" ")
     if scheme.lower() == b"bearer":
         return value.strip()

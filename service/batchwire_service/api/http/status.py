@@ -1,11 +1,12 @@
 """The status page: its files, and the answers that only it reads."""
 
+import uuid
 from importlib import resources
 from typing import Annotated
 
 from fastapi import APIRouter, HTTPException, Query, Response
 from fastapi.responses import HTMLResponse
-from pydantic import BaseModel
+from pydantic import BaseModel, NonNegativeInt
 
 from batchwire_proto import VERSION
 from batchwire_service.api.http import batch_grid, memory, sample
@@ -14,7 +15,7 @@ from batchwire_service.api.http.history import History, Point
 from batchwire_service.api.http.models import DatasetInfo, Memory, Readiness
 from batchwire_service.serving.state import ServerState
 
-_SCRIPTS = ("page", "batch", "chart", "datasets", "grid", "header", "server", "show")
+_SCRIPTS = ("page", "batch", "chart", "datasets", "grid", "header", "server", "show", "trainers")
 _FILES = {"page.css": "text/css"} | {f"{name}.js": "text/javascript" for name in _SCRIPTS}
 # Trusted types make the browser refuse any script that would turn text into markup.
 _POLICY = (
@@ -31,6 +32,9 @@ _HEADERS = {
 
 
 class Status(BaseModel):
+    """All that the page asks for at each poll. `instance` is new at each start of the server."""
+
+    instance: str
     version: str
     shard: str | None
     readiness: Readiness
@@ -40,7 +44,7 @@ class Status(BaseModel):
 
 
 def make_router(state: ServerState, history: History) -> APIRouter:
-    router, catalog = APIRouter(), state.catalog
+    router, catalog, instance = APIRouter(), state.catalog, uuid.uuid4().hex
 
     @router.get("/", response_class=HTMLResponse)
     def page() -> Response:
@@ -51,6 +55,7 @@ def make_router(state: ServerState, history: History) -> APIRouter:
     def now() -> Response:
         shard, entries = catalog.shard, catalog.entries.values()
         status = Status(
+            instance=instance,
             version=VERSION,
             shard=str(shard) if shard else None,
             readiness=Readiness.of(catalog),
@@ -61,8 +66,13 @@ def make_router(state: ServerState, history: History) -> APIRouter:
         return _json(status.model_dump_json())
 
     @router.get("/status/sample", include_in_schema=False)
-    def sample_rows(dataset: str, check: CallerCheck) -> Response:
-        return _json(sample.as_json(catalog, dataset, check))
+    def sample_rows(
+        dataset: str,
+        check: CallerCheck,
+        row: NonNegativeInt | None = None,
+        column: NonNegativeInt = 0,
+    ) -> Response:
+        return _json(sample.as_json(catalog, dataset, row, column, check))
 
     @router.get("/status/batch", include_in_schema=False)
     def batch_rows(query: Annotated[batch_grid.Query, Query()], check: CallerCheck) -> Response:

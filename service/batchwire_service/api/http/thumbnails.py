@@ -18,7 +18,8 @@ from batchwire_service.config.dataset import ImageSettings
 from batchwire_service.core.budget import Budget
 from batchwire_service.core.errors import LimitError
 
-_SIDE = 96
+# The longest side of a shrunk file, and of a tensor, whose pixels are only picked.
+_FILE_SIDE, _TENSOR_SIDE = 128, 192
 # A tensor with a shorter side is more likely a table of numbers.
 _MIN_SIDE = 4
 # A small file goes to the browser as it is, and so does a larger one that cannot be shrunk here.
@@ -67,7 +68,7 @@ def _pixels(one: pa.Array) -> Array | None:
 
 
 def _of_pixels(pixels: Array) -> str:
-    step = math.ceil(max(pixels.shape[:2]) / (2 * _SIDE))
+    step = math.ceil(max(pixels.shape[:2]) / _TENSOR_SIDE)
     pixels = pixels[::step, ::step]
     height, width, channels = pixels.shape
     # Each line of a PNG begins with its filter, and 0 is none.
@@ -93,17 +94,21 @@ def _of_file(data: memoryview, budget: Budget) -> str | None:
 
 
 def _shrunk(data: memoryview, budget: Budget) -> Array | None:
-    """An image's middle square, or None without the `images` extra, memory or a sound image."""
+    """The whole image made small, or None without the `images` extra, memory or a sound image."""
     try:
         from batchwire_service.media.images.decoder import Decoder
         from batchwire_service.media.images.errors import BadImageError
     except ImportError:
         return None
-    decoder = Decoder(ImageSettings(resize=_SIDE, center_crop=_SIDE))
-    planes = np.empty((decoder.channels, _SIDE, _SIDE), np.uint8)
+    plain = Decoder(ImageSettings())
     try:
-        with budget.claim(decoder.working_bytes(data), "A thumbnail"):
-            decoder.decode_into(data, None, planes)
+        needed = Decoder(ImageSettings(resize=_FILE_SIDE)).working_bytes(data)
+        with budget.claim(needed, "A thumbnail"):
+            size, _ = plain.check(data)
+            scale = min(1, _FILE_SIDE / max(size))
+            height, width = (max(1, round(side * scale)) for side in size)
+            planes = np.empty((plain.channels, height, width), np.uint8)
+            Decoder(ImageSettings(resize=(height, width))).decode_into(data, None, planes)
     except (BadImageError, LimitError):
         return None
     return planes.transpose(1, 2, 0)

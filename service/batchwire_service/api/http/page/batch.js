@@ -12,11 +12,21 @@ const form = byId("batch-form");
 const answer = new Answer(byId("batch"), batchParts);
 const linked = () => new URLSearchParams(location.hash.slice(1));
 let served = [];
+let editions = new Map();
 
 export function showBatch(datasets) {
   served = datasets.map(({ name }) => name);
   offerDatasets(form.elements.dataset.value);
-  answer.retryIfDue();
+  const name = linked().get("dataset");
+  const before = editions;
+  editions = new Map(datasets.map((dataset) => [dataset.name, dataset.edition]));
+  if (before.size && before.get(name) !== editions.get(name)) ask();
+  else answer.retryIfDue();
+}
+
+// The link's arguments go to the server as they are, so that it refuses a misspelt one.
+function ask() {
+  return answer.ask(`status/batch?${linked()}`, "Reading the batch…");
 }
 
 // A link may name a dataset that the server lacks. It stays chosen, beside the error about it.
@@ -50,16 +60,15 @@ function writeForm(query) {
   }
 }
 
-// The link's arguments go to the server as they are, so that it refuses a misspelt one.
 async function followLink() {
   const query = linked();
   if (!query.has("dataset")) return answer.clear();
   writeForm(query);
-  await answer.ask(`status/batch?${query}`, "Reading the batch…");
+  await ask();
   byId("batch-card").scrollIntoView({ block: "nearest" });
 }
 
-function batchParts({ dataset, fingerprint, steps, row_ids: ids, repeated, grid }) {
+function batchParts({ dataset, fingerprint, steps, row_ids: ids, repeated, grid }, route) {
   const query = linked();
   const facts = `${counted(ids.length, "row")} · ${counted(steps, "step")} in an epoch`;
   const heading = element(
@@ -71,16 +80,28 @@ function batchParts({ dataset, fingerprint, steps, row_ids: ids, repeated, grid 
     link("Link to this batch", `#${query}`),
     link("JSON", jsonRoute(dataset, query)),
   );
-  const notes = [];
+  const notes = unused(query);
   if (repeated) notes.push("This step has fewer rows than ranks, so this rank repeats a row.");
   if (grid.rows.length < ids.length) notes.push(omission(grid.rows.length, ids.length, query));
   const all = element("div", "ids", element("code", "", ids.join(", ")));
   return [
     heading,
     ...notes.map((note) => element("p", "warning", note)),
-    ...gridParts(grid, ids),
+    ...gridParts(grid, route, ids),
     element("details", "", element("summary", "", "All row ids"), all),
   ];
+}
+
+// A note for each argument that was given, but plays no part in choosing the rows.
+function unused(query) {
+  const isRandom = TRUE.test(query.get("shuffle")) || query.get("weights") || query.get("balance");
+  const notes = ["seed", "epoch"]
+    .filter((name) => query.get(name) && !isRandom)
+    .map((name) => `Without shuffle, the ${name} has no effect on which rows are in the batch.`);
+  if (query.get("group_rows") && !query.get("group_by_length")) {
+    notes.push("Without group_by_length, group_rows has no effect.");
+  }
+  return notes;
 }
 
 function omission(shown, all, query) {

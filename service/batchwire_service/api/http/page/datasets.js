@@ -50,12 +50,12 @@ class Panel {
   }
 
   sample() {
-    const { name, state, fingerprint } = this.dataset;
+    const { name, state, edition } = this.dataset;
     if (!this.root.open || state !== "ready") return;
-    if (this.sampled === fingerprint) {
+    if (this.sampled === edition) {
       this.answer.retryIfDue();
     } else {
-      this.sampled = fingerprint;
+      this.sampled = edition;
       const query = new URLSearchParams({ dataset: name });
       this.answer.ask(`status/sample?${query}`, "Reading the first rows…", inTurn);
     }

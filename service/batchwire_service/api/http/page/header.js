@@ -1,15 +1,19 @@
-// The header and the tab's title: the server's state, and how many datasets are in trouble.
+// The header and the tab's title: the server's state, and the trainers and datasets in trouble.
 
 import { byId, counted, fill } from "./show.js";
+import { trainersIn } from "./trainers.js";
 
 let troubles = [];
 let heardAt = null;
 let part = "";
 
-export function showFresh({ version, shard, readiness: { status }, datasets }) {
+export function showFresh({ version, shard, readiness: { status }, datasets, memory }) {
   const failed = datasets.filter((dataset) => dataset.state === "failed").length;
   const erring = datasets.filter((dataset) => dataset.serving_errors).length;
+  const [lost, lagging] = ["failed", "warning"].map((kind) => trainersIn(kind, memory.trainers));
   troubles = [
+    say("lost", lost && `trainers: ${lost}`),
+    say("lagging", lagging && `trainers: ${lagging}`),
     say("failed", failed ? `${counted(failed, "dataset")} failed` : ""),
     say("erring", erring ? `${counted(erring, "dataset")} with serving errors` : ""),
   ].filter(Boolean);

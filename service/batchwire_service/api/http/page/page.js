@@ -5,26 +5,12 @@ import { draw } from "./chart.js";
 import { showDatasets } from "./datasets.js";
 import { showFresh, showStale } from "./header.js";
 import { watch } from "./server.js";
-import { UNKNOWN, byId, bytes, count, element, fill, meter, percent, table } from "./show.js";
+import { byId, bytes, count, fill, table } from "./show.js";
+import { rank, showTrainers } from "./trainers.js";
 
 // Frames leave in bursts, so rates are averaged over this many points.
 const SMOOTHING = 5;
-const WAITING_TOO_LONG = 0.05;
 
-const rank = (who) => `${who.rank} of ${who.world_size}`;
-
-const TRAINERS = [
-  ["Host", (t) => t.host, "words"],
-  ["Process", (t) => String(t.process_id ?? UNKNOWN), "figure"],
-  ["Dataset", (t) => t.dataset, "words"],
-  ["Rank", rank, "figure"],
-  ["Epoch", (t) => count(t.epoch), "figure"],
-  ["Rows/s", (t) => count(t.rows_per_second), "figure"],
-  ["Waiting", waiting, "brief"],
-  ["Host memory", (t) => bytes(t.host_rss_bytes), "figure"],
-  ["Device", device, "brief device"],
-  ["Last heard", (t) => `${count(t.age_seconds)} s ago`, "figure"],
-];
 const STREAMS = [
   ["Peer", (s) => s.peer, "words"],
   ["Transport", (s) => s.transport],
@@ -34,16 +20,6 @@ const STREAMS = [
   ["Rows sent", (s) => count(s.rows_sent), "figure"],
   ["Bytes sent", (s) => bytes(s.bytes_sent), "figure"],
 ];
-
-function waiting({ wait_fraction: share }) {
-  return meter(share, percent(share), share >= WAITING_TOO_LONG ? "high" : "");
-}
-
-function device({ device: name, device_allocated_bytes: used, device_total_bytes: total }) {
-  if (used == null) return name;
-  const memory = total ? meter(used / total, `${bytes(used)} of ${bytes(total)}`) : bytes(used);
-  return element("div", "", element("div", "", name), memory);
-}
 
 function smoothed(history, key) {
   return history.map(({ seconds }, index) => {
@@ -69,13 +45,12 @@ function showThroughput(history) {
   draw(byId("rate-chart"), { first: sent });
 }
 
-function showTrainers(trainers) {
-  const options = { whenEmpty: "No trainer has reported lately.", remark: (t) => t.verdict };
-  fill(byId("trainers"), table(TRAINERS, trainers, options));
-}
-
 function show(status) {
-  const { memory, datasets, history } = status;
+  const { instance, memory, history } = status;
+  // Rows that are shown are read again when their dataset's `edition` changes.
+  const datasets = status.datasets.map((dataset) => (
+    { ...dataset, edition: `${instance} ${dataset.fingerprint}` }
+  ));
   showFresh(status);
   showMemory(memory, history);
   showThroughput(history);

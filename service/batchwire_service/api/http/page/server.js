@@ -28,7 +28,7 @@ export function urlOf(route) {
   return new URL(route, location.origin + location.pathname);
 }
 
-async function fetchJson(route, options = {}) {
+export async function fetchJson(route, options = {}) {
   let answer;
   try {
     const signal = AbortSignal.timeout(TIMEOUT_SECONDS * 1000);
@@ -103,7 +103,8 @@ function pause() {
 
 // An element that shows the answer to the latest question, or why there is none.
 export class Answer {
-  // `parts` makes elements from an answer. `advice` follows an error that waiting will not mend.
+  // `parts` makes elements from an answer and its route.
+  // `advice` follows an error that waiting will not mend.
   constructor(parent, parts, advice = "") {
     Object.assign(this, { parent, parts, advice });
   }
@@ -137,7 +138,7 @@ export class Answer {
       const next = TRANSIENT.includes(answer.kind) ? "Trying again…" : this.advice;
       fill(this.parent, element("p", "error", `${answer.message} ${next}`.trim()));
     } else {
-      this.parent.replaceChildren(...this.parts(answer));
+      this.parent.replaceChildren(...this.parts(answer, question.route));
     }
   }
 }
