@@ -83,6 +83,12 @@ def test_reading_starts_nothing(monkeypatch):
     assert succeed(sys.executable, "-c", script) == "False\n"
 
 
+def test_a_torch_that_is_being_imported_is_left_alone(tmp_path):
+    (tmp_path / "torch.py").write_text("import batchwire; device = print; batchwire.memory_stats()")
+    script = "import torch, batchwire; print('imported'); batchwire.memory_stats()"
+    assert succeed(sys.executable, "-c", script, cwd=tmp_path) == "imported\ncpu\n"
+
+
 def test_stats_count_what_was_handed_over(wide):
     loader = Loader(wide, 16, prefetch_bytes=2**24)
     assert loader.stats()["rows"] == 0

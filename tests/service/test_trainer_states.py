@@ -57,7 +57,12 @@ def test_each_rank_of_a_hung_job_has_one_state_everywhere(site):
 mid_epoch, between_epochs = iter(load(1, 5)), load(2, 5)
 next(mid_epoch), list(between_epochs)
 list(load(3, 5))
-list(load(4, 5, lambda batch: threading.Event().wait()))
+
+class Hung(batchwire.Arrays):
+    def __call__(self, batch):
+        threading.Event().wait()
+
+list(load(4, 5, Hung()))
 """
     expected = ["silent", "idle", "idle", "finished", "starved"]
     with (

@@ -20,6 +20,9 @@ def memory_stats(device: Any = None) -> dict[str, Any]:
     """
     # If torch has not been imported, it holds no memory.
     torch: Any = sys.modules.get("torch")
+    # A call into torch while another thread is importing it can deadlock the process.
+    if _attempt(lambda: torch.__spec__._initializing):
+        torch = None
     if device is None or (isinstance(device, str) and device == "auto"):
         device = _attempt(lambda: _started_accelerator(torch)) or "cpu"
     device = _attempt(lambda: torch.device(device)) or device
