@@ -60,7 +60,7 @@ class Reporter:
             return
         _finish_at_exit(os.getpid())
         self._recent = RecentFigures(meter)
-        self._ending = ending = SimpleQueue()
+        self._ending = ending = _Ending()
         thread = threading.Thread(
             target=self._run, args=(ending,), name="batchwire-report", daemon=True
         )
