@@ -95,8 +95,8 @@ class _Service:
             )
         if difference := code_identity.difference(request.code, view.dataset.code):
             raise DataError(
-                f"Dataset {view.name!r} is now different data: {difference}. Serve the same files and code "
-                "again, or make a new Dataset."
+                f"Dataset {view.name!r} is now different data: {difference}. Serve the same "
+                "files and code again, or make a new Dataset."
             )
         if request.types not in ("", view.types):
             raise DataError(
