@@ -1,4 +1,4 @@
-"""`batchwire bench`."""
+"""`batchwire bench`, which measures how fast this machine can read from a server."""
 
 import json
 import time
@@ -12,7 +12,7 @@ from batchwire_service.core.sizes import human
 def run(
     dataset: batchwire.Dataset, part: Part | None, batch_size: int, seconds: float, as_json: bool
 ) -> None:
-    """Shuffled epochs into NumPy arrays, as fast as they come, for about `seconds`."""
+    """Reads shuffled epochs into NumPy arrays, as fast as they come, for about `seconds`."""
     if not len(dataset):
         empty = f"The dataset is empty ({part})" if part else "The dataset is empty"
         raise batchwire.BatchwireError(f"{empty}, so there is nothing to measure.")

@@ -1,4 +1,4 @@
-"""`batchwire inspect`."""
+"""`batchwire inspect`, which prints the columns and first rows of a path or a served dataset."""
 
 import json
 import logging
@@ -188,5 +188,5 @@ def _clip(text: str) -> str:
 
 
 def _escaped(text: str) -> str:
-    """With no control character that a terminal would obey."""
+    """The text, made safe to print: it has no control character that a terminal would obey."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
