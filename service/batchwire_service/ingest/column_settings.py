@@ -43,7 +43,7 @@ class ColumnSettings:
         self.unlearned = [name for name, words in given.items() if words is None]
 
     def schema(self, read: pa.Schema) -> pa.Schema:
-        """`read` is the scan's schema, after any steps."""
+        """The served schema, made from `read`, which is the scan's after any steps."""
         settings = self._settings
         shapes = self._scan.resolved(settings.shape, "shape")
         changed = set(self._scan.schema.names) - set(read.names)
@@ -70,7 +70,7 @@ class ColumnSettings:
 
 
 def _reshaped(field: pa.Field, shape: list[int]) -> pa.Field:
-    """Only the type changes. The cache's writer checks each row's length against it."""
+    """Gives a list column the type of a shape. The cache's writer holds each row to that."""
     kind = nesting.plain_type(field.type)
     if not nesting.is_list(kind) or kind.field(0).type.num_fields:
         raise DataError(f"`shape` takes a flat list, but column {field.name!r} is {kind}.")

@@ -14,7 +14,7 @@ class Encoder:
     """Turns one column's values into indices into its vocabulary."""
 
     def __init__(self, field: pa.Field, given: list[Any] | None) -> None:
-        """Without a given vocabulary, it must `learn` the whole column first."""
+        """Takes the `given` vocabulary. If there is none, `learn` must see the whole column."""
         self._name = field.name
         kind = nesting.plain_type(field.type)
         if not (nesting.is_text(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind)):

@@ -57,7 +57,7 @@ def _spellings(found: Iterable[dict[str, str | None]]) -> dict[str, set[str]]:
 
 
 def _not_numbers(values: set[str]) -> set[str]:
-    """Those that make a key text. 01 does if 1 stands beside it, since they would become one."""
+    """The values that make a key text. 01 does beside 1, since as numbers they would be one."""
     return {v for v in values if not _INTEGER.fullmatch(v) or (v[0] == "0" and v[1:] in values)}
 
 

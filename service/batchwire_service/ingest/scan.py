@@ -49,7 +49,7 @@ class Scan:
             self.schema = pa.schema(map(self.schema.field, wanted))
 
     def resolved(self, given: Mapping[str, T], setting: str) -> dict[str, T]:
-        """A setting by its columns' served names. It may also use their names in the file.
+        """Keys a setting by its columns' served names, where it may have their names in the file.
 
         A shard leaves out the columns that its files lack.
         """
@@ -63,7 +63,7 @@ class Scan:
         return found
 
     def has_type(self, name: str, setting: str) -> bool:
-        """False on a shard whose files have only nulls for a column that needs a type."""
+        """Whether a column has a type. It has none on a shard whose files hold only nulls."""
         if not self._context.all_files:
             return True
         return self._context.require(
@@ -126,7 +126,7 @@ class Scan:
         return array
 
     def _check_rows(self, batch: pa.RecordBatch, part: Part) -> None:
-        """Halves a chunk until each half is within the limit, or is one row."""
+        """Raises for a row over `max_row_size`, which it finds by halving the chunk."""
         limit = self._context.settings.max_row_size
         if batch.get_total_buffer_size() > limit and (size := batch.nbytes) > limit:
             if len(batch) <= 1:
@@ -152,7 +152,7 @@ def _with_leaves(kind: pa.DataType, leaf: pa.DataType) -> pa.DataType:
 
 
 def _widened(bits: pa.Array) -> pa.Array:
-    """bfloat16 is the upper half of a float32."""
+    """Converts the bits of bfloat16 values to float32, of which they are the upper half."""
     if pa.types.is_fixed_size_list(bits.type):
         return pa.FixedSizeListArray.from_arrays(_widened(bits.flatten()), bits.type.list_size)
     return pa.array((bits.to_numpy().astype(np.uint32) << 16).view(np.float32))

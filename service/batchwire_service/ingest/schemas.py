@@ -51,7 +51,7 @@ def _merge(seen: Sequence[_Seen], path: str) -> pa.Field:
 
 
 def _hint(seen: Sequence[_Seen], path: str) -> dict[bytes, bytes] | None:
-    """What the readers know of a column. The same numbers must mean the same in every file."""
+    """A column's class names or kind of float, as metadata. Raises if the files disagree."""
     first, *others = [s for s in seen if not pa.types.is_null(s[0].type)] or seen
     for other in others:
         if ColumnStats.of(other[0]) != ColumnStats.of(first[0]):
@@ -63,7 +63,7 @@ def _hint(seen: Sequence[_Seen], path: str) -> dict[bytes, bytes] | None:
 
 
 def _with_extension(kind: pa.DataType, seen: Sequence[_Seen], path: str) -> pa.DataType:
-    """Keep Arrow's own extension types. Others are known only where their library is imported."""
+    """Gives a merged type back its extension type, if that is one of Arrow's own."""
     kept = [
         (field.type, file)
         for field, file in seen
@@ -121,7 +121,7 @@ def _promote(kinds: dict[pa.DataType, str], path: str) -> pa.DataType:
 
 
 def _family(kind: pa.DataType) -> str:
-    """Types of one family can share a column."""
+    """Names the family of a type. Only types of one family can share a column."""
     for family, belongs in (
         ("number", lambda k: pa.types.is_integer(k) or pa.types.is_floating(k)),
         ("text", nesting.is_text),

@@ -126,7 +126,7 @@ def _locate(name: str) -> tuple[Path, _Beside]:
 
 
 def _from_hub(repository: str, commit: str, name: str) -> Path | None:
-    """A file of the Hub, or None. By `commit`, a warm cache can answer with no request."""
+    """Fetches a file from the Hub, if it exists. By `commit`, a cached one needs no request."""
     from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 

@@ -100,7 +100,7 @@ class ListedFiles(Reader):
             self.context.left_out = sorted(file.relative for file in self._unlisted)
 
     def _cells(self, table: SourceFile, values: Sequence[object], where: str) -> list[Cell] | None:
-        """None for a row that is malformed, or another split's."""
+        """The files that a row names, or None if the row is malformed or another split's."""
         missing = []
 
         def file_of(value: object) -> SourceFile | None:
@@ -132,7 +132,7 @@ class ListedFiles(Reader):
 def _not_of_other_shards(
     files: Sequence[SourceFile], own: Sequence[SourceFile], tables: Sequence[SourceFile]
 ) -> set[SourceFile]:
-    """Another shard's table is likely to list the files that lie in or below its folder."""
+    """The files, less those that lie in or below the folder of another shard's table."""
     theirs = {dirname(table.relative) for table in set(tables) - set(own)}
     known = theirs | {dirname(table.relative) for table in own} | {""}
 
