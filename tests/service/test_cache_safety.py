@@ -59,6 +59,17 @@ def test_nothing_in_the_cache_is_open_to_others(tmp_path):
         assert open_to_others(root) == []
 
 
+def test_the_folders_of_a_deleted_cache_come_back_private(tmp_path):
+    store = CacheStore(tmp_path / "above/cache", MIB)
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.umask, os.umask(0))
+        store.open("a", 0, lambda _: {}, lambda _: None)
+        assert open_to_others(tmp_path) == []
+        shutil.rmtree(tmp_path / "above")
+        assert store.reopen("a", lambda _: None) is None
+        assert open_to_others(tmp_path) == []
+
+
 def test_entries_that_were_left_readable_are_closed_and_other_files_are_not(tmp_path):
     for name in "old.entry", "not ours":
         (tmp_path / name).mkdir()

@@ -17,6 +17,8 @@ _SILENCE_SECONDS = 60.0
 
 
 def lock(path: Path) -> filelock.BaseFileLock:
+    # The cache may have been deleted, and filelock would create it again by the umask.
+    private.make_folder(path.parent)
     return filelock.FileLock(path.with_suffix(".lock"), mode=private.FILE, thread_local=False)
 
 

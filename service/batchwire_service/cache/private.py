@@ -9,8 +9,10 @@ FILE, FOLDER = 0o600, 0o700
 
 
 def make_folder(path: Path) -> None:
-    """Creates a folder. One that exists keeps its mode, and missing parents follow the umask."""
-    path.mkdir(FOLDER, parents=True, exist_ok=True)
+    """Creates a folder. Missing parents are private too, and one that exists keeps its mode."""
+    if not path.parent.exists():
+        make_folder(path.parent)
+    path.mkdir(FOLDER, exist_ok=True)
 
 
 def appending(path: Path) -> BinaryIO:

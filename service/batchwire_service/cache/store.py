@@ -65,7 +65,6 @@ class CacheStore:
         path, version = self.path_of(identity, _SUFFIX), _digest([FORMAT, stamp])
         while True:
             try:
-                private.make_folder(self._root)
                 with locks.held(path, lambda: progress(0)):
                     entry = self._reusable(path, version, progress)
                     entry = entry or self._build(path, version, build)
@@ -94,7 +93,6 @@ class CacheStore:
         if self._scratch is None:
             path = self._root / (uuid.uuid4().hex + _SCRATCH)
             try:
-                private.make_folder(self._root)
                 self.free_disk(_LEAST_STEP)
                 self._cleanup.enter_context(locks.lock(path))
                 self._cleanup.callback(_remove_scratch, path)

@@ -52,9 +52,7 @@ class WindowWriter:
     def run(self) -> WindowContent:
         path = self._window.path
         try:
-            # The cache may have been deleted since the server started.
-            for each in path.parent.parent, path.parent, path:
-                private.make_folder(each)
+            private.make_folder(path)
             folder = FolderWriter(path, self._claim)
             self._writer = TableWriter(self._schema, folder)
             self._add_all()
