@@ -57,3 +57,11 @@ def test_labels_that_a_map_makes():
     with batchwire_service.local(table, map=lambda row: {"labels": row["input_ids"]}) as server:
         batch = Loader(Dataset(server.address), 2, collate_fn=Arrays()).batch_at(0)
     assert batch["labels"].tolist() == IGNORED
+
+
+def test_unsigned_labels_beside_whole_packed_rows():
+    table = pa.table({"input_ids": LISTS, "tag_labels": pa.array(LISTS, pa.list_(pa.uint8()))})
+    pack = {"length": 6, "end_token": 0, "whole": True}
+    with batchwire_service.local(table, pack=pack, columns=table.column_names) as server:
+        batch = Loader(Dataset(server.address), 1, collate_fn=Arrays()).batch_at(0)
+    assert batch["tag_labels"].tolist() == [[1, 2, 2, 3, 3, -100]]

@@ -75,8 +75,10 @@ class PackedTable(Table):
             yield Column(LABELS, dtype, wide, labels, IGNORED, first=IGNORED)
         for name in (name for name in carried if name != LABELS):
             values, stored = self._values(name), stats_of(self.stored.schema.field(name))
-            fill = IGNORED if means_labels([name]) and values.dtype.kind == "i" else 0
-            yield Column(name, values.dtype, replace(wide, children=stored.children), values, fill)
+            dtype, fill = values.dtype, 0
+            if settings.whole and dtype.kind in "iu" and means_labels([name]):
+                dtype, fill = np.dtype(np.int64) if dtype.kind == "u" else dtype, IGNORED
+            yield Column(name, dtype, replace(wide, children=stored.children), values, fill)
 
     def _values(self, name: str) -> Array:
         item = self.stored.schema.field(name).type.value_type
