@@ -26,6 +26,8 @@ TARGETS = {
     "png": png(MASK),
     "colours": png(np.stack([MASK * 200] * 3, axis=-1)),
     "y": MASK.tolist(),
+    "flat_mask": MASK.ravel().tolist(),
+    "coarse_mask": [0, 1, 1, 0, 0, 1],
     "bbox": [1, 2, 3, 4],
     "gtBoxes": [[1.0, 2.0, 3.0, 4.0]],
     "objects": {"bbox": [[1, 2, 3, 4]], "category": [1]},
@@ -45,6 +47,10 @@ OTHERS = {
     "embedding": [0.1, 0.2, 0.3, 0.4],
     "features": [[0.1, 0.2], [0.3, 0.4]],
     "attention_mask": [1, 1],
+    "label_mask": [True, False, True, True],
+    "words": [7, 8, 9],
+    "word_mask": [1, 1, 0],
+    "noise": [0.5] * MASK.size,
     "has_mask": True,
     "mask_type": "surgical",
     "num_boxes": 2,
@@ -89,6 +95,19 @@ def test_geometry_is_refused_beside_targets_and_only_those(address, name):
     assert named == [*TARGETS, "plane"]
     assert list(first_batch(address, name, ["image", *OTHERS])) == ["image", *OTHERS]
     assert list(first_batch(address, name, ["mask", "bbox"])) == ["mask", "bbox"]
+
+
+def test_relative_boxes_are_served_beside_an_image_that_is_only_stretched(tmp_path):
+    columns = {"image": [png(PHOTO)], "objects": [[{"bbox": [0.25, 0.5, 0.5, 1.0]}]]}
+    path = save(tmp_path / "rows.parquet", columns)
+    moved = {"cropped": {"resize": 8}, "flipped": {"resize": [8, 8], "flip": True}}
+    images = moved | {"stretched": {"resize": [8, 8]}}
+    datasets = {name: {"path": path, "image": image} for name, image in images.items()}
+    with serve_all(tmp_path, datasets) as served:
+        assert "objects" in Dataset(served.address, "stretched").schema.names
+        for name in moved:
+            with pytest.raises(BatchwireError, match="'objects'"):
+                Dataset(served.address, name)
 
 
 def test_decoding_alone_is_served_beside_them(address):

@@ -6,6 +6,7 @@ rows decide. A class, a caption, tokens or an embedding is none of them.
 
 import contextlib
 import functools
+import operator
 import re
 import struct
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire_proto import nesting
+from batchwire_proto.nesting import Array
 from batchwire_service.config.dataset import ImageSettings
 from batchwire_service.ingest.layouts import names
 from batchwire_service.media.images.errors import BadImageError
@@ -89,9 +91,55 @@ def find(settings: ImageSettings, upstream: Upstream) -> list[str]:
             for value in _values(row, leaf.path[1:])
         )
 
+    def numbers(leaf: _Leaf) -> list[Array]:
+        rows = sample()[0][leaf.path[0]].to_pylist() if upstream.table.rows else []
+        return [np.array([*_numbers(row, leaf.path[1:])]) for row in rows]
+
+    def is_relative(leaf: _Leaf) -> bool:
+        """Whether it holds shares of the image's sides, which stretching does not change."""
+        if not (_only_stretches(settings) and pa.types.is_floating(leaf.type)):
+            return False
+        values = np.concatenate([[], *numbers(leaf)])
+        return bool((values % 1).any() and not (abs(values) > 1).any())
+
+    def is_mask_of_list(leaf: _Leaf) -> bool:
+        """Whether it has a flag for each item of another list, as of tokens or classes."""
+        if not (_is_flat(leaf) and _words(leaf).endswith("mask")):
+            return False
+        flags, others = numbers(leaf), (x for x in leaves if _is_flat(x) and x not in found)
+        lengths = [*map(len, flags)]
+        return (
+            any(lengths)
+            and all(np.isin(row, (0, 1)).all() for row in flags)
+            and not any(map(operator.eq, lengths, sample()[1]))
+            and any([*map(len, numbers(other))] == lengths for other in others)
+        )
+
     boxes = _box_fields(leaves)
-    found = (x for x in leaves if x in boxes or _is_named_as_places(x) or is_shown_by_rows(x))
-    return list(dict.fromkeys(leaf.path[0] for leaf in found))
+    found = [x for x in leaves if x in boxes or _is_named_as_places(x) or is_shown_by_rows(x)]
+    moved = (leaf for leaf in found if not (is_relative(leaf) or is_mask_of_list(leaf)))
+    return list(dict.fromkeys(leaf.path[0] for leaf in moved))
+
+
+def _only_stretches(settings: ImageSettings) -> bool:
+    """Whether the whole image is kept. A `resize` of one number crops the longer side."""
+    moves = settings.flip or settings.center_crop or settings.random_resized_crop
+    return not (moves or isinstance(settings.resize, int))
+
+
+def _is_flat(leaf: _Leaf) -> bool:
+    return leaf.depth == 1 and pa.types.is_primitive(leaf.type)
+
+
+def _numbers(value: Any, path: tuple[str, ...]) -> Iterator[float]:
+    """The numbers at a path of one row, however deep in lists."""
+    if isinstance(value, dict):
+        yield from _numbers(value.get(path[0]), path[1:])
+    elif isinstance(value, list):
+        for item in value:
+            yield from _numbers(item, path)
+    elif isinstance(value, int | float):
+        yield value
 
 
 def _leaves(kind: pa.DataType, path: tuple[str, ...], depth: int) -> Iterator[_Leaf]:
