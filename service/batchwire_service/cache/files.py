@@ -66,13 +66,17 @@ class FolderWriter:
         self._claim(len(raw))
         written = self._files.get(name) or self._files.setdefault(name, _Written())
         written.digest.update(raw)
-        with private.appending(self.path / name) as file:
+        # A wide table makes many small writes, for which `Path` and file objects cost the most.
+        descriptor = private.descriptor(f"{self.path}/{name}")
+        try:
             if written.size:
-                written.compare(os.fstat(file.fileno()))
-            file.write(raw)
-            file.flush()
+                written.compare(os.fstat(descriptor))
             written.size += len(raw)
-            written.modified_ns = os.fstat(file.fileno()).st_mtime_ns
+            while raw:
+                raw = raw[os.write(descriptor, raw) :]
+            written.modified_ns = os.fstat(descriptor).st_mtime_ns
+        finally:
+            os.close(descriptor)
 
     def clear(self) -> None:
         for name in list(self._files):

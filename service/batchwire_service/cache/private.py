@@ -15,8 +15,13 @@ def make_folder(path: Path) -> None:
     path.mkdir(FOLDER, exist_ok=True)
 
 
+def descriptor(path: Path | str) -> int:
+    """Opens a file to append to."""
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, FILE)
+
+
 def appending(path: Path) -> BinaryIO:
-    return os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, FILE), "ab")
+    return os.fdopen(descriptor(path), "ab")
 
 
 def write(path: Path, content: bytes) -> None:

@@ -102,9 +102,10 @@ class TableWriter:
             [field.name, column.content(), hint.classes, hint.bfloat16]
             for field, column, hint in zip(self._schema, self._columns, hints, strict=True)
         ]
+        stored = schema([self])
         return {
-            "stored": schema([self]),
-            "served": schema(splits),
+            "stored": stored,
+            "served": schema(splits) if len(splits) > 1 else stored,
             "rows": self.rows,
             "fingerprint": xxhash.xxh3_128_hexdigest(json.dumps(content).encode()),
         }
