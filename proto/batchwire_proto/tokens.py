@@ -1,7 +1,7 @@
 """The names and values that language models expect of a batch."""
 
+import functools
 import re
-from collections.abc import Sequence
 
 TOKENS, LABELS, POSITIONS = "input_ids", "labels", "position_ids"
 ATTENTION_MASK = "attention_mask"
@@ -16,7 +16,9 @@ _LABELS = re.compile(r"\blabels?\b")
 _ABOUT_LABELS = re.compile(r"\b(mask|weight|len|length|count|offset|position|span|score|size)s?\b")
 
 
-def means_labels(path: Sequence[str]) -> bool:
+# A batch whose columns were changed by a `collate_fn` is planned anew each time.
+@functools.lru_cache(1024)
+def means_labels(path: tuple[str, ...]) -> bool:
     """Whether a key is named as labels are: `chosen_labels`, `label_ids` or `labels.input_ids`."""
     named = path[-2:] if path[-1] in (TOKENS, "ids") else path[-1:]
     _, *after = _LABELS.split(" ".join(_WORDS.findall(" ".join(named))).lower())

@@ -76,7 +76,7 @@ class PackedTable(Table):
         for name in (name for name in carried if name != LABELS):
             values, stored = self._values(name), stats_of(self.stored.schema.field(name))
             dtype, fill = values.dtype, 0
-            if settings.whole and dtype.kind in "iu" and means_labels([name]):
+            if settings.whole and dtype.kind in "iu" and means_labels((name,)):
                 dtype, fill = np.dtype(np.int64) if dtype.kind == "u" else dtype, IGNORED
             yield Column(name, dtype, replace(wide, children=stored.children), values, fill)
 
