@@ -52,9 +52,12 @@ def test_each_task_gets_its_share(launch, monkeypatch, variables):
         "SLURM_JOB_ID=7 SLURM_NTASKS=8",
         f"{SBATCH} SLURM_STEP_ID=4294967290 SLURM_STEP_NUM_TASKS=1 PMIX_RANK=0",
         f"{SRUN} SLURM_PTY_PORT=1",
+        f"{SRUN} SLURM_PTY_PORT=1 PMIX_RANK=0",
+        f"{SRUN} SLURM_PTY_PORT=1 PMI_RANK=0 PMI_SIZE=4",
         "WORLD_SIZE=1",
+        "RANK=-1 LOCAL_RANK=-1 WORLD_SIZE=1",
     ],
-    ids=["sbatch", "salloc", "interactive step", "srun --pty", "one"],
+    ids=["sbatch", "salloc", "interactive step", "srun --pty", "pmix", "pmi2", "one", "unset"],
 )
 def test_a_lone_process_reads_all_rows(launch, monkeypatch, variables):
     monkeypatch.setattr(os, "isatty", lambda _: True)

@@ -12,10 +12,9 @@ _VARIABLES = (
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "PMI_SIZE"),
-    ("PMIX_RANK", None),
-    ("PALS_RANKID", None),
 )
+# srun sets these too, by its --mpi option.
+_PMI = ("PMI_RANK", "PMI_SIZE"), ("PMIX_RANK", None), ("PALS_RANKID", None)
 _LOCAL_RANKS = (
     "LOCAL_RANK",
     "OMPI_COMM_WORLD_LOCAL_RANK",
@@ -40,7 +39,7 @@ class Launch(NamedTuple):
 
 def launch() -> Launch | None:
     """The innermost launcher's. What it leaves out comes from an outer one that agrees with it."""
-    found = [_read(*names) for names in (*_VARIABLES, *_of_slurm())]
+    found = [_read(*names) for names in (*_VARIABLES, *_of_tasks())]
     if not (launches := [each for each in found if each]):
         return None
     inner, *outer = launches
@@ -60,8 +59,8 @@ def local_rank() -> int:
     return next((rank for rank in map(_integer, _LOCAL_RANKS) if rank is not None), 0)
 
 
-def _of_slurm() -> list[tuple[str, str]]:
-    """Slurm's variables, unless this process is alone in an allocation for several tasks.
+def _of_tasks() -> list[tuple[str, str | None]]:
+    """PMI's and Slurm's variables, unless this process is alone in an allocation for several tasks.
 
     The script of sbatch is task 0 of SLURM_NTASKS, and so is the shell of `srun --pty`. Only srun
     starts the other tasks, and it sets the variables of a step.
@@ -73,9 +72,11 @@ def _of_slurm() -> list[tuple[str, str]]:
     # Steps that such a shell starts inherit this variable, but have no terminal.
     is_shell = "SLURM_PTY_PORT" in variables and any(map(os.isatty, range(3)))
     rank = _integer("SLURM_PROCID")
-    if rank is None or (rank == 0 and (is_script or is_shell)):
+    if rank == 0 and is_shell:
         return []
-    return [("SLURM_PROCID", size)]
+    if rank is None or (rank == 0 and is_script):
+        return [*_PMI]
+    return [*_PMI, ("SLURM_PROCID", size)]
 
 
 def _read(rank_name: str, size_name: str | None) -> Launch | None:
@@ -86,8 +87,9 @@ def _read(rank_name: str, size_name: str | None) -> Launch | None:
 
 
 def _integer(name: str) -> int | None:
+    """A variable's value. Scripts set -1 to say that there is no launcher."""
     text = os.environ.get(name, "").strip()
     try:
-        return int(text) if text else None
+        return None if text in ("", "-1") else int(text)
     except ValueError:
         raise OptionError(f"The variable {name} must be an integer, not {text!r}.") from None

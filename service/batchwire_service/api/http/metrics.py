@@ -106,7 +106,7 @@ def _server(memory: Memory, *, ready: bool) -> Iterator[Metric]:
     for name, value, meaning in (
         ("ready", ready, "1 while /ready answers 200."),
         ("budget_used_bytes", memory.budget.used_bytes, "What buffers claim of --memory-limit."),
-        ("budget_workers_bytes", memory.budget.workers_bytes, "What workers claim of it."),
+        ("budget_workers_bytes", memory.budget.workers_bytes, "What the workers hold."),
         ("workers", len(memory.workers), "Worker processes that are running."),
         ("budget_limit_bytes", memory.budget.limit_bytes, "--memory-limit."),
         ("process_rss_bytes", process.rss_bytes, "The server's resident memory."),

@@ -146,7 +146,7 @@ class BudgetMemory(BaseModel):
 
     limit_bytes: int
     used_bytes: int = Field(description="Claimed by the buffers.")
-    workers_bytes: int = Field(description="Claimed by the workers, on top of that.")
+    workers_bytes: int = Field(description="Held by the workers, on top of that.")
 
 
 class CgroupMemory(BaseModel):
