@@ -1,6 +1,7 @@
 """Users' code that is edited, draws random numbers or has epochs of its own, on real servers."""
 
 import contextlib
+import functools
 import os
 import signal
 
@@ -49,6 +50,9 @@ def batch_draws(batch, seeds): return {"id": batch["id"], "noise": np.random.ran
 def batch_draws_if_told(batch, seeds, augment):
     return {"id": batch["id"], "noise": np.random.rand(len(batch)) if augment else seeds * 0.0}
 
+def draws_late(batch, seeds):
+    return {"noise": np.random.rand(len(batch)) if len(batch) == 1 else seeds * 0.0}
+
 def unseeded(batch, seeds): return {"noise": np.random.default_rng().random(len(batch))}
 
 def centred(batch, seeds): return {"x": batch["id"].to_numpy() - batch["id"].to_numpy().mean()}
@@ -76,7 +80,7 @@ MORE = {
     "skipping": {"path": "some.jsonl", "on_error": "skip"},
     **{name: with_code("map", name) for name in ("draws", "draws_if_told", "crashes")},
     **{n: with_code("transform", n) for n in ("batch_draws", "batch_draws_if_told", "centred")},
-    "unseeded": with_code("transform", "unseeded"),
+    **{name: with_code("transform", name) for name in ("unseeded", "draws_late")},
     "in_workers": with_code("transform", "batch_draws_if_told", transform_processes=True),
 }
 
@@ -195,6 +199,7 @@ def noise(loader):
         ("draws_if_told", {"shuffle": True}, False),
         ("batch_draws", {"shuffle": True}, True),
         ("batch_draws", {}, False),
+        ("batch_draws_if_told", {"augment": True}, True),
         ("in_workers", {"augment": True}, True),
     ],
 )
@@ -206,7 +211,7 @@ def test_draws_are_reproducible_and_vary_in_training(servers, name, options, var
 
 def test_draws_on_threads_that_the_sample_missed_are_refused(servers):
     with pytest.raises(BatchwireError, match=r"global random generator.*transform_processes"):
-        loader(servers[0], "batch_draws_if_told", augment=True).batch_at(0)
+        loader(servers[0], "draws_late", 1).batch_at(0)
 
 
 @pytest.mark.parametrize(
@@ -233,3 +238,12 @@ def test_local_tells_one_lambda_or_its_values_from_another():
         same.load_state_dict(state)
     with local(scaled(3)) as other, pytest.raises(BatchwireError, match="map gives other rows"):
         other.load_state_dict(state)
+
+
+def test_local_takes_a_cached_function_that_cannot_be_imported():
+    @functools.cache
+    def total(last):
+        return last and last + total(last - 1)
+
+    with batchwire_service.local({"x": np.arange(4)}, map=lambda r: total(int(r["x"]))) as server:
+        assert [Dataset(server.address)[row] for row in range(4)] == [0, 1, 3, 6]

@@ -1,17 +1,19 @@
 """Turning the tables and objects that `local` is given into files and settings for its server."""
 
+import functools
 import os
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from batchwire_proto.errors import OptionError
 
 # The name under which `local_objects` is copied into the folder.
 _MODULE = "__local__"
 _UNNAMED = "data"
+_CACHED = type(functools.cache(len))
 
 # The settings of one dataset.
 Table = dict[str, Any]
@@ -74,13 +76,11 @@ class LocalData:
 
     def _pickled(self, value: Any) -> str:
         """Pickles an object, and gives its name. The fingerprint has that, so it never varies."""
-        import cloudpickle
-
         name = getattr(value, "__name__", type(value).__name__)
         path = self._fresh(re.sub(r"\W", "", str(name)), ".pickle")
         try:
             with path.open("wb") as file:
-                cloudpickle.dump(value, file)
+                _dump(value, file)
         except Exception as error:
             raise OptionError(
                 f"local() sends {name} to its workers as a pickle, which failed: {error}. Open "
@@ -95,6 +95,27 @@ class LocalData:
             number += 1
             path = self._folder / f"{stem}_{number}{suffix}"
         return path
+
+
+def _dump(value: object, file: BinaryIO) -> None:
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        dispatch_table = cloudpickle.Pickler.dispatch_table.new_child({_CACHED: _reduce_cached})
+
+    Pickler(file).dump(value)
+
+
+def _reduce_cached(function: Any) -> Any:
+    """Pickles a function under `lru_cache`. Pickle would name it, which fails for a script's."""
+    if function.__module__ != "__main__" and "<locals>" not in function.__qualname__:
+        return function.__qualname__
+    return _cached, (function.__wrapped__, function.cache_parameters())
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Callable[..., Any]:
+    cached: Callable[..., Any] = functools.lru_cache(**parameters)(function)
+    return cached
 
 
 def _is_path(value: object) -> bool:

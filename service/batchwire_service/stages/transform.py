@@ -4,6 +4,7 @@ Its rows are meant to take their randomness from their seeds. A function that dr
 generators is given one row at a time, in a worker, and seeded as a `map` is.
 """
 
+import contextlib
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -68,7 +69,7 @@ class TransformStage(UsersStage):
         sample, rows = upstream.sample()
         self._inputs: list[str] = sample.schema.names
         self._draws, seeds = False, Seeds.fixed(self.name, rows)
-        self.in_workers = settings.transform_processes or self._uses_generators(sample, seeds)
+        self.in_workers = settings.transform_processes or self._needs_seeding(sample, seeds)
         if self.in_workers:
             upstream.workers.allow(settings.transform_workers)
         calls = [(sample, seeds)]
@@ -127,6 +128,16 @@ class TransformStage(UsersStage):
         if len(result) != len(batch):
             raise self._failure(f"returned {len(result)} rows for {len(batch)}", seeds)
         return result
+
+    def _needs_seeding(self, sample: pa.RecordBatch, seeds: Seeds) -> bool:
+        """Whether the function uses the global generators, with `augment` or without."""
+        if self._uses_generators(sample, seeds):
+            return True
+        # A function that fails under `augment` still serves those who do not ask for it.
+        with contextlib.suppress(DataError):
+            augmented = seeds._replace(augment=True)
+            return self._function.takes_augment and self._uses_generators(sample, augmented)
+        return False
 
     def _uses_generators(self, sample: pa.RecordBatch, seeds: Seeds) -> bool:
         """Whether the function draws from a global generator of this process, or seeds one."""

@@ -1,26 +1,26 @@
 """Working out the identity of users' code, which `batchwire_proto.code_identity` compares.
 
-The text is that of the user's own functions that the source or function can reach. It is hashed as
-bytecode, since a notebook's functions have no file, and so comments and layout do not count. Values
-that are worked out when the code runs may differ between machines, so only the rows show those.
+The text is that of the user's own functions and classes that the source or function holds, with the
+`definitions` that they lead to. It is hashed as bytecode, since a notebook's functions have no
+file, and so comments and layout do not count. Values that are worked out when the code runs may
+differ between machines, so only the rows show those.
 """
 
-import ast
 import contextlib
-import dis
 import functools
 import math
 import sys
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, cast
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
 
 import numpy as np
 import xxhash
 
 from batchwire_proto.code_identity import SIGNATURE_LENGTH, CodeIdentity
-from batchwire_service.user_code import modules, values
+from batchwire_service.user_code import bytecode, modules, values
+from batchwire_service.user_code.definitions import Definitions
 from batchwire_service.user_code.values import MisfitError
 
 _SCHEME = f"py{sys.version_info.major}{sys.version_info.minor}"
@@ -28,13 +28,13 @@ _SIGNED_ROWS, _SIGNED_NUMBERS = 32, 4096
 # Functions are sought so deep in objects and containers, and in so many members of each.
 _MAX_DEPTH, _MAX_MEMBERS = 6, 64
 _LITERALS = (bool, int, float, str, bytes, type(None))
-# These follow the layout of the text, or the number of its constants.
-_FILLERS = ("NOP", "EXTENDED_ARG")
+# How the methods are named that `dataclass` writes. They list every field, whether used or not.
+_GENERATED = "__create_fn__"
 
 
 def of(setting: str, name: str, roots: Sequence[object], signatures: Sequence[str]) -> CodeIdentity:
     """The identity of the code that `roots` reach, which made rows with these `signatures`."""
-    pieces = _Reach(name.partition(":")[0].partition(".")[0]).pieces(roots)
+    pieces = _pieces(name, roots)
     text = xxhash.xxh3_64_hexdigest("\n".join(sorted(pieces)).encode(errors="replace"))
     rows = signatures[:: math.ceil(len(signatures) / _SIGNED_ROWS) or 1]
     return CodeIdentity(setting, _SCHEME, text, "".join(rows))
@@ -68,56 +68,53 @@ def _coarse(value: Any, offset: float) -> object:
     return array.shape, math.floor(8 * math.log(size) + offset), math.floor(4 * direction + offset)
 
 
-class _Reach:
-    """Collects the user's functions that some objects lead to.
+def _pieces(name: str, roots: Sequence[object]) -> set[str]:
+    """The text of what `module:function` names, and of the user's code that `roots` hold."""
+    module, _, attribute = name.partition(":")
+    found, seen = Definitions(), dict[int, tuple[object, int]]()
 
-    Args:
-        package: It counts as the user's even if it is installed, since the settings name it.
-    """
+    def is_users(module_name: str, path: str | None) -> bool:
+        # The package that the settings name counts even if it is installed.
+        is_named = module_name.partition(".")[0] in (module.partition(".")[0], "__main__")
+        return is_named or (path is not None and modules.is_users(path, module_name))
 
-    def __init__(self, package: str) -> None:
-        self._package = package
-
-    def pieces(self, roots: Sequence[object]) -> set[str]:
-        found, seen = set[str](), dict[int, object]()
-        pending = [(root, 0) for root in roots]
-        for value, depth in pending:
-            if id(value) in seen or isinstance(value, _LITERALS):
+    found.add_name(str(_file_of(module)), attribute.partition(".")[0], attribute.split("."))
+    pending = [(root, 0) for root in roots]
+    for value, depth in pending:
+        if isinstance(value, _LITERALS) or seen.get(id(value), (None, math.inf))[1] <= depth:
+            continue
+        seen[id(value)] = value, depth
+        if isinstance(value, type):
+            for base in value.__mro__:
+                if is_users(str(base.__module__), path := _file_of(base.__module__)):
+                    found.add_name(str(path), base.__qualname__)
+                    pending += [(member, 0) for member in vars(base).values()]
+            continue
+        if isinstance(value, FunctionType):
+            code = value.__code__
+            # A decorator's wrapper takes the `__module__` of the function that it wraps.
+            home = str(value.__globals__.get("__name__"))
+            if is_users(home, code.co_filename) and not code.co_qualname.startswith(_GENERATED):
+                found.add(code)
+                found.add_name(code.co_filename, code.co_qualname)
+                pending += [(each, 0) for each in (*_globals_of(value), *_members(value))]
                 continue
-            seen[id(value)] = value
-            if isinstance(value, FunctionType) and self._is_users(value.__module__, value):
-                found.update(_text_of(value))
-                pending += [(each, 0) for each in self._used_by(value)]
-            elif isinstance(value, type):
-                own = (base for base in value.__mro__ if self._is_users(base.__module__))
-                members = [item for base in own for item in vars(base).items()]
-                literals = (item for item in members if isinstance(item[1], _LITERALS))
-                found.update(repr(item) for item in literals if not item[0].startswith("_"))
-                pending += [(member, 0) for _, member in members]
-            elif depth < _MAX_DEPTH:
-                pending += [(each, depth + 1) for each in islice(_members(value), _MAX_MEMBERS)]
-        return found
+        if depth < _MAX_DEPTH:
+            pending += [(each, depth + 1) for each in islice(_members(value), _MAX_MEMBERS)]
+    return found.texts()
 
-    def _is_users(self, module: str | None, function: FunctionType | None = None) -> bool:
-        """A class that was pickled from a script has a module that this process knows otherwise."""
-        module = str(module)
-        if module.partition(".")[0] in (self._package, "__main__"):
-            return True
-        path = getattr(sys.modules.get(module), "__file__", None)
-        path = function.__code__.co_filename if function else path
-        return path is not None and modules.is_users(path, module)
 
-    def _used_by(self, function: FunctionType) -> Iterator[object]:
-        """The values that a function names, also as attributes of the user's modules."""
-        names = _names(function.__code__)
-        used = [*(function.__globals__.get(name) for name in names), *_members(function)]
-        # It may import a module for itself.
-        used += [sys.modules.get(name) for name in names]
-        for value in used:
-            yield value
-            if isinstance(value, ModuleType) and self._is_users(value.__name__):
-                inner = (vars(value).get(name) for name in names)
-                used += [each for each in inner if not any(each is other for other in used)]
+def _file_of(module: str) -> str | None:
+    return getattr(sys.modules.get(module), "__file__", None)
+
+
+def _globals_of(function: FunctionType) -> Iterator[object]:
+    """The values that a function reads from its globals, also as attributes of modules."""
+    for name, *attributes in bytecode.globals_of(function.__code__):
+        value = function.__globals__.get(name)
+        for attribute in attributes:
+            value = vars(value).get(attribute) if isinstance(value, ModuleType) else value
+        yield value
 
 
 def _members(value: object) -> Iterator[object]:
@@ -135,51 +132,12 @@ def _members(value: object) -> Iterator[object]:
         yield from [value.__func__, getattr(value, "__self__", None)]
     elif isinstance(value, property):
         yield value.fget
-    elif type(value) in (list, tuple, dict):
-        yield from value.values() if isinstance(value, dict) else cast(Sequence[object], value)
     else:
         yield type(value)
         with contextlib.suppress(AttributeError):
             yield from list(object.__getattribute__(value, "__dict__").values())
-
-
-def _text_of(function: FunctionType) -> Iterator[str]:
-    """A function's instructions and defaults, and what its module assigns to the names in it."""
-    code = function.__code__
-    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    literals = [each for each in defaults if isinstance(each, _LITERALS)]
-    yield repr([code.co_name, _instructions(code), literals])
-    assigned = _assignments(modules.texts.get(code.co_filename, b""))
-    yield from (text for name in _names(code) for text in assigned.get(name, ()))
-
-
-def _instructions(code: CodeType) -> list[object]:
-    def argument(each: dis.Instruction) -> object:
-        if isinstance(each.argval, CodeType):
-            return _instructions(each.argval)
-        if each.opname == "KW_NAMES":
-            return code.co_consts[each.arg or 0]
-        if each.opcode in dis.hasjrel:
-            return sum(other.offset < each.argval for other in instructions)
-        # The order of a set of text follows the process.
-        return sorted(map(repr, each.argval)) if isinstance(each.argval, frozenset) else each.argval
-
-    instructions = [each for each in dis.get_instructions(code) if each.opname not in _FILLERS]
-    return [(each.opname, argument(each)) for each in instructions]
-
-
-def _names(code: CodeType) -> set[str]:
-    inner = (_names(each) for each in code.co_consts if isinstance(each, CodeType))
-    return {part for name in code.co_names for part in (name, *name.split("."))}.union(*inner)
-
-
-@functools.cache
-def _assignments(text: bytes) -> dict[str, list[str]]:
-    """The text of what a module assigns to each of its names."""
-    found: dict[str, list[str]] = {}
-    for statement in ast.parse(text).body:
-        if isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
-            for node in ast.walk(statement):
-                if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-                    found.setdefault(node.id, []).append(ast.unparse(statement))
-    return found
+        # A subclass's own way of iterating may make rows.
+        if isinstance(value, dict):
+            yield from dict.values(value)
+        elif isinstance(value, list | tuple):
+            yield from list.__iter__(value) if isinstance(value, list) else tuple.__iter__(value)
