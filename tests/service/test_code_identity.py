@@ -1,9 +1,10 @@
 """What counts as the same code: its text, less comments and layout, and its rows, less rounding."""
 
-import importlib
+import importlib.util
 import itertools
 import shutil
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -169,6 +170,17 @@ def test_a_module_that_is_imported_late_is_the_one_from_the_start(text_of):
         assert sys.modules["edited"].rows[17] == sys.path[0]
 
     text_of(afterwards=afterwards)
+
+
+def test_a_package_is_found_in_a_folder_of_another_name(tmp_path, monkeypatch):
+    (tmp_path / "late.py").write_text("X = 1")
+    spec = importlib.util.spec_from_file_location("editable", tmp_path / "__init__.py")
+    monkeypatch.setattr(sys, "meta_path", [SimpleNamespace(find_spec=lambda *_: spec)])
+    monkeypatch.setattr(modules, "texts", {})
+    modules.watch()
+    kept = list(modules.keep("editable.late.X", 0, ""))
+    monkeypatch.undo()
+    assert kept == [str(tmp_path / "late.py")]
 
 
 def signed(rows):

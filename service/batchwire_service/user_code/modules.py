@@ -5,12 +5,13 @@ the text of the user's modules that it imports or may import later, the server c
 and later workers import from them in place of the files. Installed packages are left to Python.
 """
 
-import importlib.util
 import os
 import sys
 import sysconfig
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import spec_from_file_location
+from itertools import product
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -52,21 +53,19 @@ def keep(name: str, level: int, importer: str) -> Iterator[str]:
     """
     parts = [part for part in name.split(".") if part]
     if level:
-        package = Path(key(Path(importer, *[".."] * level)))
-        folders, parts = [package.parent], [package.name, *parts]
+        places = [Path(key(Path(importer, *[".."] * level)))]
     else:
-        spec = _Finder.find_spec(parts[0])
-        places = (spec.submodule_search_locations or [str(spec.origin)]) if spec else []
+        spec = _Finder.find_spec(top := parts.pop(0))
+        found = (spec.submodule_search_locations or [str(spec.origin)]) if spec else []
         # The origin of a built-in module is a word.
-        folders = [place.parent for place in map(Path, places) if place.is_absolute()]
-    folders = [folder for folder in folders if is_users(str(folder), parts[0])]
-    for part in parts:
-        for path in _paths(part, folders):
-            if key(path) not in texts and path.is_file():
-                texts[key(path)] = path.read_bytes()
-            if key(path) in texts:
-                yield key(path)
-        folders = [folder / part for folder in folders]
+        own = (each for each in found if Path(each).is_absolute() and is_users(each, top))
+        places = [Path(each.removesuffix(".py")) for each in own]
+    for place, depth in product(places, range(len(parts) + 1)):
+        for path in _paths(place.joinpath(*parts[:depth])):
+            if path not in texts and is_users(path, "") and Path(path).is_file():
+                texts[path] = Path(path).read_bytes()
+            if path in texts:
+                yield path
 
 
 def key(path: str | Path) -> str:
@@ -74,10 +73,9 @@ def key(path: str | Path) -> str:
     return os.path.normpath(Path(path).absolute())
 
 
-def _paths(name: str, folders: Iterable[str | Path]) -> list[Path]:
-    """Where a module or package of this name would have its text."""
-    files = f"{name}/__init__.py", f"{name}.py"
-    return [Path(folder, file) for folder in folders for file in files]
+def _paths(place: Path) -> list[str]:
+    """The keys under which a package or module at `place` would have its text."""
+    return [key(place / "__init__.py"), key(f"{place}.py")]
 
 
 def _adopt(theirs: Mapping[str, bytes]) -> Texts:
@@ -113,8 +111,8 @@ class _Finder:
         if spec and spec.origin:
             return spec
         # Its file may have been deleted.
-        for path in _paths(name.rpartition(".")[2], sys.path if folders is None else folders):
-            if key(path) in texts:
-                loader = _Loader(name, str(path))
-                return importlib.util.spec_from_file_location(name, path, loader=loader)
+        for folder in sys.path if folders is None else folders:
+            for path in _paths(Path(folder, name.rpartition(".")[2])):
+                if path in texts:
+                    return spec_from_file_location(name, path, loader=_Loader(name, path))
         return spec
