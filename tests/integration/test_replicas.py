@@ -388,3 +388,23 @@ def test_lanes_that_are_idle_when_the_rows_end_go_too(replicas):
     ):
         eventually(lambda: all(map(sleeps_until_woken, lanes())))
     eventually(lambda: not lanes())
+
+
+def test_an_attempt_that_is_taken_over_is_no_refusal(replicas, monkeypatch):
+    """Each replica hangs once. A replica may well describe itself before its call is cancelled."""
+    asked = []
+
+    def read(endpoint, runs, cancellation):
+        asked.append(endpoint)
+        if len(asked) <= 2:
+            cancellation.pause(20)
+            raise BatchwireError("Nobody took it over.")
+        yield SimpleNamespace(rows=1, body=b"1")
+
+    (servers,) = source_of(Dataset([server.address for server in replicas], "few")).servers
+    monkeypatch.setattr(servers, "is_at_fault", lambda *_: False)
+    monkeypatch.setattr("batchwire._net.scheduler._LATE_AT_FIRST_SECONDS", 0.05)
+    monkeypatch.setattr("batchwire._net.scheduler._FIRST_REST", 0.05)
+    scheduler = ReplicaScheduler(servers, read, [Runs(0, 1)], TaskSizes(1, 9, 9, 2), {})
+    assert len(list(scheduler.frames(Cancellation(), FullServerWait("", 1, Admission())))) == 1
+    assert asked[2] == asked[0] != asked[1]

@@ -187,7 +187,9 @@ class ReplicaScheduler:
                     self._replicas.lose(endpoint, error)
             except Exception as error:
                 with contextlib.suppress(BatchwireError):
-                    if not self._replicas.is_at_fault(endpoint, attempt):
+                    is_refusal = not self._replicas.is_at_fault(endpoint, attempt)
+                    # An attempt that another replica took over was cancelled, and not refused.
+                    if is_refusal and task.attempt is attempt:
                         task.refusals[endpoint] = error
             with self._changed:
                 if task.attempt is attempt:
