@@ -17,7 +17,7 @@ from packaging.version import Version
 from batchwire import Arrays, Dataset, Loader
 from support.environments import CLIENT, PINS, Environment, floors
 from support.processes import ROOT, run, succeed
-from support.releases import RELEASES, Code
+from support.releases import RELEASES, Code, as_released
 from support.rows import save
 from support.servers import get, serve_all
 
@@ -154,7 +154,7 @@ def test_the_oldest_of_both_give_a_releases_batches(client, old_server, release,
     record = RELEASES / release / "record.json"
     with Code(ROOT).serve(release, tmp_path, command=old_server.batchwire) as server:
         found = succeed(client.python, record.with_name("trainer.py"), server.address, record)
-        assert json.loads(found) == json.loads(record.read_text())
+        assert as_released(found) == json.loads(record.read_text())
 
 
 def test_the_oldest_server_answers_on_every_port(old_server, tmp_path):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 
@@ -11,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 from support.processes import ROOT
-from support.releases import RELEASES, Code, NoHistoryError
+from support.releases import RELEASES, Code, NoHistoryError, as_released
 from support.servers import serve
 from support.shards import addresses, configure, save_files, serve_shards
 
@@ -47,8 +46,7 @@ def assert_as_recorded(release, client, *servers):
     """The release's trainer gets its recorded batches, also from the states that it stored."""
     folder, addresses = RELEASES / release, ",".join(server.address for server in servers)
     output = client.python(folder / "trainer.py", addresses, folder / "record.json")
-    # Today's states also have the identity of streamed files, and of code without a version.
-    found = json.loads(re.sub(r'@(transform|files):[^"]*', "", output))
+    found = as_released(output)
     assert found == json.loads((folder / "record.json").read_text())
 
 

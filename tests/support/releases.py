@@ -4,7 +4,9 @@ Each folder of `integration/releases` is named for a released commit. To add one
 `batchwire.toml` and a `trainer.py`, and run this module with the commit. It never changes after.
 """
 
+import json
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -54,6 +56,11 @@ class Code:
 
     def surface(self, server):
         return self.python(Path(__file__).with_name("surface.py"), server.url)
+
+
+def as_released(output):
+    """A trainer's record, without the identities of code and streamed files in its states."""
+    return json.loads(re.sub(r'@(transform|files):[^"]*', "", output))
 
 
 def record(commit):

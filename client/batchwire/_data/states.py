@@ -35,7 +35,7 @@ def with_code(fingerprint: str, code: str) -> str:
 
 def edit_of(saved: Mapping[str, Any], ours: Mapping[str, Any], what: str) -> Change | None:
     """How users' code has changed since a state of the same fingerprint was saved."""
-    codes = (each["fingerprint"].partition(_CODE_MARK)[2] for each in (saved, ours))
+    codes = (_parted(each, ours, what)[1] for each in (saved, ours))
     if difference := code_identity.difference(*codes):
         return Change(
             f"{what} is from before the dataset was edited: {difference}",
@@ -54,11 +54,7 @@ def change_of(saved: Mapping[str, Any], ours: Mapping[str, Any], what: str) -> C
                 f"{what} has {key}={_shown(theirs[key])} in its selection, which holds only text, "
                 "integers and flags. Pass what state_dict() returned, unchanged."
             )
-    if not isinstance(fingerprint := saved.get("fingerprint"), str):
-        raise malformed(f"{what} must have a string as its fingerprint", fingerprint)
-    fingerprint, own = (
-        each.partition(_CODE_MARK)[0] for each in (fingerprint, ours["fingerprint"])
-    )
+    fingerprint, own = (_parted(each, ours, what)[0] for each in (saved, ours))
     if fingerprint != own:
         return Change(
             f"{what} is from other data: its fingerprint is {fingerprint}, and "
@@ -75,6 +71,15 @@ def change_of(saved: Mapping[str, Any], ours: Mapping[str, Any], what: str) -> C
             "Make them the same, or go on regardless",
         )
     return None
+
+
+def _parted(saved: Mapping[str, Any], ours: Mapping[str, Any], what: str) -> tuple[str, str]:
+    """A state's fingerprint and identity of code. One that equals ours may be of any type."""
+    text = saved.get("fingerprint") if differs(saved, ours, "fingerprint") else ours["fingerprint"]
+    if not isinstance(text, str):
+        raise malformed(f"{what} must have a string as its fingerprint", text)
+    fingerprint, _, code = text.partition(_CODE_MARK)
+    return fingerprint, code
 
 
 def selection_of(saved: Mapping[str, Any], what: str) -> Mapping[str, Any]:

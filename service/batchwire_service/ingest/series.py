@@ -21,7 +21,7 @@ _VARYING = re.compile(
     r"|(?<![a-z0-9])([0-9a-f]{8,}|[a-z]*[0-9]+[a-z]+[0-9][a-z0-9]*)(?![a-z0-9])"  # A random id.
     r"|(?<![a-z])(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?"
     r"|sep(t|tember)?|oct(ober)?|nov(ember)?|dec(ember)?"
-    r"|(mon|tues|wednes|thurs|fri|satur|sun)day|(?<=/)[a-wz]$|(?!gt)[a-z]{2}|snappy|gzip|zstd)(?![a-z])"
+    r"|(mon|tues|wednes|thurs|fri|satur|sun)day|(?<![^/])[a-wz](?![^/])|(?!gt)[a-z]{2}|snappy|gzip|zstd)(?![a-z])"
     r"|[\W\d_]"
 )
 # What pandas may write in one file and not in the next.

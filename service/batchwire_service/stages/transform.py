@@ -6,6 +6,8 @@ generators is given one row at a time, in a worker, and seeded as a `map` is.
 
 import contextlib
 import logging
+import threading
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -36,7 +38,8 @@ from batchwire_service.user_code.values import MisfitError
 
 log = logging.getLogger(__name__)
 
-
+# How much longer than without `augment` the sample may take with it.
+_AUGMENTED_SECONDS = 3
 _DRAWS = (
     "drew from a global random generator, which calls on threads share. Make a generator from each "
     "of its `seeds`, or set transform_processes = true"
@@ -131,13 +134,20 @@ class TransformStage(UsersStage):
 
     def _needs_seeding(self, sample: pa.RecordBatch, seeds: Seeds) -> bool:
         """Whether the function uses the global generators, with `augment` or without."""
+        began = time.monotonic()
         if self._uses_generators(sample, seeds):
             return True
-        # A function that fails under `augment` still serves those who do not ask for it.
-        with contextlib.suppress(DataError):
-            augmented = seeds._replace(augment=True)
-            return self._function.takes_augment and self._uses_generators(sample, augmented)
-        return False
+        found = []
+
+        def try_augmented() -> None:
+            with contextlib.suppress(DataError):
+                found.append(self._uses_generators(sample, seeds._replace(augment=True)))
+
+        # A function that fails or hangs under `augment` still serves those who do not ask for it.
+        if self._function.takes_augment:
+            (thread := threading.Thread(target=try_augmented, daemon=True)).start()
+            thread.join(_AUGMENTED_SECONDS + 4 * (time.monotonic() - began))
+        return any(found)
 
     def _uses_generators(self, sample: pa.RecordBatch, seeds: Seeds) -> bool:
         """Whether the function draws from a global generator of this process, or seeds one."""
