@@ -65,7 +65,8 @@ class ShardedSource(DatasetSource):
         whole.rows, whole.row_bytes = rows.rows, rows.row_bytes
         whole.rows_at_once = rows.rows_at_once
         whole.skipped_rows = sum(each.skipped_rows for each in rows.descriptions)
-        whole.recognised.warnings[:] = [w for d in rows.descriptions for w in d.recognised.warnings]
+        warnings = (warning for each in rows.descriptions for warning in each.recognised.warnings)
+        whole.recognised.warnings[:] = list(dict.fromkeys(warnings))
         super().__init__(whole, rows.schema, selection, compression)
         self.servers = list(rows.servers)
         self._lengths: dict[str, ShardRows] = {}
