@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.errors import DataError
-from batchwire_service.ingest.layouts.base import DatasetFiles
+from batchwire_service.ingest.layouts.base import DatasetFiles, folder_of
 from batchwire_service.readers import formats
 from batchwire_service.storage.base import SourceFile
 
@@ -21,7 +21,8 @@ _VARYING = re.compile(
     r"|(?<![a-z0-9])([0-9a-f]{8,}|[a-z]*[0-9]+[a-z]+[0-9][a-z0-9]*)(?![a-z0-9])"  # A random id.
     r"|(?<![a-z])(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?"
     r"|sep(t|tember)?|oct(ober)?|nov(ember)?|dec(ember)?"
-    r"|(mon|tues|wednes|thurs|fri|satur|sun)day|(?<![^/])[a-wz](?![^/])|(?!gt)[a-z]{2}|snappy|gzip|zstd)(?![a-z])"
+    r"|(mon|tues|wednes|thurs|fri|satur|sun)day|snappy|gzip|zstd"
+    r"|(?<![^/])[a-wz](?![^/])|(?!gt)[a-z]{2})(?![a-z])"  # A code of one or two letters.
     r"|[\W\d_]"
 )
 # What pandas may write in one file and not in the next.
@@ -56,7 +57,7 @@ def members(
         for file in files:
             if file in schemas and (stored := {*schemas[file].names}.difference(_INDEXES)):
                 columns = tuple(sorted(settings.rename.get(name, name) for name in stored))
-                path = file.relative.rpartition("/")[0] + "/" + formats.stem(file)
+                path = f"{folder_of(file)}/{formats.stem(file)}"
                 seen.setdefault((split, _VARYING.sub("", path.lower()), columns), file.relative)
     return [Member(*key, file.encode(errors="replace").decode()) for key, file in seen.items()]
 

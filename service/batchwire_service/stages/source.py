@@ -64,21 +64,24 @@ class SourceStage(RowByRowStage):
             yield from (partial(look_up, row) for row in rows)
 
     def __call__(self, batch: pa.RecordBatch, seeds: Seeds) -> pa.RecordBatch:
-        made = []
-        for epoch, rows in _by_epoch(seeds) if self._unseeded else ():
-            chunks = self._without_seeding(self._source.at_epoch(epoch), rows)
-            if not chunks:
-                self._unseeded = None
-                break
-            made += chunks
-        if not self._unseeded:
-            return super().__call__(batch, seeds)
-        return pa.concat_batches(made) if len(made) > 1 else made[0]
+        if self._unseeded and (made := self._without_seeding(self._unseeded, seeds)):
+            return pa.concat_batches(made) if len(made) > 1 else made[0]
+        self._unseeded = None
+        return super().__call__(batch, seeds)
 
-    def _without_seeding(self, dataset: Any, rows: list[int]) -> list[pa.RecordBatch] | None:
-        look_up = self._unseeded or _in_turn
-        chunks = (rows[at : at + _ROWS_HELD] for at in range(0, len(rows), _ROWS_HELD))
-        return _without_seeds(lambda: [self._chunk(look_up(dataset, c), c) for c in chunks])
+    def _without_seeding(self, look_up: _Lookup, seeds: Seeds) -> list[pa.RecordBatch] | None:
+        """The rows in chunks, or None if they must be made one by one."""
+
+        def chunks(dataset: Any, rows: list[int]) -> list[pa.RecordBatch]:
+            runs = (rows[at : at + _ROWS_HELD] for at in range(0, len(rows), _ROWS_HELD))
+            return [self._chunk(look_up(dataset, run), run) for run in runs]
+
+        made = []
+        for epoch, rows in _by_epoch(seeds):
+            if not (own := _without_seeds(partial(chunks, self._source.at_epoch(epoch), rows))):
+                return None
+            made += own
+        return made
 
     def _check_set_epoch(self, batch: pa.RecordBatch, rows: Indices) -> None:
         """Raises if an epoch's rows depend on earlier epochs, which each worker sees others of."""

@@ -109,7 +109,7 @@ def _is_metadata(file: SourceFile) -> bool:
 
 
 def _start(table: SourceFile, name: str) -> bytes:
-    """The first rows of a table as text in lower case, or for Parquet their names of files."""
+    """The start of a table as text in lower case. Of Parquet, only its columns of file names."""
     if name == "parquet":
         columns = list(filter(FILE_COLUMN.fullmatch, metadata.of(table).schema.names))
         with file_errors(table), table.open() as source, pq.ParquetFile(source) as parquet:
