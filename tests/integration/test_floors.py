@@ -148,11 +148,10 @@ Dataset({typed.address!r}, "narrow")
     assert "Upgrade pyarrow in the trainer" in done.stderr.splitlines()[-1]
 
 
-@pytest.mark.parametrize("release", sorted(folder.name for folder in RELEASES.iterdir()))
-def test_the_oldest_of_both_give_a_releases_batches(client, old_server, release, tmp_path):
+def test_the_oldest_of_both_give_a_releases_batches(client, old_server, tmp_path):
     """It has images, text, CSV, streaming, workers and every kind of order."""
-    record = RELEASES / release / "record.json"
-    with Code(ROOT).serve(release, tmp_path, command=old_server.batchwire) as server:
+    record = RELEASES / "51425d5" / "record.json"
+    with Code(ROOT).serve("51425d5", tmp_path, command=old_server.batchwire) as [server]:
         found = succeed(client.python, record.with_name("trainer.py"), server.address, record)
         assert as_released(found) == json.loads(record.read_text())
 

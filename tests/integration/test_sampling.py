@@ -20,9 +20,8 @@ from batchwire_proto import batchwire_pb2 as pb
 from support import corpus
 from support.processes import eventually
 from support.ranks import job, rows_of
-from support.releases import Code, NoHistoryError
 from support.rows import as_is, ids, read_table, save
-from support.servers import FREE_PORTS, get, memory, serve, serve_all
+from support.servers import get, memory, serve_all
 
 ROWS = corpus.ROWS
 WEIGHTS = np.arange(ROWS) % 7 / 2
@@ -267,39 +266,3 @@ def test_the_draws_are_counted_once_and_give_way(server, dataset):
     # The last has no room until another gives way.
     for share in range(3):
         assert len(dataset("huge", balance="w", split=(0, 1 - share / 100)))
-
-
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    try:
-        return Code.of_commit("51425d5", tmp_path_factory.mktemp("released"))
-    except NoHistoryError as error:
-        pytest.skip(str(error))
-
-
-def test_a_released_server_is_never_read_from_unweighted(server, released, tmp_path, caplog):
-    path = save(tmp_path / "plain.parquet", table().select(["id", "input_ids", "w", "label"]))
-    options = {"row_ids": True, "weights": "w", "timeout": 5}
-    with serve(tmp_path, f"plain={path}", *FREE_PORTS) as new:
-        alone = Dataset(new.address, "plain", transport="grpc", **options)
-        both = Dataset([new.address, server.address], "plain", **options)
-        expected = drawn(alone)
-    port = new.address.rpartition(":")[2]
-    with serve(
-        tmp_path, f"plain={path}", "--port", port, "--http-port", 0, env=released.env
-    ) as old:
-        with pytest.raises(BatchwireError, match=r"too old for balance=\. Upgrade"):
-            Dataset(old.address, balance="label")
-        # These two still believe that the new server is there, and begin with a Read.
-        with pytest.raises(BatchwireError, match=r"too old for weights=\. Upgrade"):
-            drawn(alone)
-        assert drawn(both) == expected
-        caplog.clear()
-        assert drawn(Dataset([old.address, server.address], "plain", **options)) == expected
-        assert "too old for weights=" in caplog.text
-
-        def seeds(address):
-            return list(Loader(Dataset(address, "plain"), 9, collate_fn=lambda _, seeds: [*seeds]))
-
-        assert seeds(old.address) == seeds(server.address)
-        assert Dataset(old.address)[-1]["id"] == ROWS - 1

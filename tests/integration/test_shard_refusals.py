@@ -1,8 +1,12 @@
 """Servers that do not make one dataset, and datasets that cannot be divided."""
 
+import grpc
 import pytest
 
 from batchwire import BatchwireError, Dataset
+from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto import refusals
+from batchwire_proto.channel import SERVICE
 from support.servers import FREE_PORTS, run_cli
 from support.shards import addresses, configure, save_files, serve_shards
 
@@ -69,3 +73,17 @@ def test_a_bad_shard_option(tmp_path, shard):
     done = run_cli("serve", save_files(tmp_path, {"id": [1]}, 1), *FREE_PORTS, "--shard", shard)
     assert done.returncode
     assert "it must be I/N, such as 0/4" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("method", "message"),
+    [
+        ("Describe", pb.Selection(dataset="same")),
+        ("Read", pb.ReadRequest(selection={"dataset": "same"}, order={"version": 1})),
+    ],
+)
+def test_a_shard_refuses_a_client_that_does_not_know_shards(servers, method, message):
+    with grpc.insecure_channel(servers["0/2"]) as channel, pytest.raises(grpc.RpcError) as caught:
+        list(channel.unary_stream(f"/{SERVICE}/{method}")(message.SerializeToString()))
+    assert dict(caught.value.trailing_metadata())[refusals.KEY] == "data"
+    assert caught.value.details().startswith("This server is shard 0/2, and has only a part")

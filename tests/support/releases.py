@@ -2,8 +2,10 @@
 
 Each folder of `integration/releases` is named for a released commit. To add one, give it data, a
 `batchwire.toml` and a `trainer.py`, and run this module with the commit. It never changes after.
+If it has a folder `shards`, two shards serve that, and the trainer gets their addresses too.
 """
 
+import contextlib
 import json
 import os
 import re
@@ -15,6 +17,7 @@ from pathlib import Path
 
 from support.processes import ROOT, run, succeed
 from support.servers import serve
+from support.shards import addresses, serve_shards
 
 RELEASES = ROOT / "tests/integration/releases"
 _SOURCES = ("proto", "service", "client")
@@ -48,11 +51,25 @@ class Code:
     def python(self, *arguments):
         return succeed(sys.executable, *arguments, env=self.env)
 
+    @contextlib.contextmanager
     def serve(self, release, folder, **options):
-        """Serves a copy of a release's files in `folder`, or the copy that is there."""
+        """Serves a copy of a release's files in `folder`, or the copy that is there.
+
+        Gives the whole server, followed by any shards.
+        """
         if not (folder / "batchwire.toml").exists():
             shutil.copytree(RELEASES / release, folder, dirs_exist_ok=True)
-        return serve(folder, env=self.env | {"BATCHWIRE_CACHE_DIR": ""}, **options)
+        options["env"] = self.env | {"BATCHWIRE_CACHE_DIR": ""}
+        count = 2 if (folder / "shards").exists() else 0
+        with (
+            serve(folder, **options) as server,
+            serve_shards(folder / "shards", count, **options) as shards,
+        ):
+            yield [server, *shards]
+
+    def train(self, release, servers, *record):
+        """What the release's trainer prints. Given a record, it resumes from the states in that."""
+        return self.python(RELEASES / release / "trainer.py", ",".join(addresses(servers)), *record)
 
     def surface(self, server):
         return self.python(Path(__file__).with_name("surface.py"), server.url)
@@ -60,15 +77,15 @@ class Code:
 
 def as_released(output):
     """A trainer's record, without the identities of code and streamed files in its states."""
-    return json.loads(re.sub(r'@(transform|files):[^"]*', "", output))
+    return json.loads(re.sub(r'@(source|map|transform|files):[^"#]*', "", output))
 
 
 def record(commit):
     with tempfile.TemporaryDirectory() as source, tempfile.TemporaryDirectory() as served:
         code, folder = Code.of_commit(commit, Path(source)), RELEASES / commit
-        with code.serve(commit, Path(served)) as server:
-            (folder / "record.json").write_text(code.python(folder / "trainer.py", server.address))
-            (folder / "surface.txt").write_text(code.surface(server))
+        with code.serve(commit, Path(served)) as servers:
+            (folder / "record.json").write_text(code.train(commit, servers))
+            (folder / "surface.txt").write_text(code.surface(servers[0]))
 
 
 if __name__ == "__main__":

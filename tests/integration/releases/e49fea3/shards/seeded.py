@@ -1,0 +1,5 @@
+import pyarrow as pa
+
+
+def with_seeds(batch, seeds):
+    return batch.append_column("seed", pa.array(seeds))
