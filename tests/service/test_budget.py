@@ -12,6 +12,7 @@ import pytest
 from batchwire import BatchwireError, Dataset, Loader, Mixture
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import refusals
+from batchwire_service.tables.base import SELECTION
 from support.processes import eventually
 from support.rows import as_is, ids, save
 from support.servers import get, read_call, serve_all
@@ -117,7 +118,7 @@ def test_a_full_server_keeps_held_selections_and_has_new_ones_wait(tmp_path, cap
         assert refusal(pb.Selection()).startswith("A new stream needs 6")
         # Had it been evicted, there would be no room to compute it again.
         assert refusal(split).startswith("A new stream needs 6")
-        assert refusal(pb.Selection(split=pb.Split(stop=0.8))).startswith("A new stream needs room")
+        assert refusal(pb.Selection(split=pb.Split(stop=0.8))).startswith(SELECTION)
 
         with ThreadPoolExecutor() as pool:
             making = pool.submit(Dataset, server.address, split=(0, 0.5))

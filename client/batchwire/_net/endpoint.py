@@ -13,25 +13,22 @@ from batchwire._net.cancellation import Cancellation, CancelledError
 from batchwire._net.security import Security
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import refusals
-from batchwire_proto.channel import SERVICE, client_options
+from batchwire_proto.channel import MAX_REQUEST_BYTES, SERVICE, client_options
 from batchwire_proto.errors import BatchwireError, OptionError
 from batchwire_proto.frames import FRAME_BYTES
+from batchwire_proto.refusals import Reason
 
-_TRANSIENT = (
+# Without a reason, these codes mean that the connection or the stream was lost. gRPC reports a
+# stream that a proxy resets under any of them, by its HTTP/2 error code and by gRPC's version.
+_LOST = (
     grpc.StatusCode.UNAVAILABLE,
     grpc.StatusCode.DEADLINE_EXCEEDED,
     grpc.StatusCode.CANCELLED,
+    grpc.StatusCode.INTERNAL,
+    grpc.StatusCode.UNKNOWN,
+    grpc.StatusCode.RESOURCE_EXHAUSTED,
+    grpc.StatusCode.ABORTED,
 )
-# gRPC reports these as transient too, but waiting will not mend them.
-_BAD_CERTIFICATE = (
-    "CERTIFICATE_VERIFY_FAILED",
-    "is not in peer certificate",
-    "Hostname Verification",
-)
-# A proxy that ends a stream leaves these in gRPC's message, under any of several codes.
-_RESET = ("RST_STREAM", "Stream removed", "GOAWAY")
-# A server that gives no reason says these of the limits that lift when another stream ends.
-_FULL = ("--max-streams", "A new stream needs")
 
 _grpc_process: int | None = None
 
@@ -44,12 +41,18 @@ class FullError(BatchwireError):
     """The server has no room for another stream now."""
 
 
-class UnimplementedError(BatchwireError):
-    """The server does not know the call."""
-
-
 class TicketError(BatchwireError):
     """The call reached a server that does not have the connection which its ticket names."""
+
+
+_ERRORS: dict[str, type[BatchwireError]] = dict.fromkeys(Reason, BatchwireError) | {
+    Reason.FULL: FullError,
+    Reason.TICKET: TicketError,
+    Reason.INVALID: OptionError,
+    Reason.PREPARING: UnavailableError,
+    Reason.STOPPING: UnavailableError,
+    Reason.UNAVAILABLE: UnavailableError,
+}
 
 
 class Endpoint:
@@ -68,6 +71,7 @@ class Endpoint:
         self.timeout = timeout
         self.no_route_until: dict[str, float] = {}
         self.warning = threading.Lock()
+        self._has_answered = False
         self._offer: pb.Transports | None = None
         self._channels: dict[int, grpc.Channel] = {}
 
@@ -76,7 +80,7 @@ class Endpoint:
 
     @property
     def host(self) -> str:
-        return self.target.rpartition(":")[0].strip("[]")
+        return _host(self.target)
 
     @property
     def known_round_trip(self) -> float:
@@ -84,13 +88,10 @@ class Endpoint:
         return self.round_trip if math.isfinite(self.round_trip) else 0.05
 
     def offer(self, cancellation: Cancellation, *, again: bool = False) -> pb.Transports:
-        """What the server has beside gRPC, as it last said. An older release has nothing."""
+        """The transports that the server has beside gRPC. The answer is kept until `again`."""
         if (offer := self._offer) is None or again:
             _, answer = self.start("Offer", pb.OfferRequest(), None, cancellation)
-            try:
-                offer = pb.Transports.FromString(answer())
-            except UnimplementedError:
-                offer = pb.Transports()
+            offer = pb.Transports.FromString(answer())
             if self._offer not in (None, offer):
                 self.no_route_until.clear()
             self._offer = offer
@@ -101,16 +102,18 @@ class Endpoint:
     ) -> tuple[Any, Callable[..., bytes]]:
         """Begins a call. Gives its future, and the function that waits for its answer."""
         unary: Any = self.channel(FRAME_BYTES).unary_unary(f"/{SERVICE}/{method}")
-        call = unary.future(request.SerializeToString(), seconds, self.security.metadata)
+        call = unary.future(serialized(request), seconds, self.security.metadata)
         cancellation.watch(call)
 
         def answer(wait: float | None = None) -> bytes:
             try:
-                return bytes(call.result(wait))
+                response = bytes(call.result(wait))
             except grpc.FutureCancelledError:
                 raise CancelledError("The loader was closed.") from None
             except grpc.RpcError as error:
                 raise self.translate(error) from error
+            self._has_answered = True
+            return response
 
         return call, answer
 
@@ -131,27 +134,45 @@ class Endpoint:
         return self._channels[window_bytes]
 
     def translate(self, error: grpc.RpcError) -> BatchwireError:
+        """The exception for a failed call, chosen by the server's reason or else by the code."""
         code, details = error.code(), error.details() or error.code().name
-        reason = details.rpartition("last error: ")[2].rstrip(".")
-        if code in _TRANSIENT and any(text in details for text in _BAD_CERTIFICATE):
+        reason = dict(cast(Any, error.trailing_metadata()) or ()).get(refusals.KEY, "")
+        if reason in _ERRORS:
+            kind = _ERRORS[reason]
+        elif code == grpc.StatusCode.UNIMPLEMENTED:
+            return BatchwireError(f"{self} answers gRPC, but is not a batchwire server.")
+        elif code == grpc.StatusCode.UNAVAILABLE and (fault := self._certificate_fault()):
             return BatchwireError(
-                f"The certificate of {self} was refused ({reason}). "
+                f"The certificate of {self} was refused ({fault}). "
                 "Give its CA with tls=, and connect by a name that it holds."
             )
-        given = dict(cast(Any, error.trailing_metadata()) or ()).get(refusals.KEY)
-        if code in _TRANSIENT or (not given and any(text in details for text in _RESET)):
-            return UnavailableError(reason)
-        if given == refusals.Reason.TICKET:
-            return TicketError(details)
-        if code == grpc.StatusCode.UNIMPLEMENTED:
-            return UnimplementedError(f"{self} answers gRPC, but is not a batchwire server.")
-        if "message larger than max" in details:
-            return BatchwireError(f"The request is too large ({reason}). Use fewer filter values.")
-        is_full = given == refusals.Reason.FULL if given else any(t in details for t in _FULL)
-        if code == grpc.StatusCode.RESOURCE_EXHAUSTED and is_full:
-            return FullError(details)
-        kind = OptionError if code == grpc.StatusCode.INVALID_ARGUMENT else BatchwireError
+        else:
+            kind = UnavailableError if code in _LOST else BatchwireError
+        if kind is UnavailableError:
+            # The cause is quoted within a longer message.
+            details = details.rpartition("last error: ")[2].rstrip(".")
         return kind(details)
+
+    def _certificate_fault(self) -> str | None:
+        if self._has_answered:
+            return None
+        port = int(self.target.rpartition(":")[2])
+        return self.security.certificate_fault((self.host, port), _host(self.name))
+
+
+def serialized(request: Any) -> bytes:
+    """A request's bytes. gRPC's own refusal of too many would look like a lost stream."""
+    message: bytes = request.SerializeToString()
+    if len(message) > MAX_REQUEST_BYTES:
+        raise BatchwireError(
+            f"The request is too large ({len(message):,} bytes, and a server takes "
+            f"{MAX_REQUEST_BYTES:,}). Use fewer filter values."
+        )
+    return message
+
+
+def _host(address: str) -> str:
+    return address.rpartition(":")[0].strip("[]")
 
 
 _endpoints: weakref.WeakValueDictionary[object, Endpoint] = weakref.WeakValueDictionary()

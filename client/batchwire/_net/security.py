@@ -1,6 +1,10 @@
 """A dataset's token and TLS settings."""
 
+import contextlib
 import os
+import pkgutil
+import socket
+import ssl
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +15,8 @@ from batchwire_proto import credentials
 from batchwire_proto.errors import OptionError
 
 Tls = bool | str | os.PathLike[str] | Mapping[str, str | os.PathLike[str]] | None
+
+_HANDSHAKE_SECONDS = 1
 
 
 class Security:
@@ -24,10 +30,48 @@ class Security:
         self.credentials = None if files is None else grpc.ssl_channel_credentials(*files)
         # Equal for any two that a server cannot tell apart.
         self.identity = found, files
+        self._authority = files[0] if files else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A token from the environment is not pickled, but read again."""
         return Security, self._arguments
+
+    def certificate_fault(self, address: tuple[str, int], name: str) -> str | None:
+        """Why a server's certificate is not valid for `name`, if a TLS handshake shows that.
+
+        gRPC reports a bad certificate with the same status as a server that is down.
+        """
+        if self.credentials is None:
+            return None
+        try:
+            with socket.create_connection(address, _HANDSHAKE_SECONDS) as connected:
+                context = _lenient_context(self._authority)
+                context.wrap_socket(connected, server_hostname=name.rstrip(".")).close()
+        except ssl.SSLCertVerificationError as error:
+            return error.verify_message.rstrip(".")
+        except OSError:
+            return None
+        return None
+
+
+def _lenient_context(authority: bytes | None) -> ssl.SSLContext:
+    """A context that accepts the certificates that gRPC does, some of which Python's would not."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    context.set_ciphers("DEFAULT:@SECLEVEL=0")
+    context.set_alpn_protocols(["h2"])
+    if authority is None:
+        # gRPC trusts the roots that its variables name, or the system's, or those that it ships.
+        context.load_default_certs()
+        named = [Path(os.environ.get("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", ""))]
+        if folder := os.environ.get("GRPC_SYSTEM_SSL_ROOTS_DIR"):
+            named += Path(folder).glob("*")
+        for path in named:
+            with contextlib.suppress(OSError):
+                context.load_verify_locations(path)
+        authority = pkgutil.get_data("grpc", "_cython/_credentials/roots.pem") or b""
+    context.load_verify_locations(cadata=authority.decode("ascii", "ignore"))
+    return context
 
 
 def _token(given: str | None) -> str | None:

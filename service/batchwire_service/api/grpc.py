@@ -19,7 +19,7 @@ from batchwire_service.api.describing import SELECTING_SECONDS, describe, refuse
 from batchwire_service.api.frame_listener import FrameListener
 from batchwire_service.api.pools import on_pool
 from batchwire_service.api.sweeper import Sweeper
-from batchwire_service.core.errors import DataError, FullError, StoppingError
+from batchwire_service.core.errors import DataError, StoppingError
 from batchwire_service.serving.senders.base import Sender
 from batchwire_service.serving.senders.grpc import GrpcSender
 from batchwire_service.serving.state import ServerState
@@ -82,11 +82,7 @@ class _Service:
                 f"This server is shard {shard}, but was asked for rows of shard {meant}. "
                 "Give each server an address of its own, with no load balancer between."
             )
-        try:
-            view = self._catalog.view(request.selection, SELECTING_SECONDS)
-        except FullError as error:
-            # A client that knows no reasons waits if it finds the first four words.
-            raise FullError(f"A new stream needs room for its selection. {error}") from None
+        view = self._catalog.view(request.selection, SELECTING_SECONDS)
         if request.fingerprint not in ("", view.dataset.fingerprint):
             raise DataError(
                 f"Dataset {view.name!r} is now different data: its fingerprint is "

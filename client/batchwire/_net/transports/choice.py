@@ -17,7 +17,7 @@ log = logging.getLogger("batchwire")
 # The fastest comes first, and the last always works.
 KINDS: tuple[Transport, ...] = (SharedMemoryTransport(), SocketTransport(), GrpcTransport())
 
-# A firewall may be opened, or a server upgraded.
+# A firewall may be opened, or a server restarted with a socket.
 _RETRY_SECONDS = 60
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import grpc
 
 from batchwire._core.frames import ReceivedFrame
-from batchwire._net.endpoint import Endpoint
+from batchwire._net.endpoint import Endpoint, serialized
 from batchwire._net.transports.base import Read, Transport
 from batchwire_proto import frames
 from batchwire_proto.channel import SERVICE
@@ -20,7 +20,7 @@ class GrpcTransport(Transport):
 
     def read(self, endpoint: Endpoint, read: Read) -> Generator[ReceivedFrame, None, None]:
         method: Any = endpoint.channel(read.window_bytes).unary_stream(f"/{SERVICE}/Read")
-        call = method(read.request.SerializeToString(), metadata=endpoint.security.metadata)
+        call = method(serialized(read.request), metadata=endpoint.security.metadata)
         read.cancellation.watch(call)
         pieces, seconds, process = list[memoryview](), 0.0, os.getpid()
         try:

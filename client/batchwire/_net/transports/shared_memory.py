@@ -39,8 +39,7 @@ class SharedMemoryTransport(TicketedTransport):
             raise NoRouteError("Shared memory needs memfd_create, which this Python lacks.")
         if not offer.unix_socket:
             raise NoRouteError(
-                f"The server at {endpoint} offers no shared memory. It is an older release, or "
-                "does not run on Linux."
+                f"The server at {endpoint} offers no shared memory, since it does not run on Linux."
             )
         with contextlib.ExitStack() as on_failure:
             connected = on_failure.enter_context(socket.socket(socket.AF_UNIX))
