@@ -1,7 +1,8 @@
-"""Every public parameter is documented, and no docstring names one that does not exist."""
+"""Docstrings name exactly the public parameters, and no two classes share a name."""
 
 import inspect
 import re
+from collections import Counter
 
 import pytest
 
@@ -10,6 +11,9 @@ import batchwire_service
 from support.processes import ROOT
 
 MANUAL = "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
+# Class names that are still defined twice.
+SHARED_NAMES = {"Column", "FullError", "Health", "Part", "Picks", "Query", "Shard", "Source"}
+SHARED_NAMES |= {"TicketError", "Trainer"}
 
 
 def callables():
@@ -53,3 +57,17 @@ def test_a_disagreement_is_noticed():
         """
 
     assert (documented(renamed), parameters(renamed)) == (["old"], ["new"])
+
+
+def test_each_class_name_has_one_meaning():
+    files = [
+        file
+        for part in ("client", "proto", "service")
+        for file in (ROOT / part).glob("batchwire*/**/*.py")
+    ]
+    names = Counter(
+        name
+        for file in files
+        for name in re.findall(r"^class _*(\w+)", file.read_text(), re.MULTILINE)
+    )
+    assert {name for name, count in names.items() if count > 1} <= SHARED_NAMES

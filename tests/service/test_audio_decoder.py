@@ -12,7 +12,7 @@ import soxr
 
 from batchwire_service.config.audio import AudioSettings
 from batchwire_service.media.audio.clip import Clip
-from batchwire_service.media.audio.decoding import Decoder
+from batchwire_service.media.audio.decoding import AudioDecoder
 from batchwire_service.media.audio.errors import BadClipError
 from support.clips import CODECS, encode, noise, reference, retimed
 
@@ -26,7 +26,7 @@ APE = b"\2\0\0\0\0\0\0\0Title\0hi".join(
 
 
 def decode(data, seed=None, max_bytes=2**28, **settings):
-    decoder = Decoder(AudioSettings(**settings), max_bytes)
+    decoder = AudioDecoder(AudioSettings(**settings), max_bytes)
     with decoder.open(memoryview(data)) as clip:
         return decoder.decode(clip, seed)
 
@@ -34,7 +34,7 @@ def decode(data, seed=None, max_bytes=2**28, **settings):
 def refusal(data):
     """Checking and decoding must agree."""
     with pytest.raises(BadClipError) as checked:
-        Decoder(AudioSettings(), 2**28).check(memoryview(data), lambda: None)
+        AudioDecoder(AudioSettings(), 2**28).check(memoryview(data), lambda: None)
     with pytest.raises(BadClipError) as decoded:
         decode(data)
     assert str(checked.value) == str(decoded.value)
@@ -141,7 +141,9 @@ def test_an_ogg_crop_does_not_go_by_the_times_of_pages(long, codec):
 def test_vorbis_is_as_long_as_its_samples_whatever_its_times_say(long, shift):
     data, clean = retimed(long["ogg"], shift, slice(1, None)), reference(long["ogg"])
     np.testing.assert_array_equal(decode(data), clean)
-    assert Decoder(AudioSettings(), 2**28).check(memoryview(data), lambda: None).frames == 150_000
+    assert (
+        AudioDecoder(AudioSettings(), 2**28).check(memoryview(data), lambda: None).frames == 150_000
+    )
     slower = soxr.resample(clean, 16_000, 8000)
     np.testing.assert_allclose(decode(data, sample_rate=8000), slower, atol=1e-6)
     end = min(150_000, 150_000 + shift)
@@ -268,7 +270,9 @@ def test_floats_keep_their_values_and_integers_are_scaled_by_their_type():
 
 def test_channels_that_cancel_are_refused_only_if_they_are_mixed():
     def check(samples, **settings):
-        return Decoder(AudioSettings(**settings), 2**28).check(memoryview(encode(samples)), bool)
+        return AudioDecoder(AudioSettings(**settings), 2**28).check(
+            memoryview(encode(samples)), bool
+        )
 
     sound = noise(70_000)
     with pytest.raises(BadClipError, match=r"cancel each other.*mono = false"):
@@ -328,7 +332,7 @@ def test_a_small_file_that_decodes_to_much_is_refused_or_cropped_in_little_memor
     silence = encode(np.zeros(4_000_000, np.int16), "flac")
     with pytest.raises(BadClipError, match=r"15.26 MiB, more than `max_row_size`.*max_seconds"):
         decode(silence, max_bytes=2**20)
-    decoder = Decoder(AudioSettings(sample_rate=48_000, max_seconds=1), 2**20)
+    decoder = AudioDecoder(AudioSettings(sample_rate=48_000, max_seconds=1), 2**20)
     tracemalloc.start()
     try:
         shape = decoder.check(memoryview(silence), lambda: None)

@@ -14,7 +14,7 @@ from PIL import Image, ImageOps
 
 from batchwire_service.config.dataset import ImageSettings
 from batchwire_service.media.images import resample
-from batchwire_service.media.images.decoder import Decoder
+from batchwire_service.media.images.decoder import ImageDecoder
 from batchwire_service.media.images.errors import BadImageError
 from batchwire_service.media.images.geometry import plan_crop
 
@@ -45,7 +45,7 @@ def encoded(image, kind="JPEG", **options):
 
 
 def decode(data, seed=None, **settings):
-    decoder = Decoder(ImageSettings(**settings))
+    decoder = ImageDecoder(ImageSettings(**settings))
     out = np.empty((decoder.channels, *decoder.check(memoryview(data))[0]), np.uint8)
     decoder.decode_into(memoryview(data), seed, out)
     return out
@@ -221,7 +221,7 @@ def test_flip_alone():
 def test_truncated(kind):
     data = encoded(picture(), kind)
     reason = "cut short" if kind in ("JPEG", "PNG") else "cut short|damaged"
-    decoder, out = Decoder(ImageSettings()), np.empty((3, 90, 131), np.uint8)
+    decoder, out = ImageDecoder(ImageSettings()), np.empty((3, 90, 131), np.uint8)
     with pytest.raises(BadImageError, match=reason):
         decoder.check(memoryview(data[:-100]))
     with pytest.raises(BadImageError, match=reason):
@@ -274,7 +274,7 @@ def test_smaller_than_the_centre_crop():
 @pytest.mark.parametrize("kind", ["JPEG", "PNG"])
 def test_working_bytes_come_from_the_header(kind):
     start = memoryview(encoded(picture(600, 800), kind)[:1000])
-    assert 4 <= Decoder(ImageSettings(resize=32)).working_bytes(start) / (600 * 800) <= 32
+    assert 4 <= ImageDecoder(ImageSettings(resize=32)).working_bytes(start) / (600 * 800) <= 32
 
 
 def test_pixels_do_not_depend_on_the_image_before():
@@ -292,7 +292,10 @@ def test_pixels_do_not_depend_on_the_image_before():
 
 def test_threads_share_a_decoder_and_an_arrow_buffer():
     data = encoded(picture())
-    decoder, view = Decoder(ImageSettings(random_resized_crop=48)), memoryview(pa.py_buffer(data))
+    decoder, view = (
+        ImageDecoder(ImageSettings(random_resized_crop=48)),
+        memoryview(pa.py_buffer(data)),
+    )
     out = np.empty((64, 3, 48, 48), np.uint8)
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(decoder.decode_into, [view] * 64, range(64), out))

@@ -27,7 +27,7 @@ class _Handler(logging.Handler):
         stderr.print(self.format(record))
 
 
-class _Json(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
     """Formats a record as one line of JSON."""
 
     def format(self, record: logging.LogRecord) -> str:
@@ -42,7 +42,7 @@ class _Json(logging.Formatter):
 def start_logging(level: int, form: str = "text") -> None:
     handler = _Handler()
     text = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S")
-    handler.setFormatter(_Json() if form == "json" else text)
+    handler.setFormatter(_JsonFormatter() if form == "json" else text)
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(True)
     logging.getLogger("batchwire_service").setLevel(level)

@@ -75,7 +75,7 @@ class TableWriter:
     def observed(splits: Sequence["TableWriter"]) -> list["Observed"]:
         """What each column holds in all these tables."""
 
-        def tree(nodes: Sequence[_Node], inherited: int = 0) -> Observed:
+        def tree(nodes: Sequence[_NodeWriter], inherited: int = 0) -> Observed:
             nulls, below = (
                 sum(n.nulls for n in nodes),
                 zip(*(n.children for n in nodes), strict=True),
@@ -111,7 +111,7 @@ class TableWriter:
         }
 
 
-def _stats(nodes: Sequence["_Node"], hint: ColumnStats) -> ColumnStats:
+def _stats(nodes: Sequence["_NodeWriter"], hint: ColumnStats) -> ColumnStats:
     """The stats of one node of a column's type, over all splits."""
     below = zip(*(node.children for node in nodes), strict=True)
     lengths = set[int]().union(*(node.lengths for node in nodes))
@@ -136,7 +136,7 @@ def _side_by_side(columns: list[Array]) -> Array:
     return matrix
 
 
-class _Node:
+class _NodeWriter:
     """One node of a column's type. On its own, a column of nothing but nulls."""
 
     def __init__(self, kind: pa.DataType, name: str, folder: FolderWriter) -> None:
@@ -147,7 +147,7 @@ class _Node:
         self.children_of_a_null = 1 if pa.types.is_struct(self._kind) else self.size or 0
         self._name = name
         self._folder = folder
-        self.children: list[_Node] = []
+        self.children: list[_NodeWriter] = []
         # Some lengths of these lists: at least two, unless they all have one.
         self.lengths: set[int] = set()
         self._nulls: xxhash.xxh3_128 | None = None
@@ -188,7 +188,7 @@ class _Node:
         self._folder.append(f"{self._name}.{part}", data)
 
 
-class _Fixed(_Node):
+class _FixedWriter(_NodeWriter):
     def _append(self, array: pa.Array, valid: Array | None) -> None:
         if array.type != self._kind:
             array = casts.exact(array, self._kind)
@@ -209,7 +209,7 @@ class _Fixed(_Node):
         return [str(self._kind), self._checksum()]
 
 
-class _Grouped(_Fixed):
+class _Grouped(_FixedWriter):
     """A narrow top-level column, which the table writes together with its neighbours."""
 
     def __init__(self, kind: pa.DataType, name: str, folder: FolderWriter) -> None:
@@ -224,7 +224,7 @@ class _Grouped(_Fixed):
         return self._values.hexdigest()
 
 
-class _Spans(_Node):
+class _SpansWriter(_NodeWriter):
     """Values that each have a length."""
 
     def __init__(self, kind: pa.DataType, name: str, folder: FolderWriter) -> None:
@@ -240,7 +240,7 @@ class _Spans(_Node):
         self._end += int(lengths.sum()) * scale
 
 
-class _Bytes(_Spans):
+class _BytesWriter(_SpansWriter):
     def _append(self, array: pa.Array, valid: Array | None) -> None:
         text = nesting.is_text(self._kind)
         array = casts.exact(array, pa.large_string() if text else pa.large_binary())
@@ -262,7 +262,7 @@ class _Bytes(_Spans):
         return [family, self._lengths.hexdigest(), self._folder.checksum(f"{self._name}.values")]
 
 
-class _List(_Spans):
+class _ListWriter(_SpansWriter):
     def __init__(self, kind: pa.DataType, name: str, folder: FolderWriter) -> None:
         super().__init__(kind, name, folder)
         item = self._kind.field(0).type
@@ -293,7 +293,7 @@ class _List(_Spans):
         return [family, self._lengths.hexdigest(), tensor]
 
 
-class _Struct(_Node):
+class _StructWriter(_NodeWriter):
     def __init__(self, kind: pa.DataType, name: str, folder: FolderWriter) -> None:
         super().__init__(kind, name, folder)
         self.children = [_node(f.type, f"{name}.{i}", folder) for i, f in enumerate(self._kind)]
@@ -307,6 +307,12 @@ class _Struct(_Node):
         return ["struct", self._kind.names]
 
 
-def _node(kind: pa.DataType, name: str, folder: FolderWriter) -> _Node:
-    nodes = {"null": _Node, "struct": _Struct, "list": _List, "fixed": _Fixed, "bytes": _Bytes}
+def _node(kind: pa.DataType, name: str, folder: FolderWriter) -> _NodeWriter:
+    nodes = {
+        "null": _NodeWriter,
+        "struct": _StructWriter,
+        "list": _ListWriter,
+        "fixed": _FixedWriter,
+        "bytes": _BytesWriter,
+    }
     return nodes[layout.family(kind)](kind, name, folder)

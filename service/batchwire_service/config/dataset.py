@@ -81,11 +81,11 @@ def _known_encoding(name: str) -> str:
     return codecs.lookup(name).name
 
 
-class _Table(BaseModel):
+class _StrictSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
-class ImageSettings(_Table):
+class ImageSettings(_StrictSettings):
     """The `image` setting. A size is one number, or height and width."""
 
     column: str = "image"
@@ -109,7 +109,7 @@ class ImageSettings(_Table):
         return self
 
 
-class DatasetSettings(_Table):
+class DatasetSettings(_StrictSettings):
     """Where one dataset is, and what is done to its rows."""
 
     path: Annotated[str, AfterValidator(urls.checked_path), Field(min_length=1)] = ""

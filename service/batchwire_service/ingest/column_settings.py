@@ -11,7 +11,7 @@ from batchwire_proto import nesting
 from batchwire_proto.column_stats import ColumnStats, stats_of
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.errors import DataError
-from batchwire_service.ingest.encode import Encoder
+from batchwire_service.ingest.encode import VocabularyEncoder
 from batchwire_service.ingest.scan import Scan
 from batchwire_service.readers.base import Part
 
@@ -39,7 +39,9 @@ class ColumnSettings:
                 raise DataError(
                     f"Column {name!r} has its classes already. Take it out of `encode`."
                 )
-        self.encoders = {name: Encoder(scan.schema.field(name), v) for name, v in given.items()}
+        self.encoders = {
+            name: VocabularyEncoder(scan.schema.field(name), v) for name, v in given.items()
+        }
         self.unlearned = [name for name, words in given.items() if words is None]
 
     def schema(self, read: pa.Schema) -> pa.Schema:

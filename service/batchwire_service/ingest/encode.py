@@ -10,7 +10,7 @@ from batchwire_proto.order.sampling import MAX_CLASSES
 from batchwire_service.core.errors import DataError
 
 
-class Encoder:
+class VocabularyEncoder:
     """Turns one column's values into indices into its vocabulary."""
 
     def __init__(self, field: pa.Field, given: list[Any] | None) -> None:

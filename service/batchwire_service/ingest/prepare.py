@@ -23,9 +23,9 @@ from batchwire_service.ingest.discovery import LeftOut, discover
 from batchwire_service.ingest.layouts.base import DatasetFiles
 from batchwire_service.ingest.scan import Scan
 from batchwire_service.ingest.shards import division, manifest
-from batchwire_service.ingest.shards.record import Columns, Record, ShardRecord
+from batchwire_service.ingest.shards.record import Columns, IngestRecorder, ShardRecord
 from batchwire_service.ingest.steps.audio_check import AudioCheck
-from batchwire_service.ingest.steps.base import Rows, Step
+from batchwire_service.ingest.steps.base import IngestStep, Rows
 from batchwire_service.ingest.steps.chat import chat
 from batchwire_service.ingest.steps.documents import documents
 from batchwire_service.ingest.steps.image_check import ImageCheck
@@ -83,10 +83,10 @@ def prepare(
             nonlocal share
             progress(share := done)
 
-        record = ShardRecord(found, own, loaded) if shard else Record()
+        record = ShardRecord(found, own, loaded) if shard else IngestRecorder()
         with sources.preparing(own.files, folder.path, lambda: progress(share)):
             every = found.files if shard and shard.total > 1 else []
-            job = _Job(own, every, settings, loaded, folder, advance, record)
+            job = _Preparation(own, every, settings, loaded, folder, advance, record)
             try:
                 layout = job.run()
             except MalformedError as error:
@@ -126,7 +126,7 @@ def _splits(entry: CacheEntry) -> dict[str, CachedRows]:
 
 
 @dataclass
-class _Job:
+class _Preparation:
     """One pass over a dataset's files, or a shard's, that writes their rows to `folder`."""
 
     found: DatasetFiles
@@ -135,7 +135,7 @@ class _Job:
     tokenizer: tokenizer.Tokenizer | None
     folder: FolderWriter
     progress: Progress
-    record: Record
+    record: IngestRecorder
 
     def __post_init__(self) -> None:
         self._context = Context(self.settings, self.folder.path, lambda: self._advance(0))
@@ -223,7 +223,7 @@ class _Job:
                 "files differ, give all the same columns, or use fewer shards."
             ) from error
 
-    def _chunks(self, scan: Scan, part: Part, steps: Sequence[Step]) -> Iterator[Rows]:
+    def _chunks(self, scan: Scan, part: Part, steps: Sequence[IngestStep]) -> Iterator[Rows]:
         chunks: Iterable[Rows] = scan.read(part, scan.schema.names, self._advance)
         for step in steps:
             chunks = map(step, chain.from_iterable(map(step.pieces, chunks)))
@@ -231,8 +231,8 @@ class _Job:
         if steps and (held := steps[-1].flush()):
             yield Rows(held, lambda _: str(part.file))
 
-    def _steps(self, schema: pa.Schema, reader: Reader) -> list[Step]:
-        settings, steps = self.settings, list[Step]()
+    def _steps(self, schema: pa.Schema, reader: Reader) -> list[IngestStep]:
+        settings, steps = self.settings, list[IngestStep]()
         if settings.image:
             steps.append(ImageCheck(schema, settings.image, self._context))
         if settings.image and settings.image.cache == "decoded":

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import pyarrow as pa
 
 from batchwire_service.core.errors import DataError
-from batchwire_service.ingest.shards.record import Record
+from batchwire_service.ingest.shards.record import IngestRecorder
 from batchwire_service.readers.base import CHUNK_BYTES, Context
 
 _SKIP = 'Correct it, or drop such rows with on_error = "skip".'
@@ -19,7 +19,7 @@ class _EnoughError(Exception):
     """Ends a survey's pass."""
 
 
-class Survey(Record):
+class Survey(IngestRecorder):
     """Watches a trial pass that skips malformed rows, and stops it soon after the first.
 
     Args:

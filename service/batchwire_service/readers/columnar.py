@@ -6,7 +6,7 @@ from functools import partial
 from batchwire_service.core.concurrency import read_ahead
 from batchwire_service.readers import arrow, metadata, parquet
 from batchwire_service.readers.base import Chunk, Context, Part, Reader
-from batchwire_service.readers.column_types import Decoder, Path, StoredSchema, decoders
+from batchwire_service.readers.column_types import Path, StoredSchema, TypeDecoder, decoders
 from batchwire_service.readers.parquet_fetch import Fetcher
 from batchwire_service.storage import sources
 from batchwire_service.storage.base import SourceFile
@@ -43,7 +43,7 @@ class Columnar(Reader):
 def _read(
     read: Callable[[SourceFile, Sequence[str]], Iterator[Chunk]],
     file: SourceFile,
-    decoder: Decoder,
+    decoder: TypeDecoder,
     columns: Sequence[str],
 ) -> Iterator[Chunk]:
     for batch, done in read_ahead(read(file, columns)):

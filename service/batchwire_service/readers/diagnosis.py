@@ -117,7 +117,7 @@ def _wide_integers(file: SourceFile) -> DataError:
     )
 
 
-def _schema_fields(file: SourceFile) -> list[ipc_schema.Table]:
+def _schema_fields(file: SourceFile) -> list[ipc_schema.FlatBuffersTable]:
     head = file.head(8)
     if head.startswith(b"ARROW1"):
         size = int.from_bytes(_tail(file, 10)[:4], "little")

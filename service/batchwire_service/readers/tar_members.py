@@ -20,7 +20,7 @@ from batchwire_service.storage.base import SourceFile
 _METADATA = re.compile(r"__[^/]*__($|/)")
 
 
-class Member(NamedTuple):
+class TarMember(NamedTuple):
     """One file of a sample.
 
     Attributes:
@@ -34,7 +34,7 @@ class Member(NamedTuple):
     done: float
 
 
-def members(file: SourceFile, context: Context) -> Iterator[Member]:
+def members(file: SourceFile, context: Context) -> Iterator[TarMember]:
     with (
         compression.decompressed(file, context) as stream,
         tarfile.open(fileobj=stream, mode="r|", bufsize=2**16, tarinfo=_Strict) as tar,
@@ -57,7 +57,7 @@ def members(file: SourceFile, context: Context) -> Iterator[Member]:
                 )
             context.check_row(member.size, f"{member.name} in {file}")
             content = partial(_content, tar, member)
-            yield Member(folder + slash + stem, field.lower(), content, stream.done)
+            yield TarMember(folder + slash + stem, field.lower(), content, stream.done)
 
 
 class Decompressor:

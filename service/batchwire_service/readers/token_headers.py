@@ -21,7 +21,7 @@ AS_RAW = "To take all its bytes for tokens, set header = false and `dtype`."
 DTYPE_CODES = {1: "u1", 2: "i1", 3: "i2", 4: "i4", 5: "i8", 8: "u2", 9: "u4", 10: "u8"}
 
 
-class Header(NamedTuple):
+class TokenHeader(NamedTuple):
     """The layout of a token file: `size` bytes of header, and then this many `tokens`."""
 
     dtype: np.dtype[np.generic]
@@ -29,37 +29,37 @@ class Header(NamedTuple):
     tokens: int
 
 
-def _llm_c(version: int, dtype: str | None) -> Callable[[bytes], Header]:
+def _llm_c(version: int, dtype: str | None) -> Callable[[bytes], TokenHeader]:
     """Makes a parser of llm.c's header.
 
     That is 256 int32: the magic, the version, the count and, if `dtype` is None, a token's width.
     """
 
-    def parse(start: bytes) -> Header:
+    def parse(start: bytes) -> TokenHeader:
         _, found, count, width = struct.unpack_from("<4i", start)
         _check_version(found, version)
         if not dtype and width not in (2, 4):
             raise ValueError(f"its header gives a token {width} bytes")
-        return Header(np.dtype(dtype or f"<u{width}"), 1024, count)
+        return TokenHeader(np.dtype(dtype or f"<u{width}"), 1024, count)
 
     return parse
 
 
-def _lit_gpt(start: bytes) -> Header:
+def _lit_gpt(start: bytes) -> TokenHeader:
     version, code, count = struct.unpack_from("<QBQ", start, 7)
     _check_version(version, 1)
     if code not in DTYPE_CODES:
         raise ValueError(f"its header has the type code {code}, which is no integer's")
-    return Header(np.dtype(DTYPE_CODES[code]), 24, count)
+    return TokenHeader(np.dtype(DTYPE_CODES[code]), 24, count)
 
 
-def _numpy(start: bytes) -> Header:
+def _numpy(start: bytes) -> TokenHeader:
     shape, fortran, dtype = numpy.header(stream := io.BytesIO(start))
     if dtype.kind not in "iu":
         raise ValueError(f'it holds {dtype}, which needs format = "npy" and no `pack`')
     if fortran:
         raise ValueError('its array is in Fortran order, which needs format = "npy" and no `pack`')
-    return Header(dtype, stream.tell(), math.prod(shape))
+    return TokenHeader(dtype, stream.tell(), math.prod(shape))
 
 
 def _check_version(found: int, known: int) -> None:
@@ -73,7 +73,7 @@ def _int32(*magics: int) -> bytes:
 
 
 # Each writer's name, the pattern that its files begin with, and what reads its header.
-_READ: tuple[tuple[str, bytes, Callable[[bytes], Header]], ...] = (
+_READ: tuple[tuple[str, bytes, Callable[[bytes], TokenHeader]], ...] = (
     ("llm.c", _int32(20240520), _llm_c(1, "<u2")),
     ("llm.c", _int32(20240801), _llm_c(7, "<u4")),
     ("NeMo Automodel", _int32(278895051), _llm_c(1, None)),
@@ -112,7 +112,7 @@ def is_known(start: bytes) -> bool:
     return any(re.match(mark, start, re.DOTALL) for _, mark, _ in _READ)
 
 
-def parse(start: bytes, size: int, file: object) -> Header | None:
+def parse(start: bytes, size: int, file: object) -> TokenHeader | None:
     """The header in `start`, the first bytes of a file of `size` bytes. None means raw tokens."""
     for writer, mark, read in _READ:
         if re.match(mark, start, re.DOTALL):

@@ -9,7 +9,7 @@ from batchwire_proto.nesting import Array
 from batchwire_service.core.errors import DataError
 from batchwire_service.readers import arrays, numpy, spool, token_headers
 from batchwire_service.readers.base import CHUNK_BYTES, Chunk, Context, FileReader
-from batchwire_service.readers.token_headers import AS_RAW, HEAD_BYTES, Header
+from batchwire_service.readers.token_headers import AS_RAW, HEAD_BYTES, TokenHeader
 from batchwire_service.readers.token_indexes import Index
 from batchwire_service.storage.base import SourceFile
 
@@ -72,15 +72,15 @@ class Tokens(FileReader):
             )
         return np.frombuffer(content, dtype, header.tokens, header.size)
 
-    def _header(self, file: SourceFile, start: bytes, size: int) -> Header | None:
+    def _header(self, file: SourceFile, start: bytes, size: int) -> TokenHeader | None:
         if self.context.settings.header is False:
             return None
         if file in self._indexes:
             index = self._indexes[file]()
-            return Header(index.dtype, 0, index.tokens)
+            return TokenHeader(index.dtype, 0, index.tokens)
         return token_headers.parse(start, size, file)
 
-    def _dtype(self, file: SourceFile, header: Header | None) -> np.dtype[np.generic]:
+    def _dtype(self, file: SourceFile, header: TokenHeader | None) -> np.dtype[np.generic]:
         given = self.context.settings.dtype
         if header is None and not given:
             raise DataError(

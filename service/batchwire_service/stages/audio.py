@@ -15,7 +15,7 @@ from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.errors import RowError
 from batchwire_service.media import audio
 from batchwire_service.media.audio.errors import BadClipError
-from batchwire_service.media.audio.shapes import ClipStats, Shape
+from batchwire_service.media.audio.shapes import ClipShape, ClipStats
 from batchwire_service.stages.base import Seeds, Stage, Upstream
 
 # Other decodes end by themselves, so their memory is worth waiting for.
@@ -37,7 +37,7 @@ class AudioStage(Stage):
         own, stats = self._decoder.settings, ClipStats(*upstream.table.stored.notes["audio"])
         self.fingerprint = own.model_dump(exclude_defaults=True)
         self.borrows = [own.column]
-        longest = Shape(stats.rate, stats.channels, stats.longest)
+        longest = ClipShape(stats.rate, stats.channels, stats.longest)
         self.in_workers = upstream.workers.is_affordable(longest.working_bytes)
         self.row_bytes = _row_bytes(own, stats)
         self._field = _field(own, stats)
@@ -69,7 +69,7 @@ class AudioStage(Stage):
 
 def _row_bytes(settings: AudioSettings, stats: ClipStats) -> float:
     """The bytes to plan for one decoded clip."""
-    frame_bytes = Shape(stats.rate, stats.channels, 1).nbytes
+    frame_bytes = ClipShape(stats.rate, stats.channels, 1).nbytes
     if not stats.clips:
         seconds = min(settings.max_seconds or _GUESSED_SECONDS, _GUESSED_SECONDS)
         return frame_bytes * max(1, stats.rate * seconds)

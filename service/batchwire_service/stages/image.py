@@ -31,14 +31,14 @@ class ImageStage(Stage):
     def __init__(self, settings: DatasetSettings, upstream: Upstream) -> None:
         with missing_extra("images", "image"):
             from batchwire_service.media.images.decoded import DecodedImages
-            from batchwire_service.media.images.decoder import Decoder
+            from batchwire_service.media.images.decoder import ImageDecoder
             from batchwire_service.stages import image_targets
         image, notes = settings.image or ImageSettings(), upstream.table.stored.notes
         self.fingerprint = image.model_dump(exclude={"max_pixels"}, exclude_defaults=True)
-        self._decoder: Decoder | DecodedImages = (
+        self._decoder: ImageDecoder | DecodedImages = (
             DecodedImages(image)
             if image.cache == "decoded"
-            else Decoder(image, checked=notes.get("image_checked", True))
+            else ImageDecoder(image, checked=notes.get("image_checked", True))
         )
         self.borrows = [image.column]
         self._budget = upstream.budget

@@ -62,7 +62,7 @@ _BOXES = (
 _FOUR_NUMBERS = re.compile(r"(\d[\d.]*[\s,;\[\]()]+){3}\d")
 
 
-class _Leaf(NamedTuple):
+class _NestedValues(NamedTuple):
     """The values at one path of a column, `depth` levels of lists down."""
 
     path: tuple[str, ...]
@@ -80,7 +80,7 @@ def find(settings: ImageSettings, upstream: Upstream) -> list[str]:
         batch, _ = upstream.sample(_SAMPLE_ROWS)
         return batch, [_area(image, settings) for image in batch[settings.column].to_pylist()]
 
-    def is_shown_by_rows(leaf: _Leaf) -> bool:
+    def is_shown_by_rows(leaf: _NestedValues) -> bool:
         if not (upstream.table.rows and _is_open(leaf)):
             return False
         batch, areas = sample()
@@ -91,18 +91,18 @@ def find(settings: ImageSettings, upstream: Upstream) -> list[str]:
             for value in _values(row, leaf.path[1:])
         )
 
-    def numbers(leaf: _Leaf) -> list[Array]:
+    def numbers(leaf: _NestedValues) -> list[Array]:
         rows = sample()[0][leaf.path[0]].to_pylist() if upstream.table.rows else []
         return [np.array([*_numbers(row, leaf.path[1:])]) for row in rows]
 
-    def is_relative(leaf: _Leaf) -> bool:
+    def is_relative(leaf: _NestedValues) -> bool:
         """Whether it holds shares of the image's sides, which stretching does not change."""
         if not (_only_stretches(settings) and pa.types.is_floating(leaf.type)):
             return False
         values = np.concatenate([[], *numbers(leaf)])
         return bool((values % 1).any() and not (abs(values) > 1).any())
 
-    def is_mask_of_list(leaf: _Leaf) -> bool:
+    def is_mask_of_list(leaf: _NestedValues) -> bool:
         """Whether it has a flag for each item of another list, as of tokens or classes."""
         if not (_is_flat(leaf) and _words(leaf).endswith("mask")):
             return False
@@ -127,7 +127,7 @@ def _only_stretches(settings: ImageSettings) -> bool:
     return not (moves or isinstance(settings.resize, int))
 
 
-def _is_flat(leaf: _Leaf) -> bool:
+def _is_flat(leaf: _NestedValues) -> bool:
     return leaf.depth == 1 and pa.types.is_primitive(leaf.type)
 
 
@@ -142,10 +142,10 @@ def _numbers(value: Any, path: tuple[str, ...]) -> Iterator[float]:
         yield value
 
 
-def _leaves(kind: pa.DataType, path: tuple[str, ...], depth: int) -> Iterator[_Leaf]:
+def _leaves(kind: pa.DataType, path: tuple[str, ...], depth: int) -> Iterator[_NestedValues]:
     plain = nesting.plain_type(kind)
     if isinstance(kind, pa.FixedShapeTensorType):
-        yield _Leaf(path, depth + len(kind.shape), kind.value_type)
+        yield _NestedValues(path, depth + len(kind.shape), kind.value_type)
     elif pa.types.is_map(plain):
         yield from _leaves(plain.item_type, path, depth)
     elif nesting.is_list(plain):
@@ -154,16 +154,16 @@ def _leaves(kind: pa.DataType, path: tuple[str, ...], depth: int) -> Iterator[_L
         for member in plain:
             yield from _leaves(member.type, (*path, member.name), depth)
     else:
-        yield _Leaf(path, depth, plain)
+        yield _NestedValues(path, depth, plain)
 
 
-def _words(leaf: _Leaf) -> str:
+def _words(leaf: _NestedValues) -> str:
     return _SEQUENCES.sub("", " ".join(names.words(" ".join(leaf.path))))
 
 
-def _box_fields(leaves: list[_Leaf]) -> set[_Leaf]:
+def _box_fields(leaves: list[_NestedValues]) -> set[_NestedValues]:
     """The sibling fields that make up boxes, such as `xmin`, `ymin`, `xmax` and `ymax`."""
-    siblings: dict[tuple[str, ...], dict[str, _Leaf]] = {}
+    siblings: dict[tuple[str, ...], dict[str, _NestedValues]] = {}
     for leaf in leaves:
         siblings.setdefault(leaf.path[:-1], {})[leaf.path[-1].lower().replace("_", "")] = leaf
     boxes = ((fields, box) for fields in siblings.values() for box in _BOXES)
@@ -172,7 +172,7 @@ def _box_fields(leaves: list[_Leaf]) -> set[_Leaf]:
     return {fields[name] for fields, box in boxes if box <= fields.keys() for name in box - sizes}
 
 
-def _is_named_as_places(leaf: _Leaf) -> bool:
+def _is_named_as_places(leaf: _NestedValues) -> bool:
     """Whether its name and type settle it. `has_mask` and `num_boxes` are single numbers."""
     words = _words(leaf)
     if nesting.is_text(leaf.type) or pa.types.is_null(leaf.type):
@@ -185,7 +185,7 @@ def _is_named_as_places(leaf: _Leaf) -> bool:
     return bool(is_number and _COORDINATE.search(words) and (is_of_image or is_of_several))
 
 
-def _is_open(leaf: _Leaf) -> bool:
+def _is_open(leaf: _NestedValues) -> bool:
     """Whether rows must be read to tell, which in stream mode takes a window."""
     if nesting.is_text(leaf.type):
         return bool(_PLACES.search(_words(leaf)))

@@ -18,7 +18,7 @@ from batchwire_service.core.errors import DataError, RowError
 from batchwire_service.stages.base import Seeds, Upstream
 from batchwire_service.stages.users import Maker, UsersStage
 from batchwire_service.user_code import identity, learning, modules, values
-from batchwire_service.user_code.layouts import Record
+from batchwire_service.user_code.layouts import RecordLayout
 from batchwire_service.user_code.learning import Known
 from batchwire_service.user_code.values import MisfitError, declaration
 
@@ -27,10 +27,10 @@ SAMPLE_ROWS, _ROWS_MADE_TWICE = 64, 16
 Digests = list[tuple[str, int]]
 
 
-class _Study(NamedTuple):
+class _RowStudy(NamedTuple):
     """What a worker has learned from the sample."""
 
-    layout: Record
+    layout: RecordLayout
     row_bytes: float
     row_seconds: float
     made: list[Digests]
@@ -85,7 +85,7 @@ class RowByRowStage(UsersStage):
         self.code = None if self._is_versioned else code
         return dict(zip(rows.tolist(), made, strict=True))
 
-    def _long_list(self, layout: Record) -> str:
+    def _long_list(self, layout: RecordLayout) -> str:
         key, length = layout.key or BARE_KEY, len(layout.members)
         return (
             f"In every row, {self.title} gives {key!r} as a {layout.container} of {length}. "
@@ -119,7 +119,9 @@ class RowByRowStage(UsersStage):
     def _digests(self, batch: pa.RecordBatch, seeds: Seeds) -> list[Digests]:
         return list(self._each(digests, seeds.rows.tolist(), self._rows(batch, seeds)))
 
-    def _study(self, batch: pa.RecordBatch, seeds: Seeds, said: Mapping[str, Declared]) -> _Study:
+    def _study(
+        self, batch: pa.RecordBatch, seeds: Seeds, said: Mapping[str, Declared]
+    ) -> _RowStudy:
         rows, began = seeds.rows.tolist(), time.perf_counter()
 
         numbers = iter(rows)
@@ -146,7 +148,7 @@ class RowByRowStage(UsersStage):
 
         costs = float(np.mean(self._each(size, rows, hollows))), float(np.median(seconds))
         code, varies = self._identity(signatures), not self._takes_augment()
-        return _Study(layout, *costs, made, code, varies, modules.Texts())
+        return _RowStudy(layout, *costs, made, code, varies, modules.Texts())
 
 
 def digests(row: Any) -> Digests:

@@ -46,7 +46,7 @@ _DRAWS = (
 )
 
 
-class _Study(NamedTuple):
+class _TransformStudy(NamedTuple):
     """What has been learned from the sample.
 
     Attributes:
@@ -157,7 +157,7 @@ class TransformStage(UsersStage):
         self._call(*_first_half(sample, seeds))
         return generators.state() != before
 
-    def _study(self, sample: pa.RecordBatch, seeds: Seeds) -> _Study:
+    def _study(self, sample: pa.RecordBatch, seeds: Seeds) -> _TransformStudy:
         """Calls the function on the sample, again, and on half of it, and compares the rows."""
         self._draws = self.in_workers and self._uses_generators(sample, seeds)
         result, half = self._call(sample, seeds), _first_half(sample, seeds)
@@ -174,7 +174,7 @@ class TransformStage(UsersStage):
         function = self._function
         code = identity.of(self.name, function.name, [function.load()], [] if doubt else signed)
         varies = is_random and not function.takes_augment
-        return _Study(result, code, doubt, self._draws, varies, modules.Texts())
+        return _TransformStudy(result, code, doubt, self._draws, varies, modules.Texts())
 
     def _rows(self, batch: pa.RecordBatch, seeds: Seeds) -> list[dict[str, object]]:
         """The function's rows as Python values, to compare them."""

@@ -21,7 +21,7 @@ from batchwire_service.storage.names import PathKind, is_glob, is_ignored
 from batchwire_service.storage.remote import Remote
 from batchwire_service.storage.retries import Retries
 from batchwire_service.storage.s3 import S3
-from batchwire_service.storage.staging import RemoteFile, Staging
+from batchwire_service.storage.staging import ObjectStaging, RemoteFile
 
 
 def find(location: Location, retries: Retries) -> Found:
@@ -48,7 +48,7 @@ def find(location: Location, retries: Retries) -> Found:
     elif named.size or not (remote.marks_folders and (infos := _children(remote, root))):
         kind, root, infos = "file", root.rpartition("/")[0], [named]
 
-    staging, folders = Staging(), {info.path.rpartition("/")[0] for info in infos}
+    staging, folders = ObjectStaging(), {info.path.rpartition("/")[0] for info in infos}
     files, others = [], []
     for info in infos:
         relative = info.path.removeprefix(f"{root}/")

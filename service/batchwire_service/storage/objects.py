@@ -27,7 +27,7 @@ _SKEW_SECONDS = 2
 
 
 @dataclass(slots=True)
-class _Known:
+class _ObjectInfo:
     """What the first look at an object has shown. Its handle saves later reads a request."""
 
     etag: bytes | None = None
@@ -41,7 +41,7 @@ class RemoteObject(SourceFile):
     path: str
     remote: Remote = field(compare=False, repr=False)
     _listed_at: float = field(compare=False, init=False, default_factory=time.monotonic)
-    _known: _Known = field(compare=False, init=False, default_factory=_Known)
+    _known: _ObjectInfo = field(compare=False, init=False, default_factory=_ObjectInfo)
 
     def __str__(self) -> str:
         return self.remote.url_of(self.path)

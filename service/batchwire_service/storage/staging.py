@@ -36,18 +36,18 @@ _MIN_BLOCK_COST = 2**14
 
 @dataclass(frozen=True)
 class RemoteFile(RemoteObject):
-    """An object that can also be opened and mapped, through its dataset's `Staging`."""
+    """An object that can also be opened and mapped, through its dataset's `ObjectStaging`."""
 
-    staging: "Staging" = field(compare=False, repr=False)
+    staging: "ObjectStaging" = field(compare=False, repr=False)
 
     def open(self) -> pa.NativeFile:
-        return pa.PythonFile(io.BufferedReader(_Stream(self)), "r")
+        return pa.PythonFile(io.BufferedReader(_ReadAheadFile(self)), "r")
 
     def mapped(self) -> pa.Buffer:
         return self.staging.mapped(self)
 
 
-class Staging:
+class ObjectStaging:
     """The blocks and temporary copies of one dataset's objects."""
 
     def __init__(self) -> None:
@@ -157,7 +157,7 @@ def _cost(file: RemoteFile, index: int) -> int:
     return max(_MIN_BLOCK_COST, min(BLOCK_BYTES, file.size - index * BLOCK_BYTES))
 
 
-class _Stream(io.RawIOBase):
+class _ReadAheadFile(io.RawIOBase):
     """Reads further ahead the longer it is read in order, so that a mere look stays cheap."""
 
     def __init__(self, file: RemoteFile) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire_proto.casts import is_bfloat16
-from batchwire_service.user_code.layouts import Numbers
+from batchwire_service.user_code.layouts import NumberLayout
 from batchwire_service.user_code.values import MisfitError, as_array, is_sequence
 
 
@@ -35,7 +35,7 @@ def record_batch(columns: Mapping[Any, Any]) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays(arrays, schema=pa.schema(fields))
 
 
-def _column(name: str, value: Any) -> tuple[pa.Array, Numbers | None]:
+def _column(name: str, value: Any) -> tuple[pa.Array, NumberLayout | None]:
     if isinstance(value, pa.Array | pa.ChunkedArray):
         return value if isinstance(value, pa.Array) else value.combine_chunks(), None
     is_numpy = isinstance(getattr(value, "dtype", None), np.dtype)
@@ -44,7 +44,7 @@ def _column(name: str, value: Any) -> tuple[pa.Array, Numbers | None]:
             return pa.array(value), None
         rows = [as_array(row) for row in value if row is not None]
         first = next((row for row in rows if row.size), rows[0])
-        layout = Numbers(name, first.dtype, (None,) * first.ndim, len(rows) < len(value))
+        layout = NumberLayout(name, first.dtype, (None,) * first.ndim, len(rows) < len(value))
         return layout.array(list(map(layout.snapshot, value))), layout
     if isinstance(value, Mapping):
         raise MisfitError("a dict, which is no column. Give each of its members a key of its own")
@@ -53,7 +53,7 @@ def _column(name: str, value: Any) -> tuple[pa.Array, Numbers | None]:
     block = as_array(value)
     if not block.ndim or 0 in block.shape[1:]:
         raise MisfitError(f"shape {list(block.shape)}, which has no value for each row", name)
-    layout = Numbers(name, block.dtype, block.shape[1:])
+    layout = NumberLayout(name, block.dtype, block.shape[1:])
     return layout.shaped(np.ascontiguousarray(block).reshape(-1).view(np.uint8), ()), layout
 
 

@@ -31,7 +31,7 @@ from batchwire_service.user_code.values import (
 Shape = tuple[int | None, ...]
 
 
-class Layout(Protocol):
+class ValueLayout(Protocol):
     """The kind, type and shape of the values at one key, and how to make an array of them."""
 
     def snapshot(self, value: Any) -> Any:
@@ -52,7 +52,7 @@ class Layout(Protocol):
 
 
 @dataclass(frozen=True)
-class Numbers(Layout):
+class NumberLayout(ValueLayout):
     """Numbers, or arrays of them of one rank.
 
     Attributes:
@@ -181,7 +181,7 @@ class Numbers(Layout):
 
 
 @dataclass(frozen=True)
-class Strings(Layout):
+class Strings(ValueLayout):
     """Text, bytes, or with no `kind`, nothing but None."""
 
     key: str
@@ -214,11 +214,11 @@ class Strings(Layout):
 
 
 @dataclass(frozen=True)
-class Ragged(Layout):
+class Ragged(ValueLayout):
     """A list of any length, whose items are all alike."""
 
     key: str
-    item: Layout
+    item: ValueLayout
     optional: bool
 
     def snapshot(self, value: Any) -> list[Any] | None:
@@ -239,7 +239,7 @@ class Ragged(Layout):
 
 
 @dataclass(frozen=True)
-class Record(Layout):
+class RecordLayout(ValueLayout):
     """A dict, or a tuple or list of one length. None counts as None for every member.
 
     Attributes:
@@ -249,7 +249,7 @@ class Record(Layout):
 
     key: str
     container: Container | None
-    members: Mapping[str | int, Layout]
+    members: Mapping[str | int, ValueLayout]
     optional: bool = False
     omissible: frozenset[str | int] = field(default_factory=frozenset)
 
@@ -314,9 +314,9 @@ class Record(Layout):
         members = (member.stats() for member in self.members.values())
         return ColumnStats(children=tuple(replace(s, member_of=self.container) for s in members))
 
-    def long_lists(self) -> Iterator["Record"]:
+    def long_lists(self) -> Iterator["RecordLayout"]:
         for member in self.members.values():
-            if isinstance(member, Record):
+            if isinstance(member, RecordLayout):
                 yield from member.long_lists()
 
     def schema(self) -> pa.Schema:
@@ -325,7 +325,7 @@ class Record(Layout):
 
 
 @dataclass(frozen=True)
-class LongList(Record):
+class LongList(RecordLayout):
     """A tuple or list of one length, with many numbers of one type. They are copied as one."""
 
     def snapshot(self, value: Any) -> Any:
@@ -341,7 +341,7 @@ class LongList(Record):
         rows = np.array(snapshots, self._item.dtype).reshape(-1, len(self.members))
         return [self._item.shaped(column.tobytes(), ()) for column in rows.T]
 
-    def long_lists(self) -> Iterator[Record]:
+    def long_lists(self) -> Iterator[RecordLayout]:
         yield self
 
     @property

@@ -1,7 +1,7 @@
 """Learning the layout of users' rows from a sample, and from what is known beside it.
 
 The first value at a key decides its kind. Nothing is checked here: a sample row that does not fit
-the result is found as any later one is, by `Layout.snapshot`.
+the result is found as any later one is, by `ValueLayout.snapshot`.
 
 A tuple or list that always has one length is structure, as in torch's collation, and each of its
 places is a key. One whose length varies is a dimension.
@@ -20,13 +20,13 @@ from batchwire_proto.errors import choices
 from batchwire_proto.nesting import Array
 from batchwire_service.core.errors import DataError
 from batchwire_service.user_code.layouts import (
-    Layout,
     LongList,
-    Numbers,
+    NumberLayout,
     Ragged,
-    Record,
+    RecordLayout,
     Shape,
     Strings,
+    ValueLayout,
 )
 from batchwire_service.user_code.values import (
     MisfitError,
@@ -57,14 +57,14 @@ class Known:
     declared: bool = False
 
 
-def learn(rows: Sequence[Any], known: Mapping[str, Known]) -> Record:
+def learn(rows: Sequence[Any], known: Mapping[str, Known]) -> RecordLayout:
     """The layout of whole rows."""
     first = next((row for row in rows if row is not None), None)
     is_bare = BARE_KEY in known and not (isinstance(first, Mapping) or hasattr(first, "_fields"))
     learner = _Learner(known)
     layout = None if is_bare else learner.at("", rows)
-    if not isinstance(layout, Record):
-        layout = Record("", "bare", {BARE_KEY: learner.at(BARE_KEY, rows)})
+    if not isinstance(layout, RecordLayout):
+        layout = RecordLayout("", "bare", {BARE_KEY: learner.at(BARE_KEY, rows)})
     for key in (key for key in known.keys() - learner.keys if known[key].declared):
         raise DataError(
             f"`row_schema` names {key!r}, which no row of the sample has. Correct it, or give its "
@@ -78,12 +78,12 @@ class _Learner:
         self._known = known
         self.keys: dict[str, None] = {}
 
-    def at(self, key: str, values: Sequence[Any], *, listed: bool = False) -> Layout:
+    def at(self, key: str, values: Sequence[Any], *, listed: bool = False) -> ValueLayout:
         """Learns the layout at one key. `listed` says that it is in a list of varying length."""
         self.keys[key] = None
         return self._layout(key, values, self._known.get(key, Known()), listed)
 
-    def _layout(self, key: str, values: Sequence[Any], known: Known, listed: bool) -> Layout:
+    def _layout(self, key: str, values: Sequence[Any], known: Known, listed: bool) -> ValueLayout:
         present = [value for value in values if value is not None]
         known = replace(known, optional=known.optional or len(present) < len(values))
         first = next(iter(present), None)
@@ -98,7 +98,7 @@ class _Learner:
             return Strings(key, str if isinstance(first, str) else bytes, known.optional)
         return _numbers(key, present, known)
 
-    def _mapping(self, key: str, values: list[Any], known: Known, listed: bool) -> Record:
+    def _mapping(self, key: str, values: list[Any], known: Known, listed: bool) -> RecordLayout:
         names = list(dict.fromkeys(name for value in values for name in value))
         numbered = bool(names) and all(isinstance(name, int | np.integer) for name in names)
         if not numbered and not all(isinstance(name, str) for name in names):
@@ -118,7 +118,7 @@ class _Learner:
         unseen = (rest for rest in rests if not any(f"{rest}.".startswith(f"{n}.") for n in names))
         return list(dict.fromkeys(rest.partition(".")[0] for rest in unseen))
 
-    def _sequence(self, key: str, values: list[Any], known: Known, listed: bool) -> Layout:
+    def _sequence(self, key: str, values: list[Any], known: Known, listed: bool) -> ValueLayout:
         items, lengths = [item for value in values for item in value], set(map(len, values))
         # The four numbers of each of several boxes are a dimension too.
         is_inner = listed and all(isinstance(value, list) for value in values)
@@ -128,7 +128,9 @@ class _Learner:
             plain: Container = "list" if isinstance(values[0], list) else "tuple"
             if not fields and self._is_long_list(key, len(values[0]), items, known):
                 dtype, places = np.dtype(type(items[0])), range(*lengths)
-                return LongList(key, plain, {n: Numbers(dotted(key, n), dtype, ()) for n in places})
+                return LongList(
+                    key, plain, {n: NumberLayout(dotted(key, n), dtype, ()) for n in places}
+                )
             columns = dict(zip(fields or range(*lengths), zip(*values, strict=True), strict=True))
             return self._record(key, "namedtuple" if fields else plain, columns, known, listed)
         is_flat = all(map(is_scalar, items)) if items else known.dtype is not None
@@ -149,15 +151,15 @@ class _Learner:
         columns: Mapping[Any, Sequence[Any]],
         known: Known,
         listed: bool,
-    ) -> Record:
+    ) -> RecordLayout:
         members = {
             name: self.at(dotted(key, name), [*values, *[None] * known.optional], listed=listed)
             for name, values in columns.items()
         }
-        return Record(key, container, members, known.optional)
+        return RecordLayout(key, container, members, known.optional)
 
 
-def _numbers(key: str, values: list[Any], known: Known) -> Numbers:
+def _numbers(key: str, values: list[Any], known: Known) -> NumberLayout:
     arrays = []
     for value in values:
         with contextlib.suppress(MisfitError):
@@ -172,7 +174,7 @@ def _numbers(key: str, values: list[Any], known: Known) -> Numbers:
         dtype = np.dtype(np.float64)
     shape = _shape(first, arrays) if known.shape is None else known.shape
     may_cast = known.declared and known.dtype is not None
-    return Numbers(key, dtype, shape, known.optional, may_cast, known.classes)
+    return NumberLayout(key, dtype, shape, known.optional, may_cast, known.classes)
 
 
 def _shape(first: Array, arrays: list[Array]) -> Shape:

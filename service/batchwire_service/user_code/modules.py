@@ -88,7 +88,7 @@ def _adopt(theirs: Mapping[str, bytes]) -> Texts:
     return Texts()
 
 
-class _Loader(SourceFileLoader):
+class _KeptTextLoader(SourceFileLoader):
     """Compiles the kept text. A cached `.pyc` file might be of another version."""
 
     def get_code(self, fullname: str) -> CodeType:
@@ -99,7 +99,7 @@ class _Loader(SourceFileLoader):
 
 
 class _Finder:
-    """Finds a module as the other finders do, and gives the user's own to `_Loader`."""
+    """Finds a module as the other finders do, and gives the user's own to `_KeptTextLoader`."""
 
     @classmethod
     def find_spec(cls, name: str, folders: Any = None, target: Any = None) -> ModuleSpec | None:
@@ -107,12 +107,12 @@ class _Finder:
         later = [finder for finder in sys.meta_path[start:] if hasattr(finder, "find_spec")]
         spec = next(filter(None, (each.find_spec(name, folders, target) for each in later)), None)
         if spec and type(spec.loader) is SourceFileLoader and is_users(str(spec.origin), name):
-            spec.loader = _Loader(name, str(spec.origin))
+            spec.loader = _KeptTextLoader(name, str(spec.origin))
         if spec and spec.origin:
             return spec
         # Its file may have been deleted.
         for folder in sys.path if folders is None else folders:
             for path in _paths(Path(folder, name.rpartition(".")[2])):
                 if path in texts:
-                    return spec_from_file_location(name, path, loader=_Loader(name, path))
+                    return spec_from_file_location(name, path, loader=_KeptTextLoader(name, path))
         return spec

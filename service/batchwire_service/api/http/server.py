@@ -22,14 +22,14 @@ _NO_TOKEN = (
 _CONNECTION = "batchwire.connection"
 
 
-class _Connection(NamedTuple):
+class _HttpConnection(NamedTuple):
     socket: Any
     has_certificate: bool
 
 
 def make_http_server(app: ASGIApp, access: Access, listener: Listener) -> uvicorn.Server:
     config = uvicorn.Config(
-        _Guard(app, access, listener),
+        _AccessCheck(app, access, listener),
         # uvloop would not call the listener's `accept`.
         loop="asyncio",
         http=_Protocol,
@@ -53,11 +53,11 @@ class _Protocol(H11Protocol):
         super().connection_made(transport)
         app: Any = self.app
         certified = bool(transport.get_extra_info("peercert"))
-        known = {_CONNECTION: _Connection(transport.get_extra_info("socket"), certified)}
+        known = {_CONNECTION: _HttpConnection(transport.get_extra_info("socket"), certified)}
         self.app = lambda scope, receive, send: app({**scope, **known}, receive, send)
 
 
-class _Guard:
+class _AccessCheck:
     """Refuses a request that lacks the token or a client certificate, unless it is a probe."""
 
     def __init__(self, app: ASGIApp, access: Access, listener: Listener) -> None:
@@ -68,7 +68,7 @@ class _Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = self._app
         if scope["type"] != "lifespan" and scope["path"] not in _OPEN:
-            connection: _Connection = scope[_CONNECTION]
+            connection: _HttpConnection = scope[_CONNECTION]
             token = _token(dict(scope["headers"]).get(b"authorization", b""))
             if self._access.client_ca and not connection.has_certificate:
                 answer = JSONResponse({"detail": "This route needs a client certificate."}, 403)

@@ -96,19 +96,19 @@ def _of_file(data: memoryview, budget: Budget) -> str | None:
 def _shrunk(data: memoryview, budget: Budget) -> Array | None:
     """The whole image made small, or None without the `images` extra, memory or a sound image."""
     try:
-        from batchwire_service.media.images.decoder import Decoder
+        from batchwire_service.media.images.decoder import ImageDecoder
         from batchwire_service.media.images.errors import BadImageError
     except ImportError:
         return None
-    plain = Decoder(ImageSettings())
+    plain = ImageDecoder(ImageSettings())
     try:
-        needed = Decoder(ImageSettings(resize=_FILE_SIDE)).working_bytes(data)
+        needed = ImageDecoder(ImageSettings(resize=_FILE_SIDE)).working_bytes(data)
         with budget.claim(needed, "A thumbnail"):
             size, _ = plain.check(data)
             scale = min(1, _FILE_SIDE / max(size))
             height, width = (max(1, round(side * scale)) for side in size)
             planes = np.empty((plain.channels, height, width), np.uint8)
-            Decoder(ImageSettings(resize=(height, width))).decode_into(data, None, planes)
+            ImageDecoder(ImageSettings(resize=(height, width))).decode_into(data, None, planes)
     except (BadImageError, LimitError):
         return None
     return planes.transpose(1, 2, 0)

@@ -38,7 +38,7 @@ _OUTLINES_KEPT = 512
 _OTHER_KEYS = ("refusal", "function_calls", "functions", "tools")
 
 
-class Kind(Enum):
+class ContentKind(Enum):
     """What sort of thing was said."""
 
     TEXT = auto()
@@ -55,32 +55,35 @@ class Kind(Enum):
 
 # The kinds that must be in the text: what to call each, and a remedy if it is not.
 _LOSSES = {
-    Kind.TEXT: ("the text of {}", "move the text into a message that the template takes"),
-    Kind.TEXT_BESIDE_CALLS: ("the text beside the tool calls of {}", "remove that text"),
-    Kind.REASONING: ("the reasoning of {}", "remove the reasoning"),
-    Kind.CALL: ("a tool call of {}", "write the calls into `content`"),
-    Kind.JSON_ARGUMENTS: ("the `arguments` of a call of {}", "save them as an object"),
-    Kind.TOOL_RESPONSES: ("the `tool_responses` of {}", "save them as messages of the role `tool`"),
-    Kind.OTHER_KEY: (f"one of {', '.join(_OTHER_KEYS)} in {{}}", "move it into `content`"),
-    Kind.TOOLS: ("the tools", "leave `tools` and `functions` out with `columns`"),
+    ContentKind.TEXT: ("the text of {}", "move the text into a message that the template takes"),
+    ContentKind.TEXT_BESIDE_CALLS: ("the text beside the tool calls of {}", "remove that text"),
+    ContentKind.REASONING: ("the reasoning of {}", "remove the reasoning"),
+    ContentKind.CALL: ("a tool call of {}", "write the calls into `content`"),
+    ContentKind.JSON_ARGUMENTS: ("the `arguments` of a call of {}", "save them as an object"),
+    ContentKind.TOOL_RESPONSES: (
+        "the `tool_responses` of {}",
+        "save them as messages of the role `tool`",
+    ),
+    ContentKind.OTHER_KEY: (f"one of {', '.join(_OTHER_KEYS)} in {{}}", "move it into `content`"),
+    ContentKind.TOOLS: ("the tools", "leave `tools` and `functions` out with `columns`"),
 }
 
 
-class Source(NamedTuple):
+class MessagePlace(NamedTuple):
     """Where in a conversation something was said. The tools have no message."""
 
     message: int | None
-    kind: Kind
+    kind: ContentKind
 
 
 # Something that was said, and where it first is in the rendered text.
-Place = tuple[Source, Span]
+Place = tuple[MessagePlace, Span]
 
 
 class LossError(ChatError):
     """The template leaves out some things that were said. The message names the first."""
 
-    def __init__(self, conversation: Conversation, lost: list[Source]) -> None:
+    def __init__(self, conversation: Conversation, lost: list[MessagePlace]) -> None:
         index, kind = lost[0]
         what, remedy = _LOSSES[kind]
         if index is not None:
@@ -98,9 +101,9 @@ class _Outline(NamedTuple):
         lost: The things that must be in the text and have no slot.
     """
 
-    sources: list[Source]
+    sources: list[MessagePlace]
     slots: list[tuple[int, str, str]]
-    lost: list[Source]
+    lost: list[MessagePlace]
 
 
 class Accountant:
@@ -167,7 +170,7 @@ class _Numbered:
     def __init__(self, conversation: Conversation, cue: re.Pattern[str]) -> None:
         self._cue = cue
         self.texts: list[str] = []
-        self._sources: list[Source] = []
+        self._sources: list[MessagePlace] = []
         messages, tools = conversation.messages, conversation.tools
         spoken = [i for i, each in enumerate(messages) if each["role"] in ("user", ASSISTANT)]
         last = spoken[-1] if spoken else None
@@ -180,7 +183,7 @@ class _Numbered:
         text = template.render(self.conversation).text
         quoted = set()
         for index, source in enumerate(self._sources):
-            if source.kind is Kind.JSON_ARGUMENTS:
+            if source.kind is ContentKind.JSON_ARGUMENTS:
                 number = str(_FIRST_NUMBER + index)
                 if _as_json(number) not in text:
                     quoted.add(index)
@@ -192,8 +195,10 @@ class _Numbered:
 
     def _message(self, message: Message, index: int, is_last: bool) -> Message:
         copy, calls = dict(message), message.get("tool_calls")
-        spoken = Source(index, Kind.TEXT_BESIDE_CALLS if calls else Kind.TEXT)
-        thought = Source(index, Kind.REASONING if is_last else Kind.EARLIER_REASONING)
+        spoken = MessagePlace(index, ContentKind.TEXT_BESIDE_CALLS if calls else ContentKind.TEXT)
+        thought = MessagePlace(
+            index, ContentKind.REASONING if is_last else ContentKind.EARLIER_REASONING
+        )
 
         def words(text: str) -> str:
             may_be_cut = message["role"] == ASSISTANT and self._cue.search(text)
@@ -204,7 +209,7 @@ class _Numbered:
         content = message.get("content")
         if message["role"] == "tool" and isinstance(content, str) and not content.strip():
             # It cannot be lost, but its place is needed, so that the text around it is not learned.
-            copy["content"] = str(self._number("", Source(index, Kind.EMPTY_RESULT)))
+            copy["content"] = str(self._number("", MessagePlace(index, ContentKind.EMPTY_RESULT)))
         elif isinstance(content, str):
             copy["content"] = words(content)
         elif content and are_text_parts(content):
@@ -220,13 +225,15 @@ class _Numbered:
         if calls:
             copy["tool_calls"] = [self._call(call, index) for call in calls]
         if responses := message.get("tool_responses"):
-            copy["tool_responses"] = self._value(responses, Source(index, Kind.TOOL_RESPONSES))
+            copy["tool_responses"] = self._value(
+                responses, MessagePlace(index, ContentKind.TOOL_RESPONSES)
+            )
         for key in filter(message.get, _OTHER_KEYS):
-            copy[key] = self._value(message[key], Source(index, Kind.OTHER_KEY))
+            copy[key] = self._value(message[key], MessagePlace(index, ContentKind.OTHER_KEY))
         return copy
 
     def _call(self, call: Any, index: int) -> Any:
-        source = Source(index, Kind.CALL)
+        source = MessagePlace(index, ContentKind.CALL)
         if isinstance(call, dict) and isinstance(call.get("function"), dict):
             return call | {"function": self._call(call["function"], index)}
         if not isinstance(call, dict) or "name" not in call:
@@ -234,7 +241,9 @@ class _Numbered:
         copy = call | {"name": self._name(call["name"], source)}
         for key in filter(call.get, ARGUMENTS):
             if isinstance(call[key], str) and call[key].lstrip().startswith("{"):
-                copy[key] = _as_json(self._number(call[key], Source(index, Kind.JSON_ARGUMENTS)))
+                copy[key] = _as_json(
+                    self._number(call[key], MessagePlace(index, ContentKind.JSON_ARGUMENTS))
+                )
             else:
                 copy[key] = self._value(call[key], source, keep=())
         return copy
@@ -243,7 +252,7 @@ class _Numbered:
         """Templates rewrite a tool's parameters in their own notations, so those are not sought."""
         if isinstance(tool.get("function"), dict):
             return tool | {"function": self._tool(tool["function"])}
-        source = Source(None, Kind.TOOLS)
+        source = MessagePlace(None, ContentKind.TOOLS)
         if "name" not in tool:
             return {key: self._value(value, source) for key, value in tool.items()}
         copy = tool | {"name": self._name(tool["name"], source)}
@@ -251,12 +260,14 @@ class _Numbered:
             copy["description"] = self._value(tool["description"], source)
         return copy
 
-    def _name(self, name: Any, source: Source) -> str:
+    def _name(self, name: Any, source: MessagePlace) -> str:
         """A function's namespace stays, since a template may group functions by it."""
         namespace, dot, last = str(name).rpartition(".")
         return namespace + dot + self._text(last, source)
 
-    def _value(self, value: Any, source: Source, keep: tuple[str, ...] = ("type", "id")) -> Any:
+    def _value(
+        self, value: Any, source: MessagePlace, keep: tuple[str, ...] = ("type", "id")
+    ) -> Any:
         """Any JSON value. The keys in `keep` steer the template, so their values stay."""
         if isinstance(value, str):
             return self._text(value, source)
@@ -268,7 +279,7 @@ class _Numbered:
             return self._number(json.dumps(value), source)
         return value
 
-    def _text(self, text: str, source: Source) -> str:
+    def _text(self, text: str, source: MessagePlace) -> str:
         """The cues stay, so that the template treats the outline as it does the real text."""
         pieces = self._cue.split(text)
         pieces[::2] = [
@@ -276,7 +287,7 @@ class _Numbered:
         ]
         return "".join(pieces)
 
-    def _number(self, text: str, source: Source) -> int:
+    def _number(self, text: str, source: MessagePlace) -> int:
         self.texts.append(text)
         self._sources.append(source)
         return _FIRST_NUMBER + len(self.texts) - 1
@@ -287,7 +298,7 @@ def _as_json(number: int | str) -> str:
     return f'{{"{number}"}}'
 
 
-def _lost(sources: list[Source], found: set[int]) -> list[Source]:
+def _lost(sources: list[MessagePlace], found: set[int]) -> list[MessagePlace]:
     missing = (source for index, source in enumerate(sources) if index not in found)
     return [source for source in missing if source.kind in _LOSSES]
 

@@ -34,14 +34,14 @@ class Tokenized(NamedTuple):
     has_offsets: bool
 
 
-class Encoded(NamedTuple):
+class TokenizedText(NamedTuple):
     """A text's tokens, and the runs of them that overlap its spans."""
 
     tokens: Array
     spans: list[Span]
 
 
-class Encoder:
+class TextEncoder:
     """Tokenizes batches of texts, adding no special tokens."""
 
     def __init__(self, backend: Any, column: str) -> None:
@@ -57,7 +57,7 @@ class Encoder:
             return Tokenized(texts, self._encoded(self._backend.encode_batch_fast, texts), False)
         return Tokenized(texts, self._encoded(self._backend.encode_batch, texts), True)
 
-    def locate(self, batch: Tokenized, spans: Sequence[Sequence[Span]]) -> list[Encoded]:
+    def locate(self, batch: Tokenized, spans: Sequence[Sequence[Span]]) -> list[TokenizedText]:
         """Finds the tokens that overlap the `spans` of each text."""
         found = {} if batch.has_offsets else self._by_spelling(batch, spans)
         rest = [index for index in range(len(spans)) if index not in found]
@@ -68,10 +68,10 @@ class Encoder:
             encodings = self._encoded(self._backend.encode_batch, again) if again else []
         for index, encoding in zip(rest, encodings, strict=True):
             runs = [_by_offsets(encoding, span) for span in spans[index]]
-            found[index] = Encoded(np.array(encoding.ids, np.int32), runs)
+            found[index] = TokenizedText(np.array(encoding.ids, np.int32), runs)
         return [found[index] for index in range(len(spans))]
 
-    def encode_marked(self, text: str, spans: Sequence[Span]) -> Encoded:
+    def encode_marked(self, text: str, spans: Sequence[Span]) -> TokenizedText:
         """Tokenizes a text piece by piece, with its marked control tokens as plain text."""
         tokens, places = list[int](), list[Span]()
         newline = self._piece("\n", False)[0]
@@ -91,7 +91,7 @@ class Encoder:
             places += [(start + low, start + high) for low, high in offsets]
         starts, ends = [low for low, _ in places], [high for _, high in places]
         runs = [(bisect_right(ends, low), bisect_left(starts, high)) for low, high in spans]
-        return Encoded(np.array(tokens, np.int32), runs)
+        return TokenizedText(np.array(tokens, np.int32), runs)
 
     def _piece(self, text: str, is_plain: bool) -> tuple[list[int], list[Span]]:
         """A text's tokens and their offsets. With `is_plain`, no added token is matched."""
@@ -112,7 +112,9 @@ class Encoder:
         except Exception as error:  # The library raises plain exceptions.
             raise DataError(f"The tokenizer failed on {self._column!r}: {error}.") from error
 
-    def _by_spelling(self, batch: Tokenized, spans: Sequence[Sequence[Span]]) -> dict[int, Encoded]:
+    def _by_spelling(
+        self, batch: Tokenized, spans: Sequence[Sequence[Span]]
+    ) -> dict[int, TokenizedText]:
         ids = [encoding.ids for encoding in batch.encodings]
         bounds = [0, *accumulate(map(len, ids))]
         tokens = np.fromiter(chain.from_iterable(ids), np.int32, bounds[-1])
@@ -132,7 +134,7 @@ class Encoder:
                     )
                     for start, end in _in_bytes(text, spans[index])
                 ]
-                found[index] = Encoded(tokens[low:high], runs)
+                found[index] = TokenizedText(tokens[low:high], runs)
         return found
 
 

@@ -18,7 +18,7 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
-from batchwire_service.ingest.chat.accounting import Kind, Place
+from batchwire_service.ingest.chat.accounting import ContentKind, Place
 from batchwire_service.ingest.chat.messages import ASSISTANT, ChatError, Conversation, Message, Span
 from batchwire_service.ingest.chat.template import Rendered, Template
 
@@ -30,7 +30,7 @@ _UNIT = re.compile(rf"(?s){_TAG}|\w+|.")
 _WORDS = ("Which comes first?", "The former does", "Which comes next?", "The latter does")
 
 
-class _Frame(NamedTuple):
+class _TurnMarkup(NamedTuple):
     """What a template writes around the assistant's words.
 
     Attributes:
@@ -74,7 +74,8 @@ class Turns:
         strays = [
             place
             for place in places
-            if place[0].message not in rendered.written or place[0].kind is Kind.TOOL_RESPONSES
+            if place[0].message not in rendered.written
+            or place[0].kind is ContentKind.TOOL_RESPONSES
         ]
         spans, turn = [], 0
         for turn in filter(conversation.is_learned, conversation.assistant_turns()):
@@ -96,7 +97,7 @@ class Turns:
         learned = text[span[0] : span[1]].rstrip()
         return learned.endswith(self._closers) or learned[learned.rfind("<") :] in self._tokens
 
-    def _probe(self, variables: str) -> _Frame:
+    def _probe(self, variables: str) -> _TurnMarkup:
         """Renders samples. The frame is empty if the template writes its turns in no loop."""
         plain: list[Message] = [
             {"role": ("user", ASSISTANT)[index % 2], "content": words}
@@ -109,9 +110,9 @@ class Turns:
             with contextlib.suppress(ChatError):
                 if frame := self._frame_of(sample, len(messages) - 3):
                     return frame
-        return _Frame()
+        return _TurnMarkup()
 
-    def _frame_of(self, sample: Conversation, turn: int) -> _Frame | None:
+    def _frame_of(self, sample: Conversation, turn: int) -> _TurnMarkup | None:
         rendered = self._template.render(sample)
         prompt = self._template.render(_up_to(sample, turn), prompting=True)
         if turn not in rendered.written:
@@ -125,11 +126,11 @@ class Turns:
         headers = _headers("" if is_idle and not opening.startswith(asked) else asked, opening)
         after_tool, tool = self._around_result(_up_to(sample, turn + 1))
         if not closing.strip() and (user := self._token_at(rendered.text, end)):
-            return _Frame(headers, after_tool, followers=(user, tool or user))
+            return _TurnMarkup(headers, after_tool, followers=(user, tool or user))
         trailer = self._trailer(closing)
         closed = closing.removesuffix(trailer).rstrip()
         stop = max(filter(closed.endswith, self._closers), key=len, default="")
-        return _Frame(headers, after_tool, stop, trailer)
+        return _TurnMarkup(headers, after_tool, stop, trailer)
 
     def _around_result(self, sample: Conversation) -> tuple[str, str]:
         """The generation prompt after a tool's result, and the token that opens the result."""
@@ -155,7 +156,7 @@ class Turns:
         return found[0] if found and found[1] in self._tokens else ""
 
     def _extent(
-        self, conversation: Conversation, rendered: Rendered, turn: int, frame: _Frame
+        self, conversation: Conversation, rendered: Rendered, turn: int, frame: _TurnMarkup
     ) -> Span:
         """A turn's text after its header: by the loop's pass if that shows it, or by prefixes."""
         text, passes = rendered.text, rendered.written.get(turn, ())
@@ -197,7 +198,7 @@ class Turns:
         except ChatError as error:
             raise _unknown(f"for the first {count} messages, {error}") from None
 
-    def _through_stop(self, text: str, start: int, end: int, frame: _Frame) -> Span:
+    def _through_stop(self, text: str, start: int, end: int, frame: _TurnMarkup) -> Span:
         """Moves the end of a turn to the end of the token that stops it."""
         if frame.followers and (token := self._token_at(text, end)):
             return start, end + len(token)
@@ -210,7 +211,12 @@ class Turns:
         return start, end
 
     def _around(
-        self, foreign: list[Span], own: list[Span], rendered: Rendered, turn: Span, frame: _Frame
+        self,
+        foreign: list[Span],
+        own: list[Span],
+        rendered: Rendered,
+        turn: Span,
+        frame: _TurnMarkup,
     ) -> list[Span]:
         """The assistant's parts of a turn in which the template also writes tools' results.
 
@@ -267,10 +273,10 @@ def _foreign(places: list[Place], conversation: Conversation, start: int, end: i
         span
         for (index, kind), span in places
         if start <= span[0] < end
-        and (span[0] < span[1] or kind is Kind.EMPTY_RESULT)
+        and (span[0] < span[1] or kind is ContentKind.EMPTY_RESULT)
         and (
             index is None
-            or kind is Kind.TOOL_RESPONSES
+            or kind is ContentKind.TOOL_RESPONSES
             or conversation.messages[index]["role"] != ASSISTANT
         )
     ]

@@ -14,7 +14,7 @@ from batchwire_service.storage import sources, urls
 from batchwire_service.storage.base import SourceFile
 
 
-class _Kind(NamedTuple):
+class _SourceFormat(NamedTuple):
     """A format that a Python source can read.
 
     Attributes:
@@ -30,12 +30,12 @@ class _Kind(NamedTuple):
 
 
 _KINDS = (
-    _Kind("a Mosaic MDS dataset", "mds", r".*\.mds(\.\w+)?", True),
-    _Kind("a LitData dataset", "litdata", r"chunk-\d+-\d+(\.zstd)?\.bin", True),
-    _Kind("a Zarr store", "zarr", r"zarr\.json|\.zarray|\.zgroup", True),
-    _Kind("an LMDB database", "lmdb", r".*\.l?mdb", True),
-    _Kind("TFRecord data", "tfrecord", r".*\.tfrec(ords?)?(-\d+-of-\d+)?", True),
-    _Kind("HDF5 data", "hdf5", r".*\.(h5|hdf5?)", False),
+    _SourceFormat("a Mosaic MDS dataset", "mds", r".*\.mds(\.\w+)?", True),
+    _SourceFormat("a LitData dataset", "litdata", r"chunk-\d+-\d+(\.zstd)?\.bin", True),
+    _SourceFormat("a Zarr store", "zarr", r"zarr\.json|\.zarray|\.zgroup", True),
+    _SourceFormat("an LMDB database", "lmdb", r".*\.l?mdb", True),
+    _SourceFormat("TFRecord data", "tfrecord", r".*\.tfrec(ords?)?(-\d+-of-\d+)?", True),
+    _SourceFormat("HDF5 data", "hdf5", r".*\.(h5|hdf5?)", False),
 )
 _ANY_MARK = re.compile("|".join(f"({kind.mark})" for kind in _KINDS), re.IGNORECASE)
 _PACKED = (".zip", ".7z", ".rar", ".xz", ".bz2", ".lz4")

@@ -50,7 +50,7 @@ class ContentHasher:
     def __init__(self, *, rows_are_files: bool) -> None:
         self.digest = Digest()
         self._rows_are_files = rows_are_files
-        self._rows, self._columns = 0, defaultdict[str, _Node](_Node)
+        self._rows, self._columns = 0, defaultdict[str, _NodeDigest](_NodeDigest)
 
     def add(self, arrays: Mapping[str, pa.Array]) -> None:
         if self._rows_are_files:
@@ -65,7 +65,7 @@ class ContentHasher:
     def end_file(self) -> None:
         if self._rows:
             self._append([self._rows, _contents(self._columns)])
-        self._rows, self._columns = 0, defaultdict(_Node)
+        self._rows, self._columns = 0, defaultdict(_NodeDigest)
 
     def _append(self, file: object) -> None:
         own = xxhash.xxh3_128_intdigest(json.dumps(file).encode())
@@ -73,18 +73,18 @@ class ContentHasher:
 
 
 def _cells(array: pa.Array) -> list[object]:
-    """Each row's value, or the hash of its bytes. A `_Node` for each row would be far slower."""
+    """Each row's value, or the hash of its bytes. A `_NodeDigest` a row would be far slower."""
     if not nesting.is_bytes(array.type):
         return list(array.to_pylist())
     return [xxhash.xxh3_128_hexdigest(cell.as_buffer()) for cell in array]
 
 
-class _Node:
+class _NodeDigest:
     """Hashes the values of one node of a column that are not null, and where those are."""
 
     def __init__(self) -> None:
         self._streams = defaultdict[str, xxhash.xxh3_128](xxhash.xxh3_128)
-        self._children = defaultdict[str, _Node](_Node)
+        self._children = defaultdict[str, _NodeDigest](_NodeDigest)
         self._values = self._items = 0
         # Where the latest run of values ends. The next chunk may go on with it.
         self._end = -1
@@ -153,5 +153,5 @@ class _Node:
         self._streams[stream].update(np.ascontiguousarray(values).view(np.uint8).data)
 
 
-def _contents(nodes: Mapping[str, _Node]) -> list[object]:
+def _contents(nodes: Mapping[str, _NodeDigest]) -> list[object]:
     return [[name, content] for name in sorted(nodes) if (content := nodes[name].content())]

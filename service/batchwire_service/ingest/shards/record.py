@@ -29,7 +29,7 @@ class Columns(NamedTuple):
     members: list[Member]
 
 
-class Record:
+class IngestRecorder:
     """Watches each split, chunk and part go into the cache. This base class keeps nothing."""
 
     def begin(self, split: str, reader: Reader) -> None:
@@ -46,7 +46,7 @@ class Record:
         return {}
 
 
-class ShardRecord(Record):
+class ShardRecord(IngestRecorder):
     """Notes a `manifest`, and in `part_ends` where the rows of each file end."""
 
     def __init__(self, whole: DatasetFiles, own: DatasetFiles, tokenizer: Tokenizer | None) -> None:

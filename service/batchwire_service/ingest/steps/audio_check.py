@@ -10,7 +10,7 @@ from batchwire_service.ingest.steps.base import Rows
 from batchwire_service.ingest.steps.media_check import MediaCheck
 from batchwire_service.media import audio
 from batchwire_service.media.audio.errors import BadClipError
-from batchwire_service.media.audio.shapes import ClipStats, Shape
+from batchwire_service.media.audio.shapes import ClipShape, ClipStats
 from batchwire_service.readers.base import Context
 
 
@@ -34,7 +34,7 @@ class AudioCheck(MediaCheck):
         frames = np.array([shape.frames for shape in shapes], np.int64)
         return rows._replace(lengths={self._name: frames})
 
-    def _compare(self, shape: Shape, origin: str) -> None:
+    def _compare(self, shape: ClipShape, origin: str) -> None:
         """Refuses a clip whose rate or channels differ from those of the first clip."""
         first, known = self._first, self._stats
         if not first:

@@ -35,7 +35,7 @@ class Rows(NamedTuple):
         return Rows(arrays, lambda index: self.origin(int(kept[index])), self.source_bytes)
 
 
-class Step:
+class IngestStep:
     """Something that is done once to each chunk of rows, before it is cached.
 
     Attributes:

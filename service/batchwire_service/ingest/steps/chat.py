@@ -24,7 +24,7 @@ from batchwire_service.ingest.chat.messages import (
     holds_messages,
     messages_in,
 )
-from batchwire_service.ingest.steps.base import Step
+from batchwire_service.ingest.steps.base import IngestStep
 from batchwire_service.ingest.steps.labelled import Example, Labelled
 from batchwire_service.ingest.tokenizer import Tokenizer
 from batchwire_service.readers.base import Context
@@ -111,7 +111,7 @@ class _Completions(_Templated):
 
 def chat(
     schema: pa.Schema, settings: TokenizeSettings, tokenizer: Tokenizer, context: Context
-) -> Step:
+) -> IngestStep:
     """The step for the columns that the data has: conversations, or prompts and completions."""
     for columns in settings.chat_sources:
         if set(columns) <= set(schema.names):

@@ -11,7 +11,7 @@ from batchwire_proto.tokens import ATTENTION_MASK, LABELS
 from batchwire_service.config.packing import Ending, PackSettings
 from batchwire_service.core.errors import DataError
 from batchwire_service.ingest.steps import carried
-from batchwire_service.ingest.steps.base import Rows, Step, column_of
+from batchwire_service.ingest.steps.base import IngestStep, Rows, column_of
 from batchwire_service.ingest.tokenizer import Tokenizer
 from batchwire_service.readers.base import Context
 
@@ -21,7 +21,7 @@ _LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 _MAX_RAW_DOCUMENT = 2**22
 
 
-class _Documents(Step):
+class _DocumentStep(IngestStep):
     """The base of the steps that give one list of tokens for each document."""
 
     def __init__(
@@ -60,7 +60,7 @@ class _Documents(Step):
         return rows.take(np.flatnonzero(lengths <= most))
 
 
-class _FromLists(_Documents):
+class _FromLists(_DocumentStep):
     """Makes a document of each list of tokens. Without an `ending`, each gets the end token."""
 
     def __init__(
@@ -132,7 +132,7 @@ class _FromLists(_Documents):
         ] * bool(self._ended_twice)
 
 
-class _FromStream(_Documents):
+class _FromStream(_DocumentStep):
     """Cuts raw tokens into documents, after each end token that they hold."""
 
     # The start of a document that the next chunk goes on with, and where that is.
@@ -176,7 +176,7 @@ def documents(
     tokenizer: Tokenizer | None,
     ending: Ending | None,
     context: Context,
-) -> Step:
+) -> IngestStep:
     """Makes the step for `pack`. `ending` is the default of `add_end_token`, if one is known."""
     field = column_of(schema, settings.column, "pack")
     kind = nesting.plain_type(field.type)

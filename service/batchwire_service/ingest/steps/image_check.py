@@ -18,9 +18,9 @@ class ImageCheck(MediaCheck):
 
     def __init__(self, schema: pa.Schema, settings: ImageSettings, context: Context) -> None:
         with missing_extra("images", "image"):
-            from batchwire_service.media.images.decoder import Decoder
+            from batchwire_service.media.images.decoder import ImageDecoder
         super().__init__(schema, settings.column, context)
-        self._decoder = Decoder(settings)
+        self._decoder = ImageDecoder(settings)
         self._first = ""
         self.notes.update(image_size=None, image_working_bytes=0)
 

@@ -11,14 +11,14 @@ from batchwire_service.config.dataset import ImageSettings
 from batchwire_service.core import machine
 from batchwire_service.core.errors import missing_extra
 from batchwire_service.core.sizes import human
-from batchwire_service.ingest.steps.base import Rows, Step
+from batchwire_service.ingest.steps.base import IngestStep, Rows
 
 log = logging.getLogger(__name__)
 
 _PIECE_BYTES = 16 * 2**20
 
 
-class ImageDecode(Step):
+class ImageDecode(IngestStep):
     """The step that replaces each image by its pixels, after logging how much cache they need.
 
     Args:

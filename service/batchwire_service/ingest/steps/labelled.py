@@ -15,9 +15,9 @@ from batchwire_proto.tokens import IGNORED, LABELS, TOKENS
 from batchwire_service.config.tokenizing import BESIDE_MESSAGES, TokenizeSettings
 from batchwire_service.core.concurrency import ordered_map
 from batchwire_service.core.errors import DataError
-from batchwire_service.ingest.chat.encoder import Encoded, Encoder, Tokenized
+from batchwire_service.ingest.chat.encoder import TextEncoder, Tokenized, TokenizedText
 from batchwire_service.ingest.chat.messages import ChatError, Span, stored_values
-from batchwire_service.ingest.steps.base import Rows, Step
+from batchwire_service.ingest.steps.base import IngestStep, Rows
 from batchwire_service.ingest.steps.tokenize import TEXT_AT_ONCE, tokens_field
 from batchwire_service.ingest.tokenizer import Tokenizer
 from batchwire_service.readers.base import Context
@@ -47,7 +47,7 @@ class Example(NamedTuple):
 _Batch = list[Example | ChatError]
 
 
-class Labelled(Step):
+class Labelled(IngestStep):
     """Replaces some columns with tokens and labels. A subclass gives each row's `Example`."""
 
     ends_documents = True
@@ -63,7 +63,7 @@ class Labelled(Step):
         super().__init__()
         self._settings, self._tokenizer, self._context = settings, tokenizer, context
         self._read = [*columns, *(n for n in BESIDE_MESSAGES if n in schema.names)]
-        self._encoder = Encoder(tokenizer.backend, columns[0])
+        self._encoder = TextEncoder(tokenizer.backend, columns[0])
         self._dtype, tokens = tokens_field(tokenizer)
         hint = ColumnStats(int64=True, fill=IGNORED)
         fields = []
@@ -145,7 +145,9 @@ class Labelled(Step):
                 for each in batch:
                     yield self._labelled(each, next(encoded)) if isinstance(each, Example) else each
 
-    def _labelled(self, example: Example, encoded: Encoded) -> tuple[Array, Array] | ChatError:
+    def _labelled(
+        self, example: Example, encoded: TokenizedText
+    ) -> tuple[Array, Array] | ChatError:
         if example.is_marked:
             try:
                 encoded = self._encoder.encode_marked(example.text, example.learned)

@@ -10,7 +10,7 @@ import pyarrow as pa
 from batchwire_proto import nesting
 from batchwire_service.core import machine
 from batchwire_service.core.errors import DataError
-from batchwire_service.ingest.steps.base import Rows, Step, column_of
+from batchwire_service.ingest.steps.base import IngestStep, Rows, column_of
 from batchwire_service.readers.base import Context
 
 T = TypeVar("T")
@@ -27,7 +27,7 @@ def encoded_column(schema: pa.Schema, name: str, setting: str) -> str:
     return str(field.name)
 
 
-class MediaCheck(Step):
+class MediaCheck(IngestStep):
     """A step that examines each file in one column, and treats a bad one as a malformed row.
 
     Attributes:

@@ -16,7 +16,7 @@ from batchwire_service.config.tokenizing import (
     TokenizeSettings,
 )
 from batchwire_service.core.errors import DataError
-from batchwire_service.ingest.steps.base import Rows, Step, column_of
+from batchwire_service.ingest.steps.base import IngestStep, Rows, column_of
 from batchwire_service.ingest.tokenizer import Tokenizer
 from batchwire_service.readers.base import Context
 
@@ -24,7 +24,7 @@ from batchwire_service.readers.base import Context
 TEXT_AT_ONCE = 2**18
 
 
-class Tokenize(Step):
+class Tokenize(IngestStep):
     """The step that replaces a text column with its tokens."""
 
     def __init__(

@@ -8,7 +8,7 @@ import soundfile
 from numpy.typing import NDArray
 
 from batchwire_service.media.audio import containers, flac, mp3, ogg, tags
-from batchwire_service.media.audio.encoded import Encoded, EncodedFile
+from batchwire_service.media.audio.encoded import EncodedClip, EncodedFile
 from batchwire_service.media.audio.errors import (
     CONVERT,
     CUT_SHORT,
@@ -25,7 +25,7 @@ BLOCK_SAMPLES = 2**16
 _UNCOUNTED = 2**63 - 1
 
 
-class _Stream(soundfile.SoundFile):  # type: ignore[misc]
+class _UnseekableSound(soundfile.SoundFile):  # type: ignore[misc]
     """A sound file that claims not to be seekable, and so is read straight through.
 
     soundfile seeks after each read of a seekable file, which restarts an MP3's decoder.
@@ -103,9 +103,9 @@ class Clip:
         self._stream.close()
         self._stream = self._open()
 
-    def _open(self) -> _Stream:
+    def _open(self) -> _UnseekableSound:
         with self._damage(UNREADABLE):
-            return _Stream(EncodedFile(self._encoded))
+            return _UnseekableSound(EncodedFile(self._encoded))
 
     def _read(self, frames: int, most: int) -> Iterator[Samples]:
         """The next `frames` frames, or those that are left, in blocks of up to `most` samples."""
@@ -128,7 +128,7 @@ class Clip:
             raise BadClipError(self._encoded.problem or problem) from error
 
 
-def _inspect(data: memoryview) -> Encoded:
+def _inspect(data: memoryview) -> EncodedClip:
     """Checks that a file is whole, by the framing of its format."""
     if not len(data):
         raise BadClipError("it is empty")
@@ -136,6 +136,6 @@ def _inspect(data: memoryview) -> Encoded:
         raise BadClipError(CUT_SHORT)
     for framing in (flac, ogg, mp3):
         if framing.MAGIC.match(data):
-            encoded: Encoded = framing.inspect(data)
+            encoded: EncodedClip = framing.inspect(data)
             return encoded
     return containers.inspect(data)

@@ -7,7 +7,7 @@ import re
 from typing import Literal, NamedTuple
 
 from batchwire_service.media.audio import mp3, tags
-from batchwire_service.media.audio.encoded import Encoded
+from batchwire_service.media.audio.encoded import EncodedClip
 from batchwire_service.media.audio.errors import CUT_SHORT, TOO_LONG, BadClipError
 
 
@@ -82,7 +82,7 @@ _TRAILER = re.compile(rb"ID3|TAG|APETAGEX|\0*\Z")
 _SLACK = 4096
 
 
-def inspect(data: memoryview) -> Encoded:
+def inspect(data: memoryview) -> EncodedClip:
     """Checks a file against its header. One with no length in a known place is passed as it is."""
     for magic, chunks in _CHUNKED.items():
         if magic.match(data):
@@ -97,10 +97,10 @@ def inspect(data: memoryview) -> Encoded:
         return _inspect_span(data, _Chunks("little"), 338, 298)
     if start.startswith(b"\xf0\x7e") and len(data) < _midi_dump_bytes(data):
         raise BadClipError(CUT_SHORT)
-    return Encoded(data, frames=_counted_frames(data) or None)
+    return EncodedClip(data, frames=_counted_frames(data) or None)
 
 
-def _inspect_chunks(data: memoryview, chunks: _Chunks) -> Encoded:
+def _inspect_chunks(data: memoryview, chunks: _Chunks) -> EncodedClip:
     at, long_size_at, is_mpeg = chunks.first, 0, False
     while True:
         name, body, size = chunks.read(data, at)
@@ -122,7 +122,7 @@ def _inspect_chunks(data: memoryview, chunks: _Chunks) -> Encoded:
 
 def _inspect_span(
     data: memoryview, chunks: _Chunks, start: int, size_at: int, size_bytes: int = 0
-) -> Encoded:
+) -> EncodedClip:
     """Checks the samples from `start` on against the size that is written at `size_at`."""
     width = size_bytes or chunks.size_bytes
     size = int.from_bytes(data[size_at : size_at + width], chunks.order) - chunks.counted
@@ -134,12 +134,12 @@ def _inspect_span(
             raise BadClipError("its header recurs among its samples; write it again, not to a pipe")
         data = tags.without_trailing(data)
         size = min(max(0, len(data) - start) + chunks.counted, 256**width - 1)
-        return Encoded(data, head=bytes(data[:size_at]) + size.to_bytes(width, chunks.order))
+        return EncodedClip(data, head=bytes(data[:size_at]) + size.to_bytes(width, chunks.order))
     # Not every writer adds the padding that aligns the next chunk.
     ends = end, end + -size % chunks.alignment
     if not any(_ends_samples(data, chunks, at) for at in ends):
         raise BadClipError(f"{TOO_LONG}; convert it, as with `sox --ignore-length FILE clip.flac`")
-    return Encoded(data[:end] if chunks.is_trimmed else data)
+    return EncodedClip(data[:end] if chunks.is_trimmed else data)
 
 
 def _is_placeholder(size: int, width: int) -> bool:

@@ -15,7 +15,7 @@ from batchwire_service.config.audio import AudioSettings
 from batchwire_service.core.sizes import human
 from batchwire_service.media.audio.clip import BLOCK_SAMPLES, Clip, Samples
 from batchwire_service.media.audio.errors import BadClipError
-from batchwire_service.media.audio.shapes import Shape
+from batchwire_service.media.audio.shapes import ClipShape
 
 # The resampler's filter reaches less far than this, in frames at the lower of its two rates.
 _FILTER_FRAMES = 512
@@ -27,7 +27,7 @@ _CANCELLED = 0.001
 _PROBED_FRAMES = 256
 
 
-class Decoder:
+class AudioDecoder:
     """Decodes clips as one `audio` setting asks. Any number of threads may share one."""
 
     def __init__(self, settings: AudioSettings, max_bytes: int) -> None:
@@ -36,7 +36,7 @@ class Decoder:
     def open(self, data: memoryview) -> closing[Clip]:
         return closing(Clip(data))
 
-    def check(self, data: memoryview, tick: Callable[[], None]) -> Shape:
+    def check(self, data: memoryview, tick: Callable[[], None]) -> ClipShape:
         """Decodes the whole clip, since a crop may come from any part, and returns its shape."""
         with closing(Clip(data, tick)) as clip:
             # What is too large is refused before it is decoded.
@@ -56,7 +56,7 @@ class Decoder:
         except BadClipError:
             return 0
 
-    def shape(self, clip: Clip) -> Shape:
+    def shape(self, clip: Clip) -> ClipShape:
         """The shape with which a clip is served. Raises if it would be too large."""
         settings = self.settings
         rate = settings.sample_rate or clip.rate
@@ -65,7 +65,7 @@ class Decoder:
         frames = _frames_at(rate, clip)
         if settings.max_seconds:
             frames = min(frames, max(1, round(settings.max_seconds * rate)))
-        shape = Shape(rate, 1 if settings.mono else clip.channels, frames)
+        shape = ClipShape(rate, 1 if settings.mono else clip.channels, frames)
         if shape.nbytes > self._max_bytes:
             raise BadClipError(
                 f"it decodes to {human(shape.nbytes)}, more than `max_row_size` "

@@ -1,4 +1,4 @@
-"""`Encoded`: a checked audio file, with the changes that make libsndfile read all of it.
+"""`EncodedClip`: a checked audio file, with the changes that make libsndfile read all of it.
 
 libsndfile makes the best of a bad file. It gives what there is of one that is cut short, the first
 of several that were joined, and as much of an MP3 as it guesses there to be, all without an error.
@@ -13,7 +13,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Encoded:
+class EncodedClip:
     """The bytes of one clip, and what its framing says.
 
     Attributes:
@@ -37,13 +37,13 @@ class Encoded:
     overcount: int = 0
     is_timed: bool = False
     problem: str = ""
-    shorten: Callable[[int], tuple[int, "Encoded"]] | None = None
+    shorten: Callable[[int], tuple[int, "EncodedClip"]] | None = None
 
 
 class EncodedFile:
-    """An `Encoded` as a file object for soundfile. It copies only the bytes that are read."""
+    """An `EncodedClip` as a file object for soundfile. It copies only the bytes that are read."""
 
-    def __init__(self, encoded: Encoded) -> None:
+    def __init__(self, encoded: EncodedClip) -> None:
         self._data, self._head, self._tail = encoded.data, encoded.head, encoded.tail
         self._size, self._at = len(encoded.data) + len(encoded.tail) + encoded.padding, 0
 

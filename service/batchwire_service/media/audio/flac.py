@@ -3,7 +3,7 @@
 import re
 
 from batchwire_service.media.audio import tags
-from batchwire_service.media.audio.encoded import Encoded
+from batchwire_service.media.audio.encoded import EncodedClip
 from batchwire_service.media.audio.errors import CUT_SHORT, BadClipError
 
 MAGIC = re.compile(rb"fLaC")
@@ -12,7 +12,7 @@ MAGIC = re.compile(rb"fLaC")
 _COUNT_END, _MAX_COUNT = 26, 2**36 - 1
 
 
-def inspect(data: memoryview) -> Encoded:
+def inspect(data: memoryview) -> EncodedClip:
     """Makes libsndfile reveal any frames beyond the header's count."""
     if len(data) < _COUNT_END:
         raise BadClipError(CUT_SHORT)
@@ -20,6 +20,6 @@ def inspect(data: memoryview) -> Encoded:
     frames = head & _MAX_COUNT
     if frames in (0, _MAX_COUNT):
         # With no count to stop at, libsndfile would take a tag for a damaged frame.
-        return Encoded(tags.without_trailing(data))
+        return EncodedClip(tags.without_trailing(data))
     # libsndfile stops at the count. Told of one frame more, it shows whether there is one.
-    return Encoded(data, head=(head + 1).to_bytes(_COUNT_END), frames=frames)
+    return EncodedClip(data, head=(head + 1).to_bytes(_COUNT_END), frames=frames)

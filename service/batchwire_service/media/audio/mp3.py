@@ -12,7 +12,7 @@ from itertools import product
 from typing import NamedTuple
 
 from batchwire_service.media.audio import tags
-from batchwire_service.media.audio.encoded import Encoded
+from batchwire_service.media.audio.encoded import EncodedClip
 from batchwire_service.media.audio.errors import CUT_SHORT, DAMAGED, EMPTY, UNREADABLE, BadClipError
 
 _SYNC = re.compile(rb"\xff[\xe2-\xe7\xf2-\xf7\xfa-\xff]")
@@ -71,7 +71,7 @@ def _headers() -> Iterator[tuple[int, tuple[int, _Form]]]:
 _HEADERS = dict(_headers())
 
 
-def inspect(data: memoryview) -> Encoded:
+def inspect(data: memoryview) -> EncodedClip:
     """Walks the packets, and makes libsndfile read all of them."""
     data = data[len(found[1]) if (found := MAGIC.match(data)) else 0 :]
     if not (first := _packet(data, 0)):
@@ -89,20 +89,20 @@ def inspect(data: memoryview) -> Encoded:
     if not starts:
         raise BadClipError(EMPTY)
     if counted == len(starts):
-        whole, tag = Encoded(data), bytes(data[:size])
+        whole, tag = EncodedClip(data), bytes(data[:size])
     else:
         # With no count to trust, the file is made to seem so long that no guess falls short.
         padding, frames = len(starts) * _LARGEST_PACKET, len(starts) * form.frames
-        whole, tag = Encoded(data[starts[0] :], padding=padding, frames=frames), b""
+        whole, tag = EncodedClip(data[starts[0] :], padding=padding, frames=frames), b""
 
-    def shorten(frame: int) -> tuple[int, Encoded]:
+    def shorten(frame: int) -> tuple[int, EncodedClip]:
         dropped, muted = _run_up(data, starts, frame // form.frames, form)
         if not dropped:
             return 0, whole
         # The tag stays, so that the encoder's silence is skipped alike. So does the file's size.
         rest = data[starts[dropped] - len(tag) :]
         padding = whole.padding + len(whole.data) - len(rest)
-        return dropped * form.frames, Encoded(rest, tag + muted, padding=padding)
+        return dropped * form.frames, EncodedClip(rest, tag + muted, padding=padding)
 
     return replace(whole, shorten=shorten)
 

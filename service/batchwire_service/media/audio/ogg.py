@@ -8,7 +8,7 @@ import struct
 import zlib
 from dataclasses import replace
 
-from batchwire_service.media.audio.encoded import Encoded
+from batchwire_service.media.audio.encoded import EncodedClip
 from batchwire_service.media.audio.errors import CONVERT, CUT_SHORT, DAMAGED, BadClipError
 
 MAGIC = re.compile(rb"OggS")
@@ -27,7 +27,7 @@ _UNREADABLE = (
 )
 
 
-def inspect(data: memoryview) -> Encoded:
+def inspect(data: memoryview) -> EncodedClip:
     """Checks that the pages are whole, in order and of one stream.
 
     A live recording may lack the mark of its last page, so any whole page may end a file.
@@ -49,7 +49,7 @@ def inspect(data: memoryview) -> Encoded:
         at, following, latest = end, number + 1, time if time > 0 else latest
     if at < len(data) and (not flags & _LAST or MAGIC.search(data, at)):
         raise BadClipError(DAMAGED if len(data) - at >= _PAGE.size else CUT_SHORT)
-    encoded = Encoded(data[:at], is_timed=True, problem=_UNREADABLE)
+    encoded = EncodedClip(data[:at], is_timed=True, problem=_UNREADABLE)
     if not _VORBIS.match(data):
         return encoded
     # libsndfile stops at the last page's time. For Opus it refuses times that run behind the

@@ -6,7 +6,7 @@ from typing import NamedTuple
 _SCRATCH_BYTES = 2 * 2**20
 
 
-class Shape(NamedTuple):
+class ClipShape(NamedTuple):
     """The rate, channels and length with which one clip is served."""
 
     rate: int
@@ -38,7 +38,7 @@ class ClipStats(NamedTuple):
     frames: int = 0
     longest: int = 0
 
-    def including(self, shape: Shape) -> "ClipStats":
+    def including(self, shape: ClipShape) -> "ClipStats":
         rate, channels, frames = shape
         longest = max(self.longest, frames)
         return ClipStats(rate, channels, self.clips + 1, self.frames + frames, longest)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwire_service.config.dataset import ImageSettings
-from batchwire_service.media.images.decoder import Decoder
+from batchwire_service.media.images.decoder import ImageDecoder
 from batchwire_service.media.images.orientation import Orientation
 
 # The height, the width and the orientation. Its size keeps the pixels aligned.
@@ -20,10 +20,10 @@ _COPIES = 3
 
 
 class DecodedImages:
-    """Turns files into cached pixels while preparing, and crops those as `Decoder` crops files."""
+    """Turns files into cached pixels while preparing, and crops those as `ImageDecoder` would."""
 
     def __init__(self, settings: ImageSettings) -> None:
-        self._decoder = Decoder(settings)
+        self._decoder = ImageDecoder(settings)
         self._alpha = settings.mode == "RGBA"
         self._depth = 1 if settings.mode == "L" else 4
         self.channels = self._decoder.channels

@@ -23,7 +23,7 @@ _JPEG_BYTES, _PROGRESSIVE_BYTES, _PILLOW_BYTES = 12, 14, 20
 _OUTPUT_BYTES = 12
 
 
-class Decoder:
+class ImageDecoder:
     """Decodes images as one `image` setting asks. Any number of threads may share one."""
 
     def __init__(self, settings: ImageSettings, *, checked: bool = True) -> None:
@@ -105,14 +105,14 @@ class Decoder:
         upright = orientation.turned(stored)
         return orientation.stored_crop(plan_crop(self._settings, upright, seed), upright)
 
-    def _working_bytes(self, data: memoryview, header: jpeg.Header | None, stored: Size) -> int:
+    def _working_bytes(self, data: memoryview, header: jpeg.JpegHeader | None, stored: Size) -> int:
         each = _PILLOW_BYTES
         if header:
             each = _PROGRESSIVE_BYTES if header.progressive else _JPEG_BYTES
         output = output_size(self._settings, stored)
         return len(data) + each * math.prod(stored) + _OUTPUT_BYTES * math.prod(output)
 
-    def _jpeg_header(self, data: memoryview) -> jpeg.Header | None:
+    def _jpeg_header(self, data: memoryview) -> jpeg.JpegHeader | None:
         header = jpeg.read_header(data)
         if header:
             self._refuse_oversized(*header.size)

@@ -22,7 +22,7 @@ from batchwire_service.media.images.orientation import UPRIGHT, Orientation, rea
 _KEPT_OUT = ("EPS", "IPTC", "MPEG", "FITS")
 
 
-class _Reader(NamedTuple):
+class _PillowFormat(NamedTuple):
     """One of Pillow's formats. `accepts` judges a file's first bytes, if it has a signature."""
 
     name: str
@@ -31,26 +31,26 @@ class _Reader(NamedTuple):
 
 
 _COMMON = [
-    _Reader("PNG", PngImageFile, lambda start: start.startswith(b"\x89PNG")),
-    _Reader("JPEG", JpegImageFile, lambda start: start.startswith(b"\xff\xd8")),
+    _PillowFormat("PNG", PngImageFile, lambda start: start.startswith(b"\x89PNG")),
+    _PillowFormat("JPEG", JpegImageFile, lambda start: start.startswith(b"\xff\xd8")),
 ]
 
 
-def _readers() -> Iterator[_Reader]:
+def _readers() -> Iterator[_PillowFormat]:
     """The readers to try. Importing all plugins is slow, so it waits until one is needed."""
     yield from _COMMON
     yield from _other_readers()
 
 
 @functools.cache
-def _other_readers() -> list[_Reader]:
+def _other_readers() -> list[_PillowFormat]:
     """Pillow's own plugins, those with no signature last.
 
     Other packages' plugins are left out, since only some of the server's processes may have them.
     """
     Image.init()
     readers = [
-        _Reader(name, reader, accepts)
+        _PillowFormat(name, reader, accepts)
         for name, (reader, accepts) in dict(Image.OPEN).items()
         if name not in (*_KEPT_OUT, *(common.name for common in _COMMON))
         and reader.__module__.startswith("PIL.")

@@ -25,7 +25,7 @@ _LEFT_TO_FILTER = 1.5
 _MIN_SCALED_SIDE = 64
 
 
-class Header(NamedTuple):
+class JpegHeader(NamedTuple):
     """What a JPEG says of itself before its pixels."""
 
     size: Size
@@ -34,7 +34,7 @@ class Header(NamedTuple):
     height_offset: int
 
 
-def read_header(data: memoryview) -> Header | None:
+def read_header(data: memoryview) -> JpegHeader | None:
     """The header of a well-formed 8-bit JPEG with one or three components, or else None."""
     if data[:2] != _START:
         return None
@@ -58,7 +58,7 @@ def read_header(data: memoryview) -> Header | None:
     if not (frame and height and width and bits == 8 and components in (1, 3)):
         return None
     orientation = read_orientation(exif) if exif else UPRIGHT
-    return Header((height, width), orientation, progressive, frame + 1)
+    return JpegHeader((height, width), orientation, progressive, frame + 1)
 
 
 def is_sound(data: memoryview) -> bool:
@@ -79,7 +79,7 @@ def is_sound(data: memoryview) -> bool:
 
 
 def decode(
-    data: memoryview, header: Header, crop: Crop, *, gray: bool, checked: bool
+    data: memoryview, header: JpegHeader, crop: Crop, *, gray: bool, checked: bool
 ) -> tuple[NDArray[np.uint8], int] | None:
     """Decodes the rows down to the crop's end, at a reduced scale if the crop allows.
 

@@ -11,16 +11,21 @@ from batchwire_service.core.errors import DataError, file_errors
 from batchwire_service.readers import huggingface
 from batchwire_service.readers.base import Context
 from batchwire_service.readers.column_types.rules import LEAVE_OUT, Rules
-from batchwire_service.readers.column_types.stored import Conversion, Path, StoredSchema, members
+from batchwire_service.readers.column_types.stored import (
+    Path,
+    StoredSchema,
+    TypeConversion,
+    members,
+)
 from batchwire_service.storage.base import SourceFile
 
 
 @dataclass(frozen=True)
-class Decoder:
+class TypeDecoder:
     """Decodes the batches of the files that have one stored schema. `schema` is the result's."""
 
     schema: pa.Schema
-    _conversions: Mapping[str, Conversion]
+    _conversions: Mapping[str, TypeConversion]
     _media: list[str]
 
     def __call__(self, batch: pa.RecordBatch, file: SourceFile) -> pa.RecordBatch:
@@ -38,7 +43,7 @@ class Decoder:
 
 def decoders(
     files: Iterable[tuple[StoredSchema, SourceFile]], context: Context, units: dict[Path, str]
-) -> dict[StoredSchema, Decoder]:
+) -> dict[StoredSchema, TypeDecoder]:
     """A decoder for each schema. They are made together, since a column has one type in all.
 
     `units` has the INT96 columns that nanoseconds do not hold. A decoder that finds another adds
@@ -60,17 +65,21 @@ def decoders(
     return made
 
 
-def _decoder(schema: pa.Schema, found: Mapping[Path, Conversion], context: Context) -> Decoder:
+def _decoder(
+    schema: pa.Schema, found: Mapping[Path, TypeConversion], context: Context
+) -> TypeDecoder:
     fields, conversions, media = [], {}, huggingface.media_columns(schema, context.is_decoded)
     changed = {path[0] for path in found}
     for field in huggingface.with_features(schema, media):
         if field.name in changed and (whole := _within((field.name,), field.type, found)):
             field, conversions[field.name] = field.with_type(whole.type), whole
         fields.append(field)
-    return Decoder(pa.schema(fields), conversions, media)
+    return TypeDecoder(pa.schema(fields), conversions, media)
 
 
-def _within(path: Path, kind: pa.DataType, found: Mapping[Path, Conversion]) -> Conversion | None:
+def _within(
+    path: Path, kind: pa.DataType, found: Mapping[Path, TypeConversion]
+) -> TypeConversion | None:
     """The conversion of the field at `path`, built from those `found` at or below it, if any."""
     if path in found:
         return found[path]
@@ -78,11 +87,13 @@ def _within(path: Path, kind: pa.DataType, found: Mapping[Path, Conversion]) -> 
     inner = [_within((*path, step), member.type, found) for step, member in below]
     if not any(inner):
         return None
-    each = [one or Conversion(member.type) for one, (_, member) in zip(inner, below, strict=True)]
+    each = [
+        one or TypeConversion(member.type) for one, (_, member) in zip(inner, below, strict=True)
+    ]
     fields = [member.with_type(one.type) for one, (_, member) in zip(each, below, strict=True)]
     plain = nesting.plain_type(kind)
     if pa.types.is_struct(plain):
-        return Conversion(pa.struct(fields), partial(_struct, each))
+        return TypeConversion(pa.struct(fields), partial(_struct, each))
     if pa.types.is_map(plain):
         kind = pa.map_(*fields[0].type)
     elif isinstance(kind, pa.FixedShapeTensorType):
@@ -91,16 +102,16 @@ def _within(path: Path, kind: pa.DataType, found: Mapping[Path, Conversion]) -> 
         kind = pa.large_list(fields[0])
     else:
         kind = pa.list_(fields[0], getattr(plain, "list_size", -1))
-    return Conversion(kind, partial(_list, each[0]))
+    return TypeConversion(kind, partial(_list, each[0]))
 
 
-def _struct(each: list[Conversion], array: pa.Array) -> pa.Array:
+def _struct(each: list[TypeConversion], array: pa.Array) -> pa.Array:
     pairs = zip(each, array.flatten(), strict=True)
     arrays = [conversion.convert(nesting.plain(member)) for conversion, member in pairs]
     return pa.StructArray.from_arrays(arrays, array.type.names, mask=array.is_null())
 
 
-def _list(conversion: Conversion, array: pa.Array) -> pa.Array:
+def _list(conversion: TypeConversion, array: pa.Array) -> pa.Array:
     lengths, items = nesting.unnest(array)
     items = conversion.convert(nesting.plain(items))
     return pa.LargeListArray.from_arrays(nesting.offsets_of(lengths), items, mask=array.is_null())

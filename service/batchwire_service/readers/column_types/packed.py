@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from batchwire_proto import nesting
 from batchwire_proto.nesting import Array
-from batchwire_service.readers.column_types.stored import Conversion
+from batchwire_service.readers.column_types.stored import TypeConversion
 
 _INTERVAL = pa.month_day_nano_interval()
 _WIDE_INTEGER = pa.decimal256(39, 0)
@@ -35,9 +35,9 @@ def _like(array: pa.Array, kind: pa.DataType, values: Array) -> pa.Array:
     return pa.Array.from_buffers(kind, len(array), [valid, pa.py_buffer(values.tobytes())])
 
 
-INTERVALS = Conversion(_INTERVAL, _intervals)
+INTERVALS = TypeConversion(_INTERVAL, _intervals)
 # By the name that DuckDB gives each in an `arrow.opaque` type.
 DUCKDB = {
-    "hugeint": Conversion(_WIDE_INTEGER, partial(_wide_integers, True)),
-    "uhugeint": Conversion(_WIDE_INTEGER, partial(_wide_integers, False)),
+    "hugeint": TypeConversion(_WIDE_INTEGER, partial(_wide_integers, True)),
+    "uhugeint": TypeConversion(_WIDE_INTEGER, partial(_wide_integers, False)),
 }

@@ -10,7 +10,7 @@ from batchwire_proto import nesting
 from batchwire_service.core.errors import DataError
 from batchwire_service.readers.base import Context, SchemaRevisedError
 from batchwire_service.readers.column_types import int96, packed, stored, tensors
-from batchwire_service.readers.column_types.stored import Conversion, Node, Path
+from batchwire_service.readers.column_types.stored import Node, Path, TypeConversion
 from batchwire_service.storage.base import SourceFile
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class Rules:
         self._peers: dict[Path, list[tuple[Node, SourceFile]]] = {}
         for node, file in nodes:
             self._peers.setdefault(node.path, []).append((node, file))
-        self._by_name: dict[str, Callable[[Node, SourceFile], Conversion | None]] = {
+        self._by_name: dict[str, Callable[[Node, SourceFile], TypeConversion | None]] = {
             stored.INT96: self._int96,
             stored.INTERVAL: self._interval,
             stored.VARIANT: self._variant,
@@ -38,18 +38,18 @@ class Rules:
             "pandas.period": self._period,
         }
 
-    def conversion(self, node: Node, file: SourceFile) -> Conversion | None:
+    def conversion(self, node: Node, file: SourceFile) -> TypeConversion | None:
         rule = self._tensor if tensors.is_tensor(node) else self._by_name.get(node.name)
         return rule(node, file) if rule else None
 
-    def _int96(self, node: Node, file: SourceFile) -> Conversion:
+    def _int96(self, node: Node, file: SourceFile) -> TypeConversion:
         declared = getattr(self._context.declared_type(node.path[0]), "unit", "ns")
         unit = self._units.get(node.path, "ns" if declared == "ns" else "us")
         if self._context.declared_type(node.path[0]) is None:
             remedy = f'Set types = {{ {self._key(node)} = "timestamp[us]" }}, or {LEAVE_OUT}'
             self._context.evidence.agree(f"the unit that column {node.label!r} needs", unit, remedy)
         kind = pa.timestamp(unit, getattr(nesting.plain_type(node.type), "tz", None))
-        return Conversion(kind, partial(self._timestamps, node, kind))
+        return TypeConversion(kind, partial(self._timestamps, node, kind))
 
     def _timestamps(self, node: Node, kind: pa.TimestampType, array: pa.Array) -> pa.Array:
         try:
@@ -73,7 +73,7 @@ class Rules:
         log.info("Column %r is read as timestamp[%s], since %s.", node.label, unit, problem)
         raise SchemaRevisedError
 
-    def _interval(self, node: Node, file: SourceFile) -> Conversion | None:
+    def _interval(self, node: Node, file: SourceFile) -> TypeConversion | None:
         return None if self._wants_bytes(node) else packed.INTERVALS
 
     def _variant(self, node: Node, file: SourceFile) -> None:
@@ -82,7 +82,7 @@ class Rules:
             f"Write it as JSON or as a struct, or {LEAVE_OUT}."
         )
 
-    def _opaque(self, node: Node, file: SourceFile) -> Conversion | None:
+    def _opaque(self, node: Node, file: SourceFile) -> TypeConversion | None:
         if node.type.vendor_name != "DuckDB" or self._wants_bytes(node):
             return None
         name = node.type.type_name
@@ -106,7 +106,7 @@ class Rules:
                 f"{file}. Write both with `to_timestamp()`, or {LEAVE_OUT}."
             )
 
-    def _tensor(self, node: Node, file: SourceFile) -> Conversion | None:
+    def _tensor(self, node: Node, file: SourceFile) -> TypeConversion | None:
         if self._shape(node) is not None:
             return None
         peers = [peer for peer, _ in self._peers[node.path] if tensors.is_tensor(peer)]
@@ -119,8 +119,8 @@ class Rules:
                 f"with shape = {{ {self._key(node)} = [] }}."
             ) from None
 
-    def _arrow_tensor(self, node: Node, file: SourceFile) -> Conversion | None:
-        return Conversion(nesting.plain_type(node.type)) if self._shape(node) == [] else None
+    def _arrow_tensor(self, node: Node, file: SourceFile) -> TypeConversion | None:
+        return TypeConversion(nesting.plain_type(node.type)) if self._shape(node) == [] else None
 
     def _shape(self, node: Node) -> list[int] | None:
         """What the `shape` setting says of the column, under either of its names."""

@@ -36,7 +36,7 @@ class Node(NamedTuple):
         return ".".join(filter(None, self.path))
 
 
-class Conversion(NamedTuple):
+class TypeConversion(NamedTuple):
     """The type that a node is served as, and the function that converts its arrays."""
 
     type: pa.DataType

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from batchwire_proto import nesting
 from batchwire_proto.nesting import Indices
-from batchwire_service.readers.column_types.stored import Conversion, Node
+from batchwire_service.readers.column_types.stored import Node, TypeConversion
 
 _FIXED, _RAY_VARIABLE, _ARROW_VARIABLE = "fixed", "Ray's variable", "Arrow's variable"
 _BY_NAME = {
@@ -50,17 +50,17 @@ def shape(node: Node) -> tuple[int | None, ...]:
     return (None,) * rank
 
 
-def conversion(node: Node, uniform: bool) -> Conversion | None:
+def conversion(node: Node, uniform: bool) -> TypeConversion | None:
     """Converts to a tensor type if the shape is `uniform` across files, or else to nested lists."""
     sizes, storage = shape(node), nesting.plain_type(node.type)
     if _layout(node) != _FIXED:
         kind = _lists(storage.field("data").type.value_type, len(sizes))
-        return Conversion(kind, partial(_from_variable, len(sizes), _axes(node, len(sizes))))
+        return TypeConversion(kind, partial(_from_variable, len(sizes), _axes(node, len(sizes))))
     if len(sizes) < 2:
         return None
     if uniform:
-        return Conversion(pa.fixed_shape_tensor(storage.value_type, sizes))
-    return Conversion(_lists(storage.value_type, len(sizes)), partial(_from_fixed, sizes))
+        return TypeConversion(pa.fixed_shape_tensor(storage.value_type, sizes))
+    return TypeConversion(_lists(storage.value_type, len(sizes)), partial(_from_fixed, sizes))
 
 
 def _layout(node: Node) -> str | None:

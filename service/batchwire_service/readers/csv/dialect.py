@@ -47,7 +47,7 @@ class Dialect:
     units_line: int | None
 
 
-class _Row(NamedTuple):
+class _FirstRecord(NamedTuple):
     """One of a file's first records.
 
     Attributes:
@@ -142,7 +142,7 @@ def detect(file: SourceFile, context: Context) -> Dialect:
 
 
 def _with_habits(
-    block: Records, rows: list[_Row], names: list[str | None], has_header: bool
+    block: Records, rows: list[_FirstRecord], names: list[str | None], has_header: bool
 ) -> Syntax:
     """Adds to a block's syntax what its rows show of how the writer pads and quotes."""
     written = [(row.cells, row.bare(block.syntax.delimiter)) for row in rows]
@@ -191,9 +191,9 @@ def _head(file: SourceFile, context: Context) -> tuple[bytes, int, bool]:
     return head if head.endswith(b"\n") else head + b"\n", first, True
 
 
-def _rows(found: Records, head: bytes, file: SourceFile) -> list[_Row]:
+def _rows(found: Records, head: bytes, file: SourceFile) -> list[_FirstRecord]:
     """The first records that are not blank. `found` was cut from `head`."""
-    rows: list[_Row] = []
+    rows: list[_FirstRecord] = []
     delimiter = found.syntax.delimiter
     for number, fields, text in found.rows():
         if not rows and len(fields) > MAX_COLUMNS:
@@ -205,17 +205,17 @@ def _rows(found: Records, head: bytes, file: SourceFile) -> list[_Row]:
         while cells and not cells[-1]:
             cells.pop()
         if cells:
-            rows.append(_Row(number, len(fields), cells, text))
+            rows.append(_FirstRecord(number, len(fields), cells, text))
         if len(rows) == _HEAD_ROWS:
             break
     if found.faults and (not rows or found.faults[0][0] < rows[0].line):
         # The first row must not pass for the header because the header is broken.
         cells = head.split(b"\n")[found.faults[0][0] - found.line].decode().split(delimiter)
-        rows.insert(0, _Row(found.faults[0][0], len(cells), cells, delimiter * len(cells)))
+        rows.insert(0, _FirstRecord(found.faults[0][0], len(cells), cells, delimiter * len(cells)))
     return rows
 
 
-def _fit(rows: list[_Row]) -> tuple[float, int]:
+def _fit(rows: list[_FirstRecord]) -> tuple[float, int]:
     """Scores a delimiter: the share of rows that are as wide as the header, and that width."""
     body = rows[_count_titles(rows) :]
     if not body or body[0].width == 1:
@@ -226,7 +226,7 @@ def _fit(rows: list[_Row]) -> tuple[float, int]:
     return share, 0 if torn else body[0].width
 
 
-def _is_one_column(rows: list[_Row], delimiter: str) -> bool:
+def _is_one_column(rows: list[_FirstRecord], delimiter: str) -> bool:
     """Whether the file has one column, whose values happen to contain the delimiter."""
     if rows[0].width > 1:
         return False
@@ -239,7 +239,7 @@ def _is_one_column(rows: list[_Row], delimiter: str) -> bool:
     )
 
 
-def _count_titles(rows: list[_Row]) -> int:
+def _count_titles(rows: list[_FirstRecord]) -> int:
     """Counts the rows above the header: comments, lone cells, and short rows set apart."""
     if not rows:
         return 0
@@ -260,7 +260,7 @@ def _count_titles(rows: list[_Row]) -> int:
     return 0
 
 
-def _below_titles(rows: list[_Row], headless: bool, file: SourceFile) -> list[_Row]:
+def _below_titles(rows: list[_FirstRecord], headless: bool, file: SourceFile) -> list[_FirstRecord]:
     """Drops the titles from `rows`, and logs that.
 
     In a `headless` file, a line that has every field, some empty, may be the first row instead.
@@ -284,11 +284,11 @@ def _below_titles(rows: list[_Row], headless: bool, file: SourceFile) -> list[_R
     return rows[count:]
 
 
-def _has_data(rows: list[_Row], column: int) -> bool:
+def _has_data(rows: list[_FirstRecord], column: int) -> bool:
     return any(column < len(row.cells) and is_data(row.cells[column]) for row in rows[:9])
 
 
-def _is_above_header(rows: list[_Row]) -> bool:
+def _is_above_header(rows: list[_FirstRecord]) -> bool:
     """Whether the first row is a title: it has gaps, the second has words, and numbers follow."""
     if len(rows) < 3:
         return False
@@ -298,7 +298,7 @@ def _is_above_header(rows: list[_Row]) -> bool:
     return gapped and named and any(_has_data(rows[2:], i) for i in range(1, len(second)))
 
 
-def _lacks_header(rows: list[_Row]) -> bool:
+def _lacks_header(rows: list[_FirstRecord]) -> bool:
     """Whether the first row is data: it has numbers or dates wherever the next rows do."""
     first = rows[0].cells
     if not first[0] and first[1:] == [str(i) for i in range(len(first) - 1)]:
@@ -309,7 +309,7 @@ def _lacks_header(rows: list[_Row]) -> bool:
     return bool(above_data) and all(map(is_data, above_data))
 
 
-def _names(rows: list[_Row]) -> list[str | None]:
+def _names(rows: list[_FirstRecord]) -> list[str | None]:
     """The names of the columns, with None for an unnamed first column of row numbers."""
     header, *body = rows
     width = max(len(row.cells) for row in rows if row.width == header.width)

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from batchwire_proto import nesting
-from batchwire_service.readers.json.syntax import Real, RowError, check_range
+from batchwire_service.readers.json.syntax import MalformedRowError, Real, check_range
 
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
 
@@ -36,7 +36,7 @@ def convert(value: Any, kind: pa.DataType, path: str) -> str | float:
             return int(number)
     except (KeyError, ValueError, ArithmeticError):
         pass
-    raise RowError(
+    raise MalformedRowError(
         f"the key {path!r} has {text[:40]!r}, which is not the {kind} that `types` names"
     )
 

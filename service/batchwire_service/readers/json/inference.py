@@ -14,7 +14,13 @@ import pyarrow as pa
 from batchwire_service.core.errors import LimitError
 from batchwire_service.readers.base import MAX_COLUMNS, MAX_DEPTH, Context
 from batchwire_service.readers.json.declared import convert, converted_here
-from batchwire_service.readers.json.syntax import AS_TEXT, KINDS, RowError, check_range, check_text
+from batchwire_service.readers.json.syntax import (
+    AS_TEXT,
+    KINDS,
+    MalformedRowError,
+    check_range,
+    check_text,
+)
 
 # Beyond this, float64 skips integers.
 EXACT = 2**53
@@ -89,7 +95,7 @@ class Shape:
         self._changed, self._clashes, self._new_leaves = {}, [], 0
         kept = [self._members((), row) for row in rows]
         if self._clashes:
-            raise RowError(self._clashes[0])
+            raise MalformedRowError(self._clashes[0])
         self.seen |= self._changed
         self._leaves += self._new_leaves
         return kept
@@ -162,7 +168,9 @@ class Shape:
                 problem = f"both {seen.low} and {seen.high}, which fit no one integer type"
             else:
                 return int(value)
-            raise RowError(f'the key {_name(path)!r} has {problem} ({AS_TEXT} or "float64")')
+            raise MalformedRowError(
+                f'the key {_name(path)!r} has {problem} ({AS_TEXT} or "float64")'
+            )
         return float(value) if seen.real else int(value)
 
 

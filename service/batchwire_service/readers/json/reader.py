@@ -221,7 +221,7 @@ class _File:
             try:
                 good += self._absorb(syntax.objects(text, line))
                 lines += [line] * (len(good) - len(lines))
-            except syntax.RowError as error:
+            except syntax.MalformedRowError as error:
                 problems.append((line, str(error)))
             except (TooLargeError, RecursionError) as error:
                 reason = TOO_DEEP if isinstance(error, RecursionError) else error
@@ -238,6 +238,6 @@ class _File:
             if self.others.get(key, len(self.others) < MAX_COLUMNS):
                 try:
                     self.others[key] = bool(self._unwanted.absorb([{key: value}]))
-                except (syntax.RowError, TooLargeError):
+                except (syntax.MalformedRowError, TooLargeError):
                     self.others[key] = False
         return rows

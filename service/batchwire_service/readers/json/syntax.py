@@ -13,7 +13,7 @@ _SURROGATE = re.compile(r"[\ud800-\udfff]")
 _LAST_WORD = re.compile(r"[^\s{}\[\],]*\s*")
 
 
-class RowError(Exception):
+class MalformedRowError(Exception):
     """A row is malformed. The caller puts the file and line before the message."""
 
 
@@ -45,7 +45,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     members = dict(pairs)
     if len(members) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise RowError(f"the key {key!r} appears twice in one object")
+        raise MalformedRowError(f"the key {key!r} appears twice in one object")
     return members
 
 
@@ -60,18 +60,18 @@ def objects(text: str, line: int) -> list[dict[str, Any]]:
             value, position = _DECODER.raw_decode(text, position)
         except json.JSONDecodeError as error:
             if ran_out(error) and text.startswith("{") and not text.endswith("}"):
-                raise RowError("the row is not valid JSON, as it is cut short") from None
+                raise MalformedRowError("the row is not valid JSON, as it is cut short") from None
             if error.pos == 0:
-                raise RowError(f"{text[:20]!r} starts no JSON row") from None
+                raise MalformedRowError(f"{text[:20]!r} starts no JSON row") from None
             where = f"line {line + error.lineno - 1}" if error.lineno > 1 else "the row"
-            raise RowError(
+            raise MalformedRowError(
                 f"the row is not valid JSON ({error.msg.removesuffix(' at')} at character "
                 f"{error.colno} of {where})"
             ) from None
         except ValueError:
-            raise RowError("a number has thousands of digits") from None
+            raise MalformedRowError("a number has thousands of digits") from None
         if not isinstance(value, dict):
-            raise RowError(
+            raise MalformedRowError(
                 f'a row must be an object such as {{"value": 1}}, as pandas writes with `orient` '
                 f'"records", but this is {KINDS[type(value)]}'
             )
@@ -82,13 +82,17 @@ def objects(text: str, line: int) -> list[dict[str, Any]]:
 
 def check_range(value: float, path: str) -> float:
     if isinstance(value, Real) and math.isinf(value) and "inf" not in value.text.lower():
-        raise RowError(f"the key {path!r} has {value.text[:40]}, too large for a float ({AS_TEXT})")
+        raise MalformedRowError(
+            f"the key {path!r} has {value.text[:40]}, too large for a float ({AS_TEXT})"
+        )
     return value
 
 
 def check_text(text: str, path: str) -> str:
     if _SURROGATE.search(text):
-        raise RowError(f"the key {path!r} has half of a surrogate pair, which is no character")
+        raise MalformedRowError(
+            f"the key {path!r} has half of a surrogate pair, which is no character"
+        )
     return text
 
 

@@ -11,7 +11,7 @@ from batchwire_service.readers.column_types import int96
 
 
 @dataclass(frozen=True)
-class Column:
+class DeclaredColumn:
     """A column of a table, or a member of one.
 
     Attributes:
@@ -25,7 +25,7 @@ class Column:
     declared: pa.Field
     key: object
     is_stored_as: Callable[[pa.Field], bool]
-    members: Sequence["Column"] = ()
+    members: Sequence["DeclaredColumn"] = ()
     default: object = None
 
     @cached_property
@@ -92,7 +92,7 @@ def _from_int96(array: pa.Array, field: pa.Field) -> pa.Array:
 
 
 def members_of(kind: pa.DataType) -> list[pa.Field]:
-    """The fields one level below a type, in the order of `Column.members`."""
+    """The fields one level below a type, in the order of `DeclaredColumn.members`."""
     if pa.types.is_map(kind):
         return [kind.key_field, kind.item_field]
     return [kind.field(index) for index in range(kind.num_fields)]

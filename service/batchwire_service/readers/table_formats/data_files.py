@@ -17,7 +17,7 @@ from batchwire_service.readers import metadata, parquet
 from batchwire_service.readers.base import Chunk, Context, Part
 from batchwire_service.readers.parquet_fetch import Fetcher
 from batchwire_service.readers.table_formats.base import Snapshot, TableFolder
-from batchwire_service.readers.table_formats.columns import Column
+from batchwire_service.readers.table_formats.columns import DeclaredColumn
 from batchwire_service.storage import sources
 from batchwire_service.storage.base import SourceFile
 
@@ -30,7 +30,7 @@ class DataFile:
 
     Attributes:
         rows: The number of its rows, deleted ones included. None if the table does not say.
-        constants: Its partition's values, by `Column.key`.
+        constants: Its partition's values, by `DeclaredColumn.key`.
         deleted: Gives the positions of its deleted rows, in rising order. None if it has none.
     """
 
@@ -48,7 +48,7 @@ class ParquetSnapshot(Snapshot):
         folder: TableFolder,
         version: int | str,
         record: SourceFile,
-        columns: Sequence[Column],
+        columns: Sequence[DeclaredColumn],
         data: Sequence[DataFile],
         facts: object,
         warnings: Sequence[str] = (),

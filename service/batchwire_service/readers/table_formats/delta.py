@@ -18,7 +18,7 @@ from batchwire_service.readers.table_formats.base import (
     as_number,
     plain_path,
 )
-from batchwire_service.readers.table_formats.columns import Column, field_id, members_of
+from batchwire_service.readers.table_formats.columns import DeclaredColumn, field_id, members_of
 from batchwire_service.readers.table_formats.data_files import DataFile, ParquetSnapshot, Positions
 from batchwire_service.storage.base import SourceFile
 from batchwire_service.storage.sources import natural_key
@@ -81,7 +81,7 @@ def _choose(folder: TableFolder) -> tuple[int, SourceFile]:
     return version, readable[version]
 
 
-def _column(field: pa.Field, mode: str, partitions: Collection[str] = ()) -> Column:
+def _column(field: pa.Field, mode: str, partitions: Collection[str] = ()) -> DeclaredColumn:
     notes = field.metadata or {} if mode != "none" else {}
     name = notes.get(b"delta.columnMapping.physicalName", field.name.encode()).decode().lower()
     number = int(notes.get(b"delta.columnMapping.id", -1))
@@ -93,8 +93,10 @@ def _column(field: pa.Field, mode: str, partitions: Collection[str] = ()) -> Col
 
     if field.name in partitions:
         # The log has the last word, even where a file has the column too.
-        return Column(field, field.name, lambda _: False)
-    return Column(field, None, is_stored_as, [_column(m, mode) for m in members_of(field.type)])
+        return DeclaredColumn(field, field.name, lambda _: False)
+    return DeclaredColumn(
+        field, None, is_stored_as, [_column(m, mode) for m in members_of(field.type)]
+    )
 
 
 def _data(folder: TableFolder, table: DeltaTable) -> list[DataFile]:

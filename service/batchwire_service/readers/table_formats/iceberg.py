@@ -31,7 +31,7 @@ from batchwire_service.readers.table_formats.base import (
     is_absolute,
     plain_path,
 )
-from batchwire_service.readers.table_formats.columns import Column, field_id, members_of
+from batchwire_service.readers.table_formats.columns import DeclaredColumn, field_id, members_of
 from batchwire_service.readers.table_formats.data_files import DataFile, ParquetSnapshot, Positions
 from batchwire_service.storage import urls
 from batchwire_service.storage.base import SourceFile
@@ -90,7 +90,7 @@ def _scan(folder: TableFolder, table: TableMetadata, files: FileIO) -> tuple[Dat
 
 def _column(
     folder: TableFolder, field: pa.Field, schema: Schema, names: Mapping[int, list[str]] | None
-) -> Column:
+) -> DeclaredColumn:
     number = field_id(field) or 0
 
     def is_stored_as(stored: pa.Field) -> bool:
@@ -104,7 +104,9 @@ def _column(
         return stored.name in names.get(number, ())
 
     members = [_column(folder, member, schema, names) for member in members_of(field.type)]
-    return Column(field, number, is_stored_as, members, schema.find_field(number).initial_default)
+    return DeclaredColumn(
+        field, number, is_stored_as, members, schema.find_field(number).initial_default
+    )
 
 
 def _mapped_names(fields: Iterable[MappedField]) -> dict[int, list[str]]:

@@ -23,12 +23,12 @@ from batchwire_service.core import machine
 from batchwire_service.stages.workers.arena import SLOT_BYTES
 from batchwire_service.stages.workers.messages import (
     Began,
-    Call,
     Claim,
     Loaded,
     Pickled,
     Reply,
     Result,
+    WorkerCall,
 )
 
 # A smaller claim is part of what the worker itself is charged.
@@ -38,7 +38,7 @@ _MEASURE_EVERY_SECONDS = 0.03
 _ALIGNMENT = 64
 
 
-class _Server:
+class _ServerConnection:
     """The connection to the server. Stages use it as their `Budget`, and logging as its queue."""
 
     def __init__(self, connection: Connection) -> None:
@@ -69,12 +69,12 @@ class _Server:
 class _Worker:
     """Keeps the functions that the server has sent, and calls them."""
 
-    def __init__(self, server: _Server, arena: memoryview) -> None:
+    def __init__(self, server: _ServerConnection, arena: memoryview) -> None:
         self._server, self._arena = server, arena
         self._functions: dict[int, Callable[..., object]] = {}
         self._measured = 0.0
 
-    def answer(self, call: Call) -> Result:
+    def answer(self, call: WorkerCall) -> Result:
         for key in call.dropped:
             self._functions.pop(key, None)
         values: list[Pickled] = []
@@ -96,7 +96,7 @@ class _Worker:
             failure = RuntimeError(f"A worker failed.\n{traceback.format_exc()}")
         return Result(values, failure, self._memory())
 
-    def _trace(self, function: Callable[..., object], call: Call) -> None:
+    def _trace(self, function: Callable[..., object], call: WorkerCall) -> None:
         for at, arguments in enumerate(call.arguments):
             self._server.send(Began(at))
             with contextlib.suppress(Exception):
@@ -151,7 +151,7 @@ def main(descriptor: int, arena: int, lifeline: int) -> None:
     _die_with(lifeline)
     os.set_inheritable(descriptor, False)
     channel.keep_freed_memory()
-    server = _Server(Connection(descriptor))
+    server = _ServerConnection(Connection(descriptor))
     worker = _Worker(server, memoryview(mmap.mmap(arena, 0)))
     os.close(arena)
     log = logging.getLogger("batchwire_service")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 
-class Call(NamedTuple):
+class WorkerCall(NamedTuple):
     """Asks for `function(*each)`, for each of `arguments` in turn.
 
     Attributes:

@@ -23,7 +23,7 @@ from batchwire_proto.errors import BatchwireError
 from batchwire_service.core.budget import Budget
 from batchwire_service.stages.workers import messages
 from batchwire_service.stages.workers.arena import Arena
-from batchwire_service.stages.workers.messages import Began, Call, Claim, Loaded, Result
+from batchwire_service.stages.workers.messages import Began, Claim, Loaded, Result, WorkerCall
 from batchwire_service.tables.base import Check
 
 T = TypeVar("T")
@@ -139,7 +139,7 @@ class WorkerProcess:
         self.is_loading = self.is_new_function = known is None
         self._began = None
         try:
-            self._connection.send(Call(key, pickled, dropped, arguments, offsets, traced))
+            self._connection.send(WorkerCall(key, pickled, dropped, arguments, offsets, traced))
             result = self._wait(check)
         except (EOFError, OSError):
             with contextlib.suppress(subprocess.TimeoutExpired):

@@ -26,7 +26,7 @@ _PURPOSE = "Packing whole documents"
 _Chunks = Iterator[tuple[Indices, Indices]]
 
 
-class _Placement(NamedTuple):
+class _Assignment(NamedTuple):
     """`each` documents of one size go into each of some consecutive rows.
 
     The n-th of them in row r is at `base + r + n * stride` in the sorted list, so that those in a
@@ -37,15 +37,15 @@ class _Placement(NamedTuple):
     stride: int
     each: int
     size: int
-    before: "_Placement | None"
+    before: "_Assignment | None"
 
 
-class _Run(NamedTuple):
+class _RowRun(NamedTuple):
     """Consecutive rows that hold the same sizes."""
 
     start: int
     stop: int
-    last: _Placement | None
+    last: _Assignment | None
 
 
 class BestFit(Packing):
@@ -71,7 +71,7 @@ class BestFit(Packing):
             sizes, counts = _histogram(documents())
             firsts = nesting.offsets_of(counts)[:-1] + start
             _sort_into(self._sorted, documents(), sizes, firsts.copy())
-            rows = _Rows(row_size, self.rows)
+            rows = _OpenRows(row_size, self.rows)
             for size, count, first in np.array([sizes, counts, firsts]).T[::-1].tolist():
                 check()
                 rows.place(size, count if size else 0, first)
@@ -92,12 +92,12 @@ class BestFit(Packing):
         return counts, self._offsets.take(self._sorted.take(places + rows.repeat(counts))), sizes
 
 
-class _Rows:
+class _OpenRows:
     """The rows so far, in runs, by the room that they have left."""
 
     def __init__(self, row_size: int, first: int) -> None:
         self.count, self._row_size = first, row_size
-        self._by_room = defaultdict[int, list[_Run]](list)
+        self._by_room = defaultdict[int, list[_RowRun]](list)
         self._rooms: list[int] = []
 
     def place(self, size: int, count: int, first: int) -> None:
@@ -107,35 +107,35 @@ class _Rows:
             # A row that takes one is then the fullest again, for as long as it has room.
             each = min(room // size, count)
             rows = min(run.stop - run.start, count // each)
-            placement = _Placement(first - run.start, rows, each, size, run.last)
-            self._keep(room - each * size, _Run(run.start, run.start + rows, placement))
+            placement = _Assignment(first - run.start, rows, each, size, run.last)
+            self._keep(room - each * size, _RowRun(run.start, run.start + rows, placement))
             if run.start + rows < run.stop:
                 self._keep(room, run._replace(start=run.start + rows))
             count, first = count - rows * each, first + rows * each
 
-    def runs(self) -> list[_Run]:
+    def runs(self) -> list[_RowRun]:
         every = (run for runs in self._by_room.values() for run in runs)
         return sorted(every, key=lambda run: run.start)
 
-    def _fullest(self, size: int, count: int) -> tuple[int, _Run]:
+    def _fullest(self, size: int, count: int) -> tuple[int, _RowRun]:
         """Takes out the run with the least room that is enough, or begins one."""
         at = bisect.bisect_left(self._rooms, size)
         if at == len(self._rooms):
             start = self.count
             self.count += -(-count // (self._row_size // size))
-            return self._row_size, _Run(start, self.count, None)
+            return self._row_size, _RowRun(start, self.count, None)
         runs = self._by_room[room := self._rooms[at]]
         if len(runs) == 1:
             del self._rooms[at]
         return room, runs.pop()
 
-    def _keep(self, room: int, run: _Run) -> None:
+    def _keep(self, room: int, run: _RowRun) -> None:
         if not self._by_room[room]:
             bisect.insort(self._rooms, room)
         self._by_room[room].append(run)
 
 
-def _tabulated(runs: list[_Run], budget: Budget) -> tuple[Indices, Indices, Indices]:
+def _tabulated(runs: list[_RowRun], budget: Budget) -> tuple[Indices, Indices, Indices]:
     """Each run's first row, the documents in each of its rows, and a slot for each of those.
 
     A slot has the document's place in the sorted list less the row, and its size.
@@ -150,7 +150,7 @@ def _tabulated(runs: list[_Run], budget: Budget) -> tuple[Indices, Indices, Indi
     return np.array([run.start for run in runs], np.int64), counts, slots
 
 
-def _chain(placement: _Placement | None) -> list[_Placement]:
+def _chain(placement: _Assignment | None) -> list[_Assignment]:
     found = []
     while placement:
         found.append(placement)

@@ -15,14 +15,14 @@ from batchwire_service.cache.writer import Observed
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.errors import DataError
 from batchwire_service.ingest import schemas, series
-from batchwire_service.ingest.encode import Encoder
+from batchwire_service.ingest.encode import VocabularyEncoder
 from batchwire_service.ingest.prepare import all_malformed
 from batchwire_service.ingest.shards import digest
 from batchwire_service.ingest.shards.manifest import Manifest, digest_of
 from batchwire_service.readers import evidence
 
 
-class _Seen(NamedTuple):
+class _ShardNode(NamedTuple):
     """One node of a column, in one shard."""
 
     kind: pa.DataType
@@ -86,7 +86,10 @@ def _fields(shards: Mapping[str, Manifest], read: pa.Schema) -> list[pa.Field]:
 
 def _with_one_vocabulary(read: pa.Field, declared: Iterable[pa.Schema]) -> pa.Field:
     own = (stats_of(each.field(read.name)).classes for each in declared if read.name in each.names)
-    encoder, values = Encoder(read, None), [value for classes in own for value in classes or ()]
+    encoder, values = (
+        VocabularyEncoder(read, None),
+        [value for classes in own for value in classes or ()],
+    )
     encoder.learn(pa.array(values, nesting.plain_type(read.type)))
     return ColumnStats(classes=encoder.classes).attach(read.with_type(pa.int64()))
 
@@ -104,19 +107,19 @@ def _places(read: pa.Schema, settings: DatasetSettings) -> Callable[[pa.Field], 
     return lambda field: (places[field.name], field.name)
 
 
-def _columns(manifest: Manifest) -> Callable[[str], _Seen]:
+def _columns(manifest: Manifest) -> Callable[[str], _ShardNode]:
     fields = zip(schema_in(manifest.stats), manifest.observed, strict=True)
-    own = {field.name: _Seen(field.type, observed) for field, observed in fields}
+    own = {field.name: _ShardNode(field.type, observed) for field, observed in fields}
     has_rows = any(each.has_values or each.has_nulls for each in manifest.observed)
     return lambda name: own.get(name) or _lacking(has_rows)
 
 
-def _lacking(has_rows: bool) -> _Seen:
-    return _Seen(pa.null(), Observed(False, has_rows, [], []))
+def _lacking(has_rows: bool) -> _ShardNode:
+    return _ShardNode(pa.null(), Observed(False, has_rows, [], []))
 
 
 def _stats(
-    kind: pa.DataType, seen: Sequence[_Seen], hint: ColumnStats, under_nulls: bool = False
+    kind: pa.DataType, seen: Sequence[_ShardNode], hint: ColumnStats, under_nulls: bool = False
 ) -> ColumnStats:
     kind, children = nesting.plain_type(kind), []
     nulls = under_nulls or any(each.observed.has_nulls for each in seen)
@@ -138,11 +141,11 @@ def _stats(
     )
 
 
-def _member(parent: _Seen, key: str | int) -> _Seen:
+def _member(parent: _ShardNode, key: str | int) -> _ShardNode:
     kind = nesting.plain_type(parent.kind)
     if (index := kind.get_field_index(key) if isinstance(key, str) else key) < 0:
         return _lacking(parent.observed.has_values)
-    return _Seen(kind.field(index).type, parent.observed.children[index])
+    return _ShardNode(kind.field(index).type, parent.observed.children[index])
 
 
 def _outline(kind: pa.DataType) -> object:

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from batchwire_service.readers import parquet
 from batchwire_service.readers.base import CHUNK_BYTES, Chunk
-from batchwire_service.readers.column_types import Decoder
+from batchwire_service.readers.column_types import TypeDecoder
 from batchwire_service.readers.parquet_fetch import range_of
 from batchwire_service.storage.base import Range, SourceFile
 from batchwire_service.storage.objects import joined
@@ -48,7 +48,7 @@ class RowGroup:
         self._ranges = joined((range_of(chunk, footer.file.size) for chunk in chunks), _GAP_BYTES)
         self._values = sum(8 * c.num_values if _is_wide(c) else 4 * c.num_values for c in chunks)
         self._has_text = any(chunk.physical_type.endswith("BYTE_ARRAY") for chunk in chunks)
-        self._source = _Source(footer.file, partial(versions.read, footer))
+        self._source = _FetchedFile(footer.file, partial(versions.read, footer))
         size = sum(size for _, size in self._ranges)
         self.is_whole = size <= most
         self._buffer = 0 if self.is_whole else max(parquet.BUFFER_BYTES, most // 2 // len(chunks))
@@ -58,7 +58,7 @@ class RowGroup:
         if self.is_whole:
             self._source.fetch(self._ranges)
 
-    def read(self, decoder: Decoder, columns: Sequence[str]) -> Iterator[Chunk]:
+    def read(self, decoder: TypeDecoder, columns: Sequence[str]) -> Iterator[Chunk]:
         most = max(1, CHUNK_BYTES * self._rows // (self._values + 1))
         # Text may decode to far more than a footer suggests, so its chunks start small.
         rows, done = min(most, parquet.FIRST_ROWS) if self._has_text else most, 0
@@ -75,7 +75,7 @@ class RowGroup:
             raise pa.ArrowInvalid(f"its footer counts {self._rows} rows in a group that has {done}")
 
 
-class _Source(io.RawIOBase):
+class _FetchedFile(io.RawIOBase):
     """A file for Arrow to read, which answers from the fetched ranges where it can."""
 
     def __init__(self, file: SourceFile, read: Callable[[list[Range]], list[pa.Buffer]]) -> None:

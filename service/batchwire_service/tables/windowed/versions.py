@@ -34,7 +34,7 @@ _THREADS = 8
 _SCHEME = 1
 
 
-class _Record(NamedTuple):
+class _SeenFile(NamedTuple):
     """One file as it was last seen.
 
     Attributes:
@@ -55,11 +55,11 @@ class FileVersions:
 
     def __init__(self, path: Path, footers: Footers) -> None:
         self._path, self._footers = path, footers
-        self._records: dict[str, _Record] = {}
+        self._records: dict[str, _SeenFile] = {}
         self._stats: dict[str, os.stat_result] = {}
         with contextlib.suppress(OSError, ValueError, TypeError):
             stored = dict(json.loads(path.read_bytes()))
-            self._records = {name: _Record(*fields) for name, fields in stored.items()}
+            self._records = {name: _SeenFile(*fields) for name, fields in stored.items()}
 
     def record(self, read: Sequence[Footer], tick: Callable[[], None]) -> None:
         """Compares the files with the record, and adds those that are new to it."""
@@ -123,7 +123,7 @@ class FileVersions:
                 "new one another name. If no run will resume, or the bytes are the same, delete "
                 f"{self._path} instead."
             )
-        self._records[file.relative] = _Record(
+        self._records[file.relative] = _SeenFile(
             file.size, footer.digest, changed_ns, hashed, content
         )
 
