@@ -12,7 +12,7 @@ DType = np.dtype[Any]
 
 @functools.cache
 def bfloat16() -> DType:
-    """ml_dtypes takes longer to import than all else that a client or a worker needs."""
+    """NumPy's bfloat16 dtype. ml_dtypes is imported only here, since that import is slow."""
     import ml_dtypes
 
     dtype: DType = np.dtype(ml_dtypes.bfloat16)
@@ -33,7 +33,7 @@ def is_float(dtype: DType) -> bool:
 
 
 def misfit(values: Array, dtype: DType, *, rounding: bool) -> Any:
-    """A value that a cast to `dtype` would change, or None. Floats may round if `rounding`."""
+    """Finds a value that a cast to `dtype` would change, or None. `rounding` lets floats round."""
     if values.dtype == dtype:
         return None
     rounds = values.dtype.kind in "iu" and values.itemsize == 8 and is_float(dtype)

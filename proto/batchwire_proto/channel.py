@@ -36,7 +36,7 @@ def server_options(max_connections: int) -> Options:
 
 
 def ping_seconds(timeout: float) -> float:
-    """How long a client lets a server be silent, and then waits for the answer to a ping."""
+    """The seconds of silence before a client pings a server, and also its wait for the answer."""
     return min(_PING_MS / 1000, max(1, timeout / 3))
 
 

@@ -20,12 +20,12 @@ _BY_CHANCE = 1 / 4
 
 
 class CodeIdentity(NamedTuple):
-    """One setting's code.
+    """Identifies the code that one setting names.
 
     Attributes:
         setting: `source`, `map` or `transform`.
         scheme: How the text was hashed, which depends on the version of Python.
-        rows: The signatures, one after another. Empty if the rows cannot be compared.
+        rows: The sample rows' signatures, joined. Empty if the rows cannot be compared.
     """
 
     setting: str
@@ -39,7 +39,7 @@ def encode(identities: Iterable[CodeIdentity]) -> str:
 
 
 def difference(ours: str, theirs: str) -> str | None:
-    """Says how the code of two identities differs. What only one of them knows counts as equal."""
+    """Says how two encoded identities differ, or None. A part that only one has is ignored."""
     if ours == theirs:
         return None
     known = _decode(theirs)

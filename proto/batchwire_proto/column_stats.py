@@ -1,4 +1,4 @@
-"""What is true of a column across its whole dataset.
+"""Column statistics: facts, such as nulls and list lengths, that hold across a whole dataset.
 
 The client picks keys, dtypes and ranks from these stats, never from the rows of one batch. They
 travel as JSON in each top-level field's metadata, so they follow a column through `select` and
@@ -23,7 +23,7 @@ BARE_KEY = "value"
 
 @dataclass(frozen=True)
 class ColumnStats:
-    """What holds of one node of a column's type in every row of the dataset.
+    """The statistics of a column, or of a list's items or a struct's field within a column.
 
     Attributes:
         nulls: Some value is null, or lies under a null struct or null fixed-size list.
@@ -33,8 +33,8 @@ class ColumnStats:
         classes: The int64 values are indices into this vocabulary.
         int64: The integers travel in a narrower type, and are delivered as int64.
         complex: The fixed-size bytes are complex numbers.
-        member_of: What held this column or struct field in the row that users' code made, unless
-            that was a dict with text keys.
+        member_of: The kind of container that held this column or field in a row from users' code,
+            unless that was a dict with text keys.
         padding_token: These are the positions of packed rows. A row that is not full ends with
             this token, each time at position 0.
         fill: What the column's lists are padded with, and its nulls become, unless a user says
@@ -110,7 +110,7 @@ def ragged(schema: pa.Schema) -> list[str]:
 
 
 def observe(array: pa.Array) -> ColumnStats:
-    """The stats of a column that users' code made. Only a fixed-size list counts as dense."""
+    """Works out the stats of a column from users' code. Only a fixed-size list counts as dense."""
     array = nesting.plain(array)
     children = []
     if nesting.is_list(array.type):
@@ -122,7 +122,7 @@ def observe(array: pa.Array) -> ColumnStats:
 
 
 def widened(schema: pa.Schema) -> pa.Schema:
-    """The schema that users see, from the one on the wire."""
+    """Turns the schema on the wire into the one that users see, with narrowed lists as int64."""
 
     def widen(kind: pa.DataType, stats: ColumnStats) -> pa.DataType:
         if nesting.is_list(kind) and stats.children and stats.children[0].int64:

@@ -40,7 +40,7 @@ def encode(filters: Any) -> str:
 
 
 def decode(text: str) -> list[list[Condition]]:
-    """Rows pass if they meet every condition of some group."""
+    """Parses filters into groups of conditions. A row passes if it meets all of some group."""
     try:
         groups = [[(c, op, _decode_value(v)) for c, op, v in group] for group in json.loads(text)]
         encode(groups)

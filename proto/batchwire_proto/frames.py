@@ -32,7 +32,7 @@ class Frame(NamedTuple):
 
 
 def encode(message: Any, rows: int, server_seconds: float) -> Iterator[bytes]:
-    """Frame an Arrow IPC message, which is any buffer: whole if it fits, or else in pieces."""
+    """Yields the frames of an Arrow IPC message: one if the message fits, or else several."""
     whole, size = memoryview(message), len(message)
     step = LARGEST_BODY if size <= LARGEST_BODY else FRAME_BYTES
     for start in range(0, size, step):
@@ -42,12 +42,12 @@ def encode(message: Any, rows: int, server_seconds: float) -> Iterator[bytes]:
 
 
 def write_header(frame: memoryview, rows: int, server_seconds: float) -> None:
-    """Complete a frame whose body, a whole record batch, is in place."""
+    """Writes the header of a frame whose body, a whole record batch, is already in place."""
     frame[:HEADER_BYTES] = _header(rows, 0, server_seconds, len(frame) - HEADER_BYTES)
 
 
 def decode(data: bytes) -> Frame:
-    """Read a serialized `Frame`. One that `encode` wrote is not copied."""
+    """Parses a serialized `Frame`. The body is not copied if `encode` wrote the frame."""
     if len(data) >= _HEADER.size:
         fields = _HEADER.unpack_from(data)
         if fields[::2] == _TAGS and fields[7] == _varint(len(data) - _HEADER.size):

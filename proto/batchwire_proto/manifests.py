@@ -1,4 +1,4 @@
-"""All shards' manifests as one field of a request. They are much alike, and compress well."""
+"""Packing all shards' manifests into one field of a request. Manifests compress well."""
 
 import hashlib
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ _MAX_BYTES = 256 * 2**20
 
 
 def pack(manifests: Iterable[bytes]) -> bytes:
-    """A zstd frame with a manifest on each line."""
+    """Compresses the manifests into one zstd frame, with a manifest on each line."""
     return bytes(pa.compress(b"\n".join(manifests), "zstd", asbytes=True))
 
 
@@ -24,5 +24,5 @@ def unpack(packed: bytes) -> list[bytes]:
 
 
 def key(packed: bytes) -> bytes:
-    """What a Read gives in their place."""
+    """The hash that a Read sends in place of the packed manifests."""
     return hashlib.sha256(packed).digest()

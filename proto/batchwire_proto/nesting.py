@@ -45,13 +45,13 @@ def plain_type(kind: pa.DataType) -> pa.DataType:
 
 @functools.cache
 def dtype_of(kind: pa.DataType) -> np.dtype[Any]:
-    """That of numbers or booleans. In older versions, pyarrow's `to_pandas_dtype` needs pandas."""
+    """The NumPy dtype of numbers or booleans. An older pyarrow's own method needs pandas."""
     dtype: np.dtype[Any] = pa.nulls(0, kind).to_numpy(zero_copy_only=False).dtype
     return dtype
 
 
 def plain(array: pa.Array) -> pa.Array:
-    """The values of an extension, dictionary or run-end encoded array; any other as it is."""
+    """Unwraps an extension, dictionary or run-end encoded array. Any other is given back as is."""
     if isinstance(array, pa.ExtensionArray):
         return plain(array.storage)
     if isinstance(array, pa.DictionaryArray):
@@ -62,7 +62,7 @@ def plain(array: pa.Array) -> pa.Array:
 
 
 def validity(array: pa.Array) -> NDArray[np.bool_] | None:
-    """True where a value is not null, or None if none is null."""
+    """A mask that is True where a value is not null, or None if the array has no nulls."""
     if not array.null_count:
         return None
     if pa.types.is_null(array.type):
@@ -99,7 +99,7 @@ def unnest(array: pa.Array) -> tuple[Indices, pa.Array]:
 
 
 def take(array: pa.Array, indices: Array | pa.Array, *, compact: bool = True) -> pa.Array:
-    """Use this for any array that may be nested.
+    """Takes the values at `indices`. Use this for any array that may be nested.
 
     pyarrow's own `take` returns wrong values for a slice of fixed-size lists nested three deep.
     Copying the slice first removes its offset, and `compact=False` says that it has none.
@@ -129,7 +129,7 @@ def take(array: pa.Array, indices: Array | pa.Array, *, compact: bool = True) ->
 
 
 def dense_rows(array: pa.Array) -> Array | None:
-    """Each value as one opaque item, if they are numbers or fixed-size lists, with no null."""
+    """Views each row as one opaque item. None unless all are non-null numbers of one shape."""
     rows, count, array = len(array), 1, getattr(array, "storage", array)
     while isinstance(array, pa.FixedSizeListArray) and not array.null_count:
         size = array.type.list_size
@@ -142,7 +142,7 @@ def dense_rows(array: pa.Array) -> Array | None:
 
 
 def from_dense(kind: pa.DataType, rows: int, data: pa.Buffer) -> pa.Array:
-    """The reverse of `dense_rows`."""
+    """Builds an array from its rows' bytes: the reverse of `dense_rows`."""
     if isinstance(kind, pa.BaseExtensionType):
         return kind.wrap_array(from_dense(kind.storage_type, rows, data))
     if pa.types.is_fixed_size_list(kind):
@@ -152,7 +152,7 @@ def from_dense(kind: pa.DataType, rows: int, data: pa.Buffer) -> pa.Array:
 
 
 def join_spans(data: pa.Buffer, starts: Indices, sizes: Indices) -> pa.Buffer:
-    """These ranges of bytes, end to end, with one memory copy each.
+    """Concatenates ranges of the bytes of `data`, with one memory copy each.
 
     Arrow's `take` does that for binary values, so every second value of one is made a range. It
     reads no other, and uses the last offset only to guess the result's size.

@@ -1,7 +1,7 @@
-"""What a socket carries when frames do not go over gRPC. docs/reference/protocol.md describes it.
+"""The records of the socket and shared-memory transports, as in docs/reference/protocol.md.
 
 The client opens with the server's key. From then on the server sends records, each a header and
-perhaps a body. With shared memory, the client answers in words.
+perhaps a body. With shared memory, the client answers in four-byte words.
 """
 
 import struct
@@ -23,7 +23,7 @@ MAX_RING_BYTES = 3 * LARGEST_BODY
 
 
 class Kind(IntEnum):
-    """What a record is."""
+    """The kind of a record, which is the first field of its header."""
 
     # Its body is good for one Deliver call. It comes first, and after the last frame of each call.
     TICKET = 1

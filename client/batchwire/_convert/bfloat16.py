@@ -31,14 +31,14 @@ def is_bits(kind: DType) -> bool:
 
 
 def castable(values: Array, target: DType) -> Array:
-    """The values in a type that NumPy can cast to `target`."""
+    """Converts values to or from `BITS` if NumPy could not otherwise cast them to `target`."""
     if is_bits(values.dtype) == is_bits(target):
         return values
     return _rounded(values) if is_bits(target) else _widened(values)
 
 
 def element(number: float, target: DType) -> Any:
-    """What to assign to an array of `target`, for it to hold `number`."""
+    """The value to assign to an array of `target`, so that the array holds `number`."""
     return _rounded(np.array([number])).view(np.uint16).item() if is_bits(target) else number
 
 
@@ -52,7 +52,7 @@ def misfit(values: Array, target: DType, *, rounding: bool) -> Any:
 
 
 def _widened(values: Array) -> Array:
-    """bfloat16 is the upper half of a float32."""
+    """Converts bfloat16 bits to float32, of which they are the upper half."""
     return (values.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
 
 

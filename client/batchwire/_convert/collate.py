@@ -16,7 +16,7 @@ from batchwire_proto.nesting import Array
 
 
 class Converter:
-    """Turns a record batch into a dict of arrays or tensors, by the options that it is given."""
+    """Turns a record batch into a dict of arrays or tensors. The base of `Tensors` and `Arrays`."""
 
     def __init__(
         self,

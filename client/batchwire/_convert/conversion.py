@@ -20,7 +20,7 @@ from batchwire_proto.errors import OptionError, choices
 
 
 class Conversion:
-    """Makes batches from the frames of one schema. It is worked out once, for all of them."""
+    """Turns the frames of one schema into batches. Keys and dtypes are worked out only once."""
 
     def __init__(self, schema: pa.Schema, stats: Sequence[ColumnStats], options: Options) -> None:
         found = [leaf for i, field in enumerate(schema) for leaf in leaves(field, i, stats[i])]
@@ -49,17 +49,17 @@ class Conversion:
         return decoded
 
     def cut(self, decoded: Decoded, start: int, stop: int, memory: Allocator) -> Any:
-        """A batch that lies within one frame."""
+        """Makes a batch from the rows `start` to `stop` of one decoded frame."""
         batch = self.by_key(decoded, start, stop, memory)
         return self._nest(batch) if self._nest else batch
 
     def row(self, batch: pa.RecordBatch, memory: Allocator) -> Any:
-        """The first row, without the batch dimension."""
+        """Converts a record batch's first row, without the batch dimension."""
         row = {k: values[0] for k, values in self.by_key(self.decode(batch), 0, 1, memory).items()}
         return self._nest(row) if self._nest else row
 
     def by_key(self, decoded: Decoded, start: int, stop: int, memory: Allocator) -> dict[Key, Any]:
-        """Like `cut`, but not nested."""
+        """Like `cut`, but gives a flat dict, in which a nested key is a path."""
         batch = self._blank.copy()
         copy = memory.copy
         for key, array, dtype in decoded.dense:
@@ -74,7 +74,7 @@ class Conversion:
         return batch
 
     def join(self, rows: int, pieces: Iterator[tuple[Decoded, int, int]], memory: Allocator) -> Any:
-        """A batch that spans frames. Each is copied as it comes, while it is in the CPU's cache."""
+        """Makes a batch from several frames. Each is copied while it is in the CPU's cache."""
         batch = self._blank.copy()
         arrays: dict[Key, Any] = {}
         lists: dict[Key, list[Lists]] = {}

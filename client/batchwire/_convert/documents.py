@@ -9,7 +9,7 @@ from batchwire_proto.tokens import ATTENTION_MASK, POSITIONS
 
 
 def attended(mask: Array) -> Array:
-    """True for the tokens that a stored attention mask does not call padding."""
+    """Turns a stored attention mask into booleans, which are False for padding."""
     flags = mask.astype(np.bool_)
     if (strays := mask[mask != flags]).size:
         raise BatchwireError(
@@ -20,7 +20,10 @@ def attended(mask: Array) -> Array:
 
 
 def unpadded(lengths: Indices, tokens: Array, positions: Array, padding: int) -> Array | None:
-    """False for the `padding` tokens at position 0 that end packed rows. None if there are none."""
+    """A mask that is False for the padding at the end of packed rows, or None if there is none.
+
+    Padding is the token `padding` at position 0.
+    """
     offsets = nesting.offsets_of(lengths)
     lasts = offsets[1:][lengths > 0] - 1
     if positions[lasts].all():
@@ -36,17 +39,17 @@ def unpadded(lengths: Indices, tokens: Array, positions: Array, padding: int) ->
 
 
 def counts(lengths: Indices, places: Indices) -> Indices:
-    """How many of these ascending places lie in each row."""
+    """Counts the ascending token indices `places` that lie in each row."""
     return np.diff(places.searchsorted(nesting.offsets_of(lengths)))
 
 
 def count_up(lengths: Indices) -> Indices:
-    """The positions in documents of these lengths."""
+    """Each token's position in its document, for documents of these lengths."""
     return nesting.expand(np.zeros_like(lengths), lengths)
 
 
 def starts(lengths: Indices, positions: Array) -> Indices:
-    """Where each document begins.
+    """The index of each document's first token. Raises if the positions do not count up from 0.
 
     Some attention kernels go by these bounds and others by the positions, so the two must agree.
     """

@@ -40,7 +40,7 @@ def of(kind: pa.DataType, stats: ColumnStats) -> DType | None:
 
 
 def read(array: pa.Array, dtype: DType) -> Array:
-    """A plain array's values in the dtype that `of` gave. A view, if Arrow stores them so."""
+    """Reads a plain array's values in the dtype that `of` gave, as a view where possible."""
     kind = array.type
     if pa.types.is_boolean(kind):
         return nesting.values(array, dtype)

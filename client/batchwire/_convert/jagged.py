@@ -26,7 +26,7 @@ def is_flattenable(leaf: Leaf) -> bool:
 
 
 def read_lists(leaf: Leaf, batch: pa.RecordBatch) -> Lists:
-    """A flattenable leaf, as one level of lists along its first dimension."""
+    """Reads a flattenable leaf as one level of lists, along the leaf's first dimension."""
     lengths, values, valid = leaf.numbers(batch)
     first, *others = leaf.levels
     counts, inner = lengths[0], (first.shape or ())[1:]
@@ -42,7 +42,7 @@ def read_lists(leaf: Leaf, batch: pa.RecordBatch) -> Lists:
 
 
 def joined(parts: Sequence[Array], leading: Shape, dtype: DType, memory: Allocator) -> Any:
-    """The parts end to end, behind `leading` dimensions of size 1."""
+    """Concatenates the parts in new memory, with the `leading` dimensions of size 1 in front."""
     shape = sum(map(len, parts)), *parts[0].shape[1:]
     array, value = memory.empty((*leading, *shape), dtype)
     np.concatenate(parts, out=array.reshape(shape), casting="unsafe")
@@ -55,7 +55,7 @@ def joined_mask(pieces: Sequence[Lists], leading: Shape, memory: Allocator) -> A
 
 
 class Jagged(Numeric):
-    """A key that is flat values, with `NAME_offsets`, and a mask if a value can be null."""
+    """The output for a list without padding: flat values, `NAME_offsets`, and a mask of nulls."""
 
     ragged = True
 

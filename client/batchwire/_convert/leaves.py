@@ -1,4 +1,4 @@
-"""A column's leaves: the way down to each value, through structs and lists."""
+"""Finding and reading a column's leaves: the plain values inside its structs and lists."""
 
 import math
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ class Level:
     """One level of lists.
 
     Attributes:
-        shape: The dimensions that it adds, or None if it is ragged.
+        shape: The dimensions that the level adds to a tensor, or None if the lists are ragged.
         limit: Longer lists are cut to this length.
         axes: For a permuted tensor, the stored axis of each dimension.
     """
@@ -40,10 +40,10 @@ class Level:
 
 @dataclass(frozen=True)
 class Leaf:
-    """One kind of value in a column, and the way down to it.
+    """The plain values at one path of a column, and the steps that reach them.
 
     `steps` lead from the column to the values: each is a level or a struct field's index.
-    `nulls` tells of a null anywhere on the way, and `null_values` of one among the values.
+    `nulls` says that a null may occur at any step, and `null_values` that a value may be null.
     `int64` says that narrower integers are delivered as int64. `fill` is the default for padding
     and nulls, if that is not 0 or NaN.
     """
@@ -66,7 +66,7 @@ class Leaf:
         return [step for step in self.steps if isinstance(step, Level)]
 
     def numbers(self, batch: pa.RecordBatch) -> tuple[list[Indices], Array, Array | None]:
-        """The lengths at each level, the values end to end, and where those are not null."""
+        """Reads the lengths at each level, the values end to end, and a mask of non-null values."""
         array, lengths = batch.column(self.column), []
         for step in self.steps:
             array = self._checked(array)
@@ -152,7 +152,7 @@ def leaves(field: pa.Field, column: int, stats: ColumnStats) -> Iterator[Leaf]:
 
 
 def containers(field: pa.Field, stats: ColumnStats) -> Iterator[tuple[Path, Container]]:
-    """The paths in a column whose members a tuple, a list or the like holds."""
+    """Yields each path in a column that was a member of a tuple or the like, with that kind."""
     if stats.member_of:
         yield (field.name,), stats.member_of
     kind = field.type

@@ -1,4 +1,4 @@
-"""Where a batch's values are put. Each gets memory of its own, of exactly its size."""
+"""Allocating a batch's arrays. Each array gets memory of its own, of exactly its size."""
 
 import contextlib
 import math
@@ -22,7 +22,7 @@ _IDLE_BYTES = 2**26
 
 
 class Pool:
-    """A pool of large blocks, since faulting in a fresh one costs as much as filling it.
+    """Reuses large blocks of memory, since faulting in a fresh block costs as much as filling it.
 
     A block comes back when the last array or tensor that views it is freed. That can happen on any
     thread, even inside this class, so it takes no lock.
@@ -57,7 +57,7 @@ class Pool:
 
 
 def _fresh(size: int) -> Array:
-    """A new block from the kernel. malloc would keep freed ones in each thread's own arena."""
+    """Maps a new block from the kernel. malloc would keep freed blocks in each thread's arena."""
     if not hasattr(mmap, "MADV_HUGEPAGE"):
         return np.empty(size, np.uint8)
     try:
@@ -82,7 +82,7 @@ class Allocator:
         self._pool = pool
 
     def empty(self, shape: Shape, dtype: DType) -> tuple[Array, Any]:
-        """An array to fill, and the value that the user gets, which shares its memory."""
+        """Allocates an array to fill, and the user's tensor or array, which shares its memory."""
         size = math.prod(shape) * dtype.itemsize
         self.used += size + OBJECT_BYTES
         pooled = self._pool is not None and size >= _POOLED_FROM
@@ -103,7 +103,7 @@ class Allocator:
 
 
 class PinnedAllocator(Allocator):
-    """Hands out pinned memory, so that one copy is both the clone and the pin."""
+    """Hands out pinned memory, so that the copy out of a frame also pins the batch."""
 
     def __init__(self, allocate: Callable[[Shape, DType], tuple[Array, Any]]) -> None:
         self.used = 0

@@ -10,7 +10,7 @@ from batchwire_proto.errors import OptionError
 
 
 class Options:
-    """The checked options of one converter. `numpy` says that it gives arrays, not tensors."""
+    """The checked options of one converter. With `numpy`, the converter gives arrays."""
 
     def __init__(
         self,

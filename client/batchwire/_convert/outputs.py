@@ -41,8 +41,8 @@ class Output(Protocol):
     """Makes some keys of a batch.
 
     Attributes:
-        paths: For each name that options know, the path of its values and of what goes with them.
-        ragged: Its shapes depend on which rows share a batch.
+        paths: By the name that options use, the path of the values and of any offsets and mask.
+        ragged: The shapes depend on which rows share a batch.
     """
 
     paths: dict[str, list[Path]]
@@ -56,7 +56,7 @@ def key_of(path: Path) -> Key:
 
 
 class Objects:
-    """A key whose values are Python objects, such as text."""
+    """The output for a leaf whose values are Python objects, such as text."""
 
     ragged = False
 
@@ -79,7 +79,10 @@ def defaults(leaf: Leaf, gaps: bool, options: Options) -> tuple[DType, int | Non
 
 
 class Numeric:
-    """The dtype, fill and mask of one key, by the options. `gaps` means padding or nulls."""
+    """The base of numeric outputs, which chooses a key's dtype, fill and mask from the options.
+
+    `gaps` says that the key has padding or nulls.
+    """
 
     ragged = False
 
@@ -120,7 +123,7 @@ class Numeric:
         return is_number and bfloat16.misfit(values, self._dtype, rounding=not whole) is None
 
     def _checked(self, values: Array, column: str) -> Array:
-        """The values, ready to be cast to the dtype. Raises if that would change one."""
+        """Readies values for a cast to the key's dtype. Raises if the cast would change a value."""
         stray = bfloat16.misfit(values, self._dtype, rounding=self._requested)
         if stray is not None:
             raise BatchwireError(
@@ -130,7 +133,7 @@ class Numeric:
         return bfloat16.castable(values, self._dtype)
 
     def _filled(self, values: Array, valid: Array | None) -> Array:
-        """The values of `Leaf.numbers`, checked, with the fill for each null."""
+        """Checks the values that `Leaf.numbers` gave, and replaces each null with the fill."""
         values = self._checked(values, self.name)
         if valid is not None:
             values = values.astype(self._dtype, copy=False)
@@ -145,7 +148,7 @@ class Numeric:
 
 
 class Tensor(Numeric):
-    """A key that is one leaf's numbers, padded if they are ragged."""
+    """The output for one leaf's numbers: a tensor, padded if the lists are ragged."""
 
     def __init__(self, leaf: Leaf, options: Options) -> None:
         self._leaf = leaf = limited(leaf, options.max_lengths.get(leaf.key), options.max_length)
@@ -185,7 +188,7 @@ class Tensor(Numeric):
 
 
 class Stack(Numeric):
-    """A key that is several columns of single numbers, side by side."""
+    """The output for `stack`: several columns of single numbers, side by side in one tensor."""
 
     def __init__(self, name: str, members: Sequence[Leaf], options: Options) -> None:
         for leaf in members:
@@ -213,7 +216,7 @@ class Stack(Numeric):
 
 
 def limited(leaf: Leaf, own: int | None, ragged: int | None) -> Leaf:
-    """The leaf with its lists cut: the first level to `own`, and other ragged ones to `ragged`."""
+    """Applies `max_length` to a leaf: `own` to the first level, `ragged` to other ragged ones."""
     if own and (not leaf.levels or len(leaf.levels[0].shape or ()) > 1):
         raise OptionError(f"max_length names {leaf.key!r}, which is not a list. Leave it out.")
     steps = []

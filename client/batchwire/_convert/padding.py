@@ -48,7 +48,7 @@ class Padding:
     multiple: int
 
     def __call__(self, pieces: Sequence[Lists], memory: Allocator) -> tuple[Any, ...]:
-        """The values of the rows of all pieces, and their mask if there is one."""
+        """Pads the rows of all pieces into one array. Gives that, and its mask if one is wanted."""
         rows = sum(len(piece.lengths[0]) for piece in pieces)
         sizes, shape = [], [rows]
         for depth, level in enumerate(self.levels):
@@ -79,7 +79,7 @@ class Padding:
         return (value, mask) if self.masked else (value,)
 
     def _slots(self, lengths: list[Indices], sizes: list[int]) -> Array:
-        """True where a value goes. Each level's slots hold the lengths of the next."""
+        """A mask of the padded array, which is True where a value goes, built level by level."""
         # The narrowest type lets the comparison cover the most slots an instruction.
         narrow = np.int16 if max(sizes) < 2**15 else np.int64
         filled: Array | None = None

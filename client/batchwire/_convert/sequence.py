@@ -37,7 +37,7 @@ _COMPANIONS = LABELS, POSITIONS, ATTENTION_MASK
 
 
 class TokenSequence:
-    """The keys of `flatten=True`.
+    """The output for `flatten=True`: the tokens, labels, positions and bounds of documents.
 
     Attributes:
         columns: The columns with a value for each token, by name. Other outputs make the rest.
@@ -110,7 +110,7 @@ class TokenSequence:
 
 
 class _PerToken(Numeric):
-    """A key of the shape `[1, tokens, ...]`. It has no leaf if it is derived from the tokens."""
+    """Makes one key of the shape `[1, tokens, ...]`. `leaf` is None if the key is not stored."""
 
     def __init__(self, name: str, leaf: Leaf | None, tokens: str, options: Options) -> None:
         dtype: DType = _INT64
@@ -138,7 +138,7 @@ class _PerToken(Numeric):
 
 
 def _bounds(pieces: Sequence[Lists], memory: Allocator) -> tuple[Any, ...]:
-    """The values of `BOUNDS` and `LONGEST`, from the lengths of the documents."""
+    """Makes the keys `BOUNDS` and `LONGEST` from the lengths of the documents."""
     sizes = np.concatenate([piece.values for piece in pieces])
     offsets, longest = nesting.offsets_of(sizes), int(sizes.max(initial=0))
     if offsets[-1] >= 2**31:
@@ -177,7 +177,7 @@ def _token_column(lists: Mapping[str, Leaf], packed_by_server: bool) -> str:
 
 
 def _per_token(lists: Mapping[str, Leaf], tokens: str, options: Options) -> dict[str, Leaf]:
-    """The columns that go with the tokens, all cut to one `max_length`."""
+    """Finds the columns that have a value for each token, and cuts all to one `max_length`."""
     for name in lists.keys() & _COMPANIONS:
         if not _is_plain_list(lists[name], "iu" if name == POSITIONS else "biuf"):
             raise OptionError(

@@ -1,4 +1,4 @@
-"""What pyarrow has gained since version 17, the oldest that the client runs on."""
+"""Stand-ins for what pyarrow has gained since version 17, the oldest that the client runs on."""
 
 import contextlib
 import re
@@ -12,7 +12,7 @@ _BOOL8 = "arrow.bool8"
 
 
 def read_schema(serialized: bytes) -> pa.Schema:
-    """A served schema. Its columns become the same tensors on any version of pyarrow."""
+    """Parses a server's schema, so that columns become the same tensors on any pyarrow."""
     if not hasattr(pa, "bool8") and _BOOL8.encode() in serialized:
         with contextlib.suppress(pa.ArrowKeyError):  # It is registered already.
             pa.register_extension_type(_Bool8())

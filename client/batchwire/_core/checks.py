@@ -24,7 +24,7 @@ def flag(name: str, value: Any) -> bool:
 
 
 def names(name: str, value: Any) -> list[str]:
-    """One name, or several."""
+    """Checks an argument that is one name or several, and gives a list."""
     listed = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     if not all(isinstance(item, str) for item in listed):
         raise OptionError(f"{name} must be a name or a list of names, not {value!r}.")

@@ -1,4 +1,4 @@
-"""What the program that started this process says of its place in a job, by its variables."""
+"""Reading a process's rank from the variables of its launcher: torchrun, MPI or Slurm."""
 
 import os
 from typing import NamedTuple
@@ -26,10 +26,10 @@ _LOCAL_RANKS = (
 
 
 class Launch(NamedTuple):
-    """One launcher's rank and number of processes, either of which it may leave out.
+    """The rank and number of processes that one launcher gives. Either may be missing.
 
     Attributes:
-        variable: One that it has set, for errors to name.
+        variable: The name of a variable that the launcher has set, for errors to quote.
     """
 
     variable: str
@@ -38,7 +38,7 @@ class Launch(NamedTuple):
 
 
 def launch() -> Launch | None:
-    """The innermost launcher's. What it leaves out comes from an outer one that agrees with it."""
+    """Reads the innermost launcher. A missing value comes from an outer launcher that agrees."""
     found = [_read(*names) for names in (*_VARIABLES, *_of_tasks())]
     if not (launches := [each for each in found if each]):
         return None
@@ -60,7 +60,7 @@ def local_rank() -> int:
 
 
 def _of_tasks() -> list[tuple[str, str | None]]:
-    """PMI's and Slurm's variables, unless this process is alone in an allocation for several tasks.
+    """The names of PMI's and Slurm's variables, less those that would mislead a lone process.
 
     The script of sbatch is task 0 of SLURM_NTASKS, and so is the shell of `srun --pty`. Only srun
     starts the other tasks, and it sets the variables of a step.
@@ -87,7 +87,7 @@ def _read(rank_name: str, size_name: str | None) -> Launch | None:
 
 
 def _integer(name: str) -> int | None:
-    """A variable's value. Scripts set -1 to say that there is no launcher."""
+    """Reads a variable as an integer, or None. Scripts set -1 to say that there is no launcher."""
     text = os.environ.get(name, "").strip()
     try:
         return None if text in ("", "-1") else int(text)

@@ -24,7 +24,7 @@ def load() -> Any:
 
 
 def wrapper() -> Callable[[Array], Any]:
-    """The function that makes a tensor of an array, sharing its memory."""
+    """Gives a function that wraps a NumPy array as a tensor, without a copy."""
     torch = load()
     from_numpy = torch.from_numpy
 

@@ -21,10 +21,10 @@ def resolve(
     launcher that has it, or else is 0 of 1.
 
     Args:
-        rank: The user's.
-        world_size: The user's. With 1, a rank of a job reads a whole dataset, as for evaluation.
-        layout: A Trainer's rank and size, or None. It is left out to check the arguments of a new
-            loader. A launcher may then give too little, since a process group can still start.
+        rank: The rank that the user gave, or None.
+        world_size: The size that the user gave, or None. With 1, each process reads all rows.
+        layout: A Trainer's rank and size, or None. A new loader omits it to check its arguments.
+            A launcher's missing values are then no error, since a process group can still start.
     """
     if world_size != 1 and None in (rank, world_size):
         if found := (None if layout is ... else layout) or _of_accelerate() or _of_torch():

@@ -1,4 +1,4 @@
-"""The few things that the device path asks of an accelerator, and torch's way of doing them."""
+"""`Backend`: the stream and memory operations that a transfer needs, and torch's version."""
 
 import contextlib
 import ctypes
@@ -21,10 +21,10 @@ class Backend(Protocol):
     """An asynchronous device. The tests run the device path against a simulated one."""
 
     def bind_thread(self) -> None:
-        """Make this device current for good, on a thread of the loader's that may then pin."""
+        """Makes this device current on a loader's background thread, which may then pin memory."""
 
     def selected(self) -> contextlib.AbstractContextManager[object]:
-        """Make this device current for a block. Leaving it must not start the earlier one."""
+        """Makes this device current within a `with`. Leaving must not start the earlier device."""
 
     def pinned_empty(self, shape: tuple[int, ...], dtype: Any) -> Any: ...
 
@@ -39,7 +39,7 @@ class Backend(Protocol):
         """The calling thread's stream on this device."""
 
     def copy(self, tensor: Any, stream: Any, non_blocking: bool) -> Any:
-        """Allocate on `stream`, and queue a copy to the device there."""
+        """Allocates a device tensor on `stream`, and queues the copy of `tensor` on that stream."""
 
     def record(self, stream: Any) -> Event:
         """An event that completes once the work now queued on `stream` has."""

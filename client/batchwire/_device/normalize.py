@@ -126,7 +126,7 @@ def _looks_like_pixels(value: Any) -> bool:
 
 
 def _changed(batch: Any, key: str, change: Callable[[Any], Any]) -> Any:
-    """`batch` with the value at a dotted key changed. A tuple's keys are its indices or fields."""
+    """Applies `change` to the value at a dotted key. A tuple's keys are its indices or fields."""
     known = list(map(str, batch)) if isinstance(batch, MutableMapping) else []
     if isinstance(batch, tuple | list):
         known = list(getattr(batch, "_fields", map(str, range(len(batch)))))

@@ -17,7 +17,7 @@ _BITS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
 
 
 def pinned_empty(pinner: Backend, shape: Shape, dtype: DType) -> tuple[Array, Any]:
-    """An array to fill, and the pinned tensor that shares its memory."""
+    """Allocates a pinned tensor. Gives a NumPy view to fill, and the tensor."""
     torch = lazy_torch.load()
     if is_bfloat16(dtype):
         tensor = pinner.pinned_empty(shape, torch.bfloat16)
@@ -27,7 +27,7 @@ def pinned_empty(pinner: Backend, shape: Shape, dtype: DType) -> tuple[Array, An
 
 
 def pinned_copy(pinner: Backend, skip_keys: Collection[str], batch: Any) -> Any:
-    """Pin what a user's `collate_fn` made, which takes a second copy. Memory formats are kept."""
+    """Copies the tensors of a user's `collate_fn` to pinned memory, in the same memory format."""
     torch = lazy_torch.load()
 
     def pin(leaf: Any) -> Any:

@@ -25,8 +25,8 @@ class Placement:
 
     Attributes:
         device: A `torch.device` with its index, or None to leave batches on the host.
-        backend: The device's streams, if it has any.
-        pinner: What pins this pass's batches, if they are to be pinned.
+        backend: The device's stream operations, or None if the device has no streams.
+        pinner: The backend that pins the batches, or None if batches are not pinned.
     """
 
     device: Any
@@ -55,7 +55,7 @@ class DeviceOptions:
         self._warned = False
 
     def place(self, batch_bytes: float) -> Placement:
-        """Places one pass. Call it on the trainer's thread, since each has a current device."""
+        """Chooses a pass's device and pinning. Call it on the trainer's thread, for its device."""
         device = self._accelerator() if isinstance(self._device, str) else self._device
         device = None if device is None or device.type == "cpu" else indexed(device)
         backend = None if device is None else backend_for(device)

@@ -98,7 +98,7 @@ class Transfer:
             self._held.popleft()
 
     def _keep_pace(self, step_ended: Event) -> None:
-        """Wait for the step before the one just queued. Only its copy counts as a wait for data."""
+        """Waits for the step before the one just queued. Only its copy counts as a data wait."""
         earlier, self._step = self._step, (self._handed, step_ended)
         if earlier is not None:
             copied, ended = earlier

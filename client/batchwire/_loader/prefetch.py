@@ -27,7 +27,7 @@ _running: "weakref.WeakSet[Prefetcher]" = weakref.WeakSet()
 
 
 class Stall(NamedTuple):
-    """What to call, once, when a wait for a batch has lasted some seconds."""
+    """A function to call once, when a wait for a batch has lasted `seconds`."""
 
     seconds: float
     notify: Callable[[], None]
@@ -74,7 +74,7 @@ class Prefetcher:
         return self._batches.pop()
 
     def _take(self) -> list[Any]:
-        """The next chunk's batches. An error is raised in its turn, after the batches before it."""
+        """Waits for the next chunk's batches. An error is raised after the batches before it."""
         if waits := not self._queue:
             self._meter.begin_wait()
         with self._changed:

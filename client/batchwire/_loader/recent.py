@@ -1,4 +1,4 @@
-"""A loader's figures over the last few seconds, whichever passes those fell in."""
+"""A loader's rates and waits over the last few seconds, across the ends of passes."""
 
 import math
 import threading
@@ -13,9 +13,9 @@ _WINDOW_SECONDS = 8.0
 
 
 class RecentFigures:
-    """Samples a loader's running totals, and gives what they gained in the last few seconds.
+    """Samples a loader's running totals, and gives their growth in the last few seconds.
 
-    Time between passes counts as the trainer's own: it holds the step on each epoch's last batch.
+    Time between passes counts as the trainer's, since the step on an epoch's last batch is in it.
     """
 
     def __init__(self, meter: Meter) -> None:
@@ -26,7 +26,7 @@ class RecentFigures:
         self._lock = threading.Lock()
 
     def follow(self, meter: Meter) -> None:
-        """The last pass has ended, and `meter` counts the next."""
+        """Adds the pass that has ended to the totals, and goes on with the next pass's `meter`."""
         with self._lock:
             total, _ = self._total()
             self._earlier_passes, self._meter = total, meter
@@ -51,7 +51,7 @@ class RecentFigures:
         return total._replace(seconds=time.perf_counter() - self._began), wait
 
     def _excused(self, total: Tally) -> Tally:
-        """Every loader waits for its very first batch. Unless that is a stall, it is left out."""
+        """The totals to leave out: the wait for the very first batch, unless that was a stall."""
         start_up = self._first.start_up._replace(batches=0, rows=0, bytes=0)
         if start_up.seconds >= STALL_SECONDS:
             return Tally()

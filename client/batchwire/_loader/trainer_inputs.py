@@ -1,4 +1,4 @@
-"""Making a loader's batch mean to a model of transformers what it means to the loader.
+"""Adapting batches so that a transformers model respects their padding and packed documents.
 
 Such a model ignores `input_ids_mask`. It finds packed documents by their positions, but not beside
 an attention mask, and under FlashAttention only in a batch of one row. None of that gives an error.
@@ -24,7 +24,7 @@ _MASKED_ATTENTION = "sdpa", "eager", "flex_attention"
 
 
 class ModelInputs:
-    """Prepares the batches of one Trainer, before it counts their labels."""
+    """Adapts each batch of one Trainer to its model, before the Trainer counts the labels."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
@@ -138,7 +138,7 @@ class ModelInputs:
         return not finding.untested
 
     def _predicts_next_token(self) -> bool:
-        """Whether it is a causal model of transformers, which shifts labels and ignores -100."""
+        """Whether the model is a causal one of transformers: it shifts labels and ignores -100."""
         model = self._base_model()
         is_ours = isinstance(model, transformers.PreTrainedModel)
         return is_ours and model.can_generate() and not model.config.is_encoder_decoder
@@ -164,7 +164,7 @@ def _are_ids(labels: Any, like: torch.Tensor) -> bool:
 
 
 def _isolated(positions: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
-    """Positions that do the mask's work, by making each masked token a document of its own."""
+    """Gives each masked token position 0, so that the positions do the attention mask's work."""
     if (real[:, 1:] & ~real[:, :-1] & (positions[:, 1:] != 0)).any():
         raise BatchwireError(
             f"This packed batch has an {ATTENTION_MASK} that hides tokens inside a document, and "

@@ -60,13 +60,13 @@ def bounds(positions: torch.Tensor) -> dict[str, Any]:
 
 
 def probe(model: Any, device: Any, keys: Collection[str], *, bound_many: bool) -> Finding:
-    """Runs six tiny batches, and leaves the model and the generators as they were.
+    """Tests with six tiny batches whether a model mixes documents. Leaves no state changed.
 
     Args:
-        model: As the Trainer calls it. If it is sharded, all ranks must do this together.
-        device: Where its inputs go.
-        keys: Those of the real batches, some of which tell of the documents too.
-        bound_many: Batches of several rows get their `bounds`.
+        model: The model as the Trainer calls it. If it is sharded, all ranks must probe together.
+        device: The device for the model's inputs.
+        keys: The keys of the real batches, some of which mark the documents too.
+        bound_many: Whether to add `bounds` to batches of several rows.
     """
 
     def movement(rows: int, documents: int, bounded: bool) -> tuple[float, float]:

@@ -1,4 +1,4 @@
-"""Calling off a pass's calls and pauses from another thread."""
+"""Cancelling a pass's gRPC calls and pauses from another thread."""
 
 import threading
 import weakref
@@ -12,7 +12,7 @@ class CancelledError(BatchwireError):
 
 
 class Cancellation:
-    """Lets one thread end whatever calls or pause another is in."""
+    """Lets one thread cancel the calls that other threads have registered, and end their pauses."""
 
     def __init__(self) -> None:
         self._event = threading.Event()

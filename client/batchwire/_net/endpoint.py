@@ -56,11 +56,11 @@ _ERRORS: dict[str, type[BatchwireError]] = dict.fromkeys(Reason, BatchwireError)
 
 
 class Endpoint:
-    """One server. `target` is its IP address and port, and `name` the address that led to it.
+    """The channels to one server. `target` is its IP address and port, `name` the user's address.
 
     Attributes:
-        no_route_until: For each transport that has failed, when to try it again.
-        warning: Taken for good by whoever first tells the user of such a failure.
+        no_route_until: For each transport that has failed, the time at which to try it again.
+        warning: A lock kept by the first thread to warn of such a failure, so that no other does.
     """
 
     def __init__(self, target: str, name: str, security: Security, timeout: float) -> None:
@@ -84,7 +84,7 @@ class Endpoint:
 
     @property
     def known_round_trip(self) -> float:
-        """Seconds, or a guess that suits a data centre if it has not been measured."""
+        """The measured round trip in seconds, or until then a guess that suits a data centre."""
         return self.round_trip if math.isfinite(self.round_trip) else 0.05
 
     def offer(self, cancellation: Cancellation, *, again: bool = False) -> pb.Transports:
@@ -100,7 +100,7 @@ class Endpoint:
     def start(
         self, method: str, request: Any, seconds: float | None, cancellation: Cancellation
     ) -> tuple[Any, Callable[..., bytes]]:
-        """Begins a call. Gives its future, and the function that waits for its answer."""
+        """Begins a unary call. Gives its future, and a function that waits for the answer."""
         unary: Any = self.channel(FRAME_BYTES).unary_unary(f"/{SERVICE}/{method}")
         call = unary.future(serialized(request), seconds, self.security.metadata)
         cancellation.watch(call)
@@ -161,7 +161,7 @@ class Endpoint:
 
 
 def serialized(request: Any) -> bytes:
-    """A request's bytes. gRPC's own refusal of too many would look like a lost stream."""
+    """Serializes a request, and refuses a large one, which gRPC would report as a lost stream."""
     message: bytes = request.SerializeToString()
     if len(message) > MAX_REQUEST_BYTES:
         raise BatchwireError(
@@ -180,14 +180,14 @@ _endpoints_lock = threading.Lock()
 
 
 def shared_endpoint(target: str, name: str, security: Security, timeout: float) -> Endpoint:
-    """Datasets that reach a server in the same way share connections, until the last is dropped."""
+    """Gives the one `Endpoint` for these arguments, so that datasets share their connections."""
     key = target, name, security.identity, timeout
     with _endpoints_lock:
         return _endpoints.setdefault(key, Endpoint(target, name, security, timeout))
 
 
 def refuse_fork() -> None:
-    """gRPC's threads do not survive a fork, and a call made after one can hang."""
+    """Raises in a process forked from one that has used gRPC, where a call could hang."""
     global _grpc_process
     _grpc_process = _grpc_process or os.getpid()
     if _grpc_process != os.getpid():

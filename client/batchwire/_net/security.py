@@ -33,7 +33,7 @@ class Security:
         self._authority = files[0] if files else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A token from the environment is not pickled, but read again."""
+        """Pickles only the arguments, so that a token from the environment is read again."""
         return Security, self._arguments
 
     def certificate_fault(self, address: tuple[str, int], name: str) -> str | None:
@@ -85,7 +85,7 @@ def _token(given: str | None) -> str | None:
 
 
 def _tls_files(tls: Tls) -> tuple[bytes | None, ...] | None:
-    """The authority, the key and the certificate, or None for no TLS."""
+    """Reads the authority, the key and the certificate that `tls` names. None means no TLS."""
     if tls is None or isinstance(tls, bool):
         return () if tls else None
     given = tls if isinstance(tls, Mapping) else {"ca": tls}

@@ -15,7 +15,7 @@ _MAX_TEXT, _MAX_REMEMBERED = 2000, 256
 
 
 class ErrorLog:
-    """Counts and logs serving errors, and keeps the last, with its Unix time."""
+    """Counts and logs a dataset's serving errors, and keeps the last one with its Unix time."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -26,7 +26,7 @@ class ErrorLog:
         self._lock = threading.Lock()
 
     def add(self, dataset: str, error: Exception) -> None:
-        """A wrong request, or a server that is full or stopping, is no fault of the dataset."""
+        """Records an error, unless a wrong request or a full or stopping server caused it."""
         if isinstance(error, OptionError | FullError | NotReadyError):
             return
         text = str(error) if isinstance(error, BatchwireError) else f"Unexpected {error!r}."

@@ -1,4 +1,4 @@
-"""Which stored rows a filter and a split keep."""
+"""Finding the stored rows that a filter and a split keep."""
 
 import operator
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": opera
 def masks(
     stored: StoredRows, groups: list[list[Condition]], split: tuple[float, float] | None
 ) -> Iterator[tuple[int, Array]]:
-    """For each chunk of rows: its first, and which are kept."""
+    """Yields, for each chunk of rows, the first row's number and a mask of the kept rows."""
     names = _columns(groups)
     columns = stored.project(names)
     step = chunk_rows(columns)
@@ -56,7 +56,7 @@ def _columns(groups: list[list[Condition]]) -> list[str]:
 def _matching(
     fields: list[pa.Field], gather: Gather, rows: Indices, groups: list[list[Condition]]
 ) -> Array:
-    """Columns go by number here, so that no name can be mistaken for a path or for the index."""
+    """A mask of the rows that pass. Columns go by number, as a name might be taken for a path."""
     numbers = {name: str(number) for number, name in enumerate(_columns(groups))}
     arrays = map(comparable, fields, gather.take(rows))
     chunk = pa.table([*arrays, np.arange(len(rows))], names=[*numbers.values(), "index"])
@@ -74,7 +74,7 @@ def _matching(
 
 
 def comparable(column: pa.Field, array: pa.Array) -> pa.Array:
-    """The values in a form that Arrow computes on, with null for the code of no class."""
+    """Converts a column to a type that Arrow computes on. The class code -1 becomes null."""
     array = nesting.plain(array)
     if stats_of(column).classes is not None:
         return pc.if_else(pc.equal(array, -1), pa.scalar(None, array.type), array)
@@ -101,7 +101,7 @@ def parse(text: str, schema: pa.Schema) -> list[list[Condition]]:
 
 
 def _with_codes(condition: Condition, schema: pa.Schema) -> Condition:
-    """On an encoded column, text stands for classes and numbers for their codes."""
+    """Replaces the class names in a condition on an encoded column with their codes."""
     column, op, value = condition
     stats = stats_of(schema.field(column))
     values = value if isinstance(value, list) else [value]

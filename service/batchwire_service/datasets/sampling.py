@@ -31,7 +31,7 @@ _Origin = Callable[[int], str]
 
 
 def parse(selection: pb.Selection, table: Table) -> Sampling | None:
-    """None if every row comes once."""
+    """The sampling that a selection's `weights` or `balance` asks for, or None without either."""
     given = {option: name for option in BY_OPTION if (name := getattr(selection, option))}
     if len(given) > 1:
         raise OptionError("weights and balance cannot be combined. Give one of them.")
@@ -52,11 +52,11 @@ def of(option: str, name: str, table: Table) -> "ByColumn":
 
 @dataclass(frozen=True)
 class ByColumn(Sampling):
-    """Draws that follow one column.
+    """Draws an epoch's rows by the values of one column.
 
     Attributes:
-        working_bytes: For each row, while the draws are worked out.
-        kept_bytes: For each row, the most that the draws hold.
+        working_bytes: The memory for each row while the draws are worked out.
+        kept_bytes: The most memory for each row that the finished draws hold.
     """
 
     column: str
@@ -66,13 +66,13 @@ class ByColumn(Sampling):
     @staticmethod
     @abstractmethod
     def check(field: pa.Field) -> None:
-        """Raises unless the column's type suits."""
+        """Raises unless the column's type suits this option."""
 
     @abstractmethod
     def _checked(self, array: pa.Array, origin: _Origin) -> pa.Array: ...
 
     def values(self, stored: StoredRows, rows: Indices) -> pa.Array:
-        """As the draws take them. Raises for a row that has none."""
+        """Reads the weights or classes of `rows`. Raises for a row without a valid one."""
         columns = stored.project([self.column])
         (field,), (array,) = columns.fields, columns.take(rows)
         if stats_of(field).bfloat16:
@@ -137,7 +137,7 @@ class _Balance(ByColumn):
 
     @staticmethod
     def check(field: pa.Field) -> None:
-        """Any single values can be told apart."""
+        """Accepts every type, since any single values can serve as classes."""
 
     def _checked(self, array: pa.Array, origin: _Origin) -> pa.Array:
         if missing := np.flatnonzero(array.is_null(nan_is_null=True))[:1].tolist():

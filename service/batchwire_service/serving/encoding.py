@@ -31,9 +31,9 @@ class Message:
     """One record batch as an IPC message of `size` bytes, which may be still to be gathered.
 
     Attributes:
-        data: The message, if it has been made.
-        fill: Otherwise, what makes it in any memory of its size.
-        seconds: What making it has taken so far.
+        data: The message's bytes, if they have been made.
+        fill: Otherwise, a function that writes the message into an array of `size` bytes.
+        seconds: The time spent on making the message so far.
     """
 
     rows: int
@@ -91,7 +91,7 @@ class _Layout(NamedTuple):
 
 
 class FrameEncoder:
-    """Encodes the frames of one stream. `dense_bytes` are those of its columns."""
+    """Encodes one stream's frames. `dense_bytes` has each column's row size, or 0 if it varies."""
 
     def __init__(self, schema: pa.Schema, codec: str, dense_bytes: list[int]) -> None:
         self._schema = schema
@@ -106,7 +106,7 @@ class FrameEncoder:
         return Message.of(len(batch), data)
 
     def like_earlier(self, rows: int, take_into: TakeInto) -> Message | None:
-        """A message that gathers when it is written, if an earlier one had as many rows."""
+        """A message whose rows are gathered as it is written. None if no earlier one had `rows`."""
         if (layout := self._layouts.get(rows)) is None:
             return None
         self._layouts.move_to_end(rows)

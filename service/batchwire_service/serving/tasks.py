@@ -22,9 +22,9 @@ def claim_ahead(task: Task) -> int:
 
 
 class TaskSizer:
-    """Sizes the tasks of a Read of `rows`, of which `depth` are under way at once.
+    """Chooses the frames of each task, for a Read of `rows` with `depth` tasks under way at once.
 
-    They grow from one frame at the Read's start, and shrink to one towards its end.
+    Tasks grow from one frame at the Read's start, and shrink to one towards its end.
     """
 
     def __init__(self, staging: Staging | None, rows: int, depth: int, budget: Budget) -> None:

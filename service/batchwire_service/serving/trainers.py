@@ -64,7 +64,7 @@ class Trainer(BaseModel):
 
 
 class _Row(NamedTuple):
-    """A report, with the times at which it came and at which its loader last took a batch."""
+    """A report in the registry, with the times of its arrival and of its loader's last batch."""
 
     trainer: Trainer
     heard: float
@@ -125,17 +125,17 @@ class TrainerRegistry:
 
 
 def _process(trainer: Trainer) -> Hashable:
-    """The oldest clients send no process id, so each of their loaders stands alone."""
+    """The key of a trainer's process. Without a process id, each loader counts as a process."""
     return trainer.host, trainer.process_id or trainer.id, trainer.rank
 
 
 def _job(trainer: Trainer) -> Hashable:
-    """What the ranks of one job have in common."""
+    """The key of a trainer's job: the fields that all of the job's ranks have in common."""
     return trainer.dataset, trainer.selection, trainer.world_size
 
 
 def _judged(row: _Row, now: float, has_stream: bool) -> Trainer:
-    """The row's trainer, with the state and the verdict that its own report gives it."""
+    """Gives a row's trainer a state and a verdict, from that row's report alone."""
     trainer = row.trainer.model_copy(update={"age_seconds": now - row.heard})
     is_older, idle = trainer.idle_seconds is None, now - row.active
     waiting, share = trainer.waiting_seconds or 0, trainer.wait_fraction or 0
@@ -162,7 +162,7 @@ def _judged(row: _Row, now: float, has_stream: bool) -> Trainer:
 
 
 def _mark_standby(trainers: list[Trainer]) -> None:
-    """Marks the idle loaders whose process reads another, as a validation loader's does."""
+    """Marks as "standby" each idle loader whose process is reading another loader."""
     busy = {_process(t) for t in trainers if t.state in ("running", "starved")}
     for trainer in trainers:
         if trainer.state == "idle" and _process(trainer) in busy:

@@ -26,10 +26,10 @@ class Read(NamedTuple):
     """One request, and what a transport needs to carry its frames.
 
     Attributes:
-        window_bytes: How much may be held that has not been asked for. The server then waits.
-        expected_bytes: About the size of all its frames.
-        idle: Where connections are kept between the Reads of a pass.
-        connection_bytes: The most to set aside for a connection, if a pass has a great many.
+        window_bytes: The most that the transport may receive ahead. The server then waits.
+        expected_bytes: An estimate of the size of all the Read's frames.
+        idle: The connections that are kept between the Reads of a pass.
+        connection_bytes: The most memory for one connection, if a pass has a great many.
     """
 
     request: pb.ReadRequest
@@ -42,10 +42,10 @@ class Read(NamedTuple):
 
 
 class NoRouteError(BatchwireError):
-    """A transport cannot be used with a server that is up. No frame has come over it.
+    """A transport cannot be used with a server that is up. No frame has been received.
 
     Attributes:
-        surprising: The server does offer it to this client, so something is in the way.
+        surprising: The server offers this transport, so something is in the way.
     """
 
     def __init__(self, message: str, *, surprising: bool = False) -> None:
@@ -67,11 +67,11 @@ class Transport(Protocol):
     name: str
 
     def check(self, endpoint: Endpoint) -> None:
-        """Raises `NoRouteError` if it cannot be used with this server."""
+        """Raises `NoRouteError` if this transport cannot be used with the server."""
         return
 
     def read(self, endpoint: Endpoint, read: Read) -> Generator[ReceivedFrame, None, None]:
-        """Whole record batches, in order. Several threads may each have a Read under way.
+        """Yields a Read's record batches in order. Several threads may each have a Read open.
 
         Closing the generator ends the Read on the server, and so does `read.cancellation`, from
         any thread. It raises `UnavailableError` if asking again may work, `FullError` if the server

@@ -22,7 +22,7 @@ _RETRY_SECONDS = 60
 
 
 class Fastest(Transport):
-    """Reads over the first kind that has a route to the server."""
+    """The transport "auto", which reads over the first of `KINDS` that can reach the server."""
 
     name = "auto"
 
@@ -44,7 +44,7 @@ class Fastest(Transport):
 
 
 class Only(Transport):
-    """Reads over one kind. A route that was there and is cut is waited for, as a server is."""
+    """A transport that the user named. If its route is cut, that counts as a transient failure."""
 
     def __init__(self, kind: Transport) -> None:
         self.name, self._kind = kind.name, kind
@@ -69,7 +69,7 @@ def named(name: object) -> Transport:
 
 
 def check(transport: Transport, endpoints: Sequence[Endpoint]) -> None:
-    """Raises if every one of these servers is up, and cannot be read from in this way."""
+    """Raises if all of these servers are up, and none can be read over `transport`."""
     refusals = []
     for endpoint in endpoints:
         try:

@@ -33,11 +33,11 @@ class Record(NamedTuple):
 
 
 class Connection:
-    """A connected socket. Any failure is an `OSError`, after which it can only be closed.
+    """Reads records from a socket. Any failure is an `OSError`, after which only `close` works.
 
     Attributes:
-        ticket: For the next Deliver call.
-        window: What it was opened with, in bytes.
+        ticket: The ticket to present in the next Deliver call.
+        window: The bytes of the window that the connection was opened with.
     """
 
     def __init__(self, connected: socket.socket) -> None:
@@ -79,14 +79,14 @@ class Connection:
                 waiting(time.monotonic() - heard)
 
     def _await(self, size: int) -> bool:
-        """Whether so many bytes came within a tick. Waking for each packet costs both ends CPU."""
+        """Waits up to a tick for `size` bytes. Waking for each packet would cost both ends CPU."""
         with contextlib.suppress(OSError):
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, size)
         return bool(self._readable.poll(_TICK_MILLISECONDS))
 
 
 class RingConnection(Connection):
-    """A Unix socket whose frames mostly lie in `ring`.
+    """Reads records from a Unix socket. Most frames' bodies lie in the shared memory `ring`.
 
     A frame's room is given back once its last view is freed, so no view ever sees it overwritten.
     """

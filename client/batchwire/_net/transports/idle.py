@@ -7,7 +7,7 @@ from batchwire._net.transports.connection import Connection
 
 
 class IdleConnections:
-    """The connections that have finished a Read, by where they lead. They close with the pass.
+    """Keeps connections that have finished a Read, by server and transport, until the pass ends.
 
     It takes no lock, since a finalizer or a forked process may close it at any moment.
     """
@@ -17,7 +17,7 @@ class IdleConnections:
         self._closed = False
 
     def take(self, place: object, window: int = 0) -> Connection | None:
-        """One with a window of this size at least. Smaller ones close, so no rings pile up."""
+        """Takes a connection with at least this window. Smaller ones close, with their rings."""
         with contextlib.suppress(IndexError):
             while (connection := self._idle[place].pop()).window < window:
                 connection.close()

@@ -24,12 +24,12 @@ _CONNECT_SECONDS = 1
 
 
 class SharedMemoryTransport(TicketedTransport):
-    """Decodes each frame where the server wrote it, so the batch's clone is the only copy here."""
+    """Receives frames in shared memory. The client's only copy is from a frame to a batch."""
 
     name = "shared_memory"
 
     def window_for(self, read: Read) -> int:
-        """The ring is the window and the frame that is being decoded. A short Read needs less."""
+        """The ring's size: the window and the frame being decoded, or less for a short Read."""
         wanted = min(read.window_bytes + LARGEST_BODY, 2 * read.expected_bytes + FRAME_BYTES)
         size = max(wanted // LARGEST_BODY * LARGEST_BODY, FRAME_BYTES)
         return min(size, MAX_RING_BYTES, read.connection_bytes)

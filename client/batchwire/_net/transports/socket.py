@@ -47,12 +47,12 @@ class SocketTransport(TicketedTransport):
         )
 
     def is_dead(self, endpoint: Endpoint, silent_seconds: float) -> bool:
-        """A server that is only slow sends heartbeats."""
+        """Whether the silence is too long for a slow server, which would send heartbeats."""
         return silent_seconds > 2 * channel.ping_seconds(endpoint.timeout)
 
 
 def _limit_buffer(connected: socket.socket, size: int) -> None:
-    """A size that is set stops the kernel's own tuning, which is better than a size cut short."""
+    """Sets the receive buffer, unless the kernel caps the size: its own tuning is then better."""
     with socket.socket(connected.family) as trial, contextlib.suppress(OSError):
         # Linux doubles it, for its bookkeeping.
         trial.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, size // 2)

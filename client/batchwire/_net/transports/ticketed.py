@@ -27,7 +27,7 @@ _STATUS_SECONDS = 1
 
 
 class TicketedTransport(Transport):
-    """A transport over a connection of its own. A kind says only how to make one."""
+    """The base of transports with a connection of their own. A subclass says how to connect."""
 
     @abstractmethod
     def connect(self, endpoint: Endpoint, offer: pb.Transports, window_bytes: int) -> Connection:
@@ -38,7 +38,7 @@ class TicketedTransport(Transport):
         """The error for a server that offers this transport, but cannot be reached over it."""
 
     def window_for(self, read: Read) -> int:
-        """Connections are reused only by Reads for which this is no larger."""
+        """The window to connect with. A kept connection is reused if its window is no smaller."""
         return read.window_bytes
 
     def check(self, endpoint: Endpoint) -> None:
@@ -60,7 +60,7 @@ class TicketedTransport(Transport):
         return read.idle.keep(place, connection)
 
     def _open(self, endpoint: Endpoint, window: int, cancellation: Cancellation) -> Connection:
-        """A failure counts only once the server has shown that it is up, and still the same."""
+        """Connects. A failure is retried with a new offer, as the server may have restarted."""
         offer = endpoint.offer(cancellation)
         with contextlib.suppress(OSError, NoRouteError):
             return self._greet(endpoint, offer, window, cancellation)
@@ -89,7 +89,7 @@ class TicketedTransport(Transport):
     def _deliver(
         self, endpoint: Endpoint, read: Read, connection: Connection
     ) -> Generator[ReceivedFrame, None, None]:
-        """Leaves the connection with its next ticket, or else closed."""
+        """Yields one Read's frames. Leaves the connection with its next ticket, or else closed."""
 
         def waiting(seconds: float) -> None:
             if call.done() and (call.cancelled() or call.exception()):

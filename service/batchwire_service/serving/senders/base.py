@@ -1,4 +1,4 @@
-"""`Sender`: what takes the frames of one Read to its client.
+"""`Sender`: the interface that carries the frames of one Read to its client.
 
 A stream hands over one message at a time, in two steps:
 
@@ -25,11 +25,11 @@ class Sender(Protocol):
     name: ClassVar[str]
 
     def load(self, message: Message) -> None:
-        """Has the message written where it will be sent from. The client sees nothing yet."""
+        """Writes the message into the memory that it is sent from. The client sees nothing yet."""
 
     def send(self) -> Iterable[bytes]:
         """Sends what was loaded, or gives the `Frame` messages for gRPC to send."""
 
     def keep_alive(self) -> None:
-        """Called often, on the stream's thread, while the next message is long in coming."""
+        """Shows the client that the server is alive. Called often while a message is delayed."""
         return

@@ -19,7 +19,7 @@ _SPARES_KEPT = 3
 
 
 class GrpcSender(Sender):
-    """Gives serialized frames. Dense rows are gathered into the bytes of an earlier one."""
+    """Hands gRPC serialized frames. Dense rows are gathered into an earlier frame's buffer."""
 
     name = "grpc"
 

@@ -27,7 +27,7 @@ _ALIGNMENT = 64
 
 
 class SharedMemorySender(SocketSender):
-    """One client's connection and ring. Raises `OSError` if the descriptor is no such ring."""
+    """Sends frames through one client's ring. Raises `OSError` if `ring` is no sealed memfd."""
 
     name = "shared_memory"
 
@@ -60,7 +60,7 @@ class SharedMemorySender(SocketSender):
         self._unread += 1
 
     def keep_alive(self) -> None:
-        """No network can come between the two ends."""
+        """Does nothing, since no network can come between the two ends."""
 
     def send_ticket(self, ticket: bytes) -> None:
         self._unread += 1
@@ -70,7 +70,7 @@ class SharedMemorySender(SocketSender):
         self._listen(socket.MSG_DONTWAIT)
 
     def _room(self, size: int) -> int | None:
-        """The first gap that holds `size` bytes, which keeps small frames in the CPU's cache."""
+        """Finds the ring's first gap of `size` bytes. Low offsets stay in the CPU's cache."""
         if self._unread >= _MAX_UNREAD or len(self._taken) >= 4 * _MAX_UNREAD:
             return None
         offset = 0

@@ -21,7 +21,7 @@ _EMPTY = np.empty(0, np.uint8)
 
 
 class SocketSender(Sender):
-    """One client's connection, which serves one Read after another."""
+    """Sends frames over one client's connection, which serves one Read after another."""
 
     name = "socket"
 
@@ -51,7 +51,7 @@ class SocketSender(Sender):
         waiting.poll()
 
     def send_ticket(self, ticket: bytes) -> None:
-        """It never waits, so the connection must be new or known to be writable."""
+        """Sends a ticket without waiting, so the connection must be new or known to be writable."""
         record = records.HEADER.pack(Kind.TICKET, 0, len(ticket), 0, 0) + ticket
         with contextlib.suppress(OSError):
             if self._connection.send(record, socket.MSG_DONTWAIT) == len(record):
@@ -59,7 +59,7 @@ class SocketSender(Sender):
         raise DisconnectedError
 
     def poll(self) -> None:
-        """Raises if the client has gone. On a plain socket it has nothing else to say."""
+        """Raises if the client has gone, or has sent bytes, which a plain socket forbids."""
         if self._receive(socket.MSG_DONTWAIT):
             raise DisconnectedError
 
