@@ -35,12 +35,10 @@ proto: $(INSTALLED)
 	$(BIN)/python proto/generate.py
 
 bench: $(PEERS)
-	$(BIN)/python benchmarks/compare.py
+	$(BIN)/python benchmarks compare
 
-bench-all: bench
-	for name in sources packing conversations cores gil conditions scaling waiting preparing tables features load replicas shards shard_memory cold streaming limits release; do \
-		$(BIN)/python benchmarks/$$name.py || exit; \
-	done
+bench-all: $(PEERS)
+	$(BIN)/python benchmarks all
 
 fault-check: $(INSTALLED)
 	BATCHWIRE_TEST_FAULTS=100 $(BIN)/pytest tests/integration/test_faults.py
@@ -51,7 +49,7 @@ GPU_PYTHON ?= $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
 gpu-check: export PYTHONPATH := $(CURDIR)/proto:$(CURDIR)/service:$(CURDIR)/client$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check:
 	timeout --foreground 180 $(GPU_PYTHON) -m unittest discover --verbose --start-directory tests/gpu; \
-	tests=$$?; $(GPU_PYTHON) benchmarks/gpu_job.py $(GPU_JOB) && exit $$tests
+	tests=$$?; $(GPU_PYTHON) benchmarks gpu $(GPU_JOB) && exit $$tests
 
 # Needs root, buildah and debootstrap. SUITE and MIRROR default to the host's.
 image-check: $(INSTALLED)

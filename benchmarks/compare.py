@@ -1,6 +1,5 @@
 """Each workload, shuffled and as torch tensors, through batchwire, its peers and two references."""
 
-import argparse
 import contextlib
 import json
 import os
@@ -11,9 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-import chart
 import peers
-import summary
+import report
 import tensors
 import trainer
 from contenders import CONTENDERS, wire_bytes
@@ -112,43 +110,30 @@ def named(text):
     """The contenders whose names contain this text."""
     names = [name for name in CONTENDERS if text.lower() in name.lower()]
     if not names:
-        raise argparse.ArgumentTypeError(f"{text!r} is in none of: {'; '.join(CONTENDERS)}")
+        raise SystemExit(f"{text!r} is in none of: {'; '.join(CONTENDERS)}")
     return [text] if text in names else names
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
-    parser.add_argument(
-        "--only",
-        nargs="+",
-        type=named,
-        default=[list(CONTENDERS)],
-        metavar="NAME",
-        help="contenders, each by its name or a part of it, such as batchwire, socket or grain",
-    )
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=1, help="of each turn")
-    parser.add_argument("--out", type=Path, default=Path("build/bench"))
-    given = parser.parse_args()
-    chosen = [name for name in CONTENDERS if any(name in names for names in given.only)]
-    report = {
+def compare(workloads=tuple(WORKLOADS), only=(), rounds=5, seconds=1.0, out=Path("build/bench")):
+    """batchwire beside its peers, on each workload.
+
+    `only` picks contenders by their names or parts of them, such as batchwire, socket or grain.
+    `seconds` is the length of a turn.
+    """
+    chosen = {name for text in only for name in named(text)} or CONTENDERS
+    found = {
         "machine": {"cores": os.cpu_count(), "python": platform.python_version()},
         "versions": {package: version(package) for package in PACKAGES},
         "workloads": {},
     }
-    for workload in (WORKLOADS[name] for name in given.workloads):
-        names = [name for name in chosen if workload.name in CONTENDERS[name].choices]
+    for workload in workloads:
+        names = [n for n, each in CONTENDERS.items() if n in chosen and workload in each.choices]
         if not names:
             continue
-        results = measure(workload, names, given.rounds, given.seconds)
-        report["workloads"][workload.name] = results
-        summary.show_workload(workload.name, results)
-        given.out.mkdir(parents=True, exist_ok=True)
-        (given.out / "compare.json").write_text(json.dumps(report, indent=1))
-        chart.draw(report, given.out / "compare.svg")
-    summary.show_ratios(report["workloads"])
-
-
-if __name__ == "__main__":
-    main()
+        results = measure(WORKLOADS[workload], names, rounds, seconds)
+        found["workloads"][workload] = results
+        report.show_workload(workload, results)
+        out.mkdir(parents=True, exist_ok=True)
+        (out / "compare.json").write_text(json.dumps(found, indent=1))
+        report.draw(found, out / "compare.svg")
+    report.show_ratios(found["workloads"])

@@ -1,179 +1,225 @@
-"""Many trainers, distance, a busy trainer, TLS and slow links, each beside the plain case."""
+"""Many trainers, distance, a busy trainer, TLS, slow links, a cold cache and a slow trainer."""
 
-import argparse
 import contextlib
-import multiprocessing
-import statistics
+import os
+import socket
+import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from itertools import product
 from pathlib import Path
 
 import numpy as np
 import psutil
 import trustme
 
-import batchwire_service
-from batchwire import Dataset, Loader
+from harness import (
+    MIB,
+    TRANSPORTS,
+    connect,
+    cpu_seconds,
+    heading,
+    in_fresh_process,
+    in_turns,
+    loader_for,
+    median_ratio,
+    row,
+    rows_in,
+    serve_workload,
+    share,
+    shuffled,
+    steady_rate,
+    trainer_processes,
+    whole,
+    window_rate,
+)
 from link import link
-from rates import SECONDS, heading, rate
-from workloads import CACHE, WORKLOADS, Workload, dense
+from workloads import CACHE, WORKLOADS, Workload, sparse
 
-NAMES = "small", "tokens", "pixels"
-COMPRESSED = "tabular", "ragged", "sparse"
-ROUNDS = 5
+USUAL = "small", "tokens", "pixels"
 
 
-def sparse(random, rows):
-    values = random.random((rows, 256), np.float32)
-    return {"x": dense(values * (values > 0.95))}
+def beside_plain(measure, contenders, rounds):
+    """Cells with the first contender's rate, and each other's share of it."""
+    plain, *others = in_turns(measure, contenders, rounds)
+    return whole(plain), *(share(rates, plain) for rates in others)
 
 
-CASES = WORKLOADS | {"sparse": Workload(sparse, 262_144, 256, 32_768)}
+def trainers(workloads=USUAL, transports=TRANSPORTS, rounds=5):
+    """Eight trainers on one server, beside one trainer."""
 
+    def turn(workload, server, transport, count):
+        before = cpu_seconds(server.pid)
+        rate, cpu = together(count, workload, server.address, transport)
+        return rate, (cpu_seconds(server.pid) - before) / rate, cpu / rate
 
-def serve(name, **settings):
-    return batchwire_service.local(CASES[name].parquet(), cache_dir=CACHE, **settings)
-
-
-def loader(name, address, seed=0, transport="grpc", **options):
-    dataset = Dataset(address, transport=transport, **options)
-    return Loader(dataset, CASES[name].batch_size, shuffle=True, seed=seed, device="cpu")
-
-
-def compare(label, plain, *others):
-    rounds = [[run() for run in (plain, *others)] for _ in range(ROUNDS)]
-    cells = [f"{statistics.median(each[0] for each in rounds):,.0f}"]
-    for index in range(1, len(others) + 1):
-        cells.append(f"{statistics.median(each[index] / each[0] for each in rounds):.0%}")
-    print(f"| {label} | {' | '.join(cells)} |", flush=True)
-
-
-def train(name, address, seed, transport, start):
-    """Rows a second, and CPU seconds. It begins before `start`, so that all are under way."""
-    batches, before = loader(name, address, seed, transport), time.process_time()
-    return rate(batches, start, 2 * SECONDS), time.process_time() - before
-
-
-def trainers(names):
     costs = "CPU a row: server", "Trainers"
     heading("Workload", "Transport", "One trainer, rows/s", "Eight together", *costs)
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(8, spawn, __import__, ["torch"]) as pool:
-
-        def together(count, name, server, transport):
-            start, process = time.time() + 0.7, psutil.Process(server.pid)
-            before = sum(process.cpu_times()[:2])
-            jobs = [
-                pool.submit(train, name, server.address, seed, transport, start)
-                for seed in range(count)
-            ]
-            rows, cpu = np.sum([job.result() for job in jobs], axis=0)
-            return np.array([rows, (sum(process.cpu_times()[:2]) - before) / rows, cpu / rows])
-
-        list(pool.map(time.sleep, [2] * 24))
-        for name, transport in product(names, ("grpc", "socket")):
-            with serve(name, socket_port=0) as server:
-                _, *rounds = (
-                    [together(count, name, server, transport) for count in (1, 8)]
-                    for _ in range(ROUNDS + 1)
-                )
-            one = statistics.median(alone[0] for alone, _ in rounds)
-            share, own, theirs = np.median([eight / alone for alone, eight in rounds], axis=0)
-            print(
-                f"| {name} | {transport} | {one:,.0f} | {share:.0%} | {own:.2f}x | {theirs:.2f}x |",
-                flush=True,
-            )
+    with trainer_processes(8, seconds=3) as together:
+        for workload in map(WORKLOADS.get, workloads):
+            with serve_workload(workload) as server:
+                for transport in transports:
+                    measure = partial(turn, workload, server, transport)
+                    one, eight = np.array(in_turns(measure, (1, 8), rounds))
+                    rates = whole(one[:, 0]), share(eight[:, 0], one[:, 0])
+                    cpu = (f"{ratio:.2f}x" for ratio in median_ratio(eight, one)[1:])
+                    row(workload.name, transport, *rates, *cpu)
 
 
-def distance(names):
-    heading("Workload", "No delay, rows/s", "20 ms round trip")
-    for name in names:
-        with serve(name) as server, link(server.address) as near, link(server.address, 0.02) as far:
-            compare(name, *(partial(rate, loader(name, address)) for address in (near, far)))
+def distance(workloads=USUAL, transports=("grpc", "socket"), rounds=5):
+    """A round trip of 20 ms, beside none. Both go through a proxy."""
+    if "shared_memory" in transports:
+        sys.exit("Shared memory cannot reach a distant server. Choose grpc or socket.")
+    heading("Workload", "Transport", "No delay, rows/s", "20 ms round trip")
+    for workload in map(WORKLOADS.get, workloads):
+        with socket.create_server(("127.0.0.1", 0)) as unused:
+            port = unused.getsockname()[1]
+        with (
+            serve_workload(workload, socket_port=port) as server,
+            link(server.address, "127.0.0.2", socket_port=port) as near,
+            link(server.address, "127.0.0.3", socket_port=port, round_trip=0.02) as far,
+        ):
+            for transport in transports:
+                loaders = [loader_for(workload, address, transport) for address in (near, far)]
+                row(workload.name, transport, *beside_plain(window_rate, loaders, rounds))
 
 
 def spin(count):
-    """Pure Python, which gives the GIL up only when it is made to."""
+    """Runs pure Python, which gives the GIL up only when it is made to."""
     for _ in range(count):
         pass
 
 
-def busy(names):
+def spinning_steps(batches, count):
+    """Steps a second, from the first batch on."""
+    times = []
+    for _ in batches:
+        times.append(time.perf_counter())
+        if times[-1] - times[0] > 1.5:
+            break
+        spin(count)
+    return (len(times) - 1) / (times[-1] - times[0])
+
+
+def busy(workloads=USUAL, rounds=5):
+    """A trainer that holds the GIL, with and without loading."""
     heading("Workload", "Step, ms", "Python alone, steps/s", "With loading")
     began = time.perf_counter()
     spin(10**7)
     per_second = 10**7 / (time.perf_counter() - began)
-
-    def steps(batches, count):
-        """From the first batch on."""
-        times = []
-        for _ in batches:
-            times.append(time.perf_counter())
-            if times[-1] - times[0] > SECONDS:
-                break
-            spin(count)
-        return (len(times) - 1) / (times[-1] - times[0])
-
-    for name in names:
-        with serve(name) as server:
-            batches = loader(name, server.address)
+    for workload in map(WORKLOADS.get, workloads):
+        with serve_workload(workload) as server:
+            loader = loader_for(workload, server.address)
             # The trainer asks for a quarter of what the loader can deliver.
-            step = 4 * batches.batch_size / max(rate(batches), rate(batches))
-            alone, loading = (
-                partial(steps, b, int(step * per_second)) for b in (range(10**9), batches)
-            )
-            compare(f"{name} | {1000 * step:.2f}", alone, loading)
+            step = 4 * workload.batch_size / max(window_rate(loader), window_rate(loader))
+            turn = partial(spinning_steps, count=int(step * per_second))
+            cells = beside_plain(turn, (range(10**9), loader), rounds)
+            row(workload.name, f"{1000 * step:.2f}", *cells)
 
 
-def tls(names):
+def tls(workloads=USUAL, rounds=5):
+    """gRPC with TLS, beside gRPC without."""
     heading("Workload", "Plain, rows/s", "TLS")
     with tempfile.TemporaryDirectory() as folder:
         authority, (ca, pair) = trustme.CA(), (Path(folder, name) for name in ("ca", "pair"))
         authority.cert_pem.write_to_path(ca)
         authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pair)
-        for name in names:
-            with serve(name) as plain, serve(name, tls_cert=pair, tls_key=pair) as secure:
-                loaders = loader(name, plain.address), loader(name, secure.address, tls=ca)
-                compare(name, *(partial(rate, each) for each in loaders))
+        for workload in map(WORKLOADS.get, workloads):
+            with (
+                serve_workload(workload) as plain,
+                serve_workload(workload, tls_cert=pair, tls_key=pair, socket_port=None) as secure,
+            ):
+                loader = partial(loader_for, workload)
+                loaders = loader(plain.address), loader(secure.address, tls=ca)
+                row(workload.name, *beside_plain(window_rate, loaders, rounds))
 
 
-def compression(names):
+def compression(workloads=("tabular", "ragged", "sparse"), rounds=5):
+    """lz4 and zstd beside no compression, on links of three speeds."""
+
+    def turn(batch_size, dataset):
+        rate = steady_rate(dataset, batch_size, seconds=1, lead=0)
+        time.sleep(0.3)  # A slow link must drain before the next turn.
+        return rate
+
+    known = WORKLOADS | {"sparse": Workload(sparse, 262_144, 256, 32_768)}
     heading("Workload", "Link", "Uncompressed, rows/s", "lz4", "zstd")
-    for name in names:
+    for workload in map(known.get, workloads):
         for label, bits in (("100 Mbit/s", 1e8), ("1 Gbit/s", 1e9), ("loopback", 0)):
             with contextlib.ExitStack() as stack:
-                address = stack.enter_context(serve(name)).address
-                address = stack.enter_context(link(address, 0, bits)) if bits else address
-                loaders = [loader(name, address, compression=c) for c in (None, "lz4", "zstd")]
-                compare(f"{name} | {label}", *(partial(after_first, each) for each in loaders))
+                address = stack.enter_context(serve_workload(workload)).address
+                if bits:
+                    address = stack.enter_context(link(address, "127.0.0.2", bits_per_second=bits))
+                codecs = None, "lz4", "zstd"
+                datasets = [connect(workload, address, compression=codec) for codec in codecs]
+                cells = beside_plain(partial(turn, workload.batch_size), datasets, rounds)
+                row(workload.name, label, *cells)
 
 
-def after_first(batches):
-    """From one batch to another. A slow link delivers few, and first drains the last call."""
-    rows, began, iterator = 0, None, iter(batches)
-    for batch in iterator:
-        rows += next(iter(batch.values())).shape[0] * bool(began)
-        began = began or time.perf_counter()
-        if time.perf_counter() - began > 1:
+def drop_pages():
+    """Drops the cache from memory. It works only for pages that no process has mapped in."""
+    for path in CACHE.glob("*.entry/*"):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def bounded_epoch(loader):
+    """Rows a second over an epoch or 5 s, and the seconds to the first batch."""
+    rows, first, began = 0, None, time.perf_counter()
+    for batch in loader:
+        first = first or time.perf_counter() - began
+        rows += rows_in(batch)
+        if time.perf_counter() - began > 5:
             break
-    spent = time.perf_counter() - began
-    iterator.close()
-    time.sleep(0.3)
-    return rows / spent
+    return rows / (time.perf_counter() - began), first
 
 
-def main():
-    parts = {part.__name__: part for part in (trainers, distance, busy, tls, compression)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=list(parts))
-    parser.add_argument("--workloads", nargs="*")
-    given = parser.parse_args()
-    for part in given.parts:
-        parts[part](given.workloads or (COMPRESSED if part == "compression" else NAMES))
+def cold(workloads=("small", "tabular", "tokens", "ragged", "pixels"), rounds=3):
+    """A shuffled epoch when none of the server's cache is in memory."""
+
+    def measure(workload):
+        with serve_workload(workload) as server:
+            loader, process = loader_for(workload, server.address), psutil.Process(server.pid)
+            drop_pages()
+            before = process.io_counters().read_bytes
+            rate, first = bounded_epoch(loader)
+            read = process.io_counters().read_bytes - before
+            return rate, bounded_epoch(loader)[0], 1000 * first, read / MIB
+
+    heading("Workload", "Cold, rows/s", "Next epoch", "First batch, ms", "Read from disk, MiB")
+    for name in workloads:
+        row(name, *map(whole, np.transpose([measure(WORKLOADS[name]) for _ in range(rounds)])))
 
 
-if __name__ == "__main__":
-    main()
+def sleeping_epoch(loader, step_seconds):
+    """An epoch's seconds when each step sleeps, and the seconds of each call to `next`."""
+    waits, batches, began = [], iter(loader), time.perf_counter()
+    for _ in range(len(loader)):
+        before = time.perf_counter()
+        batch = next(batches)
+        waits.append(time.perf_counter() - before)
+        if step_seconds:
+            time.sleep(step_seconds)
+        del batch
+    return time.perf_counter() - began, waits
+
+
+def waiting_row(workload, batch_size):
+    with serve_workload(workload) as server:
+        dataset = connect(workload, server.address)
+        with shuffled(dataset, batch_size) as loader:
+            step = 2 * np.median([sleeping_epoch(loader, 0)[0] for _ in range(3)]) / len(loader)
+        with shuffled(dataset, batch_size) as loader:
+            epochs = [sleeping_epoch(loader, step) for _ in range(10)]
+    total = sum(seconds for seconds, _ in epochs)
+    shares = [sum(sum(waits[skip:]) for _, waits in epochs) / total for skip in (0, 1)]
+    row(workload.name, batch_size, f"{1000 * step:.1f}", *(f"{each:.1%}" for each in shares))
+
+
+def waiting():
+    """How long a trainer waits when it asks for half of the loader's top rate."""
+    heading("Workload", "Batch", "Step, ms", "Waiting", "After each epoch's first batch")
+    # A sleep stands for a step on a GPU, and cannot be much shorter than a millisecond.
+    for name, batch_size in (("tabular", 16_384), ("tokens", 512), ("pixels", 256)):
+        in_fresh_process(waiting_row, WORKLOADS[name], batch_size)

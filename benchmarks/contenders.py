@@ -1,4 +1,4 @@
-"""Everything that `compare.py` runs.
+"""The loaders and references that `compare` measures.
 
 A contender starts as a context manager. It takes a workload, a folder for whatever it converts or
 caches, and one of its settings. It gives an iterable of one shuffled epoch, and its server's
@@ -20,28 +20,18 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
-import batchwire
-import batchwire_service
-import grain_peer
-import litdata_peer
 import peers
 import tensors
-from decoding import augmented
+from harness import MIB, loader_for, serve
 from peers import Epochs
-from photographs import SIDE
-from workloads import WORKLOADS
-
-MIB = 2**20
+from workloads import SIDE, WORKLOADS
 
 
 @contextlib.contextmanager
 def served(workload, folder, transport, **image):
-    augment = workload.name == "jpeg"
-    settings = {"image": {"random_resized_crop": SIDE, "flip": True, **image}} if augment else {}
-    path = workload.parquet()
-    with batchwire_service.local(path, cache_dir=folder, socket_port=0, **settings) as server:
-        dataset = batchwire.Dataset(server.address, augment=augment, transport=transport)
-        yield batchwire.Loader(dataset, workload.batch_size, shuffle=True, device="cpu"), server.pid
+    settings = {"image": workload.settings["image"] | image} if workload.augment else {}
+    with serve(workload.parquet(), cache_dir=folder, **settings) as server:
+        yield loader_for(workload, server.address, transport), server.pid
 
 
 def in_ram(workload):
@@ -62,7 +52,7 @@ def pad(rows):
 
 def decode(rows):
     files, labels = zip(*rows, strict=True)
-    return augmented(files), torch.tensor(labels)
+    return tensors.augmented(files), torch.tensor(labels)
 
 
 @contextlib.contextmanager
@@ -203,8 +193,8 @@ CONTENDERS = {
     },
     "DataLoader": Contender(dataloader, Kind.PEER, EITHER),
     "datasets": Contender(peers.datasets, Kind.PEER, EITHER, "datasets"),
-    "Grain": Contender(grain_peer.loader, Kind.PEER, GRAIN, "grain"),
-    "LitData": Contender(litdata_peer.loader, Kind.PEER, LITDATA, "litdata"),
+    "Grain": Contender(peers.grain, Kind.PEER, GRAIN, "grain"),
+    "LitData": Contender(peers.litdata, Kind.PEER, LITDATA, "litdata"),
     "Lance": Contender(peers.lance, Kind.PEER, EITHER, "lance"),
     "Flight": Contender(peers.over_flight, Kind.PEER, everywhere([ALONE], jpeg=[WORKERS])),
     "index_select": Contender(index_select, Kind.REFERENCE, everywhere([{}])),

@@ -1,30 +1,91 @@
-"""How one server's rate grows with its cores and its trainers. For a machine with many cores."""
+"""How far one server scales: its main process's GIL, and its rate with more cores and trainers."""
 
-import argparse
-import contextlib
-import multiprocessing
 import os
-import statistics
+import subprocess
+import sys
+import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
 
+import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 from torch.utils.data import DataLoader
 
-import batchwire_service
-from batchwire import Dataset, Loader
-from decoding import augmented
-from photographs import SIDE
-from rates import heading, rate
-from workloads import CACHE, WORKLOADS
+from harness import (
+    TRANSPORTS,
+    cpu_seconds,
+    heading,
+    in_fresh_process,
+    in_turns,
+    loader_for,
+    row,
+    rows_in,
+    serve,
+    serve_workload,
+    trainer_processes,
+    whole,
+    window_rate,
+)
+from tensors import augmented
+from workloads import WORKLOADS
 
-TRANSPORTS = "grpc", "socket", "shared_memory"
-ROUNDS, LEAD_SECONDS = 3, 0.5
+JPEG = WORKLOADS["jpeg"]
+SAMPLES_A_SECOND, LEAD_SECONDS = 250, 0.5
 
 
-def up_to(most):
+def pin(process, cores):
+    for thread in process.threads():
+        os.sched_setaffinity(thread.id, cores)
+
+
+def gil_microseconds(transport, seconds, profile):
+    """For each image: the main process's time with the GIL, its CPU, and the workers' CPU."""
+    first, *others = cores = os.sched_getaffinity(0)
+    with serve_workload(JPEG) as server:
+        loader = loader_for(JPEG, server.address, transport)
+        sum(map(rows_in, loader))
+        workers = (main := psutil.Process(server.pid)).children()
+        pin(main, [first])
+        for process in (psutil.Process(), *workers):
+            pin(process, others)
+        for worker in workers:
+            worker.nice(10)
+
+        def clocks():
+            used = [cpu_seconds(process.pid) for process in (main, *workers)]
+            return np.array([time.perf_counter(), used[0], sum(used[1:])])
+
+        options = f"record --gil --nonblocking -f raw -d {seconds} -r {SAMPLES_A_SECOND}".split()
+        command = [Path(sys.executable).with_name("py-spy"), *options, "-o", profile]
+        before, rows = clocks(), 0
+        with subprocess.Popen([*command, "-p", str(main.pid)], stdout=subprocess.DEVNULL) as spy:
+            while spy.poll() is None:
+                rows += sum(map(rows_in, loader))
+        spent, *cpu = clocks() - before
+        pin(psutil.Process(), cores)
+    samples = sum(int(line.rpartition(" ")[2]) for line in profile.read_text().splitlines())
+    held = spent * samples / (seconds * SAMPLES_A_SECOND)
+    return [1e6 * each / rows for each in (held, *cpu)]
+
+
+def gil(transports=TRANSPORTS, seconds=20):
+    """How long a server's main process holds the GIL for each JPEG.
+
+    py-spy needs leave to trace. The main process has a core to itself, as on a large machine. If it
+    shared one, the time in which it holds the GIL and waits for the core would count too.
+    """
+    heading("Transport", "GIL, µs", "Main process's CPU, µs", "Workers' CPU, µs", "Could feed")
+    with tempfile.TemporaryDirectory() as folder:
+        for transport in transports:
+            held, own, workers = gil_microseconds(transport, seconds, Path(folder, transport))
+            row(transport, *map(whole, (held, own, workers, workers / held)))
+
+
+def powers_of_two(most):
     return [2**power for power in range(most.bit_length())]
 
 
@@ -33,101 +94,47 @@ def decode(rows):
     return {"image": augmented(files), "label": torch.tensor(labels)}
 
 
-def settled_rate(batches):
-    found = rate(batches, time.time() + LEAD_SECONDS)
+def settled_rate(loader):
+    found = window_rate(loader, time.time() + LEAD_SECONDS)
     time.sleep(LEAD_SECONDS)  # Prefetching goes on, and must not slow the next contender.
     return found
 
 
-@contextlib.contextmanager
-def on_cores(count):
-    allowed = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, sorted(allowed)[:count])
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, allowed)
-
-
-def repeated(workload):
-    """Many cores would be through the photographs in a third of a second."""
-    path = workload.parquet().with_suffix(".repeated.parquet")
-    if not path.exists():
-        pq.write_table(pa.concat_tables([pq.read_table(workload.parquet())] * 8), path, 256)
-    return path
-
-
-def jpeg_row(cores):
-    workload, image = WORKLOADS["jpeg"], {"random_resized_crop": SIDE, "flip": True}
-    rows = list(zip(*pq.read_table(repeated(workload)).to_pydict().values(), strict=True))
+def jpeg_row(path, cores, transports, rounds):
+    pin(psutil.Process(), cores)
+    rows = list(zip(*pq.read_table(path).to_pydict().values(), strict=True))
+    workers = {"num_workers": len(cores), "multiprocessing_context": "fork"}
     peer = DataLoader(
-        rows,
-        workload.batch_size,
-        shuffle=True,
-        num_workers=cores,
-        collate_fn=decode,
-        persistent_workers=True,
-        multiprocessing_context="fork",
+        rows, JPEG.batch_size, shuffle=True, collate_fn=decode, persistent_workers=True, **workers
     )
     next(iter(peer))  # It forks before gRPC starts.
-    settings = {"cache_dir": CACHE, "socket_port": 0, "image": image}
-    with batchwire_service.local(repeated(workload), **settings) as server:
-        datasets = [Dataset(server.address, augment=True, transport=each) for each in TRANSPORTS]
-        loaders = [
-            Loader(dataset, workload.batch_size, shuffle=True, device="cpu") for dataset in datasets
-        ]
-        rounds = [[settled_rate(each) for each in (peer, *loaders)] for _ in range(ROUNDS + 1)]
-    theirs, *ours = (statistics.median(column) for column in zip(*rounds[1:], strict=True))
-    cells = " | ".join(f"{each:,.0f} ({each / theirs:.2f}x)" for each in ours)
-    print(f"| {cores} | {theirs:,.0f} | {cells} |", flush=True)
+    with serve(path, **JPEG.settings) as server:
+        loaders = [loader_for(JPEG, server.address, transport) for transport in transports]
+        theirs, *ours = np.median(in_turns(settled_rate, (peer, *loaders), rounds), axis=1)
+    row(len(cores), whole(theirs), *(f"{rate:,.0f} ({rate / theirs:.2f}x)" for rate in ours))
 
 
-def jpeg():
-    heading("Cores", "`DataLoader`, rows/s", "gRPC", "Socket", "Shared memory")
-    for cores in up_to(len(os.sched_getaffinity(0)))[1:]:
-        with on_cores(cores), ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            fresh.submit(jpeg_row, cores).result()
+def cores_jpeg(transports=TRANSPORTS, rounds=3):
+    """How the rate of jpeg grows with the cores, beside `DataLoader`. For a large machine."""
+    # Many cores would be through one copy of the photographs in a third of a second.
+    path = JPEG.parquet().with_suffix(".repeated.parquet")
+    if not path.exists():
+        pq.write_table(pa.concat_tables([pq.read_table(JPEG.parquet())] * 8), path, 256)
+    heading("Cores", "`DataLoader`, rows/s", *transports)
+    cores = sorted(os.sched_getaffinity(0))
+    for count in powers_of_two(len(cores))[1:]:
+        in_fresh_process(jpeg_row, path, cores[:count], transports, rounds)
 
 
-def train(name, address, transport, seed, start):
-    dataset = Dataset(address, transport=transport)
-    loader = Loader(dataset, WORKLOADS[name].batch_size, shuffle=True, seed=seed, device="cpu")
-    return rate(loader, start)
-
-
-def trainers():
-    counts = up_to(len(os.sched_getaffinity(0)) // 2)
+def cores_trainers(workloads=("tokens", "pixels"), transports=TRANSPORTS, rounds=3):
+    """How one server's rate grows with its trainers. For a large machine."""
+    counts = powers_of_two(len(os.sched_getaffinity(0)) // 2)
     heading("Workload", "Transport", *(f"{count} at once, GB/s" for count in counts))
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(counts[-1], spawn, __import__, ["torch"]) as pool:
-
-        def together(count, *source):
-            start = time.time() + LEAD_SECONDS
-            jobs = [pool.submit(train, *source, seed, start) for seed in range(count)]
-            return sum(job.result() for job in jobs)
-
-        list(pool.map(time.sleep, [2] * 3 * counts[-1]))
-        for name in ("tokens", "pixels"):
-            workload = WORKLOADS[name]
-            row_bytes = next(workload.tables()).nbytes / workload.group_rows
-            with batchwire_service.local(workload.parquet(), cache_dir=CACHE, socket_port=0) as at:
-                for transport in TRANSPORTS:
-                    rounds = [
-                        [together(count, name, at.address, transport) for count in counts]
-                        for _ in range(ROUNDS)
-                    ]
-                    rates = map(statistics.median, zip(*rounds, strict=True))
-                    cells = " | ".join(f"{each * row_bytes / 1e9:.1f}" for each in rates)
-                    print(f"| {name} | {transport} | {cells} |", flush=True)
-
-
-def main():
-    parts = {"jpeg": jpeg, "trainers": trainers}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=list(parts))
-    for part in parser.parse_args().parts:
-        parts[part]()
-
-
-if __name__ == "__main__":
-    main()
+    with trainer_processes(counts[-1], seconds=1.5) as together:
+        for workload in map(WORKLOADS.get, workloads):
+            row_gigabytes = next(workload.tables()).nbytes / workload.group_rows / 1e9
+            with serve_workload(workload) as server:
+                for transport in transports:
+                    same = {"workload": workload, "address": server.address, "transport": transport}
+                    rates = np.median(in_turns(partial(together, **same), counts, rounds), 1)[:, 0]
+                    row(workload.name, transport, *(f"{r * row_gigabytes:.1f}" for r in rates))

@@ -1,4 +1,4 @@
-"""What `gpu_job.py` measures on one workload: two references, `DataLoader` and batchwire."""
+"""What the GPU job measures: two references, `DataLoader`, batchwire and its transfer options."""
 
 import contextlib
 import gc
@@ -12,11 +12,18 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 import batchwire
 import gpu_loop
-from decoding import augmented
-from photographs import SIDE
+from harness import endless
+from tensors import augmented
+from workloads import SIDE
 
 ROW_BYTES = 3 * SIDE * SIDE
 WORKER_SECONDS = 30
+MODES = {
+    "pinned, overlapped": {"pin_memory": True, "non_blocking": True},
+    "pinned, blocking": {"pin_memory": True, "non_blocking": False},
+    "pageable, overlapped": {"pin_memory": False, "non_blocking": True},
+    "pageable, blocking": {"pin_memory": False, "non_blocking": False},
+}
 
 
 class RandomBatches(Dataset):
@@ -90,7 +97,7 @@ class Cases:
     def warm_up(self, address):
         """Keeps the start of the server's workers out of the first transport's figures."""
         with self._loader(address, "auto", "cpu") as loader:
-            for _ in gpu_loop.for_seconds(gpu_loop.epochs(loader), self._seconds):
+            for _ in gpu_loop.for_seconds(endless(loader), self._seconds):
                 pass
 
     def batchwire(self, address, transport):
@@ -100,7 +107,7 @@ class Cases:
             return on_host.batch_at(step % len(on_host), epoch=step // len(on_host))
 
         with self._loader(address, transport, self._device) as loader:
-            return self._measure(gpu_loop.epochs(loader), replay, stats=loader.stats)
+            return self._measure(endless(loader), replay, stats=loader.stats)
 
     def _loader(self, address, transport, device):
         augment = self._data.files is not None
@@ -137,3 +144,18 @@ class Cases:
         if idle is not None and self._net_rate:
             figures["share_of_net_alone"] = steps_per_second / self._net_rate
         return figures
+
+
+def transfer_options(address, batch_size, device, seconds):
+    """The rate in each of `MODES`. A step does fixed work and reads its result, as for a loss."""
+    dataset, weights = batchwire.Dataset(address), torch.randn(1024, 4096, device=device)
+
+    def step(batch):
+        (batch["input_ids"].float() @ weights).sum().item()
+
+    rates = {}
+    for mode, options in MODES.items():
+        loader = batchwire.Loader(dataset, batch_size, shuffle=True, device=device, **options)
+        with contextlib.closing(endless(loader)) as batches:
+            rates[mode] = batch_size * gpu_loop.rate(batches, seconds, device, step)[0]
+    return {"batch_bytes": 4096 * batch_size, "rows_per_second": rates}

@@ -1,6 +1,5 @@
 """A small convolutional net on a GPU, fed by batchwire over each transport and by `DataLoader`."""
 
-import argparse
 import contextlib
 import dataclasses
 import faulthandler
@@ -20,15 +19,12 @@ import pyarrow as pa
 import torch
 
 import batchwire_service
-import transfer
-from gpu_cases import Cases
+from gpu_cases import Cases, transfer_options
 from gpu_loop import Training
-from photographs import SIDE
 from workloads import WORKLOADS
 
 CORES = len(os.sched_getaffinity(0))
 TRANSPORTS = "shared_memory", "socket", "grpc"
-SETTINGS = {"jpeg": {"image": {"random_resized_crop": SIDE, "flip": True}}}
 PACKAGES = (
     *("torch", "numpy", "pyarrow", "grpcio", "protobuf"),
     *("simplejpeg", "cykooz.resizer", "pillow", "opencv-python-headless"),
@@ -145,7 +141,7 @@ def served(name, table, copies):
             writer.write_table(table)
         for number in range(1, copies):
             first.with_stem(f"part-{number}").hardlink_to(first)
-        with batchwire_service.local(folder, socket_port=0, **SETTINGS.get(name, {})) as server:
+        with batchwire_service.local(folder, socket_port=0, **WORKLOADS[name].settings) as server:
             yield server.address
 
 
@@ -180,7 +176,7 @@ def run(report, plan, device, seconds):
         with served("tokens", table, plan.copies["tokens"]) as address:
             for size in plan.transfer_sizes:
                 label = f"tokens, transfer options, batch {size}"
-                report.run(label, transfer.by_mode, address, size, device, seconds / 5)
+                report.run(label, transfer_options, address, size, device, seconds / 5)
 
 
 def version(package):
@@ -188,29 +184,24 @@ def version(package):
         return metadata.version(package)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=2, help="of training in each case")
-    parser.add_argument("--out", type=Path, default=Path("build/gpu-check.json"))
-    parser.add_argument("--dry-run", action="store_true", help="on the CPU, with a few rows")
-    given = parser.parse_args()
-    if not given.dry_run and not torch.cuda.is_available():
+def gpu(seconds=2.0, out=Path("build/gpu-check.json"), dry_run=False):
+    """A small net on a GPU, fed by batchwire and by `DataLoader`.
+
+    Each case trains for `seconds`. A dry run is on the CPU, with a few rows.
+    """
+    if not dry_run and not torch.cuda.is_available():
         sys.exit("torch finds no CUDA device. --dry-run runs the job on the CPU.")
     # A run that hangs ends here, with the stack of each thread.
-    faulthandler.dump_traceback_later(230 + 30 * given.seconds, exit=True)
-    if given.dry_run:
+    faulthandler.dump_traceback_later(230 + 30 * seconds, exit=True)
+    if dry_run:
         torch.set_num_threads(1)  # More would spin beside the server and the other tests.
-    device = torch.device("cpu" if given.dry_run else "cuda")
+    device = torch.device("cpu" if dry_run else "cuda")
     report = Report(
-        given.out,
-        device="cpu" if given.dry_run else torch.cuda.get_device_name(),
+        out,
+        device="cpu" if dry_run else torch.cuda.get_device_name(),
         cores=CORES,
         versions={"python": platform.python_version()} | {name: version(name) for name in PACKAGES},
-        seconds=given.seconds,
+        seconds=seconds,
     )
-    run(report, DRY if given.dry_run else FULL, device, given.seconds)
+    run(report, DRY if dry_run else FULL, device, seconds)
     report.finish()
-
-
-if __name__ == "__main__":
-    main()

@@ -1,4 +1,4 @@
-"""The training loop of `gpu_job.py`: its net, its timing and its checksums."""
+"""The training loop of the GPU job: its net, its timing and its checksums."""
 
 import functools
 import time
@@ -32,11 +32,6 @@ def rate(items, seconds, device, step):
             steps += 1
         synchronize(device)
     return steps / (time.perf_counter() - began), steps
-
-
-def epochs(loader):
-    while True:
-        yield from loader
 
 
 def checksums(images):

@@ -50,14 +50,18 @@ def _serve(listener, target, delay, rate):
 
 
 @contextlib.contextmanager
-def link(address, round_trip=0.0, bits_per_second=0):
-    """Gives the address that leads to `address`."""
-    host, port = address.rsplit(":", 1)
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        arguments = listener, (host, int(port)), round_trip / 2, bits_per_second / 8
-        proxy = multiprocessing.get_context("spawn").Process(target=_serve, args=arguments)
-        proxy.start()
-        try:
-            yield f"127.0.0.1:{listener.getsockname()[1]}"
-        finally:
-            proxy.kill()
+def link(address, host, socket_port=None, round_trip=0.0, bits_per_second=0):
+    """Gives an address on the loopback `host` that leads to the server at `address`.
+
+    A client looks for the socket transport on the host that it was given, so the proxy has the same
+    ports as the server, on a host of its own.
+    """
+    target, grpc_port = address.rsplit(":", 1)
+    with contextlib.ExitStack() as stack:
+        for port in filter(None, (int(grpc_port), socket_port)):
+            listener = stack.enter_context(socket.create_server((host, port)))
+            arguments = listener, (target, port), round_trip / 2, bits_per_second / 8
+            proxy = multiprocessing.get_context("spawn").Process(target=_serve, args=arguments)
+            proxy.start()
+            stack.callback(proxy.kill)
+        yield f"{host}:{grpc_port}"

@@ -1,13 +1,16 @@
-"""The loaders that read Arrow data by row numbers: datasets, Lance and Arrow Flight."""
+"""The other libraries' loaders: datasets, Lance, Arrow Flight, Grain and LitData."""
 
 import contextlib
+import functools
 import itertools
 import os
 import subprocess
 import sys
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import torch
 from pyarrow import flight
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
@@ -16,8 +19,13 @@ import tensors
 from flight_server import shuffled
 
 os.environ.update(
-    HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", AWS_EC2_METADATA_DISABLED="true"
+    HF_HUB_OFFLINE="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    AWS_EC2_METADATA_DISABLED="true",
+    LITDATA_DISABLE_VERSION_CHECK="1",
 )
+
+LABEL_BYTES = 8
 
 
 class Epochs:
@@ -124,3 +132,125 @@ def over_flight(workload, _, workers):
             yield FromFlight(workload, address).on(workers), server.pid
         finally:
             server.kill()
+
+
+def mapped_records(workload, folder):
+    """Rows of a fixed size, one after another, so that a gather touches each row once."""
+    path, record = folder / "data.npy", tensors.record_type(workload)
+    if not path.exists():
+        np.save(path, np.concatenate([tensors.to_records(table) for table in groups(workload)]))
+    records = np.asarray(np.load(path, "r"))
+    return lambda rows: tensors.from_records(record, records.take(rows, axis=0))
+
+
+def mapped_arrow(workload, folder):
+    path = folder / "data.arrow"
+    if not path.exists():
+        table = pq.read_table(workload.parquet()).combine_chunks()
+        with pa.ipc.new_file(str(path), table.schema) as writer:
+            writer.write_table(table)
+    columns = pa.ipc.open_file(pa.memory_map(str(path))).get_batch(0)
+    return lambda rows: tensors.from_arrow(columns.take(rows))
+
+
+@contextlib.contextmanager
+def grain(workload, folder, form, threads):
+    """Grain, over a mapped file, with a whole batch as its element.
+
+    Grain spends microseconds on each element, so it is given the row numbers that the other peers
+    get, from a NumPy permutation, and maps one gather over each batch of them. Its own `shuffle`
+    and `batch` work row by row, and are many times slower. Its threads decode in parallel, and
+    `mp_prefetch` is left out because it is slower than they are.
+    """
+    import grain
+
+    gather = {"records": mapped_records, "arrow": mapped_arrow}[form](workload, folder)
+    options, epochs = grain.ReadOptions(threads, 2 * threads), itertools.count()
+
+    def epoch():
+        order = list(shuffled(workload.rows, workload.batch_size, next(epochs), 0, 1))
+        return grain.MapDataset.source(order).map(gather).to_iter_dataset(options)
+
+    yield Epochs(epoch), None
+
+
+def litdata_items(workload, group):
+    """What LitData's `optimize` stores of a row group."""
+    table = pq.ParquetFile(workload.parquet()).read_row_group(group)
+    if workload.name == "jpeg":
+        for image, label in zip(*table.to_pydict().values(), strict=True):
+            yield label.to_bytes(LABEL_BYTES, "little") + image
+    elif workload.name == "ragged":
+        lists = table[0].combine_chunks()
+        values = lists.flatten().to_numpy()
+        for start, end in itertools.pairwise(lists.offsets.to_pylist()):
+            yield values[start:end].tobytes()
+    else:
+        yield tensors.to_records(table).reshape(-1)
+
+
+def collate_photographs(rows):
+    labels = [int.from_bytes(row[:LABEL_BYTES], "little") for row in rows]
+    images = tensors.augmented([memoryview(row)[LABEL_BYTES:] for row in rows])
+    return {"image": images, "label": torch.tensor(labels)}
+
+
+def collate_lists(rows):
+    lengths = np.fromiter(map(len, rows), np.int64, len(rows)) // 4
+    return tensors.padded("input_ids", np.frombuffer(b"".join(rows), np.int32), lengths)
+
+
+def collate_records(rows):
+    """One tensor, so that a worker has only one to pass on."""
+    return torch.from_numpy(np.concatenate(rows).reshape(len(rows), -1))
+
+
+def write_litdata(workload, path, item_loader):
+    import litdata
+
+    os.environ["DATA_OPTIMIZER_CACHE_FOLDER"] = str(path.with_suffix(".chunks"))
+    os.environ["DATA_OPTIMIZER_DATA_CACHE_FOLDER"] = str(path.with_suffix(".inputs"))
+    with contextlib.redirect_stdout(None):
+        litdata.optimize(
+            functools.partial(litdata_items, workload),
+            list(range(pq.read_metadata(workload.parquet()).num_row_groups)),
+            str(path),
+            chunk_bytes="64MB",
+            item_loader=item_loader,
+            num_workers=2,
+            start_method="fork",
+            verbose=False,
+        )
+
+
+@contextlib.contextmanager
+def litdata(workload, folder, threads=0, workers=0):
+    """LitData, over the uncompressed chunks of 64 MB that its `optimize` writes.
+
+    It shuffles far less than the others. By default it shuffles the chunks, then blocks of 256
+    neighbouring rows within a chunk, then the rows within a block. So a batch holds neighbours.
+
+    LitData decodes every field apart, so each row is stored as one run of bytes. Rows of a fixed
+    size are the blocks of a `TokensLoader`, which is its fastest reader.
+    """
+    import litdata
+
+    path = folder / "data"
+    collate = {"jpeg": collate_photographs, "ragged": collate_lists}.get(workload.name)
+    record = None if collate else tensors.record_type(workload)
+    if not path.exists():
+        write_litdata(workload, path, None if collate else litdata.TokensLoader())
+    item_loader = None if collate else litdata.TokensLoader(record.itemsize)
+    batches = litdata.StreamingDataLoader(
+        litdata.StreamingDataset(str(path), item_loader=item_loader, shuffle=True),
+        batch_size=workload.batch_size,
+        collate_fn=collate or collate_records,
+        num_workers=threads or workers,
+        backend="thread" if threads else "process",
+        persistent_workers=bool(threads or workers),
+        multiprocessing_context="fork" if workers else None,
+    )
+    if collate:
+        yield batches, None
+    else:
+        yield Epochs(lambda: (tensors.from_records(record, b.numpy()) for b in batches)), None

@@ -1,50 +1,80 @@
-"""One Python `Dataset` as a `source`, beside a `DataLoader` with a worker for each core."""
+"""Python `Dataset`s that are written for `DataLoader`, served as sources."""
 
-import argparse
-import multiprocessing
+import math
 import os
-import statistics
+import random
 import time
-from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
+import numpy as np
 import pyarrow.parquet as pq
+import torch
+from PIL import Image
 from torch.utils.data import DataLoader
 
-import batchwire_service
-import user_datasets
-from batchwire import Dataset, Loader
-from rates import heading
-from workloads import DATA, WORKLOADS
+from batchwire import Dataset
+from harness import TRANSPORTS, heading, in_fresh_process, in_turns, row, serve, shuffled, whole
+from workloads import DATA, SIDE, WORKLOADS
 
-TRANSPORTS = "shared_memory", "socket", "grpc"
-ROUNDS, SECONDS, SETTLE_SECONDS = 5, 2, 0.5
+SECONDS, SETTLE_SECONDS = 2, 0.5
+FOLDER = DATA / "photographs"
 
 
-def photographs():
-    """The files of the jpeg workload, in a folder."""
-    folder, partial = DATA / "photographs", DATA / "photographs.partial"
-    if not folder.exists():
-        partial.mkdir(parents=True, exist_ok=True)
+class Photographs(torch.utils.data.Dataset):
+    """Pillow decodes, crops at random and flips, as torchvision's transforms have it do."""
+
+    def __init__(self, folder, as_float=False):
+        self.files, self.as_float = sorted(Path(folder).glob("*.jpg")), as_float
+
+    def __len__(self):
+        return len(self.files)
+
+    def __getitem__(self, index):
+        image = Image.open(self.files[index]).convert("RGB")
+        share = math.sqrt(random.uniform(0.08, 1))
+        width, height = (int(size * share) for size in image.size)
+        left, top = random.randint(0, image.width - width), random.randint(0, image.height - height)
+        image = image.crop((left, top, left + width, top + height))
+        image = image.resize((SIDE, SIDE), Image.Resampling.BILINEAR)
+        if random.random() < 0.5:
+            image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)
+        return pixels.contiguous().float().div_(255) if self.as_float else pixels, index % 10
+
+
+class Floats(torch.utils.data.Dataset):
+    def __init__(self, noise=0.0):
+        self.x, self.noise = torch.randn(100_000, 64), noise
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        x = self.x[index]
+        return x + self.noise * torch.randn(64) if self.noise else x, index % 10
+
+
+# Each is a class, its arguments and the batch size.
+CASES = {
+    "jpeg": (Photographs, [str(FOLDER)], 64),
+    "jpeg-float32": (Photographs, [str(FOLDER), True], 64),
+    "floats": (Floats, [], 32),
+    "floats-1024": (Floats, [], 1024),
+    "floats-noise": (Floats, [0.1], 32),
+}
+
+
+def save_photographs():
+    """Saves the files of the jpeg workload in `FOLDER`."""
+    if not FOLDER.exists():
+        (partial := FOLDER.with_suffix(".partial")).mkdir(parents=True, exist_ok=True)
         for index, file in enumerate(pq.read_table(WORKLOADS["jpeg"].parquet())["image"]):
             (partial / f"{index}.jpg").write_bytes(file.as_py())
-        partial.rename(folder)
-    return folder
-
-
-def cases():
-    """Each is a class, its arguments and the batch size."""
-    path = str(photographs())
-    return {
-        "jpeg": ("Photographs", [path], 64),
-        "jpeg, as float32": ("Photographs", [path, True], 64),
-        "64 floats": ("Floats", [], 32),
-        "64 floats, batches of 1,024": ("Floats", [], 1024),
-        "64 floats with random noise": ("Floats", [0.1], 32),
-    }
+        partial.rename(FOLDER)
 
 
 def rate(loader):
-    """Over whole epochs, so that what either makes ahead is paid for."""
+    """Rows a second over whole epochs, so that what a loader makes ahead is paid for."""
     rows, began = 0, time.perf_counter()
     while (seconds := time.perf_counter() - began) < SECONDS:
         rows += sum(len(labels) for _, labels in loader)
@@ -52,38 +82,25 @@ def rate(loader):
     return rows / seconds
 
 
-def measure(label, name, arguments, batch_size):
+def source_row(name, transports, rounds):
+    kind, arguments, batch_size = CASES[name]
     workers = {"num_workers": len(os.sched_getaffinity(0)), "multiprocessing_context": "fork"}
-    dataset = getattr(user_datasets, name)(*arguments)
+    dataset = kind(*arguments)
     peer = DataLoader(dataset, batch_size, shuffle=True, persistent_workers=True, **workers)
     rate(peer)  # It forks before gRPC starts.
     alone = rate(DataLoader(dataset, batch_size, shuffle=True))
-    settings = {"source_args": arguments, "socket_port": 0}
-    with batchwire_service.local(f"python:user_datasets:{name}", **settings) as server:
-        datasets = (Dataset(server.address, transport=each) for each in TRANSPORTS)
-        loaders = [Loader(each, batch_size, shuffle=True, device="cpu") for each in datasets]
+    with serve(f"python:sources:{kind.__name__}", source_args=arguments) as server:
+        loaders = [shuffled(Dataset(server.address, transport=t), batch_size) for t in transports]
         rate(loaders[0])
-        rounds = [[rate(each) for each in (peer, *loaders)] for _ in range(ROUNDS)]
-    theirs, *ours = zip(*rounds, strict=True)
-    cells = [f"{alone:,.0f}", f"{statistics.median(theirs):,.0f}"]
-    for rates in ours:
-        low, *_, high = ratios = sorted(a / b for a, b in zip(rates, theirs, strict=True))
-        cells.append(f"{statistics.median(ratios):.2f}x ({low:.2f} to {high:.2f})")
-    print(f"| {label} | {' | '.join(cells)} |", flush=True)
+        theirs, *ours = in_turns(rate, (peer, *loaders), rounds, warm_up=0)
+    ratios = np.divide(ours, theirs)
+    cells = (f"{np.median(each):.2f}x ({min(each):.2f} to {max(each):.2f})" for each in ratios)
+    row(name, whole(theirs), *cells, whole(alone))
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("words", nargs="*", default=[""], help="run the cases that hold any")
-    words = parser.parse_args().words
-    heading(
-        "Dataset", "No workers, rows/s", "With workers, rows/s", "Shared memory", "Socket", "gRPC"
-    )
-    for label, case in cases().items():
-        if any(word in label for word in words):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-                fresh.submit(measure, label, *case).result()
-
-
-if __name__ == "__main__":
-    main()
+def sources(cases=tuple(CASES), transports=TRANSPORTS, rounds=5):
+    """A Python `Dataset` as a `source`, beside a `DataLoader` with a worker for each core."""
+    save_photographs()
+    heading("Dataset", "`DataLoader`, rows/s", *transports, "Without workers, rows/s")
+    for name in cases:
+        in_fresh_process(source_row, name, transports, rounds)

@@ -1,20 +1,69 @@
 """How the peers make tensors, and how any contender's rows are recognised."""
 
 import functools
+import math
+import random
 import warnings
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import simplejpeg
 import torch
+from PIL import Image
 
-from decoding import augmented
-from photographs import SIDE
+from workloads import SIDE
+
+try:
+    import cv2
+except ImportError:  # `make bench` installs it. The GPU job does without.
+    cv2 = None
+else:
+    cv2.setNumThreads(0)  # The loaders have their own workers.
 
 _IMAGE = (3, SIDE, SIDE), torch.uint8
 
 # The peers are spared the copy that would make their tensors writable and independent.
 warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+
+
+def augmented(files):
+    """Makes every peer's batch of JPEG files. simplejpeg decodes, and OpenCV resizes and flips.
+
+    Of the packages that were tried, these are the fastest. They do less than batchwire in four ways:
+
+    - The inverse DCT is the fast, approximate one.
+    - Chroma is repeated, not interpolated.
+    - The bilinear filter does not antialias.
+    - The batch is a [N, C, H, W] view of [N, H, W, C] memory, so it is not contiguous.
+
+    Scaled decoding is left out. No crop of these photographs is large enough to be halved, and
+    the other scales are slower than a full decode.
+    """
+    batch = np.empty((len(files), SIDE, SIDE, 3), np.uint8)
+    for file, image in zip(files, batch, strict=True):
+        pixels = simplejpeg.decode_jpeg(file, fastdct=True, fastupsample=True)
+        crop, flip = _random_crop(pixels), random.random() < 0.5
+        if cv2 is None:
+            crop = Image.fromarray(crop[:, ::-1] if flip else crop)
+            image[:] = crop.resize((SIDE, SIDE), Image.Resampling.BILINEAR)
+        else:
+            cv2.resize(crop, (SIDE, SIDE), image, interpolation=cv2.INTER_LINEAR)
+            if flip:
+                cv2.flip(image, 1, image)
+    return torch.from_numpy(batch.transpose(0, 3, 1, 2))
+
+
+def _random_crop(pixels):
+    height, width, _ = pixels.shape
+    for _ in range(10):
+        area = width * height * random.uniform(0.08, 1)
+        ratio = math.exp(random.uniform(math.log(3 / 4), math.log(4 / 3)))
+        w, h = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+        if w <= width and h <= height:
+            left, top = random.randint(0, width - w), random.randint(0, height - h)
+            return pixels[top : top + h, left : left + w]
+    return pixels
 
 
 def padded(name, values, lengths):

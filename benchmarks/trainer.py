@@ -3,16 +3,15 @@
 import contextlib
 import multiprocessing
 import os
-import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import psutil
 
 import tensors
 from contenders import CONTENDERS
+from harness import cpu_seconds, peaks, proc_mib, rows_in
 
 SETTLE_SECONDS, MAX_SETTLE_SECONDS = 0.05, 10
 
@@ -20,23 +19,15 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "cv2", "pyarrow.parquet", "pyarrow.flight"])
 
 
-def mib(pid, file, *keys):
-    try:
-        lines = Path(f"/proc/{pid}/{file}").read_text().splitlines()
-    except (FileNotFoundError, ProcessLookupError):
-        return 0
-    return sum(int(line.split()[1]) for line in lines if line.startswith(keys)) / 1024
-
-
 def trainer_mib(workers=()):
     """Mapped files do not count, nor what a worker still shares with its parent."""
-    own = mib("self", "status", "RssAnon") + mib("self", "smaps_rollup", "Pss_Shmem")
-    return own + sum(mib(worker, "smaps_rollup", "Private_Dirty") for worker in workers)
+    own = proc_mib("self", "status", "RssAnon") + proc_mib("self", "smaps_rollup", "Pss_Shmem")
+    return own + sum(proc_mib(worker, "smaps_rollup", "Private_Dirty") for worker in workers)
 
 
 def server_mib(pids):
     """Mapped files do not count, and a shared page is divided among those who map it."""
-    return sum(mib(pid, "smaps_rollup", "Pss_Anon", "Pss_Shmem") for pid in pids)
+    return sum(proc_mib(pid, "smaps_rollup", "Pss_Anon", "Pss_Shmem") for pid in pids)
 
 
 def family(pid):
@@ -44,17 +35,16 @@ def family(pid):
     return {pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))}
 
 
-def cpu_seconds(pids):
-    """By process, from the clock that `clock_getcpuclockid` names. /proc counts in 10 ms."""
+def cpu_by_process(pids):
     seconds = {}
     for pid in pids:
         with contextlib.suppress(OSError):
-            seconds[pid] = time.clock_gettime(~pid << 3 | 2)
+            seconds[pid] = cpu_seconds(pid)
     return seconds
 
 
 def cpu_since(before, pids):
-    return sum(seconds - before.get(pid, 0) for pid, seconds in cpu_seconds(pids).items())
+    return sum(seconds - before.get(pid, 0) for pid, seconds in cpu_by_process(pids).items())
 
 
 class _Trainer:
@@ -75,10 +65,10 @@ class _Trainer:
         Whoever reads only a part of an epoch pays only that part of the wait for its first batch.
         """
         rows, first = 0, None
-        before, began = cpu_seconds(self._own()), time.perf_counter()
+        before, began = cpu_by_process(self._own()), time.perf_counter()
         while (spent := time.perf_counter() - began) < seconds:
             for batch in self._loader:
-                rows += batch if type(batch) is float else next(iter(batch.values())).shape[0]
+                rows += batch if type(batch) is float else rows_in(batch)
                 spent = time.perf_counter() - began
                 if first is None:
                     first = rows, spent
@@ -93,17 +83,10 @@ class _Trainer:
     def peaks(self, seconds):
         """MiB of the trainer, beyond an idle torch, and of the server. Both include workers."""
         workers, servers = self._own() - {os.getpid()}, self._servers()
-        samples, done = [], threading.Event()
-
-        def sample():
-            while not done.wait(0.05):
-                samples.append((trainer_mib(workers) - self._idle, server_mib(servers)))
-
-        (sampler := threading.Thread(target=sample)).start()
-        self.run(seconds)
-        done.set()
-        sampler.join()
-        return np.max(samples, axis=0).tolist()
+        probes = lambda: trainer_mib(workers) - self._idle, lambda: server_mib(servers)
+        with peaks(*probes, every=0.05) as most:
+            self.run(seconds)
+        return most
 
     def delivered(self, names, seconds):
         """The hashes of an epoch's rows, and whether it ended in time."""
@@ -132,7 +115,7 @@ class _Trainer:
         pids, busy = family(os.getpid()), True
         deadline = time.monotonic() + MAX_SETTLE_SECONDS
         while busy and time.monotonic() < deadline:
-            before = cpu_seconds(pids)
+            before = cpu_by_process(pids)
             time.sleep(SETTLE_SECONDS)
             busy = cpu_since(before, pids) > SETTLE_SECONDS / 4
 

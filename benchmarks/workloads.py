@@ -1,7 +1,10 @@
-"""The benchmark's datasets. Each is generated from a fixed seed and saved once as Parquet."""
+"""The benchmarks' datasets. Each is generated from a fixed seed and saved once as Parquet."""
 
+import functools
+import io
 import os
 import tempfile
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +15,7 @@ import pyarrow.parquet as pq
 
 DATA = Path(os.environ.get("BENCH_DATA") or Path(tempfile.gettempdir(), "batchwire-bench"))
 CACHE = DATA / "cache"
+WIDTH, HEIGHT, SIDE = 500, 375, 224
 
 
 def dense(values):
@@ -48,12 +52,52 @@ def pixels(random, rows):
     }
 
 
+@functools.cache
+def _originals():
+    """scikit-learn's china.jpg by danielbuechele and flower.jpg by vultilion, under CC BY 2.0."""
+    from PIL import Image
+    from sklearn.datasets import load_sample_images
+
+    return [Image.fromarray(pixels) for pixels in load_sample_images().images]
+
+
+def photograph(generator):
+    """A 500x375 JPEG with the size and entropy of those in ImageNet, different at each call."""
+    from PIL import Image
+
+    original = _originals()[generator.integers(2)]
+    height = generator.uniform(0.8, 1.0) * original.height
+    width = height * WIDTH / HEIGHT
+    left = generator.uniform(0, original.width - width)
+    top = generator.uniform(0, original.height - height)
+    box = (left, top, left + width, top + height)
+    pixels = np.asarray(original.resize((WIDTH, HEIGHT), Image.Resampling.LANCZOS, box))
+    # The originals have been compressed once already, which took their sensor noise away.
+    grain = generator.normal(0, generator.uniform(4, 6), (HEIGHT, WIDTH, 1))
+    file = io.BytesIO()
+    Image.fromarray((pixels + grain).clip(0, 255).astype(np.uint8)).save(file, "JPEG", quality=90)
+    return file.getvalue()
+
+
 def jpeg(random, rows):
     """Each contender decodes, crops at random to 224x224 and flips. No two labels are equal."""
-    from photographs import photograph
-
     images = [photograph(random) for _ in range(rows)]
     return {"image": images, "label": random.integers(2**62, size=rows)}
+
+
+def sparse(random, rows):
+    values = random.random((rows, 256), np.float32)
+    return {"x": dense(values * (values > 0.95))}
+
+
+def ids(random, rows):
+    return {"id": random.integers(2**62, size=rows)}
+
+
+def sleepy(batch, seeds):
+    """A transform that takes time and no CPU."""
+    time.sleep(0.0002 * len(batch))
+    return batch
 
 
 @dataclass(frozen=True)
@@ -66,6 +110,15 @@ class Workload:
     @property
     def name(self):
         return self.make.__name__
+
+    @property
+    def augment(self):
+        return self.make is jpeg
+
+    @property
+    def settings(self):
+        """The dataset settings that it is served with."""
+        return {"image": {"random_resized_crop": SIDE, "flip": True}} if self.augment else {}
 
     def tables(self):
         random = np.random.default_rng(0)
@@ -85,6 +138,20 @@ class Workload:
                     writer.write_table(table)
             partial.rename(path)
         return path
+
+    def files(self, count=None):
+        """A folder with the rows in `count` equal files. By default each row group is one."""
+        count = count or self.rows // self.group_rows
+        folder = DATA / f"{self.name}-{self.rows}-in-{count}"
+        if not folder.exists():
+            table, partial = pq.read_table(self.parquet()), folder.with_suffix(".partial")
+            partial.mkdir(exist_ok=True)
+            for index in range(count):
+                start, stop = (self.rows * end // count for end in (index, index + 1))
+                path, dictionary = partial / f"{index}.parquet", self.make is pixels
+                pq.write_table(table[start:stop], path, self.group_rows, use_dictionary=dictionary)
+            partial.rename(folder)
+        return folder
 
 
 WORKLOADS = {

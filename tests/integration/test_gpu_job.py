@@ -22,8 +22,8 @@ def job(monkeypatch):
 
 
 def test_the_dry_run_has_every_case(tmp_path):
-    out, script = tmp_path / "job.json", ROOT / "benchmarks/gpu_job.py"
-    succeed(sys.executable, script, "--dry-run", "--seconds", 0, "--out", out)
+    out = tmp_path / "job.json"
+    succeed(sys.executable, ROOT / "benchmarks", "gpu", "--dry-run", "--seconds", 0, "--out", out)
     assert list(tmp_path.iterdir()) == [out]
     report = json.loads(out.read_text())
     assert (report["finished"], report["failed"]) == (True, [])
@@ -66,22 +66,21 @@ def test_the_file_is_written_as_cases_end_and_an_error_stops_none(job, tmp_path)
     assert "ZeroDivisionError" in written["cases"]["broken"]["error"]
 
 
-@pytest.mark.parametrize("failing", ["unittest", "gpu_job", "neither"])
+@pytest.mark.parametrize("failing", ["unittest", "benchmarks", "neither"])
 def test_make_runs_the_job_after_a_failing_test_and_then_fails(tmp_path, failing):
     python = tmp_path / "python.sh"
     python.write_text(f'echo "ran $* in $PYTHONPATH"; case "$*" in *{failing}*) exit 1; esac')
     arguments = "--silent", "gpu-check", f"GPU_PYTHON=sh {python}", "GPU_JOB=--seconds 1"
     done = run("make", *arguments, cwd=ROOT, env={"PYTHONPATH": "/wheels", "MAKEFLAGS": ""})
-    assert "ran benchmarks/gpu_job.py --seconds 1" in done.stdout
+    assert "ran benchmarks gpu --seconds 1" in done.stdout
     assert f"{ROOT}/client:/wheels\n" in done.stdout
     assert (done.returncode == 0) == (failing == "neither")
 
 
 def test_the_job_fails_without_a_gpu(job, monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["gpu_job.py"])
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(SystemExit, match="no CUDA device"):
-        job.main()
+        job.gpu()
 
 
 @pytest.mark.parametrize("teraflops", [2, 50])

@@ -1,4 +1,4 @@
-"""Rows far larger than the mean, from all shards at once. benchmarks/shard_memory.py has 32."""
+"""Rows far larger than the mean, from all shards at once. The shard-memory benchmark has 32."""
 
 from itertools import islice
 
