@@ -1,6 +1,7 @@
 """A TCP proxy on loopback, in its own process, with a delay and a limit on its rate."""
 
 import contextlib
+import mmap
 import multiprocessing
 import queue
 import socket
@@ -16,7 +17,8 @@ def _carry(source, sink, delay, rate):
     size = _READ_BYTES // 16 if rate else _READ_BYTES
     arriving, spare = queue.SimpleQueue(), queue.LifoQueue()
     for _ in range(4 if rate else _MAX_BYTES // size):
-        spare.put(bytearray(size))
+        # Untouched pages cost nothing, so a new connection does not wait for them.
+        spare.put(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
 
     def deliver():
         free = 0
@@ -26,7 +28,7 @@ def _carry(source, sink, delay, rate):
                 if (wait := free - time.monotonic()) > 0:
                     time.sleep(wait)
                 sink.sendall(memoryview(buffer)[:count])
-                if isinstance(buffer, bytearray):
+                if isinstance(buffer, mmap.mmap):
                     spare.put(buffer)
             sink.shutdown(socket.SHUT_RDWR)
 

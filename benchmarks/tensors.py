@@ -30,7 +30,7 @@ warnings.filterwarnings("ignore", "The given NumPy array is not writable")
 def augmented(files):
     """Makes every peer's batch of JPEG files. simplejpeg decodes, and OpenCV resizes and flips.
 
-    Of the packages that were tried, these are the fastest. They do less than batchwire in four ways:
+    These are the fastest packages that were tried. They do less than batchwire in four ways:
 
     - The inverse DCT is the fast, approximate one.
     - Chroma is repeated, not interpolated.
