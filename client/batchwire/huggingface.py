@@ -8,13 +8,12 @@ from typing import Any, cast
 
 from batchwire._loader.loader import Loader
 from batchwire_proto.errors import BatchwireError, OptionError
-from batchwire_proto.steps import lengths
 from batchwire_proto.tokens import BOUNDS, POSITIONS
 
 try:
     import torch
     import transformers
-    from accelerate.utils import find_batch_size, recursively_apply
+    from accelerate.utils import find_batch_size, gather_object, recursively_apply
 
     from batchwire._loader.trainer_inputs import ModelInputs
     from batchwire._loader.trainer_layout import data_parallel, follow_layout, label_counting
@@ -68,6 +67,8 @@ class Trainer(transformers.Trainer):
         if not isinstance(test_dataset, Loader):
             return super().get_test_dataloader(test_dataset)
         self._refuse_collator()
+        if test_dataset.batch_size is None:
+            raise OptionError("The Trainer evaluates by batch_size. Leave out batch_sampler.")
         # It may be the loader that is training, which must not move.
         loader = copy.copy(test_dataset)
         follow_layout(loader, self, training=False)
@@ -78,7 +79,8 @@ class Trainer(transformers.Trainer):
         if not isinstance(loader, Loader):
             return super().get_total_train_batch_size(args)
         loader._layout = data_parallel(self)
-        return loader._steps(0).stride * int(args.gradient_accumulation_steps)
+        rows = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None) or 1
+        return rows * loader._resolved_ranks()[1] * int(args.gradient_accumulation_steps)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(dataloader, _Evaluation):
@@ -177,11 +179,11 @@ class _Evaluation(_Batches):
         self._shares: list[tuple[int, int]] = []
 
     def __iter__(self) -> Iterator[Any]:
-        sizes, last = lengths(self.loader._steps(0).runs()), len(self)
+        last = len(self)
         self.loader.set_epoch(0, step=0)
-        for step, (batch, size) in enumerate(zip(super().__iter__(), sizes, strict=True), 1):
+        for step, batch in enumerate(super().__iter__(), 1):
             self._flattened = isinstance(batch, Mapping) and BOUNDS[0] in batch
-            rows = size if self._flattened else find_batch_size(_tensors(batch))
+            rows = self.loader._turn.rows if self._flattened else find_batch_size(_tensors(batch))
             self._rows = 0 if self.loader.repeated else rows
             self._shares = self._share_out(self._rows)
             self.at_last_step = step == last
@@ -207,7 +209,7 @@ class _Evaluation(_Batches):
 
     def _share_out(self, count: int) -> list[tuple[int, int]]:
         """For each of the loader's ranks, the first process that has it, and its `count`."""
-        rank = self.loader._steps(0).rank
+        rank = self.loader._resolved_ranks()[0]
         mine = torch.tensor([[rank, count]], device=self._accelerator.device)
         shares: dict[int, tuple[int, int]] = {}
         for process, (share, theirs) in enumerate(self._accelerator.gather(mine).tolist()):
@@ -225,7 +227,9 @@ class _LoaderState(transformers.TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         loader = kwargs["train_dataloader"].loader
         if saved := state.stateful_callbacks.get(type(self).__name__):
-            loader.load_state_dict(saved["loader"])
+            each = saved.get("processes", [])
+            is_own = len(each) == args.world_size
+            loader.load_state_dict(each[args.process_index] if is_own else saved["loader"])
         elif state.global_step:
             raise BatchwireError(
                 "This checkpoint has no loader state: it was not trained from a batchwire Loader. "
@@ -244,7 +248,16 @@ class _LoaderState(transformers.TrainerCallback):
         saved = loader.state_dict()
         state.stateful_callbacks[type(self).__name__] = {"loader": saved}
         # The Trainer counts a resumed epoch from zero.
-        state.epoch = saved["epoch"] + saved["position"] / len(loader.dataset)
+        if loader._sampler is None or loader._sampler.length is not None:
+            state.epoch = saved["epoch"] + saved["position"] / loader._steps(0).rows
+        self.on_epoch_end(args, state, control, **kwargs)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Collects all processes' states before a checkpoint, if a sampler makes them differ."""
+        loader = kwargs["train_dataloader"].loader
+        if control.should_save and loader._sampler:
+            each = gather_object([loader.state_dict()])
+            state.stateful_callbacks[type(self).__name__] = {"loader": each[0], "processes": each}
 
 
 def _tensors(batch: Any) -> list[torch.Tensor]:

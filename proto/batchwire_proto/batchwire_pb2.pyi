@@ -59,7 +59,7 @@ class Split(_message.Message):
     def __init__(self, start: _Optional[float] = ..., stop: _Optional[float] = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("dataset", "preparing", "schema", "rows", "fingerprint", "row_bytes", "server_id", "rows_at_once", "types", "recognised", "sampled", "shard", "code", "skipped_rows")
+    __slots__ = ("dataset", "preparing", "schema", "rows", "fingerprint", "row_bytes", "server_id", "rows_at_once", "types", "recognised", "sampled", "shard", "code", "skipped_rows", "order_version", "row_groups")
     DATASET_FIELD_NUMBER: _ClassVar[int]
     PREPARING_FIELD_NUMBER: _ClassVar[int]
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
@@ -74,6 +74,8 @@ class Description(_message.Message):
     SHARD_FIELD_NUMBER: _ClassVar[int]
     CODE_FIELD_NUMBER: _ClassVar[int]
     SKIPPED_ROWS_FIELD_NUMBER: _ClassVar[int]
+    ORDER_VERSION_FIELD_NUMBER: _ClassVar[int]
+    ROW_GROUPS_FIELD_NUMBER: _ClassVar[int]
     dataset: str
     preparing: Progress
     schema: bytes
@@ -88,7 +90,19 @@ class Description(_message.Message):
     shard: Shard
     code: str
     skipped_rows: int
-    def __init__(self, dataset: _Optional[str] = ..., preparing: _Optional[_Union[Progress, _Mapping]] = ..., schema: _Optional[bytes] = ..., rows: _Optional[int] = ..., fingerprint: _Optional[str] = ..., row_bytes: _Optional[float] = ..., server_id: _Optional[str] = ..., rows_at_once: _Optional[int] = ..., types: _Optional[str] = ..., recognised: _Optional[_Union[Recognised, _Mapping]] = ..., sampled: _Optional[bool] = ..., shard: _Optional[_Union[Shard, _Mapping]] = ..., code: _Optional[str] = ..., skipped_rows: _Optional[int] = ...) -> None: ...
+    order_version: int
+    row_groups: RowGroups
+    def __init__(self, dataset: _Optional[str] = ..., preparing: _Optional[_Union[Progress, _Mapping]] = ..., schema: _Optional[bytes] = ..., rows: _Optional[int] = ..., fingerprint: _Optional[str] = ..., row_bytes: _Optional[float] = ..., server_id: _Optional[str] = ..., rows_at_once: _Optional[int] = ..., types: _Optional[str] = ..., recognised: _Optional[_Union[Recognised, _Mapping]] = ..., sampled: _Optional[bool] = ..., shard: _Optional[_Union[Shard, _Mapping]] = ..., code: _Optional[str] = ..., skipped_rows: _Optional[int] = ..., order_version: _Optional[int] = ..., row_groups: _Optional[_Union[RowGroups, _Mapping]] = ...) -> None: ...
+
+class RowGroups(_message.Message):
+    __slots__ = ("weights", "firsts", "window_bytes")
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    FIRSTS_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_BYTES_FIELD_NUMBER: _ClassVar[int]
+    weights: bytes
+    firsts: bytes
+    window_bytes: int
+    def __init__(self, weights: _Optional[bytes] = ..., firsts: _Optional[bytes] = ..., window_bytes: _Optional[int] = ...) -> None: ...
 
 class Shard(_message.Message):
     __slots__ = ("index", "count", "files", "all_files", "stored_rows", "listing", "settings", "content", "manifest", "row_ids", "places", "versions")
@@ -185,7 +199,7 @@ class Trainer(_message.Message):
     def __init__(self, id: _Optional[str] = ..., host: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., process_id: _Optional[int] = ...) -> None: ...
 
 class ReadRequest(_message.Message):
-    __slots__ = ("selection", "fingerprint", "order", "runs", "trainer", "batch_size", "compression", "types", "picks", "code")
+    __slots__ = ("selection", "fingerprint", "order", "runs", "trainer", "batch_size", "compression", "types", "picks", "code", "sources")
     SELECTION_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     ORDER_FIELD_NUMBER: _ClassVar[int]
@@ -196,6 +210,7 @@ class ReadRequest(_message.Message):
     TYPES_FIELD_NUMBER: _ClassVar[int]
     PICKS_FIELD_NUMBER: _ClassVar[int]
     CODE_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
     selection: Selection
     fingerprint: str
     order: Order
@@ -206,23 +221,46 @@ class ReadRequest(_message.Message):
     types: str
     picks: Picks
     code: str
-    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., fingerprint: _Optional[str] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., runs: _Optional[_Iterable[_Union[Runs, _Mapping]]] = ..., trainer: _Optional[_Union[Trainer, _Mapping]] = ..., batch_size: _Optional[int] = ..., compression: _Optional[str] = ..., types: _Optional[str] = ..., picks: _Optional[_Union[Picks, _Mapping]] = ..., code: _Optional[str] = ...) -> None: ...
+    sources: _containers.RepeatedCompositeFieldContainer[Source]
+    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., fingerprint: _Optional[str] = ..., order: _Optional[_Union[Order, _Mapping]] = ..., runs: _Optional[_Iterable[_Union[Runs, _Mapping]]] = ..., trainer: _Optional[_Union[Trainer, _Mapping]] = ..., batch_size: _Optional[int] = ..., compression: _Optional[str] = ..., types: _Optional[str] = ..., picks: _Optional[_Union[Picks, _Mapping]] = ..., code: _Optional[str] = ..., sources: _Optional[_Iterable[_Union[Source, _Mapping]]] = ...) -> None: ...
+
+class Source(_message.Message):
+    __slots__ = ("selection", "fingerprint", "types", "code", "seed", "first_row")
+    SELECTION_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    TYPES_FIELD_NUMBER: _ClassVar[int]
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
+    selection: Selection
+    fingerprint: str
+    types: str
+    code: str
+    seed: int
+    first_row: int
+    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., fingerprint: _Optional[str] = ..., types: _Optional[str] = ..., code: _Optional[str] = ..., seed: _Optional[int] = ..., first_row: _Optional[int] = ...) -> None: ...
 
 class Picks(_message.Message):
-    __slots__ = ("indices", "laps", "places", "first_row", "shard", "frame_bytes")
+    __slots__ = ("indices", "laps", "places", "first_row", "shard", "frame_bytes", "sources", "count", "follow_order")
     INDICES_FIELD_NUMBER: _ClassVar[int]
     LAPS_FIELD_NUMBER: _ClassVar[int]
     PLACES_FIELD_NUMBER: _ClassVar[int]
     FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
     FRAME_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    FOLLOW_ORDER_FIELD_NUMBER: _ClassVar[int]
     indices: bytes
     laps: bytes
     places: bytes
     first_row: int
     shard: int
     frame_bytes: int
-    def __init__(self, indices: _Optional[bytes] = ..., laps: _Optional[bytes] = ..., places: _Optional[bytes] = ..., first_row: _Optional[int] = ..., shard: _Optional[int] = ..., frame_bytes: _Optional[int] = ...) -> None: ...
+    sources: bytes
+    count: int
+    follow_order: bool
+    def __init__(self, indices: _Optional[bytes] = ..., laps: _Optional[bytes] = ..., places: _Optional[bytes] = ..., first_row: _Optional[int] = ..., shard: _Optional[int] = ..., frame_bytes: _Optional[int] = ..., sources: _Optional[bytes] = ..., count: _Optional[int] = ..., follow_order: _Optional[bool] = ...) -> None: ...
 
 class Frame(_message.Message):
     __slots__ = ("rows", "remaining_bytes", "server_seconds", "body")

@@ -9,14 +9,6 @@ import numpy as np
 
 from batchwire_proto.nesting import Indices
 
-# Names this arithmetic together with the server's mapping from positions to rows.
-ORDER_VERSION = 1
-# The same, with `weights` or `balance`. A server that would ignore those refuses this version.
-SAMPLED_ORDER_VERSION = 2
-MAX_GROUP_ROWS = 2**22
-# Each run becomes Python objects in the trainer, which outweigh very small rows.
-MAX_RUNS_IN_FRAME = 256
-
 
 class Runs(NamedTuple):
     """`repeats` runs of `length` positions, `stride` apart."""
@@ -81,7 +73,7 @@ def lengths(runs: Iterable[Runs]) -> Iterator[int]:
     return chain.from_iterable(repeat(group.length, group.repeats) for group in runs)
 
 
-def blocks(runs: Iterable[Runs], rows: int, max_runs: int) -> Iterator[tuple[Indices, Indices]]:
+def blocks(runs: Iterable[Runs], rows: int) -> Iterator[tuple[Indices, Indices]]:
     """The starts and lengths of about `rows` positions at a time. Only longer runs are cut."""
     starts: list[int] = []
     sizes: list[int] = []
@@ -92,11 +84,27 @@ def blocks(runs: Iterable[Runs], rows: int, max_runs: int) -> Iterator[tuple[Ind
                 starts.append(first + index * stride + within)
                 sizes.append(min(rows, length - within))
                 held += sizes[-1]
-                if held >= rows or len(starts) == max_runs:
+                if held >= rows:
                     yield np.array(starts), np.array(sizes)
                     starts, sizes, held = [], [], 0
     if held:
         yield np.array(starts), np.array(sizes)
+
+
+def positions(runs: Iterable[Runs]) -> Indices:
+    """Every position of the runs, in order."""
+    each = [
+        np.arange(start, start + length * repeats)
+        if stride == length
+        else (start + stride * np.arange(repeats)[:, None] + np.arange(length)).reshape(-1)
+        for start, length, stride, repeats in runs
+    ]
+    return np.concatenate(each)
+
+
+def batches(rows: int, batch_size: int) -> list[Runs]:
+    """The first `rows` positions as runs of `batch_size`, or as one run if that is 0."""
+    return Steps(rows, batch_size or rows).runs() if rows else []
 
 
 def total(runs: Iterable[Runs]) -> int:

@@ -14,9 +14,8 @@ import pyarrow as pa
 import pytest
 
 from batchwire import Arrays, Dataset, Loader, Mixture
-from batchwire._data.blend import Blend, whole_weights
-from batchwire._net.transports.grpc import GrpcTransport
 from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto.order.mixed import Blend, whole_weights
 from support.processes import eventually
 from support.rows import as_is, ids, save
 from support.servers import FREE_PORTS, read_call, serve, serve_all
@@ -51,7 +50,7 @@ def ring_bytes():
 def in_order(weights, rows, length):
     """The ids of a mixture whose sources are not shuffled."""
     found = np.empty(rows, np.int64)
-    for slots in Blend(whole_weights(weights), 0, (0,) * len(weights)).slots(np.arange(rows)):
+    for _, slots, _ in Blend(whole_weights(weights), 0, (0,) * len(weights)).deal(np.arange(rows)):
         found[slots] = np.arange(len(slots)) % length
     return found.tolist()
 
@@ -94,27 +93,6 @@ def arrow_bytes():
         pool.backend_name: pool for pool in (pa.default_memory_pool(), pa.system_memory_pool())
     }
     return sum(pool.bytes_allocated() for pool in pools.values())
-
-
-def test_rows_of_the_mean_size_are_cut_into_equal_tasks(tmp_path, monkeypatch):
-    asked, read = {}, GrpcTransport.read
-
-    def recording(transport, endpoint, call):
-        runs = call.request.runs
-        asked.setdefault(runs[0].start, sum(each.length * each.count for each in runs))
-        return read(transport, endpoint, call)
-
-    monkeypatch.setattr(GrpcTransport, "read", recording)
-    rows = pa.FixedSizeListArray.from_arrays(np.zeros(2**24, np.int32), 1024)
-    path = save(tmp_path / "t.arrow", {"x": rows})
-    with serve(tmp_path, path, *FREE_PORTS) as first, serve(tmp_path, path, *FREE_PORTS) as second:
-        data = Dataset([first.address, second.address], transport="grpc")
-        # With a larger budget, the size of a task would follow the round trip.
-        loader = Loader(data, 32, prefetch_bytes=64 * MIB, collate_fn=as_is)
-        assert sum(map(len, loader)) == len(rows)
-    assert len(asked) >= 16
-    # A task that another replica takes over adds a start of its own.
-    assert set(range(0, len(rows), asked[0])) <= set(asked)
 
 
 def test_many_compressed_sources_count_at_their_full_size(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 import trustme
 
 from batchwire._net.cancellation import Cancellation
-from batchwire._net.endpoint import Endpoint, FullError, TicketError, UnavailableError
+from batchwire._net.endpoint import Endpoint, ServerFullError, StaleTicketError, UnavailableError
 from batchwire._net.security import Security
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import refusals
@@ -51,10 +51,10 @@ def failure(port, name="localhost", tls=None):
 @pytest.mark.parametrize(
     ("code", "reason", "kind"),
     [
-        ("RESOURCE_EXHAUSTED", "full", FullError),
+        ("RESOURCE_EXHAUSTED", "full", ServerFullError),
         ("RESOURCE_EXHAUSTED", "limit", BatchwireError),
         ("RESOURCE_EXHAUSTED", None, UnavailableError),
-        ("ABORTED", "ticket", TicketError),
+        ("ABORTED", "ticket", StaleTicketError),
         ("INVALID_ARGUMENT", "invalid", OptionError),
         ("UNAVAILABLE", "stopping", UnavailableError),
         ("UNAVAILABLE", "from-a-later-release", UnavailableError),

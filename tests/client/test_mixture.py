@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchwire import BatchwireError, Dataset, Loader, Mixture, Tensors
-from batchwire._data.blend import Blend, whole_weights
+from batchwire_proto.order.mixed import Blend, whole_weights
 from support.rows import ids, save
 from support.servers import serve_all
 
@@ -23,12 +23,14 @@ weights_of_three = st.lists(st.sampled_from([0, 0.01, 1, 2, 7.3]), min_size=3, m
 )
 def test_proportions_hold_within_a_few_rows_over_any_stretch(weights, start):
     blend = Blend(whole_weights(weights), 0, (0,) * len(weights))
-    slots = blend.slots(start + np.arange(3000))
-    assert sorted(np.concatenate(slots)) == list(range(3000))
-    for source, (own, weight) in enumerate(zip(slots, weights, strict=True)):
-        counts = np.cumsum(np.bincount(own, minlength=3000))
-        assert np.ptp(counts - np.arange(1, 3001) * weight / sum(weights)) <= 3
-        assert blend.used(start + 3000)[source] - blend.used(start)[source] == len(own)
+    dealt = list(blend.deal(start + np.arange(3000)))
+    assert sorted(np.concatenate([slots for _, slots, _ in dealt])) == list(range(3000))
+    before, after = blend.used(start), blend.used(start + 3000)
+    assert sum(after) - sum(before) == 3000
+    for source, slots, positions in dealt:
+        counts = np.cumsum(np.bincount(slots, minlength=3000))
+        assert np.ptp(counts - np.arange(1, 3001) * weights[source] / sum(weights)) <= 3
+        assert positions.tolist() == list(range(before[source], after[source]))
 
 
 def by_source(batches, count):

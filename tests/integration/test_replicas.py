@@ -8,7 +8,6 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
-from types import SimpleNamespace
 
 import grpc
 import numpy as np
@@ -18,10 +17,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from batchwire import BatchwireError, Dataset, Loader, Mixture
 from batchwire._data.source import source_of
-from batchwire._net.backoff import Admission, FullServerWait
-from batchwire._net.cancellation import Cancellation
-from batchwire._net.scheduler import ReplicaScheduler, TaskSizes
-from batchwire_proto.steps import Runs
+from batchwire._net.route import Route
 from support.links import Link
 from support.processes import eventually
 from support.rows import as_is, ids, read_table, save
@@ -372,39 +368,21 @@ def test_a_frozen_replica_that_holds_every_task_loses_them(start, caplog):
     assert "Lost the replica" not in caplog.text
 
 
-def test_lanes_that_are_idle_when_the_rows_end_go_too(replicas):
-    """A loader closes its frames at the last row. A long mixture reads them to their end."""
-
-    def read(endpoint, runs, cancellation):
-        yield SimpleNamespace(rows=1, body=b"1")
-
-    def sleeps_until_woken(thread):
-        call = sys._current_frames()[thread.ident]
-        return call.f_code.co_name == "wait" and call.f_locals["timeout"] is None
-
-    (servers,) = source_of(Dataset([server.address for server in replicas], "few")).servers
-    for _ in ReplicaScheduler(servers, read, [Runs(0, 2)], TaskSizes(1, 9, 9, 2), {}).frames(
-        Cancellation(), FullServerWait("", 1, Admission())
-    ):
-        eventually(lambda: all(map(sleeps_until_woken, lanes())))
-    eventually(lambda: not lanes())
-
-
 def test_an_attempt_that_is_taken_over_is_no_refusal(replicas, monkeypatch):
-    """Each replica hangs once. A replica may well describe itself before its call is cancelled."""
-    asked = []
+    """Each replica hangs once, and then fails as its call is cancelled."""
+    asked, read = [], Route.read
 
-    def read(endpoint, runs, cancellation):
+    def hanging(route, endpoint, picks, allowance, cancellation, idle):
         asked.append(endpoint)
         if len(asked) <= 2:
-            cancellation.pause(20)
-            raise BatchwireError("Nobody took it over.")
-        yield SimpleNamespace(rows=1, body=b"1")
+            with contextlib.suppress(BatchwireError):
+                cancellation.pause(20)
+            raise BatchwireError("It was cancelled, or nobody took it over.")
+        yield from read(route, endpoint, picks, allowance, cancellation, idle)
 
-    (servers,) = source_of(Dataset([server.address for server in replicas], "few")).servers
-    monkeypatch.setattr(servers, "is_at_fault", lambda *_: False)
+    monkeypatch.setattr(Route, "read", hanging)
     monkeypatch.setattr("batchwire._net.scheduler._LATE_AT_FIRST_SECONDS", 0.05)
     monkeypatch.setattr("batchwire._net.scheduler._FIRST_REST", 0.05)
-    scheduler = ReplicaScheduler(servers, read, [Runs(0, 1)], TaskSizes(1, 9, 9, 2), {})
-    assert len(list(scheduler.frames(Cancellation(), FullServerWait("", 1, Admission())))) == 1
+    assert Dataset([server.address for server in replicas], "plain")[3]["id"] == 3
     assert asked[2] == asked[0] != asked[1]
+    eventually(lambda: not lanes())

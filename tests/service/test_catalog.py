@@ -17,6 +17,7 @@ from batchwire_service.config.server import Settings
 from batchwire_service.core.errors import PreparingError
 from batchwire_service.datasets.catalog import Catalog
 from batchwire_service.serving.producer import Producer
+from batchwire_service.serving.reading import Reading
 from support.rows import ids, save
 from support.servers import get, serve_all
 
@@ -75,7 +76,7 @@ def test_rows_are_gathered_while_a_slow_disk_deletes(tmp_path, monkeypatch, dele
 
     def producer(name):
         view = catalog.view(pb.Selection(dataset=name), 0)
-        return Producer(view, pb.Order(version=1), catalog.budget)
+        return Producer(Reading.in_order(view, pb.Order(version=1), lambda: None), catalog.budget)
 
     def read(producer, count):
         with producer.batches(Runs(0, count)) as batches:

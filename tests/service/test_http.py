@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from batchwire import Dataset, Loader
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.channel import SERVICE
-from batchwire_proto.steps import ORDER_VERSION
+from batchwire_proto.order.plan import ORDER_VERSION
 from batchwire_service.api import preview
 from batchwire_service.api.http.app import make_app
 from batchwire_service.config.loading import dataset_settings

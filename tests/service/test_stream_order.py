@@ -9,15 +9,13 @@ from hypothesis import strategies as st
 
 from batchwire_proto.nesting import offsets_of
 from batchwire_proto.order import permutation
+from batchwire_proto.order.windowed import RangeMap, Windows
 from batchwire_service.core.budget import Budget
 from batchwire_service.tables.windowed.bitmap import Bitmap
-from batchwire_service.tables.windowed.order import RangeMap, WindowPlan
 
 
 def epoch_of(weights, counts, window, shuffle):
-    plan = WindowPlan(
-        np.array(weights, np.int64), offsets_of(np.array(counts, int)), window, shuffle
-    )
+    plan = Windows(np.array(weights, np.int64), offsets_of(np.array(counts, int)), window, shuffle)
     windows = []
     for number, size in enumerate(np.diff(plan.starts).tolist()):
         places = np.arange(size)

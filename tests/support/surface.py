@@ -37,7 +37,8 @@ def _signature(name, value):
         for place, each in enumerate(inspect.signature(function).parameters.values()):
             default = "" if each.default is each.empty else f"={each.default!r}"
             where = f" at {place}" if each.kind is each.POSITIONAL_OR_KEYWORD else ""
-            yield f"{name} takes {each.name}{default}{where}"
+            # An argument that was required may gain a default.
+            yield from {f"{name} takes {each.name}{given}{where}" for given in (default, "")}
 
 
 def commands():

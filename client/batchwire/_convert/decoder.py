@@ -27,7 +27,7 @@ class FrameDecoder:
     def __init__(self, conversion: Conversion) -> None:
         self._conversion = conversion
         self._layouts: dict[bytes, list[_View]] = {}
-        # The frame of each of a mixture's sources that is being read.
+        # The frame of each route that is being read.
         self._current: dict[int, tuple[ReceivedFrame, Decoded]] = {}
 
     def __call__(self, frame: Frame) -> Decoded:
@@ -38,12 +38,12 @@ class FrameDecoder:
         return self._conversion.decode(frame.batch())
 
     def _mixed(self, frame: MixedFrame) -> Decoded:
-        """Scatters the sources' decoded rows, with no Arrow array in between."""
+        """Scatters the routes' decoded rows, with no Arrow array in between."""
         parts, earlier, self._current = [], self._current, {}
-        for source, received, start, stop in frame.pieces:
-            known = earlier.pop(source, None)
+        for route, received, start, stop in frame.pieces:
+            known = earlier.pop(route, None)
             decoded = known[1] if known and known[0] is received else self._received(received)
-            self._current[source] = received, decoded
+            self._current[route] = received, decoded
             parts.append((decoded.dense, start, stop))
         mixed = Decoded()
         for index, (key, _, dtype) in enumerate(parts[0][0]):

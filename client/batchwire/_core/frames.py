@@ -6,7 +6,8 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from batchwire._core.scatter import Scatter
+from batchwire_proto.nesting import Indices
+from batchwire_proto.scatter import Scatter
 
 
 class ReceivedFrame(NamedTuple):
@@ -38,30 +39,37 @@ class ReceivedFrame(NamedTuple):
             return self
         return self._replace(body=np.array(self.body).data.toreadonly(), borrowed=False)
 
-    def whole(self) -> "ReceivedFrame":
-        return self
-
     def decompressed(self) -> "ReceivedFrame":
-        return self._replace(body=_message(self.batch()), borrowed=False)
+        # Arrow's own pool keeps freed messages of mixed sizes, to many times those in use.
+        message = self.batch().serialize(pa.system_memory_pool())
+        return self._replace(body=memoryview(message).toreadonly(), borrowed=False)
+
+
+# The number of a route, one of its frames, and a range of that frame's rows.
+Piece = tuple[int, ReceivedFrame, int, int]
 
 
 class MixedFrame(NamedTuple):
-    """A frame of a mixture or of several shards, not yet put together.
+    """Rows that are still to be put in order, or under the schema of a whole mixture.
 
     Attributes:
-        pieces: Each is a source, one of its frames, and a range of that frame's rows.
-        alike: The sources' frames have this one's own columns and types.
+        sources: In a mixture, the source of each row.
+        alike: The pieces have this frame's own columns and types.
     """
 
-    rows: int
-    pieces: list[tuple[int, ReceivedFrame, int, int]]
+    pieces: list[Piece]
     scatter: Scatter
+    sources: Indices | None
     schema: pa.Schema
     alike: bool
 
     @property
+    def rows(self) -> int:
+        return self.scatter.rows
+
+    @property
     def nbytes(self) -> int:
-        """Its rows' share of the sources' frames."""
+        """Its rows' share of the frames that they came in."""
         return sum(each.nbytes * (end - start) // each.rows for _, each, start, end in self.pieces)
 
     @property
@@ -69,12 +77,11 @@ class MixedFrame(NamedTuple):
         return self.pieces[0][1].transport
 
     def owned(self) -> "MixedFrame":
-        """Putting it together copies its rows anyway."""
-        return self
-
-    def whole(self) -> ReceivedFrame:
-        """Put together, as if one server had sent it."""
-        return ReceivedFrame(self.rows, _message(self.batch()), self.schema, 0, self.transport)
+        """The same rows, for keeping or for users' code. Joining several pieces copies anyway."""
+        if len(self.pieces) > 1:
+            return self
+        ((route, frame, start, stop),) = self.pieces
+        return self._replace(pieces=[(route, frame.owned(), start, stop)])
 
     def batch(self) -> pa.RecordBatch:
         slices = [frame.batch().slice(start, stop - start) for _, frame, start, stop in self.pieces]
@@ -83,14 +90,8 @@ class MixedFrame(NamedTuple):
             for field in list(self.schema)[: slices[0].num_columns]
         ]
         if len(arrays) < len(self.schema):
-            ids = [np.full(stop - start, source) for source, _, start, stop in self.pieces]
-            arrays.append(pa.array(self.scatter.numpy(ids, ids[0].dtype), pa.int64()))
+            arrays.append(pa.array(self.sources, pa.int64()))
         return pa.RecordBatch.from_arrays(arrays, schema=self.schema)
-
-
-def _message(batch: pa.RecordBatch) -> memoryview:
-    # Arrow's own pool keeps freed messages of mixed sizes, to many times those in use.
-    return memoryview(batch.serialize(pa.system_memory_pool())).toreadonly()
 
 
 Frame = ReceivedFrame | MixedFrame

@@ -35,7 +35,7 @@ class Meter:
         receiving: What the background thread waited for, up to the last frame.
         answer: When the servers were last called, and whether they answered.
         transport: The transport that brought the latest frame.
-        short_calls: Rows come in blocks, with a call for each of many sources.
+        short_calls: Rows come in blocks, with a call for each of many routes.
     """
 
     def __init__(self, device: Any = None, pinned: bool = False) -> None:
@@ -80,6 +80,14 @@ class Meter:
     def end_frame(self) -> None:
         if self._frame:
             self._last_frame_seconds, self._frame = time.perf_counter() - self._frame[0], None
+
+    def count_frame(self, rows: int, size: int, server_seconds: float, asked: float) -> None:
+        """Counts a frame that has come. The wait since `asked` is split by its causes."""
+        seconds = time.perf_counter() - asked
+        self.receiving.server += min(seconds, server_seconds)
+        self.receiving.network += max(0, seconds - server_seconds)
+        self.received_rows += rows
+        self.received_bytes += size
 
     def note_progress(self) -> None:
         """Notes that some rows of the awaited frame have come, so the servers are not silent."""

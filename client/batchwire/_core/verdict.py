@@ -15,7 +15,7 @@ _ADVICE = {
 }
 _STARTING = "most of that was for an epoch's first batch, which matters only if epochs are short"
 _SHORT_CALLS = (
-    "raise prefetch_bytes, since each source costs a call per block, or use a faster link"
+    "raise prefetch_bytes, since each shard or source costs a call per round, or use a faster link"
 )
 
 

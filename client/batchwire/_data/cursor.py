@@ -18,14 +18,18 @@ MAX_SEED = 2**64 - 1
 
 
 class Cursor:
-    """A loader's place in the order. `position` counts the rows of `epoch` handed to all ranks."""
+    """A loader's place in the order. `position` counts the rows of `epoch` handed to all ranks.
+
+    Attributes:
+        ranks: The loader's rank and world size, as last resolved.
+    """
 
     def __init__(
         self, rows: int, fingerprint: str, selection: Mapping[str, Any], seed: int
     ) -> None:
         self.seed = checks.integer("seed", seed, 0, MAX_SEED)
         self.epoch = self.position = 0
-        self._rows = rows
+        self.ranks, self._rows = (0, 1), rows
         self._fingerprint = fingerprint
         self._selection = dict(selection)
         # Where the next pass begins. None means at the start of the next epoch.
@@ -45,21 +49,27 @@ class Cursor:
     def can_rewind(self) -> bool:
         return self._before is not None
 
+    @property
+    def next_position(self) -> int:
+        """Where in its epoch the next pass starts."""
+        return self._next[1] if self._next else 0
+
     def begin(self) -> None:
+        """Moves to where the next pass starts."""
         self.epoch, self.position = self._next or (self.epoch + 1, 0)
         self._next = self._restored = self._left = self._before = None
 
     def advance(self, rows: int, *, last: bool) -> None:
-        """Past a step that is being handed over. The last also passes any rows that are dropped."""
+        """Moves past a step that is being handed over. The last also passes any dropped rows."""
         self._before = self.epoch, self.position
         self.position = self._rows if last else self.position + rows
 
     def commit(self) -> None:
-        """The trainer is done with the last batch, which can no longer be taken back."""
+        """Notes that the trainer is done with the last batch, which cannot then be taken back."""
         self._before = None
 
     def checked_epoch(self, given: Any) -> int:
-        """An epoch that a user has named."""
+        """An epoch that a user has named, as an int. Raises if there can be no such epoch."""
         epoch = integer("epoch", given, 0)
         self.check_reach(epoch)
         return epoch
@@ -77,7 +87,7 @@ class Cursor:
         self.epoch, self.position = self._next
 
     def rewind(self) -> None:
-        """Go on from before the last batch, or from here if there is none to take back."""
+        """Goes on from before the last batch, or from here if there is none to take back."""
         if self._before or self._next is None:
             self.restore(*self._before or (self.epoch, self.position))
 
@@ -143,7 +153,7 @@ class Cursor:
         self.restore(epoch, position)
 
     def _adapt(self, state: Mapping[str, Any], epoch: int, position: int) -> str:
-        """The same for a state of other data, and says what it did.
+        """Goes on from a state of other data, and says what it did.
 
         A position means nothing in another order, so an epoch that has begun is left.
         """

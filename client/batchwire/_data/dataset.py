@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NoReturn
 
 from batchwire._core import checks
-from batchwire._data import summary
-from batchwire._data.remote import DatasetSource, ReplicatedSource
+from batchwire._data import sharded, summary
+from batchwire._data.remote import DatasetSource
 from batchwire._data.rows import RowReader
-from batchwire._data.sharded import ShardedSource
 from batchwire._data.source import BaseDataset
 from batchwire._net import shards
 from batchwire._net.addresses import Addresses
@@ -28,7 +27,7 @@ class Dataset(BaseDataset):
     """One of a server's datasets. It holds no rows: give it to a `Loader`.
 
     It connects when it is made, and waits for a server that is starting or preparing. To look at
-    the data, index it or iterate over it: that gives single rows, in order and unaugmented.
+    the data, index it or iterate over it: that gives rows in their stored order, unaugmented.
 
     Args:
         address: The server's gRPC address, as `host:port`, or a list of them. The loader reads
@@ -93,32 +92,34 @@ class Dataset(BaseDataset):
         addresses = Addresses(address, Security(token, tls), timeout)
         super().__init__(_connect(addresses, selection, compression, choice.named(transport)))
 
-    def __getitem__(self, index: int) -> Any:
-        """A row of the selection, as a batch of one without the batch dimension, on the CPU.
+    def __getitem__(self, index: int | Sequence[int] | slice) -> Any:
+        """Those rows of the selection as one batch, on the CPU. One row has no batch dimension.
 
-        `weights`, `balance` and `augment` do not apply. Without torch it has NumPy values.
+        `weights`, `balance` and `augment` do not apply. Without torch the values are NumPy's.
         """
-        return self._reader.row(index)
+        return self._reader.get(index)
 
     def __iter__(self) -> Iterator[Any]:
-        """The rows that indexing gives, from one stream."""
+        """Every row in turn, as indexing gives it."""
         return self._reader.rows()
 
     def __getitems__(self, indices: object) -> NoReturn:
-        """torch's `DataLoader` prefers this to indexing."""
+        """Refuses torch's `DataLoader`, which calls this for each batch."""
         raise OptionError(
             "A batchwire Dataset cannot go inside a torch DataLoader, which would make a call for "
-            "each row, and ignore augment, weights and balance. Use batchwire.Loader(dataset, ...) "
-            "in the DataLoader's place."
+            "each batch, and ignore augment, weights and balance. "
+            "Use batchwire.Loader(dataset, ...) in its place: it takes the same samplers."
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        """The reader is left out, since a copy may go where there is no torch."""
+        """Leaves out the reader, since a copy may go where there is no torch."""
         return {key: value for key, value in vars(self).items() if key != "_reader"}
 
     def __repr__(self) -> str:
         source = self._source
-        return summary.summary(repr(source), summary.options(source.selection), source.wire_schema)
+        return summary.summary(
+            repr(source), summary.options(source.selection), source.routing.schema
+        )
 
     @functools.cached_property
     def _reader(self) -> RowReader:
@@ -134,9 +135,9 @@ def _connect(
     # A shard that takes a whole server's address later must refuse this selection.
     selection.ClearField("shard")
     if not found.HasField("shard"):
-        return ReplicatedSource(replicas, found, compression, transport)
+        return DatasetSource.on_replicas(replicas, found, compression, transport)
     fleet = shards.gather(addresses, selection.dataset, found)
-    return ShardedSource(fleet, selection, compression, transport)
+    return sharded.connect(fleet, selection, compression, transport)
 
 
 def _column(option: str, given: Any) -> str | None:

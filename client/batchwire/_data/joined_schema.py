@@ -19,18 +19,18 @@ SOURCE_ID = ColumnStats().attach(pa.field("source_id", pa.int64(), nullable=Fals
 def of_mixture(sources: Sequence[DatasetSource]) -> pa.Schema:
     first = sources[0]
     for other in sources[1:]:
-        for name in sorted(set(first.wire_schema.names) ^ set(other.wire_schema.names)):
-            has, lacks = (first, other) if name in first.wire_schema.names else (other, first)
+        for name in sorted(set(first.routing.schema.names) ^ set(other.routing.schema.names)):
+            has, lacks = (first, other) if name in first.routing.schema.names else (other, first)
             remedy = "Give the datasets the same columns= and row_ids=."
-            if name == LABELS and POSITIONS in lacks.wire_schema.names:
+            if name == LABELS and POSITIONS in lacks.routing.schema.names:
                 remedy = (
                     "Packed rows have labels with `pack.whole = true`. If you leave them out "
                     "with columns=, nothing says which tokens are not to be learned."
                 )
             raise OptionError(f"Column {name!r} is in {has!r} but not in {lacks!r}. {remedy}")
     fields = []
-    for name in first.wire_schema.names:
-        seen = [source.wire_schema.field(name) for source in sources]
+    for name in first.routing.schema.names:
+        seen = [source.routing.schema.field(name) for source in sources]
         kind, known, rate = seen[0].type, stats_of(seen[0]), _sample_rate(seen)
         for source, field in zip(sources[1:], seen[1:], strict=True):
             theirs = stats_of(field)
@@ -47,7 +47,7 @@ def of_mixture(sources: Sequence[DatasetSource]) -> pa.Schema:
             kind, known = joined
         fields.append(with_sample_rate(known.attach(pa.field(name, kind)), rate))
     if first.selection.row_ids:
-        if SOURCE_ID.name in first.wire_schema.names:
+        if SOURCE_ID.name in first.routing.schema.names:
             raise OptionError(
                 "A mixture adds 'source_id', which is a column already. Leave it out."
             )

@@ -1,4 +1,4 @@
-"""A mixture's cursor also says how far each source has been used, so that the mixture can change.
+"""The cursor of a mixture. It says how far each source has been used, so the mixture can change.
 
 A source is shuffled by the seed and by a number of its own, which at first is its index. It keeps
 that number when it moves, since its count of used rows holds only in that order.
@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from batchwire._data import states
-from batchwire._data.blend import Blend
 from batchwire._data.cursor import MAX_SEED, Cursor
 from batchwire._data.remote import DatasetSource
 from batchwire._data.states import Change, integer, malformed
 from batchwire_proto.errors import OptionError
+from batchwire_proto.order.mixed import Blend
 
 # Rows are counted from the start of the whole run in 64 bits, and a server counts those of one
 # source up to 2**62.
@@ -22,7 +22,6 @@ _MAX_INDEX, _MAX_USED = 2**63 - 1, 2**62
 _SEED_STEP = 0x9E3779B97F4A7C15
 # A number that is not the index follows the source's fingerprint, after this mark. It has no key of
 # its own, since `torch.distributed.checkpoint` loads only the keys that a new loader's state has.
-# A client that does not know the mark refuses the state, and does not resume in another order.
 _MARK = "#"
 _MARKED = re.compile(f"(.*){_MARK}([0-9]{{1,19}})")
 # Earlier states have the number under this key of the source's selection.
@@ -148,7 +147,7 @@ class MixtureCursor(Cursor):
         return " ".join([f"The mixture goes on from row {position} of epoch {epoch}.", *notes])
 
     def _as_source(self, state: Mapping[str, Any], epoch: int, position: int) -> _Saved:
-        """A dataset on its own has the order of a mixture's first source."""
+        """A dataset's state as a mixture's first source, which has the same order."""
         selection = {k: v for k, v in state["selection"].items() if k not in _ORDERING}
         saved = _Saved({"fingerprint": state["fingerprint"], "selection": selection}, 0, 0)
         for ours, rows in zip(self._sources, self._lengths, strict=True):

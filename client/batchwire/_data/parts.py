@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from batchwire._data.dataset import Dataset
-from batchwire._data.remote import DatasetSource, ReplicatedSource
+from batchwire._data.remote import DatasetSource
 from batchwire._data.source import BaseDataset
 from batchwire._net.addresses import ANSWER_SECONDS, Addresses, ask
 from batchwire._net.backoff import Backoff
@@ -19,7 +19,7 @@ from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.errors import BatchwireError
 
 
-class Part(NamedTuple):
+class ShardView(NamedTuple):
     """How much of a sharded dataset is seen. `shard` is None for all of them."""
 
     shard: int | None
@@ -28,7 +28,7 @@ class Part(NamedTuple):
     all_files: int
 
     @classmethod
-    def alone(cls, shard: pb.Shard) -> "Part":
+    def alone(cls, shard: pb.Shard) -> "ShardView":
         return cls(shard.index, shard.count, shard.files, shard.all_files)
 
     def __str__(self) -> str:
@@ -53,22 +53,23 @@ def open_part(
     *,
     augment: bool = False,
     transport: Any = "auto",
-) -> tuple[Dataset, Part | None]:
+) -> tuple[Dataset, ShardView | None]:
     """The dataset, and which part of it that is unless its servers are no shards."""
     chosen, addresses = choice.named(transport), Addresses(given, Security(None, tls), timeout)
     if _lead_to_one_shard(addresses, len(set(given)), name):
         selection = pb.Selection(dataset=name, augment=augment, shard=pb.ShardRequest(alone=True))
         replicas = Replicas(addresses, selection)
         found = replicas.connect(Backoff(timeout))
-        return _ShardAlone(ReplicatedSource(replicas, found, None, chosen)), Part.alone(found.shard)
+        source = DatasetSource.on_replicas(replicas, found, None, chosen)
+        return _ShardAlone(source), ShardView.alone(found.shard)
     dataset = Dataset(given, name, augment=augment, tls=tls, transport=transport, timeout=timeout)
     shard = dataset._source.description.shard
-    part = Part(None, shard.count, shard.all_files, shard.all_files)
+    part = ShardView(None, shard.count, shard.all_files, shard.all_files)
     return dataset, part if shard.count else None
 
 
 def _lead_to_one_shard(addresses: Addresses, given: int, name: str | None) -> bool:
-    """Raises if they lead to some but not all. Any other trouble is for `Dataset` to name."""
+    """Whether the addresses lead to one shard of several. Raises if to some but not all."""
     if not (name or "").isprintable():
         return False
     selection, backoff = pb.Selection(dataset=name, shard={}), Backoff(addresses.timeout)

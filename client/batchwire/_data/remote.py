@@ -1,33 +1,46 @@
-"""The source behind a `Dataset`: one selection of one dataset, and its kind on whole servers."""
+"""The source behind a `Dataset`: one selection of one dataset, on any servers."""
 
 import copy
+import dataclasses
 import functools
 import hashlib
 import logging
-from abc import abstractmethod
+import sys
 from typing import Any, Self
 
-import pyarrow as pa
+import numpy as np
 
 from batchwire._core import arrow
 from batchwire._core.frames import Frames
 from batchwire._core.meter import Meter
-from batchwire._data import states
+from batchwire._data import feeds, fetch, states
 from batchwire._data.cursor import Cursor
+from batchwire._data.lengths import Lengths
+from batchwire._data.routing import Routing
 from batchwire._data.source import Source
-from batchwire._net.receiver import ReadOptions, Receiver, RowReceiver
+from batchwire._net.options import ReadOptions
 from batchwire._net.replicas import Replicas
-from batchwire._net.scheduler import Rests
+from batchwire._net.route import Segment
 from batchwire._net.transports import choice
 from batchwire._net.transports.base import Transport
 from batchwire_proto import batchwire_pb2 as pb
-from batchwire_proto.steps import SAMPLED_ORDER_VERSION, Runs
+from batchwire_proto.order import grouped
+from batchwire_proto.order.draws import Draws
+from batchwire_proto.order.picks import Plan
+from batchwire_proto.order.plan import Extent, plan_of
+from batchwire_proto.order.windowed import GroupSizes
+from batchwire_proto.steps import Runs
 
 log = logging.getLogger("batchwire")
 
 
 class DatasetSource(Source[Cursor]):
-    """The rows of one selection. A kind says only how they are received.
+    """The rows of one selection.
+
+    Args:
+        found: Describes all of its rows, also if they lie on shards.
+        where: Its servers, for people.
+        draws: Those of `weights` or `balance`, unless the servers make them.
 
     Attributes:
         identity: What a loader's state holds of the data: the fingerprint, and any code's identity.
@@ -37,15 +50,16 @@ class DatasetSource(Source[Cursor]):
     def __init__(
         self,
         found: pb.Description,
-        schema: pa.Schema,
         selection: pb.Selection,
-        compression: str | None,
+        routing: Routing,
+        where: str,
+        draws: Draws | None = None,
     ) -> None:
-        self.description, self.wire_schema, self.selection = found, schema, selection
+        self.description, self.selection, self.routing = found, selection, routing
+        self._where, self._draws = where, draws
         self.name = selection.dataset = found.dataset
         self.rows, self.fingerprint = found.rows, found.fingerprint
         self.identity = states.with_code(found.fingerprint, found.code)
-        self.row_bytes, self.rows_at_once = found.row_bytes, found.rows_at_once
         self.stored_selection: dict[str, Any] = {}
         if text := selection.filters:
             short = text if len(text) <= 500 else hashlib.sha256(text.encode()).hexdigest()
@@ -55,21 +69,43 @@ class DatasetSource(Source[Cursor]):
         for option in ("weights", "balance"):
             if column := getattr(selection, option):
                 self.stored_selection[option] = column
-        self._compression = compression
         _pass_on_warnings(found)
 
-    @abstractmethod
-    def receiver(
-        self, order: pb.Order, options: ReadOptions, meter: Meter, rests: Rests
-    ) -> RowReceiver:
-        """`order` completes the loader's own."""
+    @classmethod
+    def on_replicas(
+        cls,
+        replicas: Replicas,
+        found: pb.Description,
+        compression: str | None,
+        transport: Transport,
+    ) -> Self:
+        """The source whose servers each have all of its rows."""
+        selection = replicas.selection
+        selection.dataset = found.dataset
+        segment = segment_of(replicas, found, compression, transport)
+        segment.is_drawn = found.sampled
+        routing = Routing([[segment]], segment.schema, found.row_bytes)
+        return cls(found, selection, routing, f"at {replicas}")
 
-    def plain(self) -> Self:
-        """The same rows, each once and without augmentation. It connects when it is read."""
-        other = copy.copy(self)
-        other.selection = selection = copy.deepcopy(self.selection)
-        selection.weights, selection.balance, selection.augment = "", "", False
-        return other
+    def __repr__(self) -> str:
+        return f"<Dataset {self.name!r} {self._where}, {self.rows} rows>"
+
+    def plain(self) -> Routing:
+        """The routing of the same rows, each once and without augmentation."""
+
+        def undrawn(given: pb.Selection) -> pb.Selection:
+            selection = copy.deepcopy(given)
+            selection.weights, selection.balance, selection.augment = "", "", False
+            return selection
+
+        def plain(segment: Segment) -> Segment:
+            source = copy.deepcopy(segment.source)
+            source.selection.CopyFrom(undrawn(source.selection))
+            replicas = segment.replicas.of(undrawn(segment.replicas.selection))
+            return dataclasses.replace(segment, replicas=replicas, source=source, is_drawn=False)
+
+        routing = self.routing
+        return Routing([list(map(plain, routing.segments))], routing.schema, routing.row_bytes)
 
     def cursor(self, selection: dict[str, Any], seed: int) -> Cursor:
         return Cursor(self.rows, self.identity, selection | self.stored_selection, seed)
@@ -77,15 +113,45 @@ class DatasetSource(Source[Cursor]):
     def frames(
         self, cursor: Cursor, options: ReadOptions, epoch: int, runs: list[Runs], meter: Meter
     ) -> Frames:
-        order = pb.Order(seed=cursor.seed, epoch=epoch)
-        return self.receiver(order, options, meter, {}).receive(runs)
+        order = copy.copy(options.request.order)
+        order.seed, order.epoch = cursor.seed, epoch
+        most = self.block_rows(options.request)
+        feed = feeds.Planner(self.plan(order, options), runs, options, most)
+        fetching = fetch.Fetch(self.routing, order, [order.seed], options, follows_order=True)
+        yield from fetching.frames(feed, meter)
 
-    def _request(self, order: pb.Order, options: ReadOptions) -> pb.ReadRequest:
-        request = pb.ReadRequest(order=order, compression=self._compression)
-        request.MergeFrom(options.request)
-        if self.selection.weights or self.selection.balance:
-            request.order.version = SAMPLED_ORDER_VERSION
-        return request
+    def plan(self, order: pb.Order, options: ReadOptions) -> Plan:
+        """The plan of an order. If that groups rows, it asks for their lengths with `options`."""
+        found = self.description
+        groups = GroupSizes.from_message(found.row_groups) if found.HasField("row_groups") else None
+        lengths = Lengths(self.routing, self.rows, order, options)
+        extent = Extent(self.rows, lengths, groups, self._draws)
+        return plan_of(order, extent, options.cancellation.check)
+
+    def block_rows(self, request: pb.ReadRequest) -> int:
+        """The most of a rank's rows to plan at once. Grouping reads the lengths of all ranks'."""
+        if not request.order.group_by:
+            return sys.maxsize
+        positions, groups = grouped.ROWS_AT_ONCE, self.description.row_groups
+        if weight := int(np.frombuffer(groups.weights, "<i8").sum()):
+            # Lengths from far ahead would fill windows too early.
+            positions = min(positions, self.rows * groups.window_bytes // weight // 4)
+        return max(1, request.batch_size, positions // request.trainer.world_size)
+
+
+def segment_of(
+    replicas: Replicas, found: pb.Description, compression: str | None, transport: Transport
+) -> Segment:
+    """The segment of replicas that have just described it. Raises if `transport` cannot be had."""
+    replicas.measure_round_trip()
+    choice.check(transport, replicas.live)
+    source = pb.Source(
+        selection=replicas.selection,
+        fingerprint=found.fingerprint,
+        types=found.types,
+        code=found.code,
+    )
+    return Segment(replicas, found, arrow.read_schema(found.schema), source, transport, compression)
 
 
 def _pass_on_warnings(found: pb.Description) -> None:
@@ -98,37 +164,3 @@ def _pass_on_warnings(found: pb.Description) -> None:
 @functools.cache
 def _warn_once(name: str, warning: str) -> None:
     log.warning("Dataset %r: %s", name, warning)
-
-
-class ReplicatedSource(DatasetSource):
-    """Reads from any of the servers that each have all rows, and work out the order."""
-
-    def __init__(
-        self,
-        replicas: Replicas,
-        found: pb.Description,
-        compression: str | None,
-        transport: Transport,
-    ) -> None:
-        replicas.measure_round_trip()
-        choice.check(transport, replicas.live)
-        super().__init__(found, arrow.read_schema(found.schema), replicas.selection, compression)
-        self.servers, self._transport = [replicas], transport
-
-    def __repr__(self) -> str:
-        return f"<Dataset {self.name!r} at {self.servers[0]}, {self.rows} rows>"
-
-    def plain(self) -> Self:
-        other = super().plain()
-        other.servers = [self.servers[0].of(other.selection)]
-        return other
-
-    def receiver(
-        self, order: pb.Order, options: ReadOptions, meter: Meter, rests: Rests
-    ) -> RowReceiver:
-        request = self._request(order, options)
-        request.selection.CopyFrom(self.selection)
-        request.fingerprint, request.types = self.fingerprint, self.description.types
-        request.code = self.description.code
-        known = self.servers[0], self._transport, self.description, self.wire_schema
-        return Receiver(*known, request, options, meter, rests)

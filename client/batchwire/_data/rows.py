@@ -1,39 +1,35 @@
-"""Looking at single rows of a dataset, with no loader."""
+"""Looking at rows of a dataset, with no loader."""
 
 import contextlib
-import operator
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
+import pyarrow as pa
+
+from batchwire._convert import assemble
 from batchwire._convert.collate import Arrays, Converter, Tensors
+from batchwire._convert.conversion import Conversion
 from batchwire._convert.memory import Allocator
 from batchwire._core import lazy_torch
+from batchwire._core.frames import Frames
 from batchwire._core.meter import Meter
+from batchwire._data import feeds, fetch, indices
 from batchwire._data.remote import DatasetSource
-from batchwire._net.backoff import Admission
-from batchwire._net.cancellation import Cancellation
 from batchwire._net.endpoint import refuse_fork
-from batchwire._net.receiver import ReadOptions
-from batchwire._net.transports.idle import IdleConnections
+from batchwire._net.options import ReadOptions
 from batchwire_proto import batchwire_pb2 as pb
-from batchwire_proto.errors import BatchwireError, OptionError
-from batchwire_proto.frames import FRAME_BYTES
-from batchwire_proto.steps import ORDER_VERSION, Runs
+from batchwire_proto.errors import BatchwireError
+from batchwire_proto.order.picks import Picks
+from batchwire_proto.steps import Runs
 
-
-class NoRowError(BatchwireError, IndexError):
-    """An index lies outside the dataset."""
-
-
-class NoIndexError(OptionError, TypeError):
-    """An index is no integer."""
+_BUFFER_BYTES = 32 * 2**20
 
 
 class RowReader:
-    """Reads the selected rows in their stored order, each once, and without augmentation."""
+    """Reads the selected rows by their indices, with no draws and no augmentation."""
 
     def __init__(self, source: DatasetSource) -> None:
-        self._source = source.plain()
+        self._source, self._routing = source, source.plain()
         self._converter: Converter
         try:
             lazy_torch.load()
@@ -41,39 +37,45 @@ class RowReader:
         except BatchwireError:
             self._converter = Arrays()
 
-    def row(self, index: Any) -> Any:
-        rows = self._source.rows
-        if not -rows <= (number := _integer(index)) < rows:
-            shown = number if number.bit_length() <= 64 else "so far out"
-            raise NoRowError(f"There is no row {shown}: {self._source!r} counts them from 0.")
-        (row,) = self._read([Runs(number % rows, 1)])
-        return row
+    def get(self, given: Any) -> Any:
+        """The row at one index, or the batch of those at a list or slice of them."""
+        given = indices.as_plain(given)
+        if isinstance(given, slice):
+            given = range(self._source.rows)[given]
+        is_batch = isinstance(given, list | range)
+        found, error = indices.checked([*given] if is_batch else [given], self._source, "dataset[]")
+        if error:
+            raise error
+        conversion, memory = self._conversion()
+        if not len(found):
+            schema = self._routing.schema
+            empty = pa.record_batch([pa.nulls(0, field.type) for field in schema], schema=schema)
+            return conversion.cut(conversion.decode(empty), 0, 0, memory)
+        with self._frames(lambda _: feeds.given(Picks(found))) as frames:
+            if is_batch:
+                (chunk,) = assemble.convert(frames, [len(found)], conversion, memory, 0)
+                return chunk.batches[0]
+            (frame,) = frames
+            return conversion.row(frame.batch(), memory)
 
     def rows(self) -> Generator[Any, None, None]:
-        return self._read([Runs(0, self._source.rows)])
-
-    def _read(self, runs: list[Runs]) -> Generator[Any, None, None]:
-        refuse_fork()
-        conversion = self._converter._conversion(self._source.wire_schema)
-        memory = Allocator(self._converter._wrapper())
-        request = pb.ReadRequest(trainer=pb.Trainer(world_size=1), batch_size=1)
-        idle, cancellation = IdleConnections(), Cancellation()
-        options = ReadOptions(
-            request, FRAME_BYTES, FRAME_BYTES, cancellation, Admission(), idle, short_calls=True
-        )
-        receiver = self._source.receiver(pb.Order(version=ORDER_VERSION), options, Meter(), {})
-        with contextlib.closing(idle), contextlib.closing(receiver.receive(runs)) as frames:
+        conversion, memory = self._conversion()
+        runs = [Runs(0, self._source.rows)]
+        with self._frames(lambda options: feeds.Planner(Picks, runs, options)) as frames:
             for frame in frames:
                 batch = frame.batch()
                 for index in range(len(batch)):
                     yield conversion.row(batch.slice(index, 1), memory)
 
+    def _conversion(self) -> tuple[Conversion, Allocator]:
+        converter = self._converter
+        return converter._conversion(self._routing.schema), Allocator(converter._wrapper())
 
-def _integer(index: Any) -> int:
-    with contextlib.suppress(TypeError):
-        if not isinstance(index, bool):
-            return operator.index(index)
-    raise NoIndexError(
-        f"A Dataset is indexed by one integer, not by a {type(index).__name__}. For several rows "
-        "use a Loader, and for some columns give columns=."
-    )
+    @contextlib.contextmanager
+    def _frames(self, feed: Callable[[ReadOptions], feeds.Feed]) -> Iterator[Frames]:
+        refuse_fork()
+        options = ReadOptions.without_loader(_BUFFER_BYTES, self._routing.count)
+        fetching = fetch.Fetch(self._routing, pb.Order(), [0], options, follows_order=False)
+        frames = fetching.frames(feed(options), Meter())
+        with contextlib.closing(options.idle), contextlib.closing(frames):
+            yield frames

@@ -7,17 +7,14 @@ import pyarrow as pa
 from batchwire._core.frames import Frames
 from batchwire._core.meter import Meter
 from batchwire._data.cursor import Cursor
-from batchwire._net.receiver import ReadOptions
+from batchwire._data.routing import Routing
+from batchwire._net.options import Buffers, ReadOptions
 from batchwire._net.replicas import Replicas
 from batchwire_proto import column_stats
 from batchwire_proto.errors import OptionError
-from batchwire_proto.frames import FRAME_BYTES
 from batchwire_proto.steps import Runs
 
 C = TypeVar("C", bound=Cursor)
-
-# A window is sent once for each round trip, so this many bytes a second need a large one far away.
-_WINDOW_RATE = 2e9
 
 
 class Source(Protocol[C]):
@@ -25,22 +22,29 @@ class Source(Protocol[C]):
 
     Attributes:
         name: What its servers call it.
-        wire_schema: That of its frames, in which integers may be narrower than users see them.
-        row_bytes: The mean size of a row.
-        rows_at_once: Set if a server decodes or transforms rows, which may be slow however small.
-        servers: The replicas of each dataset that it reads.
+        routing: Says which servers have its rows. Its schema is that of the frames, in which
+            integers may be narrower than users see them.
     """
 
     name: str
     rows: int
     fingerprint: str
-    wire_schema: pa.Schema
-    row_bytes: float
-    rows_at_once: int
-    servers: list[Replicas]
+    routing: Routing
+
+    @property
+    def servers(self) -> list[Replicas]:
+        """The replicas of each dataset and shard that it reads."""
+        return [segment.replicas for segment in self.routing.segments]
+
+    def buffers(self, prefetch_bytes: int) -> Buffers:
+        """The parts of a loader's budget, which follow its servers' number and distance."""
+        servers = self.servers
+        round_trip = max(replicas.round_trip for replicas in servers)
+        several = servers[0].may_be_several
+        return Buffers.of(prefetch_bytes, round_trip, self.routing.count, may_be_several=several)
 
     def cursor(self, selection: dict[str, Any], seed: int) -> C:
-        """At the start. `selection` is the loader's own part of what decides the order."""
+        """A cursor at the start. `selection` is the loader's part of what decides the order."""
 
     def frames(
         self, cursor: C, options: ReadOptions, epoch: int, runs: list[Runs], meter: Meter
@@ -53,7 +57,7 @@ class BaseDataset:
 
     def __init__(self, source: Source[Any]) -> None:
         self._source = source
-        self._schema = column_stats.widened(source.wire_schema)
+        self._schema = column_stats.widened(source.routing.schema)
 
     @property
     def schema(self) -> pa.Schema:
@@ -78,21 +82,3 @@ def source_of(data: object) -> Source[Any]:
     if not isinstance(data, BaseDataset):
         raise OptionError(f"dataset must be a batchwire.Dataset or Mixture, not {data!r}.")
     return data._source
-
-
-def receive_buffers(source: Source[Any], prefetch_bytes: int) -> tuple[int, int]:
-    """The budget's parts for undecoded rows: a transport's window, and what is sent ahead."""
-    window = min(max(prefetch_bytes // 32, FRAME_BYTES // 4), 16 * FRAME_BYTES)
-    on_the_way = int(_WINDOW_RATE * max(replicas.round_trip for replicas in source.servers))
-    first = source.servers[0]
-    several = len(source.servers) > 1 or first.may_be_several or first.is_shard
-    return max(window, min(on_the_way, prefetch_bytes // 4)), prefetch_bytes // 4 * several
-
-
-def batch_room(source: Source[Any], prefetch_bytes: int) -> int:
-    """What the budget leaves for batches that are ready."""
-    window, ahead = receive_buffers(source, prefetch_bytes)
-    # Calls that run side by side each have a ring or a window, which cannot be very small.
-    # With shards there are more of them, and each may be a frame past its share.
-    extra = 2 * ahead if any(each.is_shard for each in source.servers) else ahead // 2
-    return max(0, prefetch_bytes - window - ahead - extra)

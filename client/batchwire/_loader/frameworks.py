@@ -12,6 +12,10 @@ NO_DATALOADER = (
 )
 
 
+class NoLengthError(BatchwireError, TypeError):
+    """A loader's sampler has no length. `list()` and frameworks take a `TypeError` for that."""
+
+
 @dataclass(frozen=True)
 class Sampler:
     """A stand-in for a sampler, through which Lightning names the epoch."""

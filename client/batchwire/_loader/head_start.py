@@ -22,11 +22,14 @@ Receive = Callable[[int, list[Runs], Meter], Frames]
 
 
 class HeadStart:
-    """The first frames of the next epoch. They fit one seed and blend, so a new state drops it."""
+    """Keeps the first frames of the next epoch. Those fit one seed, so a new state drops them."""
 
     def __init__(self, source: Source[Any]) -> None:
-        self._row_bytes = max(1, source.row_bytes)
-        self._min_rows = source.rows_at_once or int(LARGEST_BODY / self._row_bytes)
+        self._row_bytes = source.routing.row_bytes
+        at_once = (segment.description.rows_at_once for segment in source.routing.segments)
+        self._min_rows = min(filter(None, at_once), default=0) or int(
+            LARGEST_BODY / self._row_bytes
+        )
         self._kept: tuple[int, list[Runs], deque[Frame], Meter] | None = None
 
     def fetch(self, receive: Receive, epoch: int, runs: list[Runs], limit: int) -> None:

@@ -5,13 +5,14 @@ and the world size. So the loader can drop its pipeline at any time, with all th
 and open another at its cursor.
 """
 
-import copy
 import os
 import socket
 import uuid
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain, tee
+from operator import itemgetter
 from typing import Any, Literal, NoReturn, Self
 
 import pyarrow as pa
@@ -23,10 +24,14 @@ from batchwire._core.meter import Meter
 from batchwire._data.cursor import Cursor
 from batchwire._data.dataset import Dataset
 from batchwire._data.mixture import Mixture
-from batchwire._data.source import batch_room, receive_buffers, source_of
+from batchwire._data.remote import DatasetSource
+from batchwire._data.sampler import UserSampler
+from batchwire._data.sampler_cursor import SamplerCursor
+from batchwire._data.source import source_of
 from batchwire._device.normalize import Normalize
 from batchwire._device.placement import DeviceOptions
 from batchwire._loader import frameworks, seeds
+from batchwire._loader.batching import Batching, ByOrder, BySampler, Turn
 from batchwire._loader.head_start import HeadStart
 from batchwire._loader.pipeline import (
     Collate,
@@ -39,14 +44,13 @@ from batchwire._loader.pipeline import (
 from batchwire._loader.prefetch import Stall
 from batchwire._loader.report import Reporter, selection_label
 from batchwire._net.backoff import Admission
-from batchwire._net.cancellation import Cancellation
 from batchwire._net.endpoint import refuse_fork
-from batchwire._net.receiver import ReadOptions
-from batchwire._net.transports.idle import IdleConnections
+from batchwire._net.options import ReadOptions
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import column_stats
 from batchwire_proto.errors import BatchwireError, OptionError, choices
-from batchwire_proto.steps import MAX_GROUP_ROWS, ORDER_VERSION, Runs, Steps, lengths
+from batchwire_proto.order.grouped import MAX_GROUP_ROWS
+from batchwire_proto.steps import Steps
 
 
 class Loader:
@@ -54,9 +58,11 @@ class Loader:
 
     Args:
         dataset: What to read.
-        batch_size: The rows in a batch, on each rank.
+        batch_size: The rows in a batch, on each rank. Leave it out with `batch_sampler`.
         shuffle: Read each epoch in its own permutation of all rows.
         seed: With the epoch, picks the permutation. Give every rank the same.
+        sampler: Gives the indices of this rank's rows, as for a `DataLoader`.
+        batch_sampler: Gives a list of indices for each batch, likewise.
         drop_last: Leave out the last step if it is short.
         rank: This process's share of each step. Defaults to the data-parallel rank of Accelerate or
             the `Trainer`, then that of `torch.distributed`, then the launcher's, then 0.
@@ -76,18 +82,18 @@ class Loader:
         prefetch_bytes: The host memory for batches made ahead of time.
     """
 
-    # Lightning looks for this, and its validation loop fails without it.
-    batch_sampler = None
     # The defaults of `rank` and `world_size`, once a Trainer has set them.
     _layout: tuple[int, int] | None = None
 
     def __init__(
         self,
         dataset: Dataset | Mixture,
-        batch_size: int,
+        batch_size: int | None = None,
         *,
         shuffle: bool = False,
         seed: int = 0,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
         drop_last: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
@@ -103,22 +109,45 @@ class Loader:
     ) -> None:
         self._dataset, self._source = dataset, source_of(dataset)
         self._order = order = _order(dataset, shuffle, group_by_length, group_rows)
-        self._batch_size = checks.integer("batch_size", batch_size, 1)
         self._drop_last = checks.flag("drop_last", drop_last)
+        self._batch_size = None
+        if batch_sampler is None:
+            self._batch_size = checks.integer("batch_size", batch_size, 1)
         self._prefetch_bytes = checks.integer("prefetch_bytes", prefetch_bytes, 0)
         # Resolved at each use, since frameworks start `torch.distributed` after making loaders.
         self._ranks = rank, world_size
         ranks.resolve(*self._ranks)
-        self._collate = _collate_function(collate_fn, self._source.wire_schema)
+        self._collate = _collate_function(collate_fn, self._source.routing.schema)
         self._wants_seeds = seeds.wants_seeds(self._collate)
         numpy = isinstance(self._collate, Arrays)
         self._devices = DeviceOptions(device, pin_memory, non_blocking, skip_keys, numpy=numpy)
         grouping = {"group_by_length": order.group_by, "group_rows": order.group_rows}
         selection = {"shuffle": order.shuffle, **(grouping if order.group_by else {})}
         self._cursor: Cursor = self._source.cursor(selection, seed)
+        if sampler is not None or batch_sampler is not None:
+            self._cursor = self._sampler_cursor(sampler, batch_sampler, batch_size)
         self._normalize = None if normalize is None else Normalize(normalize, dataset.schema)
-        self._repeated, self._admission = False, Admission()
+        self._turn, self._admission = Turn(0, 0), Admission()
         self._reset_runtime()
+
+    def _sampler_cursor(self, sampler: Any, batch_sampler: Any, batch_size: Any) -> SamplerCursor:
+        """The cursor of either kind of sampler. Raises for whatever else would decide its rows."""
+        source, option = self._source, "sampler" if batch_sampler is None else "batch_sampler"
+        if not isinstance(source, DatasetSource):
+            raise OptionError(f"A Mixture has no indices for a {option}. Give it a Dataset.")
+        others = {
+            "shuffle": self._order.shuffle,
+            "group_by_length": self._order.group_by,
+            "the Dataset's weights": source.selection.weights,
+            "the Dataset's balance": source.selection.balance,
+        }
+        if batch_sampler is not None:
+            others |= {"sampler": sampler is not None, "drop_last": self._drop_last}
+            others["batch_size"] = batch_size not in (None, 1)
+        for other in (name for name, given in others.items() if given):
+            raise OptionError(f"{option} decides the rows by itself. Leave out {other}.")
+        given = sampler if batch_sampler is None else batch_sampler
+        return SamplerCursor(source, UserSampler(given, option), self._cursor.seed)
 
     def _reset_runtime(self) -> None:
         self._id = uuid.uuid4().hex
@@ -137,7 +166,7 @@ class Loader:
         runtime = ("_id", "_pool", "_head_start", "_meter", "_reporter", "_pipeline", "_pass")
         state = {key: value for key, value in vars(self).items() if key not in runtime}
         # A Trainer's layout holds this process's rank, and the copy may go to another.
-        return state | {"_cursor": self._cursor.resumed(), "_layout": None}
+        return state | {"_cursor": self._placed().resumed(), "_layout": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -148,13 +177,21 @@ class Loader:
         return self._dataset
 
     @property
-    def batch_size(self) -> int:
+    def batch_size(self) -> int | None:
         return self._batch_size
 
     @property
-    def sampler(self) -> frameworks.Sampler:
-        """Has only `set_epoch`, for frameworks that call it on a loader's sampler."""
-        return frameworks.Sampler(self.set_epoch)
+    def sampler(self) -> Any:
+        """The one that was given. Otherwise a stand-in on which frameworks call `set_epoch`."""
+        given = self._sampler
+        return (
+            frameworks.Sampler(self.set_epoch) if not given or given.gives_batches else given.given
+        )
+
+    @property
+    def batch_sampler(self) -> Any:
+        """The one that was given, or None. Lightning's validation loop fails without the name."""
+        return self._sampler.given if self._sampler and self._sampler.gives_batches else None
 
     @property
     def epoch(self) -> int:
@@ -164,49 +201,50 @@ class Loader:
     @property
     def repeated(self) -> bool:
         """Whether the last batch only repeats a row, because its step had fewer rows than ranks."""
-        return self._repeated
+        return self._turn.repeats
 
     def __len__(self) -> int:
-        """The steps in a whole epoch, which are the same on every rank."""
+        """The steps in a whole epoch. Unless samplers differ, they are the same on every rank."""
         return len(self._steps(0))
 
     def __iter__(self) -> Iterator[Any]:
         frameworks.refuse_worker()
         self._drop_pipeline()
         self._pass = this_pass = object()
-        cursor = self._cursor
+        cursor = self._placed()
         try:
             while self._pass is this_pass:
                 cursor.begin()
-                steps = self._steps(cursor.position)
-                if (last := len(steps) - 1) < 0:
+                batching = self._batching()
+                turns = batching.turns()
+                if (first := next(turns, None)) is None:
                     cursor.advance(0, last=True)
                     cursor.commit()
                     return
-                self._pipeline = pipeline = self._open(cursor.epoch, steps.runs(), is_pass=True)
-                meter, stride = pipeline.meter, steps.stride
-                for step, size in enumerate(lengths(steps.runs())):
-                    # The trainer is done with the last batch, even if this one fails.
-                    cursor.commit()
+                self._pipeline = pipeline = self._open(batching, cursor.epoch, is_pass=True)
+                meter = pipeline.meter
+                for turn in chain([first], turns):
+                    rows, stride, is_last, _ = turn
                     held = [pipeline.next()]
                     meter.batches += 1
-                    meter.rows += size
-                    cursor.advance(stride, last=step == last)
-                    self._repeated = step == last and steps.repeats_last
-                    if step == last:
+                    meter.rows += rows
+                    cursor.advance(stride, last=is_last)
+                    self._turn = turn
+                    if is_last:
                         # Some frameworks stop at `len()` and never ask for more.
                         pipeline.close()
                     # Popped, so that this frame does not keep the batch alive.
                     yield held.pop()
                     if self._pipeline is not pipeline:
                         break
-                else:
+                    # The trainer is done with that batch, even if the next one fails.
                     cursor.commit()
+                else:
                     return
                 # After `rewind` or `load_state_dict`, the same loop goes on from the cursor.
                 if self._pass is this_pass and cursor.at_end:
                     return
-            if step < last:
+            if not is_last:
                 raise BatchwireError(
                     "This iterator was ended by close(), set_epoch() or another pass. "
                     "Use one Loader for each loop that runs at the same time."
@@ -223,7 +261,9 @@ class Loader:
             step: Begin at this step of it.
         """
         epoch, position = self._cursor.checked_epoch(epoch), None
-        if step is not None:
+        if step is not None and self._sampler and self._sampler.length is None:
+            position = checks.integer("step", step, 0) * (self._batch_size or 1)
+        elif step is not None:
             steps = self._steps(0)
             step = checks.integer("step", step, 0, len(steps))
             position = steps.rows if step and step == len(steps) else step * steps.stride
@@ -232,8 +272,11 @@ class Loader:
         self._cursor.set_epoch(epoch, position)
 
     def state_dict(self) -> dict[str, Any]:
-        """A small JSON-safe dict, equal on all ranks, that counts the batches handed over."""
-        return self._cursor.state()
+        """A small JSON-safe dict that counts the batches handed over.
+
+        It is equal on all ranks, unless the loader has a sampler.
+        """
+        return self._placed().state()
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Continue from a saved state, with its seed, at any batch size and world size.
@@ -243,7 +286,7 @@ class Loader:
             strict: False goes on, with a warning, although the data or the selection has changed.
                 A dataset begins its next epoch. A mixture's unchanged sources keep their places.
         """
-        self._cursor.load(state, strict=checks.flag("strict", strict))
+        self._placed().load(state, strict=checks.flag("strict", strict))
         self._drop_pipeline()
         self._head_start = HeadStart(self._source)
 
@@ -257,6 +300,8 @@ class Loader:
             batch_size: The size of all later batches. If it is given and there is no batch to take
                 back, as before the first, only the size changes.
         """
+        if batch_size is not None and self._batch_size is None:
+            raise OptionError("batch_sampler decides the size of a batch. Leave out batch_size.")
         if batch_size is not None:
             self._batch_size = checks.integer("batch_size", batch_size, 1)
         elif not self._cursor.can_rewind:
@@ -278,12 +323,18 @@ class Loader:
             step: Counted from the start of the epoch.
             epoch: Defaults to `self.epoch`.
         """
+        if self._sampler:
+            raise OptionError(
+                f"batch_at would have to run the {self._sampler.option} out of turn. "
+                "Take that step's indices from it, and ask for dataset[indices]."
+            )
         steps = self._steps(0)
         if not len(steps):
             raise OptionError(f"There is no step {step!r}: this loader's epochs are empty.")
         run = steps.run(checks.integer("step", step, 0, len(steps) - 1))
         epoch = self.epoch if epoch is None else self._cursor.checked_epoch(epoch)
-        pipeline = self._open(epoch, [run], is_pass=False)
+        batching = ByOrder(self._source, self._cursor, epoch, steps, [run], HeadStart(self._source))
+        pipeline = self._open(batching, epoch, is_pass=False)
         try:
             return pipeline.next()
         finally:
@@ -305,52 +356,73 @@ class Loader:
     def __getitem__(self, index: object) -> NoReturn:
         raise OptionError(f"{frameworks.NO_DATALOADER} For one batch, use batch_at(step).")
 
+    @property
+    def _sampler(self) -> UserSampler | None:
+        return self._cursor.sampler if isinstance(self._cursor, SamplerCursor) else None
+
+    def _resolved_ranks(self) -> tuple[int, int]:
+        return ranks.resolve(*self._ranks, self._layout)
+
+    def _placed(self) -> Cursor:
+        """The cursor, with the ranks as they are now if its state depends on those."""
+        if self._sampler:
+            self._cursor.ranks = self._resolved_ranks()
+        return self._cursor
+
     def _steps(self, start: int) -> Steps:
-        rank, world_size = ranks.resolve(*self._ranks, self._layout)
-        return Steps(self._source.rows, self._batch_size, rank, world_size, self._drop_last, start)
+        """This rank's steps from a position to the end of an epoch."""
+        size, (rank, world_size) = self._batch_size or 1, self._resolved_ranks()
+        if not self._sampler:
+            return Steps(self._source.rows, size, rank, world_size, self._drop_last, start)
+        if (items := self._sampler.length) is None:
+            raise frameworks.NoLengthError(f"The {self._sampler.option} has no len().")
+        return Steps(items, size, drop_last=self._drop_last, start=min(start, items))
 
     def _next_steps(self) -> Steps:
         """The steps of the next pass, which after a resume are fewer than a whole epoch's."""
-        cursor = copy.copy(self._cursor)
-        cursor.begin()
-        return self._steps(cursor.position)
+        return self._steps(self._cursor.next_position)
 
-    def _open(self, epoch: int, runs: list[Runs], *, is_pass: bool) -> Pipeline:
+    def _batching(self) -> Batching:
+        """The batches from the cursor on."""
+        source, cursor = self._source, self._cursor
+        if isinstance(cursor, SamplerCursor):
+            return BySampler(cursor, self._batch_size, self._drop_last, self._prefetch_bytes)
+        steps = self._steps(cursor.position)
+        return ByOrder(source, cursor, cursor.epoch, steps, steps.runs(), self._head_start)
+
+    def _open(self, batching: Batching, epoch: int, *, is_pass: bool) -> Pipeline:
         refuse_fork()
         self._cursor.check_reach(epoch)
-        rank, world_size = ranks.resolve(*self._ranks, self._layout)
+        rank, world_size = self._resolved_ranks()
         # The end of a `batch_at` must not read as the end of the loader.
         identity = self._id if is_pass else uuid.uuid4().hex
         trainer = pb.Trainer(id=identity, rank=rank, world_size=world_size)
         trainer.host, trainer.process_id = socket.gethostname(), os.getpid()
-        source, cancellation = self._source, Cancellation()
-        placement = self._devices.place(self._batch_size * source.row_bytes)
+        source = self._source
+        placement = self._devices.place(batching.typical_rows * source.routing.row_bytes)
         meter = Meter(placement.device, pinned=placement.pinner is not None)
-        window, ahead = receive_buffers(source, self._prefetch_bytes)
-        limit = batch_room(source, self._prefetch_bytes)
-        rows = min(self._batch_size, source.rows)
-        request = pb.ReadRequest(trainer=trainer, batch_size=rows, order=self._order)
-        options = ReadOptions(
-            request, window, ahead, cancellation, self._admission, IdleConnections()
-        )
-        receive = partial(source.frames, self._cursor, options)
-        head_start = self._head_start
-        read = partial(head_start.frames, receive) if is_pass else receive
-        frames = timed(read(epoch, runs, meter), meter)
-        collate = self._collate
+        buffers = source.buffers(self._prefetch_bytes)
+        request = pb.ReadRequest(trainer=trainer, batch_size=batching.batch_size, order=self._order)
+        options, limit = ReadOptions(request, buffers, self._admission), buffers.batches
+        frames = timed(batching.frames(options, meter), meter)
+        collate, spans = self._collate, batching.spans()
         if self._wants_seeds:
-            collate = seeds.seeded(collate, self._cursor.seed, epoch, runs)
-        chunks = make_chunks(frames, lengths(runs), source, collate, placement, self._pool, limit)
+            spans, again = tee(spans)
+            collate = seeds.seeded(collate, self._cursor.seed, epoch, map(itemgetter(0), again))
+        sizes = map(itemgetter(1), spans)
+        chunks = make_chunks(frames, sizes, source, collate, placement, self._pool, limit)
         # The last pass shows that this loader makes several, and whether it has time to spare.
-        if is_pass and self._meter.batches and self._meter.wait_fraction < 0.5:
-            following = partial(head_start.fetch, receive, epoch + 1, self._steps(0).runs(), limit)
+        has_time = self._meter.batches and self._meter.wait_fraction < 0.5
+        if is_pass and has_time and not self._sampler:
+            receive, runs = partial(source.frames, self._cursor, options), self._steps(0).runs()
+            following = partial(self._head_start.fetch, receive, epoch + 1, runs, limit)
             chunks = followed_by(chunks, following)
         who = pb.TrainerReport(trainer=trainer, dataset=source.name, epoch=epoch)
         who.selection = selection_label(source, self._order)
         reporter = self._reporter if is_pass else Reporter(source)
         timeout = min(replicas.timeout for replicas in source.servers)
         stall = Stall(timeout, partial(reporter.log_stall, who, meter))
-        pipeline = Pipeline(chunks, cancellation.cancel, limit, placement, meter, stall)
+        pipeline = Pipeline(chunks, options.cancellation.cancel, limit, placement, meter, stall)
         pipeline.on_close(options.idle.close)
         if self._normalize:
             pipeline.finish_with(self._normalize)
@@ -369,7 +441,7 @@ class Loader:
 
 def _order(data: Dataset | Mixture, shuffle: Any, group_by: Any, group_rows: Any) -> pb.Order:
     """The order that a loader asks for, without its seed and epoch."""
-    order = pb.Order(version=ORDER_VERSION, shuffle=checks.flag("shuffle", shuffle))
+    order = pb.Order(shuffle=checks.flag("shuffle", shuffle))
     group_rows = checks.integer("group_rows", group_rows, 1, MAX_GROUP_ROWS)
     if group_by is None or group_by is False:
         return order

@@ -108,13 +108,14 @@ def make_chunks(
         backend.bind_thread()
     with contextlib.closing(frames):
         if converter := built_in(collate):
-            conversion = converter._conversion(source.wire_schema)
+            conversion = converter._conversion(source.routing.schema)
             memory = Allocator(converter._wrapper(), pool)
             if pinner:
                 memory = PinnedAllocator(partial(pinned_empty, pinner))
             most = min(limit // 4, _MAX_CHUNK_BYTES)
-            yield from assemble.convert(frames, sizes, conversion, memory, most)
+            later = None if pinner else Allocator(converter._wrapper())
+            yield from assemble.convert(frames, sizes, conversion, memory, most, later)
         else:
             pin = partial(pinned_copy, pinner, placement.skip_keys) if pinner else None
-            schema = column_stats.widened(source.wire_schema)
+            schema = column_stats.widened(source.routing.schema)
             yield from assemble.collate(frames, sizes, schema, collate, pin)

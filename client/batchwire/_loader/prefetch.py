@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
-from batchwire._convert.assemble import Chunk
+from batchwire._convert.assemble import Chunk, Deferred
 from batchwire._core.meter import Meter
 from batchwire._net.cancellation import CancelledError
 
@@ -71,7 +71,8 @@ class Prefetcher:
         if not self._batches:
             self._batches = self._take()
             self._batches.reverse()
-        return self._batches.pop()
+        batch = self._batches.pop()
+        return batch() if type(batch) is Deferred else batch
 
     def _take(self) -> list[Any]:
         """Waits for the next chunk's batches. An error is raised after the batches before it."""

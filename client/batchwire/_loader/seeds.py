@@ -7,14 +7,13 @@ They are worked out in the trainer, so any server will do. Users' runs are repro
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from batchwire_proto import hashing
-from batchwire_proto.steps import Runs
 
 
 def wants_seeds(collate: Callable[..., Any]) -> bool:
@@ -40,11 +39,10 @@ def wants_seeds(collate: Callable[..., Any]) -> bool:
 
 
 def seeded(
-    collate: Callable[..., Any], seed: int, epoch: int, runs: list[Runs]
+    collate: Callable[..., Any], seed: int, epoch: int, starts: Iterator[int]
 ) -> Callable[[pa.RecordBatch], Any]:
-    """`collate` with its seeds. It is to be called once for each of the runs, in order."""
+    """`collate` with its seeds, for batches whose first positions are `starts`, in turn."""
     key = hashing.keys("collate", seed, epoch)
-    starts = (run.start + index * run.stride for run in runs for index in range(run.repeats))
 
     def call(batch: pa.RecordBatch) -> Any:
         return collate(batch, seeds=hashing.hash64(key, next(starts) + np.arange(len(batch))))

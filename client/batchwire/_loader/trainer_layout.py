@@ -20,12 +20,14 @@ def follow_layout(loader: Loader, trainer: Any, *, training: bool) -> None:
     if training:
         _refuse_ulysses(trainer)
     loader._layout = expected = data_parallel(trainer)
-    steps = loader._steps(0)
+    rank, world_size = found = loader._resolved_ranks()
+    if loader._sampler:
+        rank, world_size = loader._sampler.ranks(found)
     # Evaluation counts a row once even if every process reads it.
-    if (steps.rank, steps.world_size) == expected or (steps.world_size == 1 and not training):
+    if (rank, world_size) == expected or (world_size == 1 and not training):
         return
     difference = (
-        f"This Loader has rank={steps.rank} and world_size={steps.world_size}, but the Trainer's "
+        f"This Loader has rank={rank} and world_size={world_size}, but the Trainer's "
         f"data-parallel rank is {expected[0]} of {expected[1]}"
     )
     remedy = "Leave rank and world_size out, and the Loader takes the Trainer's."

@@ -16,6 +16,7 @@ from batchwire._net.security import Security
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import channel
 from batchwire_proto.errors import BatchwireError, OptionError
+from batchwire_proto.order.plan import ORDER_VERSION
 
 # How long an answer may take, and how long the others get once one has come.
 ANSWER_SECONDS, _STRAGGLER_SECONDS = 10, 1
@@ -46,8 +47,13 @@ class Addresses:
         more = len(self._names) - _MAX_SHOWN
         return ", ".join(self._names[:_MAX_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
+    @property
+    def identity(self) -> object:
+        """Equal for any two that lead to the same servers in the same way."""
+        return frozenset(self._names), self._security.identity, self.timeout
+
     def resolve(self, max_age: float = 0) -> Resolved:
-        """Asks the DNS, unless it was asked within so many seconds."""
+        """The servers that the addresses lead to. DNS answers are kept for `max_age` seconds."""
         refuse_fork()
         if time.monotonic() - self._latest[0] < max_age:
             return self._latest[1]
@@ -110,7 +116,7 @@ def ask(
         answer: Answer
         try:
             answer = pb.Description.FromString(calls.pop(endpoint)[1]())
-            _check_sampling(endpoint, selection, answer)
+            _check_version(endpoint, answer)
             wait = _STRAGGLER_SECONDS
         except CancelledError:
             raise
@@ -122,13 +128,12 @@ def ask(
         yield endpoint, UnavailableError("no answer")
 
 
-def _check_sampling(endpoint: Endpoint, selection: pb.Selection, answer: pb.Description) -> None:
-    """A server ignores the fields that it does not know, and would give every row once."""
-    for option in ("weights", "balance"):
-        if getattr(selection, option) and answer.fingerprint and not answer.sampled:
-            raise BatchwireError(
-                f"The server at {endpoint} is too old for {option}=. Upgrade the server."
-            )
+def _check_version(endpoint: Endpoint, answer: pb.Description) -> None:
+    if answer.order_version < ORDER_VERSION:
+        raise BatchwireError(
+            f"The server at {endpoint} is older than this client. Upgrade the server first: "
+            "a new server also serves older clients."
+        )
 
 
 def _split(address: str) -> tuple[str, int]:

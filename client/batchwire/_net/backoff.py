@@ -11,8 +11,6 @@ from batchwire_proto.errors import BatchwireError
 log = logging.getLogger("batchwire")
 
 _FIRST_PAUSE, _MAX_PAUSE = 0.02, 0.5
-# A server takes a moment to free a cancelled stream, so a loader can find its own place taken.
-_FREEING_SECONDS = 10
 _WARN_EVERY_SECONDS = 60
 
 
@@ -59,7 +57,7 @@ class Admission:
 
     Attributes:
         granted: It has received some row, in this pass or an earlier one.
-        quiet_until: It warns no earlier, since a mixture makes hundreds of calls.
+        quiet_until: It warns no earlier, since it may make hundreds of calls.
     """
 
     granted: bool = False
@@ -69,33 +67,30 @@ class Admission:
 class FullServerWait:
     """Decides how long a loader waits when every server that it could read from is full.
 
-    With `short_calls` it holds no stream between them, so others may take its place at any time.
+    Unless it is `patient`, a loader that has never had a row does not wait. One that has may find
+    its place taken between two calls.
     """
 
     def __init__(
-        self, servers: str, timeout: float, admission: Admission, *, short_calls: bool = False
+        self, servers: str, timeout: float, admission: Admission, *, patient: bool
     ) -> None:
         self._servers, self._timeout, self._admission = servers, timeout, admission
-        self._short_calls = short_calls
+        self._patient = patient
         self._since: float | None = None
 
     def admitted(self) -> None:
         self._since, self._admission.granted = None, True
 
-    def refused(self, error: BatchwireError, *, several: bool) -> float:
-        """The seconds to pause before asking again. Raises if it is time to give up."""
-        # Several replicas get a call for each task, so any of those may find them busy.
+    def refused(self, error: BatchwireError, *, several: bool) -> None:
+        """Notes that there is still no room. Raises if it is time to give up."""
         who = f"{'Every replica' if several else 'The server'} at {self._servers}"
         limit = self._timeout
-        if not several and not self._short_calls:
-            limit = min(limit, _FREEING_SECONDS)
-            if not self._admission.granted:
-                raise error
+        if not self._patient and not self._admission.granted:
+            raise error
         if self._since is None:
-            self._since, self._pauses = time.monotonic(), pauses()
+            self._since = time.monotonic()
         if time.monotonic() - self._since > limit:
             raise BatchwireError(f"{who} was full for {limit:g} s. {error}") from error
         if (now := time.monotonic()) >= self._admission.quiet_until:
             self._admission.quiet_until = now + _WARN_EVERY_SECONDS
             log.warning("%s is full. Waiting for room. %s", who, error)
-        return next(self._pauses)

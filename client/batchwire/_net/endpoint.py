@@ -37,17 +37,17 @@ class UnavailableError(BatchwireError):
     """A transient failure, such as a server that is restarting."""
 
 
-class FullError(BatchwireError):
+class ServerFullError(BatchwireError):
     """The server has no room for another stream now."""
 
 
-class TicketError(BatchwireError):
+class StaleTicketError(BatchwireError):
     """The call reached a server that does not have the connection which its ticket names."""
 
 
 _ERRORS: dict[str, type[BatchwireError]] = dict.fromkeys(Reason, BatchwireError) | {
-    Reason.FULL: FullError,
-    Reason.TICKET: TicketError,
+    Reason.FULL: ServerFullError,
+    Reason.TICKET: StaleTicketError,
     Reason.INVALID: OptionError,
     Reason.PREPARING: UnavailableError,
     Reason.STOPPING: UnavailableError,

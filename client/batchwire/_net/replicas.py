@@ -10,7 +10,6 @@ import logging
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from itertools import combinations
 from typing import Any, Self
 
@@ -20,7 +19,7 @@ from batchwire._net.backoff import Backoff
 from batchwire._net.cancellation import Cancellation
 from batchwire._net.endpoint import (
     Endpoint,
-    FullError,
+    ServerFullError,
     UnavailableError,
 )
 from batchwire_proto import batchwire_pb2 as pb
@@ -42,8 +41,6 @@ class Replicas:
     Attributes:
         live: Replaced whole when it changes, so any thread may read it.
     """
-
-    is_shard = False
 
     def __init__(self, addresses: Addresses, selection: pb.Selection) -> None:
         self.addresses, self.timeout = addresses, addresses.timeout
@@ -69,7 +66,7 @@ class Replicas:
         return f"The server at {self}"
 
     def of(self, selection: pb.Selection) -> Self:
-        """The same servers, for another selection of the same data and columns. None is live."""
+        """The same servers, for another selection of the same data and columns."""
         other = copy.copy(self)
         other.selection = selection
         return other
@@ -99,7 +96,7 @@ class Replicas:
                 )
                 continue
             failures = [a for a in answers if isinstance(a, BatchwireError)]
-            if full := [error for error in failures if isinstance(error, FullError)]:
+            if full := [error for error in failures if isinstance(error, ServerFullError)]:
                 backoff.wait(f"{self._subject} is full", str(full[0]), "See its /memory.")
                 continue
             lasting = [error for error in failures if not isinstance(error, UnavailableError)]
@@ -120,11 +117,12 @@ class Replicas:
             self._next_discovery = float("inf")
             threading.Thread(target=self._rediscover, name="batchwire-find", daemon=True).start()
 
-    def lose(self, endpoint: Endpoint, error: BatchwireError) -> None:
+    def lose(self, endpoint: Endpoint, error: BatchwireError, *, quietly: bool) -> None:
+        """Stops reading from a server until it has described the selection again."""
         with self._lock:
             was_live = endpoint in self.live
             self.live = tuple(each for each in self.live if each is not endpoint)
-        if was_live and self.live:
+        if was_live and self.live and not quietly:
             log.warning("Lost the replica %s (%s). Reading from the others.", endpoint, error)
 
     def is_at_fault(self, endpoint: Endpoint, cancellation: Cancellation) -> bool:
@@ -173,7 +171,7 @@ class Replicas:
             self._agree(answers)
         verified = [self._verify(endpoint, answer) for endpoint, answer in answers]
         for (endpoint, _), answer in zip(answers, verified, strict=True):
-            lasting = not isinstance(answer, pb.Description | UnavailableError | FullError)
+            lasting = not isinstance(answer, pb.Description | UnavailableError | ServerFullError)
             if lasting and self.live and self._problems.get(endpoint) != str(answer):
                 self._problems[endpoint] = str(answer)
                 log.warning("Not reading from the replica %s. %s", endpoint, answer)
@@ -185,7 +183,7 @@ class Replicas:
         return ask(endpoints, self.selection, seconds, cancellation)
 
     def _agree(self, answers: list[tuple[Endpoint, Answer]]) -> None:
-        """At first nothing says which of two replicas is right, so neither is trusted."""
+        """Takes the first answers as the data to expect. Raises if they differ from each other."""
         ready = {e: a for e, a in answers if isinstance(a, pb.Description) and a.fingerprint}
         prints = {answer.fingerprint: endpoint for endpoint, answer in ready.items()}
         if len(prints) > 1:
@@ -209,6 +207,7 @@ class Replicas:
             self.fingerprint, self.types, self.code = agreed.fingerprint, agreed.types, agreed.code
 
     def _verify(self, endpoint: Endpoint, answer: Answer) -> Answer:
+        """Makes a server live or not, by its answer. Other data becomes an error."""
         if isinstance(answer, pb.Description) and answer.fingerprint not in ("", self.fingerprint):
             answer = BatchwireError(
                 f"Dataset {answer.dataset!r} at {endpoint} is different data: its fingerprint is "
@@ -240,7 +239,7 @@ class Replicas:
 
 
 def report(servers: Iterable[Replicas], message: pb.TrainerReport) -> bool:
-    """Sends it once to each live server. Gives whether any answered."""
+    """Sends a report once to each live server. Gives whether any answered."""
     live = {endpoint.target: endpoint for replicas in servers for endpoint in replicas.live}
     answered = False
     for _, answer in [each.start("Report", message, 1, Cancellation()) for each in live.values()]:
@@ -251,7 +250,6 @@ def report(servers: Iterable[Replicas], message: pb.TrainerReport) -> bool:
 
 
 def _stats(description: pb.Description) -> str:
-    """They decide a batch's keys and shapes, and follow the dataset's other splits too."""
+    """The column statistics as text. They decide a batch's keys, and follow other splits too."""
     schema = arrow.read_schema(description.schema)
-    # An older server has the same padding, and only does not name its token.
-    return repr([replace(stats_of(field), padding_token=None) for field in schema])
+    return repr(list(map(stats_of, schema)))

@@ -1,15 +1,15 @@
-"""Reading one stream of rows from several replicas at once.
+"""Receiving the rows of tasks, each exactly once, from whichever servers have them.
 
-The rows are cut into consecutive tasks. Each replica has two lanes, so that it never idles between
-calls, and a lane takes the earliest task that is free. Frames are passed on in task order, so the
-result does not depend on who sent what. A fast replica simply takes more tasks. One that holds up
-the rest loses its task, from the exact row, and is rested.
+A task is some picks of one route. Each server has a few *lanes*: threads that take the earliest
+task which that server can answer. One thread reads the tasks' frames, so the result does not depend
+on who sent what. A fast replica simply takes more tasks. One that fails, or holds up the reader,
+loses its tasks from the exact row.
 
-Tasks are sized by a guess at their rows' size, but what they hold is counted in bytes. At the
-limit, every call but that of the earliest task ends, and goes on when there is room again.
+What has come is counted in bytes. Past the limit only the task that the reader waits for goes on.
+Any other call ends if it has waited for long, so a busy trainer holds no stream.
 
-Each task is a stream of its own, so a busy replica may be full at any point of a pass. Its lanes
-then back off, and only `timeout` seconds without room anywhere are an error.
+With only one server, a lane just starts each call, and the reader then takes the frames from the
+transport itself. That saves a change of thread for each frame, and the transport holds them back.
 """
 
 import contextlib
@@ -17,21 +17,19 @@ import itertools
 import statistics
 import threading
 import time
-from collections import Counter, deque
-from collections.abc import Callable, Generator
+from collections import Counter, defaultdict, deque
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import partial
 
 from batchwire._core.frames import ReceivedFrame
-from batchwire._net.backoff import FullServerWait, pauses
-from batchwire._net.cancellation import Cancellation
-from batchwire._net.endpoint import Endpoint, FullError, UnavailableError
-from batchwire._net.replicas import Replicas
-from batchwire_proto import steps
-from batchwire_proto.errors import BatchwireError
-from batchwire_proto.steps import Runs
-
-LANES = 2
+from batchwire._core.meter import Meter
+from batchwire._net.backoff import Backoff, FullServerWait, pauses
+from batchwire._net.cancellation import Cancellation, CancelledError
+from batchwire._net.endpoint import Endpoint, ServerFullError, UnavailableError
+from batchwire._net.options import ReadOptions
+from batchwire._net.route import Allowance, Route
+from batchwire_proto.order.picks import Picks
 
 _TICK_SECONDS = 0.05
 # A task is late after this many times the usual duration, and at the least after this long.
@@ -40,230 +38,319 @@ _LATE_FACTOR, _LATE_SECONDS = 3, 0.1
 _LATE_AT_FIRST_SECONDS = 2
 _FIRST_REST, _MAX_REST = 0.5, 30
 _MAX_PAUSE = 0.25
-# A task that nearly fits stays whole. Arrow's header alone would cost every task a batch.
-_NEARLY = 7 / 8
-
-
-# When each slow replica may work again, and how long its next rest is.
-Rests = dict[Endpoint, tuple[float, float]]
-Read = Callable[[Endpoint, list[Runs], Cancellation], Generator[ReceivedFrame, None, None]]
-
+# On a full server, the stream that a waiting call holds may be the one that another rank needs.
+_HOLD_SECONDS = 1
+_IDLE_LANE_SECONDS = 10
 
 _turns = itertools.count()
 
-
-class TaskSizes(NamedTuple):
-    """How the rows of a Read are cut into tasks.
-
-    Attributes:
-        rows: Of a task, if they are no larger than the dataset's mean.
-        task_bytes: Of a task, if they are.
-        held_bytes: Of all frames that have not been passed on.
-    """
-
-    rows: int
-    task_bytes: int
-    held_bytes: int
-    tasks: int
-
-    def rows_like(self, frame: ReceivedFrame) -> int:
-        """The rows of a task, if they are as large as those of `frame`."""
-        fitting = self.task_bytes * frame.rows // len(frame.body)
-        return self.rows if fitting >= _NEARLY * self.rows else max(1, fitting)
+# A frame, and its size as it was sent.
+_Arrival = tuple[ReceivedFrame, int]
 
 
 @dataclass(eq=False)
 class _Task:
-    left: list[Runs]
-    frames: deque[ReceivedFrame] = field(default_factory=deque)
-    held: int = 0
+    """Some picks of one route, on their way.
+
+    Attributes:
+        is_direct: The reader takes over its call, as `call`, for as long as it has one server.
+        left: The picks whose rows have not come.
+        attempt: Cancels the call under way, which is to `holder`.
+        full: The replicas that have had no room for it since its last frame.
+        failure: Why a replica was last lost.
+    """
+
+    route: Route
+    left: Picks
+    allowance: Allowance
+    is_direct: bool
+    call: Generator[ReceivedFrame, None, None] | None = None
+    frames: deque[_Arrival] = field(default_factory=deque)
     holder: Endpoint | None = None
     attempt: Cancellation | None = None
     began: float = 0.0
     takeovers: int = 0
     refusals: dict[Endpoint, Exception] = field(default_factory=dict)
-    # The replicas that had no room for it since its last frame.
-    full: dict[Endpoint, FullError] = field(default_factory=dict)
+    full: dict[Endpoint, ServerFullError] = field(default_factory=dict)
+    failure: str = "no replica has every source"
 
 
-class ReplicaScheduler:
-    """Hands the tasks of some runs to the live replicas, and gives their frames in order."""
+class Scheduler:
+    """Runs the calls of one fetch. One thread submits tasks and reads their frames.
 
-    def __init__(
-        self, replicas: Replicas, read: Read, runs: list[Runs], sizes: TaskSizes, rests: Rests
+    Args:
+        decompress: Hold frames, and count them, at their full size.
+    """
+
+    def __init__(self, options: ReadOptions, meter: Meter, *, decompress: bool) -> None:
+        self._options, self._meter, self._decompress = options, meter, decompress
+        # Those with rows still to come, in order.
+        self._tasks: list[_Task] = []
+        self._awaited: _Task | None = None
+        self._held, self._max_lanes = 0, 0
+        self._lanes = Counter[Endpoint]()
+        self._durations = defaultdict[Route, deque[float]](partial(deque, maxlen=15))
+        self._closed = threading.Event()
+        self._lock = lock = threading.RLock()
+        # One for the reader, and one for each server's lanes, so that a frame wakes no crowd.
+        self._arrived = threading.Condition(lock)
+        self._wanted = defaultdict[Endpoint, threading.Condition](
+            partial(threading.Condition, lock)
+        )
+
+    def close(self) -> None:
+        """Ends the lanes. A call whose rows have all come may finish, and keep its connection."""
+        self._closed.set()
+        with self._lock:
+            for task in self._tasks:
+                self._release(task)
+            self._wake_all()
+            calls = [task.call for task in self._tasks if task.call]
+        for call in calls:
+            call.close()
+
+    def submit(
+        self, route: Route, picks: Picks, allowance: Allowance, lanes: int, *, is_direct: bool
+    ) -> Iterator[ReceivedFrame]:
+        """Has up to `lanes` threads for each server receive these rows. Gives their frames."""
+        task = _Task(route, picks, allowance, is_direct)
+        with self._lock:
+            self._tasks.append(task)
+            self._max_lanes = lanes
+            self._offer(task)
+        return self._frames(task)
+
+    # On the reader's thread.
+
+    def _frames(self, task: _Task) -> Generator[ReceivedFrame, None, None]:
+        """The task's frames, until all have come or none can."""
+        route, options, meter = task.route, self._options, self._meter
+        backoff, has_reconnected = Backoff(route.timeout, options.cancellation), False
+        patient = not task.is_direct or route.segments > 1
+        full = FullServerWait(str(route), route.timeout, options.admission, patient=patient)
+        # It may have been begun while this loader's last call still had its place.
+        task.full.clear()
+        began = time.perf_counter()
+        while task.left or task.frames:
+            options.cancellation.check()
+            route.refresh()
+            if not (live := route.live) and not (task.frames or task.call):
+                if has_reconnected:
+                    # The server may well answer, while its own source of data does not.
+                    problem = f"Reading from {route} failed"
+                    backoff.wait(problem, task.failure, "See the server's log.")
+                route.connect(backoff)
+                has_reconnected = True
+                meter.receiving.server += time.perf_counter() - began
+                began = time.perf_counter()
+                continue
+            if not self._arrive(task):
+                self._raise_if_refused(task, live, full)
+                continue
+            frame, size = task.frames.popleft()
+            meter.count_frame(frame.rows, size, frame.server_seconds, began)
+            has_reconnected = False
+            backoff.reset()
+            full.admitted()
+            yield frame
+            del frame
+            began = time.perf_counter()
+
+    def _raise_if_refused(
+        self, task: _Task, live: tuple[Endpoint, ...], full: FullServerWait
     ) -> None:
-        self._replicas = replicas
-        self._read = read
-        self._uncut = runs
-        self._sizes = sizes
-        self._task_rows = sizes.rows
-        self._held = 0
-        self._tasks: deque[_Task] = deque()
-        self._lanes: Counter[Endpoint] = Counter()
-        self._durations: deque[float] = deque(maxlen=15)
-        self._rests = rests
-        self._closed = False
-        self._changed = threading.Condition()
+        """Raises if every replica refuses the task, or has long been too full for it."""
+        with self._lock:
+            if task.frames or task.holder or not task.left or not live:
+                return
+            refusals, crowded = dict(task.refusals), dict(task.full)
+        if all(endpoint in refusals for endpoint in live):
+            raise refusals[live[0]]
+        if {*crowded, *refusals}.issuperset(live):
+            full.refused(next(iter(crowded.values())), several=len(live) > 1)
 
-    def frames(
-        self, cancellation: Cancellation, full: FullServerWait
-    ) -> Generator[ReceivedFrame, None, None]:
-        """Ends with the rows, or early if no replica is live."""
-        try:
-            while (frame := self._next(cancellation, full)) is not None:
-                yield frame
-        finally:
-            with self._changed:
-                self._closed = True
-                for task in self._tasks:
-                    self._release(task)
-                self._changed.notify_all()
-
-    def _next(self, cancellation: Cancellation, full: FullServerWait) -> ReceivedFrame | None:
-        with self._changed:
-            while True:
-                cancellation.check()
-                self._replicas.refresh()
-                while self._tasks and not self._tasks[0].left and not self._tasks[0].frames:
-                    self._tasks.popleft()
-                live = self._replicas.live
-                self._supply(live)
-                if self._tasks and self._tasks[0].frames:
-                    return self._pop(self._tasks[0])
-                if not self._tasks or not live:
-                    return None
-                head = self._tasks[0]
-                if all(endpoint in head.refusals for endpoint in live):
-                    raise head.refusals[live[0]]
-                if head.holder is None and {*head.full, *head.refusals}.issuperset(live):
-                    full.refused(next(iter(head.full.values())), several=True)
-                self._changed.wait(_TICK_SECONDS)
-
-    def _pop(self, task: _Task) -> ReceivedFrame:
-        if self._held >= self._sizes.held_bytes:
-            self._changed.notify_all()
-        frame = task.frames.popleft()
-        task.held -= len(frame.body)
-        self._held -= len(frame.body)
-        return frame
-
-    def _has_room(self, task: _Task) -> bool:
-        """The earliest task may always hold its own share, or later ones could starve it."""
-        if self._held < self._sizes.held_bytes:
+    def _arrive(self, task: _Task) -> bool:
+        """Whether the task has a frame, now or within a tick. That then stops counting as held."""
+        if task.call and not task.frames:
+            self._receive_directly(task, task.call)
+        with self._lock:
+            if not task.frames and not task.call:
+                self._awaited = task
+                self._take_over_if_late(task)
+                if task.holder is None or self._is_over_limit():
+                    self._offer(task)
+                self._arrived.wait(_TICK_SECONDS)
+            if not task.frames:
+                return False
+            self._awaited, was_over = None, self._is_over_limit()
+            self._held -= task.frames[0][0].nbytes
+            if was_over and not self._is_over_limit():
+                self._wake_all()
             return True
-        earliest = next((each for each in self._tasks if each.left or each.frames), None)
-        return task is earliest and task.held < self._sizes.task_bytes
 
-    def _supply(self, live: tuple[Endpoint, ...]) -> None:
-        while self._uncut and len(self._tasks) < min(self._sizes.tasks, 2 * LANES * len(live) + 1):
-            first = steps.first(self._uncut, self._task_rows)
-            self._uncut = steps.skip(self._uncut, steps.total(first))
-            self._tasks.append(_Task(first))
-            self._changed.notify_all()
-        # The first lane to start takes the first task, which in a short Read is the only one.
-        turn = next(_turns) % (len(live) or 1) if not self._lanes else 0
+    def _receive_directly(self, task: _Task, call: Generator[ReceivedFrame, None, None]) -> None:
+        """Takes a frame from a call that a lane has left. If it cannot, a lane makes another."""
+        task.is_direct = len(task.route.live) < 2
+        if frame := next(call, None) if task.is_direct else None:
+            with self._lock:
+                self._add(task, (frame, frame.nbytes))
+        if frame and not task.left:
+            # A call that is read to its end keeps its connection.
+            next(call, None)
+        elif not frame:
+            call.close()
+            with self._lock:
+                task.call = None
+                self._release(task)
+
+    def _take_over_if_late(self, task: _Task) -> None:
+        """Rests a replica that holds up the reader, and frees its tasks for the others."""
+        slow, now, rests = task.holder, time.monotonic(), self._options.rests
+        if slow is None or set(task.route.live) <= {slow}:
+            return
+        late: float = _LATE_AT_FIRST_SECONDS
+        if durations := self._durations[task.route]:
+            late = max(_LATE_SECONDS, _LATE_FACTOR * statistics.median(durations))
+        # Each takeover doubles the allowance, since the task itself may be the slow thing.
+        if now - task.began > late * 2**task.takeovers:
+            task.takeovers += 1
+            until, rest = rests.get(slow, (0, _FIRST_REST))
+            rest = _FIRST_REST if now - until > _MAX_REST else rest
+            rests[slow] = now + rest, min(2 * rest, _MAX_REST)
+            for each in self._tasks:
+                if each.holder is slow and not each.call and not set(each.route.live) <= {slow}:
+                    self._release(each)
+
+    # On either.
+
+    def _call(
+        self, endpoint: Endpoint, task: _Task, picks: Picks, attempt: Cancellation
+    ) -> Generator[ReceivedFrame, None, None]:
+        """The frames of one call. A failure ends them, and is noted in the task."""
+        route = task.route
+        try:
+            yield from route.read(endpoint, picks, task.allowance, attempt, self._options.idle)
+        except ServerFullError as error:
+            task.full[endpoint] = error
+        except UnavailableError as error:
+            attempt.check()
+            task.failure = str(error)
+            route.lose(endpoint, error)
+        except Exception as error:
+            attempt.check()
+            if not route.is_at_fault(endpoint, attempt):
+                task.refusals[endpoint] = error
+
+    def _offer(self, task: _Task) -> None:
+        """Wakes the lanes that could take a task, and starts one more for each of its servers."""
+        live = () if self._closed.is_set() else task.route.live
+        # The first lane to start takes the first task, which in a short fetch is the only one.
+        turn = next(_turns) % (len(live) or 1)
         for endpoint in live[turn:] + live[:turn]:
-            while self._lanes[endpoint] < LANES:
+            self._wanted[endpoint].notify_all()
+            if self._lanes[endpoint] < self._max_lanes:
                 self._lanes[endpoint] += 1
                 threading.Thread(
                     target=self._lane, args=(endpoint,), name="batchwire-lane", daemon=True
                 ).start()
 
-    def _lane(self, endpoint: Endpoint) -> None:
-        waits = pauses(_MAX_PAUSE)
-        while work := self._take(endpoint):
-            task, attempt, runs = work
-            try:
-                self._fetch(endpoint, task, attempt, runs)
-                waits = pauses(_MAX_PAUSE)
-            except FullError as error:
-                with self._changed:
-                    if task.attempt is attempt:
-                        task.full[endpoint] = error
-                        self._release(task)
-                    self._changed.wait_for(lambda: self._closed, next(waits))
-            except UnavailableError as error:
-                if task.attempt is attempt:
-                    self._replicas.lose(endpoint, error)
-            except Exception as error:
-                with contextlib.suppress(BatchwireError):
-                    is_refusal = not self._replicas.is_at_fault(endpoint, attempt)
-                    # An attempt that another replica took over was cancelled, and not refused.
-                    if is_refusal and task.attempt is attempt:
-                        task.refusals[endpoint] = error
-            with self._changed:
-                if task.attempt is attempt:
-                    self._release(task)
-
-    def _fetch(
-        self, endpoint: Endpoint, task: _Task, attempt: Cancellation, runs: list[Runs]
-    ) -> None:
-        with contextlib.closing(self._read(endpoint, runs, attempt)) as frames:
-            for frame in frames:
-                with self._changed:
-                    if task.attempt is not attempt:
-                        return
-                    task.frames.append(frame)
-                    task.held += len(frame.body)
-                    self._held += len(frame.body)
-                    self._task_rows = self._sizes.rows_like(frame)
-                    task.full.clear()
-                    task.left = steps.skip(task.left, frame.rows)
-                    if not task.left:
-                        self._durations.append(time.monotonic() - task.began)
-                    self._changed.notify_all()
-                    if task.left and not self._has_room(task):
-                        return
-
-    def _take(self, endpoint: Endpoint) -> tuple[_Task, Cancellation, list[Runs]] | None:
-        with self._changed:
-            while not self._closed and endpoint in self._replicas.live:
-                if task := self._choose(endpoint):
-                    self._split(task)
-                    task.holder, task.began = endpoint, time.monotonic()
-                    task.attempt = Cancellation()
-                    return task, task.attempt, task.left
-                # With nothing under way there is nothing to time, however long the trainer pauses.
-                under_way = any(task.left and self._has_room(task) for task in self._tasks)
-                self._changed.wait(_TICK_SECONDS if under_way else None)
-            self._lanes[endpoint] -= 1
-        return None
-
-    def _split(self, task: _Task) -> None:
-        """If rows have turned out far larger than when it was cut, its end becomes another task."""
-        if steps.total(task.left) > 2 * self._task_rows:
-            first = steps.first(task.left, self._task_rows)
-            rest, task.left = steps.skip(task.left, steps.total(first)), first
-            self._tasks.insert(self._tasks.index(task) + 1, _Task(rest))
-            self._changed.notify_all()
-
-    def _choose(self, endpoint: Endpoint) -> _Task | None:
-        now = time.monotonic()
-        resting = {each for each, (until, _) in self._rests.copy().items() if until > now}
-        open_tasks = [task for task in self._tasks if task.left and endpoint not in task.refusals]
-        open_tasks = list(filter(self._has_room, open_tasks))
-        if endpoint in resting and not resting.issuperset(self._replicas.live):
-            open_tasks = [task for task in open_tasks if task.refusals]
-        if free := next((task for task in open_tasks if task.holder is None), None):
-            return free
-        late: float = _LATE_AT_FIRST_SECONDS
-        if self._durations:
-            late = max(_LATE_SECONDS, _LATE_FACTOR * statistics.median(self._durations))
-        for task in open_tasks:
-            # Each takeover doubles the allowance, since the task itself may be the slow thing.
-            allowed = late * 2**task.takeovers
-            if task.holder not in (None, endpoint) and task.holder and now - task.began > allowed:
-                if task.holder not in resting:
-                    until, rest = self._rests.get(task.holder, (0, _FIRST_REST))
-                    rest = _FIRST_REST if now - until > _MAX_REST else rest
-                    self._rests[task.holder] = now + rest, min(2 * rest, _MAX_REST)
-                task.takeovers += 1
-                self._release(task)
-                return task
-        return None
-
     def _release(self, task: _Task) -> None:
+        """Ends the task's call, if it has one, so that any lane may take what is left."""
         attempt, task.attempt, task.holder = task.attempt, None, None
         if attempt is not None:
             attempt.cancel()
-        self._changed.notify_all()
+        if task.left:
+            self._offer(task)
+
+    def _wake_all(self) -> None:
+        for wanted in self._wanted.values():
+            wanted.notify_all()
+
+    def _is_over_limit(self) -> bool:
+        return self._held > self._options.buffers.ahead
+
+    def _has_room(self, task: _Task) -> bool:
+        return not self._is_over_limit() or (task is self._awaited and not task.frames)
+
+    # On a lane's thread.
+
+    def _lane(self, endpoint: Endpoint) -> None:
+        waits = pauses(_MAX_PAUSE)
+        while True:
+            with self._lock:
+                found = self._wanted[endpoint].wait_for(
+                    lambda: self._closed.is_set() or self._free_task(endpoint), _IDLE_LANE_SECONDS
+                )
+                if not isinstance(task := found, _Task):
+                    self._lanes[endpoint] -= 1
+                    return
+                attempt, picks = Cancellation(), task.left
+                task.holder, task.attempt, task.began = endpoint, attempt, time.monotonic()
+            self._options.cancellation.watch(attempt)
+            try:
+                self._run(endpoint, task, picks, attempt)
+            except Exception as error:
+                if task.attempt is attempt and not isinstance(error, CancelledError):
+                    task.refusals[endpoint] = error
+            with self._lock:
+                if task.attempt is attempt and not task.call:
+                    self._release(task)
+                if task is self._awaited:
+                    self._arrived.notify()
+            if endpoint in task.full:
+                self._closed.wait(next(waits))
+            else:
+                waits = pauses(_MAX_PAUSE)
+
+    def _free_task(self, endpoint: Endpoint) -> _Task | None:
+        """The earliest task that this server should take now."""
+
+        def rest_end(each: Endpoint) -> float:
+            return self._options.rests.get(each, (0, 0))[0]
+
+        for task in self._tasks:
+            if task.holder is None and self._has_room(task):
+                able = [each for each in task.route.live if each not in task.refusals]
+                # If all of them are resting, the one that is due first goes on.
+                if endpoint in able and (
+                    rest_end(endpoint) <= max(time.monotonic(), min(map(rest_end, able)))
+                ):
+                    return task
+        return None
+
+    def _run(self, endpoint: Endpoint, task: _Task, picks: Picks, attempt: Cancellation) -> None:
+        """Makes one call for a task, and goes on with it for as long as its frames have room."""
+
+        def is_decided() -> object:
+            return task.attempt is not attempt or self._has_room(task) or self._free_task(endpoint)
+
+        with contextlib.ExitStack() as owning:
+            call = self._call(endpoint, task, picks, attempt)
+            for frame in owning.enter_context(contextlib.closing(call)):
+                arrival = frame.decompressed() if self._decompress else frame, frame.nbytes
+                with self._lock:
+                    if task.attempt is not attempt:
+                        return
+                    self._add(task, arrival)
+                    del frame, arrival
+                    if task.left and task.is_direct:
+                        task.call = call
+                        owning.pop_all()
+                        return
+                    if task.left and not self._has_room(task):
+                        self._wanted[endpoint].wait_for(is_decided, _HOLD_SECONDS)
+                        if task.attempt is not attempt or not self._has_room(task):
+                            return
+                        task.began = time.monotonic()
+
+    def _add(self, task: _Task, arrival: _Arrival) -> None:
+        task.frames.append(arrival)
+        task.left = task.left[arrival[0].rows :]
+        task.full.clear()
+        self._held += arrival[0].nbytes
+        if not task.left:
+            self._tasks.remove(task)
+            if not task.is_direct:
+                self._durations[task.route].append(time.monotonic() - task.began)
+        if task is self._awaited:
+            self._arrived.notify()

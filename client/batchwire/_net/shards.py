@@ -12,7 +12,7 @@ from typing import Any
 from batchwire._net.addresses import ANSWER_SECONDS, Addresses, Answer, ask
 from batchwire._net.backoff import Backoff
 from batchwire._net.cancellation import Cancellation
-from batchwire._net.endpoint import Endpoint, FullError, UnavailableError
+from batchwire._net.endpoint import Endpoint, ServerFullError, UnavailableError
 from batchwire._net.replicas import Replicas
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import channel, manifests
@@ -47,8 +47,6 @@ class Fleet:
 
 class ShardReplicas(Replicas):
     """The servers that are one shard. It asks the others only while none of its own answers."""
-
-    is_shard = True
 
     def __init__(self, fleet: Fleet, index: int, selection: pb.Selection) -> None:
         super().__init__(fleet.addresses, selection)
@@ -130,7 +128,9 @@ def gather(addresses: Addresses, given: str, first: pb.Description) -> Fleet:
             )
             continue
         problem = _missing(name, addresses, [f"{index}/{count}" for index in sorted(absent)])
-        transient = [e for e in failures.values() if isinstance(e, UnavailableError | FullError)]
+        transient = [
+            e for e in failures.values() if isinstance(e, UnavailableError | ServerFullError)
+        ]
         if failures and not transient:
             endpoint, error = next(iter(failures.items()))
             raise type(error)(f"{problem}. The server at {endpoint} says: {error}")

@@ -1,9 +1,7 @@
 """The rows that an epoch draws by weight or by class, each as often as it is due, to within one.
 
 An epoch of N rows has N numbered draws, which the shuffle then permutes as it would rows. Any draw
-is worked out on its own, in constant time. docs/training/order.md specifies both kinds.
-
-Like `permutation`, on which it builds, **nothing computed here may ever change**.
+is worked out on its own, in constant time.
 """
 
 import math

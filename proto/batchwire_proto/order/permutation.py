@@ -1,8 +1,6 @@
-"""The mapping from an epoch's positions to rows. Pure functions with no I/O.
+"""The shuffle: a keyed permutation that is computed for each position on its own.
 
-Saved loader states resume into this order, so **no value computed here may ever change**. It uses
-only SHA-256 and wrapping integer arithmetic, none of NumPy's generators. docs/training/order.md
-specifies it, and fixed vectors in the tests pin it.
+It uses only SHA-256 and wrapping integer arithmetic, and none of NumPy's generators.
 """
 
 import numpy as np
@@ -10,12 +8,15 @@ from numpy.typing import NDArray
 
 from batchwire_proto.hashing import hash64, keys
 from batchwire_proto.nesting import Indices
+from batchwire_proto.order.picks import joined
 
 __all__ = ["Permutation", "hash64", "in_split", "keys", "shuffled"]
 
 # A Feistel network mixes poorly over a small domain, so up to here rows are sorted by a hash.
 _SORTED_UP_TO = 4096
 _ROUNDS = 8
+# The arrays of so many positions stay in the CPU's cache through all the rounds.
+_AT_ONCE = 40_000
 
 
 class Permutation:
@@ -35,7 +36,8 @@ class Permutation:
     def __call__(self, positions: Indices) -> Indices:
         if self._table is not None:
             return self._table[positions]
-        rows = self._encrypt(positions)
+        starts = range(0, len(positions) or 1, _AT_ONCE)
+        rows = joined([self._encrypt(positions[start : start + _AT_ONCE]) for start in starts])
         outside = np.flatnonzero(rows >= self._size)
         while len(outside):
             rows[outside] = self._encrypt(rows[outside])

@@ -26,6 +26,8 @@ class Workspace(NamedTuple):
     """Where the draws get their memory.
 
     Attributes:
+        allocate: Gives what the draws keep.
+        scratch: Gives what is needed only while they are worked out.
         claim: Holds so many bytes for the length of a block.
         check: Called between chunks. It raises to give up.
     """
@@ -33,6 +35,7 @@ class Workspace(NamedTuple):
     allocate: Allocate = np.zeros
     claim: Callable[[int], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
     check: Callable[[], None] = lambda: None
+    scratch: Allocate = np.empty
 
     def chunks(self, length: int) -> Iterator[slice]:
         for start in range(0, length, draws.AT_ONCE):
@@ -51,8 +54,8 @@ def too_many(option: str, rows: int) -> str | None:
 
 
 def by_weight(column: str, rows: Array, values: Iterable[pa.Array], space: Workspace) -> Draws:
-    """`values` are float64, finite and not negative."""
-    weights, at = np.empty(len(rows)), 0
+    """Draws `rows` in proportion to `values`, which are float64, finite and not negative."""
+    weights, at = space.scratch(len(rows), np.float64), 0
     for array in values:
         weights[at : (at := at + len(array))] = array.to_numpy()
     if not weights.any():
@@ -64,8 +67,8 @@ def by_weight(column: str, rows: Array, values: Iterable[pa.Array], space: Works
 
 
 def by_class(column: str, rows: Array, values: Iterable[pa.Array], space: Workspace) -> Draws:
-    """Classes are numbered as they first appear, which does not depend on their type."""
-    classes, known, at = np.empty(len(rows), np.int32), None, 0
+    """Draws each class in `values` equally often. Classes are numbered as they first appear."""
+    classes, known, at = space.scratch(len(rows), np.int32), None, 0
     for array in values:
         known = array[:0] if known is None else known
         with space.claim(3 * known.nbytes + _CLASS_BYTES * len(known)):

@@ -1,6 +1,7 @@
 """The answer to a Describe call."""
 
 from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto.order.plan import ORDER_VERSION
 from batchwire_service.core.errors import DataError, PreparingError
 from batchwire_service.datasets.catalog import Catalog
 
@@ -9,8 +10,14 @@ SELECTING_SECONDS = 0.5
 
 
 def describe(catalog: Catalog, selection: pb.Selection, server_id: str) -> pb.Description:
+    answer = _described(catalog, selection)
+    answer.server_id, answer.order_version = server_id, ORDER_VERSION
+    return answer
+
+
+def _described(catalog: Catalog, selection: pb.Selection) -> pb.Description:
     if not selection.HasField("shard"):
-        refuse_on_shard(catalog)
+        refuse_on_shard(catalog, selection.dataset)
     try:
         entry = catalog.ready(selection.dataset)
         if entry.part and not selection.shard.ByteSize():
@@ -20,7 +27,8 @@ def describe(catalog: Catalog, selection: pb.Selection, server_id: str) -> pb.De
         view = catalog.view(selection, SELECTING_SECONDS)
     except PreparingError as error:
         ticks = catalog.ticks + catalog.selections.ticks
-        shard = catalog.shard and pb.Shard(index=catalog.shard.number, count=catalog.shard.total)
+        part = catalog.find(error.name).shard
+        shard = part and pb.Shard(index=part.number, count=part.total)
         progress = pb.Progress(fraction=error.fraction, ticks=ticks)
         return pb.Description(dataset=error.name, preparing=progress, shard=shard)
     answer = pb.Description(
@@ -31,11 +39,11 @@ def describe(catalog: Catalog, selection: pb.Selection, server_id: str) -> pb.De
         code=view.dataset.code_of_shard if entry.part else view.dataset.code,
         skipped_rows=view.table.stored.skipped,
         row_bytes=view.row_bytes,
-        server_id=server_id,
         rows_at_once=view.rows_at_once,
         types=view.types,
         recognised=vars(entry.recognised) if entry.recognised else None,
         sampled=bool(selection.weights or selection.balance),
+        row_groups=view.table.groups.message() if view.table.groups else None,
     )
     if entry.part:
         answer.shard.CopyFrom(entry.part.described)
@@ -43,9 +51,9 @@ def describe(catalog: Catalog, selection: pb.Selection, server_id: str) -> pb.De
     return answer
 
 
-def refuse_on_shard(catalog: Catalog) -> None:
+def refuse_on_shard(catalog: Catalog, name: str) -> None:
     """Raises on a shard, whose rows a client that knows no shards would take for all."""
-    if catalog.shard:
+    if catalog.shard and catalog.find(name).shard:
         raise DataError(
             f"This server is shard {catalog.shard}, and has only a part of each dataset. Read it "
             "with a new Dataset that has every shard's address, from a batchwire that knows "

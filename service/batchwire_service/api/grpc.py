@@ -7,10 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import grpc
+import numpy as np
 from grpc_reflection.v1alpha import reflection
 
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import channel, code_identity
+from batchwire_proto.errors import OptionError
+from batchwire_proto.order.picks import Picks
 from batchwire_proto.refusals import Reason
 from batchwire_service.api import health
 from batchwire_service.api.aborting import abort, translating
@@ -20,6 +23,7 @@ from batchwire_service.api.frame_listener import FrameListener
 from batchwire_service.api.pools import on_pool
 from batchwire_service.api.sweeper import Sweeper
 from batchwire_service.core.errors import DataError, StoppingError
+from batchwire_service.datasets.view import View
 from batchwire_service.serving.senders.base import Sender
 from batchwire_service.serving.senders.grpc import GrpcSender
 from batchwire_service.serving.state import ServerState
@@ -73,33 +77,48 @@ class _Service:
         self, request: pb.ReadRequest, sender: Sender, context: grpc.ServicerContext
     ) -> Iterator[bytes]:
         self._sweeper.keep(context.peer())
-        if not request.selection.shard.ByteSize():
-            refuse_on_shard(self._catalog)
+        picks = Picks.from_message(request.picks) if request.HasField("picks") else None
+        if not request.sources:
+            alone = {key: getattr(request, key) for key in ("selection", "fingerprint", "types")}
+            seed, first_row = request.order.seed, request.picks.first_row
+            request.sources.add(**alone, code=request.code, seed=seed, first_row=first_row)
+        numbers = [0] if not picks or picks.sources is None else np.unique(picks.sources).tolist()
+        if numbers[-1] >= len(request.sources):
+            raise OptionError(f"The picks name source {numbers[-1]}, which the Read lacks.")
+        meant = None if picks is None else request.picks.shard
+        views = {number: self._view(request.sources[number], meant) for number in numbers}
+        return self._streams.serve(views, request, picks, sender, context.peer(), context.is_active)
+
+    def _view(self, source: pb.Source, meant: int | None) -> View:
+        """The view of a source. Raises unless it is the data, and the shard, that is `meant`."""
+        selection, catalog = source.selection, self._catalog
+        if not selection.shard.ByteSize():
+            refuse_on_shard(catalog, selection.dataset)
         # All shards have one fingerprint, so nothing below would tell that this is the wrong one.
-        shard, meant = self._catalog.shard, request.picks.shard
-        if shard and request.HasField("picks") and meant != shard.number:
+        shard = catalog.find(selection.dataset).shard
+        if shard and meant not in (None, shard.number):
             raise DataError(
                 f"This server is shard {shard}, but was asked for rows of shard {meant}. "
                 "Give each server an address of its own, with no load balancer between."
             )
-        view = self._catalog.view(request.selection, SELECTING_SECONDS)
-        if request.fingerprint not in ("", view.dataset.fingerprint):
+        view = catalog.view(selection, SELECTING_SECONDS)
+        if source.fingerprint not in ("", view.dataset.fingerprint):
             raise DataError(
                 f"Dataset {view.name!r} is now different data: its fingerprint is "
-                f"{view.dataset.fingerprint}, not {request.fingerprint}. Serve the same files "
+                f"{view.dataset.fingerprint}, not {source.fingerprint}. Serve the same files "
                 "again, or make a new Dataset."
             )
-        if difference := code_identity.difference(request.code, view.dataset.code):
+        if difference := code_identity.difference(source.code, view.dataset.code):
             raise DataError(
                 f"Dataset {view.name!r} is now different data: {difference}. Serve the same "
                 "files and code again, or make a new Dataset."
             )
-        if request.types not in ("", view.types):
+        if source.types not in ("", view.types):
             raise DataError(
                 f"Dataset {view.name!r} now has other Arrow types. Serve the same files again, "
                 "or make a new Dataset."
             )
-        return self._streams.serve(view, request, sender, context.peer(), context.is_active)
+        return view
 
 
 class _TokenCheck(grpc.ServerInterceptor):
@@ -126,7 +145,7 @@ class _TokenCheck(grpc.ServerInterceptor):
 def make_server(
     state: ServerState,
     access: Access,
-    probes: health.Health,
+    probes: health.HealthService,
     sweeper: Sweeper,
     listener: FrameListener,
     max_connections: int,

@@ -24,7 +24,7 @@ _MAX_WAITING_CHECKS = 32
 _WATCH_SECONDS = 0.1
 
 
-class Health:
+class HealthService:
     """Answers health checks: as `/health` does for the service "", and as `/ready` for batchwire.
 
     Anyone may call `Check`, and a call holds a thread until its request comes, which may be never.

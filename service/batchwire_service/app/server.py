@@ -15,7 +15,7 @@ from batchwire_service.api import grpc
 from batchwire_service.api.access import Access
 from batchwire_service.api.connections import ConnectionLimits
 from batchwire_service.api.frame_listener import FrameListener
-from batchwire_service.api.health import Health
+from batchwire_service.api.health import HealthService
 from batchwire_service.api.http.app import make_app
 from batchwire_service.api.http.listener import Listener
 from batchwire_service.api.http.server import make_http_server
@@ -60,7 +60,7 @@ class Server:
 
         # gRPC reports a failure to bind without its cause, and none if one of two addresses works.
         _listen(settings, settings.port, "--port", access).close()
-        self._health = Health(self.catalog)
+        self._health = HealthService(self.catalog)
         self._sweeper = Sweeper(limits.unproven)
         self._grpc = grpc.make_server(
             state, access, self._health, self._sweeper, self._frames, limits.grpc

@@ -5,12 +5,16 @@ import time
 from typing import Any
 
 import batchwire
-from batchwire._data.parts import Part
+from batchwire._data.parts import ShardView
 from batchwire_service.core.sizes import human
 
 
 def run(
-    dataset: batchwire.Dataset, part: Part | None, batch_size: int, seconds: float, as_json: bool
+    dataset: batchwire.Dataset,
+    part: ShardView | None,
+    batch_size: int,
+    seconds: float,
+    as_json: bool,
 ) -> None:
     """Reads shuffled epochs into NumPy arrays, as fast as they come, for about `seconds`."""
     if not len(dataset):

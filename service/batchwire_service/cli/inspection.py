@@ -15,7 +15,7 @@ from rich.table import Table
 import batchwire
 from batchwire._convert.memory import Allocator
 from batchwire._data.dataset import served_names
-from batchwire._data.parts import Part, open_part
+from batchwire._data.parts import ShardView, open_part
 from batchwire._data.remote import DatasetSource
 from batchwire._data.source import source_of
 from batchwire._net.security import Tls
@@ -29,6 +29,7 @@ from batchwire_service.core.budget import Budget
 from batchwire_service.datasets.catalog import Catalog
 from batchwire_service.ingest.discovery import Recognised
 from batchwire_service.serving.producer import Producer
+from batchwire_service.serving.reading import Reading
 from batchwire_service.storage import sources
 
 Report = dict[str, Any]
@@ -72,10 +73,10 @@ def _from_path(path: str, rows: int, cache_dir: str | None) -> Iterator[Report]:
         view = catalog.view(pb.Selection(dataset=entry.name), 0)
         first = Runs(0, min(max(rows, 1), view.table.rows))
         # The memory limit is a server's, and must not keep a large row from being shown.
-        with Producer(view, None, Budget(sys.maxsize)).batches(first) as batches:
+        with Producer(Reading.of_first_rows(view), Budget(sys.maxsize)).batches(first) as batches:
             head = pa.concat_batches(list(batches) or [_no_rows(view.schema)])
         report = _report(entry.name, view.table.rows, entry.dataset.fingerprint, head, rows)
-        part = Part.alone(entry.part.described) if entry.part else None
+        part = ShardView.alone(entry.part.described) if entry.part else None
         yield report | vars(entry.recognised) | _part(part)
 
 
@@ -95,7 +96,7 @@ def _from_servers(addresses: list[str], rows: int, tls: Tls, timeout: float) -> 
         yield report | _recognised(description) | _part(part)
 
 
-def _part(part: Part | None) -> Report:
+def _part(part: ShardView | None) -> Report:
     return {"part": part._asdict()} if part else {}
 
 
@@ -149,7 +150,7 @@ def _print(report: Report, out: Console) -> None:
         return
     out.print(f"{report['name']}: {report['rows']:,} rows, fingerprint {report['fingerprint']}")
     if "part" in report:
-        part = Part(**report["part"])
+        part = ShardView(**report["part"])
         out.print(f"Read from {part}.")
         if part.shard is not None:
             out.print("The whole dataset may have other types, classes and row numbers.")

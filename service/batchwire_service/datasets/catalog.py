@@ -14,6 +14,7 @@ from batchwire_service.cache import mapping
 from batchwire_service.cache.store import CacheStore
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.config.server import Settings
+from batchwire_service.config.shard import Shard
 from batchwire_service.core.budget import Budget
 from batchwire_service.core.errors import (
     DataError,
@@ -26,14 +27,14 @@ from batchwire_service.datasets import measures
 from batchwire_service.datasets.dataset import STAGES, ServedDataset
 from batchwire_service.datasets.selections import SelectionCache
 from batchwire_service.datasets.shards import ShardPart
-from batchwire_service.datasets.view import View
+from batchwire_service.datasets.view import View, kept_view
 from batchwire_service.ingest.discovery import Recognised
 from batchwire_service.ingest.layouts import splits
 from batchwire_service.stages.workers.pool import WorkerPool
 from batchwire_service.stages.workers.process import CrashError
 from batchwire_service.tables.base import Check, Table
 from batchwire_service.tables.opening import TableFactory
-from batchwire_service.user_code.source import Source
+from batchwire_service.user_code.source import PythonSource
 
 log = logging.getLogger(__name__)
 
@@ -47,11 +48,17 @@ _OWN_COLUMNS = (
 
 @dataclass
 class CatalogEntry:
-    """A served name and its state. `root` is the dataset's name, of which this may be a split."""
+    """A served name and its state.
+
+    Attributes:
+        root: The dataset's name, of which this may be a split.
+        shard: The part that this server has of it. Every shard has all of a Python source.
+    """
 
     name: str
     root: str
     settings: DatasetSettings
+    shard: Shard | None
     progress: float = 0.0
     dataset: ServedDataset | None = None
     error: str | None = None
@@ -74,7 +81,10 @@ class Catalog:
     """A server's datasets by name, with the budget, workers and selections that they share."""
 
     def __init__(self, datasets: Mapping[str, DatasetSettings], settings: Settings) -> None:
-        self.entries = {name: CatalogEntry(name, name, given) for name, given in datasets.items()}
+        self.entries = {
+            name: CatalogEntry(name, name, given, None if given.source else settings.part)
+            for name, given in datasets.items()
+        }
         self.ticks = 0
         self.stopping = threading.Event()
         self.selections = SelectionCache(self.stopping)
@@ -104,13 +114,31 @@ class Catalog:
         except DataError as error:
             dataset.errors.add(entry.name, error)
             raise
-        if entry.part and asked.measure:
-            table = measures.measured(table, selection, self.budget)
-            dataset = dataset.over(table, [])
-        view = View(entry.name, dataset, table, selection)
+        kept = job.views if job else dataset.views
+        if asked.measure == "lengths" or (entry.part and asked.measure):
+            view = self._measured(kept, entry.name, dataset, table, selection)
+        else:
+            view = kept_view(kept, entry.name, dataset, table, selection)
         if job:
             job.holders.add(view)
         return view
+
+    def _measured(
+        self,
+        kept: dict[object, View],
+        name: str,
+        dataset: ServedDataset,
+        table: Table,
+        selection: pb.Selection,
+    ) -> View:
+        """The view that has a measure of the selection's first column, and nothing else."""
+        following = table.project([])
+        if names := selection.columns[1:]:
+            following = kept_view(kept, name, dataset, table, pb.Selection(columns=names)).columns
+        table = measures.measured(table, selection, following, self.budget)
+        measuring = dataset.over(table, [])
+        measuring.fingerprint, measuring.code = dataset.fingerprint, dataset.code
+        return View(name, measuring, table, pb.Selection())
 
     def ready(self, name: str) -> CatalogEntry:
         """Like `find`, but raises unless the dataset can be read now."""
@@ -165,7 +193,7 @@ class Catalog:
         ):
             self._try_preparing(entry, watch)
 
-    def _measure(self, source: Source, check: Check) -> int:
+    def _measure(self, source: PythonSource, check: Check) -> int:
         """A source's length, from two workers at once, which will also compare its rows."""
         try:
             first, second = self.workers.run_apart(source.measure, [(), ()], check)
@@ -183,7 +211,7 @@ class Catalog:
         return self.selections.evict() or self.workers.evict()
 
     def _rebuild(self, damaged: CatalogEntry) -> CatalogEntry:
-        fresh = CatalogEntry(damaged.root, damaged.root, damaged.settings)
+        fresh = CatalogEntry(damaged.root, damaged.root, damaged.settings, damaged.shard)
         if self._replace(damaged, {fresh.name: fresh}):
             log.warning("The cache of %r was written to while it was served.", fresh.name)
             threading.Thread(target=self._try_preparing, args=(fresh, lambda _: None)).start()
@@ -221,6 +249,8 @@ class Catalog:
     def _prepare(self, entry: CatalogEntry, watch: Callable[[CatalogEntry], None]) -> ServedDataset:
         """Puts an entry for each split in the place of this one. Gives the last of them."""
 
+        shard = entry.shard
+
         def progress(fraction: float) -> None:
             self._tick()
             entry.progress = fraction
@@ -231,7 +261,7 @@ class Catalog:
 
         def serve(table: Table, check: Check = self._tick) -> ServedDataset:
             settings = entry.settings
-            if self.shard and not table.rows:
+            if shard and not table.rows:
                 # A stage needs rows to learn from, and no client reads from a shard that has none.
                 settings = settings.model_copy(update={kind.name: None for kind in STAGES})
             return ServedDataset(table, settings, self.budget, self.workers, check)
@@ -243,11 +273,11 @@ class Catalog:
             try:
                 dataset = serve(table, go_on)
             except BatchwireError as error:
-                if not self.shard or self.shard.total == 1 or isinstance(error, NotReadyError):
+                if not shard or shard.total == 1 or isinstance(error, NotReadyError):
                     raise
                 raise DataError(f"{error} {_OWN_COLUMNS}") from error
-            part = self.shard and ShardPart(
-                name, self.shard, dataset, entry.settings, serve, self._tables.versions[entry.name]
+            part = shard and ShardPart(
+                name, shard, dataset, entry.settings, serve, self._tables.versions[entry.name]
             )
             warnings = [warning for stage in dataset.stages for warning in stage.warnings]
             recognised = self._tables.recognised[entry.name]

@@ -5,7 +5,7 @@ import functools
 import json
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Self
+from typing import Any, Self
 
 import pyarrow as pa
 
@@ -43,6 +43,7 @@ class ServedDataset:
     Attributes:
         schema: The columns that a client can ask for.
         code: The identity of users' code in the stages, as `code_identity.encode` gives it.
+        views: The latest views of all its rows, which Reads get copies of.
         pool: Its threads run the stages, or wait for a worker to. They start only for work.
         max_staged_rows: The most rows in one call of a stage.
         staged_row_bytes: The size of the largest rows that the stages have made of late.
@@ -59,6 +60,7 @@ class ServedDataset:
     ) -> None:
         self.table, self._processes = table, processes
         self._stagings: dict[object, Staging] = {}
+        self.views: dict[object, Any] = {}
         # One more than the cores keeps them busy while a thread waits for the GIL.
         self.workers = settings.transform_workers or machine.cores() + 1
         self.stages: list[Stage] = []
@@ -93,14 +95,14 @@ class ServedDataset:
         """Another table's dataset, with this one's threads and log of errors."""
         other = copy.copy(self)
         vars(other).pop("layouts", None)
-        other.table, other.stages, other._stagings = table, stages, {}
+        other.table, other.stages, other._stagings, other.views = table, stages, {}, {}
         other._describe()
         return other
 
     def staging(
         self, needed: Sequence[str], stages: Sequence[Stage], schema: pa.Schema, row_ids: bool
     ) -> Staging:
-        """The latest are kept, so that a worker need not load its plan for every Read."""
+        """What runs these stages. The latest are kept, or workers would load one for each Read."""
         key = tuple(schema.names), row_ids
         staging = self._stagings.get(key)
         staging = staging or Staging(self.table, needed, stages, schema, row_ids, self._processes)
@@ -118,11 +120,12 @@ class ServedDataset:
         return {field.name: json.dumps([field.name, _layout(field.type)]) for field in self.schema}
 
     def close(self) -> None:
+        self.views = {}
         self.pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _layout(kind: pa.DataType) -> list[object]:
-    """Leaves out what differs between writers and means nothing, such as the name of an item."""
+    """A type without what differs between writers and means nothing, such as an item's name."""
     kind = nesting.plain_type(kind)
     fields = [kind.field(index) for index in range(kind.num_fields)]
     if pa.types.is_map(kind):

@@ -1,19 +1,20 @@
-"""What a client must know of a shard's rows to put the whole dataset in order, as a table.
+"""What a trainer's plan must know of the rows, served as a table of one column.
 
-Grouping by length needs rows' lengths, and draws need their weights or classes. Each is served as
-one column, so that it travels and fails over like any other.
+Grouping by length needs rows' lengths, and draws on shards need their weights or classes. As a
+column, each travels and fails over like any other.
 """
 
+import copy
 from collections.abc import Callable, Sequence
-from typing import cast
 
+import numpy as np
 import pyarrow as pa
 
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.column_stats import ColumnStats
 from batchwire_proto.errors import OptionError
 from batchwire_proto.nesting import Array, Indices
-from batchwire_service.cache.rows import CachedRows
+from batchwire_proto.order.picks import Picks
 from batchwire_service.core.budget import Budget
 from batchwire_service.datasets import sampling
 from batchwire_service.tables.base import Check, Locate, Masks, Projection, Table
@@ -21,27 +22,32 @@ from batchwire_service.tables.base import Check, Locate, Masks, Projection, Tabl
 Measure = Callable[[Indices], pa.Array]
 
 
-def measured(table: Table, selection: pb.Selection, budget: Budget) -> Table:
-    """`table` with the measure that `selection` asks for in place of its one column."""
+def measured(table: Table, selection: pb.Selection, following: Projection, budget: Budget) -> Table:
+    """`table` with the measure that `selection` asks for in place of its first column.
+
+    Args:
+        following: The columns that will be read next.
+    """
     kind, (name, *_) = selection.shard.measure, [*selection.columns, ""]
     if kind == "lengths":
-        # This refuses what grouping would on one server.
-        table.order(pb.Order(group_by=name, group_rows=1), table.project([]), lambda: None)
-        stored = cast(CachedRows, table.stored)
-        return _Measures(table, name, lambda rows: pa.array(stored.lengths(name, rows)))
+        # This refuses a column that rows cannot be grouped by.
+        table.lengths(pb.Order(group_by=name), following, lambda: None)
+        return _Lengths(table, name, following)
     if kind not in ("weights", "balance") or not name:
         raise OptionError(f"This server has no measure {kind!r} of {name!r}. Upgrade the server.")
     rule = sampling.of(kind, name, table)
-    # Likewise, with no row selected.
+    # This refuses a table that cannot be drawn from. No row is selected.
     table.sampled([], rule, budget, lambda: None)
     return _Measures(table, name, lambda rows: rule.values(table.stored, rows))
 
 
 class _Measures(Table, Projection):
+    """The rows of a table, each as the one value that `measure` gives for its number."""
+
     def __init__(self, table: Table, name: str, measure: Measure) -> None:
         self._table, self._measure = table, measure
         self.rows, self.stored, self.fingerprint = table.rows, table.stored, table.fingerprint
-        self.fields = [ColumnStats().attach(pa.field(name, measure(table.sample(0)).type))]
+        self.fields = [ColumnStats().attach(pa.field(name, measure(np.arange(0)).type))]
         self.schema, self.dense_bytes, self.row_bytes = pa.schema(self.fields), [0], 8
         self._sizes: Callable[[Indices], Indices | int] = lambda _: 8
         if self.fields[0].type not in (pa.int64(), pa.float64()):
@@ -53,8 +59,13 @@ class _Measures(Table, Projection):
     def project(self, names: Sequence[str]) -> Projection:
         return self
 
-    def order(self, asked: pb.Order, columns: Projection, check: Check) -> Locate:
-        return self._table.order(asked, columns, check)
+    def rows_at(self, order: pb.Order, picks: Picks) -> Indices:
+        return self._table.rows_at(order, picks)
+
+    def lengths(
+        self, order: pb.Order, columns: Projection, check: Check
+    ) -> Callable[[Picks], Indices]:
+        raise OptionError("A measure cannot be grouped by length.")
 
     def sizes(self, rows: Indices) -> Indices | int:
         return self._sizes(rows)
@@ -66,4 +77,18 @@ class _Measures(Table, Projection):
         raise NotImplementedError("No measure counts as dense.")
 
     def prefetch(self, rows: Indices) -> None:
-        """They are small."""
+        """Does nothing, since a measure is small."""
+
+
+class _Lengths(_Measures):
+    """Rows' lengths. Locating a row gives its length, which is then sent as it is."""
+
+    def __init__(self, table: Table, name: str, following: Projection) -> None:
+        super().__init__(table, name, pa.array)
+        self._name, self._following = name, following
+
+    def locator(self, order: pb.Order, columns: Projection, check: Check) -> Locate:
+        order = copy.copy(order)
+        order.group_by = self._name
+        lengths = self._table.lengths(order, self._following, check)
+        return lambda picks: [(lengths(picks), self)]

@@ -15,6 +15,7 @@ from batchwire_proto.order import permutation
 from batchwire_service.core.budget import Budget
 from batchwire_service.core.errors import StoppingError
 from batchwire_service.datasets import filtering, sampling
+from batchwire_service.datasets.view import View
 from batchwire_service.tables.base import SELECTION, Masks, Sampling, Table
 
 _MAX_KEPT = 1024
@@ -25,16 +26,18 @@ class SelectionJob:
     """The computing of one subset, which may outlast the call that asked for it.
 
     Attributes:
-        holders: The views of it that are alive. While there is one, evicting it frees nothing.
+        views: The latest views of the subset, which Reads get copies of.
+        holders: The copies that are alive. While there is one, evicting the subset frees nothing.
     """
 
     future: Future[Table] = field(default_factory=Future)
     progress: float = 0.0
     reported: bool = False
+    views: dict[object, View] = field(default_factory=dict)
     holders: weakref.WeakSet[object] = field(default_factory=weakref.WeakSet)
 
     def result(self, wait: float) -> Table:
-        """A failure is reported once. The memory that it lacked may be there next time."""
+        """Waits for the subset. A failure is reported once, since the cause may pass."""
         self.reported = self.future.exception(wait) is not None
         return self.future.result()
 
@@ -50,7 +53,7 @@ class SelectionCache:
         self._workers = ThreadPoolExecutor(2, "batchwire-select")
 
     def find(self, table: Table, selection: pb.Selection, budget: Budget) -> SelectionJob | None:
-        """None if every row is kept, and comes once."""
+        """The job of a selection, begun if need be. None if every row is kept, and comes once."""
         rule = sampling.parse(selection, table)
         text, given = selection.filters, selection.split
         split = (given.start, given.stop) if selection.HasField("split") else None
@@ -58,11 +61,11 @@ class SelectionCache:
             return None
         if split and not 0 <= split[0] <= split[1] <= 1:
             raise OptionError(f"split must lie within (0.0, 1.0), not {split}.")
-        groups = filtering.parse(text, table.stored_schema("filters")) if text else []
         key = table, permutation.keys(text), split, rule
         with self._lock:
             job = self._jobs.get(key)
             if job is None or job.reported:
+                groups = filtering.parse(text, table.stored_schema("filters")) if text else []
                 self._jobs[key] = job = SelectionJob()
                 masks = filtering.masks(table.stored, groups, split)
                 job.future = self._workers.submit(self._compute, job, table, masks, rule, budget)
@@ -113,5 +116,5 @@ class SelectionCache:
 
 
 def _same_rows(one: Table, other: Table) -> bool:
-    """A shard has further tables over the same cache, as part of the whole dataset."""
+    """Whether two tables lie over one cache, as a shard's do, alone and as part of the whole."""
     return one.stored.notes is other.stored.notes

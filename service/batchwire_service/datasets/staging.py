@@ -7,7 +7,7 @@ from functools import partial
 import pyarrow as pa
 
 from batchwire_service.core.errors import MovedError, RowError
-from batchwire_service.datasets.plan import Made, Plan, Work, gathered
+from batchwire_service.datasets.recipe import Made, Recipe, Work, gathered
 from batchwire_service.stages.base import Stage, failure
 from batchwire_service.stages.workers.pool import WorkerPool
 from batchwire_service.stages.workers.process import CrashError
@@ -15,7 +15,7 @@ from batchwire_service.tables.base import Check, Gather, Table
 
 
 class Staging:
-    """Makes the frames of one choice of columns. Workers keep its plan for as long as it lives.
+    """Makes the frames of one choice of columns. Workers keep its recipe for as long as it lives.
 
     Attributes:
         columns: What must be gathered from the table.
@@ -38,8 +38,10 @@ class Staging:
         count = max((at + 1 for at, stage in enumerate(stages) if stage.in_workers), default=0)
         away, rest = stages[:count], stages[count:]
         self.in_worker = self.columns.for_workers(away[0].borrows) if away else None
-        self._away = Plan(self.in_worker, away, None if rest else schema, row_ids) if away else None
-        self._here = Plan(None, rest, schema, row_ids) if rest else None
+        self._away = (
+            Recipe(self.in_worker, away, None if rest else schema, row_ids) if away else None
+        )
+        self._here = Recipe(None, rest, schema, row_ids) if rest else None
 
     def make(self, works: Sequence[Work], gather: Gather, check: Check) -> list[Made]:
         """Makes a frame of each of `works`, all in one worker. Any thread may call it."""
@@ -61,31 +63,30 @@ class Staging:
         return gathered(gather.take(work.rows), self.columns.fields)
 
     def _in_worker(
-        self, plan: Plan, works: Sequence[Work], gather: Gather, check: Check
+        self, recipe: Recipe, works: Sequence[Work], gather: Gather, check: Check
     ) -> list[Made]:
-        calls = [(work, None if plan.columns else self._gathered(work, gather)) for work in works]
+        calls = [(work, None if recipe.columns else self._gathered(work, gather)) for work in works]
         try:
-            made = self._workers.run(plan, calls, check)
+            made = self._workers.run(recipe, calls, check)
         except MovedError:
             # This process still has the files mapped, and gathers for the workers from now on.
-            self._away, self.in_worker = replace(plan, columns=None), None
+            self._away, self.in_worker = replace(recipe, columns=None), None
             return self._in_worker(self._away, works, gather, check)
         except CrashError as error:
-            title = " or ".join(stage.title for stage in plan.stages)
-            ids, alone = works[0].ids, partial(_make_one_row, plan, *calls[0])
+            title = " or ".join(stage.title for stage in recipe.stages)
+            ids, alone = works[0].ids, partial(_make_one_row, recipe, *calls[0])
             # Several frames that fail together are made again singly, and are searched then.
             at = self._workers.find_crash(alone, len(ids), check) if len(works) == 1 else None
             if at is None:
                 raise failure(title, str(error), ids) from None
             raise RowError(int(ids[at]), f"{title} {error}.") from None
-        seconds = sum(each.seconds for each in made) if plan.columns else 0
+        seconds = sum(each.seconds for each in made) if recipe.columns else 0
         self.rows_a_second = seconds and sum(len(work.rows) for work in works) / seconds
         return made
 
 
-def _make_one_row(plan: Plan, work: Work, batch: pa.RecordBatch | None, at: int) -> None:
+def _make_one_row(recipe: Recipe, work: Work, batch: pa.RecordBatch | None, at: int) -> None:
     """Makes one row of a frame alone, with the seeds that it has in the frame."""
     one = slice(at, at + 1)
-    places = None if work.places is None else work.places[one]
-    work = work._replace(rows=work.rows[one], ids=work.ids[one], laps=work.laps[one], places=places)
-    plan(work, None if batch is None else batch.slice(at, 1))
+    work = work._replace(rows=work.rows[one], ids=work.ids[one], picks=work.picks[one])
+    recipe(work, None if batch is None else batch.slice(at, 1))

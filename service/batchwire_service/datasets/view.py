@@ -1,5 +1,6 @@
 """What one selection reads of a dataset: which rows, which stored columns and which stages."""
 
+import copy
 import json
 from collections import Counter
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ ROW_ID = ColumnStats().attach(pa.field("row_id", pa.int64(), nullable=False))
 
 # Slow rows go in small frames, so that the first comes soon and all workers get some.
 _FRAME_SECONDS = 0.25
+_VIEWS_KEPT = 8
 
 
 class View:
@@ -29,6 +31,8 @@ class View:
         table: The selected rows.
         columns: What must be gathered from the table.
         staging: Runs the stages that make `names` from `columns`, if any are needed.
+        types: A hash of all that decoding a frame depends on.
+        layouts: What the encoder has learned of its frames, which its copies share.
         row_bytes: The mean size of a row that is sent.
         min_row_bytes: What a row counts for in a frame at the least, since stages may enlarge it.
         rows_at_once: How many rows keep all the stages' workers busy, or 0 if there is no stage.
@@ -48,8 +52,11 @@ class View:
                 stages.insert(0, stage)
                 needed = inputs
         self.columns = table.project(needed)
+        layouts = [dataset.layouts[name] for name in self.names]
+        self.types = xxhash.xxh3_64_hexdigest(json.dumps([layouts, self.row_ids]).encode())
         self.row_bytes = self.columns.row_bytes + 8 * self.row_ids
         self.min_row_bytes = self.rows_at_once = 0
+        self.layouts: dict[int, object] = {}
         self.staging: Staging | None = None
         if sizes := [stage.row_bytes for stage in stages]:
             self.staging = dataset.staging(needed, stages, self.schema, self.row_ids)
@@ -59,11 +66,21 @@ class View:
             self.min_row_bytes = int(max(*sizes, LARGE_FRAME_BYTES * share))
             self.rows_at_once = dataset.workers * max(1, LARGE_FRAME_BYTES // self.min_row_bytes)
 
-    @property
-    def types(self) -> str:
-        """A hash of all that decoding a frame depends on."""
-        layouts = [self.dataset.layouts[name] for name in self.names]
-        return xxhash.xxh3_64_hexdigest(json.dumps([layouts, self.row_ids]).encode())
+
+def kept_view(
+    kept: dict[object, View],
+    name: str,
+    dataset: ServedDataset,
+    table: Table,
+    selection: pb.Selection,
+) -> View:
+    """A copy of a view that is made once and then `kept`, since a Read may need hundreds."""
+    key = tuple(selection.columns), selection.row_ids, selection.augment
+    if (view := kept.get(key)) is None:
+        if len(kept) >= _VIEWS_KEPT:
+            kept.clear()
+        view = kept[key] = View(name, dataset, table, selection)
+    return copy.copy(view)
 
 
 def _columns(name: str, schema: pa.Schema, selection: pb.Selection) -> list[str]:

@@ -6,11 +6,10 @@ first. That saves two copies and all Arrow objects.
 """
 
 import time
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -22,8 +21,8 @@ from batchwire_proto.nesting import Array
 # Writes each column's values as bytes.
 TakeInto = Callable[[list[Array]], None]
 
-# A run's frames come in two sizes, and a block's last frame in a third.
-_LAYOUTS_KEPT = 4
+# Each batch size has frames of three sizes or so, and a Read's last frame is of another.
+_LAYOUTS_KEPT = 16
 
 
 @dataclass(slots=True)
@@ -91,13 +90,20 @@ class _Layout(NamedTuple):
 
 
 class FrameEncoder:
-    """Encodes one stream's frames. `dense_bytes` has each column's row size, or 0 if it varies."""
+    """Encodes frames of one schema.
 
-    def __init__(self, schema: pa.Schema, codec: str, dense_bytes: list[int]) -> None:
+    Args:
+        dense_bytes: For each column, the bytes of a row if it is dense, or else 0.
+        layouts: What has been learned of frames, by their rows. Streams of one view share it.
+    """
+
+    def __init__(
+        self, schema: pa.Schema, codec: str, dense_bytes: list[int], layouts: dict[int, Any]
+    ) -> None:
         self._schema = schema
         self._codec = codec
         self._dense_bytes = dense_bytes if all(dense_bytes) and not codec else []
-        self._layouts: OrderedDict[int, _Layout] = OrderedDict()
+        self._layouts: dict[int, _Layout] = layouts if self._dense_bytes else {}
 
     def encode(self, batch: pa.RecordBatch) -> Message:
         data = serialize(batch, self._codec)
@@ -109,7 +115,6 @@ class FrameEncoder:
         """A message whose rows are gathered as it is written. None if no earlier one had `rows`."""
         if (layout := self._layouts.get(rows)) is None:
             return None
-        self._layouts.move_to_end(rows)
         return Message(rows, layout.size, fill=partial(layout.fill, take_into))
 
     def _learn(self, data: pa.Buffer, rows: int) -> None:
@@ -120,6 +125,6 @@ class FrameEncoder:
         if all(gap.start <= gap.stop for gap in gaps):
             whole = np.frombuffer(data, np.uint8)
             others = [(gap, whole[gap].copy()) for gap in gaps if gap.start < gap.stop]
+            if len(self._layouts) >= _LAYOUTS_KEPT:
+                self._layouts.clear()
             self._layouts[rows] = _Layout(len(data), values, others)
-            if len(self._layouts) > _LAYOUTS_KEPT:
-                self._layouts.popitem(last=False)

@@ -15,24 +15,33 @@ from batchwire_proto import nesting, steps
 from batchwire_proto.errors import OptionError
 from batchwire_proto.frames import FRAME_BYTES, LARGE_FRAME_BYTES, LARGEST_BODY
 from batchwire_proto.nesting import Indices
+from batchwire_proto.order.picks import Picks
 from batchwire_proto.steps import Runs
-from batchwire_service.datasets.view import View
-from batchwire_service.tables.base import Gather, Locate
+from batchwire_service.serving.reading import Reading
+from batchwire_service.tables.base import Gather
 
-# Positions become rows a block at a time, which spreads the permutation's fixed cost.
+# Positions become rows a block at a time, which spreads the fixed costs of that.
 _BLOCK_ROWS = (8192, 65_536)
+# Each run becomes Python objects in the trainer, which outweigh very small rows.
+_MAX_RUNS_IN_FRAME = 256
 
 
 class FrameRows(NamedTuple):
-    """The rows of one frame, their positions, about how many bytes they are, and their gather."""
+    """The rows of one frame, as `Located` has them, with their picks and about their bytes."""
 
     rows: Indices
-    positions: Indices
+    ids: Indices
+    picks: Picks
     size: int
     gather: Gather
 
+    def part(self, start: int, stop: int, size: int) -> "FrameRows":
+        some = slice(start, stop)
+        return FrameRows(self.rows[some], self.ids[some], self.picks[some], size, self.gather)
+
 
 def check(runs: Iterable[Runs], rows: int, *, run_on: bool) -> None:
+    """Raises unless the runs lie within an epoch of `rows`, or with `run_on` within reach."""
     end = 2**62 if run_on and rows else rows
     for start, length, stride, repeats in runs:
         if not length or not repeats or start + (repeats - 1) * stride + length > end:
@@ -42,37 +51,38 @@ def check(runs: Iterable[Runs], rows: int, *, run_on: bool) -> None:
             )
 
 
-def cut(
-    view: View, locate: Locate, runs: Iterable[Runs], largest: int = LARGE_FRAME_BYTES
-) -> Iterator[FrameRows]:
-    block_rows = int(np.clip(2 * FRAME_BYTES / max(1, view.row_bytes), *_BLOCK_ROWS))
-    for starts, lengths in steps.blocks(runs, block_rows, block_rows):
-        positions, ends = nesting.expand(starts, lengths), np.cumsum(lengths)
-        for rows, gather in locate(positions):
+def cut(reading: Reading, runs: Iterable[Runs]) -> Iterator[FrameRows]:
+    """The rows of each frame, cut by their real sizes."""
+    view, block_bytes = reading.view, max(2 * FRAME_BYTES, reading.slab_bytes)
+    block_rows = int(np.clip(block_bytes / max(1, view.row_bytes), *_BLOCK_ROWS))
+    for starts, lengths in steps.blocks(runs, block_rows):
+        picks, ends = reading.picks_at(starts, lengths), np.cumsum(lengths)
+        for rows, ids, gather in reading.locate(picks):
             copier = (view.staging and view.staging.in_worker) or gather
             sizes = np.maximum(copier.sizes(rows) + 8 * view.row_ids, view.min_row_bytes)
-            filled, start = nesting.offsets_of(np.broadcast_to(sizes, len(rows))), 0
-            for stop in _stops(filled, np.append(ends[ends < len(rows)], len(rows)), largest):
-                size = int(filled[stop] - filled[start])
-                yield FrameRows(rows[start:stop], positions[start:stop], size, gather)
+            filled = nesting.offsets_of(sizes) if sizes.ndim else sizes * np.arange(len(rows) + 1)
+            start = 0
+            whole, own_ends = FrameRows(rows, ids, picks, 0, gather), ends[ends < len(rows)]
+            for stop in _stops(filled, np.append(own_ends, len(rows)), reading.frame_bytes):
+                yield whole.part(start, stop, int(filled[stop] - filled[start]))
                 start = stop
-            positions, ends = positions[len(rows) :], ends[ends > len(rows)] - len(rows)
+            picks, ends = picks[len(rows) :], ends[ends > len(rows)] - len(rows)
 
 
-def trim(part: FrameRows, row_bytes: float, largest: int = LARGE_FRAME_BYTES) -> list[FrameRows]:
-    """As much of `part` as fits a frame if its rows come to `row_bytes` each, then any rest."""
-    rows, positions, size, gather = part
-    expected = max(size, int(len(rows) * row_bytes))
-    if expected <= largest * LARGEST_BODY // LARGE_FRAME_BYTES or len(rows) == 1:
-        return [part._replace(size=expected)]
-    kept = max(1, len(rows) // -(-expected // largest))
+def trim(frame: FrameRows, row_bytes: float, largest: int) -> list[FrameRows]:
+    """As much of `frame` as fits `largest` if its rows come to `row_bytes` each, then any rest."""
+    rows = len(frame.rows)
+    expected = max(frame.size, int(rows * row_bytes))
+    if expected <= largest * LARGEST_BODY // LARGE_FRAME_BYTES or rows == 1:
+        return [frame._replace(size=expected)]
+    kept = max(1, rows // -(-expected // largest))
     return [
-        FrameRows(rows[:kept], positions[:kept], expected * kept // len(rows), gather),
-        FrameRows(rows[kept:], positions[kept:], size - size * kept // len(rows), gather),
+        frame.part(0, kept, expected * kept // rows),
+        frame.part(kept, rows, frame.size - frame.size * kept // rows),
     ]
 
 
-def _stops(filled: Indices, ends: Indices, largest: int = LARGE_FRAME_BYTES) -> Iterator[int]:
+def _stops(filled: Indices, ends: Indices, largest: int) -> Iterator[int]:
     """Where frames end, given the bytes before each row and where the runs end."""
     filled_at_ends, stops = filled[ends].tolist(), ends.tolist()
     start = run = 0
@@ -84,7 +94,8 @@ def _stops(filled: Indices, ends: Indices, largest: int = LARGE_FRAME_BYTES) -> 
             start = max(start + 1, int(filled.searchsorted(before + left // pieces, "right")) - 1)
             run += start == stops[run]
         else:
-            fitting = bisect_right(filled_at_ends, before + FRAME_BYTES)
-            run = min(max(fitting, run + 1), run + steps.MAX_RUNS_IN_FRAME)
+            # A frame takes one more run if that brings it nearer to the best size.
+            fitting = bisect_right(filled_at_ends, before + min(FRAME_BYTES + left // 2, largest))
+            run = min(max(fitting, run + 1), run + _MAX_RUNS_IN_FRAME)
             start = stops[run - 1]
         yield start

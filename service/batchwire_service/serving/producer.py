@@ -1,7 +1,7 @@
 """The one way from a Read to its frames, for gRPC, HTTP and the command line alike.
 
-    selection -> order -> rows -> stages -> frame
-    `View`       `Locate` `Gather` `Stage`  `FrameEncoder`
+    selection -> picks  ->  rows  -> stages -> frame
+    `View`       `Reading`  `Gather` `Stage`   `FrameEncoder`
 
 Rows that need no stage are made on the caller's thread, when they are asked for. The others are
 made on the dataset's threads or in workers, and for a stream ahead as far as memory is spare.
@@ -21,7 +21,6 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import steps
 from batchwire_proto.frames import LARGE_FRAME_BYTES, LARGEST_BODY
 from batchwire_proto.nesting import Array, Indices
@@ -29,13 +28,12 @@ from batchwire_proto.steps import Runs
 from batchwire_service.cache import mapping, pages
 from batchwire_service.core.budget import Budget
 from batchwire_service.core.errors import StoppingError
-from batchwire_service.datasets import plan
+from batchwire_service.datasets import recipe
 from batchwire_service.datasets.staging import Staging
-from batchwire_service.datasets.view import View
 from batchwire_service.serving import encoding, framing
 from batchwire_service.serving.encoding import FrameEncoder, Message
 from batchwire_service.serving.framing import FrameRows
-from batchwire_service.serving.numbering import Numbering, Picks
+from batchwire_service.serving.reading import Reading
 from batchwire_service.serving.tasks import Task, TaskSizer, claim_ahead
 from batchwire_service.tables.base import Check
 
@@ -69,37 +67,21 @@ class _RemakeError(Exception):
 
 
 class Producer:
-    """Makes the rows at any positions of one view in one order, a frame's worth at a time.
+    """Makes the rows at any positions of one `Reading`, a frame's worth at a time."""
 
-    With no order, it gives the first rows of an unfiltered view, and reads no more than hold them.
-    """
-
-    def __init__(
-        self,
-        view: View,
-        order: pb.Order | None,
-        budget: Budget,
-        check: Check = lambda: None,
-        picks: Picks | None = None,
-    ) -> None:
-        self._view, self._order, self._budget = view, order or pb.Order(), budget
-        self._check = check
-        self._frame_bytes = picks.frame_bytes if picks else LARGE_FRAME_BYTES
-        self._seeding = self._order.SerializeToString()
-        self._numbering = Numbering(view, lambda positions: [(positions, view.columns)])
-        if order is not None:
-            self._numbering = Numbering.of(view, order, picks, check)
-        self._locate = self._numbering.locate
+    def __init__(self, reading: Reading, budget: Budget, check: Check = lambda: None) -> None:
+        self._reading, self._view, self._budget, self._check = reading, reading.view, budget, check
+        self._seeding = reading.order.SerializeToString()
 
     def row_ids(self, run: Runs) -> Indices:
-        positions = np.arange(run.start, run.start + run.length)
-        return np.concatenate([rows for rows, _ in self._locate(positions)])
+        picks = self._reading.picks_at(np.array([run.start]), np.array([run.length]))
+        return np.concatenate([located.ids for located in self._reading.locate(picks)])
 
     def batches(self, run: Runs) -> closing[Generator[pa.RecordBatch, None, None]]:
         """Record batches. Each is claimed until the next is asked for or the block ends."""
 
         def make(task: Task) -> list[pa.RecordBatch]:
-            with mapping.Guard(self._view.table.stored.is_intact):
+            with mapping.Guard(self._reading.is_intact):
                 return self._batches(task)
 
         return closing(self._produce([run] if run.length else [], make, 0, 1))
@@ -108,7 +90,8 @@ class Producer:
         """The frames of `runs`. Claim `STREAM_BYTES` first, and write each before the next."""
         view = self._view
         encoding.check_codec(codec)
-        encoder = FrameEncoder(view.schema, codec, view.columns.dense_bytes + [8] * view.row_ids)
+        dense_bytes = self._reading.dense_bytes or view.columns.dense_bytes
+        encoder = FrameEncoder(view.schema, codec, dense_bytes + [8] * view.row_ids, view.layouts)
         serialize = partial(encoding.serialize, codec=codec)
 
         def make(task: Task) -> list[Message]:
@@ -131,7 +114,7 @@ class Producer:
         self, runs: list[Runs], make: Make[T], reserved: int, depth: int
     ) -> Generator[T, None, None]:
         """Each frame, by up to `depth` calls of `make` at once. `reserved` bytes are claimed."""
-        parts = self._prefetched(framing.cut(self._view, self._locate, runs, self._frame_bytes))
+        parts = self._prefetched(framing.cut(self._reading, runs))
         waiting, pending = deque[FrameRows](), deque[_Job[T]]()
         sizer = TaskSizer(self._view.staging, steps.total(runs), depth, self._budget)
         try:
@@ -177,7 +160,7 @@ class Producer:
         part = waiting.popleft() if waiting else next(parts, None)
         if part and self._view.staging:
             row_bytes = min(self._view.dataset.staged_row_bytes, self._largest_guess())
-            waiting.extendleft(reversed(framing.trim(part, row_bytes, self._frame_bytes)))
+            waiting.extendleft(reversed(framing.trim(part, row_bytes, self._reading.frame_bytes)))
         elif part:
             waiting.appendleft(part)
         return part is not None
@@ -193,7 +176,7 @@ class Producer:
             return claim if self._budget.take_spare(claim) else None
         (part,) = task
         if claim := max(0, _COPIES * part.size - reserved):
-            self._budget.take(claim, f"Row {self._ids(part)[0]} of {self._view.name!r}")
+            self._budget.take(claim, f"Row {part.ids[0]} of {self._view.name!r}")
         return claim
 
     def _submit(self, make: Make[T], task: Task) -> Future[list[T]] | None:
@@ -234,15 +217,16 @@ class Producer:
     def _prefetched(self, parts: Iterator[FrameRows]) -> Iterator[FrameRows]:
         """While the dataset's rows are not in memory, asks the disk for them a few frames early."""
         dataset, coming = self._view.dataset, deque[FrameRows]()
+        reads = pages.disk_reads()
         for count, part in enumerate(parts):
-            before, is_cold = pages.disk_reads(), dataset.frames_without_disk_reads < _WARM_FRAMES
+            is_cold = dataset.frames_without_disk_reads < _WARM_FRAMES
             coming.append(part)
             if is_cold:
                 part.gather.prefetch(part.rows)
             while len(coming) > min(_FRAMES_AHEAD, count // 2) * is_cold:
                 yield coming.popleft()
             dataset.frames_without_disk_reads += 1
-            if pages.disk_reads() != before:
+            if reads != (reads := pages.disk_reads()):
                 dataset.frames_without_disk_reads = 0
         yield from coming
 
@@ -251,23 +235,20 @@ class Producer:
         if view.staging:
             return self._staged(view.staging, task, None)
         return [
-            plan.served(part.gather.take(part.rows), self._ids(part), view.schema, view.row_ids)
+            recipe.served(part.gather.take(part.rows), part.ids, view.schema, view.row_ids)
             for part in task
         ]
-
-    def _ids(self, part: FrameRows) -> Indices:
-        return part.rows + self._numbering.first_row
 
     def _staged(
         self, staging: Staging, task: Task, finish: Callable[[pa.RecordBatch], Any] | None
     ) -> list[Any]:
-        def work(part: FrameRows) -> plan.Work:
+        def work(part: FrameRows) -> recipe.Work:
             most = max(_TOLERANCE * part.size, 2 * LARGE_FRAME_BYTES)
-            laps, places = numbering.laps(part.positions), numbering.places(part.positions)
-            ids = self._ids(part)
-            return plan.Work(part.rows, ids, laps, self._seeding, places, augment, most, finish)
+            return recipe.Work(
+                part.rows, part.ids, part.picks, self._seeding, augment, most, finish
+            )
 
-        dataset, numbering, augment = self._view.dataset, self._numbering, self._view.augment
+        dataset, augment = self._view.dataset, self._view.augment
         results = staging.make([*map(work, task)], task[0].gather, self._check)
         for part, made in zip(task, results, strict=True):
             dataset.note_staged(made.staged_bytes / len(part.rows))
@@ -280,4 +261,4 @@ class Producer:
     def _take_into(self, part: FrameRows, targets: list[Array]) -> None:
         part.gather.take_into(part.rows, targets)
         if self._view.row_ids:
-            targets[-1].view(np.int64)[:] = self._ids(part)
+            targets[-1].view(np.int64)[:] = part.ids

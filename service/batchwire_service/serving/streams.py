@@ -12,9 +12,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto import steps
 from batchwire_proto.nesting import Array
-from batchwire_proto.order import sequence
+from batchwire_proto.order.picks import Picks
 from batchwire_proto.steps import Runs
 from batchwire_service.cache import mapping
 from batchwire_service.config.server import Settings
@@ -23,8 +26,8 @@ from batchwire_service.core.errors import FullError, LimitError, StoppingError
 from batchwire_service.datasets.view import View
 from batchwire_service.serving import framing
 from batchwire_service.serving.encoding import Message
-from batchwire_service.serving.numbering import Picks
 from batchwire_service.serving.producer import STREAM_BYTES, Producer
+from batchwire_service.serving.reading import Reading
 from batchwire_service.serving.senders.base import Sender
 
 
@@ -72,13 +75,18 @@ class StreamRegistry:
 
     def serve(
         self,
-        view: View,
+        views: dict[int, View],
         request: pb.ReadRequest,
+        picks: Picks | None,
         sender: Sender,
         peer: str,
         is_active: Callable[[], bool],
     ) -> Iterator[bytes]:
-        """Serves one Read through `sender`, and yields whatever that leaves for gRPC to send."""
+        """Serves one Read through `sender`, and yields whatever that leaves for gRPC to send.
+
+        Args:
+            views: Those of the request's sources that it picks from, by their numbers.
+        """
         thread = threading.get_ident()
 
         def check() -> None:
@@ -88,28 +96,30 @@ class StreamRegistry:
             if threading.get_ident() == thread:
                 sender.keep_alive()
 
-        runs = [Runs(r.start, r.length, r.stride, r.count) for r in request.runs]
-        framing.check(runs, view.table.rows, run_on=request.order.run_on)
-        picks = Picks.of(request.picks, view.table.rows) if request.HasField("picks") else None
         if request.batch_size > self._settings.max_batch_size:
             raise LimitError(
                 f"batch_size is {request.batch_size}, but the server allows "
                 f"{self._settings.max_batch_size}. Lower it, or raise --max-batch-size."
             )
-        producer = Producer(view, request.order, self._budget, check, picks)
-        made = producer.frames(picks.runs if picks else runs, request.compression)
-        own = STREAM_BYTES + sequence.sorting_bytes(request.order, view.table.rows)
-        totals, guard = self.totals[view.name], mapping.Guard(view.table.stored.is_intact)
+        view = next(iter(views.values()))
+        if picks is None:
+            runs = [Runs(r.start, r.length, r.stride, r.count) for r in request.runs]
+            framing.check(runs, view.table.rows, run_on=request.order.run_on)
+            request.order.seed = request.sources[0].seed
+            reading = Reading.in_order(view, request.order, check)
+        else:
+            runs = steps.batches(len(picks), request.batch_size)
+            reading = Reading.of_picks(request, picks, views, self._budget.limit, check)
+        made = Producer(reading, self._budget, check).frames(runs, request.compression)
+        guard = mapping.Guard(reading.is_intact)
         with (
             self._admitted(view, request, peer, sender.name) as stream,
-            self._budget.claim(own, "A new stream"),
+            self._budget.claim(STREAM_BYTES + reading.working_bytes, "A new stream"),
             contextlib.closing(made),
         ):
             try:
                 while message := self._load_next(made, sender, guard):
-                    with self._lock:
-                        totals.rows += message.rows
-                        totals.bytes += message.size
+                    self._count(views, picks, stream.rows_sent, message)
                     stream.rows_sent += message.rows
                     stream.bytes_sent += message.size
                     del message
@@ -117,6 +127,20 @@ class StreamRegistry:
             except Exception as error:
                 view.dataset.errors.add(view.name, error)
                 raise
+
+    def _count(
+        self, views: dict[int, View], picks: Picks | None, before: int, message: Message
+    ) -> None:
+        """Adds a frame to the totals of its datasets. Its bytes are divided as its rows are."""
+        counts = dict.fromkeys(views, message.rows)
+        if len(views) > 1 and picks is not None and picks.sources is not None:
+            each = np.bincount(picks.sources[before : before + message.rows])
+            counts = dict(zip(each.nonzero()[0].tolist(), each[each > 0].tolist(), strict=True))
+        with self._lock:
+            for source, rows in counts.items():
+                totals = self.totals[views[source].name]
+                totals.rows += rows
+                totals.bytes += message.size * rows // message.rows
 
     def _load_next(
         self, made: Iterator[Message], sender: Sender, guard: mapping.Guard

@@ -16,14 +16,14 @@ import pyarrow as pa
 
 from batchwire_proto.code_identity import CodeIdentity
 from batchwire_proto.nesting import Indices
-from batchwire_proto.order import sequence
+from batchwire_proto.order.picks import keyed_runs
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.errors import DataError
 from batchwire_service.stages.base import Seeds, Upstream
 from batchwire_service.stages.row_by_row import Digests, RowByRowStage, digests
 from batchwire_service.stages.users import Maker
 from batchwire_service.user_code import generators, identity
-from batchwire_service.user_code.source import Source
+from batchwire_service.user_code.source import PythonSource
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ class SourceStage(RowByRowStage):
     def __init__(self, settings: DatasetSettings, upstream: Upstream) -> None:
         arguments = json.loads(json.dumps(settings.source_args or None, default=str))
         name = self._name_code(settings, arguments)
-        self._source = Source(name, settings.source_args, upstream.table.stored.rows)
+        self._source = PythonSource(name, settings.source_args, upstream.table.stored.rows)
         sample = self._learn(settings, upstream)
         ways: list[_Lookup] = [_held, _in_turn] if self.row_seconds < _QUICK_SECONDS else [_in_turn]
         # `__getitems__` may pad a row to its neighbours in ways that the sample has not shown.
@@ -125,7 +125,7 @@ class SourceStage(RowByRowStage):
 def _by_epoch(seeds: Seeds) -> Iterator[tuple[int, list[int]]]:
     """The runs of rows that are of one epoch. In a mixture, a frame may cross an epoch's end."""
     epochs = np.zeros_like(seeds.rows) if seeds.epochs is None else seeds.epochs
-    return ((epoch, rows.tolist()) for epoch, rows in sequence.keyed_runs(epochs, seeds.rows))
+    return ((epoch, rows.tolist()) for epoch, rows in keyed_runs(epochs, seeds.rows))
 
 
 def _without_seeds(make: Callable[[], T]) -> T | None:

@@ -1,18 +1,19 @@
-"""`Table`: rows that can be put in the order of an epoch, and gathered by their numbers.
+"""`Table`: the rows of a selection, which can be found by their indices and gathered.
 
 A Read asks three things of a table, each once:
 
     table = table.subset(masks, budget)         # only for a filter or a split; or `sampled`
     columns = table.project(["x", "label"])
-    locate = table.order(asked, columns, check)
+    locate = table.locator(order, columns, check)
 
 and then, block by block:
 
-    for rows, gather in locate(positions):
+    for rows, gather in locate(picks):
         arrays = gather.take(rows)
 
-A *position* is a place in an epoch, below `table.rows`. A *row* is a number in the whole table,
-which a subset does not change. Nothing outside a kind asks which kind it holds.
+An *index* is below `table.rows`, and names a kept row or a draw. A *row* is a number in the whole
+table, which a subset does not change. No table knows an order: a plan chooses the indices. Nothing
+outside a kind asks which kind it holds.
 """
 
 import json
@@ -28,6 +29,8 @@ from batchwire_proto import nesting
 from batchwire_proto.errors import OptionError, choices
 from batchwire_proto.nesting import Array, Indices
 from batchwire_proto.order.draws import Draws
+from batchwire_proto.order.picks import Picks
+from batchwire_proto.order.windowed import GroupSizes
 from batchwire_service.cache.rows import CachedRows
 from batchwire_service.core.budget import Budget
 
@@ -70,8 +73,8 @@ class Projection(Gather, Protocol):
         return None
 
 
-# Gives the rows at some positions, in consecutive pieces that each have one gather.
-Locate = Callable[[Indices], Iterable[tuple[Indices, Gather]]]
+# Gives the rows that some picks name, in consecutive pieces that each have one gather.
+Locate = Callable[[Picks], Iterable[tuple[Indices, Gather]]]
 # Consecutive chunks that cover the stored rows: the first row of each, and which rows are kept.
 Masks = Iterable[tuple[int, Array]]
 # Called while rows are awaited, or take long to work out. It raises to give up.
@@ -144,6 +147,7 @@ class Table(Protocol):
         rows: The number of positions in an epoch.
         repeats_rows: Whether an epoch may hold a row twice. Seeds then follow the position, so
             that each copy is augmented in its own way.
+        groups: In stream mode, the sizes of the row groups, which a plan must know.
     """
 
     schema: pa.Schema
@@ -151,6 +155,7 @@ class Table(Protocol):
     fingerprint: Fingerprint
     stored: StoredRows
     repeats_rows: bool = False
+    groups: GroupSizes | None = None
 
     def stored_schema(self, option: str) -> pa.Schema:
         """The columns that an option such as `filters` can read. Raises if none can be."""
@@ -175,8 +180,18 @@ class Table(Protocol):
     def project(self, names: Sequence[str]) -> Projection:
         return self.stored.project(names)
 
-    def order(self, asked: pb.Order, columns: Projection, check: Check) -> Locate:
-        """One stream's mapping from positions to rows. Stored states resume into it."""
+    def rows_at(self, order: pb.Order, picks: Picks) -> Indices:
+        """The numbers of the picked rows. Only draws depend on the order's seed and epoch."""
+        return picks.indices
+
+    def locator(self, order: pb.Order, columns: Projection, check: Check) -> Locate:
+        """One Read's way from picks to rows, and to what gathers their `columns`."""
+        return lambda picks: [(self.rows_at(order, picks), columns)]
+
+    def lengths(
+        self, order: pb.Order, columns: Projection, check: Check
+    ) -> Callable[[Picks], Indices]:
+        """What gives the picked rows' lengths in `order.group_by`. Raises if they have none."""
 
     def sample(self, count: int) -> Indices:
         """This many rows to learn a stage's schema from, as far apart as is cheap to read."""

@@ -1,27 +1,28 @@
 """The table of a prepared dataset, in which any row is as near as any other."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.nesting import Array, Indices
-from batchwire_proto.order.sequence import EpochOrder
+from batchwire_proto.order.draws import Draws
+from batchwire_proto.order.picks import Picks, joined
 from batchwire_service.cache.rows import CachedRows
 from batchwire_service.core.budget import Budget
 from batchwire_service.tables import base
 from batchwire_service.tables.base import (
     Check,
     Fingerprint,
-    Locate,
     Masks,
     Projection,
     Sampling,
     Table,
 )
-from batchwire_service.tables.sampled import SampledTable
 
 
 class CachedTable(Table):
-    """Cached rows under a global shuffle: all of them, or those whose numbers are in `kept`."""
+    """Cached rows: all of them, or those whose numbers are in `kept`."""
 
     stored: CachedRows
 
@@ -46,17 +47,28 @@ class CachedTable(Table):
         table.fingerprint = Fingerprint(content)
         return table
 
-    def order(self, asked: pb.Order, columns: Projection, check: Check) -> Locate:
-        def lengths(indices: Indices) -> Indices:
-            return self.stored.lengths(asked.group_by, self._rows_at(indices))
+    def rows_at(self, order: pb.Order, picks: Picks) -> Indices:
+        return picks.indices if self._kept is None else self._kept[picks.indices].astype(np.int64)
 
-        if asked.group_by:
-            base.check_grouping(self.schema, asked.group_by)
-        order = EpochOrder(self.rows, asked, lengths if asked.group_by else None, check)
-        return lambda positions: [(self._rows_at(order(positions)), columns)]
+    def lengths(
+        self, order: pb.Order, columns: Projection, check: Check
+    ) -> Callable[[Picks], Indices]:
+        base.check_grouping(self.schema, order.group_by)
+        return lambda picks: self.stored.lengths(order.group_by, self.rows_at(order, picks))
 
-    def _rows_at(self, indices: Indices) -> Indices:
-        return indices if self._kept is None else self._kept[indices].astype(np.int64)
+
+class SampledTable(CachedTable):
+    """Cached rows, of which each epoch makes `rows` draws. An index names a draw."""
+
+    repeats_rows = True
+
+    def __init__(self, stored: CachedRows, rows: int, draws: Draws) -> None:
+        super().__init__(stored)
+        self.rows, self._draws = rows, draws
+
+    def rows_at(self, order: pb.Order, picks: Picks) -> Indices:
+        laps = picks.by_lap()
+        return joined([self._draws(order.seed, order.epoch + lap, some) for lap, some in laps])
 
 
 def kept_rows(masks: Masks, total: int, budget: Budget) -> Array:

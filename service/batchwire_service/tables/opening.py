@@ -20,11 +20,8 @@ from batchwire_service.tables.packed.table import PackedTable
 from batchwire_service.tables.source import SourceTable
 from batchwire_service.tables.windowed.cache import WindowCache
 from batchwire_service.tables.windowed.opening import open_streamed
-from batchwire_service.user_code.source import Source
+from batchwire_service.user_code.source import PythonSource
 
-_NO_FILES = (
-    "--shard divides files, and a Python source has none. Serve it from replicas, without --shard."
-)
 _NO_STREAM = (
     'A shard prepares its files, and mode = "stream" keeps none. Leave out `mode` and give the '
     "shards the disk between them, or leave out --shard."
@@ -47,7 +44,7 @@ class TableFactory:
         store: CacheStore,
         budget: Budget,
         stopping: threading.Event,
-        measure: Callable[[Source, Check], int],
+        measure: Callable[[PythonSource, Check], int],
         shard: Shard | None,
     ) -> None:
         self._shard = shard
@@ -75,11 +72,11 @@ class TableFactory:
                 self.versions[name] = division.seen_versions(found, self._shard, settings.location)
             return found
 
-        if self._shard and (settings.source or settings.mode == "stream"):
-            raise DataError(_NO_FILES if settings.source else _NO_STREAM)
+        if self._shard and settings.mode == "stream":
+            raise DataError(_NO_STREAM)
         if settings.source:
             length = self._measure(
-                Source(settings.source, settings.source_args), lambda: progress(0)
+                PythonSource(settings.source, settings.source_args), lambda: progress(0)
             )
             self.recognised[name] = Recognised("a Python source", None, [], 0, [])
             return {name: SourceTable(settings.source, length)}

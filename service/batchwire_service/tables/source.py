@@ -1,6 +1,6 @@
 """The table of a user's Python source. It holds only the rows' numbers, which a stage looks up."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +12,12 @@ from batchwire_proto import nesting
 from batchwire_proto.errors import OptionError
 from batchwire_proto.nesting import Array, Indices
 from batchwire_proto.order import permutation
-from batchwire_proto.order.sequence import EpochOrder
+from batchwire_proto.order.picks import Picks
 from batchwire_service.core.budget import Budget
 from batchwire_service.tables.base import (
     Check,
     Fingerprint,
     Gather,
-    Locate,
     Masks,
     Projection,
     StoredRows,
@@ -30,7 +29,7 @@ _SCHEMA = pa.schema({"index": pa.int64()})
 
 
 class SourceTable(Table):
-    """A source's rows under a global shuffle: all of them, or those whose numbers are in `kept`."""
+    """A source's rows: all of them, or those whose numbers are in `kept`."""
 
     def __init__(self, name: str, length: int, kept: Array | None = None) -> None:
         self.stored, self.schema = _RowNumbers(name, length), _SCHEMA
@@ -39,7 +38,10 @@ class SourceTable(Table):
         self._name, self._kept = name, kept
 
     def stored_schema(self, option: str) -> pa.Schema:
-        raise OptionError(
+        raise self._no_column(option)
+
+    def _no_column(self, option: str) -> OptionError:
+        return OptionError(
             f"{option} reads a stored column, and the source {self._name} has none: it makes each "
             "row only when that is read. Do it in the source, as with a Subset, or serve a table "
             "that has the column, and load the rest of each row with `map`."
@@ -48,13 +50,13 @@ class SourceTable(Table):
     def subset(self, masks: Masks, budget: Budget) -> Table:
         return SourceTable(self._name, self.stored.rows, kept_rows(masks, self.stored.rows, budget))
 
-    def order(self, asked: pb.Order, columns: Projection, check: Check) -> Locate:
-        if asked.group_by:
-            self.stored_schema("group_by_length")
-        order, kept = EpochOrder(self.rows, asked, None, check), self._kept
-        if kept is None:
-            return lambda positions: [(order(positions), columns)]
-        return lambda positions: [(kept[order(positions)].astype(np.int64), columns)]
+    def rows_at(self, order: pb.Order, picks: Picks) -> Indices:
+        return picks.indices if self._kept is None else self._kept[picks.indices].astype(np.int64)
+
+    def lengths(
+        self, order: pb.Order, columns: Projection, check: Check
+    ) -> Callable[[Picks], Indices]:
+        raise self._no_column("group_by_length")
 
     def sample(self, count: int) -> Indices:
         """The first and the last, and others at random, since even steps may miss every odd row."""

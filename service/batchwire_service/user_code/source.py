@@ -17,7 +17,7 @@ _epochs: dict[int, int] = {}
 
 
 @dataclass(frozen=True)
-class Source:
+class PythonSource:
     """Names a dataset. The server only holds and pickles it, and never runs the user's code.
 
     Attributes:

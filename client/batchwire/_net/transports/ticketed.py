@@ -15,7 +15,7 @@ import grpc
 
 from batchwire._core.frames import ReceivedFrame
 from batchwire._net.cancellation import Cancellation
-from batchwire._net.endpoint import Endpoint, TicketError, UnavailableError
+from batchwire._net.endpoint import Endpoint, StaleTicketError, UnavailableError
 from batchwire._net.transports.base import NoRouteError, Read, SilenceError, Transport
 from batchwire._net.transports.connection import Connection
 from batchwire_proto import batchwire_pb2 as pb
@@ -48,13 +48,13 @@ class TicketedTransport(Transport):
         place, window = (endpoint, self.name), self.window_for(read)
         if kept := read.idle.take(place, window):
             # The server may have dropped it, or have been replaced.
-            with contextlib.suppress(TicketError):
+            with contextlib.suppress(StaleTicketError):
                 yield from self._deliver(endpoint, read, kept)
                 return read.idle.keep(place, kept)
         connection = self._open(endpoint, window, read.cancellation)
         try:
             yield from self._deliver(endpoint, read, connection)
-        except TicketError:
+        except StaleTicketError:
             cause = "its gRPC calls reach another process, as through a load balancer"
             raise self.no_route(endpoint, endpoint.offer(read.cancellation), cause) from None
         return read.idle.keep(place, connection)

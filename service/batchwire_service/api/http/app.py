@@ -56,7 +56,7 @@ def make_app(state: ServerState) -> FastAPI:
     @app.get("/datasets")
     def datasets() -> list[models.DatasetInfo]:
         """Every dataset, with those that failed."""
-        return [models.DatasetInfo.of(entry, catalog.shard) for entry in catalog.entries.values()]
+        return [models.DatasetInfo.of(entry) for entry in catalog.entries.values()]
 
     def read_batch(
         name: str, query: Annotated[batch.Query, Query()], check: CallerCheck
@@ -76,7 +76,7 @@ def make_app(state: ServerState) -> FastAPI:
     def dataset(name: str) -> models.DatasetInfo:
         """One dataset."""
         try:
-            return models.DatasetInfo.of(catalog.find(name), catalog.shard)
+            return models.DatasetInfo.of(catalog.find(name))
         except OptionError as error:
             raise HTTPException(404, str(error)) from None
 

@@ -10,8 +10,9 @@ from pydantic import BaseModel, ConfigDict, Field
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import column_stats, filters
 from batchwire_proto.errors import OptionError, choices
-from batchwire_proto.order import sequence
-from batchwire_proto.steps import MAX_GROUP_ROWS, ORDER_VERSION, Runs, Steps
+from batchwire_proto.order.grouped import MAX_GROUP_ROWS
+from batchwire_proto.order.plan import ORDER_VERSION
+from batchwire_proto.steps import Runs, Steps
 from batchwire_service.api import preview
 from batchwire_service.api.http import problems
 from batchwire_service.api.http.models import Batch, Place
@@ -19,6 +20,7 @@ from batchwire_service.core.errors import DataError
 from batchwire_service.datasets.catalog import Catalog
 from batchwire_service.datasets.view import View
 from batchwire_service.serving.producer import Producer
+from batchwire_service.serving.reading import Reading
 from batchwire_service.tables.base import Check
 
 _MAX_BATCH_SIZE = 65_536
@@ -91,9 +93,9 @@ def locate(
 
     The memory of the row ids, and `extra_bytes` more, is claimed until the block ends.
     """
-    if catalog.shard and catalog.shard.total > 1:
+    if (shard := catalog.find(name).shard) and shard.total > 1:
         raise DataError(
-            f"This server is shard {catalog.shard}, and a trainer's batch has rows of every shard. "
+            f"This server is shard {shard}, and a trainer's batch has rows of every shard. "
             "See it with Loader.batch_at, on a Dataset that has the addresses of all."
         )
     selection = pb.Selection(
@@ -116,9 +118,9 @@ def locate(
         group_by=_grouping_column(view, query.group_by_length),
         group_rows=query.group_rows,
     )
-    producer = Producer(view, order, catalog.budget, check)
-    sorting = sequence.sorting_bytes(order, view.table.rows) if order.group_by else 0
-    needed = sorting + _ID_BYTES * run.length + extra_bytes
+    reading = Reading.in_order(view, order, check)
+    producer = Producer(reading, catalog.budget, check)
+    needed = reading.working_bytes + _ID_BYTES * run.length + extra_bytes
     with catalog.budget.claim(needed, "Showing a batch"), problems.recorded(view):
         yield Step(
             view=view,

@@ -7,7 +7,7 @@ from batchwire_service.datasets.catalog import Catalog
 from batchwire_service.tables.base import Check
 
 
-class Query(batch.Query):
+class GridQuery(batch.Query):
     """The batch route's arguments. With `row`, only the cell there and at `column` is wanted."""
 
     dataset: str
@@ -26,7 +26,7 @@ class BatchGrid(BaseModel):
     grid: grid.Grid
 
 
-def as_json(catalog: Catalog, query: Query, check: Check) -> str:
+def as_json(catalog: Catalog, query: GridQuery, check: Check) -> str:
     budget = catalog.budget
     with batch.locate(catalog, query.dataset, query, check) as step:
         if query.row is not None:

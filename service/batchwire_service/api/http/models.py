@@ -98,14 +98,14 @@ class DatasetInfo(BaseModel):
     classes: dict[str, list[Any]] | None = None
 
     @classmethod
-    def of(cls, entry: CatalogEntry, shard: Shard | None, *, schema: bool = True) -> Self:
+    def of(cls, entry: CatalogEntry, *, schema: bool = True) -> Self:
         recognised = vars(entry.recognised) if entry.recognised else {}
         info = cls(
             name=entry.name,
             state=entry.state,
             progress=entry.progress,
             error=entry.error,
-            part=PartInfo.of(entry, shard) if shard else None,
+            part=PartInfo.of(entry, entry.shard) if entry.shard else None,
             **recognised,
         )
         if dataset := entry.dataset:

@@ -5,6 +5,7 @@ from batchwire_proto.steps import Runs
 from batchwire_service.api.http import grid, problems
 from batchwire_service.datasets.catalog import Catalog
 from batchwire_service.serving.producer import Producer
+from batchwire_service.serving.reading import Reading
 from batchwire_service.tables.base import Check
 
 _ROWS = 4
@@ -15,7 +16,7 @@ def as_json(catalog: Catalog, name: str, row: int | None, column: int, check: Ch
     schema, budget = catalog.find(name).require().schema, catalog.budget
     view = catalog.view(pb.Selection(dataset=name, columns=schema.names[: grid.MAX_COLUMNS]), 0)
     run = Runs(0, min(_ROWS, view.table.rows))
-    producer = Producer(view, None, budget, check)
+    producer = Producer(Reading.of_first_rows(view), budget, check)
     with problems.recorded(view):
         if row is not None:
             return grid.cell_as_json(producer, run, row, column, budget)

@@ -60,7 +60,7 @@ def make_router(state: ServerState, history: History) -> APIRouter:
             shard=str(shard) if shard else None,
             readiness=Readiness.of(catalog),
             memory=memory.read(state),
-            datasets=[DatasetInfo.of(entry, shard, schema=False) for entry in entries],
+            datasets=[DatasetInfo.of(entry, schema=False) for entry in entries],
             history=history.snapshot(),
         )
         return _json(status.model_dump_json())
@@ -75,7 +75,7 @@ def make_router(state: ServerState, history: History) -> APIRouter:
         return _json(sample.as_json(catalog, dataset, row, column, check))
 
     @router.get("/status/batch", include_in_schema=False)
-    def batch_rows(query: Annotated[batch_grid.Query, Query()], check: CallerCheck) -> Response:
+    def batch_rows(query: Annotated[batch_grid.GridQuery, Query()], check: CallerCheck) -> Response:
         return _json(batch_grid.as_json(catalog, query, check))
 
     @router.get("/status/{name}", include_in_schema=False)

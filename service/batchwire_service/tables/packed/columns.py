@@ -20,7 +20,7 @@ from batchwire_service.tables.base import Projection
 from batchwire_service.tables.packed.base import Packing
 
 
-class Column(NamedTuple):
+class PackedColumn(NamedTuple):
     """One column of a packed table.
 
     Attributes:
@@ -61,7 +61,12 @@ class PackedColumns(Projection):
     """Some columns of rows of `length`, which are made of the cached `tokens`."""
 
     def __init__(
-        self, columns: Sequence[Column], packing: Packing, length: int, tokens: Array, piece: int
+        self,
+        columns: Sequence[PackedColumn],
+        packing: Packing,
+        length: int,
+        tokens: Array,
+        piece: int,
     ) -> None:
         self._columns, self._packing = columns, packing
         self._length, self._piece = length, piece

@@ -1,7 +1,7 @@
 """Serving cached documents, each with its end token, as rows of one length."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,8 +10,8 @@ import pyarrow as pa
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.column_stats import ColumnStats, stats_of
 from batchwire_proto.errors import OptionError
-from batchwire_proto.nesting import Array, dtype_of
-from batchwire_proto.order.sequence import EpochOrder
+from batchwire_proto.nesting import Array, Indices, dtype_of
+from batchwire_proto.order.picks import Picks
 from batchwire_proto.tokens import IGNORED, LABELS, POSITIONS, means_labels
 from batchwire_service.cache.rows import CachedRows
 from batchwire_service.config.packing import PackSettings
@@ -19,7 +19,6 @@ from batchwire_service.core.budget import Budget
 from batchwire_service.tables.base import (
     Check,
     Fingerprint,
-    Locate,
     Masks,
     Projection,
     Sampling,
@@ -27,7 +26,7 @@ from batchwire_service.tables.base import (
 )
 from batchwire_service.tables.cached import kept_rows
 from batchwire_service.tables.packed.best_fit import BestFit
-from batchwire_service.tables.packed.columns import Column, PackedColumns, counting
+from batchwire_service.tables.packed.columns import PackedColumn, PackedColumns, counting
 from batchwire_service.tables.packed.joined import Joined
 
 
@@ -61,24 +60,24 @@ class PackedTable(Table):
         if settings.whole:
             self.fingerprint = self.fingerprint.with_setting("pack.whole", True)
 
-    def _served(self) -> Iterator[Column]:
+    def _served(self) -> Iterator[PackedColumn]:
         settings, carried = self._settings, self.stored.notes["carried"]
         tokens = self._tokens
         wide = ColumnStats(length=settings.length, children=(ColumnStats(int64=True),))
-        yield Column(settings.column, tokens.dtype, wide, tokens, self._end_token)
+        yield PackedColumn(settings.column, tokens.dtype, wide, tokens, self._end_token)
         padded = replace(wide, padding_token=self._end_token)
-        yield Column(POSITIONS, counting(settings.length).dtype, padded, None, 0)
+        yield PackedColumn(POSITIONS, counting(settings.length).dtype, padded, None, 0)
         if LABELS in carried or (settings.whole and settings.column != LABELS):
             labels = self._values(LABELS) if LABELS in carried else tokens
             dtype = np.dtype(np.int32 if np.can_cast(labels.dtype, np.int32) else np.int64)
             # A model is asked for each label from the token before, which is another document's.
-            yield Column(LABELS, dtype, wide, labels, IGNORED, first=IGNORED)
+            yield PackedColumn(LABELS, dtype, wide, labels, IGNORED, first=IGNORED)
         for name in (name for name in carried if name != LABELS):
             values, stored = self._values(name), stats_of(self.stored.schema.field(name))
             dtype, fill = values.dtype, 0
             if settings.whole and dtype.kind in "iu" and means_labels((name,)):
                 dtype, fill = np.dtype(np.int64) if dtype.kind == "u" else dtype, IGNORED
-            yield Column(name, dtype, replace(wide, children=stored.children), values, fill)
+            yield PackedColumn(name, dtype, replace(wide, children=stored.children), values, fill)
 
     def _values(self, name: str) -> Array:
         item = self.stored.schema.field(name).type.value_type
@@ -107,10 +106,9 @@ class PackedTable(Table):
         columns, length = [self._columns[name] for name in names], self._settings.length
         return PackedColumns(columns, self._packing, length, self._tokens, self.stored.piece)
 
-    def order(self, asked: pb.Order, columns: Projection, check: Check) -> Locate:
-        if asked.group_by:
-            raise OptionError(
-                f"Dataset {self._name!r} is packed, so group_by_length has nothing to do."
-            )
-        order = EpochOrder(self.rows, asked, None, check)
-        return lambda positions: [(order(positions), columns)]
+    def lengths(
+        self, order: pb.Order, columns: Projection, check: Check
+    ) -> Callable[[Picks], Indices]:
+        raise OptionError(
+            f"Dataset {self._name!r} is packed, so group_by_length has nothing to do."
+        )

@@ -21,12 +21,12 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from batchwire_proto.nesting import Indices
+from batchwire_proto.order.windowed import RangeMap
 from batchwire_service.cache import mapping
 from batchwire_service.cache.rows import CachedColumns, CachedRows
 from batchwire_service.cache.store import DISK_SHARE, CacheStore
 from batchwire_service.core.errors import LimitError, StoppingError
 from batchwire_service.core.sizes import human
-from batchwire_service.tables.windowed.order import RangeMap
 
 log = logging.getLogger(__name__)
 

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from batchwire_proto.column_stats import stats_of
 from batchwire_proto.nesting import Array, Indices
+from batchwire_proto.order.windowed import Windows
 from batchwire_service.cache import layout
 from batchwire_service.cache.columns import byte_views
 from batchwire_service.cache.rows import CachedColumns
@@ -16,7 +17,6 @@ from batchwire_service.core.budget import Budget
 from batchwire_service.tables.base import Check, Gather, Projection, StoredRows
 from batchwire_service.tables.windowed.cache import Window, WindowCache, WindowContent, WindowKey
 from batchwire_service.tables.windowed.groups import RowGroups
-from batchwire_service.tables.windowed.order import WindowPlan
 from batchwire_service.tables.windowed.writer import WindowWriter
 
 # The next window is begun once this share of one is served, so that `batch_at` reads only its own.
@@ -76,7 +76,7 @@ class StreamedRows(StoredRows):
         return _StreamedColumns(self, names)
 
     def scan(self, names: Sequence[str]) -> Iterator[tuple[int, int, Gather]]:
-        plan = WindowPlan(self.groups.weights, self.groups.starts, self.groups.window_bytes, None)
+        plan = Windows(self.groups.weights, self.groups.starts, self.groups.window_bytes, None)
         for window in range(len(plan)):
             start, stop = plan.starts[window : window + 2].tolist()
             key = self.key(plan.groups(window), names)

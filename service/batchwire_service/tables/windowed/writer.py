@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire_proto.column_stats import stats_of
+from batchwire_proto.order.windowed import RangeMap
 from batchwire_service.cache import files, private
 from batchwire_service.cache.files import CacheEntry, FolderWriter
 from batchwire_service.cache.rows import CachedRows, schema_in
@@ -21,7 +22,6 @@ from batchwire_service.readers.base import CHUNK_BYTES
 from batchwire_service.tables.windowed import nulls
 from batchwire_service.tables.windowed.cache import Window, WindowCache, WindowContent
 from batchwire_service.tables.windowed.groups import RowGroupRead, RowGroups
-from batchwire_service.tables.windowed.order import RangeMap
 
 # Enough requests under way to hide an object store's latency.
 _THREADS = 16

@@ -1,8 +1,8 @@
-"""Putting the rows of several sources, a mixture's or shards, into one order."""
+"""Dividing rows among their owners, such as sources or shards, and putting them back in order."""
 
 import functools
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,17 @@ from batchwire_proto.nesting import Array, Indices
 _WIDE_ROW_BYTES = 2048
 # Up to here, gathering rows is quicker than scattering them, even after joining them first.
 _NARROW_ROW_BYTES = 16
+
+
+def slots_by_owner(owners: Indices) -> Iterator[tuple[int, Indices]]:
+    """Each number that is among `owners`, with the places at which it is."""
+    counts = np.bincount(owners)
+    # NumPy sorts narrow integers by radix, which is several times quicker.
+    slots, start = owners.astype(np.min_scalar_type(len(counts))).argsort(kind="stable"), 0
+    present = counts.nonzero()[0]
+    for owner, stop in zip(present.tolist(), counts[present].cumsum().tolist(), strict=True):
+        yield owner, slots[start:stop]
+        start = stop
 
 
 class Scatter:
@@ -34,6 +45,8 @@ class Scatter:
 
     def arrow(self, pieces: Sequence[pa.Array], kind: pa.DataType) -> pa.Array:
         pieces = [piece if piece.type == kind else piece.cast(kind) for piece in pieces]
+        if len(pieces) == 1:
+            return pieces[0]
         views = [view for piece in pieces if (view := nesting.dense_rows(piece)) is not None]
         if len(views) < len(pieces):
             return nesting.take(pa.concat_arrays(pieces), self._order, compact=False)

@@ -1,16 +1,17 @@
-"""`Plan`: from the numbers of some rows to the record batch that is served, in any process."""
+"""`Recipe`: from the numbers of some rows to the record batch that is served, in any process."""
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto.hashing import hash64, keys
 from batchwire_proto.nesting import Indices
-from batchwire_proto.order import sequence
+from batchwire_proto.order.picks import Picks, joined
 from batchwire_service.cache import pages
 from batchwire_service.stages.base import Seeds, Stage
 from batchwire_service.tables.base import Projection
@@ -21,33 +22,37 @@ class Work(NamedTuple):
 
     Attributes:
         ids: What the whole dataset calls `rows`, which differs on a shard.
-        laps: For each row, how many epochs past that of `order` it is in.
+        picks: Have the laps and places that key the rows' seeds.
         order: The serialized `Order` that keys the seeds under augmentation.
-        places: Where in its epoch each row is, if seeds follow that and not the row's number.
         most: A result of more bytes than this is dropped.
         finish: What to make of the record batch, if it is not wanted as it is.
     """
 
     rows: Indices
     ids: Indices
-    laps: Indices
+    picks: Picks
     order: bytes
-    places: Indices | None
     augment: bool
     most: float
     finish: Callable[[pa.RecordBatch], Any] | None
 
     def seeds(self, stage: Stage) -> Seeds:
+        """A seed for each row, keyed by the stage, the order's seed, the epoch and the row."""
         order = pb.Order.FromString(self.order)
         if not stage.follows_epoch(augment=self.augment, shuffle=order.shuffle):
             return Seeds.fixed(stage.name, self.ids)
-        keys = self.ids if self.places is None else self.places
-        values = sequence.row_seeds(order, self.laps, keys, stage.name)
-        return Seeds(values, self.ids, self.augment, self.laps.astype(np.uint64) + order.epoch)
+        places, laps = self.picks.places, self.picks.laps
+        keyed = replace(self.picks, indices=self.ids if places is None else places)
+        values = [
+            hash64(keys(stage.name, order.seed, order.epoch + lap), some).view(np.int64)
+            for lap, some in keyed.by_lap()
+        ]
+        epochs = (np.zeros_like(self.ids) if laps is None else laps).astype(np.uint64) + order.epoch
+        return Seeds(joined(values).view(np.uint64), self.ids, self.augment, epochs)
 
 
 class Made(NamedTuple):
-    """What came of some work.
+    """The result of one `Work`, and what making it showed.
 
     Attributes:
         result: None if it was too large.
@@ -65,8 +70,8 @@ class Made(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
-    """Some stages in a row, with what comes before and after them.
+class Recipe:
+    """Some consecutive stages, with the gathering before them and the choice of columns after.
 
     Attributes:
         columns: Where it gathers its rows, unless it is given them.
@@ -80,7 +85,7 @@ class Plan:
     row_ids: bool
 
     def __call__(self, work: Work, batch: pa.RecordBatch) -> Made:
-        """`batch` is None if the plan has `columns`."""
+        """Makes one frame's rows. `batch` is None if the recipe has `columns` to gather from."""
         before, began = pages.disk_reads(), time.perf_counter()
         if self.columns is not None:
             batch = gathered(self.columns.take(work.rows), self.columns.fields)
@@ -105,6 +110,7 @@ def gathered(arrays: list[pa.Array], fields: list[pa.Field]) -> pa.RecordBatch:
 def served(
     arrays: list[pa.Array], rows: Indices, schema: pa.Schema, row_ids: bool
 ) -> pa.RecordBatch:
+    """The record batch of these columns, with `rows` as a last one if `row_ids` is set."""
     if row_ids:
         arrays = [*arrays, pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(rows)])]
     return pa.RecordBatch.from_arrays(arrays, schema=schema)
