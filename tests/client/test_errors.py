@@ -7,6 +7,7 @@ import grpc
 import pytest
 import trustme
 
+from batchwire import Dataset
 from batchwire._net.cancellation import Cancellation
 from batchwire._net.endpoint import Endpoint, ServerFullError, StaleTicketError, UnavailableError
 from batchwire._net.security import Security
@@ -18,15 +19,20 @@ from batchwire_proto.errors import BatchwireError, OptionError
 MISLEADING = "RST_STREAM, --max-streams, CERTIFICATE_VERIFY_FAILED, message larger than max"
 
 
-@contextlib.contextmanager
 def refusing(code, reason=None, certificate=None):
-    """The port of a server that ends every List call in this way."""
+    """A server that ends every List call in this way."""
 
     def refuse(_, context):
         context.set_trailing_metadata([(refusals.KEY, reason)] if reason else [])
         context.abort(grpc.StatusCode[code], MISLEADING)
 
-    handlers = {"List": grpc.unary_unary_rpc_method_handler(refuse)}
+    return answering("List", refuse, certificate)
+
+
+@contextlib.contextmanager
+def answering(method, answer, certificate=None):
+    """The port of a server that has just one method."""
+    handlers = {method: grpc.unary_unary_rpc_method_handler(answer)}
     with ThreadPoolExecutor(1) as pool:
         server = grpc.server(pool, [grpc.method_handlers_generic_handler(SERVICE, handlers)])
         if certificate:
@@ -73,6 +79,15 @@ def test_the_reason_decides_and_else_the_code(code, reason, kind):
 def test_another_grpc_service_is_told_apart():
     with refusing("UNIMPLEMENTED") as port:
         assert "is not a batchwire server" in str(failure(port))
+
+
+def test_an_older_server_must_be_upgraded_first():
+    described = pb.Description(dataset="old", rows=1, fingerprint="f").SerializeToString()
+    with (
+        answering("Describe", lambda *_: described) as port,
+        pytest.raises(BatchwireError, match=r"older than this client\. Upgrade the server first"),
+    ):
+        Dataset(f"127.0.0.1:{port}")
 
 
 @pytest.mark.parametrize("name", ["data.test", "data.test.", "a.pods.test", "127.0.0.1"])

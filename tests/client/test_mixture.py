@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from batchwire import BatchwireError, Dataset, Loader, Mixture, Tensors
 from batchwire_proto.order.mixed import Blend, whole_weights
-from support.rows import ids, save
+from support.rows import as_is, ids, save
 from support.servers import serve_all
 
 weights_of_three = st.lists(st.sampled_from([0, 0.01, 1, 2, 7.3]), min_size=3, max_size=3).filter(
@@ -183,3 +183,58 @@ def test_bad_weights_are_named(sources, counting):
     for pairs in ([], sources, [(sources[0], -1)], [(sources[0], 0)], [(counting[0], 1)]):
         with pytest.raises(BatchwireError, match="weight"):
             Mixture(pairs)
+
+
+def test_a_mixture_of_mixtures_is_that_of_their_datasets(sources):
+    few, many, again = sources
+    inner = Mixture([(few, 1), (Mixture([(many, 5), (again, 10)]), 3)], rows_per_epoch=7)
+    nested = Mixture([(inner, 4), (few, 4)], rows_per_epoch=80)
+    flat = Mixture([(few, 1), (many, 1), (again, 2), (few, 4)], rows_per_epoch=80)
+    assert len(Mixture([(inner, 1), (few, 1)])) == 12
+    first, second = (Loader(data, 8, shuffle=True, collate_fn=as_is) for data in (nested, flat))
+    expected = list(second)
+    assert list(map(len, by_source(expected, 4))) == [10, 10, 20, 40]
+    assert list(islice(first, 3)) == expected[:3]
+    second.load_state_dict(first.state_dict())
+    assert list(second) == expected[3:]
+
+
+@pytest.fixture(scope="module")
+def varied(tmp_path_factory):
+    """Serves `t0` to `t3`. Their rows differ in every column, and some are far larger."""
+    folder, files = tmp_path_factory.mktemp("varied"), {}
+    for number in range(4):
+        rows = np.arange(300) + 1000 * number
+        columns = {
+            "id": rows,
+            "dense": list(rows.repeat(300).reshape(-1, 300)),
+            "ragged": [np.full(row % 7 if row % 100 else 200_000, row) for row in rows],
+            "text": [f"row {row}" if row % 5 else None for row in rows],
+            "nested": [{"on": bool(row % 2), "words": ["w"] * (row % 3)} for row in rows],
+        }
+        files[f"t{number}"] = save(folder / f"{number}.arrow", columns)
+    with serve_all(folder, files) as served:
+        yield served, pa.concat_tables(pa.ipc.open_file(f).read_all() for f in files.values())
+
+
+@pytest.mark.parametrize("columns", [["id", "dense"], ["id", "ragged", "text", "nested"]])
+@pytest.mark.parametrize("count", [2, 60])
+def test_the_server_interleaves_its_sources_as_the_client_does(varied, columns, count):
+    server, stored = varied
+
+    def epoch(compressions):
+        def source(number):
+            filters = [("id", ">=", 1000 * (number % 4) + number)]
+            options = {"columns": columns, "filters": filters, "row_ids": True}
+            compression = compressions[number % len(compressions)]
+            return Dataset(server.address, f"t{number % 4}", compression=compression, **options)
+
+        mixture = Mixture([(source(n), 1 + n % 3) for n in range(count)], rows_per_epoch=2000)
+        return pa.Table.from_batches(Loader(mixture, 37, shuffle=True, collate_fn=as_is))
+
+    # Only sources that are compressed alike share their calls.
+    together, apart = epoch([None]), epoch([None, "lz4"])
+    assert together.equals(apart)
+    places = together["source_id"].to_numpy() % 4 * 300 + together["row_id"].to_numpy()
+    rows = together.select(columns)
+    assert rows.equals(stored.select(columns).take(places).cast(rows.schema))

@@ -28,7 +28,6 @@ def write(folder, *, odd):
     }
     if odd:
         datasets["streamed"] = {"path": same, "mode": "stream"}
-        datasets["source"] = {"source": "builtins:list"}
         datasets["few"] = files("few", 1)
     configure(folder, datasets)
     return folder
@@ -58,7 +57,6 @@ def test_copies_of_the_files_in_other_folders_make_one_dataset(servers):
         ([None, "0/2", "1/2"], "same", "has no --shard, beside shards of 2"),
         (["0/2", None], "same", "has no --shard, beside shards of 2"),
         (["odd"], "streamed", "stream.*shard|shard.*stream"),
-        (["odd"], "source", "source.*shard|shard.*source"),
         (["odd"], "few", "fewer than the 2 shards. Use fewer shards"),
     ],
 )

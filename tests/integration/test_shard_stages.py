@@ -31,6 +31,7 @@ def fleet(tmp_path_factory):
             "tokenize": corpus.tokenizer(folder / "t.json"),
         },
         "map": {"path": plain, "map": "shard_code:drawn"},
+        "source": {"source": "shard_code:Drawn"},
         "transform": {"path": plain, "transform": "user_transforms:noisy"},
         "splits": {"path": folder / "splits", "transform": "user_transforms:noisy"},
         **{name: {"path": plain, "transform": f"shard_code:late_{name}"} for name in LATE},
@@ -63,6 +64,13 @@ def test_rows_and_seeds_are_those_of_one_server(fleet, name, options):
         return comparable([drawn[-1], *(two_epochs(data, 5, **loading) for data in every)])
 
     assert seen(2) == seen(None)
+
+
+def test_every_shard_serves_all_of_a_python_source(fleet):
+    one, many = (Dataset(fleet(count), "source", augment=True) for count in (None, 2))
+    loading = {"shuffle": True, "collate_fn": Arrays()}
+    assert len(many) == ROWS
+    assert comparable(two_epochs(many, 5, **loading)) == comparable(two_epochs(one, 5, **loading))
 
 
 def test_a_split_that_leaves_a_shard_empty_keeps_its_stage(fleet):

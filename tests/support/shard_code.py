@@ -10,6 +10,14 @@ def drawn(row):
     return {"id": row["id"], "python": random.random(), "numpy": np.random.rand(2)}
 
 
+class Drawn:
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        return drawn({"id": index})
+
+
 def _with(batch, value, name="y"):
     values = [value(row) for row in batch["id"].to_pylist()]
     return pa.record_batch({"id": batch["id"], name: values})
