@@ -7,8 +7,8 @@ Resuming draws those again, and goes on only if they come out the same.
 
 import hashlib
 from collections import deque
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +26,7 @@ class Stretch(NamedTuple):
     Attributes:
         start: The items before them in the epoch.
         bounds: Where each begins among `indices`, and where the last ends.
-        state: The sampler's own from just before, or else its generators' from the epoch's start.
+        state: The sampler's state just before they were drawn.
     """
 
     start: int
@@ -52,8 +52,8 @@ class Drawing:
         error: Why not, if the sampler failed or gave a bad index.
     """
 
-    def __init__(self, sampler: UserSampler, source: DatasetSource) -> None:
-        self._sampler, self._source = sampler, source
+    def __init__(self, sampler: UserSampler, source: DatasetSource, epoch: int) -> None:
+        self._sampler, self._source, self._epoch = sampler, source, epoch
         self.stretches = deque[Stretch]()
         self.drawn, self.has_ended = 0, False
         self.error: BaseException | None = None
@@ -61,22 +61,24 @@ class Drawing:
         self._items: Iterator[Any] = iter(())
 
     def begin(self, position: int) -> None:
-        """Starts the sampler, and passes over so many items."""
-        self._items = iter(self._sampler.given)
-        self.drawn = sum(1 for _ in islice(self._items, position))
+        """Starts the sampler's epoch, and passes over so many items."""
+        sampler = self._sampler
+        with sampler.in_use():
+            self._items = _from_start(sampler) if sampler.has_own_state else iter(sampler.given)
+            self.drawn = sum(1 for _ in islice(self._items, position))
 
     def draw(self, count: int) -> None:
         """Adds a stretch of up to `count` items. An error ends it, and is kept for its turn."""
         sampler, items = self._sampler, list[Any]()
-        state = sampler.state() if sampler.has_own_state else self._first_state
-        bounds = [0]
+        state, bounds = sampler.state(), [0]
         try:
-            if sampler.gives_batches:
-                for batch in islice(self._items, count):
-                    items += _listed(batch)
-                    bounds.append(len(items))
-            else:
-                items.extend(islice(self._items, count))
+            with sampler.in_use():
+                if sampler.gives_batches:
+                    for batch in islice(self._items, count):
+                        items += _listed(batch)
+                        bounds.append(len(items))
+                else:
+                    items.extend(islice(self._items, count))
         except BaseException as error:
             self.error = error
         found, bad = indices.checked(items, self._source, f"the {sampler.option}")
@@ -89,9 +91,14 @@ class Drawing:
             raise self.error
 
     def forget(self, position: int) -> None:
-        """Drops the stretches that lie wholly before an item."""
-        while len(self.stretches) > 1 and self.stretches[0].stop <= position:
+        """Drops the stretches that are used up at a position."""
+        for _ in range(self._used_up(position)):
             self.stretches.popleft()
+
+    def _used_up(self, position: int) -> int:
+        """How many stretches lie before a position. The last with items stays, as evidence."""
+        later = islice(self.stretches, 1, None)
+        return sum(each.start <= position and each.start < each.stop for each in later)
 
     def between(self, start: int, stop: int) -> tuple[Indices, Indices]:
         """The indices of a range of items, and how many each item has."""
@@ -105,72 +112,91 @@ class Drawing:
                 sizes.append(np.diff(bounds))
         return np.concatenate(found), np.concatenate(sizes)
 
-    def record(self) -> dict[str, Any]:
-        """What `replay` needs. Each stretch has the sampler's state only if it has its own."""
+    def record(self, position: int) -> dict[str, Any]:
+        """What `replay` needs to go on from a position."""
         stretches = [
-            {
-                "start": stretch.start,
-                "count": stretch.stop - stretch.start,
-                "digest": stretch.digest(),
-                "state": stretch.state if self._sampler.has_own_state or not number else None,
-            }
-            for number, stretch in enumerate(self.stretches)
-            if stretch.stop > stretch.start
+            {"start": each.start, "stop": each.stop, "digest": each.digest(), "state": each.state}
+            for each in islice(self.stretches, self._used_up(position), None)
         ]
-        ended = self.has_ended and not self.error
-        return {"stretches": stretches, "length": self._length, "has_ended": ended}
+        return {
+            "epoch": self._epoch,
+            "length": self._length,
+            "first_state": self._first_state,
+            "stretches": stretches,
+            "drawn": self.drawn,
+            "has_ended": self.has_ended and not self.error,
+            "has_failed": self.error is not None,
+        }
 
     def replay(self, record: dict[str, Any], latest: Any) -> bool:
-        """Draws a record's stretches again. Gives whether they are the same.
+        """Draws a record's stretches again, and gives whether they are the same.
 
         Args:
-            latest: The sampler's state when the record was made, which the trainer may have changed
+            latest: The sampler's state when the record was made. The trainer may have changed it
                 since the last stretch.
         """
-        sampler, skipped = self._sampler, None
-        for number, saved in enumerate(record["stretches"]):
-            if number and not sampler.has_own_state:
-                if not self._draws_again(saved):
-                    return False
-                continue
-            # Its own state may hold its place, lag one item behind, or hold none.
-            ways = dict.fromkeys([*[0, 1] * sampler.has_own_state, saved["start"]])
-            skipped = next((way for way in ways if self._restarts_at(saved, way)), None)
-            if skipped is None:
+        self._first_state, self._length = record["first_state"], record["length"]
+        # A sampler's own state may hold its place, or lag one item behind, or hold no place.
+        for lag in (0, 1, None) if self._sampler.has_own_state else (None,):
+            self._sampler.set_epoch(self._epoch)
+            if self._draws_again(record, lag):
+                self.drawn, self.has_ended = record["drawn"], record["has_ended"]
+                # After an error, the sampler's latest state lies beyond items that were not kept.
+                if not record["has_failed"] and not self._sampler.is_in(latest):
+                    self._go_on_from(latest, lag)
+                return True
+        return False
+
+    def _draws_again(self, record: dict[str, Any], lag: int | None) -> bool:
+        """Tries one way to replay. With no `lag`, the sampler runs from the epoch's start."""
+        self.stretches.clear()
+        self.error = None
+        for saved in record["stretches"]:
+            is_first = not self.stretches
+            if is_first and lag is None:
+                self._sampler.load(self._first_state)
+                self.begin(saved["start"])
+            self.drawn = saved["start"]
+            if (is_first and lag is not None) or not self._sampler.is_in(saved["state"]):
+                self._go_on_from(saved["state"], lag)
+            # The end is drawn again too, since a sampler may prepare its next epoch there.
+            ends = record["has_ended"] and saved is record["stretches"][-1]
+            self.draw(saved["stop"] - saved["start"] + ends)
+            if self.error or self.stretches[-1].digest() != saved["digest"]:
                 return False
-        sampler.load(latest)
-        self.has_ended, self._length = record["has_ended"], record["length"]
-        if sampler.has_own_state and not self.has_ended and skipped in (0, 1):
-            # A state of nothing but a generator gives the right items, and then too many.
-            left = None if self._length is None else skipped + max(0, self._length - self.drawn)
-            self._items = islice(sampler.given, skipped, left)
         return True
 
-    def _restarts_at(self, saved: dict[str, Any], skipped: int) -> bool:
-        self._sampler.load(saved["state"])
-        self._first_state = saved["state"]
-        self.begin(skipped)
-        self.drawn = saved["start"]
-        if is_same := self._draws_again(saved):
-            self.stretches[-1] = self.stretches[-1]._replace(state=saved["state"])
-        return is_same
+    def _go_on_from(self, state: Any, lag: int | None) -> None:
+        """Loads a state. If that holds the sampler's place, a new iterator takes over there."""
+        self._sampler.load(state)
+        if lag is not None:
+            left = None if self._length is None else max(0, self._length - self.drawn)
+            self._items = _continued(self._sampler, lag if self.drawn else 0, left)
 
-    def _draws_again(self, saved: dict[str, Any]) -> bool:
-        self.draw(saved["count"])
-        if saved["digest"] in (None, self.stretches[-1].digest()):
-            return True
-        self.stretches.pop()
-        self.error = None
-        return False
+
+def _from_start(sampler: UserSampler) -> Iterator[Any]:
+    """An epoch's items. A state from an epoch's end may first give the empty rest of that one."""
+    items = iter(sampler.given)
+    first = list(islice(items, 1))
+    yield from chain(first, items) if first else sampler.given
+
+
+def _continued(sampler: UserSampler, lag: int, left: int | None) -> Iterator[Any]:
+    """The `left` items after a loaded state. One that holds only a generator would give more."""
+    items = islice(sampler.given, lag, None)
+    yield from islice(items, left)
+    state = sampler.state()
+    if list(islice(items, 1)):
+        sampler.load(state)
 
 
 def _listed(batch: Any) -> list[Any]:
     batch = indices.as_plain(batch)
-    if not isinstance(batch, list | tuple | range):
+    if not isinstance(batch, Iterable) or isinstance(batch, str | bytes):
         raise OptionError(
             f"batch_sampler must give lists of indices, not a {type(batch).__name__}. "
             "For single indices use sampler=."
         )
-    if not batch:
+    if not (found := list(batch)):
         raise OptionError("batch_sampler gave an empty list. A batch has at least one row.")
-    return list(batch)
+    return found

@@ -1,8 +1,10 @@
 """A user's sampler, and what the loader can learn of its epoch, its ranks and its state."""
 
 import base64
+import contextlib
 import copy
 import json
+import pickle
 import random
 import sys
 from collections.abc import Iterable, Iterator
@@ -20,7 +22,8 @@ class UserSampler:
         option: `sampler` or `batch_sampler`.
 
     Attributes:
-        has_own_state: It has `state_dict` and `load_state_dict`.
+        has_own_state: The sampler has `state_dict` and `load_state_dict`.
+        was_named: The user has called the sampler's `set_epoch`. The reader clears this.
     """
 
     def __init__(self, given: Any, option: str) -> None:
@@ -35,9 +38,8 @@ class UserSampler:
                 break
             self._chain.append(inner)
         self.has_own_state = self._having("state_dict", "load_state_dict") is not None
-        # The epoch that it was last seen to have, and whether the user has named one since then.
-        self._seen: int | None = 0
-        self._is_steered = False
+        self._seen = 0 if self.epoch is not None else self._epoch_marks()
+        self.was_named = False
 
     @property
     def length(self) -> int | None:
@@ -46,41 +48,78 @@ class UserSampler:
         except (TypeError, NotImplementedError):
             return None
 
+    @property
+    def epoch(self) -> int | None:
+        """The epoch that `set_epoch` stored, if it is under the usual name."""
+        owner = self._having("set_epoch")
+        epoch = getattr(owner, "epoch", getattr(owner, "_epoch", None))
+        return int(epoch) if isinstance(epoch, int | np.integer) and epoch >= 0 else None
+
+    @property
+    def kind(self) -> str:
+        """What `state` gives: "state_dict", the types of the generators, or "" for nothing."""
+        if self.has_own_state:
+            return "state_dict"
+        return ",".join(type(generator).__module__ for generator in self._generators())
+
     def ranks(self, default: tuple[int, int]) -> tuple[int, int]:
-        """The rank and world size that it says it has, as a `DistributedSampler` does."""
+        """The rank and world size that the sampler says it has, as a `DistributedSampler` does."""
         owner = self._having("rank", "num_replicas")
         return default if owner is None else (int(owner.rank), int(owner.num_replicas))
 
+    def look(self) -> None:
+        """Sets `was_named` if the epoch has changed since the loader last used the sampler."""
+        seen, self._seen = self._seen, self._epoch_marks()
+        self.was_named |= seen != self._seen
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Surrounds the loader's use of the sampler, so that its effects are not the user's."""
+        self.look()
+        try:
+            yield
+        finally:
+            self._seen = self._epoch_marks()
+
     def set_epoch(self, epoch: int) -> None:
         if (owner := self._having("set_epoch")) is not None:
-            owner.set_epoch(epoch)
-        self._seen, self._is_steered = self._epoch(), False
-
-    def named_epoch(self) -> int | None:
-        """Its epoch, if the user sets that on the sampler itself, as with a `DataLoader`."""
-        self._is_steered |= self._epoch() != self._seen
-        return self._epoch() if self._is_steered else None
+            with self.in_use():
+                owner.set_epoch(epoch)
 
     def state(self) -> Any:
-        """A copy of its own state. Failing that, those of its random generators, or None."""
+        """A copy of the sampler's own state, or else the states of its random generators."""
         if self.has_own_state:
             return copy.deepcopy(self._having("state_dict", "load_state_dict").state_dict())
-        return [_state_of(generator) for generator in self._generators()] or None
+        return [_state_of(generator) for generator in self._generators()]
+
+    def is_in(self, state: Any) -> bool:
+        """Whether `state`, which may have been through JSON, is known to be the sampler's now."""
+        with contextlib.suppress(Exception):
+            return json.dumps(state, default=_plain) == json.dumps(self.state(), default=_plain)
+        return False
 
     def load(self, state: Any) -> None:
         if self.has_own_state:
-            self._having("state_dict", "load_state_dict").load_state_dict(copy.deepcopy(state))
+            with self.in_use():
+                self._having("state_dict", "load_state_dict").load_state_dict(copy.deepcopy(state))
         else:
-            for generator, own in zip(self._generators(), state or [], strict=True):
+            for generator, own in zip(self._generators(), state, strict=True):
                 _restore(generator, own)
+
+    def move_to(self, state: Any) -> None:
+        """Loads a state only if it differs, since loading may change what the next epoch gives."""
+        if not self.is_in(state):
+            self.load(state)
 
     def _having(self, *names: str) -> Any:
         return next((each for each in self._chain if all(hasattr(each, n) for n in names)), None)
 
-    def _epoch(self) -> int | None:
-        owner = self._having("set_epoch")
-        epoch = getattr(owner, "epoch", getattr(owner, "_epoch", None))
-        return int(epoch) if isinstance(epoch, int | np.integer) else None
+    def _epoch_marks(self) -> object:
+        """The epoch, or failing that all the integers among which `set_epoch` may have put it."""
+        if (epoch := self.epoch) is not None:
+            return epoch
+        values = getattr(self._having("set_epoch"), "__dict__", {}).values()
+        return [value for value in values if isinstance(value, int | np.integer)]
 
     def _generators(self) -> Iterator[Any]:
         kinds: tuple[type, ...] = random.Random, np.random.Generator, np.random.RandomState
@@ -90,6 +129,10 @@ class UserSampler:
             for value in getattr(each, "__dict__", {}).values():
                 if isinstance(value, kinds) and not isinstance(value, random.SystemRandom):
                     yield value
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else pickle.dumps(value).hex()
 
 
 def _state_of(generator: Any) -> str:

@@ -13,13 +13,15 @@ from batchwire._data.states import Change, integer
 
 # An epoch's length, until the sampler has ended.
 _UNKNOWN = 2**63 - 1
+# The items on which a sampler must agree with itself to take another rank's state.
+_TRIED_ITEMS = 256
 
 
 class SamplerCursor(Cursor):
     """A cursor that also keeps the sampler in step, and checks that a resume is exact.
 
     Attributes:
-        drawing: That of the pass under way or last begun.
+        drawing: The indices of the pass under way, or last begun or loaded.
     """
 
     def __init__(self, source: DatasetSource, sampler: UserSampler, seed: int) -> None:
@@ -27,31 +29,48 @@ class SamplerCursor(Cursor):
         super().__init__(_UNKNOWN, source.identity, selection, seed)
         self.sampler, self.source = sampler, source
         self.drawing: Drawing | None = None
-        # What a state says of the sampler, until a pass goes on from there.
+        # What a state says of the sampler, until a pass begins.
         self._loaded: dict[str, Any] | None = None
+        # The epoch and position from which a pass goes on with the indices already drawn.
+        self._kept: tuple[int, int] | None = None
         # The epoch that the sampler has been given since its last pass.
         self._told: int | None = None
-        self._was_rewound = False
+        # The user names epochs on the sampler itself, as with a `DataLoader`.
+        self._is_steered = False
+
+    @property
+    def _goes_on(self) -> bool:
+        """Whether the next pass goes on with the indices already drawn."""
+        return self._kept is not None and self._kept == self._next
+
+    def _follow_sampler(self, *, always: bool) -> None:
+        """Takes an epoch that the user has named on the sampler. With `always`, an old one too."""
+        sampler = self.sampler
+        sampler.look()
+        self._is_steered |= sampler.was_named
+        if self._is_steered and sampler.epoch is not None and (sampler.was_named or always):
+            super().set_epoch(self.checked_epoch(sampler.epoch), None)
+        sampler.was_named = False
 
     def begin(self) -> None:
-        was_rewound, self._was_rewound = self._was_rewound, False
-        if was_rewound and self.drawing and self._next:
-            return super().begin()
-        if (named := self.sampler.named_epoch()) is not None:
-            super().set_epoch(self.checked_epoch(named), None)
-        place = self.epoch, self.position
-        super().begin()
-        if named is None and self._told != self.epoch:
-            self.sampler.set_epoch(self.epoch)
-        loaded, self._loaded, self._told = self._loaded, None, None
-        if loaded and self.position and place == (self.epoch, self.position):
-            if (drawing := self._replayed(loaded)) is None:
+        self._follow_sampler(always=not self._goes_on)
+        sampler, goes_on = self.sampler, self._goes_on
+        if goes_on and (loaded := self._loaded):
+            # A copy has no iterator, and the user's `set_epoch` may have undone what was loaded.
+            is_ready = self.drawing and (self.at_end or sampler.is_in(loaded["state"]))
+            if not is_ready and not self._replay(loaded, self.position):
                 raise self._inexact().refusal()
+        super().begin()
+        told, self._told, self._loaded, self._kept = self._told, None, None, None
+        if goes_on:
+            return
+        if not self._is_steered and told != self.epoch:
+            sampler.set_epoch(self.epoch)
+        self.drawing, self._rows = Drawing(sampler, self.source, self.epoch), _UNKNOWN
+        if self.at_end:
+            self.drawing.drawn, self.drawing.has_ended = self.position, True
         else:
-            drawing = Drawing(self.sampler, self.source)
-            drawing.begin(self.position)
-        self.drawing, self._rows = drawing, _UNKNOWN
-        return None
+            self.drawing.begin(self.position)
 
     def advance(self, rows: int, *, last: bool) -> None:
         if last and self.drawing:
@@ -60,39 +79,78 @@ class SamplerCursor(Cursor):
 
     def set_epoch(self, epoch: int, position: int | None) -> None:
         super().set_epoch(epoch, position)
-        if position is not None or not self.position:
-            self._loaded, self._rows = None, _UNKNOWN
-        self.drawing, self._was_rewound = None, False
-        self._tell(epoch)
+        if position is not None or not self._goes_on:
+            self._rows = _UNKNOWN
+            self._tell(epoch)
+        self._is_steered = self.sampler.was_named = False
 
     def rewind(self) -> None:
-        super().rewind()
-        self._was_rewound = True
+        if self._before or self._next is None:
+            super().rewind()
+            self._kept = self.epoch, self.position
 
     def resumed(self) -> Self:
         other = super().resumed()
-        other.sampler = copy.copy(self.sampler)
-        other._loaded, other.drawing = self._record(), None
+        other.sampler, other.drawing = copy.copy(self.sampler), None
+        other._loaded = self._record()
+        if self._next is None:
+            other._kept = self.epoch, self.position
         return other
 
     def state(self) -> dict[str, Any]:
+        if self.at_end or self._next:
+            self._follow_sampler(always=False)
         return super().state() | {"sampler": self._record()}
 
+    def load(self, state: Any, *, strict: bool = True) -> None:
+        """Loads a state. Checking it runs the sampler, which is put back if it is refused."""
+        self._undo = self._record(), self.sampler.epoch, self.drawing
+        rows, self._rows = self._rows, _UNKNOWN
+        try:
+            super().load(state, strict=strict)
+        except BaseException:
+            self._rows = rows
+            self._put_back()
+            raise
+        finally:
+            del self._undo
+        self._is_steered = self.sampler.was_named = False
+
+    def _put_back(self) -> None:
+        """Returns the sampler to where it was before `load` ran it."""
+        record, epoch, drawing = self._undo
+        if self.drawing is not drawing:
+            # Loading alone would make some samplers begin their next epoch in the middle.
+            if self.sampler.has_own_state:
+                self._replay(record, self.position)
+            self.sampler.set_epoch(self.epoch if epoch is None else epoch)
+            self.sampler.move_to(record["state"])
+            self.drawing = drawing
+
     def _record(self) -> dict[str, Any]:
-        rank, world_size = self.sampler.ranks(self.ranks)
-        record = self._loaded or {"stretches": [], "length": None, "has_ended": False}
+        """The sampler's part of a state. `goes_on` is false if the next pass draws afresh."""
+        sampler, goes_on = self.sampler, self._next is None or self._goes_on
+        drawing = self._loaded["drawing"] if self._loaded else None
         if self.drawing:
-            record = self.drawing.record()
-        return record | {"rank": rank, "world_size": world_size, "state": self.sampler.state()}
+            drawing = self.drawing.record(self.position if goes_on else _UNKNOWN)
+        rank, world_size = sampler.ranks(self.ranks)
+        return {
+            "rank": rank,
+            "world_size": world_size,
+            "kind": sampler.kind,
+            "state": sampler.state(),
+            "drawing": drawing if goes_on or sampler.has_own_state else None,
+            "goes_on": goes_on and drawing is not None,
+        }
 
     def _tell(self, epoch: int) -> None:
         self.sampler.set_epoch(epoch)
-        self._told = epoch
+        self._told, self._kept = epoch, None
 
     def _change(self, state: Mapping[str, Any]) -> Change | None:
-        if change := super()._change(state):
+        if change := states.change_of(state, super().state(), "The state"):
             return change
-        states.require(state, "sampler", "epoch", "position")
+        states.require(state, "sampler", "position")
         saved, (rank, world_size) = _checked(state["sampler"]), self.sampler.ranks(self.ranks)
         if saved["world_size"] != world_size:
             return Change(
@@ -100,38 +158,38 @@ class SamplerCursor(Cursor):
                 "a sampler's indices are those of one rank",
                 "Resume at that world size, or begin the next epoch",
             )
-        if saved["rank"] != rank and saved["state"] is not None:
+        if saved["rank"] != rank and saved["kind"]:
             return Change(
                 f"The state is that of rank {saved['rank']}, not {rank}, and this "
                 f"{self.sampler.option} has a state or a random generator of its own",
                 "Save and load each rank's own state, or begin the next epoch",
             )
-        return None if self._is_exact(state, saved) else self._inexact()
+        least, most = 0, _UNKNOWN
+        if saved["goes_on"] and (stretches := saved["drawing"]["stretches"]):
+            least, most = stretches[0]["start"], stretches[-1]["stop"]
+        position = integer("The state's position", state["position"], least, most)
+        if saved["kind"] != self.sampler.kind or not self._replay(saved, position):
+            return self._inexact()
+        return None
 
-    def _is_exact(self, state: Mapping[str, Any], saved: dict[str, Any]) -> bool:
-        """Whether the sampler gives the state's indices again. It is then put back as it was."""
-        before, named = self.sampler.state(), self.sampler.named_epoch()
-        try:
-            self.sampler.set_epoch(integer("The state's epoch", state["epoch"], 0))
-            if (saved["state"] is None) != (before is None):
-                return False
-            drawing = self._replayed(saved)
-            # Another rank's digests say nothing, so the sampler must agree with itself.
-            if drawing and saved["rank"] != self.sampler.ranks(self.ranks)[0]:
-                drawing = self._replayed(self._as_own(saved, drawing))
-            return drawing is not None
-        finally:
-            self.sampler.set_epoch(self.epoch if named is None else named)
-            self.sampler.load(before)
-
-    def _replayed(self, saved: dict[str, Any]) -> Drawing | None:
-        if saved["rank"] != self.sampler.ranks(self.ranks)[0]:
-            saved = saved | {"stretches": [each | {"digest": None} for each in saved["stretches"]]}
-        drawing = Drawing(self.sampler, self.source)
-        return drawing if drawing.replay(saved, saved["state"]) else None
-
-    def _as_own(self, saved: dict[str, Any], drawing: Drawing) -> dict[str, Any]:
-        return saved | drawing.record() | {"rank": self.sampler.ranks(self.ranks)[0]}
+    def _replay(self, saved: dict[str, Any], position: int) -> bool:
+        """Brings the sampler and `drawing` to where a state has them. Gives whether it could."""
+        sampler, record = self.sampler, saved["drawing"]
+        self.drawing = drawing = Drawing(sampler, self.source, record["epoch"] if record else 0)
+        if record and saved["rank"] != sampler.ranks(self.ranks)[0]:
+            # That rank's indices say nothing of these, so the sampler must agree with itself.
+            if _is_finished(saved, position):
+                drawing.drawn, drawing.has_ended = position, True
+                return True
+            sampler.set_epoch(record["epoch"])
+            drawing.begin(position)
+            drawing.draw(_TRIED_ITEMS)
+            record = drawing.record(position)
+        is_exact = bool(record) and drawing.replay(record, saved["state"])
+        if saved["goes_on"]:
+            return is_exact and (sampler.has_own_state or sampler.length == record["length"])
+        sampler.move_to(saved["state"])
+        return True
 
     def _inexact(self) -> Change:
         return Change(
@@ -142,34 +200,40 @@ class SamplerCursor(Cursor):
         )
 
     def _resume(self, state: Mapping[str, Any], epoch: int, position: int) -> None:
-        saved = _checked(state["sampler"])
-        stretches = saved["stretches"]
-        stop = stretches[-1]["start"] + stretches[-1]["count"] if stretches else None
-        if stretches:
-            integer("The state's position", position, stretches[0]["start"], stop or 0)
-        self._rows = position if saved["has_ended"] and position == stop else _UNKNOWN
+        self._loaded = saved = _checked(state["sampler"])
+        self._rows = position if _is_finished(saved, position) else _UNKNOWN
         super()._resume(state, epoch, position)
-        self.drawing, self._loaded = None, saved if stretches else None
-        self.sampler.load(saved["state"])
-        self._tell(epoch + self.at_end)
+        if not saved["goes_on"] or self.at_end:
+            self._tell(epoch + (self._next is None))
+        self._kept = (epoch, position) if saved["goes_on"] else None
 
     def _adapt(self, state: Mapping[str, Any], epoch: int, position: int) -> str:
-        self._rows, self.drawing, self._loaded = _UNKNOWN, None, None
+        self._put_back()
         done = super()._adapt(state, epoch, position)
         self._tell(self.epoch)
         return done
 
 
+def _is_finished(saved: dict[str, Any], position: int) -> bool:
+    record = saved["drawing"]
+    return bool(saved["goes_on"] and record["has_ended"] and position == record["drawn"])
+
+
 def _checked(saved: Any) -> dict[str, Any]:
     """What a state holds of the sampler. Raises if that is malformed."""
+
+    def fields(given: Any, numbers: str, others: str) -> dict[str, Any]:
+        found = {key: integer(key, given[key], 0) for key in numbers.split()}
+        return found | {key: given[key] for key in others.split()}
+
     try:
-        record = {key: saved[key] for key in ("length", "has_ended", "state")}
-        record |= {key: integer(key, saved[key], 0) for key in ("rank", "world_size")}
-        record["stretches"] = [
-            {key: integer(key, each[key], 0) for key in ("start", "count")}
-            | {key: each[key] for key in ("digest", "state")}
-            for each in saved["stretches"]
-        ]
+        found = fields(saved, "rank world_size", "kind state drawing goes_on")
+        if found["goes_on"] or found["drawing"] is not None:
+            others = "length first_state stretches has_ended has_failed"
+            found["drawing"] = record = fields(found["drawing"], "epoch drawn", others)
+            record["stretches"] = [
+                fields(each, "start stop", "digest state") for each in record["stretches"]
+            ]
     except (LookupError, TypeError, ValueError):
         raise states.malformed("The state's sampler must be as it was saved", saved) from None
-    return record
+    return found

@@ -162,10 +162,12 @@ class BySampler(Batching):
             len(drawing.stretches) <= _STRETCHES_AHEAD
             or drawing.drawn < drawing.stretches[0].stop + 2 * items
         ):
-            # The size of a batch sampler's batches is known only once it has given one.
-            latest = drawing.stretches[-1].bounds if drawing.stretches else None
-            rows = self.batch_size or (np.inf if latest is None else np.diff(latest).max())
-            batches = int(np.clip(self._stretch_rows // rows, 1, _MAX_STRETCH_BATCHES))
+            # The first stretch is one batch. That shows the size of a batch sampler's batches, and
+            # lets the sampler set up its epoch before the states that a resume starts from.
+            batches = 1
+            if drawing.stretches:
+                rows = self.batch_size or np.diff(drawing.stretches[-1].bounds).max(initial=1)
+                batches = int(np.clip(self._stretch_rows // rows, 1, _MAX_STRETCH_BATCHES))
             drawing.draw(batches * items)
 
     def _hand_over(self, start: int, stop: int) -> list[Turn]:
