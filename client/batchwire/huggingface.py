@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, cast
 
+from batchwire._loader.frameworks import NoLengthError
 from batchwire._loader.loader import Loader
 from batchwire_proto.errors import BatchwireError, OptionError
 from batchwire_proto.tokens import BOUNDS, POSITIONS
@@ -69,6 +70,10 @@ class Trainer(transformers.Trainer):
         self._refuse_collator()
         if test_dataset.batch_size is None:
             raise OptionError("The Trainer evaluates by batch_size. Leave out batch_sampler.")
+        if test_dataset._sampler and test_dataset is self.train_dataset:
+            raise OptionError(
+                "Evaluating would move the sampler that is training. Make another Loader for it."
+            )
         # It may be the loader that is training, which must not move.
         loader = copy.copy(test_dataset)
         follow_layout(loader, self, training=False)
@@ -117,8 +122,18 @@ class Trainer(transformers.Trainer):
         """Gives a resumed epoch its true length, from transformers 5.3 on. See `_Batches`."""
         batches = kwargs.get("train_dataloader")
         if isinstance(batches, _Batches) and "steps_in_epoch" in kwargs:
-            kwargs["steps_in_epoch"] = len(batches.loader._next_steps())
+            with contextlib.suppress(NoLengthError):
+                kwargs["steps_in_epoch"] = len(batches.loader._next_steps())
         return cast(Any, super())._run_epoch(*args, **kwargs)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+        """Collects the loader's state from every process, if a sampler makes those differ."""
+        loader: object = self.train_dataset
+        if isinstance(loader, Loader) and loader._sampler:
+            each = gather_object([loader.state_dict()])
+            saved = {"loader": each[0], "processes": each}
+            cast(Any, self.state).stateful_callbacks[_LoaderState.__name__] = saved
+        return cast(Any, super())._save_checkpoint(*args, **kwargs)
 
     def _cache_setting(self, inputs: Any) -> contextlib.AbstractContextManager[None]:
         has_positions = isinstance(inputs, Mapping) and POSITIONS in inputs
@@ -238,26 +253,19 @@ class _LoaderState(transformers.TrainerCallback):
         else:
             loader.set_epoch(0, step=0)
         if not hasattr(transformers.Trainer, "_run_epoch"):
-            kwargs["train_dataloader"].left = len(loader._next_steps())
+            with contextlib.suppress(NoLengthError):
+                kwargs["train_dataloader"].left = len(loader._next_steps())
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         kwargs["train_dataloader"].left = None
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         loader = kwargs["train_dataloader"].loader
-        saved = loader.state_dict()
-        state.stateful_callbacks[type(self).__name__] = {"loader": saved}
+        if not loader._sampler:
+            state.stateful_callbacks[type(self).__name__] = {"loader": loader.state_dict()}
         # The Trainer counts a resumed epoch from zero.
-        if loader._sampler is None or loader._sampler.length is not None:
-            state.epoch = saved["epoch"] + saved["position"] / loader._steps(0).rows
-        self.on_epoch_end(args, state, control, **kwargs)
-
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        """Collects all processes' states before a checkpoint, if a sampler makes them differ."""
-        loader = kwargs["train_dataloader"].loader
-        if control.should_save and loader._sampler:
-            each = gather_object([loader.state_dict()])
-            state.stateful_callbacks[type(self).__name__] = {"loader": each[0], "processes": each}
+        with contextlib.suppress(NoLengthError):
+            state.epoch = loader.epoch + loader._cursor.position / loader._steps(0).rows
 
 
 def _tensors(batch: Any) -> list[torch.Tensor]:
