@@ -1,4 +1,4 @@
-"""`dataset[i]`, iterating over a dataset, and its `repr`."""
+"""`dataset[i]`, `dataset[[i, j]]`, iterating over a dataset, and its `repr`."""
 
 import pickle
 import sys
@@ -14,6 +14,7 @@ from support import corpus
 from support.processes import eventually
 from support.rows import save
 from support.servers import memory, serve_all
+from support.shards import comparable
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +29,7 @@ def server(tmp_path_factory):
     datasets = corpus.datasets(folder) | {
         "shaped": {"path": save(folder / "shaped.arrow", shaped), "encode": ["label"]},
         "broad": save(folder / "broad.arrow", {f"c{i}": [i] for i in range(100)}),
-        "long": save(folder / "long.arrow", {"id": np.arange(4_000_000)}),
+        "long": save(folder / "long.arrow", {"id": range(4000), "pad": [bytes(2**14)] * 4000}),
     }
     names = ["plain", "packed", "noisy", "streamed", "shaped", "broad", "long"]
     with serve_all(folder, {name: datasets[name] for name in names}) as served:
@@ -65,6 +66,18 @@ def test_any_kind_of_integer_counts_from_either_end(server):
     assert pickle.loads(pickle.dumps(dataset))[1]["kind"] == "ant"
 
 
+@pytest.mark.parametrize("name", ["plain", "packed", "noisy", "streamed", "shaped"])
+def test_a_list_of_indices_is_the_batch_of_those_rows(server, name):
+    dataset = Dataset(server.address, name, row_ids=True)
+    whole = Loader(dataset, len(dataset), device="cpu").batch_at(0)
+    for every in (list(range(len(dataset))), slice(None)):
+        assert comparable(dataset[every]) == comparable(whole)
+    for indices in ([1, 0, -1, 1], np.array([1, 0, -1, 1]), torch.tensor([1, 0, -1, 1])):
+        assert dataset[indices]["row_id"].tolist() == [1, 0, len(dataset) - 1, 1]
+    assert list(dataset[[]]) == list(whole)
+    assert len(dataset[[]]["row_id"]) == 0
+
+
 def test_draws_do_not_apply(server):
     dataset = Dataset(server.address, "plain", weights="id", filters=[("id", "<", 9)])
     assert [int(row["id"]) for row in dataset] == list(range(9))
@@ -76,12 +89,12 @@ def test_a_bad_index_is_named(server):
     dataset = Dataset(server.address, "plain")
     empty = Dataset(server.address, "plain", filters=[("id", "<", 0)])
     assert list(empty) == []
-    for data, index in ((dataset, 61), (dataset, -62), (dataset, 10**5000), (empty, 0)):
+    for data, index in ((dataset, 61), (dataset, -62), (dataset, [0, 10**5000]), (empty, 0)):
         with pytest.raises(IndexError, match=f"no row .*'plain'.* {len(data)} rows") as error:
             data[index]
         assert isinstance(error.value, BatchwireError)
-    for index in ("id", slice(2), [1], 1.0, True, None, np.arange(2)):
-        with pytest.raises(TypeError, match="one integer") as error:
+    for index in ("id", ["id"], [[1]], (0, 1), 1.0, True, None, np.ones(61, bool)):
+        with pytest.raises(TypeError, match="index is an integer") as error:
             dataset[index]
         assert isinstance(error.value, BatchwireError)
 
