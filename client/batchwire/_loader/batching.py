@@ -30,7 +30,7 @@ _MAX_STRETCH_BATCHES, _MAX_STRETCH_ROWS = 256, 65_536
 _RANK_BITS, _LIST_BITS = 44, 20
 
 
-class Turn(NamedTuple):
+class PassStep(NamedTuple):
     """One step of a pass.
 
     Attributes:
@@ -55,7 +55,7 @@ class Batching(Protocol):
     batch_size: int
     typical_rows: int
 
-    def turns(self) -> Iterator[Turn]:
+    def turns(self) -> Iterator[PassStep]:
         """Each step in turn, on the trainer's thread."""
 
     def spans(self) -> Iterator[tuple[int, int]]:
@@ -85,12 +85,12 @@ class ByOrder(Batching):
         self._steps, self._runs, self._head_start = steps, runs, head_start
         self.batch_size = self.typical_rows = min(steps.batch_size, source.rows)
 
-    def turns(self) -> Iterator[Turn]:
+    def turns(self) -> Iterator[PassStep]:
         steps = self._steps
         if not len(steps):
             return iter(())
-        last = Turn(steps.run(len(steps) - 1).length, steps.stride, True, steps.repeats_last)
-        return chain(repeat(Turn(steps.batch_size, steps.stride), len(steps) - 1), [last])
+        last = PassStep(steps.run(len(steps) - 1).length, steps.stride, True, steps.repeats_last)
+        return chain(repeat(PassStep(steps.batch_size, steps.stride), len(steps) - 1), [last])
 
     def spans(self) -> Iterator[tuple[int, int]]:
         return chain.from_iterable(
@@ -130,10 +130,10 @@ class BySampler(Batching):
         self._blocks = queue.SimpleQueue[Picks | None]()
         self._spans = queue.SimpleQueue[list[tuple[int, int]] | None]()
 
-    def turns(self) -> Iterator[Turn]:
+    def turns(self) -> Iterator[PassStep]:
         drawing, items = self._drawing, self.batch_size or 1
         position = sent = self._position
-        coming = deque[Turn]()
+        coming = deque[PassStep]()
         while True:
             self._draw_ahead(position, items)
             whole = drawing.drawn - (drawing.drawn - sent) % items
@@ -170,7 +170,7 @@ class BySampler(Batching):
                 batches = int(np.clip(self._stretch_rows // rows, 1, _MAX_STRETCH_BATCHES))
             drawing.draw(batches * items)
 
-    def _hand_over(self, start: int, stop: int) -> list[Turn]:
+    def _hand_over(self, start: int, stop: int) -> list[PassStep]:
         """Has the background thread make the batches of these items."""
         indices, sizes = self._drawing.between(start, stop)
         if self.batch_size:
@@ -182,7 +182,7 @@ class BySampler(Batching):
         self.typical_rows = int(sizes[0])
         self._blocks.put(Picks(indices, places=nesting.expand(firsts, sizes)))
         self._spans.put(list(zip(firsts.tolist(), sizes.tolist(), strict=True)))
-        return list(map(Turn, sizes.tolist(), strides.tolist()))
+        return list(map(PassStep, sizes.tolist(), strides.tolist()))
 
     def cancel(self) -> None:
         """Wakes the background thread, if it is waiting for the sampler."""

@@ -31,7 +31,7 @@ from batchwire._data.source import source_of
 from batchwire._device.normalize import Normalize
 from batchwire._device.placement import DeviceOptions
 from batchwire._loader import frameworks, seeds
-from batchwire._loader.batching import Batching, ByOrder, BySampler, Turn
+from batchwire._loader.batching import Batching, ByOrder, BySampler, PassStep
 from batchwire._loader.head_start import HeadStart
 from batchwire._loader.pipeline import (
     Collate,
@@ -127,7 +127,7 @@ class Loader:
         if sampler is not None or batch_sampler is not None:
             self._cursor = self._sampler_cursor(sampler, batch_sampler, batch_size)
         self._normalize = None if normalize is None else Normalize(normalize, dataset.schema)
-        self._turn, self._admission = Turn(0, 0), Admission()
+        self._turn, self._admission = PassStep(0, 0), Admission()
         self._reset_runtime()
 
     def _sampler_cursor(self, sampler: Any, batch_sampler: Any, batch_size: Any) -> SamplerCursor:
