@@ -149,7 +149,7 @@ def test_the_trainer_does_not_wait_for_the_next_batchs_copy(wide, attach):
     device, loader = attach(), make_loader(wide)
     batches = iter(loader)
     next(batches)
-    eventually(lambda: loader.stats()["buffered_bytes"] > 2**22)
+    eventually(lambda: loader.stats()["buffered_bytes"] > 2**21)
     next(batches)
     device.compute.record().synchronize()
     assert device.copies == 3 * 2

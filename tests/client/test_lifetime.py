@@ -175,7 +175,7 @@ def test_a_slow_trainer_holds_the_server_back(server, wide, collate_fn):
 
     batches = iter(Loader(wide, 16, prefetch_bytes=16 * MIB, collate_fn=collate_fn))
     next(batches)
-    eventually(lambda: sent() > 12 * MIB)
+    eventually(lambda: sent() > 8 * MIB)
     # In the time that the server takes to send all rows to another, it could have sent them here.
     assert ids(Loader(wide, 16)) == list(range(3200))
     assert sent() < 23 * MIB

@@ -126,8 +126,10 @@ def test_a_block_of_many_sources_that_is_coming_is_not_called_a_hang(tmp_path):
         assert stats["wait_fraction"] > 0.5
 
 
-def test_many_sources_are_told_what_their_calls_cost(counting):
-    loader = Loader(Mixture([(counting[5], 1)] * 100), 1, prefetch_bytes=0)
+def test_many_sources_are_told_what_their_calls_cost(get_dataset):
+    """A source with a stage shares no call with another."""
+    sources = [(get_dataset("noisy"), 1)] * 9
+    loader = Loader(Mixture(sources, rows_per_epoch=9), 1, prefetch_bytes=0)
     ids(loader)
     loader._meter._waits.network = 1e6
     assert "raise prefetch_bytes" in loader.stats()["verdict"]

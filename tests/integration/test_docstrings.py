@@ -11,9 +11,6 @@ import batchwire_service
 from support.processes import ROOT
 
 MANUAL = "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
-# Class names that are still defined twice.
-SHARED_NAMES = {"Column", "FullError", "Health", "Part", "Picks", "Query", "Shard", "Source"}
-SHARED_NAMES |= {"TicketError", "Trainer"}
 
 
 def callables():
@@ -70,4 +67,4 @@ def test_each_class_name_has_one_meaning():
         for file in files
         for name in re.findall(r"^class _*(\w+)", file.read_text(), re.MULTILINE)
     )
-    assert {name for name, count in names.items() if count > 1} <= SHARED_NAMES
+    assert [name for name, count in names.items() if count > 1] == []

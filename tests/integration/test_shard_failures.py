@@ -92,7 +92,7 @@ def until_refused(seen, batches, words):
 
 def ours():
     """The threads of a pass. Other tests may have run a server's code in this process."""
-    clients = "batchwire-(shard|prefetch|connect|lane|ring|find)"
+    clients = "batchwire-(plan|prefetch|connect|lane|ring|find)"
     return [each.name for each in threading.enumerate() if re.match(clients, each.name)]
 
 
@@ -197,7 +197,7 @@ def test_a_loop_that_is_left_leaves_no_thread_stream_or_connection(pair, transpo
     for leave in "break", "close", "end":
         batches = iter(loader)
         next(batches)
-        assert "batchwire-shard" in ours()
+        assert "batchwire-lane" in ours()
         if leave == "close":
             loader.close()
         elif leave == "end":

@@ -12,8 +12,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from batchwire_proto.hashing import hash64
 from batchwire_proto.order.draws import BalancedDraws, WeightedDraws
-from batchwire_proto.order.permutation import Permutation, hash64
+from batchwire_proto.order.permutation import Permutation
 
 words = st.integers(0, 2**64 - 1)
 weight = st.sampled_from([0, 1, 3, 0.1, 1e-3, 5e-324, 1.7e308]) | st.floats(0, 100)

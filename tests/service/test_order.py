@@ -62,7 +62,7 @@ def test_a_whole_epoch_of_version_1_never_changes():
 
 
 def as_documented(rows, seed, epoch, position):
-    """docs/training/order.md, in plain integers."""
+    """docs/reference/orders.md, in plain integers."""
     key = hashlib.sha256(b"batchwire/1/shuffle" + struct.pack("<QQ", seed, epoch)).digest()
 
     def splitmix(i):

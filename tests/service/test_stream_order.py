@@ -7,6 +7,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from batchwire_proto import hashing
 from batchwire_proto.nesting import offsets_of
 from batchwire_proto.order import permutation
 from batchwire_proto.order.windowed import RangeMap, Windows
@@ -25,7 +26,7 @@ def epoch_of(weights, counts, window, shuffle):
 
 
 def as_documented(weights, counts, window, seed, epoch):
-    key = permutation.keys("row groups", seed, epoch)
+    key = hashing.keys("row groups", seed, epoch)
     share = math.ceil(sum(weights) / math.ceil(sum(weights) / window))
     before, members = 0, {}
     for group in permutation.Permutation(len(weights), key)(np.arange(len(weights))):
@@ -34,7 +35,7 @@ def as_documented(weights, counts, window, seed, epoch):
         before += weights[group]
     windows = []
     for number, rows in enumerate(filter(None, members.values())):
-        own = int.from_bytes(permutation.keys("window", seed, epoch, number)[:8], "little")
+        own = int.from_bytes(hashing.keys("window", seed, epoch, number)[:8], "little")
         windows.append(
             [sorted(rows)[i] for i in permutation.shuffled(len(rows), own, 0)(np.arange(len(rows)))]
         )

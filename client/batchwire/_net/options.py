@@ -40,7 +40,7 @@ class Buffers(NamedTuple):
         window = max(window, min(on_the_way, budget // 4))
         lead = min(window, 2 * FRAME_BYTES + on_the_way)
         ahead, connections, plan = budget // 4, budget // 8, budget // 16
-        reserved = max(window, (ahead + connections) * may_be_several)
+        reserved = max(lead, (ahead + connections) * may_be_several)
         if routes > 1:
             # A frame of every route is held while they are interleaved, and every call may be a
             # frame past its share.

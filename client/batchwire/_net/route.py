@@ -57,7 +57,7 @@ class Segment:
         if found.rows_at_once or found.HasField("row_groups"):
             return object()
         servers = self.replicas.addresses.identity, frozenset(self.replicas.live)
-        columns = tuple(self.schema.names), tuple(self.schema.types)
+        columns = found.types, *self.schema.names, *map(str, self.schema.types)
         return servers, found.shard.index, columns, self.transport.name, self.compression
 
 

@@ -10,8 +10,6 @@ from batchwire_proto.hashing import hash64, keys
 from batchwire_proto.nesting import Indices
 from batchwire_proto.order.picks import joined
 
-__all__ = ["Permutation", "hash64", "in_split", "keys", "shuffled"]
-
 # A Feistel network mixes poorly over a small domain, so up to here rows are sorted by a hash.
 _SORTED_UP_TO = 4096
 _ROUNDS = 8

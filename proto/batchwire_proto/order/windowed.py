@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from batchwire_proto import batchwire_pb2 as pb
-from batchwire_proto import nesting
+from batchwire_proto import hashing, nesting
 from batchwire_proto.nesting import Indices
 from batchwire_proto.order import permutation
 from batchwire_proto.order.picks import IndexMap, joined, keyed_runs
@@ -82,7 +82,7 @@ class Windows:
         self._shuffle = shuffle
         groups = np.arange(len(weights))
         if shuffle:
-            key = permutation.keys("row groups", *shuffle)
+            key = hashing.keys("row groups", *shuffle)
             groups = permutation.Permutation(len(groups), key)(groups)
         before = nesting.offsets_of(weights[groups])
         total = max(1, int(before[-1]))
@@ -104,7 +104,7 @@ class Windows:
 
     def seed(self, window: int) -> int:
         """The seed with which a window's rows take the ordinary order of so many rows."""
-        key = permutation.keys("window", *(self._shuffle or (0, 0)), window)
+        key = hashing.keys("window", *(self._shuffle or (0, 0)), window)
         return int.from_bytes(key[:8], "little")
 
     def indices(self, window: int) -> "RangeMap":

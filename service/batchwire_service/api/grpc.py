@@ -82,6 +82,8 @@ class _Service:
             alone = {key: getattr(request, key) for key in ("selection", "fingerprint", "types")}
             seed, first_row = request.order.seed, request.picks.first_row
             request.sources.add(**alone, code=request.code, seed=seed, first_row=first_row)
+        if picks is None and len(request.sources) > 1:
+            raise OptionError("A Read by runs has one source. Give picks for several.")
         numbers = [0] if not picks or picks.sources is None else np.unique(picks.sources).tolist()
         if numbers[-1] >= len(request.sources):
             raise OptionError(f"The picks name source {numbers[-1]}, which the Read lacks.")

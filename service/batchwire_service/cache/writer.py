@@ -46,7 +46,7 @@ class TableWriter:
         self._folder = folder
         self._groups = layout.groups(schema)
         self._grouped = {
-            index: _Grouped(schema.field(index).type, str(index), folder)
+            index: _NarrowWriter(schema.field(index).type, str(index), folder)
             for _, members in self._groups
             for index in members
         }
@@ -209,7 +209,7 @@ class _FixedWriter(_NodeWriter):
         return [str(self._kind), self._checksum()]
 
 
-class _Grouped(_FixedWriter):
+class _NarrowWriter(_FixedWriter):
     """A narrow top-level column, which the table writes together with its neighbours."""
 
     def __init__(self, kind: pa.DataType, name: str, folder: FolderWriter) -> None:

@@ -32,16 +32,16 @@ def measured(table: Table, selection: pb.Selection, following: Projection, budge
     if kind == "lengths":
         # This refuses a column that rows cannot be grouped by.
         table.lengths(pb.Order(group_by=name), following, lambda: None)
-        return _Lengths(table, name, following)
+        return _LengthTable(table, name, following)
     if kind not in ("weights", "balance") or not name:
         raise OptionError(f"This server has no measure {kind!r} of {name!r}. Upgrade the server.")
     rule = sampling.of(kind, name, table)
     # This refuses a table that cannot be drawn from. No row is selected.
     table.sampled([], rule, budget, lambda: None)
-    return _Measures(table, name, lambda rows: rule.values(table.stored, rows))
+    return _MeasureTable(table, name, lambda rows: rule.values(table.stored, rows))
 
 
-class _Measures(Table, Projection):
+class _MeasureTable(Table, Projection):
     """The rows of a table, each as the one value that `measure` gives for its number."""
 
     def __init__(self, table: Table, name: str, measure: Measure) -> None:
@@ -80,7 +80,7 @@ class _Measures(Table, Projection):
         """Does nothing, since a measure is small."""
 
 
-class _Lengths(_Measures):
+class _LengthTable(_MeasureTable):
     """Rows' lengths. Locating a row gives its length, which is then sent as it is."""
 
     def __init__(self, table: Table, name: str, following: Projection) -> None:

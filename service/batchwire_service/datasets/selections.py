@@ -9,9 +9,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto import hashing
 from batchwire_proto.errors import OptionError
 from batchwire_proto.nesting import Array
-from batchwire_proto.order import permutation
 from batchwire_service.core.budget import Budget
 from batchwire_service.core.errors import StoppingError
 from batchwire_service.datasets import filtering, sampling
@@ -61,7 +61,7 @@ class SelectionCache:
             return None
         if split and not 0 <= split[0] <= split[1] <= 1:
             raise OptionError(f"split must lie within (0.0, 1.0), not {split}.")
-        key = table, permutation.keys(text), split, rule
+        key = table, hashing.keys(text), split, rule
         with self._lock:
             job = self._jobs.get(key)
             if job is None or job.reported:

@@ -23,7 +23,7 @@ _BYTES_FOR_A_SOURCE, _MAX_SLAB_BYTES = 2**15, 2**24
 _SHARE_OF_MEMORY = 64
 
 
-class Member(NamedTuple):
+class ReadSource(NamedTuple):
     """One source of a Read. `first_row` is what the whole dataset calls this server's row 0."""
 
     view: View
@@ -56,7 +56,7 @@ class MixedGather(Gather):
     """
 
     def __init__(
-        self, members: Mapping[int, Member], picks: Picks, slab: int, dense_bytes: list[int]
+        self, members: Mapping[int, ReadSource], picks: Picks, slab: int, dense_bytes: list[int]
     ) -> None:
         self._members, self._slab_bytes, self._dense_bytes = members, slab, dense_bytes
         self._sources = cast(Indices, picks.sources)

@@ -115,7 +115,7 @@ class Reading:
             return picks[starts[0] : starts[-1] + lengths[-1]].widened()
 
         members = {
-            number: mixing.Member(view, _order_of(request, number), source.first_row)
+            number: mixing.ReadSource(view, _order_of(request, number), source.first_row)
             for number, view in views.items()
             for source in [request.sources[number]]
         }

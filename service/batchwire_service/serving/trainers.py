@@ -34,7 +34,7 @@ _MAX_TEXT = 256
 _LIVE_FIGURES = ("rows_per_second", "bytes_per_second", "wait_fraction", "waiting_seconds")
 
 
-class Trainer(BaseModel):
+class TrainerStatus(BaseModel):
     """The latest report of one process's loaders of one selection, and their state."""
 
     id: str
@@ -66,7 +66,7 @@ class Trainer(BaseModel):
 class _Row(NamedTuple):
     """A report in the registry, with the times of its arrival and of its loader's last batch."""
 
-    trainer: Trainer
+    trainer: TrainerStatus
     heard: float
     active: float
     finished: bool
@@ -89,7 +89,7 @@ class TrainerRegistry:
         self._lock = threading.Lock()
 
     def add(self, report: pb.TrainerReport) -> None:
-        trainer = Trainer.model_validate(_fields(report) | _fields(report.trainer))
+        trainer = TrainerStatus.model_validate(_fields(report) | _fields(report.trainer))
         key = _process(trainer), _job(trainer)
         with self._lock:
             now, held = self._clock(), self._rows.get(key)
@@ -103,7 +103,7 @@ class TrainerRegistry:
                 self._rows[key] = row
             self._expire(now)
 
-    def snapshot(self, streaming: Collection[str] = ()) -> list[Trainer]:
+    def snapshot(self, streaming: Collection[str] = ()) -> list[TrainerStatus]:
         """Every row, with its state. `streaming` has the ids of the loaders with an open stream."""
         with self._lock:
             self._expire(now := self._clock())
@@ -124,17 +124,17 @@ class TrainerRegistry:
             del self._rows[oldest]
 
 
-def _process(trainer: Trainer) -> Hashable:
+def _process(trainer: TrainerStatus) -> Hashable:
     """The key of a trainer's process. Without a process id, each loader counts as a process."""
     return trainer.host, trainer.process_id or trainer.id, trainer.rank
 
 
-def _job(trainer: Trainer) -> Hashable:
+def _job(trainer: TrainerStatus) -> Hashable:
     """The key of a trainer's job: the fields that all of the job's ranks have in common."""
     return trainer.dataset, trainer.selection, trainer.world_size
 
 
-def _judged(row: _Row, now: float, has_stream: bool) -> Trainer:
+def _judged(row: _Row, now: float, has_stream: bool) -> TrainerStatus:
     """Gives a row's trainer a state and a verdict, from that row's report alone."""
     trainer = row.trainer.model_copy(update={"age_seconds": now - row.heard})
     is_older, idle = trainer.idle_seconds is None, now - row.active
@@ -161,7 +161,7 @@ def _judged(row: _Row, now: float, has_stream: bool) -> Trainer:
     return trainer
 
 
-def _mark_standby(trainers: list[Trainer]) -> None:
+def _mark_standby(trainers: list[TrainerStatus]) -> None:
     """Marks as "standby" each idle loader whose process is reading another loader."""
     busy = {_process(t) for t in trainers if t.state in ("running", "starved")}
     for trainer in trainers:
@@ -169,9 +169,9 @@ def _mark_standby(trainers: list[Trainer]) -> None:
             trainer.state, trainer.verdict = "standby", "Its process is reading another loader."
 
 
-def _mark_slow(trainers: list[Trainer]) -> None:
+def _mark_slow(trainers: list[TrainerStatus]) -> None:
     """Marks the running ranks whose rate is far below the median of their job."""
-    jobs = defaultdict[Hashable, list[Trainer]](list)
+    jobs = defaultdict[Hashable, list[TrainerStatus]](list)
     for trainer in trainers:
         if trainer.state in ("running", "starved"):
             jobs[_job(trainer)].append(trainer)

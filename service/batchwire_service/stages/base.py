@@ -18,10 +18,10 @@ from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import pyarrow as pa
 
+from batchwire_proto import hashing
 from batchwire_proto.code_identity import CodeIdentity
 from batchwire_proto.column_stats import sample_rate, stats_of, with_sample_rate
 from batchwire_proto.nesting import Array, Indices
-from batchwire_proto.order import permutation
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.budget import Budget
 from batchwire_service.core.errors import DataError, RowError
@@ -52,7 +52,7 @@ class Seeds(NamedTuple):
     @classmethod
     def fixed(cls, name: str, rows: Indices) -> "Seeds":
         """Seeds that follow the rows' numbers alone."""
-        return cls(permutation.hash64(permutation.keys(name), rows), rows, augment=False)
+        return cls(hashing.hash64(hashing.keys(name), rows), rows, augment=False)
 
 
 class Stage(Protocol):

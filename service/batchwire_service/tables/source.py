@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire_proto import batchwire_pb2 as pb
-from batchwire_proto import nesting
+from batchwire_proto import hashing, nesting
 from batchwire_proto.errors import OptionError
 from batchwire_proto.nesting import Array, Indices
 from batchwire_proto.order import permutation
@@ -60,7 +60,7 @@ class SourceTable(Table):
 
     def sample(self, count: int) -> Indices:
         """The first and the last, and others at random, since even steps may miss every odd row."""
-        inner = permutation.Permutation(max(0, self.rows - 2), permutation.keys("sample"))
+        inner = permutation.Permutation(max(0, self.rows - 2), hashing.keys("sample"))
         others = inner(np.arange(max(0, count - 2))) + 1
         return np.unique([0, *others, self.rows - 1])
 

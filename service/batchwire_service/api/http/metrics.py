@@ -12,11 +12,11 @@ from batchwire_service.api.http.models import Memory, Readiness
 from batchwire_service.datasets.catalog import State
 from batchwire_service.serving.state import ServerState
 from batchwire_service.serving.streams import Totals
-from batchwire_service.serving.trainers import NOT_REPORTING, Trainer, TrainerState
+from batchwire_service.serving.trainers import NOT_REPORTING, TrainerState, TrainerStatus
 
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-# By the field of `Trainer`.
+# By the field of `TrainerStatus`.
 _TRAINER_HELP = {
     "wait_fraction": "The share of its time for which a trainer waited for data.",
     "rows_per_second": "The rate at which a trainer takes rows.",
@@ -121,7 +121,7 @@ def _server(memory: Memory, *, ready: bool) -> Iterator[Metric]:
         yield _family(name, meaning, [({}, value)])
 
 
-def _trainers(trainers: list[Trainer]) -> Iterator[Metric]:
+def _trainers(trainers: list[TrainerStatus]) -> Iterator[Metric]:
     keys = "host", "rank", "dataset", "device"
     labels = [{"trainer": t.id} | {key: str(getattr(t, key)) for key in keys} for t in trainers]
     states = (

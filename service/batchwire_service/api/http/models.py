@@ -10,7 +10,7 @@ from batchwire_service.config.shard import Shard
 from batchwire_service.core.machine import ProcessMemory
 from batchwire_service.datasets.catalog import Catalog, CatalogEntry, State
 from batchwire_service.serving.streams import Stream
-from batchwire_service.serving.trainers import Trainer
+from batchwire_service.serving.trainers import TrainerStatus
 from batchwire_service.stages.workers.pool import WorkerInfo
 
 
@@ -181,4 +181,4 @@ class Memory(BaseModel):
     cache: CacheMemory
     workers: list[WorkerInfo]
     streams: list[Stream]
-    trainers: list[Trainer]
+    trainers: list[TrainerStatus]
