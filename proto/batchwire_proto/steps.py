@@ -99,7 +99,7 @@ def positions(runs: Iterable[Runs]) -> Indices:
         else (start + stride * np.arange(repeats)[:, None] + np.arange(length)).reshape(-1)
         for start, length, stride, repeats in runs
     ]
-    return np.concatenate(each)
+    return each[0] if len(each) == 1 else np.concatenate(each)
 
 
 def batches(rows: int, batch_size: int) -> list[Runs]:

@@ -19,8 +19,8 @@ _MAX_BLOCK_ROWS = 225_000
 # The arrays that say where a row is and where it goes.
 PICK_BYTES = 64
 
-# The first block is small, so that the first batch comes soon. Each is this much larger.
-_FIRST_BLOCK_ROWS, _GROWTH = 8192, 4
+# The first block is small, so that the first batch comes soon.
+_FIRST_BLOCK_ROWS = 16_384
 # A plan that takes longer for a block is worth a thread.
 _QUICK_SECONDS = 0.01
 
@@ -41,7 +41,7 @@ class Planner:
     def __init__(
         self, plan: Plan, runs: list[Runs], options: ReadOptions, most: int = _MAX_BLOCK_ROWS
     ) -> None:
-        fitting = max(_FIRST_BLOCK_ROWS, options.buffers.plan // PICK_BYTES)
+        fitting = max(_FIRST_BLOCK_ROWS // 2, options.buffers.plan // PICK_BYTES)
         self._plan, self._blocks = plan, _blocks(runs, min(most, fitting, _MAX_BLOCK_ROWS))
         self._next = next(self._blocks, None)
         self._is_grouped, self._seconds = bool(options.request.order.group_by), 0.0
@@ -78,4 +78,4 @@ def _blocks(runs: list[Runs], most: int) -> Iterator[list[Runs]]:
     runs, rows = [run for run in runs if run.length], min(_FIRST_BLOCK_ROWS, most)
     while runs:
         yield (block := steps.first(runs, rows))
-        runs, rows = steps.skip(runs, steps.total(block)), min(rows * _GROWTH, most)
+        runs, rows = steps.skip(runs, steps.total(block)), most

@@ -12,6 +12,7 @@ from batchwire._data import feeds, fetch
 from batchwire._data.routing import Routing
 from batchwire._net.options import ReadOptions
 from batchwire._net.route import Segment
+from batchwire._net.transports import choice
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.nesting import Indices
 from batchwire_proto.order.picks import Picks
@@ -51,11 +52,14 @@ class Lengths:
 
 
 def _measuring(segment: Segment, schema: pa.Schema) -> Segment:
-    """A segment's rows as their lengths in the one column of `schema`."""
+    """A segment's rows as their lengths in the one column of `schema`.
+
+    So few bytes are not worth a connection of their own, so they come over gRPC.
+    """
     source, found = copy.deepcopy(segment.source), segment.description
     selection = source.selection
     names = segment.schema.names[: len(segment.schema) - selection.row_ids]
     selection.columns[:], selection.shard.measure = [*schema.names, *names], "lengths"
     source.types = ""
     brief = pb.Description(rows=found.rows, row_bytes=8, shard=pb.Shard(index=found.shard.index))
-    return Segment(segment.replicas, brief, schema, source, segment.transport, None)
+    return Segment(segment.replicas, brief, schema, source, choice.named("grpc"), None)

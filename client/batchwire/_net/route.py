@@ -127,6 +127,13 @@ class Route:
             if replicas.live != first.live and not set(replicas.live) >= set(first.live):
                 replicas.refresh()
 
+    def finds_several(self) -> bool:
+        """Looks for servers, and gives whether there are several."""
+        if not self._first.replicas.may_be_several:
+            return False
+        self.refresh()
+        return len(self._first.replicas.live) > 1 and len(self.live) > 1
+
     def lose(self, endpoint: Endpoint, error: BatchwireError) -> None:
         for replicas in self._replicas:
             replicas.lose(endpoint, error, quietly=replicas is not self._first.replicas)

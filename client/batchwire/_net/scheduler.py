@@ -46,6 +46,7 @@ _turns = itertools.count()
 
 # A frame, and its size as it was sent.
 _Arrival = tuple[ReceivedFrame, int]
+_Frames = Generator[ReceivedFrame, None, None]
 
 
 @dataclass(eq=False)
@@ -54,17 +55,18 @@ class _Task:
 
     Attributes:
         is_direct: The reader takes over its call, as `call`, for as long as it has one server.
-        left: The picks whose rows have not come.
+        left: How many of the last picks' rows have not come.
         attempt: Cancels the call under way, which is to `holder`.
         full: The replicas that have had no room for it since its last frame.
         failure: Why a replica was last lost.
     """
 
     route: Route
-    left: Picks
+    picks: Picks
+    left: int
     allowance: Allowance
     is_direct: bool
-    call: Generator[ReceivedFrame, None, None] | None = None
+    call: _Frames | None = None
     frames: deque[_Arrival] = field(default_factory=deque)
     holder: Endpoint | None = None
     attempt: Cancellation | None = None
@@ -113,7 +115,7 @@ class Scheduler:
         self, route: Route, picks: Picks, allowance: Allowance, lanes: int, *, is_direct: bool
     ) -> Iterator[ReceivedFrame]:
         """Has up to `lanes` threads for each server receive these rows. Gives their frames."""
-        task = _Task(route, picks, allowance, is_direct)
+        task = _Task(route, picks, len(picks), allowance, is_direct)
         with self._lock:
             self._tasks.append(task)
             self._max_lanes = lanes
@@ -122,7 +124,7 @@ class Scheduler:
 
     # On the reader's thread.
 
-    def _frames(self, task: _Task) -> Generator[ReceivedFrame, None, None]:
+    def _frames(self, task: _Task) -> _Frames:
         """The task's frames, until all have come or none can."""
         route, options, meter = task.route, self._options, self._meter
         backoff, has_reconnected = Backoff(route.timeout, options.cancellation), False
@@ -133,8 +135,12 @@ class Scheduler:
         began = time.perf_counter()
         while task.left or task.frames:
             options.cancellation.check()
+            if task.call and not task.frames:
+                yield from self._directly(task, task.call)
+                began = time.perf_counter()
+                continue
             route.refresh()
-            if not (live := route.live) and not (task.frames or task.call):
+            if not (live := route.live) and not task.frames:
                 if has_reconnected:
                     # The server may well answer, while its own source of data does not.
                     problem = f"Reading from {route} failed"
@@ -171,10 +177,8 @@ class Scheduler:
 
     def _arrive(self, task: _Task) -> bool:
         """Whether the task has a frame, now or within a tick. That then stops counting as held."""
-        if task.call and not task.frames:
-            self._receive_directly(task, task.call)
         with self._lock:
-            if not task.frames and not task.call:
+            if not task.frames:
                 self._awaited = task
                 self._take_over_if_late(task)
                 if task.holder is None or self._is_over_limit():
@@ -188,20 +192,27 @@ class Scheduler:
                 self._wake_all()
             return True
 
-    def _receive_directly(self, task: _Task, call: Generator[ReceivedFrame, None, None]) -> None:
-        """Takes a frame from a call that a lane has left. If it cannot, a lane makes another."""
-        task.is_direct = len(task.route.live) < 2
-        if frame := next(call, None) if task.is_direct else None:
-            with self._lock:
-                self._add(task, (frame, frame.nbytes))
-        if frame and not task.left:
-            # A call that is read to its end keeps its connection.
-            next(call, None)
-        elif not frame:
-            call.close()
-            with self._lock:
-                task.call = None
-                self._release(task)
+    def _directly(self, task: _Task, call: _Frames) -> _Frames:
+        """The frames of a call that a lane has left, until it ends or there is a second server."""
+        route, began = task.route, time.perf_counter()
+        with contextlib.closing(call):
+            for frame in call:
+                self._meter.count_frame(frame.rows, frame.nbytes, frame.server_seconds, began)
+                task.left -= frame.rows
+                if not task.left:
+                    # A call that is read to its end keeps its connection.
+                    next(call, None)
+                yield frame
+                del frame
+                if route.finds_several():
+                    task.is_direct = False
+                    break
+                began = time.perf_counter()
+        with self._lock:
+            task.call = None
+            if not task.left:
+                self._tasks.remove(task)
+            self._release(task)
 
     def _take_over_if_late(self, task: _Task) -> None:
         """Rests a replica that holds up the reader, and frees its tasks for the others."""
@@ -225,7 +236,7 @@ class Scheduler:
 
     def _call(
         self, endpoint: Endpoint, task: _Task, picks: Picks, attempt: Cancellation
-    ) -> Generator[ReceivedFrame, None, None]:
+    ) -> _Frames:
         """The frames of one call. A failure ends them, and is noted in the task."""
         route = task.route
         try:
@@ -284,7 +295,7 @@ class Scheduler:
                 if not isinstance(task := found, _Task):
                     self._lanes[endpoint] -= 1
                     return
-                attempt, picks = Cancellation(), task.left
+                attempt, picks = Cancellation(), task.picks[-task.left :]
                 task.holder, task.attempt, task.began = endpoint, attempt, time.monotonic()
             self._options.cancellation.watch(attempt)
             try:
@@ -345,7 +356,7 @@ class Scheduler:
 
     def _add(self, task: _Task, arrival: _Arrival) -> None:
         task.frames.append(arrival)
-        task.left = task.left[arrival[0].rows :]
+        task.left -= arrival[0].rows
         task.full.clear()
         self._held += arrival[0].nbytes
         if not task.left:

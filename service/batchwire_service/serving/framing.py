@@ -94,8 +94,7 @@ def _stops(filled: Indices, ends: Indices, largest: int) -> Iterator[int]:
             start = max(start + 1, int(filled.searchsorted(before + left // pieces, "right")) - 1)
             run += start == stops[run]
         else:
-            # A frame takes one more run if that brings it nearer to the best size.
-            fitting = bisect_right(filled_at_ends, before + min(FRAME_BYTES + left // 2, largest))
+            fitting = bisect_right(filled_at_ends, before + min(FRAME_BYTES, largest))
             run = min(max(fitting, run + 1), run + _MAX_RUNS_IN_FRAME)
             start = stops[run - 1]
         yield start
