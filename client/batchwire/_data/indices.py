@@ -43,8 +43,8 @@ def checked(values: list[Any], source: DatasetSource, origin: str) -> tuple[Indi
 def _error(value: Any, source: DatasetSource, origin: str) -> BatchwireError:
     if type(value) is not int:
         return NoIndexError(
-            f"A row's index is an integer, but {origin} gives a {type(value).__name__}. "
+            f"A row's index is an integer, but {origin} has a {type(value).__name__}. "
             "A batch is dataset[[i, j]] or an item of batch_sampler=. Choose columns with columns=."
         )
     shown = value if value.bit_length() <= 64 else "so far out"
-    return NoRowError(f"There is no row {shown}, which {origin} gives: {source!r} counts from 0.")
+    return NoRowError(f"There is no row {shown} in {source!r}. Check the indices in {origin}.")
