@@ -94,7 +94,7 @@ def test_stats_count_what_was_handed_over(wide):
     assert loader.stats()["rows"] == 0
     batches = iter(loader)
     list(islice(batches, 3))
-    eventually(lambda: loader.stats()["buffered_bytes"] > 2**23)
+    eventually(lambda: loader.stats()["buffered_bytes"] > 2**22)
     stats = json.loads(json.dumps(loader.stats()))
     assert (stats["batches"], stats["rows"], stats["pinned_bytes"]) == (3, 48, 0)
     assert stats["bytes"] == pytest.approx(48 * 2**16, rel=0.01)

@@ -12,6 +12,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -133,9 +134,10 @@ def launch(folder, target, *arguments, ranks=1, **options):
             code, output = "from support.stacks import run_rank; run_rank()", f"output-{rank}"
             files = dict.fromkeys(["stdout", "stderr"], folder / output)
             processes.append(PYTHON.start("-c", code, env=variables, cwd=folder, **files))
+        deadline = time.monotonic() + 120
         for process in processes:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(120 / ranks)
+                process.wait(max(0, deadline - time.monotonic()))
         codes = [process.poll() for process in processes]
     finally:
         for process in processes:
