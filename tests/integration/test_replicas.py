@@ -16,7 +16,9 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from batchwire import BatchwireError, Dataset, Loader, Mixture
+from batchwire._data import feeds
 from batchwire._data.source import source_of
+from batchwire._net.endpoint import UnavailableError
 from batchwire._net.route import Route
 from support.links import Link
 from support.processes import eventually
@@ -186,6 +188,28 @@ def test_a_loader_that_has_read_waits_for_its_place(start, caplog):
         eventually(lambda: "is full" in caplog.text or waiting.done())
         holder.close()
         assert waiting.result() == list(range(ROWS))
+
+
+@pytest.mark.parametrize("mishap", ["late", "broken"])
+def test_a_loaders_next_call_does_not_shut_out_this_one(start, monkeypatch, mishap):
+    read, overtaken = Route.read, threading.Event()
+
+    def unlucky(route, endpoint, picks, *others):
+        if len(picks) == 200 and mishap == "late":
+            overtaken.wait(0.2)
+        frames = read(route, endpoint, picks, *others)
+        if len(picks) == 200 and mishap == "broken":
+            yield from [frame.owned() for frame in frames][:1]
+            overtaken.wait(10)
+            raise UnavailableError("The connection broke.")
+        for frame in frames:
+            overtaken.set()
+            yield frame
+
+    monkeypatch.setattr(feeds, "_FIRST_BLOCK_ROWS", 200)
+    monkeypatch.setattr(Route, "read", unlucky)
+    dataset = Dataset(start("--max-streams", 1).address, timeout=10)
+    assert ids(Loader(dataset, 100)) == list(range(ROWS))
 
 
 def test_a_full_replica_is_passed_over(start):

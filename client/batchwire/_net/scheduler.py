@@ -10,6 +10,7 @@ Any other call ends if it has waited for long, so a busy trainer holds no stream
 
 With only one server, a lane just starts each call, and the reader then takes the frames from the
 transport itself. That saves a change of thread for each frame, and the transport holds them back.
+Such a call keeps its stream until it is read, so these calls get their streams in task order.
 """
 
 import contextlib
@@ -103,13 +104,7 @@ class Scheduler:
     def close(self) -> None:
         """Ends the lanes. A call whose rows have all come may finish, and keep its connection."""
         self._closed.set()
-        with self._lock:
-            for task in self._tasks:
-                self._release(task)
-            self._wake_all()
-            calls = [task.call for task in self._tasks if task.call]
-        for call in calls:
-            call.close()
+        self._end_calls()
 
     def submit(
         self, route: Route, picks: Picks, allowance: Allowance, lanes: int, *, is_direct: bool
@@ -208,11 +203,24 @@ class Scheduler:
                     task.is_direct = False
                     break
                 began = time.perf_counter()
+        if task.left:
+            # The next task's call may have the stream that this task now needs.
+            self._end_calls()
+            return
         with self._lock:
-            task.call = None
-            if not task.left:
-                self._tasks.remove(task)
+            self._tasks.remove(task)
             self._release(task)
+
+    def _end_calls(self) -> None:
+        """Ends the call of every task that has rows still to come."""
+        with self._lock:
+            calls = [task.call for task in self._tasks if task.call]
+            for task in self._tasks:
+                task.call = None
+                self._release(task)
+            self._wake_all()
+        for call in calls:
+            call.close()
 
     def _take_over_if_late(self, task: _Task) -> None:
         """Rests a replica that holds up the reader, and frees its tasks for the others."""
@@ -319,14 +327,17 @@ class Scheduler:
         def rest_end(each: Endpoint) -> float:
             return self._options.rests.get(each, (0, 0))[0]
 
+        earlier_have_calls = True
         for task in self._tasks:
-            if task.holder is None and self._has_room(task):
+            is_due = earlier_have_calls or not task.is_direct
+            if task.holder is None and is_due and self._has_room(task):
                 able = [each for each in task.route.live if each not in task.refusals]
                 # If all of them are resting, the one that is due first goes on.
                 if endpoint in able and (
                     rest_end(endpoint) <= max(time.monotonic(), min(map(rest_end, able)))
                 ):
                     return task
+            earlier_have_calls &= task.call is not None
         return None
 
     def _run(self, endpoint: Endpoint, task: _Task, picks: Picks, attempt: Cancellation) -> None:
