@@ -234,6 +234,23 @@ def test_an_error_that_every_replica_gives_is_raised_in_its_turn(tmp_path):
     assert ids(seen) == list(range(len(ids(seen))))
 
 
+def test_a_small_budget_does_not_split_the_small_frames_of_a_stage(tmp_path, monkeypatch):
+    path = save(tmp_path / "t.arrow", {"id": np.arange(1000)})
+    settings = {"t": {"path": path, "transform": "user_transforms:same"}}
+    read, sizes = Route.read, []
+
+    def counted(*arguments):
+        for frame in read(*arguments):
+            sizes.append(frame.rows)
+            yield frame
+
+    monkeypatch.setattr(Route, "read", counted)
+    with serve_all(tmp_path, settings) as a, serve_all(tmp_path, settings) as b:
+        loader = Loader(Dataset([a.address, b.address]), 100, prefetch_bytes=0)
+        assert ids(loader) == list(range(1000))
+    assert max(sizes) >= 100
+
+
 def test_sigterm_turns_ready_off_and_hands_streams_over(start):
     leaving, staying = start(), start()
     batches = iter(Loader(Dataset([leaving.address, staying.address]), 10, prefetch_bytes=2**23))

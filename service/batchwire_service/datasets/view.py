@@ -34,7 +34,6 @@ class View:
         types: A hash of all that decoding a frame depends on.
         layouts: What the encoder has learned of its frames, which its copies share.
         row_bytes: The mean size of a row that is sent.
-        min_row_bytes: What a row counts for in a frame at the least, since stages may enlarge it.
         rows_at_once: How many rows keep all the stages' workers busy, or 0 if there is no stage.
     """
 
@@ -55,16 +54,23 @@ class View:
         layouts = [dataset.layouts[name] for name in self.names]
         self.types = xxhash.xxh3_64_hexdigest(json.dumps([layouts, self.row_ids]).encode())
         self.row_bytes = self.columns.row_bytes + 8 * self.row_ids
-        self.min_row_bytes = self.rows_at_once = 0
+        self.rows_at_once, self._staged_bytes, self._share = 0, 0.0, 0.0
         self.layouts: dict[int, object] = {}
         self.staging: Staging | None = None
         if sizes := [stage.row_bytes for stage in stages]:
             self.staging = dataset.staging(needed, stages, self.schema, self.row_ids)
-            self.row_bytes = sizes[-1]
+            self.row_bytes, self._staged_bytes = sizes[-1], max(sizes)
             share = min(1, sum(stage.row_seconds for stage in stages) / _FRAME_SECONDS)
-            share = max(share, 1 / dataset.max_staged_rows)
-            self.min_row_bytes = int(max(*sizes, LARGE_FRAME_BYTES * share))
-            self.rows_at_once = dataset.workers * max(1, LARGE_FRAME_BYTES // self.min_row_bytes)
+            self._share = max(share, 1 / dataset.max_staged_rows)
+            frame_rows = LARGE_FRAME_BYTES // self.min_row_bytes(LARGE_FRAME_BYTES)
+            self.rows_at_once = dataset.workers * max(1, frame_rows)
+
+    def min_row_bytes(self, frame_bytes: int) -> int:
+        """What a row counts for at the least, in a frame of at most `frame_bytes`.
+
+        Stages may enlarge a row, and one call of a stage takes only so many rows.
+        """
+        return int(max(self._staged_bytes, frame_bytes * self._share))
 
 
 def kept_view(

@@ -55,11 +55,12 @@ def cut(reading: Reading, runs: Iterable[Runs]) -> Iterator[FrameRows]:
     """The rows of each frame, cut by their real sizes."""
     view, block_bytes = reading.view, max(2 * FRAME_BYTES, reading.slab_bytes)
     block_rows = int(np.clip(block_bytes / max(1, view.row_bytes), *_BLOCK_ROWS))
+    least = view.min_row_bytes(reading.frame_bytes)
     for starts, lengths in steps.blocks(runs, block_rows):
         picks, ends = reading.picks_at(starts, lengths), np.cumsum(lengths)
         for rows, ids, gather in reading.locate(picks):
             copier = (view.staging and view.staging.in_worker) or gather
-            sizes = np.maximum(copier.sizes(rows) + 8 * view.row_ids, view.min_row_bytes)
+            sizes = np.maximum(copier.sizes(rows) + 8 * view.row_ids, least)
             filled = nesting.offsets_of(sizes) if sizes.ndim else sizes * np.arange(len(rows) + 1)
             start = 0
             whole, own_ends = FrameRows(rows, ids, picks, 0, gather), ends[ends < len(rows)]
