@@ -38,6 +38,8 @@ def servers(tmp_path_factory):
     usual, odd = (write(tmp_path_factory.mktemp("shards"), odd=odd) for odd in (0, 1))
     shards = ["0/2", "1/2", "1/3", None]
     with serve_shards(usual, shards) as found, serve_shards(odd, ["1/2"], ready=False) as other:
+        # A replica that is still preparing is not compared. A streamed dataset comes last.
+        other[0].wait_for("'streamed' cannot be served")
         yield dict(zip([*shards, "odd"], addresses(found + other), strict=True))
 
 
