@@ -94,6 +94,8 @@ def say_when_waiting(main):
     while "wait_for" not in [call.name for call in traceback.extract_stack(frames()[main])]:
         pass
     print("waiting", flush=True)
+    if sys.stdin.readline():
+        signal.pthread_kill(threading.get_ident(), signal.SIGINT)
 
 if line := sys.stdin.readline():
     frames = sys._current_frames
@@ -135,14 +137,19 @@ def test_the_trainer_exits_although_the_server_has_stopped(tmp_path, big, fate):
         assert process.returncode == 0
 
 
-@pytest.mark.parametrize("order", ["go on", "begin again"])
-def test_ctrl_c_ends_the_wait_for_a_frozen_server(tmp_path, big, order):
+@pytest.mark.parametrize(
+    ("order", "thread"), [("go on", "main"), ("begin again", "main"), ("begin again", "other")]
+)
+def test_ctrl_c_ends_the_wait_for_a_frozen_server(tmp_path, big, order, thread):
     with serve(tmp_path, big, *FREE_PORTS) as server, trainer(server.address, "big") as process:
         server.process.send_signal(signal.SIGSTOP)
         print(order, file=process.stdin, flush=True)
         assert process.stdout.readline() == "waiting\n"
         assert process.poll() is None
-        process.send_signal(signal.SIGINT)
+        if thread == "main":
+            process.send_signal(signal.SIGINT)
+        else:
+            print("interrupt", file=process.stdin, flush=True)
         assert "KeyboardInterrupt" in process.communicate(timeout=15)[1]
 
 

@@ -6,8 +6,10 @@ if the queue is empty, so that a batch larger than the budget still gets through
 """
 
 import atexit
+import math
 import os
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator
@@ -19,6 +21,9 @@ from batchwire._net.cancellation import CancelledError
 
 # A `collate_fn` cannot be interrupted. If it takes longer, its thread ends once it returns.
 _JOIN_SECONDS = 1
+# A signal that comes just before a wait, or to another thread, does not end the wait. The trainer
+# waits in turns of this length, so that Ctrl-C always works.
+_TURN_SECONDS = 0.5
 # A deeper queue of small chunks covers little more delay. It only takes longer to level off, and
 # burdens the garbage collector. A budget above the default deepens it in proportion.
 _MAX_CHUNKS, _BYTES_FOR_A_CHUNK = 16, 16 * 2**20
@@ -48,7 +53,7 @@ class Prefetcher:
         self._limit = limit
         self._max_chunks = max(_MAX_CHUNKS, limit // _BYTES_FOR_A_CHUNK)
         self._meter = meter
-        self._stall = stall._replace(seconds=min(stall.seconds, threading.TIMEOUT_MAX))
+        self._stall = stall
         # Each chunk comes with the shares of its making that the server and the network took.
         self._queue: deque[tuple[Chunk, float, float]] = deque()
         # The chunk that the trainer is taking from: its size, and its batches in reverse.
@@ -79,7 +84,7 @@ class Prefetcher:
         if waits := not self._queue:
             self._meter.begin_wait()
         with self._changed:
-            if not self._queue and not self._changed.wait_for(self._can_take, self._stall.seconds):
+            if not self._queue and not self._wait(self._stall.seconds):
                 self._outwait_stall()
             if not self._queue:
                 raise self._error or CancelledError("The loader was closed.")
@@ -91,6 +96,14 @@ class Prefetcher:
             self._meter.end_wait(server, network)
         return chunk.batches
 
+    def _wait(self, seconds: float) -> bool:
+        """Waits for a chunk, an error or the end. False if none comes within `seconds`."""
+        deadline = time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0:
+            if self._changed.wait_for(self._can_take, min(left, _TURN_SECONDS)):
+                return True
+        return False
+
     def _can_take(self) -> bool:
         return bool(self._queue or self._error or self._closed)
 
@@ -101,7 +114,7 @@ class Prefetcher:
             self._stall.notify()
         finally:
             self._changed.acquire()
-        self._changed.wait_for(self._can_take)
+        self._wait(math.inf)
 
     def close(self) -> None:
         self._batches.clear()
