@@ -20,6 +20,7 @@ from typing import Any
 from batchwire_proto import channel
 from batchwire_proto.errors import BatchwireError
 from batchwire_service.core import machine
+from batchwire_service.stages.workers import messages
 from batchwire_service.stages.workers.arena import SLOT_BYTES
 from batchwire_service.stages.workers.messages import (
     Began,
@@ -28,6 +29,7 @@ from batchwire_service.stages.workers.messages import (
     Pickled,
     Reply,
     Result,
+    Told,
     WorkerCall,
 )
 
@@ -45,7 +47,7 @@ class _ServerConnection:
         self.receive = connection.recv
         self._connection = connection
         # Users' code may log from threads of its own.
-        self._sending = threading.Lock()
+        self._sending, self._asking = threading.Lock(), threading.Lock()
 
     def send(self, reply: Reply) -> None:
         with self._sending:
@@ -53,12 +55,16 @@ class _ServerConnection:
 
     put_nowait = send
 
+    def ask(self, question: Claim | Told) -> None:
+        with self._asking:
+            self.send(question)
+            if refusal := self.receive():
+                raise refusal
+
     @contextlib.contextmanager
     def claim(self, size: int, purpose: str, wait: float = 0) -> Iterator[None]:
         if size > _CLAIMED_FROM:
-            self.send(Claim(size, purpose, wait))
-            if refusal := self.receive():
-                raise refusal
+            self.ask(Claim(size, purpose, wait))
         try:
             yield
         finally:
@@ -152,6 +158,7 @@ def main(descriptor: int, arena: int, lifeline: int) -> None:
     os.set_inheritable(descriptor, False)
     channel.keep_freed_memory()
     server = _ServerConnection(Connection(descriptor))
+    messages.ask = server.ask
     worker = _Worker(server, memoryview(mmap.mmap(arena, 0)))
     os.close(arena)
     log = logging.getLogger("batchwire_service")

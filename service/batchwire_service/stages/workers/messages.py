@@ -1,7 +1,7 @@
 """What the server and a worker say to each other, as pickles. Both ends are the server's own."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 
@@ -36,6 +36,12 @@ class Claim(NamedTuple):
     wait: float = 0
 
 
+class Told(NamedTuple):
+    """Values for the `hear` of the call under way. The answer is None, or an error to raise."""
+
+    values: tuple[Any, ...]
+
+
 class Loaded:
     """Says that the worker has the call's function, and has imported what that needs."""
 
@@ -63,7 +69,15 @@ class Result(NamedTuple):
     memory: int | None
 
 
-Reply = Began | Claim | Loaded | logging.LogRecord | Result
+Reply = Began | Claim | Loaded | logging.LogRecord | Result | Told
 
 # Stands for the server's `Budget` in the pickle of a function.
 BUDGET = "budget"
+
+# Set in a worker. It sends a message to the server, and raises the answer if that is an error.
+ask: Callable[[Claim | Told], None]
+
+
+def tell(*values: Any) -> None:
+    """In a worker, calls the server's `hear` with these values. That also shows progress."""
+    ask(Told(values))

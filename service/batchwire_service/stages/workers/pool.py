@@ -134,6 +134,7 @@ class WorkerPool:
         taken: Callable[[], None] = lambda: None,
         *,
         traced: bool = False,
+        hear: Callable[..., None] = lambda *_: None,
     ) -> list[T]:
         """Calls `function` with each tuple of `arguments` in one worker, and gives the results.
 
@@ -144,6 +145,7 @@ class WorkerPool:
             check: Once it raises, a call that is waiting is dropped, and an overdue one is ended.
             taken: Called when a worker has been set aside for the call.
             traced: See `find_crash`.
+            hear: Gets what the function passes to `messages.tell`, and may raise into it.
         """
         crashes = kills = hangs = 0
         while True:
@@ -151,7 +153,7 @@ class WorkerPool:
             before = worker.memory
             try:
                 taken()
-                results = worker.call(function, arguments, check, traced)
+                results = worker.call(function, arguments, check, traced, hear)
             except CrashError as error:
                 if self._closed.is_set():
                     raise StoppingError from None

@@ -23,7 +23,7 @@ from batchwire_proto.errors import BatchwireError
 from batchwire_service.core.budget import Budget
 from batchwire_service.stages.workers import messages
 from batchwire_service.stages.workers.arena import Arena
-from batchwire_service.stages.workers.messages import Began, Claim, Loaded, Result, WorkerCall
+from batchwire_service.stages.workers.messages import Began, Claim, Loaded, Result, Told, WorkerCall
 from batchwire_service.tables.base import Check
 
 T = TypeVar("T")
@@ -126,6 +126,7 @@ class WorkerProcess:
         arguments: Sequence[tuple[Any, ...]],
         check: Check,
         traced: bool,
+        hear: Callable[..., None],
     ) -> list[T]:
         """Has the worker call `function` with each tuple, and waits for the results.
 
@@ -140,7 +141,7 @@ class WorkerProcess:
         self._began = None
         try:
             self._connection.send(WorkerCall(key, pickled, dropped, arguments, offsets, traced))
-            result = self._wait(check)
+            result = self._wait(check, hear)
         except (EOFError, OSError):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(1)
@@ -191,7 +192,7 @@ class WorkerProcess:
             os.killpg(self.pid, signal.SIGKILL)
         self._lifeline.close()
 
-    def _wait(self, check: Check) -> Result:
+    def _wait(self, check: Check, hear: Callable[..., None]) -> Result:
         """Handles the worker's other messages until the call's result comes."""
         with contextlib.ExitStack() as claims:
             while not isinstance(reply := self._receive(check), Result):
@@ -202,6 +203,9 @@ class WorkerProcess:
                     self.is_loading = False
                 elif isinstance(reply, Began):
                     self._began, self._progressed = reply.at, time.monotonic()
+                elif isinstance(reply, Told):
+                    self._connection.send(_failure_of(hear, reply))
+                    self._progressed = time.monotonic()
                 elif reply.size < 0:
                     claims.close()
                 else:
@@ -241,6 +245,14 @@ class WorkerProcess:
 
         Pickler(pickled := io.BytesIO(), 5).dump(function)
         return pickled.getvalue()
+
+
+def _failure_of(hear: Callable[..., None], told: Told) -> BatchwireError | None:
+    try:
+        hear(*told.values)
+    except BatchwireError as error:
+        return error
+    return None
 
 
 def _bytes_handled(process: psutil.Process) -> int:
