@@ -75,7 +75,7 @@ Reply = Began | Claim | Loaded | logging.LogRecord | Result | Told
 BUDGET = "budget"
 
 # Set in a worker. It sends a message to the server, and raises the answer if that is an error.
-ask: Callable[[Claim | Told], None]
+ask: Callable[[Claim | Told], None] = lambda _: None
 
 
 def tell(*values: Any) -> None:
