@@ -55,7 +55,7 @@ class _ServerConnection:
 
     put_nowait = send
 
-    def ask(self, question: Claim | Told) -> None:
+    def ask(self, question: Claim | Told, /) -> None:
         with self._asking:
             self.send(question)
             if refusal := self.receive():

@@ -1,7 +1,7 @@
 """What the server and a worker say to each other, as pickles. Both ends are the server's own."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 
@@ -74,8 +74,9 @@ Reply = Began | Claim | Loaded | logging.LogRecord | Result | Told
 # Stands for the server's `Budget` in the pickle of a function.
 BUDGET = "budget"
 
-# Set in a worker. It sends a message to the server, and raises the answer if that is an error.
-ask: Callable[[Claim | Told], None] = lambda _: None
+
+def ask(_: Claim | Told, /) -> None:
+    """Sends a message and raises any error that answers it. A worker puts its own in this place."""
 
 
 def tell(*values: Any) -> None:
