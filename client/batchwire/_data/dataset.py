@@ -19,6 +19,7 @@ from batchwire._net.transports import choice
 from batchwire._net.transports.base import Transport
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import filters as filter_form
+from batchwire_proto import splits
 from batchwire_proto.errors import OptionError
 from batchwire_proto.frames import CODECS
 
@@ -37,6 +38,8 @@ class Dataset(BaseDataset):
         columns: The columns to send, in this order. The default is all.
         filters: Keep the rows that pass these, in the tuple form of `pyarrow.parquet`.
         split: Keep a stable random part: `(0.0, 0.9)` is nine tenths, and `(0.9, 1.0)` the rest.
+        split_by: A column whose value decides a row's place in `split`, so that equal values stay
+            together whatever files come and go. "row_id" is the row's number, as by default.
         weights: A number column. Each epoch draws rows in proportion to it, and keeps its length.
         balance: A column of classes. Each epoch draws every class equally often.
         row_ids: Add an int64 `row_id`: the index in the unfiltered dataset, or of the packed row.
@@ -60,6 +63,7 @@ class Dataset(BaseDataset):
         columns: Sequence[str] | None = None,
         filters: Sequence[Any] | None = None,
         split: tuple[float, float] | None = None,
+        split_by: str | None = None,
         weights: str | None = None,
         balance: str | None = None,
         row_ids: bool = False,
@@ -83,7 +87,8 @@ class Dataset(BaseDataset):
             dataset=name,
             columns=wanted,
             filters=None if filters is None else filter_form.encode(filters),
-            split=_split(split),
+            split=splits.message(_split(split), _column("split_by", split_by)),
+            split_by=split_by,
             weights=_column("weights", weights),
             balance=_column("balance", balance),
             row_ids=checks.flag("row_ids", row_ids),
@@ -147,13 +152,13 @@ def _column(option: str, given: Any) -> str | None:
     raise OptionError(f"{option} must be the name of a stored column, not {shown}.")
 
 
-def _split(given: Any) -> pb.Split | None:
+def _split(given: Any) -> tuple[float, float] | None:
     if given is None:
         return None
     with contextlib.suppress(TypeError, ValueError):
         start, stop = given
         if 0 <= start <= stop <= 1:
-            return None if (start, stop) == (0, 1) else pb.Split(start=start + 0.0, stop=stop)
+            return float(start), float(stop)
     raise OptionError(f"split must be a range within 0 to 1, such as (0.0, 0.9), not {given!r}.")
 
 

@@ -24,6 +24,7 @@ from batchwire._net.route import Segment
 from batchwire._net.transports import choice
 from batchwire._net.transports.base import Transport
 from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto import splits
 from batchwire_proto.order import grouped
 from batchwire_proto.order.draws import Draws
 from batchwire_proto.order.picks import Plan
@@ -66,6 +67,8 @@ class DatasetSource(Source[Cursor]):
             self.stored_selection["filters"] = short
         if selection.HasField("split"):
             self.stored_selection["split"] = f"{selection.split.start!r}:{selection.split.stop!r}"
+        if split_by := splits.column(selection):
+            self.stored_selection["split_by"] = split_by
         for option in ("weights", "balance"):
             if column := getattr(selection, option):
                 self.stored_selection[option] = column

@@ -30,6 +30,7 @@ def options(selection: pb.Selection) -> list[str]:
         given["filters"] = groups[0] if len(groups) == 1 else groups
     if selection.HasField("split"):
         given["split"] = selection.split.start, selection.split.stop
+        given["split_by"] = selection.split_by
     given |= {name: getattr(selection, name) for name in ("weights", "balance", "augment")}
     return [f"{name}={value!r}" for name, value in given.items() if value]
 

@@ -20,6 +20,7 @@ from batchwire._data.source import Source
 from batchwire._loader.recent import RecentFigures
 from batchwire._net import replicas
 from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto import splits
 from batchwire_proto.channel import SERVICE
 from batchwire_proto.frames import FRAME_BYTES
 
@@ -163,7 +164,8 @@ def selection_label(source: Source[Any], order: pb.Order) -> str:
     words = ["shuffled"] if order.shuffle else []
     for selection in (each.selection for each in source.servers):
         if selection.HasField("split"):
-            words.append(f"split {selection.split.start:g} to {selection.split.stop:g}")
+            by = f" by {selection.split_by}" if splits.column(selection) else ""
+            words.append(f"split {selection.split.start:g} to {selection.split.stop:g}{by}")
         if selection.filters:
             words.append(f"filter {hashlib.sha256(selection.filters.encode()).hexdigest()[:6]}")
         if column := selection.weights or selection.balance:

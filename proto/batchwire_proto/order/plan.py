@@ -23,7 +23,7 @@ from batchwire_proto.order.windowed import GroupSizes, Windowed
 
 # The newest `Order.version`. All give the same rows. Each has fields that an older server would
 # ignore, so a client names the version that it needs.
-ORDER_VERSION = 3
+ORDER_VERSION = 4
 
 
 class Extent(NamedTuple):

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,12 @@ from batchwire_proto import filters, nesting
 from batchwire_proto.column_stats import stats_of
 from batchwire_proto.errors import OptionError, choices
 from batchwire_proto.filters import Condition
-from batchwire_proto.nesting import Array, Indices
+from batchwire_proto.nesting import Array
 from batchwire_proto.order import permutation
 from batchwire_service.core.errors import LimitError
 from batchwire_service.core.sizes import human
-from batchwire_service.tables.base import Gather, Projection, StoredRows
+from batchwire_service.datasets.split_keys import SplitKeys
+from batchwire_service.tables.base import Projection, StoredRows
 
 MAX_FILTER_BYTES = 2 * 2**20
 MAX_CONDITIONS = 256
@@ -27,21 +29,37 @@ _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": opera
 
 
 def masks(
-    stored: StoredRows, groups: list[list[Condition]], split: tuple[float, float] | None
+    stored: StoredRows,
+    groups: list[list[Condition]],
+    split: tuple[float, float] | None,
+    split_by: SplitKeys | None = None,
 ) -> Iterator[tuple[int, Array]]:
     """Yields, for each chunk of rows, the first row's number and a mask of the kept rows."""
     names = _columns(groups)
+    if split_by and split_by.name not in names:
+        names.append(split_by.name)
     columns = stored.project(names)
     step = chunk_rows(columns)
     for first, end, gather in stored.scan(names):
         for start in range(first, end, step):
             rows = np.arange(start, min(start + step, end))
+            arrays = gather.take(rows) if names else []
             kept = np.ones(len(rows), np.bool_)
             if groups:
-                kept = _matching(columns.fields, gather, rows, groups)
-            if split:
+                kept = _matching(columns.fields, arrays, groups)
+            if split and split_by:
+                values = nesting.plain(arrays[names.index(split_by.name)])
+                origin = partial(_origin, stored, start, kept)
+                keys = split_by(values.filter(kept) if groups else values, origin)
+                kept[kept] = permutation.in_split(keys, *split)
+            elif split:
                 kept &= permutation.in_split(rows + stored.first_row, *split)
             yield start, kept
+
+
+def _origin(stored: StoredRows, start: int, kept: Array, index: int) -> str:
+    """Names the row that is at `index` among the kept rows of the chunk from `start`."""
+    return stored.origin(stored.first_row + start + int(np.flatnonzero(kept)[index]))
 
 
 def chunk_rows(columns: Projection) -> int:
@@ -54,14 +72,15 @@ def _columns(groups: list[list[Condition]]) -> list[str]:
 
 
 def _matching(
-    fields: list[pa.Field], gather: Gather, rows: Indices, groups: list[list[Condition]]
+    fields: list[pa.Field], arrays: list[pa.Array], groups: list[list[Condition]]
 ) -> Array:
     """A mask of the rows that pass. Columns go by number, as a name might be taken for a path."""
     numbers = {name: str(number) for number, name in enumerate(_columns(groups))}
-    arrays = map(comparable, fields, gather.take(rows))
-    chunk = pa.table([*arrays, np.arange(len(rows))], names=[*numbers.values(), "index"])
+    fields, rows = fields[: len(numbers)], len(arrays[0])
+    columns = map(comparable, fields, arrays)
+    chunk = pa.table([*columns, np.arange(rows)], names=[*numbers.values(), "index"])
     renamed = [[(numbers[column], op, value) for column, op, value in group] for group in groups]
-    kept = np.zeros(len(rows), np.bool_)
+    kept = np.zeros(rows, np.bool_)
     try:
         kept[chunk.filter(pq.filters_to_expression(renamed))["index"].to_numpy()] = True
     except (pa.ArrowException, TypeError, OverflowError) as error:

@@ -9,12 +9,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from batchwire_proto import batchwire_pb2 as pb
-from batchwire_proto import hashing
+from batchwire_proto import hashing, splits
 from batchwire_proto.errors import OptionError
 from batchwire_proto.nesting import Array
 from batchwire_service.core.budget import Budget
 from batchwire_service.core.errors import StoppingError
 from batchwire_service.datasets import filtering, sampling
+from batchwire_service.datasets.split_keys import SplitKeys
 from batchwire_service.datasets.view import View
 from batchwire_service.tables.base import SELECTION, Masks, Sampling, Table
 
@@ -57,17 +58,21 @@ class SelectionCache:
         rule = sampling.parse(selection, table)
         text, given = selection.filters, selection.split
         split = (given.start, given.stop) if selection.HasField("split") else None
+        column = splits.column(selection)
+        if column and split is None:
+            raise OptionError(splits.needs_split(column))
         if not text and split is None and rule is None:
             return None
         if split and not 0 <= split[0] <= split[1] <= 1:
             raise OptionError(f"split must lie within (0.0, 1.0), not {split}.")
-        key = table, hashing.keys(text), split, rule
+        key = table, hashing.keys(text), (split, column), rule
         with self._lock:
             job = self._jobs.get(key)
             if job is None or job.reported:
                 groups = filtering.parse(text, table.stored_schema("filters")) if text else []
+                keys = SplitKeys(column, table.stored_schema("split_by")) if column else None
                 self._jobs[key] = job = SelectionJob()
-                masks = filtering.masks(table.stored, groups, split)
+                masks = filtering.masks(table.stored, groups, split, keys)
                 job.future = self._workers.submit(self._compute, job, table, masks, rule, budget)
             self._jobs.move_to_end(key)
         if len(self._jobs) > _MAX_KEPT:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from pydantic import BaseModel, ConfigDict, Field
 
 from batchwire_proto import batchwire_pb2 as pb
-from batchwire_proto import column_stats, filters
+from batchwire_proto import column_stats, filters, splits
 from batchwire_proto.errors import OptionError, choices
 from batchwire_proto.order.grouped import MAX_GROUP_ROWS
 from batchwire_proto.order.plan import ORDER_VERSION
@@ -47,6 +47,7 @@ class Query(BaseModel):
     columns: list[str] = Field([], description="Repeat it for each column. The default is all.")
     filters: str | None = Field(None, description='JSON, such as [["label", "in", [1, 2]]].')
     split: str | None = Field(None, description="A start and a stop, such as 0,0.9.")
+    split_by: str | None = Field(None, description="A column whose equal values stay together.")
     weights: str | None = Field(None, description="A number column to draw rows by.")
     balance: str | None = Field(None, description="A column whose classes come equally often.")
     augment: bool = False
@@ -102,7 +103,8 @@ def locate(
         dataset=name,
         columns=query.columns,
         filters=_filters(query.filters),
-        split=_split(query.split),
+        split=splits.message(_split(query.split), query.split_by),
+        split_by=query.split_by,
         weights=query.weights,
         balance=query.balance,
         augment=query.augment,
@@ -170,13 +172,13 @@ def _filters(text: str | None) -> str | None:
     return filters.encode(filters.decode(text))
 
 
-def _split(text: str | None) -> pb.Split | None:
+def _split(text: str | None) -> tuple[float, float] | None:
     if text is None:
         return None
     with contextlib.suppress(ValueError):
         start, stop = map(float, text.split(","))
         if 0 <= start <= stop <= 1:
-            return None if (start, stop) == (0, 1) else pb.Split(start=start, stop=stop)
+            return start, stop
     raise OptionError(f"split must be a range within 0 to 1, such as 0,0.9, not {text!r}.")
 
 
