@@ -1,4 +1,4 @@
-"""What a reader may ask of a file, wherever it lies."""
+"""`SourceFile`, the interface of a local or remote file, and the result of listing a path."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -14,12 +14,14 @@ from batchwire_service.storage.names import PathKind
 Range = tuple[int, int]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class SourceFile(ABC):
     """One of a dataset's files, on disk or in a store.
 
     Attributes:
-        times: With the size, they tell this version of the file from any other.
+        relative: Its path from the listed folder, with forward slashes.
+        times: Its time of modification and, on disk, of change, in nanoseconds. With the size,
+            they tell this version of the file from any other.
     """
 
     relative: str
@@ -32,21 +34,22 @@ class SourceFile(ABC):
 
     @abstractmethod
     def read(self, ranges: Sequence[Range]) -> list[pa.Buffer]:
-        """The bytes in each range, all from the file as it was when it was found. Thread-safe."""
+        """Reads each range, and raises if the file has changed since it was listed. Thread-safe."""
 
     @abstractmethod
     def content(self) -> bytes:
-        """All of a small file, by the cheapest way, which may not notice that it has changed."""
+        """Reads all of a small file. Cheaper than `read`, but may not notice a change."""
 
     @abstractmethod
     def mapped(self) -> pa.Buffer:
-        """All of a file of any size, at no cost in RAM."""
+        """The whole file as a buffer. A large one is mapped from disk, and so takes no RAM."""
 
     def head(self, size: int) -> bytes:
         return bytes(self.read([(0, size)])[0])
 
 
 def changed(file: SourceFile) -> DataError:
+    """The error for a file that is no longer the one that was listed."""
     return DataError(f"{file} changed while it was read. Start the server again.")
 
 
@@ -60,7 +63,7 @@ class Location(NamedTuple):
 
 
 class Found(NamedTuple):
-    """What a location holds.
+    """The result of listing a path or URL: its files, and whether it is a file, folder or glob.
 
     Attributes:
         others: The relative paths of its hidden files and of its folders, which end in a slash.

@@ -1,7 +1,6 @@
 """What the words and numbers in a file's name say of it."""
 
 import re
-from posixpath import basename
 
 from batchwire_service.readers import formats
 from batchwire_service.storage.base import SourceFile
@@ -26,7 +25,7 @@ def words(name: str) -> list[str]:
 
 def is_standard(file: SourceFile) -> bool:
     """Whether a file has a name that no data has, such as README or requirements.txt."""
-    return bool(_STANDARD.fullmatch(basename(file.relative)))
+    return bool(_STANDARD.fullmatch(file.relative.rpartition("/")[2]))
 
 
 def is_of_labels(file: SourceFile) -> bool:

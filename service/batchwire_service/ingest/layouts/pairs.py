@@ -1,6 +1,7 @@
 """Finding images or clips that belong together, as an image and its mask do."""
 
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -26,7 +27,7 @@ _ENDING = re.compile("(?<=[0-9])[^0-9]*$")
 
 def find(files: Sequence[SourceFile]) -> Pair | None:
     """Two files that make a pair, if pairs occur throughout."""
-    named = [(file, folder_of(file), formats.stem(file)) for file in files]
+    named = [(file, sys.intern(folder_of(file)), formats.stem(file)) for file in files]
     return _by_folders(named) or _by_words(named) or _by_endings(named)
 
 
@@ -54,7 +55,7 @@ def _by_folders(named: _Named) -> Pair | None:
 def _by_words(named: _Named) -> Pair | None:
     """Finds targets that lie among their inputs, as in `1.png` and `1_mask.png`."""
     # Names mostly differ only in numbers, so there are few to look into.
-    patterns = [_NUMBER.sub(" ", stem) for _, _, stem in named]
+    patterns = [sys.intern(_NUMBER.sub(" ", stem)) for _, _, stem in named]
     spaced = {pattern: _spaced(pattern) for pattern in set(patterns)}
     targets = {p for p in spaced if _TARGET.search(spaced[p]) or _TARGET_OR_CLASS.search(spaced[p])}
     if not targets:

@@ -120,15 +120,20 @@ def _are_meant(splits: Splits, rest: Sequence[SourceFile], shared: int) -> bool:
 
 def _in_name(file: SourceFile) -> str | None:
     """The split in a file's own name. In a Hive partition, only a bare word counts."""
+    # Most names have no such word, and this is quicker than finding their stems.
+    if not WORD.search(file.relative.rpartition("/")[2]):
+        return None
     stem = formats.stem(file)
     return named_by(stem) if "=" not in folder_of(file) or stem in _MEANINGS else None
 
 
 def _hub_style(files: Sequence[SourceFile], even_one: bool) -> Splits | None:
     """The splits of files named as on the Hub, by `SPLIT` or `CONFIG/SPLIT`. None for others."""
-    named = [pair for file in files if (pair := _config_and_split(file))]
-    if len(named) < len(files):
-        return None
+    named = []
+    for file in files:
+        if not (pair := _config_and_split(file)):
+            return None
+        named.append(pair)
     # For Parquet and Arrow a name need only begin with the word, as `trainval` does.
     usual = any(re.match(_WORDS, split) if even_one else named_by(split) for _, split in named)
     in_data = all(
