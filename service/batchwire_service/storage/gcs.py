@@ -1,4 +1,4 @@
-"""Google Cloud Storage, whose client takes a lack of credentials for an outage."""
+"""Google Cloud Storage, with a quick and clear error when there are no credentials."""
 
 import re
 
@@ -15,7 +15,11 @@ _NO_TOKEN = "Could not create a OAuth2 access token"
 
 
 class Gcs(Remote):
-    """A bucket. Once there are credentials, the client's own retries ride out an outage."""
+    """A bucket of Google Cloud Storage.
+
+    Its client retries without credentials as it would in an outage. So one short request checks
+    the credentials first, and after that the client's own retries are left to work.
+    """
 
     def __init__(self, url: str, retries: Retries) -> None:
         super().__init__(url, retries)

@@ -1,4 +1,4 @@
-"""The objects that a URL names: one, all under a prefix, or those that match a glob."""
+"""Listing the objects that a URL names: one, all under a prefix, or those that match a glob."""
 
 import threading
 from collections.abc import Sequence
@@ -25,6 +25,7 @@ from batchwire_service.storage.staging import ObjectStaging, RemoteFile
 
 
 def find(location: Location, retries: Retries) -> Found:
+    """The files that a URL names, in no order, without hidden files and folder markers."""
     url = location.path
     parts = url.rstrip("/").split("/")
     plain = list(takewhile(lambda part: not is_glob(part), parts))
@@ -67,12 +68,14 @@ def find(location: Location, retries: Retries) -> Found:
 
 
 def children(location: Location, retries: Retries) -> list[str]:
+    """The names directly in a remote folder. A subfolder's ends in a slash."""
     remote = _connect(location, retries)
     infos = _children(remote, remote.root, recursive=False)
     return [info.base_name + "/" * (info.type == FileType.Directory) for info in infos]
 
 
 def _connect(location: Location, retries: Retries) -> Remote:
+    """The kind of `Remote` that the URL's scheme calls for."""
     if urls.scheme(location.path) == "s3":
         return S3(location, retries)
     if address.is_dataset(location.path):

@@ -1,4 +1,4 @@
-"""What the name of a file means, on disk and in a store alike."""
+"""Telling hidden names and globs from ordinary names, on disk and in a store alike."""
 
 from typing import Literal
 

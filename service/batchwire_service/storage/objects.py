@@ -1,9 +1,11 @@
-"""One object in a store, read by ranges.
+"""One object in a store, read by ranges and checked for changes.
 
-Pyarrow cannot make a read conditional on a version, so the version is asked for after the bytes
-have come: if it is still the first one, they are all of it. A listing has no ETags, only sizes and
-times, and a time is in whole seconds. So an object is not read until the second of its listed time
-has passed. Any write from then on shows a later time, to this check and to the cache's stamp.
+Pyarrow cannot make a read conditional on a version. So the version is asked for after the bytes
+have come: if it has not changed, all of the bytes belong to that version.
+
+A listing has no ETags, only sizes and times in whole seconds. So an object is not read until the
+second of its listed time has passed. Any later write then shows a later time, both to this check
+and to the cache's stamp.
 """
 
 import time
@@ -28,7 +30,7 @@ _SKEW_SECONDS = 2
 
 @dataclass(slots=True)
 class _ObjectInfo:
-    """What the first look at an object has shown. Its handle saves later reads a request."""
+    """An object's ETag and handle, from when it was first opened. The handle saves requests."""
 
     etag: bytes | None = None
     handle: pa.NativeFile | None = None
@@ -52,7 +54,7 @@ class RemoteObject(SourceFile):
         return (self._known.etag or b"").decode()
 
     def read(self, ranges: Sequence[Range]) -> list[pa.Buffer]:
-        """Fetches and checks the ranges. Those that touch share one request and allocation."""
+        """Fetches the ranges, and raises if the object has changed. Adjacent ones are joined."""
         ranges = [(start, max(0, min(size, self.size - start))) for start, size in ranges]
         spans = joined(ranges)
         buffers = self.fetch(spans)
@@ -71,7 +73,7 @@ class RemoteObject(SourceFile):
         return bytes(whole)
 
     def fetch(self, ranges: Sequence[Range]) -> list[pa.Buffer]:
-        """The bytes of whichever version is there. Call `check` before they are trusted."""
+        """Fetches the ranges without checking the version. Call `check` before trusting them."""
         handle = self.handle() if ranges else None
         buffers = [pa.allocate_buffer(size) for _, size in ranges]
         requests = [
@@ -87,6 +89,7 @@ class RemoteObject(SourceFile):
         return buffers
 
     def handle(self) -> pa.NativeFile:
+        """Opens the object, or gives the kept handle. Raises if it is not the listed version."""
         if (handle := self._known.handle) is None:
             self.remote.retries.pause(self._seconds_until_settled())
             handle = self.remote.retries.run(self._check_once)
@@ -94,9 +97,11 @@ class RemoteObject(SourceFile):
         return handle
 
     def check(self) -> None:
+        """Raises if the object has changed or been deleted since it was listed."""
         self.remote.retries.run(self._check_once)
 
     def _seconds_until_settled(self) -> float:
+        """How long to wait until a new write would show a later time than the listed one."""
         tick = self.remote.resolution_ns
         over = (self.times[0] // tick + 1) * tick / 1e9
         # Whatever the clocks say, the listed second is over one second after the listing.
@@ -104,6 +109,7 @@ class RemoteObject(SourceFile):
         return min(tick / 1e9 - since_listing, over + _SKEW_SECONDS - time.time())
 
     def _fill(self, handle: pa.NativeFile, target: memoryview, start: int) -> None:
+        """Reads one range into `target`. On a failure, a changed object is reported first."""
         try:
             count = self.remote.read_into(target, handle, self.path, start)
         except DataError as error:
@@ -145,7 +151,7 @@ def joined(ranges: Iterable[Range], gap: int = 0) -> list[Range]:
 
 
 def pieces(ranges: Iterable[Range]) -> list[Range]:
-    """Each range in equal pieces of at most `PIECE_BYTES`."""
+    """Cuts each range into equal pieces of at most `PIECE_BYTES`."""
     found = []
     for start, size in ranges:
         count = -(-size // PIECE_BYTES)

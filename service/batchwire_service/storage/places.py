@@ -1,6 +1,6 @@
-"""Names for where a dataset lies, by which two servers know that they read the very same files.
+"""Names for a dataset's location, which tell whether two servers read the very same files.
 
-A path is no such name. `/data` may be one network folder on two machines, or two copies.
+A path cannot tell that: `/data` may be one network folder on two machines, or two copies.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ _LOOPBACK = re.compile(r"//(localhost|127\.|\[::1\])")
 
 
 def names(location: Location) -> list[str]:
-    """Servers that have any of these in common list the same files, and not copies of them."""
+    """The names of a location. Two servers that share one list the same files, and not copies."""
     host, namespace = socket.gethostname(), 0
     with contextlib.suppress(OSError):
         host, namespace = _BOOT.read_text(), _NAMESPACE.stat().st_ino
@@ -33,7 +33,10 @@ def names(location: Location) -> list[str]:
 
 
 def _in_file_system(path: Path, host: str, mounts: Path = _MOUNTS) -> list[str]:
-    """A path's file system and its place there, wherever a container or machine mounts that."""
+    """Names a path by its file system and its place in that, whatever the mount point.
+
+    The list has that one name, or is empty if the mounts cannot be read.
+    """
     found: dict[int, str] = {}
     with contextlib.suppress(OSError, ValueError):
         for line in os.fsdecode(mounts.read_bytes()).splitlines():
@@ -48,4 +51,5 @@ def _in_file_system(path: Path, host: str, mounts: Path = _MOUNTS) -> list[str]:
 
 
 def _unescaped(field: str) -> str:
+    """Decodes the octal escapes in a field of `mountinfo`."""
     return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)

@@ -1,6 +1,7 @@
-"""The requests made of a `pyarrow.fs` filesystem, and their errors.
+"""`Remote`: the requests made of a `pyarrow.fs` filesystem, and the translation of their errors.
 
-Each is one attempt, except for `children` and `target`, which may take many requests.
+A method makes one attempt, and its caller retries. Only `children` and `target`, which may take
+many requests, retry by themselves.
 """
 
 import contextlib
@@ -16,7 +17,7 @@ from batchwire_service.storage.retries import Retries
 
 
 class Opened(NamedTuple):
-    """An open object, and what tells its version."""
+    """An open object, with the size, time and ETag that identify its version."""
 
     handle: pa.NativeFile
     size: int
@@ -25,7 +26,9 @@ class Opened(NamedTuple):
 
 
 class Remote:
-    """A filesystem behind a URL. Those of pyarrow retry by themselves, and read their variables.
+    """The filesystem behind a URL. S3, Google Cloud Storage and the Hub have subclasses.
+
+    This class serves any other scheme of pyarrow's, and leaves retries and credentials to pyarrow.
 
     Attributes:
         root: The filesystem's path for the URL that this was made with.
@@ -49,12 +52,13 @@ class Remote:
         self.resolution_ns = 1 if self._filesystem.type_name == "local" else 10**9
 
     def url_of(self, path: str) -> str:
+        """The URL of a path in this filesystem, for messages."""
         if path.startswith(self.root):
             return self.url + path.removeprefix(self.root)
         return f"{self.url.partition('://')[0]}://{path}"
 
     def target(self) -> str:
-        """The file or folder that the URL stands for."""
+        """The path of the file or folder that the URL stands for."""
         return self.root
 
     def info(self, path: str) -> pyarrow.fs.FileInfo:
@@ -83,19 +87,23 @@ class Remote:
             return int(handle.get_stream(start, len(target)).readinto(target))
 
     def missing(self, url: str) -> DataError:
+        """The error for a URL that names nothing."""
         return DataError(f"{url} does not exist. Check the path.")
 
     def _version(self, handle: pa.NativeFile, path: str) -> tuple[int, bytes | None]:
+        """An open object's time of modification in nanoseconds, and its ETag if it has one."""
         return self._filesystem.get_file_info(path).mtime_ns or 0, None
 
     def _lister(self) -> pyarrow.fs.FileSystem:
         return self._filesystem
 
     def _explain(self, reason: str, url: str) -> DataError:
+        """Turns the text of a client's error into an error with a remedy."""
         return DataError(f"Cannot read {url}: {reason}. Check the path, and the access to it.")
 
     @contextlib.contextmanager
     def _asking(self, path: str) -> Iterator[None]:
+        """A context for a request about `path`, which translates its errors with `_explain`."""
         try:
             yield
         except (OSError, pa.ArrowException) as error:

@@ -25,7 +25,7 @@ _MAX_RATE_LIMIT_SECONDS = 300
 
 
 class RateLimitedError(UnreachableError):
-    """A store asks for a pause of `seconds`."""
+    """A store has refused a request as one too many, and asks for a pause of `seconds`."""
 
     def __init__(self, message: str, seconds: float) -> None:
         super().__init__(message)
@@ -40,7 +40,7 @@ class Retries:
         self._next_warning = 0.0
 
     def run(self, request: Callable[[], T]) -> T:
-        """Calls `request` again for as long as it raises `UnreachableError`."""
+        """Calls `request`, and again after each `UnreachableError` until the attempts run out."""
         attempt, seconds = 1, _FIRST_PAUSE_SECONDS
         while True:
             self.pause(0)
@@ -59,10 +59,12 @@ class Retries:
             attempt, seconds = attempt + 1, min(2 * seconds, _MAX_PAUSE_SECONDS)
 
     def pause(self, seconds: float) -> None:
+        """Sleeps, and raises `StoppingError` as soon as the server stops."""
         if self.stopping.wait(max(0, seconds)):
             raise StoppingError
 
 
 def attempts() -> int:
+    """How often a request is tried in all. `AWS_MAX_ATTEMPTS` sets it for every store."""
     given = os.environ.get("AWS_MAX_ATTEMPTS", "")
     return max(1, int(given)) if given.isdecimal() else _ATTEMPTS

@@ -49,7 +49,7 @@ def endpoint_of(setting: str | None) -> str | None:
 
 
 class S3(Remote):
-    """An S3 store. Keys are taken with no percent-decoding, as the AWS tools take them."""
+    """An S3 bucket. As in the AWS tools, a key in a URL is not percent-decoded."""
 
     keeps_handles = True
     decodes_urls = False
@@ -68,7 +68,7 @@ class S3(Remote):
         self._connect(region or ("us-east-1" if self._endpoint else None))
 
     def info(self, path: str) -> pyarrow.fs.FileInfo:
-        """Looks up a path. As the first request, it also learns the bucket's region."""
+        """Looks up a path. If the store says that the bucket is in another region, goes there."""
         with self._asking(path):
             try:
                 return self._filesystem.get_file_info(path)
@@ -92,7 +92,10 @@ class S3(Remote):
         return super().missing(url)
 
     def _with_reason(self, error: OSError, path: str) -> OSError:
-        """Finds out why a HEAD was refused, by a listing, whose answer has a body."""
+        """Replaces the error of a HEAD request if the store wants virtual-hosted addresses.
+
+        An answer to HEAD has no body, and so no reason. A listing is tried, whose answer has one.
+        """
         if self._endpoint and not _TRANSIENT.search(str(error)):
             # Nothing lies under this name, so the answer is short.
             nothing = pyarrow.fs.FileSelector(f"{path}/{uuid.uuid4().hex}", allow_not_found=True)
@@ -104,6 +107,7 @@ class S3(Remote):
         return error
 
     def _connect(self, region: str | None) -> None:
+        """Makes two clients: one that never retries, and one for listings that does."""
         # A client has as many connections as Arrow has I/O threads, which start only when used.
         pa.set_io_thread_count(max(pa.io_thread_count(), threads.CONNECTIONS))
         bundle = os.environ.get("AWS_CA_BUNDLE")
@@ -127,7 +131,7 @@ class S3(Remote):
         return int(modified.timestamp()) * 10**9, headers.get("ETag")
 
     def _lister(self) -> pyarrow.fs.FileSystem:
-        """A client that retries by itself, since only that can repeat one page of a listing."""
+        """The client for listings. It retries by itself, so that only a failed page is repeated."""
         return self._paging
 
     def _explain(self, reason: str, url: str) -> DataError:

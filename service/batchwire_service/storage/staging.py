@@ -1,9 +1,10 @@
 """Making objects look like local files while a dataset is prepared.
 
-A file that is read in order comes in blocks, which are fetched ahead, into the next files too, and
-kept for a while, because readers look at a file's start several times. One that is mapped is copied
-to a temporary file beside the cache. Memory holds at most `_KEPT_BYTES` of blocks, and
-`_PIECES_AHEAD` pieces for each copy under way.
+A file that is read in order comes in blocks. Blocks are fetched ahead, also those of the next
+files, and are kept for a while, because readers look at a file's start several times. A large file
+that is mapped is copied to a temporary file beside the cache.
+
+Memory holds at most `_KEPT_BYTES` of blocks, and `_PIECES_AHEAD` pieces for each copy under way.
 """
 
 import contextlib
@@ -48,7 +49,7 @@ class RemoteFile(RemoteObject):
 
 
 class ObjectStaging:
-    """The blocks and temporary copies of one dataset's objects."""
+    """Fetches and keeps the blocks and temporary copies of one dataset's objects."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -64,7 +65,10 @@ class ObjectStaging:
     def preparing(
         self, files: Sequence[RemoteFile], scratch: Path, tick: Callable[[], None]
     ) -> Iterator[None]:
-        """Says in which order files will be read and where copies go. At its end, all is let go."""
+        """A context that sets the order of the files, for fetching ahead, and a folder for copies.
+
+        At its end, all blocks and copies are dropped.
+        """
         self._files, self._scratch, self._tick = files, scratch, tick
         self._places = {file: place for place, file in enumerate(files)}
         try:
@@ -73,7 +77,10 @@ class ObjectStaging:
             self._reset()
 
     def following(self, file: RemoteFile, each: int, total: int) -> list[RemoteFile]:
-        """The next few files: as many as fit in `total` bytes, if none counts for over `each`."""
+        """The files to fetch ahead after `file`: as many as fit in `total` bytes.
+
+        A file counts for its size, or for `each` bytes if it is larger.
+        """
         start, found = self._places.get(file, len(self._files)) + 1, []
         for later in self._files[start : start + _FILES_AHEAD]:
             if (total := total - min(later.size, each)) < 0:
@@ -82,6 +89,7 @@ class ObjectStaging:
         return found
 
     def mapped(self, file: RemoteFile) -> pa.Buffer:
+        """A whole file: its one block if it is small, and otherwise a mapped temporary copy."""
         if file.size <= BLOCK_BYTES:
             return self.block(file, 0, 0)
         # The latest copy is kept, since a reader may map a file for its schema and for its rows.
@@ -101,7 +109,10 @@ class ObjectStaging:
         head: pa.Buffer | bytes = b"",
         tick: Callable[[], None] = lambda: None,
     ) -> pa.Buffer:
-        """A mapped copy of `head` and `ranges`. The rest is zeros, which take no disk."""
+        """Copies some ranges of a file to a temporary file of the same size, and maps that.
+
+        `head` is the file's start, if the caller has it. The rest reads as zeros and takes no disk.
+        """
         pieces = objects.pieces(ranges)
         # Opened here, or each piece would do so.
         file.handle()
@@ -121,7 +132,10 @@ class ObjectStaging:
             return pa.py_buffer(mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ))
 
     def block(self, file: RemoteFile, index: int, ahead: int) -> pa.Buffer:
-        """One block of a file. Also starts on `ahead` more, and on the next files' first."""
+        """Waits for one block of a file, and starts fetching the `ahead` blocks after it.
+
+        At either end of the file, it also starts on the first blocks of the next files.
+        """
         last = max(0, file.size - 1) // BLOCK_BYTES
         stop = min(index + min(ahead, _BLOCKS_AHEAD), last)
         with self._lock:
@@ -136,6 +150,7 @@ class ObjectStaging:
         return wanted.result()[0]
 
     def _begin(self, file: RemoteFile, index: int) -> Future[list[pa.Buffer]]:
+        """Starts fetching a block unless it is kept, and marks it as the latest used."""
         if (file, index) not in self._blocks:
             ranges = [(index * BLOCK_BYTES, BLOCK_BYTES)]
             self._blocks[file, index] = threads.tasks.submit(file.read, ranges)
@@ -154,11 +169,15 @@ class ObjectStaging:
 
 
 def _cost(file: RemoteFile, index: int) -> int:
+    """The bytes that a block counts for against `_KEPT_BYTES`."""
     return max(_MIN_BLOCK_COST, min(BLOCK_BYTES, file.size - index * BLOCK_BYTES))
 
 
 class _ReadAheadFile(io.RawIOBase):
-    """Reads further ahead the longer it is read in order, so that a mere look stays cheap."""
+    """A file object over an object's blocks.
+
+    The longer it is read in order, the further it fetches ahead. So reading a header stays cheap.
+    """
 
     def __init__(self, file: RemoteFile) -> None:
         self._file = file

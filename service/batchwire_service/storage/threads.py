@@ -1,6 +1,6 @@
-"""The threads that wait for a store.
+"""The two thread pools that talk to stores: `requests` for single requests, and `tasks`.
 
-A task may wait for requests, and a request for nothing else, so neither pool can deadlock.
+A task may wait for requests, but a request never waits for a task, so neither pool can deadlock.
 """
 
 from concurrent.futures import ThreadPoolExecutor

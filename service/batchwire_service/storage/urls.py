@@ -1,6 +1,7 @@
 """Telling URLs from paths, and keeping credentials out of them.
 
-A dataset's URL is shown in logs and errors, so one that could hold a secret is refused unseen.
+A dataset's URL is shown in logs and errors, so one that could hold a secret is refused, and
+the refusal does not quote it.
 """
 
 import re
@@ -13,11 +14,13 @@ _VARIABLES = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
 
 
 def scheme(path: str) -> str | None:
+    """A URL's scheme in lower case, or None for a local path."""
     found = _SCHEME.match(path)
     return found[1].lower() if found else None
 
 
 def checked_path(path: str) -> str:
+    """Gives `path` back. Raises for a URL with credentials, options or a malformed bucket."""
     if not scheme(path):
         return path
     rest = path.partition("://")[2]
@@ -37,6 +40,7 @@ def checked_path(path: str) -> str:
 
 
 def checked_endpoint(endpoint: str) -> str:
+    """Gives an endpoint without its last slash. Raises unless it is a plain HTTP or HTTPS URL."""
     if "@" in endpoint:
         raise ValueError(f"an endpoint may not hold credentials. Set {_VARIABLES}")
     if not re.fullmatch(r"https?://[^/?#\s]+(/[^?#\s]*)?", endpoint):

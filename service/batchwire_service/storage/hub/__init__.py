@@ -1,1 +1,1 @@
-"""Dataset repositories on the Hugging Face Hub. Only `client` and `card` need the extra."""
+"""Dataset repositories on the Hugging Face Hub. Only `client` and `card` need the `hub` extra."""

@@ -34,7 +34,7 @@ def parse(url: str) -> Address | None:
 
 
 def with_revision(url: str, version: int | str | None) -> tuple[Address, str]:
-    """The revision to read is the URL's, or the setting's, or else the main branch."""
+    """Parses a URL, and picks the revision: the URL's, else the `version` setting, else `main`."""
     address = parse(url)
     if address is None:
         raise DataError(f"{url} names no repository. Write {_PREFIX}OWNER/NAME[@REVISION][/PATH].")

@@ -25,7 +25,7 @@ class Config:
     """One of a repository's configurations, which the Hub's pages call subsets.
 
     Attributes:
-        folder: The deepest one that holds all its files.
+        folder: The deepest folder that holds all of its files.
         patterns: Each split's globs, from the repository's root. Without any, the names of the
             files in `folder` tell the splits.
         options: What it passes to the readers of `datasets`, such as `sep`.
@@ -39,7 +39,7 @@ class Config:
 
 
 def configs(contents: Mapping[str, bytes], url: str) -> list[Config]:
-    """The card's configurations. `contents` has those of `FILES` that the repository has."""
+    """Parses the configurations in a card. `contents` maps the names in `FILES` to their bytes."""
     import yaml  # type: ignore[import-untyped]
 
     front = _FRONT_MATTER.match(contents.get(FILES[0], b""))
@@ -70,7 +70,10 @@ def exported(paths: Sequence[str]) -> list[Config]:
 
 
 def matches(pattern: str, paths: Sequence[str]) -> Iterator[str]:
-    """The sorted `paths` that match. Unlike in a dataset's own glob, a folder brings no files."""
+    """The paths that match a card's glob. `paths` must be sorted.
+
+    Unlike in a dataset's own glob, a folder that matches does not bring its files.
+    """
     from fsspec.utils import glob_translate  # type: ignore[import-untyped]
 
     try:
@@ -99,6 +102,7 @@ def _config(entry: Any) -> Config:
 
 
 def _by_split(files: Any) -> dict[str, Any]:
+    """Turns any form of `data_files` into a map from each split to its glob or globs."""
     items = _listed(files) if files else []
     if not any(isinstance(item, dict) for item in items):
         return {"train": items} if items else {}
@@ -115,6 +119,7 @@ def _within(folder: str, path: str) -> str:
 
 
 def _plain_folder(pattern: str) -> str:
+    """The folders of a glob that come before its first wildcard."""
     return "/".join(takewhile(lambda part: not is_glob(part), pattern.split("/")[:-1]))
 
 

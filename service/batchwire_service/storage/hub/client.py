@@ -1,9 +1,9 @@
-"""The requests made of the Hub, each one attempt, and what their errors mean.
+"""The HTTP requests made of the Hub, and the translation of their errors. None is retried here.
 
-They go through the session of `huggingface_hub`, which finds the token and drops it when a request
-is redirected to another host. Its calls for listing and reading are not used, because they wait
-without a time limit, sleep between retries where a stopping server cannot wake them, or keep a copy
-of each file.
+Requests go through the session of `huggingface_hub`, which finds the token and drops it when a
+request is redirected to another host. That library's own calls for listing and reading are not
+used: they wait without a time limit, sleep between retries where a stopping server cannot wake
+them, or keep a copy of each file.
 """
 
 import contextlib
@@ -35,7 +35,7 @@ Entry = dict[str, Any]
 
 
 class Client:
-    """One repository at one revision. Each call takes the `url` that its errors should name."""
+    """Makes the requests for one repository. Each call takes the `url` for its errors to name."""
 
     def __init__(self, repository: str, revision: str) -> None:
         self.endpoint = (os.environ.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip("/")
@@ -52,6 +52,7 @@ class Client:
             raise DataError("Bad value for HF_TOKEN: it has a space or another stray character.")
 
     def commit(self, url: str) -> str:
+        """The hash of the commit that the revision points to now."""
         api = huggingface_hub.HfApi(self.endpoint, library_name="batchwire")
         with self._asking(url):
             info = api.dataset_info(
@@ -62,7 +63,7 @@ class Client:
         return info.sha
 
     def entries(self, url: str, commit: str, paths: Sequence[str]) -> list[Entry]:
-        """The entries of those of `paths` that exist."""
+        """Looks up some paths, and gives an entry for each that exists."""
         route = f"{self._api}/paths-info/{commit}"
         with self._asking(url), self._request("POST", route, data={"paths": paths}) as response:
             response.read()
@@ -120,7 +121,10 @@ class Client:
 
     @contextlib.contextmanager
     def _asking(self, url: str) -> Iterator[None]:
-        """Translates the library's errors, unchained, since their text has signed addresses."""
+        """A context for a request, which translates the library's errors.
+
+        The original error is not chained, since its text may hold a signed address.
+        """
         try:
             yield
         except errors.OfflineModeIsEnabled:
@@ -144,6 +148,7 @@ class Client:
         )
 
     def _refusal(self, error: errors.HfHubHTTPError, url: str) -> DataError:
+        """Turns an HTTP error into one with a remedy. An `UnreachableError` may be retried."""
         status, headers = error.response.status_code, error.response.headers
         said = f"status {status} {headers.get('X-Error-Message', '')}".rstrip(". ")
         said = said.replace(self._token, "...") if self._token else said

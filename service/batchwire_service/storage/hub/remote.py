@@ -22,7 +22,7 @@ _MAX_NAMED = 8
 
 
 class Hub(Remote):
-    """A dataset repository. Its paths are URLs, taken with no percent-decoding.
+    """A dataset repository on the Hub. Its paths are whole URLs, and are not percent-decoded.
 
     Attributes:
         top: The URL of the repository's root.
@@ -57,18 +57,18 @@ class Hub(Remote):
         return path
 
     def inner(self, path: str) -> str:
-        """A path as seen from the repository's root."""
+        """Turns a URL into a path from the repository's root."""
         return path.removeprefix(self.top).lstrip("/")
 
     def target(self) -> str:
-        """The file or folder to list. A configuration's name stands for its files' folder."""
+        """The file or folder to list. If the URL names a configuration, its files' folder."""
         if self.retries.run(partial(self.info, self.root)).is_file:
             return self.root
         named = [config for config in self._card if config.name == self._path]
         return f"{self.top}/{named[0].folder}".rstrip("/") if named else self.root
 
     def configs(self) -> list[card.Config]:
-        """The configuration that the path names, or else those that lie wholly within it."""
+        """The configuration that the URL names, or else those whose files all lie under the URL."""
         named = [config for config in self._card if config.name == self._path]
         prefix = f"{self._path}/".lstrip("/")
         return named or [c for c in self._card if f"{c.folder}/".startswith(prefix)]
@@ -90,7 +90,7 @@ class Hub(Remote):
         return found
 
     def open(self, path: str) -> Opened:
-        """Gives a file's listed size, with no request, since a commit never changes."""
+        """Gives an empty handle and the listed size. It makes no request, as commits are fixed."""
         return Opened(pa.BufferReader(b""), self._infos[path].size, 0, None)
 
     def read_into(self, target: memoryview, handle: pa.NativeFile, path: str, start: int) -> int:
@@ -103,6 +103,7 @@ class Hub(Remote):
 
     @cached_property
     def _card(self) -> list[card.Config]:
+        """The configurations that the repository's card declares."""
         request = partial(self._client.entries, self.url, self.version, card.FILES)
         infos = self._learn(self.retries.run(request))
         contents = {
@@ -119,6 +120,7 @@ class Hub(Remote):
         return bytes(content)
 
     def _learn(self, entries: Sequence[dict[str, Any]]) -> list[FileInfo]:
+        """Converts the Hub's entries to `FileInfo`s, and remembers them for `info` and `open`."""
         infos = [
             FileInfo(f"{self.top}/{entry['path']}", FileType.File, size=entry["size"])
             if entry["type"] == "file"
@@ -130,5 +132,6 @@ class Hub(Remote):
 
 
 def listed(names: Sequence[str]) -> str:
+    """The first few names and a count of the rest, for a message."""
     more = f" and {len(names) - _MAX_NAMED:,} more" if len(names) > _MAX_NAMED else ""
     return ", ".join(names[:_MAX_NAMED]) + more

@@ -8,7 +8,10 @@ from batchwire_service.tables.base import SELECTION, Masks
 
 
 class Bitmap:
-    """A set of row numbers, which stands in for their sorted array."""
+    """A set of row numbers, which is indexed and searched as their sorted array would be.
+
+    It has a bit for each row and, for each 64 rows, a count of the kept rows before them.
+    """
 
     def __init__(self, rows: int, masks: Masks, budget: Budget) -> None:
         self._words = budget.array(rows // 64 + 1, "<u8", SELECTION)
@@ -23,6 +26,7 @@ class Bitmap:
         return int(self._before[-1])
 
     def __getitem__(self, indices: Indices) -> Indices:
+        """The numbers of the kept rows at these indices."""
         words = self._before.searchsorted(indices, "right") - 1
         bits, left, rows = self._words[words], indices - self._before[words], words * 64
         for half in (32, 16, 8, 4, 2, 1):
@@ -34,7 +38,7 @@ class Bitmap:
         return rows
 
     def searchsorted(self, rows: Indices) -> Indices:
-        """How many kept rows come before each of these."""
+        """How many kept rows come before each of `rows`."""
         words, places = np.divmod(rows, 64)
         lower = (np.uint64(1) << places.astype(np.uint64)) - np.uint64(1)
         counts: Indices = self._before[words] + np.bitwise_count(self._words[words] & lower)

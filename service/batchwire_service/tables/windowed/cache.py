@@ -1,8 +1,9 @@
-"""The windows that are on disk or being filled, shared by all streams and bounded in bytes.
+"""Stream mode's cache of windows on disk, which all streams share and which is bounded in bytes.
 
-A stream pins a window only while it gathers one frame, so a stalled trainer holds no disk. Between
-frames it has a lease, which keeps read-ahead from evicting its windows. A window that someone is
-waiting for may evict a leased one: at once if that is idle, otherwise after a while.
+A *window* is some row groups, decoded into the cache's layout. A stream *pins* a window only while
+it gathers one frame, so a stalled trainer holds no disk. Between frames the stream has a *lease*,
+which keeps read-ahead from evicting its windows. A window that a stream is waiting for may evict a
+leased one: at once if the leased one is idle, and otherwise after a while.
 """
 
 import contextlib
@@ -41,13 +42,16 @@ _DESCRIPTOR_SHARE = 1 / 16
 
 
 class Filler(Protocol):
+    """A dataset's rows, as the cache sees them: something that can write a window to disk."""
+
     def fill(self, window: "Window", windows: "WindowCache") -> "WindowContent": ...
 
 
 class WindowKey(NamedTuple):
-    """Names a window by its rows' owner, its row groups and its columns.
+    """Identifies a window by its dataset, its row groups and its columns.
 
-    `packed` is the sorted numbers of the row groups, in a form that is quick to hash.
+    Attributes:
+        packed: The sorted numbers of the row groups, as bytes, which are quick to hash.
     """
 
     filler: Filler
@@ -61,7 +65,12 @@ class WindowKey(NamedTuple):
 
 @dataclass
 class WindowContent:
-    """The rows of a filled window. `local` maps the dataset's row numbers to its own."""
+    """The rows of a filled window.
+
+    Attributes:
+        local: Maps the dataset's row numbers to those of `table`.
+        files: How many mapped files the window takes.
+    """
 
     table: CachedRows
     local: RangeMap
@@ -76,11 +85,13 @@ class WindowContent:
 
 @dataclass(eq=False)
 class Window:
-    """Some row groups that are in the cache together, or on their way there.
+    """The cache's entry for one window, from the start of its filling until it is deleted.
 
     Attributes:
-        size: The disk that is reserved for it, of which it has taken `written`.
-        own: Its groups that no later window has copied.
+        size: The bytes of disk that are reserved for it.
+        written: The bytes that it has taken so far.
+        own: Its row groups that no later window has copied. With none left, it may be dropped.
+        pins: How many threads are reading it or waiting for it.
     """
 
     key: WindowKey
@@ -99,19 +110,22 @@ class Window:
 
 @dataclass(eq=False)
 class Lease:
+    """The windows that a stream is using or will use next. Read-ahead does not evict them."""
+
     keys: tuple[WindowKey, ...] = ()
     until: float = math.inf
 
     def end(self) -> None:
+        """Lets the lease expire shortly, so that it lasts until the same loader's next call."""
         self.until = time.monotonic() + _LINGER_SECONDS
 
 
 class _EvictedError(Exception):
-    """Ends the filling of a window that has had to give way."""
+    """A window was evicted while it was being filled, so the filling must stop."""
 
 
 class WindowCache:
-    """All of a server's windows, which it fills on demand and evicts to stay within the disk."""
+    """All of a server's windows. Fills them on demand, and evicts them to stay within the disk."""
 
     def __init__(self, store: CacheStore, stopping: threading.Event) -> None:
         self.store = store
@@ -128,6 +142,7 @@ class WindowCache:
         self._making_room = threading.Lock()
 
     def bytes_of(self, filler: Filler) -> int:
+        """The disk that is reserved for one dataset's windows."""
         with self._changed:
             return sum(w.size for w in self._windows.values() if w.key.filler is filler)
 
@@ -139,6 +154,7 @@ class WindowCache:
         return lease
 
     def read_ahead(self, key: WindowKey) -> None:
+        """Starts filling a window in the background, unless it is cached or being filled."""
         if key not in self._windows:
             with self._changed:
                 if key not in self._windows:
@@ -148,7 +164,10 @@ class WindowCache:
     def pinned(
         self, key: WindowKey, check: Callable[[], None]
     ) -> Iterator[tuple[Window, WindowContent]]:
-        """Waits for the window. `check` is called meanwhile, and may raise to give up."""
+        """Waits until a window is filled, and keeps it from eviction within the context.
+
+        `check` is called during the wait, and may raise to give up.
+        """
         window, content = self._pin(key, check)
 
         def is_intact() -> bool:
@@ -168,7 +187,7 @@ class WindowCache:
                 window.used = time.monotonic()
 
     def donors(self, key: WindowKey) -> dict[int, Window]:
-        """The window that holds each of these row groups, for those that are cached already."""
+        """Maps each of the key's row groups that is cached already to the window to copy from."""
         wanted = set(key.groups.tolist())
         with self._changed:
             return {
@@ -192,14 +211,17 @@ class WindowCache:
                 donor.pins -= 1
 
     def check(self, window: Window) -> None:
-        """Raises if filling should stop."""
+        """Raises if the filling of `window` should stop: it was evicted, or the server stops."""
         if self.stopping.is_set():
             raise StoppingError
         if window.evicted:
             raise _EvictedError
 
     def reserve(self, window: Window, size: int) -> None:
-        """Waits until `window` may take `size` bytes."""
+        """Reserves `size` bytes of disk for a window, evicting others or waiting as needed.
+
+        Raises `LimitError` if the window alone is too large for the disk or for --cache-limit.
+        """
         began = time.monotonic()
         with self._changed:
             while size > window.size:
@@ -233,6 +255,7 @@ class WindowCache:
                     self._press(window, others, time.monotonic() - began)
 
     def measure_room(self) -> None:
+        """Asks the store again how many bytes --cache-limit leaves for windows."""
         with self._changed:
             self._room = self._make_room(0)
 
@@ -265,6 +288,10 @@ class WindowCache:
         return DISK_SHARE * (free + sum(window.written for window in windows))
 
     def _press(self, window: Window, others: list[Window], waited: float) -> None:
+        """Takes one step towards room for `window` in a full cache: evicts another, or waits.
+
+        If no stream wants `window` any more, that window itself is evicted.
+        """
         urgency = 0 if not window.pins else 2 if waited > _PATIENCE_SECONDS else 1
         if victim := self._victim(window, others, urgency):
             if urgency == 2 and not self._warned:
@@ -280,6 +307,11 @@ class WindowCache:
             self._changed.wait(_TICK_SECONDS)
 
     def _victim(self, asker: Window, others: list[Window], urgency: int) -> Window | None:
+        """The best window to evict for `asker`, or None if `urgency` allows none.
+
+        Urgency 0 takes only windows without a lease, and 1 also leased ones that are idle. Urgency
+        2 takes any that is not pinned, and a newer one that is still being filled.
+        """
         leased, now = self._leased(), time.monotonic()
 
         def resistance(window: Window) -> int:
@@ -326,6 +358,7 @@ class WindowCache:
         return window
 
     def _fill(self, window: Window) -> None:
+        """Fills a window, on its own thread. Deletes its files if that fails or it is evicted."""
         try:
             content = window.key.filler.fill(window, self)
         except BaseException as error:
@@ -343,7 +376,7 @@ class WindowCache:
         self._delete(window, [])
 
     def _delete(self, window: Window, mapped: list[WindowContent | None]) -> None:
-        """Unmaps a window's content, which may be slow too, and deletes its files."""
+        """Unmaps a window's content and deletes its files. Both are slow, so no lock is held."""
         mapped.clear()
         shutil.rmtree(window.path, ignore_errors=True)
         with self._changed:
@@ -352,7 +385,7 @@ class WindowCache:
             self._changed.notify_all()
 
     def _tidy(self) -> None:
-        """Drops what has failed or been copied elsewhere, and keeps the files few enough."""
+        """Evicts windows that failed or were wholly copied, and old ones if files run short."""
         leased = self._leased()
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         most = min(_MAX_FILES, descriptors * _DESCRIPTOR_SHARE if descriptors > 0 else math.inf)
@@ -364,6 +397,7 @@ class WindowCache:
                 self._evict(window)
 
     def _evict(self, window: Window) -> None:
+        """Takes a window out of the cache. Another thread deletes its files."""
         if self._windows.get(window.key) is window:
             del self._windows[window.key]
             window.evicted = True

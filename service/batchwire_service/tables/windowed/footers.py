@@ -34,12 +34,13 @@ _OFFSET_BYTES = 8
 
 @dataclass(eq=False)
 class FileSchema:
-    """What files with one schema have in common.
+    """The schema that some files share, and what their footers say of its columns.
 
     Attributes:
         stored: The schema in the files.
         owners: The column of each leaf. Parquet stores the leaves of nested columns apart.
         nulls: For each leaf, whether any file may have a null in it or above it.
+        weights: About how many bytes each column decodes to, in all of these files.
     """
 
     stored: StoredSchema
@@ -50,9 +51,12 @@ class FileSchema:
 
 @dataclass(frozen=True)
 class Footer:
-    """What one Parquet file's footer tells.
+    """A summary of one Parquet file's footer.
 
-    `groups` has the number, rows and weight of each row group that is not empty.
+    Attributes:
+        digest: The hash of the footer's bytes.
+        groups: The number, rows and weight of each row group that is not empty.
+        place: The start and size of the footer's copy in the file that `Footers` keeps.
     """
 
     file: SourceFile
@@ -63,7 +67,7 @@ class Footer:
 
 
 class Footers:
-    """Reads a dataset's footers, and keeps them in a file, since they may not fit in memory."""
+    """Reads a dataset's footers, and keeps copies in one file, as they may not fit in memory."""
 
     def __init__(self, path: Path, context: Context, claim: Callable[[int], None]) -> None:
         self._path = path
@@ -75,6 +79,7 @@ class Footers:
         self._lock = threading.Lock()
 
     def read(self, files: Sequence[SourceFile]) -> Iterator[Footer]:
+        """Fetches many footers at a time, copies them, and yields their summaries in order."""
         pool = ThreadPoolExecutor(threads.CONNECTIONS, "batchwire-footer")
         fetched = ordered_map(pool, self._fetch, files, 2 * threads.CONNECTIONS)
         with contextlib.ExitStack() as stack, private.appending(self._path) as spool:
@@ -91,6 +96,7 @@ class Footers:
                 yield Footer(file, form, xxhash.xxh3_128_hexdigest(raw), groups, place)
 
     def metadata(self, footer: Footer) -> pq.FileMetaData:
+        """A file's whole parsed footer. The latest few are kept in memory."""
         with self._lock:
             if footer.place not in self._parsed:
                 if sum(size for _, size in self._parsed) > _MAX_PARSED_BYTES:
@@ -101,7 +107,7 @@ class Footers:
             return self._parsed[footer.place]
 
     def _raw(self, footer: Footer) -> bytes:
-        """A footer's bytes: from the copy, or from the source if that is deleted or damaged."""
+        """A footer's bytes, from its copy. If the copy is deleted or damaged, from the file."""
         start, size = footer.place
         try:
             with self._path.open("rb") as spool:
@@ -116,7 +122,7 @@ class Footers:
         return raw
 
     def _fetch(self, file: SourceFile) -> bytes:
-        """Reads a file's footer, usually at once, as it is about as long as the last one."""
+        """Reads a file's footer. Guessing its size from the last one's usually saves a request."""
         guess = min(file.size, self._tail_bytes)
         tail: bytes = file.read([(file.size - guess, guess)])[0].to_pybytes() if guess else b""
         size = int.from_bytes(tail[-_TRAILER_BYTES:-4], "little") + _TRAILER_BYTES
@@ -137,7 +143,10 @@ class Footers:
         return self._forms[stored]
 
     def _weigh(self, metadata: pq.FileMetaData, form: FileSchema) -> list[tuple[int, int, int]]:
-        """The number, rows and weight of each row group. A weight is about the decoded size."""
+        """The number, rows and weight of each row group. A weight is about the decoded size.
+
+        Also adds the file's weights and nulls to `form`.
+        """
         groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
         filled = [(number, group) for number, group in enumerate(groups) if group.num_rows]
         weights = [0] * len(filled)

@@ -1,7 +1,8 @@
-"""A column's stats, from the footers' null counts alone.
+"""Working out which parts of a column may be null, from the footers' null counts alone.
 
-A count does not say at which level a null is, and takes an empty list for one. Where that leaves
-doubt, or a writer gave no count, the column is taken to have nulls and gets a mask.
+A count does not say at which level of a nested column a null is, and it counts an empty list as a
+null. Where that leaves doubt, or a writer gave no count, the column is taken to have nulls and gets
+a mask.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,7 +16,11 @@ from batchwire_service.tables.windowed.footers import FileSchema
 
 
 class NullTree(NamedTuple):
-    """One node of a column in some files. Only the members of a struct go by name."""
+    """Whether a column, or a level within it, may be null in the files of one schema.
+
+    Attributes:
+        children: A struct's members by name, or the items of a list or map under the key 0.
+    """
 
     nulls: bool
     children: dict[str | int, "NullTree"]
@@ -26,11 +31,13 @@ ABSENT = NullTree(True, {})
 
 
 def columns(form: FileSchema) -> dict[str, NullTree]:
+    """The `NullTree` of each column in a schema."""
     leaves = iter(form.nulls)
     return {field.name: _node(field.type, leaves) for field in form.stored.schema}
 
 
 def stats(kind: pa.DataType, nodes: Sequence[NullTree]) -> ColumnStats:
+    """A column's stats, merged from its `NullTree` in each of the files' schemas."""
     kind = nesting.plain_type(kind)
     children = [
         stats(member, [node.children.get(name, ABSENT) for node in nodes])
@@ -41,11 +48,12 @@ def stats(kind: pa.DataType, nodes: Sequence[NullTree]) -> ColumnStats:
 
 
 def covers(promised: ColumnStats, found: ColumnStats) -> bool:
-    """Whether every null that was found in some rows had been foreseen."""
+    """Whether the `promised` stats allow a null at every level where `found` has one."""
     return promised.nulls >= found.nulls and all(map(covers, promised.children, found.children))
 
 
 def _node(kind: pa.DataType, leaves: Iterator[bool]) -> NullTree:
+    """The `NullTree` of a type. Takes a flag from `leaves` for each of its Parquet leaves."""
     children = {name: _node(member, leaves) for name, member in _members(nesting.plain_type(kind))}
     # A null struct or list is a null in every leaf below it.
     return NullTree(all(c.nulls for c in children.values()) if children else next(leaves), children)

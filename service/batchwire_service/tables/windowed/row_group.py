@@ -24,9 +24,11 @@ _GAP_BYTES = 4096
 class RowGroup:
     """Fetches and decodes some columns of one row group.
 
-    Up to `most` stored bytes are fetched at once. A larger group is read a block at a time.
+    If those columns take at most `most` bytes in the file, `fetch` gets them at once. Otherwise
+    `read` gets them a block at a time.
 
     Attributes:
+        is_whole: Whether they are fetched at once.
         stored_bytes: The memory that the undecoded pages take.
     """
 
@@ -59,6 +61,7 @@ class RowGroup:
             self._source.fetch(self._ranges)
 
     def read(self, decoder: TypeDecoder, columns: Sequence[str]) -> Iterator[Chunk]:
+        """Yields the decoded rows in chunks. Raises if their count is not the footer's."""
         most = max(1, CHUNK_BYTES * self._rows // (self._values + 1))
         # Text may decode to far more than a footer suggests, so its chunks start small.
         rows, done = min(most, parquet.FIRST_ROWS) if self._has_text else most, 0
@@ -76,7 +79,7 @@ class RowGroup:
 
 
 class _FetchedFile(io.RawIOBase):
-    """A file for Arrow to read, which answers from the fetched ranges where it can."""
+    """A file object for Arrow. It serves the fetched ranges from memory, and reads any others."""
 
     def __init__(self, file: SourceFile, read: Callable[[list[Range]], list[pa.Buffer]]) -> None:
         self._file, self._read = file, read

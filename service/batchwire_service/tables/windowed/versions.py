@@ -1,9 +1,9 @@
-"""Noticing that a streamed file has other bytes behind the same size and footer.
+"""Noticing that a streamed file's content has changed although its size and footer have not.
 
-The fingerprint covers only those two, so that copies agree without being read. The cache folder
-therefore keeps a record of each file's content, with which every start and every read is compared.
-For an object that is its ETag. For a local file it is a hash, which is worked out again only when
-the file's change time has moved. No program can restore that time.
+The fingerprint covers only the size and footer, so that copies agree without being read. The cache
+folder therefore keeps a record of each file's content, which is checked at every start and every
+read. For an object the record is its ETag. For a local file it is a hash, which is worked out again
+only when the file's change time has moved. No program can restore that time.
 """
 
 import contextlib
@@ -35,12 +35,12 @@ _SCHEME = 1
 
 
 class _SeenFile(NamedTuple):
-    """One file as it was last seen.
+    """The record of one file, as it was last seen.
 
     Attributes:
         footer: The hash of its footer.
-        hashed: About how many of its bytes `content` covers, if it is local.
-        content: Their hash, or an object's ETag. It is empty in a store that has no ETags.
+        hashed: For a local file, about how many of its bytes were hashed.
+        content: The hash of those bytes, or an object's ETag. Empty in a store without ETags.
     """
 
     size: int
@@ -51,7 +51,7 @@ class _SeenFile(NamedTuple):
 
 
 class FileVersions:
-    """Holds the files of one dataset to the content that the record at `path` has for them."""
+    """Checks one dataset's files against the record of their content, which is kept at `path`."""
 
     def __init__(self, path: Path, footers: Footers) -> None:
         self._path, self._footers = path, footers
@@ -62,7 +62,7 @@ class FileVersions:
             self._records = {name: _SeenFile(*fields) for name, fields in stored.items()}
 
     def record(self, read: Sequence[Footer], tick: Callable[[], None]) -> None:
-        """Compares the files with the record, and adds those that are new to it."""
+        """Adds new files to the record, and raises for a known file whose content has changed."""
         share = _HASHED_BYTES / max(1, sum(footer.file.size for footer in read))
         before = dict(self._records)
         with ThreadPoolExecutor(_THREADS, "batchwire-hash") as pool:
@@ -72,10 +72,10 @@ class FileVersions:
             private.write(self._path, json.dumps(self._records).encode())
 
     def identity(self, own: Sequence[Footer]) -> CodeIdentity:
-        """The content of some files, which loader states hold and replicas are compared by.
+        """A hash of some files' content, which loader states hold and replicas are compared by.
 
-        Only identities of one scheme are compared: those of equal samples, or of one store's ETags.
-        Raise `_SCHEME` if the samples or their hash change.
+        Two identities are compared only if they were made the same way: from equal samples, or from
+        one store's ETags. Raise `_SCHEME` if the samples or their hash change.
         """
         records = [self._records[footer.file.relative] for footer in own]
         scheme = [_SCHEME, *(r.hashed or str(f.file) for r, f in zip(records, own, strict=True))]
@@ -84,7 +84,7 @@ class FileVersions:
         return CodeIdentity(FILES, how, content, "")
 
     def read(self, footer: Footer, ranges: Sequence[Range]) -> list[pa.Buffer]:
-        """The bytes in these ranges of a file. Raises unless it is still the recorded one."""
+        """Reads ranges of a file, and raises if the file no longer has the recorded content."""
         file = footer.file
         buffers = file.read(ranges)
         if (new := _stat(file)) is None:
@@ -101,6 +101,7 @@ class FileVersions:
         return self.read(footer, ranges)
 
     def _record(self, footer: Footer, share: float) -> None:
+        """Checks and records one file. `share` is the part of a new local file to hash."""
         file, old = footer.file, self._records.get(footer.file.relative)
         if old and (old.size, old.footer) != (file.size, footer.digest):
             # The fingerprint tells these two apart.
@@ -128,6 +129,7 @@ class FileVersions:
         )
 
     def _hash(self, footer: Footer, hashed: int) -> str:
+        """The hash of a local file: of all of it, or of a sample of about `hashed` bytes."""
         file, digest = footer.file, xxhash.xxh3_128()
         ranges = [(0, file.size)] if hashed >= file.size else self._sample(footer, hashed)
         with file_errors(file), (sources.local_path(file) or Path()).open("rb") as opened:
@@ -136,7 +138,10 @@ class FileVersions:
         return digest.hexdigest()
 
     def _sample(self, footer: Footer, total: int) -> list[Range]:
-        """The middles of column chunks, spread over the columns so that a narrow one counts too."""
+        """The ranges to hash in a large file, about `total` bytes in all.
+
+        They are the middles of column chunks, spread over the columns so that narrow ones count.
+        """
         metadata = self._footers.metadata(footer)
         chunks = metadata.num_columns * metadata.num_row_groups
         count, ranges = min(chunks, total // _LEAST_PIECE, _MOST_PIECES), []
@@ -149,7 +154,7 @@ class FileVersions:
 
 
 def _stat(file: SourceFile) -> os.stat_result | None:
-    """The state of a local file. A store's objects check their own versions."""
+    """The `stat` of a local file. None for an object in a store, which checks its own version."""
     with file_errors(file):
         path = sources.local_path(file)
         return path.stat() if path else None
