@@ -45,7 +45,7 @@ def test_the_advised_source_serves_the_rows(tmp_path):
     settings = ""
     for save in as_hdf5, as_zarr, as_lmdb, as_tfrecord:
         save(tmp_path / (name := save.__name__.upper()))
-        with pytest.raises(BatchwireError, match="Python source") as refusal:
+        with pytest.raises(BatchwireError, match=r"Python source.*source_cache = true") as refusal:
             found(tmp_path / name)
         message, code = str(refusal.value).split("\n\n", 1)
         (tmp_path / f"rows_{name}.py").write_text(code)

@@ -148,7 +148,7 @@ def test_any_protobuf_client_gets_frames_of_one_to_two_mebibytes(server, wide, l
     [
         (pb.Runs(start=3, length=3, count=1), 1),
         (pb.Runs(count=1), 1),
-        (pb.Runs(length=1, count=1), 4),
+        (pb.Runs(length=1, count=1), 99),
     ],
 )
 def test_a_request_that_cannot_be_met_is_refused(server, runs, version):

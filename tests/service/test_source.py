@@ -288,7 +288,9 @@ def test_splits_and_mixtures(served, load):
 )
 def test_what_needs_stored_columns_is_refused(load, options, loading):
     (option,) = options | loading
-    with pytest.raises(BatchwireError, match=f"{option} reads a stored column.*with `map`"):
+    with pytest.raises(
+        BatchwireError, match=f"{option} reads a stored column.*source_cache.*`map`"
+    ):
         load("draws", 1, options, **loading).batch_at(0)
 
 

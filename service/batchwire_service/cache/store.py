@@ -76,6 +76,16 @@ class CacheStore:
                 if not (is_full and self.free_disk(math.inf, path)):
                     raise files.unwritable(self._root, error) from error
 
+    def find(
+        self, identity: object, stamp: object, progress: Callable[[float], None]
+    ) -> CacheEntry | None:
+        """The entry for `identity`, if it was last built with this `stamp`."""
+        path, version = self.path_of(identity, _SUFFIX), _digest([FORMAT, stamp])
+        with locks.held(path, lambda: progress(0)):
+            if entry := self._reusable(path, version, progress):
+                self._serving[path], self._versions[path] = entry.size, version
+            return entry
+
     def reopen(self, identity: object, progress: Callable[[float], None]) -> CacheEntry | None:
         """The entry as this server last opened it, if it has, and if its checksums still hold."""
         path = self.path_of(identity, _SUFFIX)

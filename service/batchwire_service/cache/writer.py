@@ -9,6 +9,7 @@ import base64
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -116,13 +117,17 @@ def _stats(nodes: Sequence["_NodeWriter"], hint: ColumnStats) -> ColumnStats:
     below = zip(*(node.children for node in nodes), strict=True)
     lengths = set[int]().union(*(node.lengths for node in nodes))
     lengths = lengths if nodes[0].size is None else {nodes[0].size}
+    inherited = replace(hint, classes=None, fill=None, member_of=None)
+    hints = chain(hint.children, repeat(inherited))
     return ColumnStats(
         nulls=any(node.has_nulls for node in nodes),
         length=lengths.pop() if len(lengths) == 1 else None,
-        children=tuple(_stats(peers, replace(hint, classes=None, fill=None)) for peers in below),
+        children=tuple(map(_stats, below, hints)),
         bfloat16=hint.bfloat16 and not nodes[0].children,
         classes=hint.classes,
         int64=hint.int64 and not nodes[0].children,
+        complex=hint.complex,
+        member_of=hint.member_of,
         fill=hint.fill,
     )
 

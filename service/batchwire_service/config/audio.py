@@ -6,7 +6,11 @@ from pydantic import BaseModel, ConfigDict, Field
 
 
 class AudioSettings(BaseModel):
-    """The `audio` setting. Without a `sample_rate`, the clips keep the one that they share."""
+    """How a column of audio files is decoded.
+
+    Attributes:
+        sample_rate: The rate that clips are resampled to. If None, all clips must have one rate.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 

@@ -1,4 +1,4 @@
-"""The settings that name users' own code, and that describe the rows which it makes."""
+"""The types of the settings for users' own code: `module:function` names, and `row_schema`."""
 
 import re
 from typing import Annotated, Literal
@@ -42,7 +42,10 @@ FunctionName = Annotated[str, AfterValidator(_function_name)]
 
 
 class Declared(BaseModel):
-    """One key of `row_schema`. What it leaves out is learned from the sample."""
+    """What `row_schema` says of the values at one key of users' rows.
+
+    A `dtype` or `shape` that is not given is learned from a sample of the rows.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 

@@ -1,4 +1,4 @@
-"""One `[datasets.NAME]` table. docs/data/formats.md explains each key."""
+"""The settings of one dataset: a `[datasets.NAME]` table. docs/data/formats.md explains each."""
 
 import codecs
 from typing import Annotated, Any, Literal, Self
@@ -49,15 +49,23 @@ Format = Literal[
 ]
 
 
+# Settings that have no effect alone, each with those of which it needs one.
 _NEEDS = {
     "source_args": ["source"],
     "source_version": ["source"],
+    "source_cache": ["source"],
     "map_version": ["map"],
     "row_schema": ["source", "map"],
+}
+# The settings of stored rows, whatever they were read from. A source has them with `source_cache`.
+_FOR_STORED_ROWS = {
+    *("rename", "columns", "types", "shape", "encode", "on_error", "max_row_size"),
+    *("image", "audio", "tokenize", "pack", "map", "map_version"),
 }
 
 
 def arrow_type(name: str) -> pa.DataType:
+    """The Arrow type that a name in the `types` setting stands for."""
     aliases = {"str": "string", "text": "string", "int": "int64", "float": "float64"}
     aliases |= {"bytes": "binary", "date": "date32", "timestamp": "timestamp[us]"}
     try:
@@ -74,6 +82,7 @@ def _known_type(name: str) -> str:
 
 
 def _known_encoding(name: str) -> str:
+    """Checks the name of a text encoding, and gives Python's own spelling of that name."""
     try:
         b"a".decode(name, "ignore")
     except LookupError:
@@ -86,7 +95,10 @@ class _StrictSettings(BaseModel):
 
 
 class ImageSettings(_StrictSettings):
-    """The `image` setting. A size is one number, or height and width."""
+    """How a column of image files is decoded, resized and cropped.
+
+    `resize` and the crops each take one number, or a height and a width.
+    """
 
     column: str = "image"
     mode: Literal["RGB", "RGBA", "L"] = "RGB"
@@ -110,7 +122,7 @@ class ImageSettings(_StrictSettings):
 
 
 class DatasetSettings(_StrictSettings):
-    """Where one dataset is, and what is done to its rows."""
+    """The settings of one dataset: where its rows come from, and what is done to them."""
 
     path: Annotated[str, AfterValidator(urls.checked_path), Field(min_length=1)] = ""
     endpoint: Annotated[str, AfterValidator(urls.checked_endpoint)] | None = None
@@ -157,6 +169,7 @@ class DatasetSettings(_StrictSettings):
     source: FunctionName | None = None
     source_args: dict[str, Any] | list[Any] = {}
     source_version: str | int | None = None
+    source_cache: bool = False
     map: FunctionName | None = None
     map_version: str | int | None = None
     row_schema: dict[str, Declared] = {}
@@ -174,15 +187,22 @@ class DatasetSettings(_StrictSettings):
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
+        """Requires either `path` or `source`, and refuses settings that would have no effect."""
         given = [key for key in self.model_fields_set if getattr(self, key) is not None]
         if not self.path and not self.source:
             raise ValueError("the setting `path` is required, or in its place `source`")
         for key in sorted(given):
             if self.source and not key.startswith(("source", "transform", "row_schema")):
-                raise ValueError(
-                    f"`{key}` is for stored data, and a `source` makes its rows by itself. "
-                    "Leave one of them out"
-                )
+                if key not in _FOR_STORED_ROWS:
+                    raise ValueError(
+                        f"`{key}` is for stored data in files, and a `source` makes its rows by "
+                        "itself. Leave one of them out"
+                    )
+                if not self.source_cache:
+                    raise ValueError(
+                        f"`{key}` is for stored data. Set `source_cache = true` to read the "
+                        f"`source` once and store its rows, or leave `{key}` out"
+                    )
             owners = _NEEDS.get(key, ())
             if owners and not any(getattr(self, owner) for owner in owners):
                 raise ValueError(f"`{key}` has no effect without `{'` or `'.join(owners)}`")
@@ -190,6 +210,7 @@ class DatasetSettings(_StrictSettings):
 
     @model_validator(mode="after")
     def _compatible(self) -> Self:
+        """Applies `rename` to the columns that settings name, and refuses settings that clash."""
         for key in ("image", "audio", "tokenize", "pack"):
             step = getattr(self, key)
             if step and step.column in self.rename and step.column not in self.rename.values():
@@ -211,6 +232,7 @@ class DatasetSettings(_StrictSettings):
     @field_validator("image", "audio", "tokenize", "pack", mode="before")
     @classmethod
     def _short_forms(cls, value: Any, info: ValidationInfo) -> Any:
+        """Expands `image = true`, `tokenize = "NAME"`, `pack = 2048` and the like to tables."""
         if info.field_name in ("image", "audio"):
             return ({} if value else None) if isinstance(value, bool) else value
         main = "tokenizer" if info.field_name == "tokenize" else "length"
@@ -219,6 +241,7 @@ class DatasetSettings(_StrictSettings):
     @field_validator("encode", mode="before")
     @classmethod
     def _names_mean_sorted_vocabularies(cls, value: Any) -> Any:
+        """Expands `encode` to a vocabulary for each column. None stands for its sorted values."""
         if isinstance(value, str | list | tuple):
             return dict.fromkeys([value] if isinstance(value, str) else map(str, value))
         if isinstance(value, dict):

@@ -23,7 +23,7 @@ from batchwire_service.storage import sources, urls
 DEFAULT_CONFIG = Path("batchwire.toml")
 _PYTHON = "python:"
 _PATHS = ("cache_dir", "token_file", "tls_cert", "tls_key", "tls_client_ca")
-# The keys that an older settings file may have, each with the step to take.
+# Settings that no longer exist, each with the advice for a file that still has it.
 _REMOVED = {
     "majority_type": "Delete it. A JSON key has the kind of value that most rows give it.",
     "pack.carry": "Delete it. To pack only the tokens, leave the other lists out of `columns`.",
@@ -33,7 +33,13 @@ _REMOVED = {
 def load(
     paths: Sequence[str], config: Path | None, flags: Mapping[str, Any]
 ) -> tuple[Settings, dict[str, DatasetSettings]]:
-    """Join the command line, the environment and the file."""
+    """Reads the server's settings, and each dataset's by its name.
+
+    Args:
+        paths: The command line's datasets, each as `PATH` or `NAME=PATH`.
+        config: The settings file. The default is `batchwire.toml`, if there is one.
+        flags: The command line's options, with None for each that was not given.
+    """
     config = config or (DEFAULT_CONFIG if DEFAULT_CONFIG.is_file() else None)
     in_file = _read(config) if config else {}
     tables = in_file.pop("datasets", {})
@@ -49,6 +55,7 @@ def load(
 def server_settings(
     flags: Mapping[str, Any], in_file: Mapping[str, Any] | None = None, origin: str = ""
 ) -> Settings:
+    """Checks and joins the server's flags, variables and file. Errors name the file by `origin`."""
     given = {key: value for key, value in flags.items() if value is not None}
     filed = {key: value for key, value in (in_file or {}).items() if not _variable(key)}
     if _variable("token"):
@@ -67,6 +74,7 @@ def server_settings(
 
 
 def dataset_settings(name: str, table: Mapping[str, Any], origin: str = "") -> DatasetSettings:
+    """Checks one dataset's table. Raises an `OptionError` that names the setting at fault."""
     if not name or not name.isprintable():
         raise OptionError(f"{name!r} cannot name a dataset. Give one with NAME=PATH.")
     try:
@@ -92,29 +100,32 @@ def dataset_settings(name: str, table: Mapping[str, Any], origin: str = "") -> D
 
 
 def _source_in(path: object) -> str | None:
-    """`python:module:function` is short for the setting `source`, unless a file is called so."""
+    """The source that a path `python:module:function` names, unless a file has that name."""
     if isinstance(path, str) and path.startswith(_PYTHON) and not sources.exists(path):
         return path.removeprefix(_PYTHON)
     return None
 
 
 def _with_source(table: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A dataset's table, with `source` in place of a `path` that begins with `python:`."""
     if (source := _source_in(table.get("path"))) is None or "source" in table:
         return table
     return {key: value for key, value in table.items() if key != "path"} | {"source": source}
 
 
 def _variable(key: str) -> str | None:
+    """The value of the environment variable for one of the server's settings, if it is set."""
     return os.environ.get(f"BATCHWIRE_{key.upper()}") if key in Settings.model_fields else None
 
 
 def _explain(error: ValidationError, where: str, known: list[str]) -> str:
+    """Words pydantic's first error for a user. `known` has the names to suggest for a typo."""
     problem = error.errors()[0]
     if problem["type"] == "extra_forbidden":
         return f"Unknown setting {where}. {choices(str(problem['loc'][-1]), known)}"
     if problem["type"] == "missing":
         return f"The setting {where} is required."
-    # With no place, the input is a whole table. The others may hold a secret.
+    # These values are not shown: a whole table, which has no place, and any that may be secret.
     hidden = ((), ("token",), ("path",), ("endpoint",), ("source_args",))
     shown = "" if problem["loc"][:1] in hidden else f" {problem['input']!r}"
     message = f"Bad value{shown} for {where}: {problem['msg']}."
@@ -129,7 +140,7 @@ def _explain(error: ValidationError, where: str, known: list[str]) -> str:
 
 
 def _read(config: Path) -> dict[str, Any]:
-    """The file's settings, with its relative paths anchored at its own folder."""
+    """Reads a settings file, and makes its relative paths start from the file's folder."""
     try:
         table = tomllib.loads(config.read_text("utf-8-sig"))
     except OSError as error:
@@ -158,7 +169,7 @@ def _read(config: Path) -> dict[str, Any]:
 
 
 def _anchor_code(dataset: dict[str, Any], folder: Path) -> None:
-    """A tokenizer, a chat template and a user's module may lie beside the config file."""
+    """Lets a dataset find its tokenizer, chat template and modules in the config file's folder."""
     given = dataset.get("tokenize")
     owner, key = (given, "tokenizer") if isinstance(given, dict) else (dataset, "tokenize")
     if isinstance(owner.get(key), str) and (folder / owner[key]).exists():
@@ -170,6 +181,7 @@ def _anchor_code(dataset: dict[str, Any], folder: Path) -> None:
 
 
 def default_name(path: str) -> str:
+    """The name of a dataset that is given by its path alone."""
     if source := _source_in(path):
         return source.rpartition(":")[2] or source
     # Errors show the name, which could otherwise be a piece of a secret.
@@ -185,6 +197,7 @@ def _check_url(path: str) -> None:
 
 
 def _name_paths(arguments: Sequence[str]) -> dict[str, str]:
+    """The path of each dataset by its name, from arguments of the form `PATH` or `NAME=PATH`."""
     named: dict[str, str] = {}
     for argument in arguments:
         split = re.fullmatch(r"([^=*?\[]+)=(.*)", argument, re.DOTALL)

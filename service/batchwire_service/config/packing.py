@@ -8,7 +8,13 @@ Ending = Literal["always", "if_missing", "never"]
 
 
 class PackSettings(BaseModel):
-    """The `pack` setting. Without `add_end_token`, the source of the tokens decides."""
+    """How documents of tokens are joined into rows of one length.
+
+    Attributes:
+        whole: Keeps each document within one row.
+        add_end_token: When a document gets `end_token`. If None, that depends on the reader or the
+            tokenizing step that made its tokens.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 

@@ -17,9 +17,12 @@ Port = Annotated[int, Field(ge=0, le=65535)]
 
 
 def _default_memory_limit() -> ByteSize:
-    """The other half of a container is for Python itself, preparing and the cache's pages."""
+    """The default of `--memory-limit`: half of a container's limit, or else by the cores.
+
+    The container's other half is for Python itself, for preparing and for the cache's pages.
+    """
     limit = machine.cgroup_limit()
-    # Without one: a worker for each core, and the frames that they make ahead.
+    # 192 MiB holds one core's worker, and the frames that it makes ahead.
     return ByteSize(limit // 2 if limit else max(2 * 2**30, machine.cores() * 192 * 2**20))
 
 
@@ -50,10 +53,15 @@ class Settings(BaseSettings):
 
     @property
     def part(self) -> Shard | None:
+        """The parsed `--shard`, or None if this server is no shard."""
         return Shard.parse(self.shard) if self.shard else None
 
     def memory_for(self, datasets: Iterable[DatasetSettings]) -> int:
-        """The limit. By default it has room for users' code, as torch alone may take 500 MB."""
+        """The memory limit of a server that has these datasets.
+
+        A limit that neither the user nor a container has set is raised if the datasets run users'
+        code, since torch alone may take 500 MB in each worker.
+        """
         is_chosen = "memory_limit" in self.model_fields_set or machine.cgroup_limit()
         if is_chosen or not any(each.source or each.map for each in datasets):
             return self.memory_limit

@@ -7,7 +7,7 @@ MAX_SHARDS = 4096
 
 
 class Shard(NamedTuple):
-    """Part `number`, from 0, of `total` parts."""
+    """Which part of the data a server has: part `number` of `total`, counted from 0."""
 
     number: int
     total: int

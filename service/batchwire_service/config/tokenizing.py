@@ -5,13 +5,13 @@ from typing import Annotated, Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 MESSAGES, CONVERSATIONS, PROMPT, COMPLETION = "messages", "conversations", "prompt", "completion"
-# These go to the template with a row's messages.
+# The columns that a chat template is given besides a row's messages.
 SYSTEM, TOOLS, FUNCTIONS, VARIABLES = "system", "tools", "functions", "chat_template_kwargs"
 BESIDE_MESSAGES = SYSTEM, TOOLS, FUNCTIONS, VARIABLES
 
 
 class TokenizeSettings(BaseModel):
-    """The `tokenize` setting."""
+    """How a column of text, or of conversations, is turned into tokens."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -24,6 +24,7 @@ class TokenizeSettings(BaseModel):
 
     @model_validator(mode="after")
     def _for_chat(self) -> Self:
+        """Requires `chat` for a template, and makes `messages` the default column of `chat`."""
         if self.chat_template and not self.chat:
             raise ValueError("`chat_template` has no effect without `chat = true`")
         if self.chat and "column" not in self.model_fields_set:
@@ -32,7 +33,7 @@ class TokenizeSettings(BaseModel):
 
     @property
     def chat_sources(self) -> list[tuple[str, ...]]:
-        """The columns that `chat` may take its rows from. The first that a dataset has is used."""
+        """The groups of columns that may hold a conversation. The first that a dataset has wins."""
         if self.column == MESSAGES:
             return [(MESSAGES,), (CONVERSATIONS,), (PROMPT, COMPLETION)]
         if self.column in (PROMPT, COMPLETION):
@@ -40,6 +41,6 @@ class TokenizeSettings(BaseModel):
         return [(self.column,)]
 
     def is_for_template(self, column: str) -> bool:
-        """Whether `chat` may read a column, by its served name."""
+        """Whether the chat template may be given this column, which is named as after `rename`."""
         groups = [*self.chat_sources, BESIDE_MESSAGES]
         return self.chat and any(column in group for group in groups)

@@ -27,6 +27,7 @@ from batchwire_service.datasets import measures
 from batchwire_service.datasets.dataset import STAGES, ServedDataset
 from batchwire_service.datasets.selections import SelectionCache
 from batchwire_service.datasets.shards import ShardPart
+from batchwire_service.datasets.source_cache.opening import SourceCache
 from batchwire_service.datasets.view import View, kept_view
 from batchwire_service.ingest.discovery import Recognised
 from batchwire_service.ingest.layouts import splits
@@ -92,7 +93,10 @@ class Catalog:
         self.workers = WorkerPool(self.budget)
         self._store = CacheStore(settings.cache_dir, settings.cache_limit)
         self.shard = shard = settings.part
-        self._tables = TableFactory(self._store, self.budget, self.stopping, self._measure, shard)
+        cached = SourceCache(self._store, self.workers, self.stopping)
+        self._tables = TableFactory(
+            self._store, self.budget, self.stopping, self._measure, cached.open, shard
+        )
         self._changing = threading.Lock()
 
     def view(self, selection: pb.Selection, wait: float) -> View:
@@ -261,6 +265,8 @@ class Catalog:
 
         def serve(table: Table, check: Check = self._tick) -> ServedDataset:
             settings = entry.settings
+            if settings.source_cache:
+                settings = settings.model_copy(update={"source": None})
             if shard and not table.rows:
                 # A stage needs rows to learn from, and no client reads from a shard that has none.
                 settings = settings.model_copy(update={kind.name: None for kind in STAGES})

@@ -59,7 +59,8 @@ class ColumnSettings:
             if shapes.get(field.name) and self._scan.has_type(field.name, "shape"):
                 field = _reshaped(field, shapes[field.name])
             if field.name in self.encoders:
-                hint = ColumnStats(classes=self.encoders[field.name].classes)
+                classes = self.encoders[field.name].classes
+                hint = ColumnStats(classes=classes, member_of=stats_of(field).member_of)
                 field = hint.attach(field.with_type(pa.int64()))
             fields.append(field)
         return pa.schema(fields)

@@ -47,7 +47,7 @@ _SERVING_ONLY: dict[str, Any] = {
     **dict.fromkeys(
         ["transform", "transform_version", "transform_workers", "transform_processes"], True
     ),
-    **dict.fromkeys(["source", "source_args", "source_version"], True),
+    **dict.fromkeys(["source", "source_args", "source_version", "source_cache"], True),
     **dict.fromkeys(["map", "map_version", "row_schema"], True),
     "path": True,
     "endpoint": True,
@@ -64,6 +64,8 @@ def prepare(
     progress: Progress,
     stopping: threading.Event,
     shard: Shard | None = None,
+    *,
+    only_cached: bool = False,
 ) -> dict[str, CachedRows]:
     """The rows of each split: the cached ones if the files and settings are unchanged."""
 
@@ -98,6 +100,9 @@ def prepare(
         return layout
 
     vocabulary = loaded and loaded.stamp()
+    if only_cached:
+        entry = store.find(_identity(settings, shard), [stamp, vocabulary], progress)
+        return _splits(entry) if entry else {}
     return _splits(store.open(_identity(settings, shard), [stamp, vocabulary], build, progress))
 
 

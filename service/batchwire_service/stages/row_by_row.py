@@ -135,7 +135,7 @@ class RowByRowStage(UsersStage):
 
         outlines = self._each(outline, rows, self._rows(batch, seeds))
         hollows, made, signatures, seconds = map(list, zip(*outlines, strict=True))
-        known = self._passed_on(batch, made) | {key: _known(each) for key, each in said.items()}
+        known = self._passed_on(batch, made) | {key: Known.of(each) for key, each in said.items()}
         try:
             layout = learning.learn(hollows, known)
         except MisfitError as error:
@@ -158,8 +158,3 @@ def digests(row: Any) -> Digests:
 def _some(batch: pa.RecordBatch, seeds: Seeds, places: Any) -> tuple[pa.RecordBatch, Seeds]:
     some = pa.concat_batches([batch.slice(place, 1) for place in places])
     return some, Seeds(seeds.values[places], seeds.rows[places], seeds.augment)
-
-
-def _known(said: Declared) -> Known:
-    shape = None if said.shape is None else tuple(None if n < 0 else n for n in said.shape)
-    return Known(said.dtype, shape, said.optional, declared=True)

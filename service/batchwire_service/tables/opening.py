@@ -33,6 +33,7 @@ class TableFactory:
 
     Args:
         measure: Gives the length of a Python source, which only a worker can.
+        cache_source: Gives the rows of a source that has `source_cache`.
 
     Attributes:
         recognised: What was made of each dataset's files, when it was last opened.
@@ -45,10 +46,11 @@ class TableFactory:
         budget: Budget,
         stopping: threading.Event,
         measure: Callable[[PythonSource, Check], int],
+        cache_source: Callable[[DatasetSettings, Progress], dict[str, CachedRows]],
         shard: Shard | None,
     ) -> None:
         self._shard = shard
-        self._measure = measure
+        self._measure, self._cache_source = measure, cache_source
         self._store = store
         self._budget = budget
         self._stopping = stopping
@@ -74,7 +76,7 @@ class TableFactory:
 
         if self._shard and settings.mode == "stream":
             raise DataError(_NO_STREAM)
-        if settings.source:
+        if settings.source and not settings.source_cache:
             length = self._measure(
                 PythonSource(settings.source, settings.source_args), lambda: progress(0)
             )
@@ -84,7 +86,14 @@ class TableFactory:
             tables = open_streamed(find(), settings, self._windows, self._budget, progress)
             return {served(split): table for split, table in tables.items()}
         store, shard = self._store, self._shard
-        splits = recover(settings, store, progress, shard) if name in self.recognised else None
+        splits: dict[str, CachedRows] | None = None
+        if settings.source:
+            splits = self._cache_source(settings, progress)
+            found = Recognised("a cached Python source", None, [], 0, [])
+            warnings = splits[""].notes["warnings"]
+            self.recognised[name] = found.with_warnings(warnings, settings.source)
+        elif name in self.recognised:
+            splits = recover(settings, store, progress, shard)
         if not splits:
             splits = prepare(find(), settings, store, progress, self._stopping, shard)
             notes = next(iter(splits.values())).notes

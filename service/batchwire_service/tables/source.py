@@ -43,8 +43,8 @@ class SourceTable(Table):
     def _no_column(self, option: str) -> OptionError:
         return OptionError(
             f"{option} reads a stored column, and the source {self._name} has none: it makes each "
-            "row only when that is read. Do it in the source, as with a Subset, or serve a table "
-            "that has the column, and load the rest of each row with `map`."
+            "row only when that is read. Store its rows with the dataset setting `source_cache = "
+            "true`, or serve a table that has the column, and load the rest of each row with `map`."
         )
 
     def subset(self, masks: Masks, budget: Budget) -> Table:

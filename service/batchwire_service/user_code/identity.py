@@ -34,10 +34,14 @@ _GENERATED = "__create_fn__"
 
 def of(setting: str, name: str, roots: Sequence[object], signatures: Sequence[str]) -> CodeIdentity:
     """The identity of the code that `roots` reach, which made rows with these `signatures`."""
-    pieces = _pieces(name, roots)
-    text = xxhash.xxh3_64_hexdigest("\n".join(sorted(pieces)).encode(errors="replace"))
     rows = signatures[:: math.ceil(len(signatures) / _SIGNED_ROWS) or 1]
-    return CodeIdentity(setting, _SCHEME, text, "".join(rows))
+    return CodeIdentity(setting, _SCHEME, text_of(name, roots), "".join(rows))
+
+
+def text_of(name: str, roots: Sequence[object]) -> str:
+    """A hash of the text of what `module:function` names, and of the code that `roots` reach."""
+    pieces = sorted(_pieces(name, roots))
+    return xxhash.xxh3_64_hexdigest("\n".join(pieces).encode(errors="replace"))
 
 
 def signature(row: object, number: int) -> str:

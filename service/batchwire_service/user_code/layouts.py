@@ -6,8 +6,10 @@
 A snapshot is a checked copy, so the user's code may reuse a buffer for its next row.
 """
 
+import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from typing import Any, Protocol
 
 import numpy as np
@@ -57,6 +59,8 @@ class NumberLayout(ValueLayout):
 
     Attributes:
         may_cast: The user has named the dtype, so others are cast to it.
+        narrower: Other dtypes that rows have had, which are cast to this one.
+        is_nested: Arrays are lists of lists, which can merge with those of another shape.
     """
 
     key: str
@@ -65,6 +69,8 @@ class NumberLayout(ValueLayout):
     optional: bool = False
     may_cast: bool = False
     classes: tuple[Any, ...] | None = None
+    narrower: frozenset[DType] = frozenset()
+    is_nested: bool = False
 
     def snapshot(self, value: Any) -> tuple[tuple[int, ...], bytes] | None:
         if value is None:
@@ -100,7 +106,8 @@ class NumberLayout(ValueLayout):
     def _cast(self, array: Array, value: Any) -> Array:
         """Gives a value the layout's type. Python's integers count as floats beside its floats."""
         is_whole = isinstance(value, int | list | tuple) and array.dtype == np.int64
-        if not (self.may_cast or (is_whole and self.dtype == np.float64)):
+        is_narrower = array.dtype in self.narrower or (is_whole and self.dtype == np.float64)
+        if not (self.may_cast or is_narrower):
             problem = f"{array.dtype}, where others are {self.dtype}"
             raise MisfitError(problem, self.key, self._dtype_for(array))
         if array.dtype.kind in "cmM" and array.dtype.kind != self.dtype.kind:
@@ -164,7 +171,7 @@ class NumberLayout(ValueLayout):
 
     @property
     def _is_tensor(self) -> bool:
-        is_plain = self.dtype.kind in "iuf" and not self.optional
+        is_plain = self.dtype.kind in "iuf" and not self.optional and not self.is_nested
         return is_plain and len(self.shape) > 1 and None not in self.shape
 
     def stats(self) -> ColumnStats:
@@ -211,6 +218,32 @@ class Strings(ValueLayout):
 
     def stats(self) -> ColumnStats:
         return ColumnStats(self.optional or not self.kind)
+
+
+@dataclass(frozen=True)
+class DatesOrDecimals(ValueLayout):
+    """Python's dates, times, durations or decimals, as a database's driver gives them."""
+
+    key: str
+    kind: pa.DataType
+    optional: bool
+
+    def snapshot(self, value: Any) -> Any:
+        if value is None:
+            _check_optional(self.key, self.optional)
+            return None
+        # A decimal's own type has only the digits that it needs.
+        is_decimal = isinstance(value, Decimal) and pa.types.is_decimal(self.kind)
+        with contextlib.suppress(pa.ArrowException, TypeError, ValueError):
+            if pa.scalar(value, self.kind if is_decimal else None).type == self.kind:
+                return value
+        raise MisfitError(f"{value!r:.80}, where others are {self.kind}", self.key)
+
+    def array(self, snapshots: Sequence[Any]) -> pa.Array:
+        return pa.array(snapshots, self.kind)
+
+    def stats(self) -> ColumnStats:
+        return ColumnStats(self.optional)
 
 
 @dataclass(frozen=True)

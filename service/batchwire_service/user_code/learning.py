@@ -5,21 +5,29 @@ the result is found as any later one is, by `ValueLayout.snapshot`.
 
 A tuple or list that always has one length is structure, as in torch's collation, and each of its
 places is a key. One whose length varies is a dimension.
+
+Rows that are to be stored are learned as those of files are, so that later rows can widen the
+layout: a list of like items is always a dimension, a key may be absent, and numbers are promoted.
 """
 
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from datetime import date, time, timedelta
+from decimal import Decimal
+from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 
 from batchwire_proto import casts
 from batchwire_proto.column_stats import BARE_KEY, Container
 from batchwire_proto.errors import choices
 from batchwire_proto.nesting import Array
+from batchwire_service.config.code import Declared
 from batchwire_service.core.errors import DataError
 from batchwire_service.user_code.layouts import (
+    DatesOrDecimals,
     LongList,
     NumberLayout,
     Ragged,
@@ -56,12 +64,18 @@ class Known:
     classes: tuple[Any, ...] | None = None
     declared: bool = False
 
+    @classmethod
+    def of(cls, said: Declared) -> Self:
+        """What one key of `row_schema` says."""
+        shape = None if said.shape is None else tuple(None if n < 0 else n for n in said.shape)
+        return cls(said.dtype, shape, said.optional, declared=True)
 
-def learn(rows: Sequence[Any], known: Mapping[str, Known]) -> RecordLayout:
-    """The layout of whole rows."""
+
+def learn(rows: Sequence[Any], known: Mapping[str, Known], *, stored: bool = False) -> RecordLayout:
+    """The layout of whole rows. `stored` says that they go to the cache, and not to a trainer."""
     first = next((row for row in rows if row is not None), None)
     is_bare = BARE_KEY in known and not (isinstance(first, Mapping) or hasattr(first, "_fields"))
-    learner = _Learner(known)
+    learner = _Learner(known, stored)
     layout = None if is_bare else learner.at("", rows)
     if not isinstance(layout, RecordLayout):
         layout = RecordLayout("", "bare", {BARE_KEY: learner.at(BARE_KEY, rows)})
@@ -74,8 +88,8 @@ def learn(rows: Sequence[Any], known: Mapping[str, Known]) -> RecordLayout:
 
 
 class _Learner:
-    def __init__(self, known: Mapping[str, Known]) -> None:
-        self._known = known
+    def __init__(self, known: Mapping[str, Known], stored: bool) -> None:
+        self._known, self._stored = known, stored
         self.keys: dict[str, None] = {}
 
     def at(self, key: str, values: Sequence[Any], *, listed: bool = False) -> ValueLayout:
@@ -96,7 +110,21 @@ class _Learner:
             return Strings(key, _STRINGS.get(known.dtype), known.optional)
         if isinstance(first, str | bytes | bytearray):
             return Strings(key, str if isinstance(first, str) else bytes, known.optional)
-        return _numbers(key, present, known)
+        if self._stored and isinstance(first, date | time | timedelta | Decimal):
+            with contextlib.suppress(pa.ArrowException, TypeError, ValueError):
+                return DatesOrDecimals(key, pa.array(present).type, known.optional)
+        return self._numbers(key, present, known)
+
+    def _numbers(self, key: str, values: list[Any], known: Known) -> NumberLayout:
+        arrays = []
+        for value in values:
+            with contextlib.suppress(MisfitError):
+                arrays.append(as_array(value))
+        layout = _number_layout(key, values, arrays, known)
+        seen = frozenset(array.dtype for array in arrays if array.size)
+        if self._stored and seen and not known.dtype and all(each.kind in "iuf" for each in seen):
+            layout = replace(layout, dtype=np.result_type(*seen), narrower=seen)
+        return replace(layout, is_nested=self._stored)
 
     def _mapping(self, key: str, values: list[Any], known: Known, listed: bool) -> RecordLayout:
         names = list(dict.fromkeys(name for value in values for name in value))
@@ -108,7 +136,7 @@ class _Learner:
         said = {name: self._known.get(dotted(key, name), Known()) for name in names}
         omissible = frozenset(n for n in names if said[n].declared and said[n].optional)
         record = self._record(key, "int_keys" if numbered else None, columns, known, listed)
-        return replace(record, omissible=omissible)
+        return replace(record, omissible=frozenset(names) if self._stored else omissible)
 
     def _unseen_members(self, key: str, names: Sequence[str]) -> list[str]:
         """The keys of a dict that have a known type, but are in no row of the sample."""
@@ -121,8 +149,12 @@ class _Learner:
     def _sequence(self, key: str, values: list[Any], known: Known, listed: bool) -> ValueLayout:
         items, lengths = [item for value in values for item in value], set(map(len, values))
         # The four numbers of each of several boxes are a dimension too.
-        is_inner = listed and all(isinstance(value, list) for value in values)
-        is_inner = is_inner and all(is_scalar(item) or isinstance(item, list) for item in items)
+        are_lists = all(isinstance(value, list) for value in values)
+        if self._stored:
+            is_inner = are_lists and bool(key) and _are_alike(items)
+        else:
+            is_inner = are_lists and listed
+            is_inner = is_inner and all(is_scalar(item) or isinstance(item, list) for item in items)
         if items and len(lengths) == 1 and known.shape is None and not is_inner:
             fields = getattr(values[0], "_fields", None)
             plain: Container = "list" if isinstance(values[0], list) else "tuple"
@@ -135,7 +167,7 @@ class _Learner:
             return self._record(key, "namedtuple" if fields else plain, columns, known, listed)
         is_flat = all(map(is_scalar, items)) if items else known.dtype is not None
         if known.dtype not in _STRINGS and (is_flat or (known.shape and known.shape[0])):
-            return _numbers(key, values, known)
+            return self._numbers(key, values, known)
         inner = replace(known, shape=(known.shape and known.shape[1:]) or None, optional=False)
         return Ragged(key, self._layout(key, items, inner, listed=True), known.optional)
 
@@ -159,11 +191,14 @@ class _Learner:
         return RecordLayout(key, container, members, known.optional)
 
 
-def _numbers(key: str, values: list[Any], known: Known) -> NumberLayout:
-    arrays = []
-    for value in values:
-        with contextlib.suppress(MisfitError):
-            arrays.append(as_array(value))
+def _are_alike(items: list[Any]) -> bool:
+    """Whether the items could be those of one list column, unlike an image and its label."""
+    present = (item for item in items if item is not None)
+    kinds = {0 if is_scalar(item) else getattr(item, "ndim", type(item)) for item in present}
+    return len(kinds) <= 1
+
+
+def _number_layout(key: str, values: list[Any], arrays: list[Array], known: Known) -> NumberLayout:
     full = [array for array in arrays if array.size]
     # Where there is no array, `snapshot` will say what is wrong with the values.
     first = next(iter(full or arrays), np.zeros(()))

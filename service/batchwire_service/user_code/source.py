@@ -1,15 +1,19 @@
-"""A user's map-style dataset, which each worker makes for itself."""
+"""A user's dataset: a map-style one that each worker makes, or any that one worker reads once."""
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from batchwire_service.core.errors import DataError
 from batchwire_service.user_code import functions, generators, modules
+from batchwire_service.user_code.values import kind_of
 
 log = logging.getLogger(__name__)
+
+Arguments = Mapping[str, Any] | Sequence[Any]
 
 # Each dataset that this process has made, with its length, and by its id the epoch that it is at.
 _opened: dict[str, tuple[Any, int]] = {}
@@ -25,7 +29,7 @@ class PythonSource:
     """
 
     name: str
-    arguments: Mapping[str, Any] | Sequence[Any]
+    arguments: Arguments
     length: int | None = None
     _texts: modules.Texts = field(default_factory=modules.Texts)
 
@@ -49,7 +53,7 @@ class PythonSource:
         if _epochs.get(id(dataset)) != epoch and self.has_epochs():
             _epochs.pop(id(dataset), None)
             generators.seed_for_epoch(epoch)
-            with self._failures():
+            with _failures(self.name):
                 dataset.set_epoch(epoch)
                 length = len(dataset)
             self.check_length(length)
@@ -75,32 +79,64 @@ class PythonSource:
             )
 
     def _make(self) -> tuple[Any, int]:
-        generators.seed_for_setup()
-        dataset = found = functions.find(self.name, "source")
-        # Another dataset may have had the module imported already.
-        generators.seed_for_setup()
-        with self._failures():
-            if isinstance(found, type) or not _is_map_style(found) or self.arguments:
-                given = self.arguments
-                dataset = found(**given) if isinstance(given, Mapping) else found(*given)
-            if _is_map_style(dataset):
+        dataset = _made(self.name, self.arguments)
+        if _is_map_style(dataset):
+            with _failures(self.name):
                 return dataset, len(dataset)
         raise DataError(
             f"The source {self.name} gave a {type(dataset).__name__}, which is no map-style "
-            "dataset. Return an object with __len__ and __getitem__: rows that can only be "
-            "iterated over cannot be shuffled or resumed exactly."
+            "dataset. Return an object with __len__ and __getitem__. Or, if its rows can only be "
+            "iterated over, set `source_cache = true` to read them once into the cache."
         )
 
-    @contextlib.contextmanager
-    def _failures(self) -> Iterator[None]:
-        try:
-            yield
-        except (Exception, SystemExit) as error:
-            log.exception("The source %s failed.", self.name)
-            raise DataError(
-                f"The source {self.name} {functions.raised(error)}. Check `source_args`. "
-                "The server's log has the traceback."
-            ) from None
+
+def all_rows(name: str, arguments: Arguments) -> tuple[Iterable[Any], int]:
+    """Makes a source of either style. Gives its rows, and their number if it says, or else 0."""
+    if isinstance(functions.find(name, "source"), Iterator):
+        raise DataError(
+            f"The source {name} is an iterator, which may have been partly used up. In `source`, "
+            "name the function or class that makes it."
+        )
+    dataset = _made(name, arguments)
+    with _failures(name):
+        if callable(getattr(dataset, "set_epoch", None)):
+            generators.seed_for_epoch(0)
+            dataset.set_epoch(0)
+        if _is_map_style(dataset):
+            return (dataset[index] for index in range(len(dataset))), len(dataset)
+    if not isinstance(dataset, Iterable) or isinstance(dataset, str | bytes):
+        raise DataError(
+            f"The source {name} gave {kind_of(dataset)}, which has no rows. Yield the rows, or "
+            "return an iterable or an object with __len__ and __getitem__."
+        )
+    with contextlib.suppress(Exception):
+        return dataset, operator.length_hint(dataset)
+    return dataset, 0
+
+
+def _made(name: str, arguments: Arguments) -> Any:
+    """What the source's function or class gives, or the named object if that is the dataset."""
+    generators.seed_for_setup()
+    found = functions.find(name, "source")
+    # Another dataset may have had the module imported already.
+    generators.seed_for_setup()
+    is_dataset = _is_map_style(found) or isinstance(found, Iterable)
+    if is_dataset and not isinstance(found, type) and not arguments:
+        return found
+    with _failures(name):
+        return found(**arguments) if isinstance(arguments, Mapping) else found(*arguments)
+
+
+@contextlib.contextmanager
+def _failures(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        log.exception("The source %s failed.", name)
+        raise DataError(
+            f"The source {name} {functions.raised(error)}. Check `source_args`. "
+            "The server's log has the traceback."
+        ) from None
 
 
 def _is_map_style(value: object) -> bool:

@@ -1,7 +1,7 @@
 """The values that users' rows are made of, whichever library they come from."""
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -122,21 +122,34 @@ def _of_list(items: Any) -> Array:
 
 def hollow(value: Any) -> Any:
     """A value of the same kind, types and shapes that takes next to no memory."""
+
+    def zeros(array: Array) -> Array:
+        return np.broadcast_to(np.zeros((), array.dtype), array.shape).view(type(array))
+
+    return _rebuilt(value, zeros, lambda data: bytes(len(data)))
+
+
+def copied(value: Any) -> Any:
+    """A copy of a row, which stays as it is if the user's code reuses its buffers."""
+    return _rebuilt(value, lambda array: array.copy(), bytes)
+
+
+def _rebuilt(value: Any, of_array: Callable[[Array], Array], of_bytes: Callable[[Any], Any]) -> Any:
+    """A value in new containers, with these functions applied to its arrays and its bytes."""
     if isinstance(value, Mapping):
-        return {key: hollow(member) for key, member in value.items()}
+        return {key: _rebuilt(member, of_array, of_bytes) for key, member in value.items()}
     if is_sequence(value):
         return getattr(value, "_make", list if isinstance(value, list) else tuple)(
-            map(hollow, value)
+            _rebuilt(item, of_array, of_bytes) for item in value
         )
     if isinstance(value, bytes | bytearray):
-        return bytes(len(value))
+        return of_bytes(value)
     if value is None or isinstance(value, str) or is_scalar(value):
         return value
     try:
-        array = as_array(value)
+        return of_array(as_array(value))
     except MisfitError:
         return value
-    return np.broadcast_to(np.zeros((), array.dtype), array.shape).view(type(array))
 
 
 def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:

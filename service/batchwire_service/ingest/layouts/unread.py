@@ -58,8 +58,9 @@ def refuse_known(listing: Listing) -> None:
         f"{listing.settings.path} holds {kind.title} ({mark}), which batchwire reads through a "
         "Python source. To serve other files there in its place, name their `format`. Otherwise "
         'replace `path` with source = "rows:Rows" and source_args = '
-        f"{json.dumps([opened.rstrip('/')], ensure_ascii=False)}, and save this as rows.py beside "
-        f"batchwire.toml:\n\n{code}"
+        f"{json.dumps([opened.rstrip('/')], ensure_ascii=False)}. Add source_cache = true to read "
+        "it once into the cache, after which filters, `image` and the other settings work as on "
+        f"files. Save this as rows.py beside batchwire.toml:\n\n{code}"
     )
 
 
@@ -71,7 +72,7 @@ def advice(listing: Listing, file: SourceFile) -> str:
     return (
         f"If {file.relative} is in a format that batchwire reads, such as csv, jsonl, text or "
         f"tokens, {named}say which with the dataset setting `format`. Otherwise convert it to "
-        "Parquet, or read it in a `source`."
+        "Parquet, or read it in a `source` with `source_cache = true`."
     )
 
 
