@@ -158,7 +158,7 @@ def compression(workloads=("tabular", "ragged", "sparse"), rounds=5):
 
 def drop_pages():
     """Drops the cache from memory. It works only for pages that no process has mapped in."""
-    for path in CACHE.glob("*.entry/*"):
+    for path in CACHE.glob("*.entry/*/*"):
         with path.open("rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

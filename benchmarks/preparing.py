@@ -28,7 +28,7 @@ from batchwire_service.cache.store import CacheStore
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.budget import Budget
 from batchwire_service.ingest.discovery import discover
-from batchwire_service.ingest.prepare import prepare
+from batchwire_service.ingest.prepare import Preparer
 from batchwire_service.tables.packed.best_fit import BestFit
 from harness import MIB, anonymous_mib, heading, in_fresh_process, in_turns, peaks, row, whole
 from workloads import DATA, ragged, tabular
@@ -115,9 +115,9 @@ def ways_to_read(kind, path):
 
 
 def with_batchwire(path, folder, **settings):
-    settings, stopping = DatasetSettings(path=str(path), **settings), threading.Event()
-    store = CacheStore(folder, 2**40)
-    return prepare(discover(settings, stopping), settings, store, lambda _: None, stopping)[""]
+    settings = DatasetSettings(path=str(path), **settings)
+    preparer = Preparer(discover(settings, threading.Event()), settings, CacheStore(folder, 2**40))
+    return preparer.prepare(lambda _: None).splits[""].rows()
 
 
 def with_library(read, folder):
@@ -264,7 +264,7 @@ def best_fit(documents=(10**6, 10**7, 10**8)):
 
     def place(offsets):
         began = time.perf_counter()
-        BestFit(offsets, None, 2048, Budget(2**40), lambda: None)
+        BestFit(offsets, None, 2048, Budget(2**40), lambda: None, np.array([0, len(offsets) - 1]))
         return time.perf_counter() - began
 
     generator = np.random.default_rng(0)

@@ -120,14 +120,13 @@ def prepared(tmp_path):
     from batchwire_service.cache.store import CacheStore
     from batchwire_service.config.loading import dataset_settings
     from batchwire_service.ingest.discovery import Recognised, discover
-    from batchwire_service.ingest.prepare import prepare
+    from batchwire_service.ingest.prepare import Preparer
 
     def prepared(path, limit=2**40, progress=lambda _: None, split="", **settings):
         options = dataset_settings("data", {"path": str(path), **settings})
-        store, stopping = CacheStore(tmp_path / ".cache", limit), threading.Event()
-        found = discover(options, stopping)
+        store, found = CacheStore(tmp_path / ".cache", limit), discover(options, threading.Event())
         Recognised.of(found, options.path)
-        return prepare(found, options, store, progress, stopping)[split]
+        return Preparer(found, options, store).prepare(progress).splits[split].rows()
 
     return prepared
 

@@ -43,16 +43,18 @@ class Selection(_message.Message):
     def __init__(self, dataset: _Optional[str] = ..., columns: _Optional[_Iterable[str]] = ..., row_ids: _Optional[bool] = ..., filters: _Optional[str] = ..., split: _Optional[_Union[Split, _Mapping]] = ..., augment: _Optional[bool] = ..., weights: _Optional[str] = ..., balance: _Optional[str] = ..., shard: _Optional[_Union[ShardRequest, _Mapping]] = ..., split_by: _Optional[str] = ..., snapshot: _Optional[str] = ...) -> None: ...
 
 class ShardRequest(_message.Message):
-    __slots__ = ("alone", "manifests", "key", "measure")
+    __slots__ = ("alone", "manifests", "key", "measure", "revise")
     ALONE_FIELD_NUMBER: _ClassVar[int]
     MANIFESTS_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
     MEASURE_FIELD_NUMBER: _ClassVar[int]
+    REVISE_FIELD_NUMBER: _ClassVar[int]
     alone: bool
     manifests: bytes
     key: bytes
     measure: str
-    def __init__(self, alone: _Optional[bool] = ..., manifests: _Optional[bytes] = ..., key: _Optional[bytes] = ..., measure: _Optional[str] = ...) -> None: ...
+    revise: bool
+    def __init__(self, alone: _Optional[bool] = ..., manifests: _Optional[bytes] = ..., key: _Optional[bytes] = ..., measure: _Optional[str] = ..., revise: _Optional[bool] = ...) -> None: ...
 
 class Split(_message.Message):
     __slots__ = ("start", "stop")
@@ -101,14 +103,14 @@ class Description(_message.Message):
     def __init__(self, dataset: _Optional[str] = ..., preparing: _Optional[_Union[Progress, _Mapping]] = ..., schema: _Optional[bytes] = ..., rows: _Optional[int] = ..., fingerprint: _Optional[str] = ..., row_bytes: _Optional[float] = ..., server_id: _Optional[str] = ..., rows_at_once: _Optional[int] = ..., types: _Optional[str] = ..., recognised: _Optional[_Union[Recognised, _Mapping]] = ..., sampled: _Optional[bool] = ..., shard: _Optional[_Union[Shard, _Mapping]] = ..., code: _Optional[str] = ..., skipped_rows: _Optional[int] = ..., order_version: _Optional[int] = ..., row_groups: _Optional[_Union[RowGroups, _Mapping]] = ..., lineage: _Optional[_Union[Lineage, _Mapping]] = ...) -> None: ...
 
 class Lineage(_message.Message):
-    __slots__ = ("lost", "renumbered", "is_related")
+    __slots__ = ("lost", "renumbered", "is_found")
     LOST_FIELD_NUMBER: _ClassVar[int]
     RENUMBERED_FIELD_NUMBER: _ClassVar[int]
-    IS_RELATED_FIELD_NUMBER: _ClassVar[int]
+    IS_FOUND_FIELD_NUMBER: _ClassVar[int]
     lost: str
     renumbered: str
-    is_related: bool
-    def __init__(self, lost: _Optional[str] = ..., renumbered: _Optional[str] = ..., is_related: _Optional[bool] = ...) -> None: ...
+    is_found: bool
+    def __init__(self, lost: _Optional[str] = ..., renumbered: _Optional[str] = ..., is_found: _Optional[bool] = ...) -> None: ...
 
 class RowGroups(_message.Message):
     __slots__ = ("weights", "firsts", "window_bytes")

@@ -6,7 +6,9 @@ travel as JSON in each top-level field's metadata, so they follow a column throu
 """
 
 import json
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any, Literal, Self
 
 import pyarrow as pa
@@ -102,6 +104,25 @@ def classes(schema: pa.Schema) -> dict[str, list[Any]]:
     """The vocabulary of each coded column."""
     found = ((field.name, stats_of(field).classes) for field in schema)
     return {name: list(values) for name, values in found if values is not None}
+
+
+def recoding(old: pa.Schema, new: pa.Schema, columns: Iterable[str]) -> str:
+    """The error if a class of one of these columns has another code in `new`. Otherwise empty."""
+    before, after, pasted = classes(old), classes(new), {}
+    for name in (name for name in columns if name in before and name in after):
+        if after[name][: len(before[name])] != before[name]:
+            pasted[name] = list(dict.fromkeys([*before[name], *after[name]]))
+    if not pasted:
+        return ""
+    as_toml = partial(json.dumps, ensure_ascii=False)
+    keys = (name if name.isascii() and name.isidentifier() else as_toml(name) for name in pasted)
+    setting = ", ".join(
+        f"{key} = {as_toml(own)}" for key, own in zip(keys, pasted.values(), strict=True)
+    )
+    return (
+        f"The classes of column {', '.join(map(repr, pasted))} now have other codes than before. "
+        f"To keep each class's code, give the dataset this setting: encode = {{ {setting} }}"
+    )
 
 
 def ragged(schema: pa.Schema) -> list[str]:

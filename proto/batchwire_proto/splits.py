@@ -25,3 +25,18 @@ def message(split: tuple[float, float] | None, split_by: str | None) -> pb.Split
 
 def needs_split(split_by: str) -> str:
     return f"split_by={split_by!r} needs a split. Give one, such as 0 to 0.9, or leave both out."
+
+
+def is_by_number(selection: pb.Selection) -> bool:
+    """Whether a split follows the rows' numbers, without the user having said so."""
+    return selection.HasField("split") and not selection.split_by
+
+
+def renumbered(name: str, cause: str) -> str:
+    """The refusal of a split that `is_by_number`, once `cause` has given rows other numbers."""
+    return (
+        f"The rows of {name!r} have been renumbered: {cause}. `split` goes by their numbers, so "
+        "held-out rows would become training rows. Name new files so that they come last. For a "
+        'new run, give split_by="column" to split by a value, or split_by="row_id" to take the '
+        "new numbers."
+    )

@@ -145,7 +145,7 @@ def test_a_state_of_version_1_still_loads(counting):
     }
     loader = Loader(counting[100], 4, shuffle=True)
     loader.load_state_dict(stored)
-    assert loader.state_dict() == stored
+    assert loader.state_dict() == stored | {"fingerprint": counting[100].fingerprint}
     assert ids(loader) == [25, 87, 6, 59, 20, 49]
 
 

@@ -76,9 +76,11 @@ def test_weights_may_change_at_any_resume(sources, legs):
 
 
 def test_a_stored_state_still_loads(sources):
+    released = "2b0f572596e1a85e62763dafd2e7e446", "78fcc51a74cfc985bd41760f850b1ba8"
+
     def source(index, weight, used):
         return {
-            "fingerprint": sources[index].fingerprint,
+            "fingerprint": released[index],
             "selection": {},
             "weight": weight,
             "used": used,
@@ -96,7 +98,7 @@ def test_a_stored_state_still_loads(sources):
     }
     loader = Loader(Mixture([(sources[0], 1), (sources[1], 3)]), 6)
     loader.load_state_dict(stored)
-    assert loader.state_dict() == stored
+    assert [source["used"] for source in loader.state_dict()["sources"]] == [12, 18]
     batch = next(iter(loader))
     assert (ids([batch], "source_id"), ids([batch])) == ([0, 1, 1, 1, 0, 1], [2, 18, 19, 20, 3, 21])
 

@@ -93,10 +93,9 @@ def damage(cache, chance):
     """Overwrites a megabyte of rows in each entry, so that almost any batch would show it."""
     place = chance.random()
     for entry in cache.glob("*.entry"):
-        # An entry that is being rebuilt has no manifest, and its files come and go.
-        with contextlib.suppress(FileNotFoundError):
-            (entry / "manifest").stat()
-            rows = max(entry.iterdir(), key=lambda file: file.stat().st_size)
+        # While an entry is being rebuilt, its files come and go.
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            rows = max(entry.glob("*/*"), key=lambda file: file.stat().st_size)
             with rows.open("r+b") as file:
                 if (room := os.fstat(file.fileno()).st_size - 2**20) > 0:
                     os.pwrite(file.fileno(), b"\xff" * 2**20, int(place * room))

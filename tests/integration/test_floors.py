@@ -1,6 +1,5 @@
 """The client and the server, each on the oldest dependencies that its `pyproject.toml` allows."""
 
-import json
 import ssl
 import sys
 from decimal import Decimal
@@ -17,7 +16,7 @@ from packaging.version import Version
 from batchwire import Arrays, Dataset, Loader
 from support.environments import CLIENT, PINS, Environment, floors
 from support.processes import ROOT, run, succeed
-from support.releases import RELEASES, Code, as_released
+from support.releases import RELEASES, Code, comparable
 from support.rows import save
 from support.servers import get, serve_all
 
@@ -153,7 +152,7 @@ def test_the_oldest_of_both_give_a_releases_batches(client, old_server, tmp_path
     record = RELEASES / "51425d5" / "record.json"
     with Code(ROOT).serve("51425d5", tmp_path, command=old_server.batchwire) as [server]:
         found = succeed(client.python, record.with_name("trainer.py"), server.address, record)
-        assert as_released(found) == json.loads(record.read_text())
+        assert comparable(found) == comparable(record.read_text())
 
 
 def test_the_oldest_server_answers_on_every_port(old_server, tmp_path):

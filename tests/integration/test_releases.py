@@ -5,7 +5,7 @@ import json
 import pytest
 
 from support.processes import ROOT
-from support.releases import RELEASES, Code, NoHistoryError, as_released
+from support.releases import RELEASES, Code, NoHistoryError, comparable
 from support.servers import FREE_PORTS, serve
 
 TODAY = Code(ROOT)
@@ -22,8 +22,8 @@ def release(request):
 
 def assert_as_recorded(release, servers, record):
     """The release's trainer gets its recorded batches, also from the states that it stored."""
-    found = as_released(TODAY.train(release, servers, record))
-    assert found == json.loads(record.read_text())
+    found = comparable(TODAY.train(release, servers, record))
+    assert found == comparable(record.read_text())
 
 
 def test_stored_settings_and_states_give_the_same_batches(release, tmp_path):

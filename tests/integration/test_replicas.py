@@ -343,7 +343,7 @@ def test_a_cache_that_is_damaged_in_an_epoch_is_rebuilt_and_never_served(start, 
     server = start()
     batches = iter(Loader(Dataset(server.address), 10, prefetch_bytes=0))
     seen = [next(batches)]
-    (values,) = tmp_path.glob(".cache/*.entry/*.values")
+    (values,) = tmp_path.glob(".cache/*.entry/*/*.values")
     with values.open("r+b") as file:
         file.seek(-(2**22), 2)
         file.write(bytes(2**22))

@@ -212,7 +212,7 @@ def test_a_loop_that_is_left_leaves_no_thread_stream_or_connection(pair, transpo
 def test_a_cache_that_is_rebuilt_mid_epoch(pair, start, expected, tmp_path):
     server = start("1/2", "--cache-dir", tmp_path)
     seen, batches = begun([pair[0], server])
-    for file in tmp_path.glob("*.entry/*"):
+    for file in tmp_path.glob("*.entry/*/*"):
         os.utime(file, (1, 1))
     assert seen + ids(batches) == expected
     assert "was written to" in server.log

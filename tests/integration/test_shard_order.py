@@ -210,9 +210,11 @@ def test_a_state_moves_between_any_numbers_of_shards_and_ranks(fleet, make):
 
 
 @pytest.mark.parametrize(("saved", "loaded"), [(None, FEW), (FEW, None)])
-def test_a_state_does_not_move_between_a_whole_server_and_shards(fleet, saved, loaded):
+def test_a_state_moves_between_a_whole_server_and_shards(fleet, saved, loaded):
     for make in (lambda connect: connect("t0"), mixed):
-        old, new = (Loader(make(functools.partial(Dataset, fleet(n))), 4) for n in (saved, loaded))
-        with pytest.raises(BatchwireError, match=r"--shard 0/1.*strict=False"):
-            new.load_state_dict(old.state_dict())
-        new.load_state_dict(old.state_dict() | {"epoch": 3}, strict=False)
+        data = (make(functools.partial(Dataset, fleet(n), row_ids=True)) for n in (saved, loaded))
+        old, new = (job(each, {}, 4, 1) for each in data)
+        rows_of(old, 1)
+        for loader in *old, *new:
+            loader.load_state_dict(old[0].state_dict())
+        assert rows_of(new) == rows_of(old)

@@ -57,9 +57,7 @@ def test_folders(folder, fleets, names):
 
 def test_a_partition_that_only_empty_files_make_text(folder, fleets):
     save(write(folder, "k=1/0.parquet") / "k=x/0.parquet", {"x": pa.array([], pa.int64())})
-    with pytest.raises(BatchwireError, match=r"folders with no rows, such as k=x.*`types`"):
-        fleets.served(folder, 2)
-    fleets.alike(folder, [2], types={"k": "int64"})
+    assert column(fleets.alike(folder, [2])["d"], "k") == [1]
 
 
 def test_the_arrays_of_a_folder_stay_together(folder, fleets):
@@ -69,8 +67,7 @@ def test_the_arrays_of_a_folder_stay_together(folder, fleets):
     np.savez(folder / "b.npz", a=[7], c=[8])
     assert fleets.alike(folder, (1, 2))["d"].rows == [{"a": 0, "c": 1}, {"a": 7, "c": 8}]
     (folder / "b.npz").rename(write(folder, "e/") / "e/b.npy")
-    with pytest.raises(BatchwireError, match=r"b\.npy is not what its name says"):
-        fleets.served(folder, 2)
+    assert column(fleets.alike(folder, [2])["d"], "a") == [0, 7]
 
 
 def test_safetensors(folder, fleets):
@@ -122,8 +119,7 @@ def test_webdataset(folder, fleets):
 )
 def test_webdataset_members_that_differ(folder, fleets, other):
     tars(folder, {"cls": 1, "npy": np.int8([1])}, other)
-    with pytest.raises(BatchwireError, match=r"differ in the members of their samples.*`columns`"):
-        fleets.served(folder, 2, on_error="skip")
+    fleets.alike(folder, [2], on_error="skip")
     fleets.alike(folder, (1, 2), columns=["cls"])
 
 
@@ -186,7 +182,7 @@ def test_a_table_that_was_made_again_is_another_listing(tmp_path, fleets):
     def listing():
         catalog = fleets.catalog(writer.path, "0/1")
         catalog.close()
-        return catalog.ready("d").part.described.listing
+        return catalog.ready("d").part.listing
 
     writer = table_formats.Writer("delta", tmp_path / "t")
     writer.append({"x": [1]})
@@ -199,16 +195,14 @@ def test_times_that_need_other_units(folder, fleets):
     for number, year in enumerate([2024, 9999]):
         times = {"t": [datetime.datetime(year, 1, 1)]}
         save(folder / f"{number}.parquet", times, use_deprecated_int96_timestamps=True)
-    with pytest.raises(BatchwireError, match=r"unit that column 't' needs.*timestamp\[us\]"):
-        fleets.served(folder, 2)
-    fleets.alike(folder, (1, 2), types={"t": "timestamp[us]"})
+    assert fleets.alike(folder, (1, 2))["d"].schema.types == [pa.timestamp("us")]
 
 
 def test_periods_of_other_lengths(folder, fleets):
     for length in "DM":
         periods = pd.period_range("2024-01", periods=2, freq=length)
         pd.DataFrame({"p": periods}).to_parquet(folder / f"{length}.parquet")
-    with pytest.raises(BatchwireError, match="differ in the periods of column 'p'"):
+    with pytest.raises(BatchwireError, match="'p' counts periods of one length"):
         fleets.served(folder, 2)
 
 
@@ -249,5 +243,5 @@ def test_chats(tmp_path, folder, fleets):
     served = fleets.alike(folder, (1, 2), tokenize=tokenize | {"column": "completion"})
     assert served["d"].schema.names == ["a", "input_ids", "labels", "n"]
     write(folder, **{"1.jsonl": lines({"messages": chat.turns("the", "cat")})})
-    with pytest.raises(BatchwireError, match=r"columns that `tokenize\.chat` reads"):
+    with pytest.raises(BatchwireError, match=r"0\.jsonl, row 0: 'messages' has no messages"):
         fleets.served(folder, 2, tokenize=tokenize)

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchwire_proto.errors import BatchwireError
-from batchwire_service.ingest.shards.division import bounds
+from batchwire_service.ingest.parts.division import bounds
 from support.folders import lines, write
 from support.random_tables import random_table, random_value
 from support.rows import save
@@ -150,6 +150,14 @@ MERGED = {
         [lines({"s": {"b": 1}, "l": []}), lines({"s": {"a": "t", "b": 0.5}, "l": [1]})],
         {},
     ),
+    "csv codes": ("csv", ["x\n1\n", "x\n007\n"], {}),
+    "csv dates and times": ("csv", ["x\n2024-01-31\n", "x\n2024-01-31 10:00:00\n"], {}),
+    "csv mark from another": ("tsv", ["x\n1.234\n", "x\n0,5\n"], {}),
+    "csv order from another": ("csv", ["x\n01/02/2024\n", "x\n13/02/2024\n"], {}),
+    "csv long integers": ("csv", [f"x\n{2**60 + 1}\n", "x\n0.5\n"], {}),
+    "csv only NA": ("csv", ["i,x\n0,NA\n", "i,x\n1,5\n", "i,x\n2,\n"], {}),
+    "no column left": ("parquet", [ONLY_X, BOTH], {"columns": ["y"]}),
+    "no keys": ("jsonl", ["{}\n", lines({"x": 1})], {}),
     "skipped": ("csv", ["x\n1\nb\n", "x\na\n"], {"on_error": "skip", "types": {"x": "int8"}}),
 }
 
@@ -161,16 +169,19 @@ def test_what_only_some_shards_have(tmp_path, fleets, case):
 
 
 REFUSED = {
-    "text and numbers": ("csv", ["x\n1\n", "x\n007\n"], {}, r"0\.csv.*1\.csv.*`types`"),
-    "dates and times": ("csv", ["x\n2024-01-31\n", "x\n2024-01-31 10:00:00\n"], {}, "`types`"),
-    "marks": ("tsv", ["x\n1.234\n", "x\n0,5\n"], {}, r"mark of column 'x'.*0\.tsv.*`decimal`"),
-    "long integers": ("csv", [f"x\n{2**60 + 1}\n", "x\n0.5\n"], {}, "'x' must be double.*`types`"),
+    "words and numbers": ("csv", ["x\n1\n", "x\na\n"], {}, r"[01]\.csv.*[01]\.csv.*`types`"),
+    "long integers": (
+        "arrow",
+        [{"x": [2**60 + 1]}, {"x": [0.5]}],
+        {},
+        "'x' .*must be double.*`types`",
+    ),
     "classes": ("parquet", [labelled("a", "b"), labelled("b", "a")], {}, "other class names"),
     "shapes": ("arrow", [{"t": tensors([2, 2])}, {"t": tensors([1, 4])}], {}, "`shape`"),
     "in no shard": ("parquet", [ONLY_X, BOTH], {"columns": ["x", "z"]}, "names no column 'z'"),
     "only nulls": ("parquet", [{"y": [None]}] * 2, {"encode": ["y"]}, "'y' has nothing but nulls"),
-    "no column left": ("parquet", [ONLY_X, BOTH], {"columns": ["y"]}, "this shard's files alone"),
-    "no image": ("parquet", [ONLY_X, {"image": [b""]}], {"image": {}}, r"alone, from 0\.parquet"),
+    "no image": ("parquet", [ONLY_X, BOTH], {"image": {}}, "`image` works on the column 'image'"),
+    "open order": ("csv", ["x\n01/02/2024\n"] * 2, {}, "whether the day or the month"),
     "all malformed": (
         "csv",
         ["x\na\n"] * 2,
@@ -183,13 +194,14 @@ REFUSED = {
 @pytest.mark.parametrize("case", REFUSED)
 def test_what_cannot_be_merged_is_refused(tmp_path, fleets, case):
     suffix, contents, settings, message = REFUSED[case]
-    with pytest.raises(BatchwireError, match=message):
-        fleets.served(files(tmp_path, suffix, contents), 2, **settings)
+    for count in None, 2:
+        with pytest.raises(BatchwireError, match=message):
+            fleets.served(files(tmp_path, suffix, contents), count, **settings)
 
 
 def test_an_order_of_dates_that_another_shard_contradicts(tmp_path, fleets):
     dates = ["01/02/2024", "13/02/2024", "02/13/2024", "02/14/2024"]
-    with pytest.raises(BatchwireError, match=r"the day in shard 0/2, but the month.*`day_first`"):
+    with pytest.raises(BatchwireError, match=r"0\.csv has values such as.*`day_first`"):
         fleets.served(files(tmp_path, "csv", [f"x\n{date}\n" for date in dates]), 2)
 
 
@@ -215,10 +227,13 @@ def test_the_fingerprint_never_changes(tmp_path, fleets):
     second = {"n": [0.5], "t": pa.array([10**6], pa.timestamp("ms")), "c": ["c"]}
     table = files(tmp_path, "arrow", [first, second])
     media = write(tmp_path / "m", **{"cat/0.wav": b"a", "dog/1.wav": b"b"})
-    assert (
-        fleets.served(table, 2, encode=["c"])["d"].fingerprint == "14e72783fe43a08e5ddfa44d99f49d63"
-    )
-    assert fleets.served(media, 2)["d"].fingerprint == "b472a32c9f33e71dca5bc40a7307af85"
+    # Up to the first dash they are those of the shards of release e49fea3.
+    for count in None, 2:
+        served = fleets.served(table, count, encode=["c"])["d"]
+        assert served.fingerprint == "14e72783fe43a08e5ddfa44d99f49d63-2-019fdf51655a72e3"
+        assert fleets.served(media, count)["d"].fingerprint.startswith(
+            "b472a32c9f33e71dca5bc40a7307af85-2-"
+        )
 
 
 @given(st.lists(st.integers(0, 9) | st.integers(0, 2**45), max_size=30), st.integers(1, 12))
@@ -249,12 +264,13 @@ def test_replicas_at_other_paths_have_equal_manifests(tmp_path, fleets):
         (copy / "1.tsv").write_text("x\n0.125\n")
         with contextlib.closing(fleets.catalog(copy, "0/2")) as catalog:
             found.append(catalog.ready("d").part.manifest)
-    assert b"0.tsv leaves it open" in found[0]
+    assert b"0.tsv" in found[0]
     assert found[0] == found[1]
 
 
-def test_a_transform_that_needs_another_shards_column_is_refused_with_the_remedy(tmp_path, fleets):
+def test_a_transform_may_need_a_column_that_only_another_shard_has(tmp_path, fleets):
     save(tmp_path / "d/0.parquet", {"other": [1]})
     save(tmp_path / "d/1.parquet", {"id": [1]})
-    with pytest.raises(BatchwireError, match=r"(?s)KeyError.*this shard's files alone"):
-        fleets.served(tmp_path / "d", 2, transform="support.shard_code:late_lengths")
+    fleets.alike(tmp_path / "d/*", [2], transform="support.shard_code:has_id")
+    with pytest.raises(BatchwireError, match="KeyError"):
+        fleets.served(tmp_path / "d/*", 2, transform="support.shard_code:has_id", columns=["other"])

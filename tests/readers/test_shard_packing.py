@@ -75,7 +75,7 @@ def test_packing_never_changes(tmp_path, fleets, whole, rows, fingerprint):
         pack = {"length": 4, "end_token": END, "whole": whole}
         served = fleets.served(tmp_path / "d", count, pack=pack)["d"]
         assert [row["input_ids"] for row in served.rows] == rows
-        assert served.fingerprint == fingerprint
+        assert served.fingerprint.partition("-")[0] == fingerprint
 
 
 def test_raw_tokens_do_not_run_on_into_the_next_file(tmp_path, fleets):
@@ -86,16 +86,17 @@ def test_raw_tokens_do_not_run_on_into_the_next_file(tmp_path, fleets):
         assert [row["input_ids"] for row in rows] == [[1, END, 2], [3, END, END], [4, END, END]]
 
 
-@pytest.mark.parametrize(
-    ("other", "message"),
-    [
-        ({"input_ids": pa.array([[1]], pa.list_(pa.int8()))}, "packed column 'input_ids'.*`types`"),
-        ({"input_ids": [[1]], "labels": [[-100]]}, r"beside the tokens.*`columns`"),
-        ({"input_ids": [[1]], "attention_mask": [[0]]}, "beside the tokens"),
-    ],
-)
-def test_packed_columns_that_differ_are_refused(tmp_path, fleets, other, message):
+def test_tokens_of_another_type_are_packed_in_the_wider_one(tmp_path, fleets):
+    save(tmp_path / "d/0.parquet", {"input_ids": [[300]]})
+    save(tmp_path / "d/1.parquet", {"input_ids": pa.array([[1]], pa.list_(pa.int8()))})
+    served = fleets.served(tmp_path / "d", 2, pack={"length": 2, "end_token": END})["d"]
+    assert [row["input_ids"] for row in served.rows] == [[300, END], [1, END]]
+
+
+@pytest.mark.parametrize("name", ["labels", "attention_mask"])
+@pytest.mark.parametrize("count", [None, 2])
+def test_a_column_beside_only_some_tokens_is_refused(tmp_path, fleets, name, count):
     save(tmp_path / "d/0.parquet", {"input_ids": [[1]]})
-    save(tmp_path / "d/1.parquet", other)
-    with pytest.raises(BatchwireError, match=message):
-        fleets.served(tmp_path / "d", 2, pack={"length": 4, "end_token": END, "whole": True})
+    save(tmp_path / "d/1.parquet", {"input_ids": [[1]], name: [[0]]})
+    with pytest.raises(BatchwireError, match=f"0.parquet, row 0: `pack` cannot carry '{name}'"):
+        fleets.served(tmp_path / "d", count, pack={"length": 4, "end_token": END, "whole": True})

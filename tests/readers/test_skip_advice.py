@@ -3,7 +3,7 @@
 import pytest
 
 from batchwire import BatchwireError
-from batchwire_service.ingest import survey
+from batchwire_service.ingest.parts import survey
 from support.folders import write
 
 GOOD, BAD = '{"x": 1}\n', "{oops\n"

@@ -15,7 +15,7 @@ from batchwire_service.ingest.discovery import discover
 from batchwire_service.readers.table_formats import object_store
 from batchwire_service.readers.table_formats.base import TableFolder
 from support.processes import succeed
-from support.rows import contents, read_table, save
+from support.rows import contents, read_table, released_fingerprint, save
 from support.servers import get, serve_all
 from support.table_formats import FORMATS, Writer
 
@@ -77,10 +77,10 @@ def test_a_commit_during_preparing_changes_nothing(table, prepared):
     assert contents(prepared(table.path))["x"] == [1, 4]
 
 
-def test_the_cache_of_a_named_version_outlasts_later_commits(table):
-    before = found(table.path, version=table.first).stamp()
+def test_the_cache_of_a_named_version_outlasts_later_commits(table, prepared):
+    prepared(table.path, version=table.first)
     table.append({"x": [5], "name": ["e"]})
-    assert found(table.path, version=table.first).stamp() == before
+    assert prepared(table.path, version=table.first).reused
 
 
 @pytest.mark.parametrize("kind", FORMATS)
@@ -101,7 +101,7 @@ def test_a_copy_has_the_same_order_on_disk_and_in_a_store(table, tmp_path, prepa
     shutil.rmtree(table.path)
     for path in (copy, url):
         assert contents(prepared(path)) == contents(original)
-        assert prepared(path).fingerprint == original.fingerprint
+        assert released_fingerprint(prepared(path)) == released_fingerprint(original)
 
 
 def test_the_endpoint_setting_overrules_the_variables(table, tmp_path, prepared, s3, s3_proxy):
@@ -187,7 +187,7 @@ def test_format_picks_other_data_beside_a_lance_table(tmp_path, prepared):
     Writer("lance", tmp_path / "d/index.lance").append({"y": [1]})
     with pytest.raises(BatchwireError, match=r"also index.lance/data/"):
         prepared(tmp_path / "d")
-    assert prepared(tmp_path / "d", format="parquet").fingerprint == RELEASED
+    assert released_fingerprint(prepared(tmp_path / "d", format="parquet")) == RELEASED
 
 
 @pytest.mark.parametrize(
@@ -197,19 +197,19 @@ def test_a_glob_gives_the_raw_files_with_a_warning(kind, inner, tmp_path, prepar
     table = Writer(kind, tmp_path / "t")
     table.append({"x": [1, 2, 3, 4]})
     table.delete("x > 0")
-    assert prepared(table.path / inner, format="parquet").fingerprint == RELEASED
+    assert released_fingerprint(prepared(table.path / inner, format="parquet")) == RELEASED
     assert f"raw files of the {kind.title()} table" in caplog.text
 
 
 def test_an_iceberg_table_with_no_deletes_reads_as_its_files_did(tmp_path, prepared):
     table = Writer("iceberg", tmp_path / "t")
     table.append({"x": [1, 2, 3, 4]})
-    assert prepared(table.path).fingerprint == RELEASED
+    assert released_fingerprint(prepared(table.path)) == RELEASED
     other = Writer("iceberg", tmp_path / "u")
     for x in range(5):
         other.append({"x": [x], "text": ["a"], "list": [[x, 1]], "struct": [{"a": b"b"}]})
     ours, raw = prepared(other.path), prepared(other.path / "data/*")
-    assert (ours.fingerprint, ours.schema) == (raw.fingerprint, raw.schema)
+    assert (released_fingerprint(ours), ours.schema) == (released_fingerprint(raw), raw.schema)
     with pytest.raises(BatchwireError, match=r"a part of the Iceberg table.*deleted rows"):
         prepared(other.path / "data")
 

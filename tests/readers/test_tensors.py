@@ -9,7 +9,7 @@ import pytest
 
 from batchwire import Arrays, Dataset, Loader
 from batchwire_service.core.errors import DataError
-from support.rows import as_arrow, contents, save
+from support.rows import as_arrow, contents, released_fingerprint, save
 from support.servers import get, serve_all
 
 CUBES = np.arange(18, dtype=np.float32).reshape(3, 2, 3)
@@ -161,7 +161,10 @@ def test_arrows_fixed_shapes_that_differ_can_be_served_flat(tmp_path, prepared):
     ],
 )
 def test_the_fingerprints_that_release_51425d5_gave(tmp_path, prepared, table, shape, fingerprint):
-    assert prepared(save(tmp_path / "x.parquet", table), shape=shape).fingerprint == fingerprint
+    assert (
+        released_fingerprint(prepared(save(tmp_path / "x.parquet", table), shape=shape))
+        == fingerprint
+    )
 
 
 def test_both_modes_give_the_same_tensors(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 
 from batchwire_service.core.errors import DataError
 from batchwire_service.readers import decoding
-from support.rows import contents
+from support.rows import contents, released_fingerprint
 
 FORMS = {
     "a.csv": lambda words: "text,n\n" + "".join(f"{word},1\n" for word in words),
@@ -31,7 +31,7 @@ def test_the_setting_gives_the_rows_that_the_release_guessed(
     with pytest.raises(DataError, match=rf'{name}, line {line}: .*`encoding`.*"cp1252" .*Excel'):
         prepared(tmp_path / name, on_error="skip")
     table = prepared(tmp_path / name, encoding=encoding)
-    assert (contents(table)["text"], table.fingerprint) == (WORDS, RELEASED[name])
+    assert (contents(table)["text"], released_fingerprint(table)) == (WORDS, RELEASED[name])
 
 
 @pytest.mark.parametrize("name", FORMS)

@@ -9,7 +9,7 @@ import pytest
 from batchwire_service.core.errors import DataError
 from batchwire_service.readers.csv import reader as csv_reader
 from batchwire_service.readers.json import reader as json_reader
-from support.rows import contents
+from support.rows import contents, released_fingerprint
 
 BODY = "id,name,price,count\n1,a,2.5,3\n2,b,3.5,4\n"
 FRAME = pd.DataFrame({"x": [1, 2], "y": ["a", "b"]})
@@ -201,7 +201,7 @@ def test_rows_may_look_like_pandas_tables(read, caplog):
 def test_a_row_that_looks_like_a_table_can_be_declared_one(read, tmp_path, prepared):
     table = read('{"x": {"0": 1, "1": 2}}', "json", format="jsonl")
     assert contents(table) == {"x": [{"0": 1, "1": 2}]}
-    assert prepared(tmp_path, format="jsonl").fingerprint == table.fingerprint
+    assert released_fingerprint(prepared(tmp_path, format="jsonl")) == released_fingerprint(table)
 
 
 def test_quotes_that_are_just_text(read):

@@ -9,7 +9,7 @@ import pytest
 
 from batchwire import BatchwireError, Dataset
 from batchwire_service.core.errors import DataError
-from support.rows import as_arrow, contents, public_data, read_table, save
+from support.rows import as_arrow, contents, public_data, read_table, released_fingerprint, save
 from support.servers import serve_all
 
 NS, US = pa.timestamp("ns"), pa.timestamp("us")
@@ -97,7 +97,7 @@ def test_what_fits_nanoseconds_is_as_it_was(tmp_path, prepared):
     lists = pa.array([[value] for value in values], pa.list_(NS))
     table = prepared(int96(tmp_path / "t.parquet", {"t": pa.array(values, NS), "list": lists}))
     assert ticks(table) == ("ns", values)
-    assert table.fingerprint == "04a6c1a59c45defc8d85254099888fb9"
+    assert released_fingerprint(table) == "04a6c1a59c45defc8d85254099888fb9"
 
 
 def test_a_negative_time_of_day(tmp_path, prepared):

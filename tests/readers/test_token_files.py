@@ -25,7 +25,7 @@ from batchwire_service.config.loading import dataset_settings
 from batchwire_service.ingest.discovery import discover
 from batchwire_service.readers import token_indexes
 from batchwire_service.readers import tokens as token_reader
-from support.rows import contents, save
+from support.rows import contents, released_fingerprint, save
 from support.servers import serve_all
 from support.token_files import datatrove, lit_gpt, llm_c, megatron, raw
 
@@ -380,5 +380,8 @@ RELEASED = [
 
 def test_released_fingerprints_are_kept(tmp_path, prepared):
     write_everything(tmp_path)
-    got = [prepared(tmp_path / path, **settings).fingerprint for path, settings, _ in RELEASED]
+    got = [
+        released_fingerprint(prepared(tmp_path / path, **settings))
+        for path, settings, _ in RELEASED
+    ]
     assert got == [case[-1] for case in RELEASED]

@@ -13,7 +13,9 @@ import pyarrow as pa
 import pytest
 
 from batchwire import Dataset, Loader
+from batchwire_service.cache.mapping import DamageError
 from batchwire_service.cache.store import CacheStore
+from batchwire_service.cache.volume import Volume
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.config.server import Settings
 from batchwire_service.core.errors import DataError, MovedError
@@ -26,13 +28,25 @@ MIB = 2**20
 
 
 def entry(root, name, size=MIB, between=lambda folder: None):
-    def build(folder):
-        folder.append("x", np.ones(size // 2, np.uint8))
-        between(folder)
-        folder.append("x", np.ones(size // 2, np.uint8))
-        return {}
+    """The rows of an entry with one buffer of `size` bytes, which is written unless it is there."""
 
-    return CacheStore(root, 2**40).open(name, 0, build, lambda _: None)
+    def build(entry):
+        volume = next(filter(None, map(Volume.load, entry.folders())), None)
+        if not (reused := bool(volume)):
+            volume = Volume.create(entry.path / "rows", pa.schema({"x": pa.uint8()}))
+            writer = volume.writer(entry.claim)
+            for is_first in True, False:
+                writer.append(0, pa.array(np.ones(size // 2, np.uint8)))
+                writer.end_chunk()
+                if is_first:
+                    between(volume.path / "group-0")
+            volume.commit(writer, None)
+        rows = volume.rows()
+        rows.reused = reused
+        rows.buffers.files.verify()
+        return rows
+
+    return CacheStore(root, 2**40).open(name, build, lambda: None)
 
 
 def overwrite(path):
@@ -54,7 +68,7 @@ def test_nothing_in_the_cache_is_open_to_others(tmp_path):
         )
         catalog.prepare_all(lambda _: None)
         catalog.ready("stream").require().table.project(["id"]).take(np.array([5]))
-        assert list(root.glob("*.entry/*"))
+        assert list(root.glob("*.entry/*/*"))
         assert list(root.glob("*.scratch/*/*"))
         assert open_to_others(root) == []
 
@@ -63,10 +77,10 @@ def test_the_folders_of_a_deleted_cache_come_back_private(tmp_path):
     store = CacheStore(tmp_path / "above/cache", MIB)
     with contextlib.ExitStack() as stack:
         stack.callback(os.umask, os.umask(0))
-        store.open("a", 0, lambda _: {}, lambda _: None)
+        store.open("a", lambda _: None, lambda: None)
         assert open_to_others(tmp_path) == []
         shutil.rmtree(tmp_path / "above")
-        assert store.reopen("a", lambda _: None) is None
+        store.open("a", lambda _: None, lambda: None)
         assert open_to_others(tmp_path) == []
 
 
@@ -91,7 +105,7 @@ def test_users_who_share_a_folder_have_their_own_entries(tmp_path, monkeypatch):
 def test_damage_is_seen_whatever_becomes_of_the_path(prepared, tmp_path, then):
     source = save(tmp_path / "a.parquet", {"id": range(9)})
     table = prepared(source)
-    (file,) = tmp_path.glob(".cache/*.entry/*group-0")
+    (file,) = tmp_path.glob(".cache/*.entry/*/*group-0")
     before = file.stat()
     overwrite(file)
     if then == "rebuilt":
@@ -111,16 +125,16 @@ def test_a_wide_table_is_checked_whole_each_time(prepared, tmp_path):
     columns = {f"c{n}": [f"{n} {row}" for row in range(3)] for n in range(2000)}
     table = prepared(save(tmp_path / "a.arrow", columns))
     assert contents(pickle.loads(pickle.dumps(table))) == columns
-    file = max(tmp_path.glob(".cache/*.entry/[!m]*"), key=lambda path: path.stat().st_size)
+    file = max(tmp_path.glob(".cache/*.entry/*/[!j]*"), key=lambda path: path.stat().st_size)
     assert table.is_intact()
     overwrite(file)
     assert not table.is_intact()
 
 
 def test_damage_while_an_entry_is_written(tmp_path):
-    with pytest.raises(DataError, match="another program changed"):
-        entry(tmp_path, "a", between=lambda folder: overwrite(folder.path / "x"))
-    assert entry(tmp_path, "a", between=lambda folder: os.utime(folder.path / "x", (1, 1))).size
+    with pytest.raises(DamageError):
+        entry(tmp_path, "a", between=overwrite)
+    assert entry(tmp_path, "b", between=lambda file: os.utime(file, (1, 1))).rows == MIB
 
 
 def test_a_file_that_is_cut_mid_epoch_costs_no_row_and_no_server(tmp_path):
@@ -132,7 +146,7 @@ def test_a_file_that_is_cut_mid_epoch_costs_no_row_and_no_server(tmp_path):
         )
         batches = iter(loader)
         first = next(batches)
-        (file,) = tmp_path.glob(".cache/*.entry/*.values")
+        (file,) = tmp_path.glob(".cache/*.entry/*/*.values")
         eventually(lambda: is_waiting(server))
         os.truncate(file, 0)
         shutil.rmtree(tmp_path / ".cache")
@@ -169,7 +183,7 @@ def test_the_oldest_unused_entry_goes_before_the_disk_fills(small_disk):
     store = CacheStore(small_disk, 2**40)
     kept = [store.path_of(name, ".entry").exists() for name in ("in use", "older", "newer")]
     assert kept == [True, False, True]
-    assert in_use.files.is_intact()
+    assert in_use.is_intact()
 
 
 def test_unused_entries_give_way_to_windows(small_disk, tmp_path):
@@ -192,4 +206,4 @@ def test_a_disk_that_is_full_without_warning(tmp_path):
     in_use = entry(tmp_path, "a", between=fail_while_crowded)
     with pytest.raises(DataError, match=r"quota exceeded. Make room"):
         entry(tmp_path, "b", between=fail_while_crowded)
-    assert in_use.size == MIB
+    assert in_use.rows == MIB

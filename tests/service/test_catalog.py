@@ -47,7 +47,7 @@ def test_a_cache_that_was_only_touched_is_served_on_without_its_source(tmp_path)
         loader = Loader(Dataset(server.address, "t/train"), 2)
         shutil.rmtree(tmp_path / "t")
         for moment in (1, 2):
-            for file in tmp_path.glob(".cache/*.entry/*"):
+            for file in tmp_path.glob(".cache/*.entry/*/*"):
                 os.utime(file, (moment, moment))
             assert ids(loader) == [1, 2, 3]
             assert ids(Loader(Dataset(server.address, "t/validation"), 2)) == [8, 9]

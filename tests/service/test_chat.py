@@ -10,7 +10,7 @@ from batchwire_service.config import loading
 from batchwire_service.ingest.steps import labelled
 from support import chat
 from support.chat import CHATML, GEMMA, LLAMA, QWEN, STYLES, call, marked, turns, unmarked
-from support.rows import contents, save
+from support.rows import contents, released_fingerprint, save
 from support.servers import serve_all
 
 HELLO = turns("hi", "yes")
@@ -437,7 +437,7 @@ def test_the_template_lies_beside_the_config_and_stamps_the_cache(tmp_path, prep
         (tmp_path / "t.jinja").write_text(unmarked(template))
         tables.append(prepared(path, tokenize=tokenize))
     assert [table.reused for table in tables] == [False, True, False]
-    assert tables[0].fingerprint != tables[2].fingerprint
+    assert released_fingerprint(tables[0]) != released_fingerprint(tables[2])
 
 
 def test_served_padded_and_packed(tmp_path, table_of):

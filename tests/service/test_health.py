@@ -33,7 +33,7 @@ def test_it_follows_ready_through_a_rebuild_and_a_failure(tmp_path):
 
         def damage():
             (entry,) = tmp_path.glob(".cache/*.entry")
-            (file,) = (each for each in entry.iterdir() if each.stat().st_size == 8000)
+            (file,) = (each for each in entry.glob("*/*") if each.stat().st_size == 8000)
             with file.open("r+b") as rows:
                 rows.write(b"damage")
             with pytest.raises(BatchwireError):

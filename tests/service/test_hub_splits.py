@@ -14,7 +14,7 @@ from batchwire_service.cache.store import CacheStore
 from batchwire_service.config.loading import dataset_settings
 from batchwire_service.core.errors import DataError
 from batchwire_service.ingest.discovery import discover
-from batchwire_service.ingest.prepare import prepare
+from batchwire_service.ingest.prepare import Preparer
 from support.hub_server import card, parquet, running
 from support.rows import contents
 
@@ -36,7 +36,8 @@ def served(tmp_path):
     def served(url, **options):
         settings = dataset_settings("data", {"path": url, **options})
         store = CacheStore(tmp_path / ".cache", 2**40)
-        tables = prepare(found(url, **options), settings, store, lambda _: None, threading.Event())
+        index = Preparer(found(url, **options), settings, store).prepare(lambda _: None)
+        tables = {name: split.rows() for name, split in index.splits.items()}
         return {split: contents(table) for split, table in tables.items()}
 
     return served

@@ -14,8 +14,9 @@ from batchwire import Arrays, BatchwireError, Dataset, Loader, Mixture
 from batchwire_proto import nesting
 from batchwire_service.core.budget import Budget
 from batchwire_service.tables.packed import best_fit
+from batchwire_service.tables.packed.base import group_bounds
 from support import corpus
-from support.rows import contents, save
+from support.rows import contents, released_fingerprint, save
 from support.servers import TRANSPORTS, get, serve_all
 
 LENGTH, END = 16, 0
@@ -32,7 +33,8 @@ def plain_best_fit(sizes, length):
 
 def documents_by_row(sizes, length, kept=None):
     offsets = nesting.offsets_of(np.array(sizes, np.int64))
-    packing = best_fit.BestFit(offsets, kept, length, Budget(2**30), lambda: None)
+    groups = group_bounds(None, len(offsets) - 1, kept)
+    packing = best_fit.BestFit(offsets, kept, length, Budget(2**30), lambda: None, groups)
     counts, starts, found = packing.pieces(np.arange(packing.rows)[::-1])
     documents = offsets.searchsorted(starts, "right") - 1
     assert found.tolist() == [sizes[each] for each in documents]
@@ -251,4 +253,4 @@ def test_the_end_token_is_the_one_that_the_tokenizers_config_names(tmp_path, pre
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"eos_token": token}))
     assert contents(prepared(path, tokenize=tokenizer, pack=4)) == {"input_ids": [[2, 5]]}
     named = prepared(path, tokenize=tokenizer, pack={"length": 4, "end_token": corpus.END})
-    assert named.fingerprint == before.fingerprint
+    assert released_fingerprint(named) == released_fingerprint(before)

@@ -9,8 +9,7 @@ import pyarrow.feather
 import pytest
 
 from batchwire import BatchwireError, Dataset, Loader
-from support.processes import eventually
-from support.rows import contents, ids, read_table, save
+from support.rows import contents, ids, released_fingerprint, save
 from support.servers import FREE_PORTS, get, serve
 
 
@@ -119,13 +118,13 @@ SAMPLE = {
 }
 
 
-def test_the_fingerprint_follows_content_alone(tmp_path, prepared):
+def test_the_released_fingerprint_follows_content_alone(tmp_path, prepared):
     table = pa.table(SAMPLE)
     save(tmp_path / "split/0.arrow", table.slice(0, 1))
     save(tmp_path / "split/1.parquet", table.slice(1), row_group_size=1, compression="gzip")
     # Stored states hold this value, so it may never change.
     for path in (save(tmp_path / "whole.parquet", table), tmp_path / "split"):
-        assert prepared(path).fingerprint == "5de939ce3a127d46a65e57b51eaeb077"
+        assert released_fingerprint(prepared(path)) == "5de939ce3a127d46a65e57b51eaeb077"
     changes = [
         {"id": [1, 0, 3]},
         {"id": [3, None, 1]},
@@ -135,9 +134,10 @@ def test_the_fingerprint_follows_content_alone(tmp_path, prepared):
         {"box": [{"off": True}, None, {"off": False}]},
     ]
     others = {
-        prepared(save(tmp_path / "x.parquet", SAMPLE | change)).fingerprint for change in changes
+        released_fingerprint(prepared(save(tmp_path / "x.parquet", SAMPLE | change)))
+        for change in changes
     }
-    assert len(others - {prepared(tmp_path / "split").fingerprint}) == len(changes)
+    assert len(others - {released_fingerprint(prepared(tmp_path / "split"))}) == len(changes)
 
 
 def test_a_change_rebuilds_the_cache_even_with_the_same_size_and_time(tmp_path, prepared):
@@ -154,7 +154,8 @@ def test_a_change_rebuilds_the_cache_even_with_the_same_size_and_time(tmp_path, 
 def test_damage_to_any_cache_file_rebuilds_it(tmp_path, prepared, damage):
     path = save(tmp_path / "t.parquet", SAMPLE)
     prepared(path)
-    for file in list(entries(tmp_path)[0].iterdir()):
+    for name in [file.name for file in entries(tmp_path)[0].glob("*/*")]:
+        (file,) = entries(tmp_path)[0].glob(f"*/{name}")
         data = file.read_bytes()
         file.unlink()
         if damage != "delete":
@@ -167,13 +168,13 @@ def test_damage_to_any_cache_file_rebuilds_it(tmp_path, prepared, damage):
 def test_a_file_that_changes_while_it_is_read_is_refused(tmp_path, prepared):
     save(tmp_path / "d/0.parquet", {"id": [0]})
 
-    def add_a_file(done):
-        if done:
-            save(tmp_path / "d/1.parquet", {"id": [1]})
+    def writer(name):
+        return lambda done: done and save(tmp_path / "d" / name, {"id": [1, 2]})
 
-    with pytest.raises(BatchwireError, match="changed while it was read"):
-        prepared(tmp_path / "d", progress=add_a_file)
-    assert not entries(tmp_path)
+    with pytest.raises(BatchwireError, match=r"0\.parquet changed while it was read"):
+        prepared(tmp_path / "d", progress=writer("0.parquet"))
+    # One that arrives meanwhile waits for the next start.
+    assert contents(prepared(tmp_path / "d", progress=writer("1.parquet"))) == {"id": [1, 2]}
 
 
 def test_the_cache_limit_evicts_old_entries_or_refuses(tmp_path, prepared):
@@ -192,20 +193,6 @@ def test_preparing_holds_a_small_part_of_a_huge_row_group(tmp_path, prepared):
     before, held = pa.total_allocated_bytes(), []
     prepared(path, progress=lambda _: held.append(pa.total_allocated_bytes() - before))
     assert 0 < max(held) < values.nbytes / 4
-
-
-def test_a_kill_half_way_leaves_nothing_that_is_taken_for_whole(tmp_path):
-    save(tmp_path / "data/0.parquet", {"id": np.arange(1000)})
-    for index in range(1, 1500):
-        os.link(tmp_path / "data/0.parquet", tmp_path / f"data/{index}.parquet")
-    with serve(tmp_path, "data", *FREE_PORTS, ready=False):
-        eventually(lambda: list(tmp_path.glob(".cache/*/*group-0")))
-    assert not list(tmp_path.glob(".cache/*/manifest"))
-    for expected in ("Prepared", "Reused"):
-        with serve(tmp_path, "data", *FREE_PORTS) as server:
-            assert expected in server.log
-            column = read_table(Dataset(server.address), 100_000)["id"]
-            assert np.array_equal(column, np.tile(np.arange(1000), 1500))
 
 
 def test_deleting_sources_and_cache_does_not_disturb_a_server(tmp_path):

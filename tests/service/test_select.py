@@ -188,7 +188,7 @@ def test_a_selection_that_fails_or_loses_its_table_gives_its_memory_back(tmp_pat
         eventually(lambda: used() == 0)
         Dataset(server.address, "cached", filters=[("id", "<", 1000)])
         assert used() == 4000
-        (damaged,) = tmp_path.glob(".cache/*.entry/*group-0")
+        (damaged,) = tmp_path.glob(".cache/*.entry/*/*group-0")
         with damaged.open("r+b") as file:
             file.write(b"\xff")
         Dataset(server.address, "cached")

@@ -140,7 +140,7 @@ def test_a_decompression_bomb(tmp_path, prepared):
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no /dev/full")
 def test_a_full_disk(tmp_path, prepared):
     def fill_the_disk(done):
-        for file in tmp_path.glob(".cache/*.entry/*"):
+        for file in tmp_path.glob(".cache/*.entry/*/*"):
             file.unlink()
             file.symlink_to("/dev/full")
 

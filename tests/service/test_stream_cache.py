@@ -239,7 +239,7 @@ def test_windows_are_deleted_at_exit_or_by_the_next_server(files, tmp_path):
         list(islice(Loader(Dataset(server.address), 8), 3))
         server.process.terminate()
         assert server.process.wait() == 0
-    assert [path.suffix for path in (tmp_path / ".cache").iterdir()] == [".versions"]
+    assert {path.suffix for path in (tmp_path / ".cache").iterdir()} == {".versions", ".snapshots"}
 
 
 def test_what_does_not_fit_is_told_what_to_do(files, tmp_path):

@@ -11,7 +11,7 @@ from batchwire import BatchwireError, Dataset, Loader
 from batchwire_service.ingest.steps import documents
 from support import corpus
 from support.corpus import END, ROWS, tokens_of
-from support.rows import contents, ids, read_table, save
+from support.rows import contents, ids, read_table, released_fingerprint, save
 from support.servers import serve_all
 
 
@@ -62,7 +62,7 @@ def test_tokens_are_cached_compactly_and_follow_the_tokenizers_content(tmp_path,
     )
     second = prepared(path, tokenize=settings)
     assert contents(second)["input_ids"][0] == [70_001, 0, 0, 70_001, 0]
-    assert second.fingerprint != first.fingerprint
+    assert released_fingerprint(second) != released_fingerprint(first)
 
 
 def test_a_tokenizer_from_the_hub(tmp_path, prepared):

@@ -75,9 +75,9 @@ class Code:
         return self.python(Path(__file__).with_name("surface.py"), server.url)
 
 
-def as_released(output):
-    """A trainer's record, without the identities of code and streamed files in its states."""
-    return json.loads(re.sub(r'@(source|map|transform|files):[^"#]*', "", output))
+def comparable(output):
+    """A trainer's record, without the fingerprints of its states, which are migrated on loading."""
+    return json.loads(re.sub(r'("fingerprint": ")[^"#]*', r"\1", output))
 
 
 def record(commit):

@@ -54,3 +54,10 @@ def read_table(dataset, batch_size=1000, **options):
 
 def ids(batches, key="id"):
     return [value for batch in batches for value in batch[key].tolist()]
+
+
+def released_fingerprint(table):
+    """What a server of release e49fea3 called these cached rows."""
+    from batchwire_service.tables.holdings import released
+
+    return released.contents(table, np.array([table.rows]), lambda: None)[0][1]

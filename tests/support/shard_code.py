@@ -44,3 +44,7 @@ def late_text(batch, seeds):
 
 def late_name(batch, seeds):
     return _with(batch, int, "z" if max(batch["id"].to_pylist()) >= 12 else "y")
+
+
+def has_id(batch, seeds):
+    return {"has_id": batch["id"].is_valid()}

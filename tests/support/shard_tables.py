@@ -61,19 +61,20 @@ class Fleets:
 
     def alike(self, path, counts=(1, 2, 3), **settings):
         """Asserts that any of these numbers of shards serve what one server does. Gives that."""
-        whole, fleets = self.served(path, **settings), []
+        whole = self.served(path, **settings)
         for count in counts:
-            fleets.append(fleet := self.served(path, count, **settings))
+            fleet = self.served(path, count, **settings)
             assert list(fleet) == list(whole)
             for name, one in whole.items():
                 assert_same(fleet[name], one)
-                assert fleet[name].fingerprint == fleets[0][name].fingerprint
+                assert fleet[name].fingerprint == one.fingerprint
         return whole
 
 
 def assert_same(shards, one):
     assert [(f, f.metadata) for f in shards.schema] == [(f, f.metadata) for f in one.schema]
-    assert shards.rows == one.rows
+    # As text, which tells -0.0 from 0.0.
+    assert repr(shards.rows) == repr(one.rows)
     for field in one.schema:
         kind = nesting.plain_type(field.type)
         is_ragged = nesting.is_list(kind) and not pa.types.is_fixed_size_list(kind)
@@ -85,8 +86,13 @@ def _joined(catalogs, name):
     entries = [catalog.ready(name) for catalog in catalogs]
     datasets = [entry.dataset for entry in entries]
     if entries[0].part:
-        asked = pb.ShardRequest(manifests=manifests.pack(each.part.manifest for each in entries))
-        datasets = [entry.part.joined(asked, 60) for entry in entries]
+        asked = pb.Selection(shard={"revise": True})
+        packed = manifests.pack(each.part.manifest for each in entries)
+        while packed != asked.shard.manifests:
+            asked.shard.manifests = packed
+            packed = manifests.pack(each.snapshot(asked, 60).shard.manifest for each in entries)
+        asked.shard.revise = False
+        datasets = [entry.snapshot(asked, 60).dataset for entry in entries]
     tables, first = [dataset.table for dataset in datasets], 0
     for table in tables:
         assert table.schema.equals(tables[0].schema, check_metadata=True)

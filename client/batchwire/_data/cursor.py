@@ -24,14 +24,11 @@ class Cursor:
         ranks: The loader's rank and world size, as last resolved.
     """
 
-    def __init__(
-        self, rows: int, fingerprint: str, selection: Mapping[str, Any], seed: int
-    ) -> None:
+    def __init__(self, source: Any, selection: Mapping[str, Any], seed: int) -> None:
         self.seed = checks.integer("seed", seed, 0, MAX_SEED)
         self.epoch = self.position = 0
-        self.ranks, self._rows = (0, 1), rows
-        self._fingerprint = fingerprint
-        self._selection = dict(selection)
+        self.ranks, self._selection = (0, 1), dict(selection)
+        self._bind(source)
         # Where the next pass begins. None means at the start of the next epoch.
         self._next: tuple[int, int] | None = (0, 0)
         # Kept until a pass begins, so that `set_epoch` can return to it.
@@ -40,6 +37,30 @@ class Cursor:
         self._left: int | None = None
         # Where the last batch began, for as long as it can be taken back.
         self._before: tuple[int, int] | None = None
+
+    def _bind(self, source: Any) -> None:
+        """Takes what the cursor must know of the `Source` whose rows it counts."""
+        self._rows: int = source.rows
+        self._fingerprint: str = source.identity
+
+    def over(self, source: Any) -> Self:
+        """A copy that is ready to load a state of another snapshot of the same data."""
+        other = copy.copy(self)
+        other._bind(source)
+        return other
+
+    def grown(self, source: Any, epoch: int) -> Self:
+        """A copy for `epoch` and those after it, in which the data is a later snapshot."""
+        return self.over(source)
+
+    def next_epoch(self) -> int:
+        """The epoch of the next pass."""
+        return self._next[0] if self._next else self.epoch + 1
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether anything has been drawn in `epoch`."""
+        return self.position > 0
 
     @property
     def at_end(self) -> bool:
@@ -113,7 +134,8 @@ class Cursor:
             "position": self.position,
         }
 
-    def load(self, state: Any, *, strict: bool = True) -> None:
+    def load(self, state: Any, *, strict: bool = True, cause: str = "") -> None:
+        """Goes on from a state. `cause` says what has become of its data, if that is known."""
         if not isinstance(state, Mapping) or "version" not in state:
             raise OptionError(
                 "This is no loader state, which is a dict with a 'version'. "
@@ -125,6 +147,8 @@ class Cursor:
                 f"batchwire's {STATE_VERSION}. Upgrade batchwire."
             )
         change = self._change(state)
+        if change and cause:
+            change = change._replace(difference=f"{change.difference}. Since then, {cause}")
         edit = None if change else self._edit(state)
         if strict and (refused := change or edit):
             raise refused.refusal()

@@ -6,17 +6,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NoReturn
 
 from batchwire._core import checks
-from batchwire._data import sharded, summary
+from batchwire._data import summary
+from batchwire._data.connecting import connect
 from batchwire._data.remote import DatasetSource
 from batchwire._data.rows import RowReader
 from batchwire._data.source import BaseDataset
-from batchwire._net import shards
 from batchwire._net.addresses import Addresses
-from batchwire._net.backoff import Backoff
-from batchwire._net.replicas import Replicas
 from batchwire._net.security import Security, Tls
 from batchwire._net.transports import choice
-from batchwire._net.transports.base import Transport
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import filters as filter_form
 from batchwire_proto import splits
@@ -95,7 +92,7 @@ class Dataset(BaseDataset):
             augment=checks.flag("augment", augment),
         )
         addresses = Addresses(address, Security(token, tls), timeout)
-        super().__init__(_connect(addresses, selection, compression, choice.named(transport)))
+        super().__init__(connect(addresses, selection, compression, choice.named(transport)))
 
     def __getitem__(self, index: int | Sequence[int] | slice) -> Any:
         """Those rows of the selection as one batch, on the CPU. One row has no batch dimension.
@@ -129,20 +126,6 @@ class Dataset(BaseDataset):
     @functools.cached_property
     def _reader(self) -> RowReader:
         return RowReader(self._source)
-
-
-def _connect(
-    addresses: Addresses, selection: pb.Selection, compression: str | None, transport: Transport
-) -> DatasetSource:
-    selection.shard.SetInParent()
-    replicas = Replicas(addresses, selection)
-    found = replicas.connect(Backoff(addresses.timeout))
-    # A shard that takes a whole server's address later must refuse this selection.
-    selection.ClearField("shard")
-    if not found.HasField("shard"):
-        return DatasetSource.on_replicas(replicas, found, compression, transport)
-    fleet = shards.gather(addresses, selection.dataset, found)
-    return sharded.connect(fleet, selection, compression, transport)
 
 
 def _column(option: str, given: Any) -> str | None:

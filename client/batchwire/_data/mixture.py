@@ -49,7 +49,7 @@ class Mixture(BaseDataset):
             rows = checks.integer("rows_per_epoch", rows_per_epoch, 1)
         self._datasets = [each for source, weight in pairs for each in _datasets(source, weight)]
         parts, weights = zip(*self._datasets, strict=True)
-        super().__init__(MixedSource(parts, weights, rows))
+        super().__init__(MixedSource(parts, weights, rows, is_sum=rows_per_epoch is None))
 
     def __repr__(self) -> str:
         details = [

@@ -6,7 +6,7 @@ that number when it moves, since its count of used rows holds only in that order
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from batchwire._data import states
 from batchwire._data.cursor import MAX_SEED, Cursor
@@ -42,15 +42,31 @@ class MixtureCursor(Cursor):
     """A cursor that also has the `blend` in force, which loading a state may replace."""
 
     def __init__(
-        self, parts: Sequence[DatasetSource], weights: tuple[int, ...], *arguments: Any
+        self, source: Any, weights: tuple[int, ...], selection: Mapping[str, Any], seed: int
     ) -> None:
-        super().__init__(*arguments)
+        super().__init__(source, selection, seed)
+        self._numbers = list(range(len(weights)))
+        self.blend = Blend(weights, 0, (0,) * len(weights))
+
+    def _bind(self, source: Any) -> None:
+        super()._bind(source)
+        parts: Sequence[DatasetSource] = source.parts
+        self._selection = self._selection | {"rows_per_epoch": source.rows}
         self._sources: list[dict[str, Any]] = [
             {"fingerprint": part.identity, "selection": part.stored_selection} for part in parts
         ]
         self._names, self._lengths = [part.name for part in parts], [part.rows for part in parts]
-        self._numbers = list(range(len(parts)))
-        self.blend = Blend(weights, 0, (0,) * len(parts))
+
+    def grown(self, source: Any, epoch: int) -> Self:
+        """A source that has gained rows begins its next pass, over all of them."""
+        other = self.over(source)
+        if (other._rows, other._lengths) != (self._rows, self._lengths):
+            places = zip(
+                self.blend.used(epoch * self._rows), self._lengths, other._lengths, strict=True
+            )
+            used = tuple(n if old == new else -(-n // old) * new for n, old, new in places)
+            other.blend = Blend(self.blend.weights, epoch * other._rows, used)
+        return other
 
     def seed_of(self, source: int) -> int:
         return (self.seed + self._numbers[source] * _SEED_STEP) & MAX_SEED

@@ -44,7 +44,6 @@ class DatasetSource(Source[Cursor]):
         draws: Those of `weights` or `balance`, unless the servers make them.
 
     Attributes:
-        identity: What a loader's state holds of the data: the fingerprint, and any code's identity.
         stored_selection: What a loader's state holds of the choice of rows.
     """
 
@@ -111,7 +110,7 @@ class DatasetSource(Source[Cursor]):
         return Routing([list(map(plain, routing.segments))], routing.schema, routing.row_bytes)
 
     def cursor(self, selection: dict[str, Any], seed: int) -> Cursor:
-        return Cursor(self.rows, self.identity, selection | self.stored_selection, seed)
+        return Cursor(self, selection | self.stored_selection, seed)
 
     def frames(
         self, cursor: Cursor, options: ReadOptions, epoch: int, runs: list[Runs], meter: Meter
@@ -147,6 +146,8 @@ def segment_of(
 ) -> Segment:
     """The segment of replicas that have just described it. Raises if `transport` cannot be had."""
     replicas.measure_round_trip()
+    # From here on the servers may gain files, and still give these rows.
+    replicas.selection.snapshot = found.fingerprint
     choice.check(transport, replicas.live)
     source = pb.Source(
         selection=replicas.selection,

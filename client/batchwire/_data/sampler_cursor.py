@@ -26,8 +26,8 @@ class SamplerCursor(Cursor):
 
     def __init__(self, source: DatasetSource, sampler: UserSampler, seed: int) -> None:
         selection = {"sampler": sampler.option} | source.stored_selection
-        super().__init__(_UNKNOWN, source.identity, selection, seed)
-        self.sampler, self.source = sampler, source
+        super().__init__(source, selection, seed)
+        self.sampler, self._rows = sampler, _UNKNOWN
         self.drawing: Drawing | None = None
         # What a state says of the sampler, until a pass begins.
         self._loaded: dict[str, Any] | None = None
@@ -37,6 +37,17 @@ class SamplerCursor(Cursor):
         self._told: int | None = None
         # The user names epochs on the sampler itself, as with a `DataLoader`.
         self._is_steered = False
+
+    def _bind(self, source: DatasetSource) -> None:
+        self.source, self._fingerprint = source, source.identity
+
+    def next_epoch(self) -> int:
+        self._follow_sampler(always=not self._goes_on)
+        return super().next_epoch()
+
+    @property
+    def has_begun(self) -> bool:
+        return self.position > 0 or self._goes_on
 
     @property
     def _goes_on(self) -> bool:
@@ -102,12 +113,12 @@ class SamplerCursor(Cursor):
             self._follow_sampler(always=False)
         return super().state() | {"sampler": self._record()}
 
-    def load(self, state: Any, *, strict: bool = True) -> None:
+    def load(self, state: Any, *, strict: bool = True, cause: str = "") -> None:
         """Loads a state. Checking it runs the sampler, which is put back if it is refused."""
         self._undo = self._record(), self.sampler.epoch, self.drawing
         rows, self._rows = self._rows, _UNKNOWN
         try:
-            super().load(state, strict=strict)
+            super().load(state, strict=strict, cause=cause)
         except BaseException:
             self._rows = rows
             self._put_back()

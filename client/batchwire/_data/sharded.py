@@ -17,6 +17,7 @@ from batchwire._data.routing import Routing
 from batchwire._net.backoff import Backoff
 from batchwire._net.cancellation import Cancellation
 from batchwire._net.options import ReadOptions
+from batchwire._net.replicas import SnapshotError
 from batchwire._net.route import Segment
 from batchwire._net.shards import Fleet, ShardReplicas
 from batchwire._net.transports.base import Transport
@@ -48,7 +49,9 @@ def connect(
     whole.skipped_rows = sum(each.skipped_rows for each in described)
     warnings = (warning for each in described for warning in each.recognised.warnings)
     whole.recognised.warnings[:] = list(dict.fromkeys(warnings))
-    draws = None
+    for each in described:
+        whole.lineage.MergeFrom(each.lineage)
+    undrawn.snapshot, draws = whole.fingerprint, None
     for option in sampling.BY_OPTION:
         if column := getattr(selection, option):
             measure = copy.deepcopy(undrawn)
@@ -67,15 +70,24 @@ def _routing(
     """Connects to every shard that has rows."""
     cancellation, key, first_row = Cancellation(), manifests.key(fleet.manifests), 0
 
-    def connected(replicas: ShardReplicas) -> Segment:
-        found = replicas.connect(Backoff(replicas.timeout, cancellation))
+    def connected(replicas: ShardReplicas) -> Segment | SnapshotError:
+        try:
+            found = replicas.connect(Backoff(replicas.timeout, cancellation))
+        except SnapshotError as error:
+            return error
         return segment_of(replicas, found, compression, transport)
 
     with ThreadPoolExecutor(_CONNECTING_AT_ONCE, "batchwire-connect") as pool:
         try:
-            segments = list(pool.map(connected, fleet.replicas(selection)))
+            answers = list(pool.map(connected, fleet.replicas(selection)))
         finally:
             cancellation.cancel()
+    if errors := [each for each in answers if isinstance(each, SnapshotError)]:
+        # Each shard knows what has become of its own files.
+        for other in errors[:0:-1]:
+            errors[0].lineage.MergeFrom(other.lineage)
+        raise errors[0]
+    segments = [each for each in answers if isinstance(each, Segment)]
     for segment in segments:
         segment.source.selection.shard.manifests, segment.source.selection.shard.key = b"", key
         segment.source.first_row = first_row

@@ -22,6 +22,7 @@ class Source(Protocol[C]):
 
     Attributes:
         name: What its servers call it.
+        identity: What a loader's state holds of the data: the fingerprint, and any code's identity.
         routing: Says which servers have its rows. Its schema is that of the frames, in which
             integers may be narrower than users see them.
     """
@@ -29,6 +30,7 @@ class Source(Protocol[C]):
     name: str
     rows: int
     fingerprint: str
+    identity: str
     routing: Routing
 
     @property

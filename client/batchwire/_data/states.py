@@ -59,10 +59,8 @@ def change_of(saved: Mapping[str, Any], ours: Mapping[str, Any], what: str) -> C
         return Change(
             f"{what} is from other data: its fingerprint is {fingerprint}, and "
             f"this dataset's is {own}",
-            # A fingerprint does not say whether shards made it.
-            "Serve the same content with the same settings. A state moves between any numbers of "
-            "shards, but not to or from a server without --shard: serve it as it was then "
-            "(`--shard 0/1` from the start lets a run move to shards), or go on regardless",
+            "Serve the same files with the same settings, with or without more files, or go on "
+            "regardless",
         )
     for key in keys:
         return Change(

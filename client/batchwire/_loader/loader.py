@@ -21,13 +21,14 @@ from batchwire._convert.collate import Arrays, Converter, Tensors
 from batchwire._convert.memory import Pool
 from batchwire._core import checks, ranks
 from batchwire._core.meter import Meter
+from batchwire._data import earlier
 from batchwire._data.cursor import Cursor
 from batchwire._data.dataset import Dataset
 from batchwire._data.mixture import Mixture
 from batchwire._data.remote import DatasetSource
 from batchwire._data.sampler import UserSampler
 from batchwire._data.sampler_cursor import SamplerCursor
-from batchwire._data.source import source_of
+from batchwire._data.source import Source, source_of
 from batchwire._device.normalize import Normalize
 from batchwire._device.placement import DeviceOptions
 from batchwire._loader import frameworks, seeds
@@ -126,6 +127,8 @@ class Loader:
         self._cursor: Cursor = self._source.cursor(selection, seed)
         if sampler is not None or batch_sampler is not None:
             self._cursor = self._sampler_cursor(sampler, batch_sampler, batch_size)
+        # After a state of fewer files was loaded: the last epoch that `_source` has just those for.
+        self._earlier_until: int | None = None
         self._normalize = None if normalize is None else Normalize(normalize, dataset.schema)
         self._turn, self._admission = PassStep(0, 0), Admission()
         self._reset_runtime()
@@ -154,7 +157,7 @@ class Loader:
         self._pool = Pool()
         self._head_start = HeadStart(self._source)
         self._meter = Meter()
-        self._reporter = Reporter(self._source)
+        self._reporter = Reporter(source_of(self._dataset))
         # The reporter sees to the process's exit itself.
         weakref.finalize(self, self._reporter.finish).atexit = False
         self._pipeline: Pipeline | None = None
@@ -205,15 +208,18 @@ class Loader:
 
     def __len__(self) -> int:
         """The steps in a whole epoch. Unless samplers differ, they are the same on every rank."""
-        return len(self._steps(0))
+        cursor = self._cursor
+        return len(self._steps(0, cursor.epoch + cursor.at_end))
 
     def __iter__(self) -> Iterator[Any]:
         frameworks.refuse_worker()
         self._drop_pipeline()
         self._pass = this_pass = object()
-        cursor = self._placed()
         try:
             while self._pass is this_pass:
+                if self._earlier_until is not None:
+                    self._enter(self._cursor.next_epoch())
+                cursor = self._placed()
                 cursor.begin()
                 batching = self._batching()
                 turns = batching.turns()
@@ -242,7 +248,7 @@ class Loader:
                 else:
                     return
                 # After `rewind` or `load_state_dict`, the same loop goes on from the cursor.
-                if self._pass is this_pass and cursor.at_end:
+                if self._pass is this_pass and self._cursor.at_end:
                     return
             if not is_last:
                 raise BatchwireError(
@@ -264,11 +270,12 @@ class Loader:
         if step is not None and self._sampler and self._sampler.length is None:
             position = checks.integer("step", step, 0) * (self._batch_size or 1)
         elif step is not None:
-            steps = self._steps(0)
+            steps = self._steps(0, epoch)
             step = checks.integer("step", step, 0, len(steps))
             position = steps.rows if step and step == len(steps) else step * steps.stride
         self._pass = None
         self._drop_pipeline()
+        self._enter(epoch)
         self._cursor.set_epoch(epoch, position)
 
     def state_dict(self) -> dict[str, Any]:
@@ -281,14 +288,22 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Continue from a saved state, with its seed, at any batch size and world size.
 
+        If the data has gained files, the state's epoch is finished on the rows that it had, and the
+        next takes in the new ones.
+
         Args:
             state: What `state_dict` returned.
             strict: False goes on, with a warning, although the data or the selection has changed.
                 A dataset begins its next epoch. A mixture's unchanged sources keep their places.
         """
-        self._placed().load(state, strict=checks.flag("strict", strict))
+        today, strict = source_of(self._dataset), checks.flag("strict", strict)
+        source, state, cause = earlier.find(today, state, strict=strict)
+        cursor = self._placed().over(source)
+        cursor.load(state, strict=strict, cause=cause)
         self._drop_pipeline()
-        self._head_start = HeadStart(self._source)
+        self._source, self._cursor, self._head_start = source, cursor, HeadStart(source)
+        self._earlier_until = None if source is today else cursor.epoch - (not cursor.has_begun)
+        self._enter(cursor.epoch)
 
     def rewind(self, batch_size: int | None = None) -> None:
         """Take back the last batch, so that its rows come again. Call it on every rank.
@@ -328,12 +343,13 @@ class Loader:
                 f"batch_at would have to run the {self._sampler.option} out of turn. "
                 "Take that step's indices from it, and ask for dataset[indices]."
             )
-        steps = self._steps(0)
+        epoch = self.epoch if epoch is None else self._cursor.checked_epoch(epoch)
+        steps = self._steps(0, epoch)
         if not len(steps):
             raise OptionError(f"There is no step {step!r}: this loader's epochs are empty.")
         run = steps.run(checks.integer("step", step, 0, len(steps) - 1))
-        epoch = self.epoch if epoch is None else self._cursor.checked_epoch(epoch)
-        batching = ByOrder(self._source, self._cursor, epoch, steps, [run], HeadStart(self._source))
+        source, cursor = self._data_of(epoch)
+        batching = ByOrder(source, cursor, epoch, steps, [run], HeadStart(source))
         pipeline = self._open(batching, epoch, is_pass=False)
         try:
             return pipeline.next()
@@ -369,18 +385,33 @@ class Loader:
             self._cursor.ranks = self._resolved_ranks()
         return self._cursor
 
-    def _steps(self, start: int) -> Steps:
-        """This rank's steps from a position to the end of an epoch."""
+    def _data_of(self, epoch: int) -> tuple[Source[Any], Cursor]:
+        """The source and the cursor of an epoch. They are others if it takes in added files."""
+        if self._earlier_until is None or epoch <= self._earlier_until:
+            return self._source, self._cursor
+        today = source_of(self._dataset)
+        return today, self._cursor.grown(today, self._earlier_until + 1)
+
+    def _enter(self, epoch: int) -> None:
+        """Takes in added files, if `epoch` is to have them."""
+        source, self._cursor = self._data_of(epoch)
+        if source is not self._source:
+            self._source, self._earlier_until, self._head_start = source, None, HeadStart(source)
+
+    def _steps(self, start: int, epoch: int | None = None) -> Steps:
+        """This rank's steps from a position to the end of an epoch, by default the cursor's."""
         size, (rank, world_size) = self._batch_size or 1, self._resolved_ranks()
         if not self._sampler:
-            return Steps(self._source.rows, size, rank, world_size, self._drop_last, start)
+            rows = (self._source if epoch is None else self._data_of(epoch)[0]).rows
+            return Steps(rows, size, rank, world_size, self._drop_last, start)
         if (items := self._sampler.length) is None:
             raise frameworks.NoLengthError(f"The {self._sampler.option} has no len().")
         return Steps(items, size, drop_last=self._drop_last, start=min(start, items))
 
     def _next_steps(self) -> Steps:
         """The steps of the next pass, which after a resume are fewer than a whole epoch's."""
-        return self._steps(self._cursor.next_position)
+        epoch = None if self._sampler else self._cursor.next_epoch()
+        return self._steps(self._cursor.next_position, epoch)
 
     def _batching(self) -> Batching:
         """The batches from the cursor on."""
@@ -392,13 +423,13 @@ class Loader:
 
     def _open(self, batching: Batching, epoch: int, *, is_pass: bool) -> Pipeline:
         refuse_fork()
-        self._cursor.check_reach(epoch)
+        source, cursor = self._data_of(epoch)
+        cursor.check_reach(epoch)
         rank, world_size = self._resolved_ranks()
         # The end of a `batch_at` must not read as the end of the loader.
         identity = self._id if is_pass else uuid.uuid4().hex
         trainer = pb.Trainer(id=identity, rank=rank, world_size=world_size)
         trainer.host, trainer.process_id = socket.gethostname(), os.getpid()
-        source = self._source
         placement = self._devices.place(batching.typical_rows * source.routing.row_bytes)
         meter = Meter(placement.device, pinned=placement.pinner is not None)
         buffers = source.buffers(self._prefetch_bytes)
@@ -413,7 +444,7 @@ class Loader:
         chunks = make_chunks(frames, sizes, source, collate, placement, self._pool, limit)
         # The last pass shows that this loader makes several, and whether it has time to spare.
         has_time = self._meter.batches and self._meter.wait_fraction < 0.5
-        if is_pass and has_time and not self._sampler:
+        if is_pass and has_time and not self._sampler and self._earlier_until is None:
             receive, runs = partial(source.frames, self._cursor, options), self._steps(0).runs()
             following = partial(self._head_start.fetch, receive, epoch + 1, runs, limit)
             chunks = followed_by(chunks, following)

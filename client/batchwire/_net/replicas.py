@@ -35,6 +35,14 @@ _DISCOVER_EVERY_SECONDS = 1
 _discoveries = threading.Semaphore(8)
 
 
+class SnapshotError(BatchwireError):
+    """A server does not have the snapshot that a selection names. `lineage` is what it knows."""
+
+    def __init__(self, message: str, lineage: pb.Lineage | None = None) -> None:
+        super().__init__(message)
+        self.lineage = lineage or pb.Lineage()
+
+
 class Replicas:
     """The servers that hold one selection, found by their addresses.
 
@@ -184,7 +192,8 @@ class Replicas:
 
     def _agree(self, answers: list[tuple[Endpoint, Answer]]) -> None:
         """Takes the first answers as the data to expect. Raises if they differ from each other."""
-        ready = {e: a for e, a in answers if isinstance(a, pb.Description) and a.fingerprint}
+        described = ((e, a) for e, a in answers if isinstance(a, pb.Description))
+        ready = {e: a for e, a in described if a.fingerprint and not _lacks_snapshot(a)}
         prints = {answer.fingerprint: endpoint for endpoint, answer in ready.items()}
         if len(prints) > 1:
             held = ", ".join(f"{endpoint} has {found}" for found, endpoint in prints.items())
@@ -208,11 +217,15 @@ class Replicas:
 
     def _verify(self, endpoint: Endpoint, answer: Answer) -> Answer:
         """Makes a server live or not, by its answer. Other data becomes an error."""
-        if isinstance(answer, pb.Description) and answer.fingerprint not in ("", self.fingerprint):
-            answer = BatchwireError(
-                f"Dataset {answer.dataset!r} at {endpoint} is different data: its fingerprint is "
-                f"{answer.fingerprint}, not {self.fingerprint}. Serve the same files there, "
-                "or make a new Dataset."
+        if isinstance(answer, pb.Description) and (
+            _lacks_snapshot(answer) or answer.fingerprint not in ("", self.fingerprint)
+        ):
+            lost = answer.lineage.lost and f", since {answer.lineage.lost}"
+            answer = SnapshotError(
+                f"Dataset {answer.dataset!r} at {endpoint} is different data{lost}: its "
+                f"fingerprint is {answer.fingerprint}, not {self.fingerprint}. Serve the same "
+                "files there, or make a new Dataset.",
+                answer.lineage,
             )
         elif isinstance(answer, pb.Description) and answer.types not in ("", self.types):
             answer = BatchwireError(
@@ -247,6 +260,10 @@ def report(servers: Iterable[Replicas], message: pb.TrainerReport) -> bool:
             answer()
             answered = True
     return answered
+
+
+def _lacks_snapshot(answer: pb.Description) -> bool:
+    return answer.HasField("lineage") and not answer.lineage.is_found
 
 
 def _stats(description: pb.Description) -> str:

@@ -19,7 +19,7 @@ from batchwire_proto import channel, manifests
 from batchwire_proto.errors import BatchwireError
 
 _REMEDY = "Check that every shard runs, and that the addresses lead to all of them."
-_MAX_NAMED = 8
+_MAX_NAMED, _MAX_REVISIONS = 8, 6
 
 
 @dataclass
@@ -89,9 +89,21 @@ class ShardReplicas(Replicas):
         return f"{self.index}/{len(self._fleet.shards)}"
 
 
-def gather(addresses: Addresses, given: str, first: pb.Description) -> Fleet:
-    """Waits for the shards beside the `first` to answer, and while any is still preparing."""
-    backoff, selection = Backoff(addresses.timeout), pb.Selection(dataset=given, shard={})
+def gather(addresses: Addresses, selection: pb.Selection, first: pb.Description) -> Fleet:
+    """Finds the shards beside the `first`, and has them agree on how their files are read."""
+    asked = pb.Selection(dataset=selection.dataset, snapshot=selection.snapshot, shard={})
+    fleet = _heard(addresses, asked, first)
+    asked.shard.revise = True
+    for _ in range(_MAX_REVISIONS):
+        asked.shard.manifests = fleet.manifests
+        if (fleet := _heard(addresses, asked, first)).manifests == asked.shard.manifests:
+            break
+    return fleet
+
+
+def _heard(addresses: Addresses, selection: pb.Selection, first: pb.Description) -> Fleet:
+    """Waits for every shard to answer, and while any is still preparing."""
+    backoff = Backoff(addresses.timeout)
     name, count = first.dataset, first.shard.count
     found: dict[Endpoint, pb.Shard] = {}
     ticks = None

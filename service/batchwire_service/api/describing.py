@@ -20,10 +20,15 @@ def _described(catalog: Catalog, selection: pb.Selection) -> pb.Description:
         refuse_on_shard(catalog, selection.dataset)
     try:
         entry = catalog.ready(selection.dataset)
-        if entry.part and not selection.shard.ByteSize():
-            answer = pb.Description(dataset=entry.name, shard=entry.part.described)
-            answer.shard.manifest = entry.part.manifest
-            return answer
+        snapshot = entry.snapshot(selection, SELECTING_SECONDS)
+        if snapshot.shard and (selection.shard.revise or not selection.shard.ByteSize()):
+            return pb.Description(dataset=entry.name, shard=snapshot.shard)
+        if not snapshot.lineage.is_found and not snapshot.shard and selection.snapshot:
+            # Today's files need not have the selection's columns.
+            fingerprint = snapshot.dataset.fingerprint
+            return pb.Description(
+                dataset=entry.name, fingerprint=fingerprint, lineage=snapshot.lineage
+            )
         view = catalog.view(selection, SELECTING_SECONDS)
     except PreparingError as error:
         ticks = catalog.ticks + catalog.selections.ticks
@@ -44,9 +49,11 @@ def _described(catalog: Catalog, selection: pb.Selection) -> pb.Description:
         recognised=vars(entry.recognised) if entry.recognised else None,
         sampled=bool(selection.weights or selection.balance),
         row_groups=view.table.groups.message() if view.table.groups else None,
+        lineage=snapshot.lineage if selection.snapshot else None,
     )
-    if entry.part:
-        answer.shard.CopyFrom(entry.part.described)
+    if snapshot.shard:
+        answer.shard.CopyFrom(snapshot.shard)
+        answer.shard.ClearField("manifest")
         answer.shard.row_ids = view.table.row_ids
     return answer
 

@@ -96,12 +96,17 @@ class _Service:
         selection, catalog = source.selection, self._catalog
         if not selection.shard.ByteSize():
             refuse_on_shard(catalog, selection.dataset)
-        # All shards have one fingerprint, so nothing below would tell that this is the wrong one.
+        # All shards and a whole server have one fingerprint, so nothing below tells them apart.
         shard = catalog.find(selection.dataset).shard
         if shard and meant not in (None, shard.number):
             raise DataError(
                 f"This server is shard {shard}, but was asked for rows of shard {meant}. "
                 "Give each server an address of its own, with no load balancer between."
+            )
+        if not shard and (selection.shard.key or selection.shard.manifests):
+            raise DataError(
+                f"This server has no --shard, but was asked for rows of shard {meant or 0}. "
+                "Give it that option again, or make a new Dataset."
             )
         view = catalog.view(selection, SELECTING_SECONDS)
         if source.fingerprint not in ("", view.dataset.fingerprint):

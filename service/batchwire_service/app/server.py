@@ -148,8 +148,7 @@ class Server:
 
 def _log_parts(entries: Iterable[CatalogEntry]) -> None:
     for entry in entries:
-        if entry.part:
-            held = entry.part.described
+        if held := entry.part:
             files = f"{held.files:,} of {held.all_files:,}"
             log.info("Shard %d/%d has %s file(s) of %r.", held.index, held.count, files, entry.name)
 

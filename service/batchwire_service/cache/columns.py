@@ -9,7 +9,7 @@ from batchwire_proto import nesting
 from batchwire_proto.column_stats import ColumnStats
 from batchwire_proto.nesting import Array, Indices
 from batchwire_service.cache import layout, pages
-from batchwire_service.cache.files import CacheEntry
+from batchwire_service.cache.files import TableBuffers
 
 _LARGE = pa.large_string(), pa.large_binary()
 
@@ -26,23 +26,28 @@ class Column:
     # The bytes of the innermost values, end to end.
     values: Array = np.empty(0, np.uint8)
 
-    def __init__(self, kind: pa.DataType, stats: ColumnStats, name: str, entry: CacheEntry) -> None:
+    def __init__(
+        self, kind: pa.DataType, stats: ColumnStats, name: str, buffers: TableBuffers
+    ) -> None:
         self._declared = kind
         self._kind = nesting.plain_type(kind)
         self._is_extension = isinstance(kind, pa.BaseExtensionType)
-        self._valid = entry.array(f"{name}.valid", np.bool_) if stats.nulls else None
+        self._valid = buffers.array(f"{name}.valid", np.bool_) if stats.nulls else None
         self.dense_bytes = layout.dense_bytes(kind, stats)
-        self._open(stats, name, entry)
+        self._open(stats, name, buffers)
 
     def take(self, rows: Indices, run: int = 1) -> pa.Array:
         return pa.nulls(len(rows) * run, self._declared)
 
     def bytes_between(self, starts: Indices, stops: Indices) -> Indices:
-        """The size of each of these ranges of values."""
+        """The bytes that each of these ranges of values takes in a frame."""
         return (stops - starts) * (self.fixed_bytes or 0)
 
     def spans(self, starts: Indices, stops: Indices) -> Iterator[pages.Spans]:
-        """The memory that gathering these ranges of values will touch."""
+        """The memory that gathering these ranges of values will touch.
+
+        Offsets are yielded before they are followed, so that they can be verified first.
+        """
         if self._valid is not None:
             yield pages.spans(self._valid, starts, stops)
         yield from self._spans(starts, stops)
@@ -50,7 +55,7 @@ class Column:
     def _spans(self, starts: Indices, stops: Indices) -> Iterator[pages.Spans]:
         yield from ()
 
-    def _open(self, stats: ColumnStats, name: str, entry: CacheEntry) -> None:
+    def _open(self, stats: ColumnStats, name: str, buffers: TableBuffers) -> None:
         pass
 
     def _assemble(
@@ -66,10 +71,10 @@ class Column:
 class Fixed(Column):
     """A column of fixed-width values."""
 
-    def _open(self, stats: ColumnStats, name: str, entry: CacheEntry) -> None:
+    def _open(self, stats: ColumnStats, name: str, buffers: TableBuffers) -> None:
         self._width = self.fixed_bytes = layout.width(self._kind) or 0
         self._is_bool = pa.types.is_boolean(self._kind)
-        self.values = entry.array(f"{name}.values", np.uint8)
+        self.values = buffers.array(f"{name}.values", np.uint8)
 
     def take(self, rows: Indices, run: int = 1) -> pa.Array:
         return self.wrap(_take_runs(self.values, rows, run * self._width), rows, run)
@@ -79,19 +84,28 @@ class Fixed(Column):
             yield pages.spans(self.values, starts * self._width, stops * self._width)
 
     def wrap(self, values: Array, rows: Indices, run: int = 1) -> pa.Array:
-        """The array of `rows`, whose values have been gathered already."""
+        """Makes the array of `rows` from their values, which have been gathered already."""
         return self._assemble(rows, run, [_pack(values) if self._is_bool else pa.py_buffer(values)])
 
 
 class _Spans(Column):
-    """Values that each have a length."""
+    """A column of values that each have a length."""
 
     fixed_bytes: int | None = None
 
-    def _open(self, stats: ColumnStats, name: str, entry: CacheEntry) -> None:
-        self._offsets = entry.array(f"{name}.offsets", np.int64)
+    def _open(self, stats: ColumnStats, name: str, buffers: TableBuffers) -> None:
+        offsets = buffers.array(f"{name}.offsets", np.int64)
+        self._has_offsets = bool(len(offsets))
+        self._offsets = offsets if self._has_offsets else np.zeros(1, np.int64)
+        # Arrow checks the first and the last as soon as it views them.
+        ends = np.array([0, len(self._offsets) - 1])
+        buffers.files.require(self._offset_spans(ends, ends))
         large = pa.types.is_large_list(self._kind) or self._kind in _LARGE
         self._offset_type = np.int64 if large else np.int32
+
+    def _offset_spans(self, starts: Indices, stops: Indices) -> Iterator[pages.Spans]:
+        if self._has_offsets:
+            yield pages.spans(self._offsets, starts, stops + 1)
 
     def _as_binary(self, values: pa.Buffer) -> pa.Array:
         """Views values as binary, which Arrow gathers with one copy a row and not one an item."""
@@ -106,12 +120,13 @@ class _Spans(Column):
 
 
 class _Bytes(_Spans):
-    def _open(self, stats: ColumnStats, name: str, entry: CacheEntry) -> None:
-        super()._open(stats, name, entry)
-        self.values = entry.array(f"{name}.values", np.uint8)
-        self._binary = self._as_binary(entry.buffer(f"{name}.values"))
+    def _open(self, stats: ColumnStats, name: str, buffers: TableBuffers) -> None:
+        super()._open(stats, name, buffers)
+        self.values = buffers.array(f"{name}.values", np.uint8)
+        self._binary = self._as_binary(buffers.buffer(f"{name}.values"))
 
     def _spans(self, starts: Indices, stops: Indices) -> Iterator[pages.Spans]:
+        yield from self._offset_spans(starts, stops)
         yield pages.spans(self.values, self._offsets[starts], self._offsets[stops])
 
     def take(self, rows: Indices, run: int = 1) -> pa.Array:
@@ -150,7 +165,7 @@ class Borrowed(Column):
 
 
 def byte_views(array: pa.Array) -> list[memoryview | None]:
-    """The values of a column of bytes, borrowed or not."""
+    """Views each value of a column of bytes, borrowed or not, without a copy."""
     if array.type != Borrowed.kind:
         return [memoryview(each.as_buffer()) if each.is_valid else None for each in array]
     whole = memoryview(array.values.buffers()[1])
@@ -159,10 +174,10 @@ def byte_views(array: pa.Array) -> list[memoryview | None]:
 
 
 class _List(_Spans):
-    def _open(self, stats: ColumnStats, name: str, entry: CacheEntry) -> None:
-        super()._open(stats, name, entry)
+    def _open(self, stats: ColumnStats, name: str, buffers: TableBuffers) -> None:
+        super()._open(stats, name, buffers)
         item, item_stats = self._kind.field(0).type, stats.children[0]
-        self._items = column(item, item_stats, f"{name}.0", entry)
+        self._items = column(item, item_stats, f"{name}.0", buffers)
         self.values = self._items.values
         self._scale = layout.width(item) or 1
         self._is_sized = pa.types.is_fixed_size_list(self._kind)
@@ -170,7 +185,7 @@ class _List(_Spans):
         if self._length is not None and self._items.fixed_bytes is not None:
             self.fixed_bytes = self._length * self._items.fixed_bytes + 4 * (not self._is_sized)
         self._binary = (
-            self._as_binary(entry.buffer(f"{name}.0.values"))
+            self._as_binary(buffers.buffer(f"{name}.0.values"))
             if (isinstance(self._items, Fixed) and not item_stats.nulls)
             else None
         )
@@ -194,7 +209,8 @@ class _List(_Spans):
         return self._assemble(rows, 1, [pa.py_buffer(offsets)], items)
 
     def _spans(self, starts: Indices, stops: Indices) -> Iterator[pages.Spans]:
-        return self._items.spans(*self._inside(starts, stops))
+        yield from self._offset_spans(starts, stops)
+        yield from self._items.spans(*self._inside(starts, stops))
 
     def _inside(self, starts: Indices, stops: Indices) -> tuple[Indices, Indices]:
         if self._length is not None:
@@ -208,9 +224,9 @@ class _List(_Spans):
 
 
 class _Struct(Column):
-    def _open(self, stats: ColumnStats, name: str, entry: CacheEntry) -> None:
+    def _open(self, stats: ColumnStats, name: str, buffers: TableBuffers) -> None:
         self._members = [
-            column(field.type, stats.children[i], f"{name}.{i}", entry)
+            column(field.type, stats.children[i], f"{name}.{i}", buffers)
             for i, field in enumerate(self._kind)
         ]
         sizes = [member.fixed_bytes for member in self._members]
@@ -228,9 +244,9 @@ class _Struct(Column):
             yield from member.spans(starts, stops)
 
 
-def column(kind: pa.DataType, stats: ColumnStats, name: str, entry: CacheEntry) -> Column:
+def column(kind: pa.DataType, stats: ColumnStats, name: str, buffers: TableBuffers) -> Column:
     nodes = {"null": Column, "struct": _Struct, "list": _List, "fixed": Fixed, "bytes": _Bytes}
-    return nodes[layout.family(kind)](kind, stats, name, entry)
+    return nodes[layout.family(kind)](kind, stats, name, buffers)
 
 
 def _take_runs(values: Array, rows: Indices, run: int) -> Array:

@@ -1,9 +1,8 @@
-"""The buffers of one cache entry: appended to with a checksum, and then read from mapped files."""
+"""The buffers of a cached table: appended to with checksums, and then read from mapped files."""
 
-import copy
 import os
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,145 +12,147 @@ import xxhash
 
 from batchwire_proto.nesting import Array
 from batchwire_service.cache import private
-from batchwire_service.cache.mapping import MappedFiles
+from batchwire_service.cache.mapping import Checksums, Fresh, MappedFiles
 from batchwire_service.core.errors import DataError
 
-# For each buffer: the file that holds it, its start there, and its size.
-Places = dict[str, tuple[str, int, int]]
+# For each buffer that lies within `JOINED`: its start there, and its size.
+Places = dict[str, tuple[int, int]]
+# Is told of bytes before they are written, and may raise. A negative number gives some back.
+Claim = Callable[[int], None]
 
-_JOINED = "joined"
+JOINED = "joined"
 _ALIGNMENT = 64
-
-
-class InterferenceError(OSError):
-    """Another program has changed a file of the cache while the server was writing it."""
+_EXTENT_BYTES = 2**20
+# About how much is on the disk twice while buffers are joined.
+_MOVED_BYTES = 2**25
 
 
 @dataclass
 class _Written:
-    """A file as the writer last left it. It is suspect once it has been found otherwise."""
+    """A file as the writer last left it.
 
-    digest: xxhash.xxh3_128 = field(default_factory=xxhash.xxh3_128)
+    Attributes:
+        extents: The end and checksum of each closed one. `digest` has the bytes after them.
+        modified_ns: None once the file has been found otherwise than it was left.
+    """
+
+    extents: list[Any] = field(default_factory=list)
     size: int = 0
-    modified_ns: int = 0
-    is_suspect: bool = False
+    modified_ns: int | None = 0
+    digest: xxhash.xxh3_64 = field(default_factory=xxhash.xxh3_64)
+
+    @property
+    def open_bytes(self) -> int:
+        return self.size - (self.extents[-1][0] if self.extents else 0)
 
     def compare(self, stat: os.stat_result) -> None:
-        self.is_suspect |= (stat.st_size, stat.st_mtime_ns) != (self.size, self.modified_ns)
+        if (stat.st_size, stat.st_mtime_ns) != (self.size, self.modified_ns):
+            self.modified_ns = None
+
+    def close_extent(self) -> None:
+        if self.open_bytes:
+            self.extents.append((self.size, self.digest.intdigest()))
+            self.digest.reset()
 
 
 class FolderWriter:
-    """Appends to the buffers of a cache entry, each in a file, and keeps their checksums.
+    """Appends to buffers, each in a file of its name, and keeps their checksums.
 
     No file is held open, since a wide table has more of them than a process may.
+
+    Args:
+        checksums: Those of the files that the folder has already.
     """
 
-    def __init__(self, path: Path, claim: Callable[[int], None]) -> None:
-        self.path = path
-        self._claim = claim
-        self._prefix = ""
-        self._files: dict[str, _Written] = {}
-
-    def within(self, prefix: str) -> "FolderWriter":
-        """The same folder, with `prefix` before every name."""
-        part = copy.copy(self)
-        part._prefix += prefix
-        return part
+    def __init__(
+        self,
+        path: Path,
+        claim: Claim,
+        checksums: Checksums | None = None,
+        fresh: Fresh | None = None,
+    ) -> None:
+        self.path, self._claim = path, claim
+        self._files = {
+            name: _Written(
+                list(own), own[-1][0], fresh[name][1] if fresh and name in fresh else None
+            )
+            for name, own in (checksums or {}).items()
+        }
 
     def append(self, name: str, data: Array) -> None:
-        name = self._prefix + name
         raw = np.ascontiguousarray(data).reshape(-1).view(np.uint8).data
         if not raw:
             return
         self._claim(len(raw))
         written = self._files.get(name) or self._files.setdefault(name, _Written())
-        written.digest.update(raw)
         # A wide table makes many small writes, for which `Path` and file objects cost the most.
         descriptor = private.descriptor(f"{self.path}/{name}")
         try:
             if written.size:
                 written.compare(os.fstat(descriptor))
-            written.size += len(raw)
             while raw:
-                raw = raw[os.write(descriptor, raw) :]
-            written.modified_ns = os.fstat(descriptor).st_mtime_ns
+                # An extent is hashed while it is in the processor's cache.
+                piece = raw[: os.write(descriptor, raw[: _EXTENT_BYTES - written.open_bytes])]
+                written.digest.update(piece)
+                written.size, raw = written.size + len(piece), raw[len(piece) :]
+                if written.open_bytes == _EXTENT_BYTES:
+                    written.close_extent()
+            if written.modified_ns is not None:
+                written.modified_ns = os.fstat(descriptor).st_mtime_ns
         finally:
             os.close(descriptor)
 
-    def clear(self) -> None:
-        for name in list(self._files):
-            self._remove(name)
+    def checksums(self) -> Checksums:
+        """Closes the last extent of every file, and gives all extents."""
+        for written in self._files.values():
+            written.close_extent()
+        return {name: written.extents for name, written in self._files.items()}
 
-    def checksum(self, name: str) -> str:
-        return self._files.get(self._prefix + name, _Written()).digest.hexdigest()
+    def fresh(self) -> Fresh:
+        """The files that, by their times, nothing else has written to."""
+        files = self._files.items()
+        return {n: (w.size, w.modified_ns) for n, w in files if w.modified_ns is not None}
 
-    def checksums(self) -> dict[str, str]:
-        return {name: written.digest.hexdigest() for name, written in self._files.items()}
+    def join(self, most: int) -> Iterator[Places]:
+        """Moves the smallest buffers into one file, until at most `most` files are left.
 
-    def finish(self, most: int) -> tuple[Places, MappedFiles]:
-        """Maps the files, after joining the smallest into one so that at most `most` are left.
-
-        Each file is then held open, and checked for every frame.
+        Every file is held open while it is served, and checked for each frame. This yields the
+        places of a few buffers once they are copied, and deletes their files after that.
         """
-        places = {name: (name, 0, written.size) for name, written in self._files.items()}
-        if len(places) > most:
-            for name in sorted(places, key=lambda name: -places[name][2])[most - 1 :]:
-                places[name] = self._join(name)
-        mapped = MappedFiles(self.path, self._files)
-        for name, stat in mapped.stats.items():
-            self._check(name, stat)
-        return places, mapped
-
-    def _join(self, name: str) -> tuple[str, int, int]:
-        start, size = self._files.get(_JOINED, _Written()).size, self._files[name].size
-        with (self.path / name).open("rb") as file:
-            while block := file.read(2**20):
-                padded = block + bytes(-len(block) % _ALIGNMENT)
-                self.append(_JOINED, np.frombuffer(padded, np.uint8))
-            self._check(name, os.fstat(file.fileno()))
-        self._remove(name)
-        return _JOINED, start, size
-
-    def _remove(self, name: str) -> None:
-        self._claim(-self._files.pop(name).size)
-        (self.path / name).unlink()
-
-    def _check(self, name: str, stat: os.stat_result) -> None:
-        """Raises if a file is not as written. Times may move by themselves on a network disk."""
-        written = self._files[name]
-        written.compare(stat)
-        if written.is_suspect:
-            expected = {name: written.digest.hexdigest()}
-            if not MappedFiles(self.path, expected).match(expected, lambda _: None):
-                raise InterferenceError(f"another program changed {self.path / name}")
+        checksums, fresh, moved = self.checksums(), self.fresh(), Places()
+        names = sorted(checksums.keys() - {JOINED}, key=lambda name: -self._files[name].size)
+        for name in names[most - 1 :] if len(checksums) > most else ():
+            start, size = self._files.get(JOINED, _Written()).size, self._files[name].size
+            source = MappedFiles(self.path, {name: checksums[name]}, fresh)
+            source.verify()
+            self._claim(-self._files.pop(name).size)
+            self.append(JOINED, np.frombuffer(source.buffers[name], np.uint8, size))
+            self.append(JOINED, np.zeros(-size % _ALIGNMENT, np.uint8))
+            moved[name] = start, size
+            if name == names[-1] or start + size - next(iter(moved.values()))[0] > _MOVED_BYTES:
+                yield moved
+                for done in moved:
+                    (self.path / done).unlink()
+                moved = {}
 
 
-@dataclass(frozen=True)
-class CacheEntry:
-    """A whole entry, mapped. It stays readable if its files are deleted.
+class TableBuffers:
+    """The mapped buffers of one table. They stay readable if their files are deleted.
 
-    Its pickle holds no rows: the process that loads it maps the same files.
+    A pickle holds no rows: the process that loads it maps the same files.
     """
 
-    layout: dict[str, Any]
-    places: Places
-    files: MappedFiles
-    reused: bool
-
-    @property
-    def size(self) -> int:
-        return sum(size for _, _, size in self.places.values())
-
-    def within(self, prefix: str, layout: dict[str, Any]) -> "CacheEntry":
-        """The part of the entry whose buffers' names begin with `prefix`."""
-        own = [name for name in self.places if name.startswith(prefix)]
-        places = {name.removeprefix(prefix): self.places[name] for name in own}
-        return replace(self, layout=layout, places=places)
+    def __init__(self, folder: Path, checksums: Checksums, joined: Places, fresh: Fresh) -> None:
+        self.files = MappedFiles(folder, checksums, fresh)
+        self._places = {name: (name, 0, own[-1][0]) for name, own in checksums.items()}
+        self.size = sum(size for _, _, size in self._places.values())
+        self._places |= {name: (JOINED, start, size) for name, (start, size) in joined.items()}
 
     def buffer(self, name: str) -> pa.Buffer:
-        if name not in self.places:
+        """The bytes of a buffer. One that nothing was written to is empty."""
+        if name not in self._places:
             return pa.py_buffer(b"")
-        file, start, size = self.places[name]
+        file, start, size = self._places[name]
         return self.files.buffers[file].slice(start, size)
 
     def array(self, name: str, dtype: Any) -> Array:

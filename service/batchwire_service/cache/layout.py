@@ -1,4 +1,4 @@
-"""What the writer and the reader of a cached table agree on.
+"""How a cached table lies on disk, which its writer and its reader agree on.
 
 Each node of a column's type has a name ("3" is the fourth column, "3.0" its first child) and up to
 three files:
@@ -14,6 +14,7 @@ Narrow top-level columns have no values file. They lie side by side, row by row,
 that a shuffled row costs one cache miss and not one for each column.
 """
 
+import base64
 from typing import Literal
 
 import pyarrow as pa
@@ -23,6 +24,15 @@ from batchwire_proto.column_stats import ColumnStats
 
 # Selecting one column still reads its whole group.
 _MAX_IN_GROUP = 64
+
+
+def schema_text(schema: pa.Schema) -> str:
+    """Encodes a schema for JSON."""
+    return base64.b64encode(schema.serialize()).decode()
+
+
+def schema_in(text: str) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
 
 
 def width(kind: pa.DataType) -> int | None:
@@ -50,7 +60,7 @@ def dense_bytes(kind: pa.DataType, stats: ColumnStats) -> int:
 
 
 def groups(schema: pa.Schema) -> list[tuple[int, list[int]]]:
-    """Each group's width and the indices of its columns."""
+    """The groups of narrow columns: the width of each one's values, and its columns' indices."""
     found = []
     for size in (1, 2, 4, 8):
         members = [index for index, field in enumerate(schema) if width(field.type) == size]
@@ -60,6 +70,7 @@ def groups(schema: pa.Schema) -> list[tuple[int, list[int]]]:
 
 
 def family(kind: pa.DataType) -> Literal["null", "struct", "list", "fixed", "bytes"]:
+    """Which of the ways of storing values a type takes."""
     kind = nesting.plain_type(kind)
     if pa.types.is_null(kind):
         return "null"

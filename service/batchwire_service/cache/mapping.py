@@ -1,36 +1,68 @@
-"""The mapped files of a cache entry, and the check that nothing has written to them."""
+"""Mapped cache files, and the two checks that keep damaged bytes from being served.
+
+Each file is a row of *extents* of about a megabyte, each with a checksum. An extent is verified
+before its first use, which finds damage from before the file was opened. The open file's times and
+size show any write after that.
+"""
 
 import contextlib
 import fcntl
 import math
 import os
+import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import xxhash
 
+from batchwire_proto import nesting
+from batchwire_service.cache.pages import Spans
 from batchwire_service.core.errors import MovedError, NotReadyError
 
 # A stream that is at full speed pauses for less than this, and so checks once a frame.
 _WAIT_SECONDS = 0.005
+# The first batches get the disk to themselves, before the rest is verified.
+_HEAD_START_SECONDS = 5
+
+# For each file, the end and the checksum of each of its extents.
+Checksums = Mapping[str, Sequence[Sequence[int]]]
+# The size and modification time of files that this server has just written, and so need not verify.
+Fresh = Mapping[str, tuple[int, int]]
+
+
+class DamageError(NotReadyError):
+    """A cache file is not as it was written."""
+
+    def __init__(self, message: str = "The cache was damaged, and will be rebuilt.") -> None:
+        super().__init__(message)
+
+
+class _CheckedRange(NamedTuple):
+    descriptor: int
+    start: int
+    stop: int
+    checksum: int
 
 
 class MappedFiles:
-    """Some files, mapped and held open. The check follows the open files, and not their paths.
+    """Some files, mapped and held open. The checks follow the open files, and not their paths.
 
     Unpickling maps the same files again, or raises `MovedError`. The process that pickled them
-    does the checking for both.
+    watches for writes on behalf of both.
 
     Attributes:
         stats: The state of each file when it was opened.
+        is_verified: Every extent has been, so `require` has nothing to do.
     """
 
-    def __init__(self, folder: Path, names: Iterable[str]) -> None:
-        self._folder = folder.absolute()
-        self._open = {name: pa.memory_map(str(folder / name)) for name in names}
+    def __init__(self, folder: Path, checksums: Checksums, fresh: Fresh) -> None:
+        self._folder, self._checksums = folder.absolute(), checksums
+        self._open = {name: pa.memory_map(str(folder / name)) for name in checksums}
         self.stats = {name: os.fstat(file.fileno()) for name, file in self._open.items()}
         self.buffers: dict[str, pa.Buffer] = {n: f.read_buffer() for n, f in self._open.items()}
         self._watched = [(file.fileno(), self.stats[name]) for name, file in self._open.items()]
@@ -39,12 +71,26 @@ class MappedFiles:
             # The lock ends with the mapping. A file system may have no locks.
             with contextlib.suppress(OSError):
                 fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        self._extents, addresses, pending = list[_CheckedRange](), [], []
+        for name in sorted(checksums, key=lambda name: self.buffers[name].address):
+            start, stat = 0, self.stats[name]
+            for stop, checksum in checksums[name]:
+                self._extents.append(
+                    _CheckedRange(self._open[name].fileno(), start, stop, checksum)
+                )
+                addresses.append(self.buffers[name].address + start)
+                pending.append(fresh.get(name) != (stat.st_size, stat.st_mtime_ns))
+                start = stop
+            if start > self.buffers[name].size:
+                raise DamageError(f"{folder / name} has been cut short.")
+        self._addresses, self._pending = np.array(addresses, np.int64), np.array(pending, np.bool_)
+        self.is_verified = not self._pending.any()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _mapped_again, (self._folder, self.stats)
+        return _mapped_again, (self._folder, self._checksums, self.stats, self.is_verified)
 
     def is_intact(self) -> bool:
-        """False for good once a file may have been written to. Deleting one does no harm."""
+        """False for good once a file is damaged or may have been written to, but not if deleted."""
         try:
             for descriptor, old in self._watched:
                 new = os.fstat(descriptor)
@@ -57,24 +103,48 @@ class MappedFiles:
             self._intact = False
         return self._intact
 
-    def match(self, checksums: Mapping[str, str], progress: Callable[[float], None]) -> bool:
-        """Reads every file, and says whether all have these checksums."""
-        total, done = sum(stat.st_size for stat in self.stats.values()), 0
-        for name, file in self._open.items():
-            digest, at = xxhash.xxh3_128(), 0
-            while block := os.pread(file.fileno(), 2**20, at):
-                digest.update(block)
-                at, done = at + len(block), done + len(block)
-                progress(min(1, done / max(1, total)))
-            if digest.hexdigest() != checksums[name]:
-                return False
-        return self.is_intact()
+    def require(self, wanted: Iterable[Spans]) -> None:
+        """Verifies the extents under these spans of memory, each before it asks for the next."""
+        for starts, stops in () if self.is_verified else wanted:
+            firsts = self._addresses.searchsorted(starts[stops > starts], "right") - 1
+            counts = self._addresses.searchsorted(stops[stops > starts]) - firsts
+            touched = nesting.expand(firsts, counts)
+            self._verify(np.unique(touched[self._pending[touched]]).tolist())
+
+    def verify(self, most: float = math.inf, tick: Callable[[], None] = lambda: None) -> None:
+        """Verifies extents that have not been, until about `most` bytes are read."""
+        for number in np.flatnonzero(self._pending).tolist():
+            if most <= 0:
+                return
+            tick()
+            most -= self._extents[number].stop - self._extents[number].start
+            self._verify([number])
+
+    def verify_later(self) -> None:
+        """Verifies the rest on a thread, after which gathering pays nothing for `require`."""
+        if not self.is_verified:
+            timer = threading.Timer(_HEAD_START_SECONDS, _verify_while_used, [weakref.ref(self)])
+            timer.name, timer.daemon = "batchwire-verify", True
+            timer.start()
+
+    def _verify(self, numbers: list[int]) -> None:
+        for number in numbers:
+            descriptor, start, stop, checksum = self._extents[number]
+            # Read and not mapped, since touching a page that has been cut off ends the process.
+            with contextlib.suppress(OSError):
+                if xxhash.xxh3_64_intdigest(os.pread(descriptor, stop - start, start)) == checksum:
+                    self._pending[number] = False
+                    continue
+            self._intact = False
+            raise DamageError
+        if numbers:
+            self.is_verified = not self._pending.any()
 
 
 def is_mapped(folder: Path) -> bool:
-    """Whether any process holds a file of this folder as `MappedFiles`."""
+    """Whether any process holds a file in or below this folder as `MappedFiles`."""
     try:
-        for path in folder.iterdir():
+        for path in filter(Path.is_file, folder.rglob("*")):
             with path.open("r+b") as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
@@ -105,13 +175,24 @@ class Guard:
 
     def _check(self) -> None:
         if not self._is_intact():
-            raise NotReadyError("The cache was damaged, and will be rebuilt.")
+            raise DamageError
         self._checked = time.monotonic()
 
 
-def _mapped_again(folder: Path, stats: dict[str, os.stat_result]) -> MappedFiles:
-    with contextlib.suppress(OSError):
-        files = MappedFiles(folder, stats)
+def _verify_while_used(reference: weakref.ref[MappedFiles]) -> None:
+    # Damage is reported by `is_intact`, to whoever next reads the files.
+    with contextlib.suppress(DamageError):
+        while (files := reference()) and not files.is_verified:
+            files.verify(2**26)
+            del files
+
+
+def _mapped_again(
+    folder: Path, checksums: Checksums, stats: dict[str, os.stat_result], is_verified: bool
+) -> MappedFiles:
+    fresh = {name: (s.st_size, s.st_mtime_ns) for name, s in stats.items() if is_verified}
+    with contextlib.suppress(OSError, DamageError):
+        files = MappedFiles(folder, checksums, fresh)
         pairs = [(old, files.stats[name]) for name, old in stats.items()]
         # An inode's number cannot pass to a new file while the first process holds the old one.
         if all(os.path.samestat(old, new) and old.st_size == new.st_size for old, new in pairs):

@@ -1,64 +1,112 @@
-"""A prepared dataset, from which any rows can be gathered."""
+"""A cached table, from which any rows can be gathered."""
 
-import base64
+import copy
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 
+from batchwire_proto import nesting
 from batchwire_proto.column_stats import stats_of
 from batchwire_proto.nesting import Array, Indices
+from batchwire_proto.order.windowed import RangeMap
 from batchwire_service.cache import columns, layout, pages
-from batchwire_service.cache.files import CacheEntry
+from batchwire_service.cache.files import TableBuffers
 from batchwire_service.core.sizes import human
 
-
-def schema_in(encoded: str) -> pa.Schema:
-    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(encoded)))
+# What the constructor works out from the buffers, and so need not be pickled.
+_DERIVED = "columns", "groups", "is_intact"
 
 
 class CachedRows:
-    """The rows of one cache entry, mapped into memory. A kind of `StoredRows`."""
+    """Rows in mapped buffers: all of them, or some ranges in any order. A kind of `StoredRows`.
 
-    first_row = 0
+    Args:
+        stored: The schema, with the stats of all rows in the buffers.
 
-    def __init__(self, entry: CacheEntry) -> None:
-        stored, self.schema = schema_in(entry.layout["stored"]), schema_in(entry.layout["served"])
-        self._entry = entry
-        self.notes: dict[str, Any] = entry.layout["notes"]
-        self.skipped: int = entry.layout["skipped"]
-        self.rows: int = entry.layout["rows"]
-        self.fingerprint: str = entry.layout["fingerprint"]
-        self.cache_bytes = entry.size
-        self.reused = entry.reused
-        self.is_intact = entry.files.is_intact
-        self.piece = pages.piece_for(entry.size)
+    Attributes:
+        schema: What the rows are served with. It may have the stats of more rows, such as of other
+            splits.
+        order: Gives the places in the buffers of some rows. None if each row is at its own number.
+        all_rows: How many rows the buffers have.
+        reused: No file had to be read to get these rows.
+    """
+
+    first_row = skipped = 0
+    reused = False
+
+    def __init__(self, buffers: TableBuffers, stored: pa.Schema, rows: int) -> None:
+        self.buffers, self._stored, self.schema, self.rows = buffers, stored, stored, rows
+        self.order: RangeMap | None = None
+        self.notes: dict[str, Any] = {}
+        self.cache_bytes, self.piece = buffers.size, pages.piece_for(buffers.size)
+        self.all_rows = rows
+        self._open()
+
+    def _open(self) -> None:
+        self.is_intact = self.buffers.files.is_intact
         self.columns = [
-            columns.column(field.type, stats_of(field), str(index), entry)
-            for index, field in enumerate(stored)
+            columns.column(field.type, stats_of(field), str(index), self.buffers)
+            for index, field in enumerate(self._stored)
         ]
         self.groups = [
-            (entry.array(f"group-{number}", f"u{size}").reshape(-1, len(members)), members)
-            for number, (size, members) in enumerate(layout.groups(self.schema))
+            (self.buffers.array(f"group-{number}", f"u{size}").reshape(-1, len(members)), members)
+            for number, (size, members) in enumerate(layout.groups(self._stored))
         ]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return CachedRows, (self._entry,)
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in _DERIVED}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._open()
+
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
+    def ranges(self, starts: Indices, counts: Indices) -> Self:
+        """The table whose rows are these ranges of the buffers, one after another."""
+        other, starts, counts = copy.copy(self), starts[counts > 0], counts[counts > 0]
+        firsts = nesting.offsets_of(counts)
+        other.rows, other.order = int(firsts[-1]), None
+        jumps = np.diff(starts - firsts[:-1], prepend=0) != 0
+        if jumps.any():
+            jumps[0] = True
+            other.order = RangeMap(firsts[:-1][jumps], starts[jumps])
+        return other
+
+    def places(self, rows: Indices) -> Indices:
+        """Where these rows lie in the buffers."""
+        return rows if self.order is None else self.order(rows)
 
     def spans(self, name: str) -> tuple[Indices, pa.Buffer]:
-        """The offsets of a list or text column, if it has any, and the values of a flat list."""
-        index = self.schema.get_field_index(name)
-        offsets = self._entry.array(f"{index}.offsets", np.int64)
-        return offsets, self._entry.buffer(f"{index}.0.values")
+        """A flat list column's offsets, by place, and its values. Only the offsets are verified."""
+        index = self._stored.get_field_index(name)
+        offsets = self.buffers.array(f"{index}.offsets", np.int64)
+        self.buffers.files.require([pages.spans(offsets, np.array([0]), np.array([len(offsets)]))])
+        offsets = offsets if len(offsets) else np.zeros(1, np.int64)
+        return offsets, self.buffers.buffer(f"{index}.0.values")
+
+    def decoded_lengths(self, name: str, rows: Indices) -> Indices | None:
+        """How long these rows will be in a column that a stage decodes, if preparing noted that."""
+        noted = self.buffers.array(f"{self._stored.get_field_index(name)}.lengths", np.int64)
+        return self._verified(noted, self.places(rows)) if len(noted) else None
 
     def lengths(self, name: str, rows: Indices) -> Indices:
         """What `group_by_length` sorts these rows by: as decoded if that is known, or as stored."""
-        decoded = self._entry.array(f"{self.schema.get_field_index(name)}.lengths", np.int64)
-        if len(decoded):
-            return decoded[rows]
-        offsets = self.spans(name)[0]
-        return offsets[rows + 1] - offsets[rows]
+        if (decoded := self.decoded_lengths(name, rows)) is not None:
+            return decoded
+        offsets = self.buffers.array(f"{self._stored.get_field_index(name)}.offsets", np.int64)
+        places = self.places(rows)
+        return self._verified(offsets, places + 1) - self._verified(offsets, places)
+
+    def _verified(self, values: Indices, places: Indices) -> Indices:
+        if not self.buffers.files.is_verified:
+            self.buffers.files.require([pages.spans(values, places, places + 1)])
+        return values[places]
 
     def scan(self, names: Sequence[str]) -> Iterator[tuple[int, int, Any]]:
         yield 0, self.rows, self.project(names)
@@ -84,7 +132,7 @@ class CachedColumns:
     ) -> None:
         self._arguments = table, names, borrowed
         indices = [table.schema.get_field_index(name) for name in names]
-        self._piece = table.piece
+        self._table, self._files = table, table.buffers.files
         self.fields = [table.schema.field(index) for index in indices]
         self._columns = [table.columns[index] for index in indices]
         for slot in (names.index(name) for name in borrowed if name in names):
@@ -106,9 +154,12 @@ class CachedColumns:
             for slot, column in enumerate(self._columns)
             if column.dense_bytes and slot not in grouped
         ]
-        whole = np.array([0]), np.array([table.rows])
+        whole = np.array([0]), np.array([table.all_rows])
+        if self._varying and table.all_rows:
+            ends = np.array([0, table.all_rows - 1])
+            self._files.require(self.spans(ends, ends + 1))
         varying = sum(int(column.bytes_between(*whole)[0]) for column in self._varying)
-        self.row_bytes = self._fixed_bytes + varying / max(1, table.rows)
+        self.row_bytes = self._fixed_bytes + varying / max(1, table.all_rows)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CachedColumns, self._arguments
@@ -119,17 +170,31 @@ class CachedColumns:
     def sizes(self, rows: Indices) -> Indices | int:
         """The bytes of each of these rows, or of any row if all have the same."""
         total: Indices | int = self._fixed_bytes
+        rows = self._places(rows) if self._varying else rows
         for column in self._varying:
             total = total + column.bytes_between(rows, rows + 1)
         return total
 
-    def prefetch(self, rows: Indices) -> None:
-        grouped = (pages.spans(matrix, rows, rows + 1) for matrix, _, _ in self._groups)
-        pages.request(grouped, self._piece)
+    def spans(self, starts: Indices, stops: Indices) -> Iterator[pages.Spans]:
+        """The memory that holds these ranges of the buffers."""
+        for matrix, _, _ in self._groups:
+            yield pages.spans(matrix, starts, stops)
         for column in self._columns:
-            pages.request(column.spans(rows, rows + 1), self._piece)
+            yield from column.spans(starts, stops)
+
+    def _places(self, rows: Indices) -> Indices:
+        """Where these rows lie in the buffers. Their bytes are verified, if they have not been."""
+        places = self._table.places(rows)
+        if not self._files.is_verified:
+            self._files.require(self.spans(places, places + 1))
+        return places
+
+    def prefetch(self, rows: Indices) -> None:
+        places = self._places(rows)
+        pages.request(self.spans(places, places + 1), self._table.piece)
 
     def take(self, rows: Indices) -> list[pa.Array]:
+        rows = self._places(rows)
         gathered: dict[int, Array] = {}
         for matrix, picks, slots in self._groups:
             gathered.update(zip(slots, _take_columns(matrix, rows, picks), strict=True))
@@ -141,6 +206,7 @@ class CachedColumns:
         ]
 
     def take_into(self, rows: Indices, targets: Sequence[Array]) -> None:
+        rows = self._places(rows)
         for matrix, picks, slots in self._groups:
             for slot, values in zip(slots, _take_columns(matrix, rows, picks), strict=True):
                 targets[slot].view(values.dtype)[:] = values

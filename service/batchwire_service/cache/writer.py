@@ -1,50 +1,29 @@
-"""Appending rows to a cache entry, while learning the dataset's stats and fingerprint.
+"""Appending rows to a table's buffers, in the layout that `layout` describes."""
 
-Loader states hold the fingerprint, so **it may never change for the same content**. It hashes each
-node's values, lengths and null positions as three streams. How the rows were split into files and
-chunks, how they were encoded and how the cache lays them out have no part in it.
-"""
-
-import base64
-import json
-from collections.abc import Sequence
-from dataclasses import replace
-from itertools import chain, repeat
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 
 from batchwire_proto import nesting
-from batchwire_proto.column_stats import ColumnStats, stats_of
 from batchwire_proto.nesting import Array, Indices
 from batchwire_service.cache import casts, layout
-from batchwire_service.cache.files import FolderWriter
+from batchwire_service.cache.files import FolderWriter, TableBuffers
+from batchwire_service.cache.observed import ITEMS, Observed
 
 _BLOCK_BYTES = 2**17
 
 
-class Observed(NamedTuple):
-    """What one node holds, apart from what its type implies, since a merge may change the type.
+class TableWriter:
+    """Writes rows in the cache's layout. Append one array to every column, then end the chunk.
 
-    Attributes:
-        has_nulls: Other than those under a null struct or a null fixed-size list.
-        lengths: Some lengths of its lists: at least two, unless they all have one.
+    Args:
+        state: What `state` gave when the folder was last written to, if it has rows.
     """
 
-    has_values: bool
-    has_nulls: bool
-    lengths: list[int]
-    children: list["Observed"]
-
-
-class TableWriter:
-    """Writes rows in the cache's layout. Append one array to every column, then end the chunk."""
-
-    def __init__(self, schema: pa.Schema, folder: FolderWriter) -> None:
-        self._schema = schema
-        self._folder = folder
+    def __init__(self, schema: pa.Schema, folder: FolderWriter, state: Sequence[Any] = ()) -> None:
+        self._schema, self.folder = schema, folder
         self._groups = layout.groups(schema)
         self._grouped = {
             index: _NarrowWriter(schema.field(index).type, str(index), folder)
@@ -55,81 +34,50 @@ class TableWriter:
             self._grouped.get(index) or _node(field.type, str(index), folder)
             for index, field in enumerate(schema)
         ]
+        for node, saved in zip(_nodes(self._columns), state, strict=False):
+            node.count, node.nulls, node.end, node.lengths = saved
 
     @property
     def rows(self) -> int:
         return self._columns[0].count
 
+    def state(self) -> list[Any]:
+        """All that is needed to go on writing, fit for JSON."""
+        return [[n.count, n.nulls, n.end, n.lengths] for n in _nodes(self._columns)]
+
+    def observed(self) -> Observed:
+        columns = (column.observed(0) for column in self._columns)
+        return Observed(
+            self.rows > 0, False, [], dict(zip(self._schema.names, columns, strict=True))
+        )
+
     def append(self, column: int, array: pa.Array) -> None:
         self._columns[column].append(array)
 
     def append_lengths(self, name: str, lengths: Indices) -> None:
-        """Stores the lengths that `group_by_length` sorts by. The fingerprint omits them."""
-        self._folder.append(f"{self._schema.get_field_index(name)}.lengths", lengths)
+        """Stores the decoded lengths of a column's rows, which `group_by_length` sorts by."""
+        self.folder.append(f"{self._schema.get_field_index(name)}.lengths", lengths)
 
     def end_chunk(self) -> None:
         for number, (size, members) in enumerate(self._groups):
             columns = [self._grouped[index].chunk.view(f"u{size}") for index in members]
-            self._folder.append(f"group-{number}", _side_by_side(columns))
+            self.folder.append(f"group-{number}", _side_by_side(columns))
 
-    @staticmethod
-    def observed(splits: Sequence["TableWriter"]) -> list["Observed"]:
-        """What each column holds in all these tables."""
-
-        def tree(nodes: Sequence[_NodeWriter], inherited: int = 0) -> Observed:
-            nulls, below = (
-                sum(n.nulls for n in nodes),
-                zip(*(n.children for n in nodes), strict=True),
-            )
-            return Observed(
-                has_values=sum(node.count for node in nodes) > nulls,
-                has_nulls=nulls > inherited,
-                lengths=sorted({length for node in nodes for length in node.lengths}),
-                children=[tree(peers, nulls * nodes[0].children_of_a_null) for peers in below],
-            )
-
-        return list(map(tree, zip(*(writer._columns for writer in splits), strict=True)))
-
-    def finish(self, splits: Sequence["TableWriter"]) -> dict[str, Any]:
-        """The table's layout. It is served with the stats of all `splits`, itself among them."""
-        hints = [stats_of(field) for field in self._schema]
-
-        def schema(writers: Sequence[TableWriter]) -> str:
-            nodes = zip(*(writer._columns for writer in writers), strict=True)
-            fields = map(ColumnStats.attach, map(_stats, nodes, hints), self._schema)
-            return base64.b64encode(pa.schema(fields).serialize()).decode()
-
-        content = [
-            [field.name, column.content(), hint.classes, hint.bfloat16]
-            for field, column, hint in zip(self._schema, self._columns, hints, strict=True)
-        ]
-        stored = schema([self])
-        return {
-            "stored": stored,
-            "served": schema(splits) if len(splits) > 1 else stored,
-            "rows": self.rows,
-            "fingerprint": xxhash.xxh3_128_hexdigest(json.dumps(content).encode()),
-        }
+    def extend(self, source: TableBuffers, start: int, stop: int) -> None:
+        """Appends some rows of a table that has the same schema, without decoding them."""
+        for number, (size, members) in enumerate(self._groups):
+            name, width = f"group-{number}", size * len(members)
+            self.folder.append(name, source.array(name, np.uint8)[start * width : stop * width])
+        for index, column in enumerate(self._columns):
+            column.extend(source, start, stop)
+            name = f"{index}.lengths"
+            self.folder.append(name, source.array(name, np.int64)[start:stop])
 
 
-def _stats(nodes: Sequence["_NodeWriter"], hint: ColumnStats) -> ColumnStats:
-    """The stats of one node of a column's type, over all splits."""
-    below = zip(*(node.children for node in nodes), strict=True)
-    lengths = set[int]().union(*(node.lengths for node in nodes))
-    lengths = lengths if nodes[0].size is None else {nodes[0].size}
-    inherited = replace(hint, classes=None, fill=None, member_of=None)
-    hints = chain(hint.children, repeat(inherited))
-    return ColumnStats(
-        nulls=any(node.has_nulls for node in nodes),
-        length=lengths.pop() if len(lengths) == 1 else None,
-        children=tuple(map(_stats, below, hints)),
-        bfloat16=hint.bfloat16 and not nodes[0].children,
-        classes=hint.classes,
-        int64=hint.int64 and not nodes[0].children,
-        complex=hint.complex,
-        member_of=hint.member_of,
-        fill=hint.fill,
-    )
+def _nodes(roots: Sequence["_NodeWriter"]) -> Iterator["_NodeWriter"]:
+    for root in roots:
+        yield root
+        yield from _nodes(list(root.members.values()))
 
 
 def _side_by_side(columns: list[Array]) -> Array:
@@ -142,20 +90,20 @@ def _side_by_side(columns: list[Array]) -> Array:
 
 
 class _NodeWriter:
-    """One node of a column's type. On its own, a column of nothing but nulls."""
+    """Writes one node of a column's type. On its own, a column of nothing but nulls.
+
+    Attributes:
+        count, nulls: How many values it has, and how many of those are null.
+        end: The last of its offsets, if it has any.
+        lengths: The least and the greatest length of its lists, or just one if they are equal.
+    """
 
     def __init__(self, kind: pa.DataType, name: str, folder: FolderWriter) -> None:
-        self.count = self.nulls = 0
-        self._declared = kind
-        self._kind = nesting.plain_type(kind)
-        self.size: int | None = getattr(self._kind, "list_size", None)
-        self.children_of_a_null = 1 if pa.types.is_struct(self._kind) else self.size or 0
-        self._name = name
-        self._folder = folder
-        self.children: list[_NodeWriter] = []
-        # Some lengths of these lists: at least two, unless they all have one.
-        self.lengths: set[int] = set()
-        self._nulls: xxhash.xxh3_128 | None = None
+        self.count = self.nulls = self.end = 0
+        self.lengths: list[int] = []
+        self._kind, self._name, self._folder = nesting.plain_type(kind), name, folder
+        self._size: int | None = getattr(self._kind, "list_size", None)
+        self.members = self._members()
 
     def append(self, array: pa.Array) -> None:
         """Appends an array of any type whose values this node's type can hold."""
@@ -163,34 +111,46 @@ class _NodeWriter:
         if pa.types.is_null(array.type):
             array = pa.nulls(len(array), self._kind)
         valid = nesting.validity(array)
-        if valid is not None and self._nulls is None:
-            self._nulls = xxhash.xxh3_128()
+        self._append(array, valid)
+        self._count(len(array), valid)
+
+    def extend(self, source: TableBuffers, start: int, stop: int) -> None:
+        """Appends a range of the values of the same node in another table."""
+        flags = source.array(f"{self._name}.valid", np.bool_)[start:stop]
+        valid = None if flags.all() else flags
+        self._extend(source, start, stop, valid)
+        self._count(stop - start, valid)
+
+    def observed(self, inherited: int) -> Observed:
+        """What the node holds, given how many of its nulls only lie under those of its parent."""
+        each = 1 if pa.types.is_struct(self._kind) else self._size or 0
+        members = {name: node.observed(self.nulls * each) for name, node in self.members.items()}
+        return Observed(self.count > self.nulls, self.nulls > inherited, self.lengths, members)
+
+    def _count(self, count: int, valid: Array | None) -> None:
+        """Counts new values, and writes their validity. That begins only with the first null."""
+        if valid is not None and not self.nulls:
             for start in range(0, self.count, 8 * _BLOCK_BYTES):
                 self._write("valid", np.ones(min(8 * _BLOCK_BYTES, self.count - start), np.bool_))
-        if self._nulls is not None:
-            flags = np.ones(len(array), np.bool_) if valid is None else valid
-            self._nulls.update((np.flatnonzero(~flags) + self.count).data)
-            self._write("valid", flags)
-        self._append(array, valid)
-        self.count += len(array)
-        self.nulls += array.null_count
+        if valid is not None or self.nulls:
+            self._write("valid", np.ones(count, np.bool_) if valid is None else valid)
+        self.count += count
+        self.nulls += 0 if valid is None else count - int(np.count_nonzero(valid))
 
-    @property
-    def has_nulls(self) -> bool:
-        return self._nulls is not None
-
-    def content(self) -> list[object]:
-        nulls = self._nulls and self._nulls.hexdigest()
-        return [self.count, nulls, self._content(), [child.content() for child in self.children]]
+    def _members(self) -> dict[str, "_NodeWriter"]:
+        return {}
 
     def _append(self, array: pa.Array, valid: Array | None) -> None:
         pass
 
-    def _content(self) -> object:
-        return "null"
+    def _extend(self, source: TableBuffers, start: int, stop: int, valid: Array | None) -> None:
+        pass
 
     def _write(self, part: str, data: Array) -> None:
         self._folder.append(f"{self._name}.{part}", data)
+
+    def _copy_values(self, source: TableBuffers, start: int, stop: int) -> None:
+        self._write("values", source.array(f"{self._name}.values", np.uint8)[start:stop])
 
 
 class _FixedWriter(_NodeWriter):
@@ -207,42 +167,31 @@ class _FixedWriter(_NodeWriter):
     def _store(self, values: Array) -> None:
         self._write("values", values)
 
-    def _checksum(self) -> str:
-        return self._folder.checksum(f"{self._name}.values")
-
-    def _content(self) -> object:
-        return [str(self._kind), self._checksum()]
+    def _extend(self, source: TableBuffers, start: int, stop: int, valid: Array | None) -> None:
+        width = layout.width(self._kind) or 0
+        self._copy_values(source, start * width, stop * width)
 
 
 class _NarrowWriter(_FixedWriter):
     """A narrow top-level column, which the table writes together with its neighbours."""
 
-    def __init__(self, kind: pa.DataType, name: str, folder: FolderWriter) -> None:
-        super().__init__(kind, name, folder)
-        self._values = xxhash.xxh3_128()
-
     def _store(self, values: Array) -> None:
         self.chunk = values
-        self._values.update(values.view(np.uint8).data)
-
-    def _checksum(self) -> str:
-        return self._values.hexdigest()
 
 
 class _SpansWriter(_NodeWriter):
     """Values that each have a length."""
 
-    def __init__(self, kind: pa.DataType, name: str, folder: FolderWriter) -> None:
-        super().__init__(kind, name, folder)
-        self._lengths = xxhash.xxh3_128()
-        self._end = 0
-        self._write("offsets", np.zeros(1, np.int64))
+    def _append_offsets(self, ends: Indices) -> None:
+        """Takes where each new value ends, counted from the start of the first."""
+        if len(ends):
+            self._write("offsets", ends + self.end if self.count else np.append(0, ends))
+            self.end += int(ends[-1])
 
-    def _append_lengths(self, lengths: Indices, scale: int) -> None:
-        self._lengths.update(lengths.data)
-        if not pa.types.is_fixed_size_list(self._kind):
-            self._write("offsets", np.cumsum(lengths) * scale + self._end)
-        self._end += int(lengths.sum()) * scale
+    def _offsets_in(self, source: TableBuffers, start: int, stop: int) -> Indices:
+        if start == stop:
+            return np.zeros(1, np.int64)
+        return source.array(f"{self._name}.offsets", np.int64)[start : stop + 1]
 
 
 class _BytesWriter(_SpansWriter):
@@ -255,61 +204,69 @@ class _BytesWriter(_SpansWriter):
             array.validate(full=True)
         _, offsets, data = array.buffers()
         bounds = np.frombuffer(offsets, np.int64, len(array) + 1, 8 * array.offset)
-        lengths = np.diff(bounds)
         values = np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]]
-        if valid is not None and lengths[~valid].any():
-            values, lengths = values[np.repeat(valid, lengths)], lengths * valid
-        self._append_lengths(lengths, 1)
+        if valid is not None and (lengths := np.diff(bounds))[~valid].any():
+            values, bounds = values[np.repeat(valid, lengths)], nesting.offsets_of(lengths * valid)
+        self._append_offsets(bounds[1:] - bounds[0])
         self._write("values", values)
 
-    def _content(self) -> object:
-        family = "text" if nesting.is_text(self._kind) else "bytes"
-        return [family, self._lengths.hexdigest(), self._folder.checksum(f"{self._name}.values")]
+    def _extend(self, source: TableBuffers, start: int, stop: int, valid: Array | None) -> None:
+        bounds = self._offsets_in(source, start, stop)
+        self._append_offsets(bounds[1:] - bounds[0])
+        self._copy_values(source, bounds[0], bounds[-1])
 
 
 class _ListWriter(_SpansWriter):
-    def __init__(self, kind: pa.DataType, name: str, folder: FolderWriter) -> None:
-        super().__init__(kind, name, folder)
+    def _members(self) -> dict[str, _NodeWriter]:
         item = self._kind.field(0).type
-        self.children = [_node(item, f"{name}.0", folder)]
         self._scale = layout.width(item) or 1
+        return {ITEMS: _node(item, f"{self._name}.0", self._folder)}
 
     def _append(self, array: pa.Array, valid: Array | None) -> None:
         lengths, items = nesting.unnest(array)
-        real = lengths if valid is None else lengths[valid]
-        if self.size is not None and (real != self.size).any():
-            found = real[real != self.size][0]
-            raise pa.ArrowInvalid(f"a row has {found} values, but its `shape` needs {self.size}")
-        if valid is not None and self.size is not None:
+        real, size = lengths if valid is None else lengths[valid], self._size
+        if size is not None and (real != size).any():
+            found = real[real != size][0]
+            raise pa.ArrowInvalid(f"a row has {found} values, but its `shape` needs {size}")
+        if valid is not None and size is not None:
             # A null fixed-size list still has its items, which are null too.
-            present = np.repeat(valid, self.size)
+            present = np.repeat(valid, size)
             items = nesting.take(items, pa.array(np.cumsum(present) - 1, mask=~present))
-            lengths = np.full(len(array), self.size)
-        if len(real) and len(self.lengths) < 2:
-            self.lengths |= {int(real.min()), int(real.max())}
-        self._append_lengths(lengths, self._scale)
+        self._note(lengths, valid)
         if pa.types.is_map(self._kind):
             items = pa.StructArray.from_arrays(items.flatten(), ["key", "value"])
-        self.children[0].append(items)
+        self.members[ITEMS].append(items)
 
-    def _content(self) -> object:
-        family = "map" if pa.types.is_map(self._kind) else "list"
-        tensor = [getattr(self._declared, name, None) for name in ("shape", "permutation")]
-        return [family, self._lengths.hexdigest(), tensor]
+    def _extend(self, source: TableBuffers, start: int, stop: int, valid: Array | None) -> None:
+        if self._size is None:
+            bounds = self._offsets_in(source, start, stop) // self._scale
+        else:
+            bounds = np.arange(start, stop + 1) * self._size
+        self._note(np.diff(bounds), valid)
+        self.members[ITEMS].extend(source, int(bounds[0]), int(bounds[-1]))
+
+    def _note(self, lengths: Indices, valid: Array | None) -> None:
+        real = lengths if valid is None else lengths[valid]
+        if len(real) and len(self.lengths) < 2:
+            seen = [*self.lengths, int(real.min()), int(real.max())]
+            self.lengths = sorted({min(seen), max(seen)})
+        if self._size is None:
+            self._append_offsets(np.cumsum(lengths) * self._scale)
 
 
 class _StructWriter(_NodeWriter):
-    def __init__(self, kind: pa.DataType, name: str, folder: FolderWriter) -> None:
-        super().__init__(kind, name, folder)
-        self.children = [_node(f.type, f"{name}.{i}", folder) for i, f in enumerate(self._kind)]
+    def _members(self) -> dict[str, _NodeWriter]:
+        fields = enumerate(self._kind)
+        return {f.name: _node(f.type, f"{self._name}.{i}", self._folder) for i, f in fields}
 
     def _append(self, array: pa.Array, valid: Array | None) -> None:
-        members = dict(zip(array.type.names, array.flatten(), strict=True))
-        for name, child in zip(self._kind.names, self.children, strict=True):
-            child.append(members[name] if name in members else pa.nulls(len(array)))
+        given = dict(zip(array.type.names, array.flatten(), strict=True))
+        for name, member in self.members.items():
+            member.append(given[name] if name in given else pa.nulls(len(array)))
 
-    def _content(self) -> object:
-        return ["struct", self._kind.names]
+    def _extend(self, source: TableBuffers, start: int, stop: int, valid: Array | None) -> None:
+        for member in self.members.values():
+            member.extend(source, start, stop)
 
 
 def _node(kind: pa.DataType, name: str, folder: FolderWriter) -> _NodeWriter:

@@ -76,7 +76,7 @@ def _from_path(path: str, rows: int, cache_dir: str | None) -> Iterator[Report]:
         with Producer(Reading.of_first_rows(view), Budget(sys.maxsize)).batches(first) as batches:
             head = pa.concat_batches(list(batches) or [_no_rows(view.schema)])
         report = _report(entry.name, view.table.rows, entry.dataset.fingerprint, head, rows)
-        part = ShardView.alone(entry.part.described) if entry.part else None
+        part = ShardView.alone(entry.part) if entry.part else None
         yield report | vars(entry.recognised) | _part(part)
 
 

@@ -27,6 +27,14 @@ def ordered_map(
             future.cancel()
 
 
+def on_threads(work: Callable[[A], T], items: Iterable[A], threads: int) -> list[T]:
+    """The results of `work` for all items, from so many threads. One means this thread."""
+    if threads == 1:
+        return list(map(work, items))
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(work, items))
+
+
 def read_ahead(items: Iterator[T]) -> Iterator[T]:
     """Makes each item on another thread while the one before is used. None of them may be None."""
     with ThreadPoolExecutor(1, "batchwire-read") as pool:

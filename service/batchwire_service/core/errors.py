@@ -32,6 +32,10 @@ class MalformedError(DataError):
     """A row of a file is malformed, and `on_error = "skip"` would leave it out."""
 
 
+class CallError(DataError):
+    """A stage has failed on some rows, which the message names."""
+
+
 class RowError(DataError):
     """One row cannot be served. Only its table can say where it comes from."""
 
@@ -40,7 +44,7 @@ class RowError(DataError):
         self.row, self.problem = row, problem
 
     def located(self, origin: Callable[[int], str]) -> DataError:
-        return DataError(f"{origin(self.row)}: {self.problem}")
+        return CallError(f"{origin(self.row)}: {self.problem}")
 
 
 class MovedError(BatchwireError):

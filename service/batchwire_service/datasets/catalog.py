@@ -4,7 +4,8 @@ import logging
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
 import pyarrow as pa
 
@@ -17,6 +18,7 @@ from batchwire_service.config.server import Settings
 from batchwire_service.config.shard import Shard
 from batchwire_service.core.budget import Budget
 from batchwire_service.core.errors import (
+    CallError,
     DataError,
     NotFoundError,
     NotReadyError,
@@ -25,12 +27,16 @@ from batchwire_service.core.errors import (
 )
 from batchwire_service.datasets import measures
 from batchwire_service.datasets.dataset import STAGES, ServedDataset
+from batchwire_service.datasets.history import SnapshotHistory
 from batchwire_service.datasets.selections import SelectionCache
-from batchwire_service.datasets.shards import ShardPart
+from batchwire_service.datasets.snapshots import ServedSnapshot, Snapshots
 from batchwire_service.datasets.source_cache.opening import SourceCache
 from batchwire_service.datasets.view import View, kept_view
 from batchwire_service.ingest.discovery import Recognised
 from batchwire_service.ingest.layouts import splits
+from batchwire_service.ingest.parts.crew import Crew
+from batchwire_service.ingest.parts.making import PartJob, PartMaker, Report
+from batchwire_service.stages.workers import messages
 from batchwire_service.stages.workers.pool import WorkerPool
 from batchwire_service.stages.workers.process import CrashError
 from batchwire_service.tables.base import Check, Table
@@ -41,10 +47,7 @@ log = logging.getLogger(__name__)
 
 State = Literal["preparing", "ready", "failed"]
 
-_OWN_COLUMNS = (
-    "That goes by this shard's files alone. If other files have more columns, give all the same, "
-    "or use fewer shards."
-)
+_NOT_ALONE = "this shard's files cannot be served unless those of the others have more columns."
 
 
 @dataclass
@@ -64,7 +67,20 @@ class CatalogEntry:
     dataset: ServedDataset | None = None
     error: str | None = None
     recognised: Recognised | None = None
-    part: ShardPart | None = None
+    snapshots: Snapshots | None = None
+
+    @property
+    def part(self) -> pb.Shard | None:
+        """What clients are told of this shard's files, if the server is a shard."""
+        return self.snapshots.today.shard if self.snapshots else None
+
+    def snapshot(self, selection: pb.Selection, wait: float) -> ServedSnapshot:
+        """The snapshot that a selection means. A Python source has only one."""
+        dataset = self.require()
+        if self.snapshots:
+            return self.snapshots.find(selection, wait)
+        is_found = selection.snapshot == dataset.fingerprint
+        return ServedSnapshot(dataset, lineage=pb.Lineage(is_found=is_found))
 
     @property
     def state(self) -> State:
@@ -93,9 +109,10 @@ class Catalog:
         self.workers = WorkerPool(self.budget)
         self._store = CacheStore(settings.cache_dir, settings.cache_limit)
         self.shard = shard = settings.part
-        cached = SourceCache(self._store, self.workers, self.stopping)
+        crew = Crew.within(self.budget.limit, self._in_workers)
+        cached = SourceCache(self._store, self.workers, crew)
         self._tables = TableFactory(
-            self._store, self.budget, self.stopping, self._measure, cached.open, shard
+            self._store, self.budget, crew, self.stopping, self._measure, cached.open, shard
         )
         self._changing = threading.Lock()
 
@@ -105,9 +122,7 @@ class Catalog:
         A shard's rows stand alone, unless the selection brings the other shards' manifests.
         """
         entry, asked = self.ready(selection.dataset), selection.shard
-        dataset = entry.require()
-        if entry.part and (asked.manifests or asked.key):
-            dataset = entry.part.joined(asked, wait)
+        dataset = entry.snapshot(selection, wait).dataset
         job, table = self.selections.find(dataset.table, selection, self.budget), dataset.table
         try:
             if job:
@@ -206,6 +221,19 @@ class Catalog:
         replace(source, length=first).check_length(second)
         return first
 
+    def _in_workers(self, maker: PartMaker) -> Callable[[PartJob, Report], Any]:
+        telling = messages.Telling(maker)
+
+        def make(job: PartJob, report: Report) -> Any:
+            try:
+                return self.workers.run(telling, [(job,)], partial(report, 0, 0, []), hear=report)[
+                    0
+                ]
+            except CrashError as error:
+                raise DataError(f"Preparing {job.groups[0].files[0]} {error}.") from None
+
+        return make
+
     def _tick(self) -> None:
         if self.stopping.is_set():
             raise StoppingError
@@ -240,6 +268,10 @@ class Catalog:
         try:
             # A copy, since a caller that found this entry for one split must not get another.
             entry = replace(entry, progress=1.0, dataset=self._prepare(entry, watch))
+        except mapping.DamageError:
+            # When it is opened again, all of its cache is verified.
+            self._try_preparing(entry, watch)
+            return
         except NotReadyError:
             return
         except BatchwireError as error:
@@ -263,33 +295,47 @@ class Catalog:
         def go_on() -> None:
             progress(entry.progress)
 
-        def serve(table: Table, check: Check = self._tick) -> ServedDataset:
+        def serve(
+            table: Table, check: Check = self._tick, *, with_stages: bool = True
+        ) -> ServedDataset:
             settings = entry.settings
             if settings.source_cache:
                 settings = settings.model_copy(update={"source": None})
-            if shard and not table.rows:
-                # A stage needs rows to learn from, and no client reads from a shard that has none.
+            # A stage needs rows to learn from, and no client reads from a shard that has none.
+            if not with_stages or (shard and not table.rows):
                 settings = settings.model_copy(update={kind.name: None for kind in STAGES})
             return ServedDataset(table, settings, self.budget, self.workers, check)
 
-        ready = {}
-        for name, table in self._tables.open(entry.name, entry.settings, progress).items():
+        ready, opened = {}, self._tables.open(entry.name, entry.settings, progress)
+        all_files = sum(len(each.holding.files.names) for each in opened.values() if each.holding)
+        for name, (table, holding, place) in opened.items():
             if name != entry.name and name in self.entries:
                 raise DataError(f"Its split {name!r} has the name of another dataset. Rename one.")
+            refusal = holding.refusal if holding else ""
             try:
                 dataset = serve(table, go_on)
-            except BatchwireError as error:
-                if not shard or shard.total == 1 or isinstance(error, NotReadyError):
+            except CallError as error:
+                if not shard or shard.total == 1:
                     raise
-                raise DataError(f"{error} {_OWN_COLUMNS}") from error
-            part = shard and ShardPart(
-                name, shard, dataset, entry.settings, serve, self._tables.versions[entry.name]
-            )
+                # The code may need a column that only other shards' files have.
+                dataset, refusal = serve(table, go_on, with_stages=False), str(error)
+            snapshots = None
+            if holding:
+                records = SnapshotHistory(
+                    self._store.path_of(place, ".snapshots"), shard, all_files
+                )
+                snapshots = Snapshots(name, holding, dataset, serve, records, self._tick, refusal)
             warnings = [warning for stage in dataset.stages for warning in stage.warnings]
+            warnings += [f"{_NOT_ALONE} {refusal}"] * bool(refusal)
             recognised = self._tables.recognised[entry.name]
             recognised = recognised.with_warnings(warnings, f"Dataset {name!r}")
             ready[name] = replace(
-                entry, name=name, progress=1.0, dataset=dataset, recognised=recognised, part=part
+                entry,
+                name=name,
+                progress=1.0,
+                dataset=dataset,
+                recognised=recognised,
+                snapshots=snapshots,
             )
             log.info("%s", table.stored.summary(name, table.rows))
         self._replace(entry, ready)

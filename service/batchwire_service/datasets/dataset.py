@@ -22,7 +22,7 @@ from batchwire_service.stages.map import MapStage
 from batchwire_service.stages.source import SourceStage
 from batchwire_service.stages.transform import TransformStage
 from batchwire_service.stages.workers.pool import WorkerPool
-from batchwire_service.tables.base import Check, Table
+from batchwire_service.tables.base import Check, Fingerprint, Table
 
 # In the order in which they run.
 STAGES: tuple[type[Stage], ...] = (SourceStage, ImageStage, AudioStage, MapStage, TransformStage)
@@ -77,10 +77,7 @@ class ServedDataset:
 
     def _describe(self) -> None:
         self.schema = self.stages[-1].schema if self.stages else self.table.schema
-        fingerprint = self.table.fingerprint
-        for stage in self.stages:
-            fingerprint = fingerprint.with_setting(stage.name, stage.fingerprint)
-        self.fingerprint = fingerprint.digest()
+        self.fingerprint = self.fingerprint_of(self.table.fingerprint)
         codes = [stage.code for stage in self.stages if stage.code]
         if files := self.table.stored.notes.get("identity"):
             codes.append(files)
@@ -90,6 +87,12 @@ class ServedDataset:
         self.max_staged_rows = min(max(self._affordable_rows, _MIN_STAGED_ROWS), _MAX_STAGED_ROWS)
         if all(stage.has_one_size for stage in self.stages):
             self.max_staged_rows = _MAX_ROWS_OF_ONE_SIZE
+
+    def fingerprint_of(self, fingerprint: Fingerprint) -> str:
+        """What clients are told of a table with this fingerprint, under the dataset's stages."""
+        for stage in self.stages:
+            fingerprint = fingerprint.with_setting(stage.name, stage.fingerprint)
+        return fingerprint.digest()
 
     def over(self, table: Table, stages: list[Stage]) -> Self:
         """Another table's dataset, with this one's threads and log of errors."""

@@ -86,7 +86,9 @@ def discover(settings: DatasetSettings, stopping: threading.Event) -> DatasetFil
     layouts: tuple[Layout, ...] = (hub.Repository(LAYOUTS), *LAYOUTS)
     found = next(filter(None, (layout(listing) for layout in layouts)))
     warnings = [*found.warnings, *table_formats.raw_file_warnings(listing)]
-    found = replace(found, version=found.version or listing.version, warnings=warnings)
+    # The times of a revision's files need not tell them from those of another.
+    facts = [found.facts, listing.version]
+    found = replace(found, version=found.version or listing.version, warnings=warnings, facts=facts)
     if settings.version is not None and found.version is None:
         raise DataError(
             f"{settings.path} holds {found.layout} files, which have no versions. "

@@ -8,16 +8,13 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
+from batchwire_service.readers import evidence
 from batchwire_service.readers.base import Chunk, Context, Part
 from batchwire_service.storage.base import SourceFile
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 # A value such as 007 stays text. Months and days, such as 01, are numbers.
 _INTEGER = re.compile(r"0[0-9]?|-?[1-9][0-9]{0,17}")
-_ONLY_EMPTY = (
-    "The partition {key!r} is text only because of folders with no rows, such as {key}={value}. "
-    "Delete those, or give it a type with the dataset setting `types`."
-)
 
 
 def add_columns(parts: Sequence[Part], context: Context) -> list[Part]:
@@ -25,18 +22,16 @@ def add_columns(parts: Sequence[Part], context: Context) -> list[Part]:
 
 
 def values(files: Sequence[SourceFile], context: Context) -> list[dict[str, pa.Scalar]]:
-    """Each file's value of each key. A key has one type in all of them, and on all shards."""
-    found = [_spelled(file.relative) for file in files]
-    own = _spellings(found)
-    every = _spellings(_spelled(file.relative) for file in context.all_files) or own
-    kinds = {}
-    for key, seen in own.items():
-        odd = set() if context.declared_type(key) else _not_numbers(every[key])
-        kinds[key] = pa.string() if odd or context.declared_type(key) else pa.int64()
-        if odd and context.is_wanted(key):
-            # A file with no rows has no say, and only its own shard knows that it has none.
-            error = partial(_ONLY_EMPTY.format, key=key, value=min(odd))
-            context.require(f"text in the partition {key!r}", bool(odd & seen), error)
+    """Each file's value of each key. A key has one type in all of the dataset's files."""
+    found, kinds = [_spelled(file.relative) for file in files], {}
+    for key, seen in _spellings(found).items():
+        # Only these bear on the type, and there are few of them however many folders there are.
+        telling = {v if _INTEGER.fullmatch(v) else "text" for v in seen}
+        telling = {v for v in telling if v == "text" or len(v.lstrip("0")) < 2}
+        is_text = context.declared_type(key) or (
+            context.is_wanted(key) and context.decide(_is_text, f"partition {key}", sorted(telling))
+        )
+        kinds[key] = pa.string() if is_text or "text" in telling else pa.int64()
     return [{k: pa.scalar(v, pa.string()).cast(kinds[k]) for k, v in p.items()} for p in found]
 
 
@@ -56,9 +51,10 @@ def _spellings(found: Iterable[dict[str, str | None]]) -> dict[str, set[str]]:
     return spellings
 
 
-def _not_numbers(values: set[str]) -> set[str]:
-    """The values that make a key text. 01 does beside 1, since as numbers they would be one."""
-    return {v for v in values if not _INTEGER.fullmatch(v) or (v[0] == "0" and v[1:] in values)}
+@evidence.rule
+def _is_text(values: Sequence[str]) -> bool:
+    """Whether a key is text. 01 makes it so beside 1, since as numbers they would be one."""
+    return any(not _INTEGER.fullmatch(v) or (v[0] == "0" and v[1:] in values) for v in values)
 
 
 def _spelled(relative: str) -> dict[str, str | None]:

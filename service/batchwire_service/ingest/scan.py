@@ -1,4 +1,4 @@
-"""The rows of all of a dataset's parts under one schema, after `rename`, `columns` and `types`."""
+"""The rows of some files under one schema, after `rename`, `columns` and `types`."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -15,18 +15,24 @@ from batchwire_service.core.errors import DataError, LimitError, file_errors
 from batchwire_service.ingest import schemas
 from batchwire_service.ingest.steps.base import Rows
 from batchwire_service.readers.base import MAX_COLUMNS, MAX_DEPTH, ORIGIN, Context, Part
+from batchwire_service.readers.evidence import UndecidedError
 
 T = TypeVar("T")
 
 
 class Scan:
-    """Reads any of a dataset's parts under the one schema that holds them all.
+    """Reads any of some files under the one schema that holds them all.
+
+    Args:
+        whole: The schema of all of the dataset's files, if the rows are to have that.
 
     Attributes:
         schema: A field's metadata holds what its reader knows: its classes, or that it is bfloat16.
     """
 
-    def __init__(self, parts: Sequence[Part], context: Context) -> None:
+    def __init__(
+        self, parts: Sequence[Part], context: Context, whole: pa.Schema | None = None
+    ) -> None:
         self._context = context
         settings = context.settings
         stored = dict.fromkeys(name for part in parts for name in part.schema.names)
@@ -34,37 +40,38 @@ class Scan:
         for name in settings.rename:
             self._require("rename", name, name in stored or name in merged, stored)
         self._names = dict.fromkeys(settings.rename.get(name, name) for name in stored)
+        self._names |= dict.fromkeys(whole.names if whole else ())
         if settings.columns:
             self._names = dict.fromkeys(self.resolved(dict.fromkeys(settings.columns), "columns"))
         wanted, types = self._names, self.resolved(settings.types, "types")
         self._types = {name: arrow_type(kind) for name, kind in types.items()}
-        if not wanted and stored:
-            raise DataError(f"`columns` names no column of {parts[0].file}. {choices('', stored)}")
         if not wanted:
-            raise DataError(f"{parts[0].file} has no columns. Is it empty?")
+            empty = f"{parts[0].file} has no columns. Is it empty?"
+            raise UndecidedError(next(iter(context.evidence.sought.values()), empty))
         self.file_schemas = [(self._schema_of(part), part.file) for part in parts]
-        self.schema = schemas.unify([(schema, str(file)) for schema, file in self.file_schemas])
-        _check_size(self.schema, settings.path)
+        named = [(schema, str(file)) for schema, file in self.file_schemas]
+        self.schema = schemas.unify([*named, (whole, "other files")] if whole else named)
+        check_size(self.schema, settings.path)
         if settings.columns:
             self.schema = pa.schema(map(self.schema.field, wanted))
 
     def resolved(self, given: Mapping[str, T], setting: str) -> dict[str, T]:
         """Keys a setting by its columns' served names, where it may have their names in the file.
 
-        A shard leaves out the columns that its files lack.
+        A part leaves out the columns that its files lack.
         """
         found, rename = {}, self._context.settings.rename
         for name, value in given.items():
-            # On a shard, the column that `rename` gives this name may lie in other files.
-            is_served = name in self._names or (self._context.all_files and name in rename.values())
+            # In a part, the column that `rename` gives this name may lie in other files.
+            is_served = name in self._names or (self._context.is_part and name in rename.values())
             served = name if is_served else rename.get(name, name)
             if self._require(setting, name, served in self._names, self._names):
                 found[served] = value
         return found
 
     def has_type(self, name: str, setting: str) -> bool:
-        """Whether a column has a type. It has none on a shard whose files hold only nulls."""
-        if not self._context.all_files:
+        """Whether a column has a type. It has none in a part whose files hold only nulls."""
+        if not self._context.is_part:
             return True
         return self._context.require(
             f"values in column {name!r}",
@@ -113,7 +120,7 @@ class Scan:
                 field = field.remove_metadata() if hint and hint.bfloat16 else field
             if name in self._names:
                 fields.append(field.with_name(name))
-        _check_size(fields, part.file)
+        check_size(fields, part.file)
         return pa.schema(fields)
 
     def _column(self, batch: pa.RecordBatch, name: str, held: dict[str, pa.Field]) -> pa.Array:
@@ -158,7 +165,8 @@ def _widened(bits: pa.Array) -> pa.Array:
     return pa.array((bits.to_numpy().astype(np.uint32) << 16).view(np.float32))
 
 
-def _check_size(fields: Iterable[pa.Field], where: object) -> None:
+def check_size(fields: Iterable[pa.Field], where: object) -> None:
+    """Raises if there are too many columns, or one is nested too deep."""
     if sum(_count_leaves(field.type, field.name, where, 0) for field in fields) > MAX_COLUMNS:
         raise LimitError(
             f"{where} has over {MAX_COLUMNS:,} columns. "

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.errors import DataError
-from batchwire_service.ingest.layouts.base import DatasetFiles, folder_of
+from batchwire_service.ingest.layouts.base import Splits, folder_of
 from batchwire_service.readers import formats
 from batchwire_service.storage.base import SourceFile
 
@@ -47,13 +47,13 @@ class Member(NamedTuple):
 
 
 def members(
-    found: DatasetFiles, schemas: Mapping[SourceFile, pa.Schema], settings: DatasetSettings
+    splits: Splits, schemas: Mapping[SourceFile, pa.Schema], settings: DatasetSettings
 ) -> list[Member]:
     """What `check` needs of the files. There is nothing if the user has said they are one table."""
-    if not found.is_stacked or settings.columns:
+    if settings.columns:
         return []
     seen: dict[tuple[str, str, Columns], str] = {}
-    for split, files in found.splits.items():
+    for split, files in splits.items():
         for file in files:
             if file in schemas and (stored := {*schemas[file].names}.difference(_INDEXES)):
                 columns = tuple(sorted(settings.rename.get(name, name) for name in stored))

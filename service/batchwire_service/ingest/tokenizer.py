@@ -8,7 +8,7 @@ import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -51,6 +51,19 @@ class Tokenizer:
     templates: Mapping[str, str]
     sanitizes: bool = False
     listed_control_tokens: Sequence[str] | None = None
+
+    def __getstate__(self) -> tuple[dict[str, Any], bool]:
+        """Adds a flag that the backend's own pickle leaves out."""
+        return vars(self), self.backend.encode_special_tokens
+
+    def __setstate__(self, state: tuple[dict[str, Any], bool]) -> None:
+        vars(self).update(state[0])
+        self.backend.encode_special_tokens = state[1]
+
+    @cached_property
+    def largest_id(self) -> int:
+        ids: list[int] = [*self.backend.get_vocab().values(), *self.backend.encode("").ids]
+        return max(ids, default=0)
 
     @property
     def end_token(self) -> str | None:
@@ -109,6 +122,8 @@ def load(settings: TokenizeSettings) -> Tokenizer:
     # A saved tokenizer may carry these, and would then cut or pad without a word.
     backend.no_padding()
     backend.no_truncation()
+    if settings.max_length and not settings.chat:
+        backend.enable_truncation(settings.max_length)
     special = {key: _text(token) for key, token in named.items()}
     sanitizes = settings.chat and bool(config.get("sanitize_control_tokens"))
     return Tokenizer(backend, special, templates, sanitizes, config.get("chat_control_tokens"))

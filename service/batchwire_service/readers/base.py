@@ -2,26 +2,30 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 import pyarrow as pa
 
 from batchwire_service.config.dataset import DatasetSettings, arrow_type
 from batchwire_service.core.errors import DataError, LimitError, MalformedError, file_errors
 from batchwire_service.core.sizes import human
-from batchwire_service.readers.evidence import Evidence
+from batchwire_service.readers.evidence import Evidence, Shown
 from batchwire_service.storage.base import SourceFile
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 # Large enough to hide the cost of each column's Python calls, small enough to stay in cache.
 CHUNK_BYTES = 8 * 2**20
 MAX_COLUMNS = 20_000
 MAX_DEPTH = 32
+_MAX_LOGGED = 10
 
 # A chunk may have this column, to say where each row is better than its number does.
 ORIGIN = "__origin__"
@@ -58,7 +62,7 @@ def _each_alone(files: Sequence[SourceFile]) -> list[list[SourceFile]]:
 
 @dataclass(frozen=True)
 class Unit:
-    """The smallest group of files that a shard can take.
+    """The smallest group of files that is read by itself, and so that a part or a shard can take.
 
     Attributes:
         noun: What an error calls the units.
@@ -78,6 +82,18 @@ class SchemaRevisedError(Exception):
     """
 
 
+class WarningLog:
+    """Logs the first few different warnings of each kind, however many parts give them."""
+
+    def __init__(self) -> None:
+        self._logged = defaultdict[str, set[str]](set)
+
+    def __call__(self, kind: str, text: str, most: int = 1) -> None:
+        if len(self._logged[kind]) < most and text not in self._logged[kind]:
+            self._logged[kind].add(text)
+            log.warning("%s", text)
+
+
 @dataclass
 class Context:
     """What a reader is given besides its files: the settings, and ways to report on its work.
@@ -85,43 +101,58 @@ class Context:
     Attributes:
         scratch: A folder on the cache's disk for temporary files.
         tick: Call it often in long work that yields no chunk. It raises if the server is stopping.
+        warn: Logs a warning, as `WarningLog` does.
+        file_count: How many files the whole dataset has.
+        threads: How many cores the work may take.
+        facts: What the layout has found out about each file, such as its label.
+        is_part: The files may be only some of the dataset's.
+        elsewhere: What all parts have shown, if an earlier attempt has come that far.
+        columns_elsewhere: Likewise the names of their columns.
+        evidence: Takes what these files show, and whatever is decided from several together.
         skipped: How many malformed rows have been left out.
-        left_out: Files that turn out, once all is read, to be in no row.
+        attached: The files that rows have named.
         needed: Columns that a reader makes others from, and so are read whatever `columns` says.
-        all_files: On one of several shards, those of the whole dataset. Otherwise there are none.
-        evidence: Takes whatever is decided from several files together, for other shards to check.
-        max_logged: How many of the skipped rows the log names.
     """
 
     settings: DatasetSettings
     scratch: Path
     tick: Callable[[], None]
-    skipped: int = 0
-    left_out: Sequence[str] = ()
-    needed: Callable[[str], object] = lambda _: False
-    all_files: Sequence[SourceFile] = ()
+    warn: Callable[..., None] = field(default_factory=WarningLog)
+    file_count: int = 1
+    threads: int = 1
+    facts: Mapping[SourceFile, object] = field(default_factory=dict)
+    is_part: bool = False
+    elsewhere: Shown = field(default_factory=dict)
+    columns_elsewhere: Sequence[str] = ()
     evidence: Evidence = field(default_factory=Evidence)
-    max_logged: int = 10
-    _logged: set[str] = field(default_factory=set)
+    skipped: int = 0
+    attached: set[SourceFile] = field(default_factory=set)
+    needed: Callable[[str], object] = lambda _: False
 
     def malformed(self, where: str, problem: str) -> None:
         """Reports a bad row. Raises, unless `on_error = "skip"`: the caller then leaves it out."""
         if self.settings.on_error != "skip":
             raise MalformedError(f"{where}: {problem}.")
         self.skipped += 1
-        if len(self._logged) < self.max_logged and where not in self._logged:
-            self._logged.add(where)
-            log.warning("Skipping %s: %s.", where, problem)
+        if self.skipped <= _MAX_LOGGED:
+            self.warn("skipped", f"Skipping {where}: {problem}.", _MAX_LOGGED)
 
     def require(self, subject: str, found: bool, error: Callable[[], str]) -> bool:
-        """Raises `error` unless `subject` was `found`. A shard goes on, as another may have it."""
+        """Raises `error` unless `subject` was `found`. A part goes on, as another may have it."""
         if found:
             self.evidence.show(subject)
-        elif self.all_files:
+        elif self.is_part:
             self.evidence.sought[subject] = error()
         else:
             raise DataError(error())
         return found
+
+    def decide(self, rule: Callable[[Sequence[str]], T], subject: str, own: Iterable[str]) -> T:
+        """Applies an `evidence.rule` to what these files and all others show of a subject."""
+        self.evidence.show(subject, own)
+        result = rule([*self.elsewhere.get(subject, ()), *self.evidence.shown[subject]])
+        self.evidence.note(rule, subject, [], result)
+        return result
 
     def check_row(self, size: int, where: str) -> None:
         if size > self.settings.max_row_size:
@@ -160,7 +191,7 @@ class Context:
 
 
 class Reader(ABC):
-    """Reads all of a dataset's files, which are in row order."""
+    """Reads some of a dataset's files, which are in row order."""
 
     # Columns that are encoded as if the `encode` setting named them, each with any vocabulary.
     encoded: Mapping[str, list[str] | None] = {}
@@ -168,7 +199,7 @@ class Reader(ABC):
     partitioned: ClassVar[bool] = True
     # Whether its rows are documents that may have their end token, which `pack` must not repeat.
     may_be_ended: ClassVar[bool] = False
-    # Whether each row is a file of its own, so that a shard may begin at any.
+    # Whether each row is a file of its own, and one `Part` has many.
     rows_are_files: ClassVar[bool] = False
     unit: ClassVar[Unit] = Unit()
 
@@ -180,7 +211,7 @@ class Reader(ABC):
     def parts(self) -> list[Part]: ...
 
     def note_evidence(self) -> None:  # noqa: B027 (most have none)
-        """Adds to a shard's evidence what is known only once all its rows are read."""
+        """Adds to the context's evidence what is known only once the rows are read."""
 
 
 class FileReader(Reader):

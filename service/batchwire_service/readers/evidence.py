@@ -1,63 +1,91 @@
-"""What a shard decided from its own files, where one server would have looked at all files.
+"""What one part's files show that bears on how the files of other parts are read.
 
-A shard cannot wait for the others, so it goes by what it has and notes that here. Once all
-manifests are together, `check` refuses the dataset if one server might have read it otherwise.
+Parts are prepared apart, yet must come out as if all files had been read together. So a reader
+notes what its files show, and what it has decided from that. Once all parts' notes are together,
+each decision is made again. A part that would now decide otherwise is prepared anew.
 """
 
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel
 
 from batchwire_service.core.errors import DataError
 
+# For each subject, such as "the unit of column 't'", the values that some files show.
+Shown = Mapping[str, Sequence[str]]
+# Makes a decision that JSON can hold, from the values of one subject and any further arguments.
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+_RULES: dict[str, Callable[..., Any]] = {}
+
+
+class UndecidedError(DataError):
+    """A part cannot be read by itself. It is an error only if the other parts do not help."""
+
+
+class Decision(NamedTuple):
+    """What a rule gave for a subject. `arguments` and `result` are JSON."""
+
+    rule: str
+    subject: str
+    arguments: str
+    result: str
+
 
 class Evidence(BaseModel):
-    """One shard's findings, by subject. A subject is a phrase such as "the unit of column 't'".
+    """The findings of one part, or of several together.
 
     Attributes:
-        shown: The values that this shard's files show.
-        assumed: The value that the shard used, and the remedy if another shard shows another.
-        sought: The error to raise if no shard shows a value.
-        is_blank: The shard's files have no rows, so they do not decide the columns.
+        sought: The error to raise if no part shows a value for the subject.
+        is_blank: The files have no rows, so they have no say in the columns.
     """
 
     shown: dict[str, list[str]] = {}
-    assumed: dict[str, tuple[str, str]] = {}
+    decisions: list[Decision] = []
     sought: dict[str, str] = {}
     is_blank: bool = False
 
-    def show(self, subject: str, value: str = "") -> None:
-        if value not in self.shown.setdefault(subject, []):
-            self.shown[subject].append(value)
+    def show(self, subject: str, values: Iterable[str] = ("",)) -> None:
+        self.shown[subject] = list(dict.fromkeys([*self.shown.get(subject, ()), *values]))
 
-    def agree(self, subject: str, value: str, remedy: str) -> None:
-        """Records a value that every other shard must share, if it has one for the subject."""
-        self.show(subject, value)
-        self.assumed[subject] = value, remedy
+    def note(
+        self, rule: Callable[..., Any], subject: str, arguments: object, result: object
+    ) -> None:
+        decision = Decision(rule.__name__, subject, json.dumps(arguments), json.dumps(result))
+        self.decisions.append(decision)
 
+    def holds(self, shown: Shown) -> bool:
+        """Whether every decision stands, given what all parts show."""
+        return self.is_blank or all(
+            json.dumps(_RULES[rule](shown.get(subject, ()), *json.loads(arguments))) == result
+            for rule, subject, arguments, result in self.decisions
+        )
 
-def check(shards: Sequence[Evidence]) -> None:
-    """Raises if one shard assumed what another contradicts, or sought what none has."""
-    heard = with_a_say(shards)
-    shown: dict[str, dict[str, int]] = {}
-    for number in heard:
-        for subject, values in shards[number].shown.items():
-            for value in values:
-                shown.setdefault(subject, {}).setdefault(value, number)
-    for number in heard:
-        own = shards[number]
-        for subject in sorted(own.sought.keys() - shown.keys()):
-            raise DataError(own.sought[subject])
-        for subject, (ours, remedy) in own.assumed.items():
-            for theirs, other in shown.get(subject, {}).items():
-                if theirs != ours and theirs not in own.shown.get(subject, ()):
-                    raise DataError(
-                        f"The shards differ in {subject}: {ours} in shard {number}/{len(shards)}, "
-                        f"but {theirs} in shard {other}/{len(shards)}. {remedy}."
-                    )
+    def check(self) -> None:
+        """Raises if something was sought that no part shows."""
+        for subject, error in self.sought.items():
+            if subject not in self.shown:
+                raise DataError(error)
 
 
-def with_a_say(shards: Sequence[Evidence]) -> list[int]:
-    """The numbers of the shards whose files decide the columns."""
-    numbers = list(range(len(shards)))
-    return [number for number in numbers if not shards[number].is_blank] or numbers
+def joined(parts: Sequence[Evidence]) -> Evidence:
+    whole = Evidence(is_blank=all(part.is_blank for part in parts))
+    for part in parts:
+        for subject, values in part.shown.items():
+            whole.show(subject, values)
+        whole.sought = part.sought | whole.sought
+    whole.decisions = list(dict.fromkeys(each for part in parts for each in part.decisions))
+    return whole
+
+
+def rule(function: Rule) -> Rule:
+    """Registers a function under its name, so that a stored decision can be made again."""
+    _RULES[function.__name__] = function
+    return function
+
+
+@rule
+def are_several(values: Sequence[str]) -> bool:
+    return len(set(values)) > 1

@@ -1,7 +1,7 @@
 """The file formats, and telling which one a file is in."""
 
 from collections.abc import Sequence
-from posixpath import basename, splitext
+from posixpath import splitext
 
 from batchwire_service.readers import arrow, compression
 from batchwire_service.readers.base import Reader
@@ -75,8 +75,14 @@ def is_compressed(file: SourceFile) -> bool:
 
 
 def _split(file: SourceFile) -> tuple[str, str]:
-    start, end = splitext(basename(file.relative))
-    return splitext(start) if end.lower() in compression.SUFFIXES else (start, end)
+    start, end = _at_last_dot(file.relative.rpartition("/")[2])
+    return _at_last_dot(start) if end.lower() in compression.SUFFIXES else (start, end)
+
+
+def _at_last_dot(name: str) -> tuple[str, str]:
+    """As `splitext`, but faster, since it runs several times for each file."""
+    start, dot, end = name.rpartition(".")
+    return (start, dot + end) if start.lstrip(".") else (name, "")
 
 
 def _by_name(file: SourceFile) -> str | None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain, filterfalse
+from itertools import chain
 from posixpath import dirname, join, normpath
 
 import numpy as np
@@ -28,8 +28,9 @@ class ListedFiles(Reader):
     Args:
         reader: That of the tables themselves.
         column: What `file_name` is served as.
-        listable: The dataset's other files. A row can name no file but these.
+        listable: The dataset's other files, by their paths. A row can name no file but these.
         members: If one table is read once for each split: the copy that each file belongs to.
+        first: The copy that gets the rows which name none of those.
     """
 
     partitioned = False
@@ -41,23 +42,22 @@ class ListedFiles(Reader):
         context: Context,
         reader: type[Reader],
         column: str,
-        listable: Sequence[SourceFile],
+        listable: Mapping[str, SourceFile],
         members: Mapping[SourceFile, SourceFile],
+        first: SourceFile,
     ) -> None:
         super().__init__(files, context)
         context.needed = FILE_COLUMN.fullmatch
-        self._tables, self._column, self._members = reader(files, context), column, members
-        self._by_path = {file.relative: file for file in listable}
-        self._unlisted = _not_of_other_shards(listable, files, context.all_files)
+        self._tables, self._column, self._by_path = reader(files, context), column, listable
+        self._members, self._first = members, first
 
     def parts(self) -> list[Part]:
-        parts = self._tables.parts()
-        return [self._with_files(part, part is parts[-1]) for part in parts]
+        return list(map(self._with_files, self._tables.parts()))
 
     def note_evidence(self) -> None:
         self._tables.note_evidence()
 
-    def _with_files(self, part: Part, is_last: bool) -> Part:
+    def _with_files(self, part: Part) -> Part:
         names, fields = {}, []
         for field in part.schema:
             if match := FILE_COLUMN.fullmatch(field.name):
@@ -72,10 +72,10 @@ class ListedFiles(Reader):
                 "Add one, or say which files to serve with the dataset setting `format`."
             )
         schema = pa.schema([*fields, *part.schema])
-        return replace(part, schema=schema, read=partial(self._read, part, names, is_last))
+        return replace(part, schema=schema, read=partial(self._read, part, names))
 
     def _read(
-        self, part: Part, names: Mapping[str, str], is_last: bool, columns: Sequence[str]
+        self, part: Part, names: Mapping[str, str], columns: Sequence[str]
     ) -> Iterator[Chunk]:
         stored = list(dict.fromkeys([*names.values(), *(c for c in columns if c not in names)]))
         first, before = 0, 0.0
@@ -96,8 +96,6 @@ class ListedFiles(Reader):
                     )
                     rows, size = {}, 0
             first, before = first + len(batch), done
-        if is_last:
-            self.context.left_out = sorted(file.relative for file in self._unlisted)
 
     def _cells(self, table: SourceFile, values: Sequence[object], where: str) -> list[Cell] | None:
         """The files that a row names, or None if the row is malformed or another split's."""
@@ -117,7 +115,7 @@ class ListedFiles(Reader):
         ]
         files = _files(cells)
         owners = (self._members[file] for file in files if file in self._members)
-        if self._members and next(owners, self.files[0]) != table:
+        if self._members and next(owners, self._first) != table:
             return None
         if missing:
             problem = (
@@ -125,24 +123,8 @@ class ListedFiles(Reader):
             )
             self.context.malformed(where, problem)
             return None
-        self._unlisted.difference_update(files)
+        self.context.attached.update(files)
         return cells
-
-
-def _not_of_other_shards(
-    files: Sequence[SourceFile], own: Sequence[SourceFile], tables: Sequence[SourceFile]
-) -> set[SourceFile]:
-    """The files, less those that lie in or below the folder of another shard's table."""
-    theirs = {dirname(table.relative) for table in set(tables) - set(own)}
-    known = theirs | {dirname(table.relative) for table in own} | {""}
-
-    def is_theirs(file: SourceFile) -> bool:
-        folder = file.relative
-        while folder not in known:
-            folder = folder.rpartition("/")[0]
-        return folder in theirs
-
-    return set(filterfalse(is_theirs, files) if theirs else files)
 
 
 def _files(cells: Sequence[Cell]) -> list[SourceFile]:

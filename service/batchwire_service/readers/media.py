@@ -1,7 +1,6 @@
 """Image and audio folders. Each file is a row, and the folder that it lies in is its label."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 from operator import methodcaller
 from typing import ClassVar
 
@@ -13,10 +12,10 @@ from batchwire_service.storage.base import SourceFile
 
 
 class MediaFiles(Reader):
-    """The reader of files that are each one row's bytes.
+    """The reader of files that are each one row's bytes. A file's `facts` are its label.
 
     Args:
-        labels: For each split, each of its files with its label.
+        is_labelled: Some file of the dataset has a label.
         classes: The vocabulary, if it has more than those labels.
     """
 
@@ -28,37 +27,26 @@ class MediaFiles(Reader):
         self,
         files: Sequence[SourceFile],
         context: Context,
-        labels: Sequence[Mapping[SourceFile, str | None]] = (),
+        is_labelled: bool = False,
         classes: list[str] | None = None,
     ) -> None:
         super().__init__(files, context)
-        self.encoded = {"label": classes}
-        self._labels = labels
+        self.encoded, self._is_labelled = {"label": classes}, is_labelled
 
     def parts(self) -> list[Part]:
-        labelled = any(any(own.values()) for own in self._labels)
-        schema = pa.schema(
-            {self.column: pa.binary()} | ({"label": pa.string()} if labelled else {})
-        )
-        given = set(self.files)
-        splits = [{file: own[file] for file in own if file in given} for own in self._labels]
-        return [
-            Part(next(iter(own)), sum(file.size for file in own), schema, partial(self._read, own))
-            for own in splits
-            if own
-        ]
+        label = {"label": pa.string()} if self._is_labelled else {}
+        schema = pa.schema({self.column: pa.binary()} | label)
+        return [Part(self.files[0], sum(file.size for file in self.files), schema, self._read)]
 
-    def _read(
-        self, labels: Mapping[SourceFile, str | None], columns: Sequence[str]
-    ) -> Iterator[Chunk]:
-        files, start, size = list(labels), 0, 0
+    def _read(self, columns: Sequence[str]) -> Iterator[Chunk]:
+        files, start, size = self.files, 0, 0
         for stop, file in enumerate(files, 1):
             self.context.check_row(file.size, str(file))
             size += file.size
             if size >= CHUNK_BYTES or stop == len(files):
                 some = files[start:stop]
                 batch = {
-                    "label": pa.array([labels[file] for file in some], pa.string()),
+                    "label": pa.array(list(map(self.context.facts.get, some)), pa.string()),
                     ORIGIN: pa.array(map(printable, some)),
                 }
                 if self.column in columns:

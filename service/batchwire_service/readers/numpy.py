@@ -4,7 +4,7 @@ import io
 import math
 import re
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import PurePosixPath
 from typing import IO
@@ -16,6 +16,7 @@ from batchwire_proto.nesting import Array
 from batchwire_service.core.errors import DataError, file_errors
 from batchwire_service.readers import arrays, compression, spool
 from batchwire_service.readers.base import Chunk, Part, Reader, Unit
+from batchwire_service.storage import sources
 from batchwire_service.storage.base import SourceFile
 
 MAGIC = np.lib.format.MAGIC_PREFIX
@@ -29,19 +30,13 @@ class _NoHeaderError(ValueError):
     """A file that should be `.npy` does not begin with NumPy's header."""
 
 
-def _tables(
-    files: Sequence[SourceFile], is_archive: Callable[[SourceFile], bool]
-) -> list[list[SourceFile]]:
+def _tables(files: Sequence[SourceFile]) -> list[list[SourceFile]]:
     """Groups files into tables: each archive alone, and the other files by their folder."""
     tables: dict[PurePosixPath, list[SourceFile]] = {}
-    for file in files:
+    for file, is_archive in zip(files, sources.each(_is_archive, files), strict=True):
         path = PurePosixPath(file.relative)
-        tables.setdefault(path if is_archive(file) else path.parent, []).append(file)
+        tables.setdefault(path if is_archive else path.parent, []).append(file)
     return list(tables.values())
-
-
-def _is_named_as_archive(file: SourceFile) -> bool:
-    return file.relative.lower().endswith(".npz")
 
 
 class Numpy(Reader):
@@ -50,17 +45,11 @@ class Numpy(Reader):
     unit = Unit(
         "folder(s) of .npy files or .npz file(s)",
         "save the rows in more of them, since the .npy files of one folder are one table",
-        partial(_tables, is_archive=_is_named_as_archive),
+        _tables,
     )
 
     def parts(self) -> list[Part]:
-        for file in self.files if self.context.all_files else ():
-            if _is_archive(file) != _is_named_as_archive(file):
-                raise DataError(
-                    f"{file} is not what its name says, and shards divide files by their names. "
-                    "End the name with .npz if `np.savez` wrote it, and otherwise with .npy."
-                )
-        return list(map(self._part, _tables(self.files, _is_archive)))
+        return list(map(self._part, _tables(self.files)))
 
     def _part(self, files: list[SourceFile]) -> Part:
         outlines: dict[str, Array] = {}
@@ -180,5 +169,4 @@ def _refuse_objects(dtype: np.dtype[np.generic], where: object) -> None:
 
 
 def _is_archive(file: SourceFile) -> bool:
-    with file_errors(file), file.open() as opened:
-        return bool(opened.read(4) in (b"PK\3\4", b"PK\5\6"))
+    return file.head(4) in (b"PK\3\4", b"PK\5\6")

@@ -1,6 +1,5 @@
 """The warning about a column of numbers that a few other values have made text."""
 
-import logging
 from collections import Counter
 from collections.abc import Callable
 from itertools import product
@@ -8,7 +7,7 @@ from itertools import product
 import pyarrow as pa
 import pyarrow.compute as pc
 
-log = logging.getLogger(__name__)
+from batchwire_service.readers.base import Context
 
 NULLS = ["NA", "N/A", "n/a", "na", "#N/A", "<NA>", "NaN", "nan", "NAN", "NaT", "\\N"]
 NULLS += ["null", "NULL", "Null", "None", "#DIV/0!", "#NUM!", "#REF!", "#VALUE!"]
@@ -26,9 +25,9 @@ _DECISIVE = 50
 class Strays:
     """Counts the numbers and the other values in the text columns of one file."""
 
-    def __init__(self, file: object, warned: set[str]) -> None:
+    def __init__(self, file: object, warned: set[str], context: Context) -> None:
         """`warned` has the columns that have been warned of already. `warn` adds to it."""
-        self._file, self._warned = file, warned
+        self._file, self._warned, self._context = file, warned, context
         self._lead = Counter[tuple[str, str]]()
         self._first: dict[tuple[str, str], str] = {}
 
@@ -53,10 +52,11 @@ class Strays:
             first = self._first.get((name, number))
             if lead >= 0 and first and name not in passed:
                 self._warned.add(name)
-                log.warning(
+                self._context.warn(
+                    f"strays in {name}",
                     f"Column {name!r} is text, though it holds mostly numbers. The first other "
                     f"value is {first}. Correct such values, or make their rows malformed: give "
                     'the column "float64" or "int64" in the dataset setting `types`. If it is '
-                    'text, give it "string".'
+                    'text, give it "string".',
                 )
             passed.add(name)

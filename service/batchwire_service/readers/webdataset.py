@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from batchwire_service.cache import layout
 from batchwire_service.core.errors import file_errors
-from batchwire_service.readers import arrays, numpy
+from batchwire_service.readers import arrays, evidence, numpy
 from batchwire_service.readers.base import CHUNK_BYTES, ORIGIN, Chunk, Part, Reader
 from batchwire_service.readers.tar_members import Decompressor, members
 from batchwire_service.storage.base import SourceFile
@@ -31,12 +32,27 @@ _LACKING = (
 _Found = Sequence[tuple[str, bytes]]
 
 
+@evidence.rule
+def _first_of_each(members: Sequence[str]) -> list[str]:
+    """For each name among these schemas of one field, the first that has a type, if any has."""
+    first: dict[str, str] = {}
+    for text in members:
+        name = layout.schema_in(text).names[0]
+        if name not in first or layout.schema_in(first[name]).types == [pa.null()]:
+            first[name] = text
+    return sorted(first.values())
+
+
 class WebDataset(Reader):
     """The reader of tar shards. Fields of one type that `rename` gives one name are one column."""
 
     def parts(self) -> list[Part]:
         """Finds the columns from all members of all shards, since any sample may add one."""
-        kinds = self._fields()
+        own = self._fields()
+        self.context.evidence.is_blank = not own
+        shown = (layout.schema_text(pa.schema([each])) for each in own.items())
+        decided = self.context.decide(_first_of_each, "the members of the samples", shown)
+        kinds = {field.name: field.type for text in decided for field in layout.schema_in(text)}
         firsts: dict[tuple[str, pa.DataType], str] = {}
         self._columns = {
             field: firsts.setdefault((self._served(field), kind), field)
@@ -45,19 +61,7 @@ class WebDataset(Reader):
         self._kinds = {field: kinds[field] for field in firsts.values()}
         schema = pa.schema({KEY: pa.string()} | self._kinds)
         merged = sorted(kinds.keys() - self._kinds.keys())
-        self._note_members()
         return [Part(f, f.size, schema, partial(self._read, f), merged) for f in self.files]
-
-    def _note_members(self) -> None:
-        """Requires other servers' samples to have the same members, as one server would."""
-        kinds, evidence = self._kinds.items(), self.context.evidence
-        wanted = [f"{self._served(name)} ({kind})" for name, kind in kinds if self._is_wanted(name)]
-        evidence.is_blank = not kinds
-        evidence.agree(
-            "the members of their samples",
-            ", ".join(sorted(wanted) if self.context.settings.columns else wanted),
-            "Name those that all samples have in `columns`, and save each array with one type",
-        )
 
     def _served(self, field: str) -> str:
         return self.context.settings.rename.get(field, field)

@@ -24,7 +24,7 @@ from batchwire_proto.column_stats import sample_rate, stats_of, with_sample_rate
 from batchwire_proto.nesting import Array, Indices
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.budget import Budget
-from batchwire_service.core.errors import DataError, RowError
+from batchwire_service.core.errors import CallError, DataError, RowError
 from batchwire_service.stages.workers.pool import WorkerPool
 from batchwire_service.stages.workers.process import CrashError
 from batchwire_service.tables.base import Check, Table
@@ -171,4 +171,4 @@ def failure(title: str, problem: str, rows: Indices) -> DataError:
     """The error for a call that failed on some rows, of which any may be at fault."""
     more = f" and {len(rows) - _ROWS_NAMED} more" if len(rows) > _ROWS_NAMED else ""
     named = ", ".join(map(str, rows[:_ROWS_NAMED]))
-    return DataError(f"On rows {named}{more}, {title} {problem}.")
+    return CallError(f"On rows {named}{more}, {title} {problem}.")

@@ -21,7 +21,7 @@ from batchwire_service.storage.names import PathKind, is_glob, is_ignored
 from batchwire_service.storage.remote import Remote
 from batchwire_service.storage.retries import Retries
 from batchwire_service.storage.s3 import S3
-from batchwire_service.storage.staging import ObjectStaging, RemoteFile
+from batchwire_service.storage.staging import ObjectStaging, RemoteFile, Stagings
 
 
 def find(location: Location, retries: Retries) -> Found:
@@ -49,7 +49,8 @@ def find(location: Location, retries: Retries) -> Found:
     elif named.size or not (remote.marks_folders and (infos := _children(remote, root))):
         kind, root, infos = "file", root.rpartition("/")[0], [named]
 
-    staging, folders = ObjectStaging(), {info.path.rpartition("/")[0] for info in infos}
+    stagings: Stagings = {None: ObjectStaging()}
+    folders = {info.path.rpartition("/")[0] for info in infos}
     files, others = [], []
     for info in infos:
         relative = info.path.removeprefix(f"{root}/")
@@ -57,7 +58,7 @@ def find(location: Location, retries: Retries) -> Found:
         is_clutter = is_marker or any(map(is_ignored, relative.split("/")))
         if info.is_file and (kind == "file" or not is_clutter):
             times = (info.mtime_ns or 0,)
-            files.append(RemoteFile(relative, info.size, times, info.path, remote, staging))
+            files.append(RemoteFile(relative, info.size, times, info.path, remote, stagings))
         else:
             others.append(relative + "/" * (is_marker or not info.is_file))
     if kind == "glob" and not files:

@@ -18,7 +18,7 @@ from batchwire_service.storage.local import LocalFile
 from batchwire_service.storage.names import is_glob, is_ignored
 from batchwire_service.storage.retries import Retries
 from batchwire_service.storage.s3 import endpoint_of
-from batchwire_service.storage.staging import RemoteFile
+from batchwire_service.storage.staging import ObjectStaging, RemoteFile
 
 T = TypeVar("T")
 
@@ -64,7 +64,12 @@ def preparing(
     remote = [file for file in files if isinstance(file, RemoteFile)]
     if not remote:
         return contextlib.nullcontext()
-    return remote[0].staging.preparing(remote, scratch, tick)
+    return ObjectStaging().preparing(remote, scratch, tick)
+
+
+def are_local(files: Iterable[SourceFile]) -> bool:
+    """Whether any process on this machine could read these files, given their pickles."""
+    return all(isinstance(file, LocalFile) for file in files)
 
 
 def local_path(file: SourceFile) -> Path | None:

@@ -37,15 +37,23 @@ _MIN_BLOCK_COST = 2**14
 
 @dataclass(frozen=True)
 class RemoteFile(RemoteObject):
-    """An object that can also be opened and mapped, through its dataset's `ObjectStaging`."""
+    """An object that can also be opened and mapped, through an `ObjectStaging`."""
 
-    staging: "ObjectStaging" = field(compare=False, repr=False)
+    stagings: "Stagings" = field(compare=False, repr=False)
+
+    @property
+    def staging(self) -> "ObjectStaging":
+        return self.stagings.get(self) or self.stagings[None]
 
     def open(self) -> pa.NativeFile:
         return pa.PythonFile(io.BufferedReader(_ReadAheadFile(self)), "r")
 
     def mapped(self) -> pa.Buffer:
         return self.staging.mapped(self)
+
+
+# The staging of each file that is being prepared, and under None that of a listing's other files.
+Stagings = dict[RemoteFile | None, "ObjectStaging"]
 
 
 class ObjectStaging:
@@ -71,9 +79,13 @@ class ObjectStaging:
         """
         self._files, self._scratch, self._tick = files, scratch, tick
         self._places = {file: place for place, file in enumerate(files)}
+        for file in files:
+            file.stagings[file] = self
         try:
             yield
         finally:
+            for file in files:
+                file.stagings.pop(file, None)
             self._reset()
 
     def following(self, file: RemoteFile, each: int, total: int) -> list[RemoteFile]:

@@ -16,13 +16,11 @@ table, which a subset does not change. No table knows an order: a plan chooses t
 outside a kind asks which kind it holds.
 """
 
-import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import nesting
@@ -32,6 +30,7 @@ from batchwire_proto.order.draws import Draws
 from batchwire_proto.order.picks import Picks
 from batchwire_proto.order.windowed import GroupSizes
 from batchwire_service.cache.rows import CachedRows
+from batchwire_service.cache.store import digest
 from batchwire_service.core.budget import Budget
 
 # What a refusal calls the memory of a subset.
@@ -66,7 +65,7 @@ class Projection(Gather, Protocol):
     dense_bytes: list[int]
 
     def for_workers(self, borrowed: Sequence[str]) -> "Projection | None":
-        """One that a worker can unpickle and gather from, or None if only this process can.
+        """A projection that a worker can unpickle, or None if only this process can gather.
 
         The `borrowed` columns of bytes are then given as views, and count for nothing in `sizes`.
         """
@@ -82,20 +81,25 @@ Check = Callable[[], None]
 
 
 class Fingerprint(NamedTuple):
-    """A hash of the stored rows, and the settings that change them on the way out.
+    """Identifies a table's rows. Loader states hold its digest.
 
-    Loader states hold its digest. A setting that is added later may count only when it is set.
+    Attributes:
+        content: A hash of the stored rows.
+        settings: Those that change the rows on the way out. One that is added in a later release
+            may count only when it is set.
+        snapshot: The name of the files' snapshot, if the rows come from files.
     """
 
     content: str
     settings: Mapping[str, object] = {}
+    snapshot: str = ""
 
     def with_setting(self, name: str, value: object) -> Self:
         return self._replace(settings={**self.settings, name: value})
 
     def digest(self) -> str:
-        text = json.dumps(self, sort_keys=True)
-        return xxhash.xxh3_128_hexdigest(text.encode()) if self.settings else self.content
+        hashed = digest([self.content, self.settings]) if self.settings else self.content
+        return f"{hashed}-{self.snapshot}" if self.snapshot else hashed
 
 
 class StoredRows(Protocol):
@@ -168,13 +172,13 @@ class Table(Protocol):
         """Like `subset`, but each epoch draws from those rows, some more often than others."""
         raise OptionError(f"This kind of dataset cannot be drawn from with {sampling.option}.")
 
-    def over(self, stored: CachedRows, content: str) -> "Table":
-        """The same table as a shard's part of a dataset whose content has this hash."""
+    def over(self, stored: CachedRows, fingerprint: Fingerprint) -> "Table":
+        """The same rows as a shard's part of a whole dataset, which has this fingerprint."""
         raise OptionError("This kind of dataset cannot be divided among shards.")
 
     @property
     def row_ids(self) -> int:
-        """How many numbers its rows are among."""
+        """One more than the greatest row id that the table could give, were no row left out."""
         return self.stored.rows
 
     def project(self, names: Sequence[str]) -> Projection:
@@ -185,16 +189,16 @@ class Table(Protocol):
         return picks.indices
 
     def locator(self, order: pb.Order, columns: Projection, check: Check) -> Locate:
-        """One Read's way from picks to rows, and to what gathers their `columns`."""
+        """The function by which one Read turns picks into rows, and finds what gathers them."""
         return lambda picks: [(self.rows_at(order, picks), columns)]
 
     def lengths(
         self, order: pb.Order, columns: Projection, check: Check
     ) -> Callable[[Picks], Indices]:
-        """What gives the picked rows' lengths in `order.group_by`. Raises if they have none."""
+        """The function from picks to their lengths in `order.group_by`. Raises if they lack one."""
 
     def sample(self, count: int) -> Indices:
-        """This many rows to learn a stage's schema from, as far apart as is cheap to read."""
+        """Picks `count` rows to learn a stage's schema from, as far apart as is cheap to read."""
         return np.linspace(0, self.rows - 1, count).astype(np.int64)
 
 

@@ -26,26 +26,28 @@ class CachedTable(Table):
 
     stored: CachedRows
 
-    def __init__(self, stored: CachedRows, kept: Array | None = None) -> None:
+    def __init__(
+        self, stored: CachedRows, fingerprint: Fingerprint, kept: Array | None = None
+    ) -> None:
         self.stored, self.schema = stored, stored.schema
         self.rows = stored.rows if kept is None else len(kept)
-        self.fingerprint = Fingerprint(stored.fingerprint)
+        self.fingerprint = fingerprint
         self._kept = kept
 
     def subset(self, masks: Masks, budget: Budget) -> Table:
-        return CachedTable(self.stored, kept_rows(masks, self.stored.rows, budget))
+        return CachedTable(
+            self.stored, self.fingerprint, kept_rows(masks, self.stored.rows, budget)
+        )
 
     def sampled(self, masks: Masks, sampling: Sampling, budget: Budget, check: Check) -> Table:
         rows = kept_rows(masks, self.stored.rows, budget)
         if not len(rows):
-            return CachedTable(self.stored, rows)
+            return CachedTable(self.stored, self.fingerprint, rows)
         draws = sampling.draws(self.stored, rows, budget, check)
-        return SampledTable(self.stored, len(rows), draws)
+        return SampledTable(self, len(rows), draws)
 
-    def over(self, stored: CachedRows, content: str) -> Table:
-        table = CachedTable(stored)
-        table.fingerprint = Fingerprint(content)
-        return table
+    def over(self, stored: CachedRows, fingerprint: Fingerprint) -> Table:
+        return CachedTable(stored, fingerprint)
 
     def rows_at(self, order: pb.Order, picks: Picks) -> Indices:
         return picks.indices if self._kept is None else self._kept[picks.indices].astype(np.int64)
@@ -62,8 +64,8 @@ class SampledTable(CachedTable):
 
     repeats_rows = True
 
-    def __init__(self, stored: CachedRows, rows: int, draws: Draws) -> None:
-        super().__init__(stored)
+    def __init__(self, whole: CachedTable, rows: int, draws: Draws) -> None:
+        super().__init__(whole.stored, whole.fingerprint)
         self.rows, self._draws = rows, draws
 
     def rows_at(self, order: pb.Order, picks: Picks) -> Indices:

@@ -2,9 +2,9 @@
 
 import threading
 from collections.abc import Callable, Mapping
+from functools import partial
+from typing import NamedTuple
 
-from batchwire_proto import batchwire_pb2 as pb
-from batchwire_service.cache.rows import CachedRows
 from batchwire_service.cache.store import CacheStore
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.config.shard import Shard
@@ -12,14 +12,19 @@ from batchwire_service.core.budget import Budget
 from batchwire_service.core.errors import DataError
 from batchwire_service.ingest.discovery import LeftOut, Recognised, discover
 from batchwire_service.ingest.layouts.base import DatasetFiles
-from batchwire_service.ingest.prepare import Progress, prepare, recover
-from batchwire_service.ingest.shards import division
+from batchwire_service.ingest.parts.crew import Crew, Progress
+from batchwire_service.ingest.parts.index import PartIndex
+from batchwire_service.ingest.prepare import Preparer
+from batchwire_service.storage import sources
 from batchwire_service.tables.base import Check, Table
-from batchwire_service.tables.cached import CachedTable
-from batchwire_service.tables.packed.table import PackedTable
+from batchwire_service.tables.holdings.base import Holding
+from batchwire_service.tables.holdings.prepared import PreparedHolding
+from batchwire_service.tables.holdings.shard import ShardHolding
+from batchwire_service.tables.holdings.streamed import StreamedHolding
 from batchwire_service.tables.source import SourceTable
 from batchwire_service.tables.windowed.cache import WindowCache
 from batchwire_service.tables.windowed.opening import open_streamed
+from batchwire_service.tables.windowed.table import WindowedTable
 from batchwire_service.user_code.source import PythonSource
 
 _NO_STREAM = (
@@ -28,38 +33,50 @@ _NO_STREAM = (
 )
 
 
+class OpenedSplit(NamedTuple):
+    """One split of a dataset.
+
+    Attributes:
+        holding: None for a Python source, which has no files.
+        place: Tells the split from any other, whatever its name and settings.
+    """
+
+    table: Table
+    holding: Holding | None = None
+    place: object = None
+
+
 class TableFactory:
     """Opens a server's tables, which share its cache and its memory.
 
     Args:
         measure: Gives the length of a Python source, which only a worker can.
-        cache_source: Gives the rows of a source that has `source_cache`.
+        cache_source: Prepares a source that has `source_cache`.
 
     Attributes:
         recognised: What was made of each dataset's files, when it was last opened.
-        versions: On a shard, what `division.seen_versions` gave for each dataset then.
     """
 
     def __init__(
         self,
         store: CacheStore,
         budget: Budget,
+        crew: Crew,
         stopping: threading.Event,
         measure: Callable[[PythonSource, Check], int],
-        cache_source: Callable[[DatasetSettings, Progress], dict[str, CachedRows]],
+        cache_source: Callable[[DatasetSettings, Progress], tuple[Preparer, PartIndex]],
         shard: Shard | None,
     ) -> None:
-        self._shard = shard
-        self._measure, self._cache_source = measure, cache_source
-        self._store = store
-        self._budget = budget
-        self._stopping = stopping
+        self._store, self._budget, self._crew, self._stopping = store, budget, crew, stopping
+        self._measure, self._cache_source, self._shard = measure, cache_source, shard
         self._windows = WindowCache(store, stopping)
+        self._preparers: dict[str, Preparer] = {}
         self.recognised: dict[str, Recognised] = {}
-        self.versions: dict[str, pb.Shard] = {}
 
-    def open(self, name: str, settings: DatasetSettings, progress: Progress) -> Mapping[str, Table]:
-        """The table of each split, by the name under which it is served.
+    def open(
+        self, name: str, settings: DatasetSettings, progress: Progress
+    ) -> Mapping[str, OpenedSplit]:
+        """Each split, by the name under which it is served.
 
         A dataset is opened again when its cache has been written to, perhaps to no effect.
         """
@@ -67,42 +84,56 @@ class TableFactory:
         def served(split: str) -> str:
             return f"{name}/{split}" if split else name
 
-        def find() -> DatasetFiles:
-            found = discover(settings, self._stopping)
-            self.recognised[name] = Recognised.of(found, settings.path)
-            if self._shard:
-                self.versions[name] = division.seen_versions(found, self._shard, settings.location)
-            return found
-
         if self._shard and settings.mode == "stream":
             raise DataError(_NO_STREAM)
         if settings.source and not settings.source_cache:
-            length = self._measure(
-                PythonSource(settings.source, settings.source_args), lambda: progress(0)
-            )
+            source = PythonSource(settings.source, settings.source_args)
+            length = self._measure(source, lambda: progress(0))
             self.recognised[name] = Recognised("a Python source", None, [], 0, [])
-            return {name: SourceTable(settings.source, length)}
+            return {name: OpenedSplit(SourceTable(settings.source, length))}
+        holdings: dict[str, Holding] = {}
         if settings.mode == "stream":
-            tables = open_streamed(find(), settings, self._windows, self._budget, progress)
-            return {served(split): table for split, table in tables.items()}
-        store, shard = self._store, self._shard
-        splits: dict[str, CachedRows] | None = None
+            found, opener = self._find(name, settings), partial(self._streamed, settings)
+            for split, table in opener(found, progress).items():
+                holdings[split] = StreamedHolding(found, split, table, opener)
+        else:
+            preparer, index = self._prepared(name, settings, progress)
+            settings, kind = preparer.settings, ShardHolding if preparer.shard else PreparedHolding
+            for split in index.splits:
+                holdings[split] = kind(
+                    served(split), split, preparer, index, self._budget, progress
+                )
+        where = sources.identity(settings.location)
+        return {served(s): OpenedSplit(own.table, own, [where, s]) for s, own in holdings.items()}
+
+    def _find(self, name: str, settings: DatasetSettings) -> DatasetFiles:
+        found = discover(settings, self._stopping)
+        self.recognised[name] = Recognised.of(found, settings.path)
+        return found
+
+    def _streamed(
+        self, settings: DatasetSettings, found: DatasetFiles, progress: Progress
+    ) -> dict[str, WindowedTable]:
+        return open_streamed(found, settings, self._windows, self._budget, progress)
+
+    def _prepared(
+        self, name: str, settings: DatasetSettings, progress: Progress
+    ) -> tuple[Preparer, PartIndex]:
+        # The files may be gone by the time that a dataset is opened again.
+        preparer = self._preparers.get(name)
+        if preparer and (index := preparer.cached(progress, is_suspect=True)):
+            return preparer, index
         if settings.source:
-            splits = self._cache_source(settings, progress)
-            found = Recognised("a cached Python source", None, [], 0, [])
-            warnings = splits[""].notes["warnings"]
-            self.recognised[name] = found.with_warnings(warnings, settings.source)
-        elif name in self.recognised:
-            splits = recover(settings, store, progress, shard)
-        if not splits:
-            splits = prepare(find(), settings, store, progress, self._stopping, shard)
-            notes = next(iter(splits.values())).notes
-            found = self.recognised[name].with_unlisted(LeftOut(*notes["left_out"]), settings.path)
-            self.recognised[name] = found.with_warnings(notes["warnings"], settings.path)
-
-        def table(name: str, rows: CachedRows) -> Table:
-            if not settings.pack:
-                return CachedTable(rows)
-            return PackedTable(name, rows, settings.pack, None, self._budget, lambda: progress(1))
-
-        return {served(split): table(served(split), rows) for split, rows in splits.items()}
+            preparer, index = self._cache_source(settings, progress)
+            self.recognised[name] = Recognised("a cached Python source", None, [], 0, [])
+        else:
+            found = self._find(name, settings)
+            preparer = Preparer(found, settings, self._store, self._shard, self._crew)
+            index = preparer.prepare(progress)
+        subject = settings.source or settings.path
+        recognised = self.recognised[name].with_unlisted(
+            LeftOut.of(preparer.unnamed(index)), subject
+        )
+        self.recognised[name] = recognised.with_warnings(index.notes["warnings"], subject)
+        self._preparers[name] = preparer
+        return preparer, index

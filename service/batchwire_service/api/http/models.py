@@ -68,7 +68,7 @@ class PartInfo(BaseModel):
     def of(cls, entry: CatalogEntry, shard: Shard) -> Self:
         info = cls(shard=shard.number, shards=shard.total)
         if entry.part:
-            info.files, info.all_files = entry.part.described.files, entry.part.described.all_files
+            info.files, info.all_files = entry.part.files, entry.part.all_files
         return info
 
 

@@ -6,7 +6,6 @@ import logging
 import shutil
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,14 +16,15 @@ from typing import Any, TypeVar
 import xxhash
 
 from batchwire_service.cache import files, locks, private
-from batchwire_service.cache.rows import CachedRows
 from batchwire_service.cache.store import CacheStore
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.errors import DataError, LimitError
 from batchwire_service.core.sizes import human
 from batchwire_service.datasets.source_cache.spool import Spool
 from batchwire_service.datasets.source_cache.writing import SpoolWriter
-from batchwire_service.ingest.prepare import Progress, prepare
+from batchwire_service.ingest.parts.crew import Crew, Progress
+from batchwire_service.ingest.parts.index import PartIndex
+from batchwire_service.ingest.prepare import Preparer
 from batchwire_service.stages.workers.pool import WorkerPool
 from batchwire_service.stages.workers.process import CrashError
 from batchwire_service.storage import urls
@@ -47,10 +47,10 @@ class SourceCache:
 
     store: CacheStore
     workers: WorkerPool
-    stopping: threading.Event
+    crew: Crew
 
-    def open(self, settings: DatasetSettings, progress: Progress) -> dict[str, CachedRows]:
-        """The source's rows, as `prepare` gives them. It is read unless the cache has them."""
+    def open(self, settings: DatasetSettings, progress: Progress) -> tuple[Preparer, PartIndex]:
+        """The source's prepared rows. It is read unless the cache has them."""
         name, origin = str(settings.source), _origin(settings)
         # The path keys the prepared rows, so those of an edited source replace the old ones.
         path = f"source://{name}/{xxhash.xxh3_64_hexdigest(origin.encode())}"
@@ -60,11 +60,9 @@ class SourceCache:
             with locks.held(record, lambda: progress(0)):
                 earlier = _listings(record)
                 for spool in earlier:
-                    found = spool.found(name, record)
-                    if rows := prepare(
-                        found, stored, self.store, progress, self.stopping, only_cached=True
-                    ):
-                        return rows
+                    preparer = Preparer(spool.found(name, record), stored, self.store)
+                    if index := preparer.cached(progress):
+                        return preparer, index
                 spool, rows = self._read(settings, stored, progress)
                 private.write(record, json.dumps([spool, *earlier][:_LISTINGS_KEPT]).encode())
                 return rows
@@ -80,7 +78,7 @@ class SourceCache:
 
     def _read(
         self, settings: DatasetSettings, stored: DatasetSettings, progress: Progress
-    ) -> tuple[Spool, dict[str, CachedRows]]:
+    ) -> tuple[Spool, tuple[Preparer, PartIndex]]:
         """Has a worker write a spool, prepares that, and deletes it."""
         name, store = str(settings.source), self.store
         held, logged = 0, time.monotonic()
@@ -107,9 +105,9 @@ class SourceCache:
         folder = Path(tempfile.mkdtemp(dir=store.scratch()))
         try:
             spool = self._run(settings, SpoolWriter(settings).write, (folder,), hear)
-            found = spool.found(name, folder)
+            preparer = Preparer(spool.found(name, folder), stored, store, crew=self.crew)
             try:
-                return spool, prepare(found, stored, store, preparing, self.stopping)
+                return spool, (preparer, preparer.prepare(preparing))
             except LimitError as error:
                 raise LimitError(
                     f"{error} Until it is prepared, a copy of the source's rows also takes "

@@ -1,6 +1,5 @@
 """The listing of a spool, and the reader by which its files are prepared."""
 
-import base64
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,6 +11,7 @@ import xxhash
 
 from batchwire_proto import nesting
 from batchwire_proto.column_stats import stats_of
+from batchwire_service.cache import layout
 from batchwire_service.ingest.layouts.base import DatasetFiles
 from batchwire_service.readers import arrow
 from batchwire_service.readers.base import Chunk, Context, FileReader
@@ -38,7 +38,7 @@ class Spool(NamedTuple):
 
     @classmethod
     def of(cls, schema: pa.Schema, files: Sequence[Written]) -> Self:
-        return cls(base64.b64encode(schema.serialize()).decode(), files)
+        return cls(layout.schema_text(schema), files)
 
     def found(self, source: str, folder: Path) -> DatasetFiles:
         """The files in the form that `prepare` takes, if they lie in `folder`."""
@@ -48,7 +48,9 @@ class Spool(NamedTuple):
         ]
         content = xxhash.xxh3_64_hexdigest(str([file.times for file in files]).encode())
         reader = partial(_SpoolReader, self.schema)
-        return DatasetFiles("source", reader, {"": files}, facts=self.schema, version=content)
+        return DatasetFiles(
+            "source", reader, {"": files}, facts=self.schema, version=content, is_portable=True
+        )
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class _SpoolReader(FileReader):
         settings = context.settings
         # These settings give columns names of their own, so a row is a dict from then on.
         is_named = bool(settings.rename or settings.tokenize or settings.pack)
-        fields = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(schema)))
+        fields = layout.schema_in(schema)
         self._schema = pa.schema(_with_hint(field, is_named) for field in fields)
 
     def schema(self, file: SourceFile) -> pa.Schema:

@@ -5,6 +5,7 @@ models lose nothing, so that a text's tokens spell it, and their lengths give th
 checked for each text, and any other is tokenized again with offsets.
 """
 
+import functools
 import json
 import re
 from bisect import bisect_left, bisect_right
@@ -142,6 +143,8 @@ def _described(part: Any) -> str:
     return json.dumps(json.loads(part.__getstate__())) if part is not None else ""
 
 
+# Every part of a dataset has an encoder of its own.
+@functools.lru_cache(1)
 def _spellings(backend: Any) -> pa.Array:
     """The bytes that each token is likely to stand for."""
     vocabulary = backend.get_vocab()

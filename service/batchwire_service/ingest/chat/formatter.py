@@ -41,13 +41,13 @@ class Formatter:
         self._unended += not chosen.turns.is_ended(text, spans[-1])
         return text, spans
 
-    def warnings(self) -> list[str]:
+    def warnings(self) -> dict[str, int]:
         warning = (
-            f"{self._unended:,} of the conversations have a learned turn that ends with no special "
-            "token, so a model may not learn to stop. The chat template should end each turn with "
-            "one, within any {% generation %} block."
+            "of the conversations have a learned turn that ends with no special token, so a model "
+            "may not learn to stop. The chat template should end each turn with one, within any "
+            "{% generation %} block."
         )
-        return [warning] if self._unended else []
+        return {warning: self._unended}
 
 
 class _Format:

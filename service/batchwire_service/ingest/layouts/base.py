@@ -89,16 +89,20 @@ class DatasetFiles:
 
     Attributes:
         layout: The layout's name, which operators see.
-        reader: Makes one reader for the files of all splits. A part belongs to its file's split.
+        reader: Makes a reader for the files of some units.
         left_out: Files that are not served, which operators are told of.
         warnings: Logged at every start.
         attachments: Files that rows refer to, which the reader fetches by itself.
-        facts: Anything but files and settings that the rows depend on, fit for JSON.
+        names_attachments: Rows name their attachments, so one that none names is left out.
+        facts: Anything but files and settings that all rows depend on, fit for JSON.
+        facts_of: Likewise for the rows of one file.
+        has_labels: `facts_of` gives each file's label.
         version: The version that was read, if the source has versions. Its rows never change.
         streamable: False if the files alone are not the rows, whatever their format.
-        unit: What shards divide the files by. A shard's reader gets those of its own units.
+        unit: What parts and shards divide the files by.
         is_stacked: The files are one table only because they share a folder, so their columns
             must be checked.
+        is_portable: `reader` is a small pickle, so that worker processes can prepare the files.
     """
 
     layout: str
@@ -107,21 +111,19 @@ class DatasetFiles:
     left_out: Sequence[SourceFile] = ()
     warnings: list[str] = field(default_factory=list)
     attachments: Sequence[SourceFile] = ()
+    names_attachments: bool = False
     facts: object = None
+    facts_of: Callable[[SourceFile], object] = lambda _: None
+    has_labels: bool = False
     version: str | None = None
     streamable: bool = True
     unit: Unit = field(default_factory=Unit)
     is_stacked: bool = False
+    is_portable: bool = False
 
     @property
     def files(self) -> list[SourceFile]:
         return [file for files in self.splits.values() for file in files]
-
-    def stamp(self) -> object:
-        """A value for the cache, which changes whenever the rows may have."""
-        groups = [*self.splits.items(), (None, self.attachments)]
-        files = [(key, [(f.relative, f.size, f.times) for f in own]) for key, own in groups]
-        return [self.layout, self.version, self.facts, files]
 
 
 # Gives None for a listing that is not laid out in its way, and raises for one that it refuses.

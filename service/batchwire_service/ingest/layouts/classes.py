@@ -39,11 +39,14 @@ def find(listing: Listing) -> DatasetFiles | None:
     vocabulary = sorted(classes | missing) if missing else None
     return DatasetFiles(
         f"{choice.format} in class folders" if classes else choice.format,
-        partial(choice.reader, labels=list(labels.values()), classes=vocabulary),
+        partial(choice.reader, is_labelled=bool(classes), classes=vocabulary),
         division.splits,
         left_out,
         [*division.warnings, *warnings],
         facts=vocabulary,
+        facts_of={file: label for own in labels.values() for file, label in own.items()}.get,
+        has_labels=True,
+        is_portable=True,
     )
 
 

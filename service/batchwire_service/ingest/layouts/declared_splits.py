@@ -57,20 +57,21 @@ def apply(
             split: [replace(file, times=(*file.times, index)) for file in own]
             for index, (split, own) in enumerate(divided.items())
         }
-    reader: Callable[..., Reader] = found.reader
     undivided = splits.by_words(listing, found.files).warnings
+    warnings = [warning for warning in found.warnings if warning not in undivided]
+    found = replace(found, splits=divided, warnings=warnings)
+    if not is_media:
+        return found
+    labels = _labels(divided)
+    reader: Callable[..., Reader] = found.reader
+    reader = partial(reader, is_labelled=any(labels.values()))
     return replace(
-        found,
-        reader=partial(reader, labels=_labels(divided)) if is_media else reader,
-        splits=divided,
-        warnings=[warning for warning in found.warnings if warning not in undivided],
+        found, reader=reader, facts=[found.facts, any(labels.values())], facts_of=labels.get
     )
 
 
-def _labels(divided: Splits) -> list[dict[SourceFile, str | None]]:
+def _labels(divided: Splits) -> dict[SourceFile, str | None]:
     """Labels each file by its own folder if some split has several, as `datasets` does."""
     labelled = any(len({dirname(f.relative) for f in own}) > 1 for own in divided.values())
-    return [
-        {file: (labelled and basename(dirname(file.relative))) or None for file in own}
-        for own in divided.values()
-    ]
+    files = (file for own in divided.values() for file in own)
+    return {file: (labelled and basename(dirname(file.relative))) or None for file in files}

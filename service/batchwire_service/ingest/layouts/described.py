@@ -68,8 +68,9 @@ def find(listing: Listing) -> DatasetFiles | None:
         ListedFiles,
         reader=formats.FORMATS[name][0],
         column=column,
-        listable=files,
+        listable={file.relative: file for file in files},
         members=members,
+        first=division.files[0],
     )
     return DatasetFiles(
         f"{column} files listed in {name} metadata",
@@ -78,6 +79,7 @@ def find(listing: Listing) -> DatasetFiles | None:
         list(filterfalse(set(files).__contains__, left_out)),
         division.warnings,
         attachments=files,
+        names_attachments=True,
         streamable=False,
         unit=ListedFiles.unit,
     )

@@ -5,7 +5,7 @@ together only if they have the same columns and share no file.
 """
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import attrgetter
@@ -138,13 +138,9 @@ class _Folder:
         known = set(map(self._path, [*self._listing.candidates, *found.left_out]))
         left_out = self._in_order(known - used)
         changes = self._changes(configs[0])
-
-        def reader(files: Sequence[SourceFile], context: Context) -> Reader:
-            context.settings = context.settings.model_copy(update=changes)
-            return found.reader(files, context)
-
+        reader, facts = partial(_reader_with, changes, found.reader), [found.facts, changes]
         layout = f"{found.layout} in Hub configuration(s) {listed([c.name for c in configs])}"
-        return replace(found, layout=layout, left_out=left_out, reader=reader)
+        return replace(found, layout=layout, left_out=left_out, reader=reader, facts=facts)
 
     def _changes(self, config: Config) -> dict[str, Any]:
         return card_options.as_settings(config.options, self._listing.settings, self._hub.top)
@@ -200,3 +196,14 @@ class _Folder:
             f"The card of {self._hub.top} names no file that exists for its {what}. "
             "Correct the card, or name the files with a glob."
         )
+
+
+def _reader_with(
+    changes: Mapping[str, Any],
+    reader: Callable[[Sequence[SourceFile], Context], Reader],
+    files: Sequence[SourceFile],
+    context: Context,
+) -> Reader:
+    """Makes a reader that has the settings which a card's options ask for."""
+    context.settings = context.settings.model_copy(update=changes)
+    return reader(files, context)

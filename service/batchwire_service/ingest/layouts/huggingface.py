@@ -45,7 +45,9 @@ def saved(listing: Listing) -> DatasetFiles | None:
         return None
     if not any(found.values()):
         raise DataError(f"{listing.settings.path} was saved with no rows.")
-    return DatasetFiles("datasets save_to_disk", Columnar, found, derived(listing))
+    return DatasetFiles(
+        "datasets save_to_disk", Columnar, found, derived(listing), is_portable=True
+    )
 
 
 def cached(listing: Listing) -> DatasetFiles | None:
@@ -74,7 +76,7 @@ def cached(listing: Listing) -> DatasetFiles | None:
         )
     if len(found) < 2 and not (found and left_out):
         return None
-    return DatasetFiles("datasets cache", Columnar, found, left_out)
+    return DatasetFiles("datasets cache", Columnar, found, left_out, is_portable=True)
 
 
 def derived(listing: Listing) -> list[SourceFile]:

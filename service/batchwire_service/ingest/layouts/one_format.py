@@ -59,6 +59,7 @@ def find(listing: Listing) -> DatasetFiles:
         division.warnings,
         unit=choice.reader.unit,
         is_stacked=listing.kind == "folder",
+        is_portable=True,
     )
 
 

@@ -13,6 +13,7 @@ from urllib.parse import unquote
 from batchwire_service.core.errors import DataError, needs_extra
 from batchwire_service.ingest.layouts import one_format
 from batchwire_service.ingest.layouts.base import DatasetFiles, Listing
+from batchwire_service.readers.base import Unit
 from batchwire_service.readers.table_formats.base import (
     Snapshot,
     SnapshotReader,
@@ -178,10 +179,11 @@ def _load(
     return DatasetFiles(
         kind.name,
         partial(SnapshotReader, snapshot),
-        {"": snapshot.files},
+        {"": snapshot.units or [snapshot.record]},
         warnings=list(snapshot.warnings),
         facts=snapshot.facts,
+        facts_of=snapshot.facts_of,
         version=snapshot.version,
         streamable=False,
-        unit=snapshot.unit,
+        unit=Unit("data file(s)", "write the table as more, smaller files"),
     )

@@ -62,6 +62,8 @@ def find(listing: Listing) -> DatasetFiles | None:
         left_out,
         warnings,
         attachments=list(indexes.values()),
+        facts=reader.__name__,
+        facts_of=lambda file: file in indexes and [indexes[file].size, indexes[file].times],
     )
 
 

@@ -1,1 +1,1 @@
-"""What is done once to each chunk of rows, between reading it and caching it."""
+"""The steps that rows take between a reader and the cache: checking, tokenizing and packing."""

@@ -1,6 +1,8 @@
 """The preparing half of the `audio` setting: no clip that would fail in an epoch is cached."""
 
+from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +12,7 @@ from batchwire_service.ingest.steps.base import Rows
 from batchwire_service.ingest.steps.media_check import MediaCheck
 from batchwire_service.media import audio
 from batchwire_service.media.audio.errors import BadClipError
-from batchwire_service.media.audio.shapes import ClipShape, ClipStats
+from batchwire_service.media.audio.shapes import ClipStats
 from batchwire_service.readers.base import Context
 
 
@@ -23,29 +25,28 @@ class AudioCheck(MediaCheck):
     def __init__(self, schema: pa.Schema, context: Context) -> None:
         self._decoder = audio.decoder(context.settings)
         super().__init__(schema, self._decoder.settings.column, context)
-        self._first = ""
-        self.notes["audio"] = self._stats = ClipStats()
 
     def __call__(self, rows: Rows) -> Rows:
         rows, shapes = self._usable(rows, partial(self._decoder.check, tick=self._context.tick))
-        for index, shape in enumerate(shapes):
-            self._compare(shape, rows.origin(index))
-            self.notes["audio"] = self._stats = self._stats.including(shape)
-        frames = np.array([shape.frames for shape in shapes], np.int64)
-        return rows._replace(lengths={self._name: frames})
+        for index, (rate, channels, frames) in enumerate(shapes):
+            stats = ClipStats(rate, channels, 1, frames, frames)
+            self.add_notes(self.notes, {"audio": stats, "first_clip": rows.origin(index)})
+        lengths = np.array([shape.frames for shape in shapes], np.int64)
+        return rows._replace(lengths={self._name: lengths})
 
-    def _compare(self, shape: ClipShape, origin: str) -> None:
-        """Refuses a clip whose rate or channels differ from those of the first clip."""
-        first, known = self._first, self._stats
-        if not first:
-            self._first = origin
-        elif shape.rate != known.rate:
+    @staticmethod
+    def add_notes(notes: dict[str, Any], more: Mapping[str, Any]) -> None:
+        """Adds up the clips' stats. Raises for another rate or other channels than the first's."""
+        known, new = (ClipStats(*each.get("audio", ())) for each in (notes, more))
+        first, origin = notes.get("first_clip"), more.get("first_clip")
+        if first and origin and new.rate != known.rate:
             raise DataError(
-                f"{origin} is sampled at {shape.rate:,} Hz, but {first} at {known.rate:,} Hz. "
+                f"{origin} is sampled at {new.rate:,} Hz, but {first} at {known.rate:,} Hz. "
                 "Give them one rate, as with audio = { sample_rate = 16000 }."
             )
-        elif shape.channels != known.channels:
+        if first and origin and new.channels != known.channels:
             raise DataError(
                 f"{origin} and {first} differ in their channels, of which they have "
-                f"{shape.channels} and {known.channels}. Leave out `audio.mono` to mix them down."
+                f"{new.channels} and {known.channels}. Leave out `audio.mono` to mix them down."
             )
+        notes.update(audio=known.including(new) if origin else known, first_clip=first or origin)

@@ -41,10 +41,13 @@ class IngestStep:
     Attributes:
         schema: The schema of the rows that the step gives.
         notes: What serving needs to know of this step. It is cached with the rows.
+        choice: What it has made of the columns that it was given. If parts differ in that, all are
+            prepared under the whole dataset's columns.
         ends_documents: The tokens that it gives are complete, and `pack` adds no end token.
     """
 
     schema: pa.Schema
+    choice: object = None
     ends_documents = False
 
     def __init__(self) -> None:
@@ -61,9 +64,9 @@ class IngestStep:
         """Gives the rows that the step has held back, at the end of a file."""
         return None
 
-    def warnings(self) -> list[str]:
-        """Warnings for the server's operator, once the step has seen all rows."""
-        return []
+    def warnings(self) -> dict[str, int]:
+        """Warnings for the operator, each with the number of rows that is to stand before it."""
+        return {}
 
 
 def column_of(schema: pa.Schema, name: str, setting: str) -> pa.Field:

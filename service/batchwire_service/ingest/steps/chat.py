@@ -48,8 +48,8 @@ class _Templated(Labelled):
         text, spans = self._formatter(conversation(row, before, messages_in(row, rest)))
         return Example(text, spans, is_marked=self._tokenizer.sanitizes and has_marks(text))
 
-    def warnings(self) -> list[str]:
-        return self._formatter.warnings() if self._formatter else []
+    def warnings(self) -> dict[str, int]:
+        return self._formatter.warnings() if self._formatter else {}
 
 
 class _Conversations(_Templated):
@@ -115,11 +115,6 @@ def chat(
     """The step for the columns that the data has: conversations, or prompts and completions."""
     for columns in settings.chat_sources:
         if set(columns) <= set(schema.names):
-            context.evidence.agree(
-                "the columns that `tokenize.chat` reads",
-                " and ".join(map(repr, columns)),
-                "Give all files the same ones, or serve each kind as a dataset and mix those",
-            )
             kind = _Conversations if len(columns) == 1 else _Completions
             return kind(schema, columns, settings, tokenizer, context)
     wanted = ", or ".join(" and ".join(map(repr, each)) for each in settings.chat_sources)

@@ -35,7 +35,7 @@ class _DocumentStep(IngestStep):
             raise DataError(
                 f"The end token {end} does not fit {self._item}. Widen {self._name!r} with `types`."
             )
-        self._end = end
+        self._end, self.choice = end, str(self._item)
         self.notes = {"end_token": end, "carried": []}
         index = schema.get_field_index(self._name)
         self.schema = schema.set(index, pa.field(self._name, pa.large_list(self._item)))
@@ -81,11 +81,8 @@ class _FromLists(_DocumentStep):
         # Whole rows have labels, so what is learned must agree with what is stored.
         stored = schema if settings.whole else pa.schema([])
         self._masks = list(map(carried.Carried, carried.lists_among(stored, [ATTENTION_MASK])))
-        context.evidence.agree(
-            "the columns that `pack` reads beside the tokens",
-            str(sorted(each.name for each in (*self._carried, *self._masks))),
-            "Give all files the same ones, or leave them out of `columns`",
-        )
+        read = [self._name, *(each.name for each in (*self._carried, *self._masks))]
+        self.choice = [(name, str(_item_of(schema.field(name)))) for name in read]
         for mask in (
             [] if LABELS in names else carried.lists_among(stored, {*_LOSS_MASKS} - {*names})
         ):
@@ -124,12 +121,13 @@ class _FromLists(_DocumentStep):
             return is_open
         return np.full(len(lengths), self._ending != "never")
 
-    def warnings(self) -> list[str]:
-        return [
-            f"{self._ended_twice:,} of the lists in {self._name!r} end with the token {self._end} "
-            'already, and `pack` gives them a second. Set `pack.add_end_token = "if_missing"`, '
-            'or "always" to keep them so.'
-        ] * bool(self._ended_twice)
+    def warnings(self) -> dict[str, int]:
+        warning = (
+            f"of the lists in {self._name!r} end with the token {self._end} already, and `pack` "
+            'gives them a second. Set `pack.add_end_token = "if_missing"`, or "always" to keep '
+            "them so."
+        )
+        return {warning: self._ended_twice}
 
 
 class _FromStream(_DocumentStep):

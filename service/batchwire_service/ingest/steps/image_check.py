@@ -1,5 +1,8 @@
 """The preparing half of the `image` setting: no image that would fail in an epoch is cached."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import pyarrow as pa
 
 from batchwire_service.config.dataset import ImageSettings
@@ -21,23 +24,27 @@ class ImageCheck(MediaCheck):
             from batchwire_service.media.images.decoder import ImageDecoder
         super().__init__(schema, settings.column, context)
         self._decoder = ImageDecoder(settings)
-        self._first = ""
-        self.notes.update(image_size=None, image_working_bytes=0)
 
     def __call__(self, rows: Rows) -> Rows:
         rows, found = self._usable(rows, self._decoder.check)
         for index, (size, working) in enumerate(found):
-            self._note(size, working, rows.origin(index))
+            is_new = list(size) != self.notes.get("image_size")
+            noted = {"image_size": list(size), "image_working_bytes": working}
+            self.add_notes(self.notes, noted | {"first_image": is_new and rows.origin(index)})
         return rows
 
-    def _note(self, size: tuple[int, int], working: int, origin: str) -> None:
-        """Records an image's output size and working memory. All must have one size."""
-        known = self.notes["image_size"] or size
-        self._first = self._first or origin
-        if size != known:
-            raise DataError(
-                f"{origin} is {size[1]}x{size[0]}, but {self._first} is {known[1]}x{known[0]}. "
-                "Give them one size, as with image = { resize = 224 }."
-            )
-        self.notes["image_size"] = size
-        self.notes["image_working_bytes"] = max(self.notes["image_working_bytes"], working)
+    @staticmethod
+    def add_notes(notes: dict[str, Any], more: Mapping[str, Any]) -> None:
+        """Keeps the images' output size, which must be one, and their greatest working memory."""
+        if size := more.get("image_size"):
+            known, first = notes.get("image_size") or size, notes.get("first_image")
+            if size != known:
+                raise DataError(
+                    f"{more['first_image']} is {size[1]}x{size[0]}, but {first} is "
+                    f"{known[1]}x{known[0]}. Give them one size, as with "
+                    "image = { resize = 224 }."
+                )
+            notes.update(image_size=size, first_image=first or more["first_image"])
+        notes.setdefault("image_size", None)
+        working = (each.get("image_working_bytes", 0) for each in (notes, more))
+        notes["image_working_bytes"] = max(working)

@@ -62,6 +62,7 @@ class Labelled(IngestStep):
     ) -> None:
         super().__init__()
         self._settings, self._tokenizer, self._context = settings, tokenizer, context
+        self.choice = columns
         self._read = [*columns, *(n for n in BESIDE_MESSAGES if n in schema.names)]
         self._encoder = TextEncoder(tokenizer.backend, columns[0])
         self._dtype, tokens = tokens_field(tokenizer)

@@ -1,14 +1,13 @@
 """What checking images and audio have in common: no file that would fail in an epoch is cached."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import ClassVar, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from batchwire_proto import nesting
-from batchwire_service.core import machine
+from batchwire_service.core.concurrency import on_threads
 from batchwire_service.core.errors import DataError
 from batchwire_service.ingest.steps.base import IngestStep, Rows, column_of
 from batchwire_service.readers.base import Context
@@ -57,8 +56,7 @@ class MediaCheck(IngestStep):
             except self.refusal as error:
                 return str(error)
 
-        with ThreadPoolExecutor(machine.cores()) as pool:
-            results = list(pool.map(attempt, nesting.plain(rows.arrays[self._name])))
+        results = on_threads(attempt, nesting.plain(rows.arrays[self._name]), self._context.threads)
         for index, result in enumerate(results):
             if isinstance(result, str):
                 problem = f"the {self.noun} cannot be used, as {result}"

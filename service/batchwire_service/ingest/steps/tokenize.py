@@ -37,8 +37,6 @@ class Tokenize(IngestStep):
             raise DataError(f"`tokenize` takes text, but column {field.name!r} is {field.type}.")
         if TOKENS in schema.names and field.name != TOKENS:
             raise DataError(f"`tokenize` would replace the column {TOKENS!r}. Rename or drop it.")
-        if settings.max_length:
-            tokenizer.backend.enable_truncation(settings.max_length)
         self._settings = settings
         self._tokenizer = tokenizer.backend
         self._context = context
@@ -72,9 +70,7 @@ class Tokenize(IngestStep):
 
 def tokens_field(tokenizer: Tokenizer) -> tuple[np.dtype[Any], pa.Field]:
     """The narrowest type that holds every token, and `input_ids` in it."""
-    backend = tokenizer.backend
-    most = max([*backend.get_vocab().values(), *backend.encode("").ids], default=0)
-    dtype = np.dtype(np.uint16 if most < 2**16 else np.uint32)
+    dtype = np.dtype(np.uint16 if tokenizer.largest_id < 2**16 else np.uint32)
     field = pa.field(TOKENS, pa.list_(pa.from_numpy_dtype(dtype)))
     return dtype, ColumnStats(int64=True).attach(field)
 

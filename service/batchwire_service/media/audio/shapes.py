@@ -38,7 +38,6 @@ class ClipStats(NamedTuple):
     frames: int = 0
     longest: int = 0
 
-    def including(self, shape: ClipShape) -> "ClipStats":
-        rate, channels, frames = shape
-        longest = max(self.longest, frames)
-        return ClipStats(rate, channels, self.clips + 1, self.frames + frames, longest)
+    def including(self, more: "ClipStats") -> "ClipStats":
+        clips, frames = self.clips + more.clips, self.frames + more.frames
+        return ClipStats(more.rate, more.channels, clips, frames, max(self.longest, more.longest))

@@ -1,13 +1,14 @@
 """How each special column type is converted, or why it is refused."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import pyarrow as pa
 
 from batchwire_proto import nesting
 from batchwire_service.core.errors import DataError
+from batchwire_service.readers import evidence
 from batchwire_service.readers.base import Context, SchemaRevisedError
 from batchwire_service.readers.column_types import int96, packed, stored, tensors
 from batchwire_service.readers.column_types.stored import Node, Path, TypeConversion
@@ -44,10 +45,8 @@ class Rules:
 
     def _int96(self, node: Node, file: SourceFile) -> TypeConversion:
         declared = getattr(self._context.declared_type(node.path[0]), "unit", "ns")
-        unit = self._units.get(node.path, "ns" if declared == "ns" else "us")
-        if self._context.declared_type(node.path[0]) is None:
-            remedy = f'Set types = {{ {self._key(node)} = "timestamp[us]" }}, or {LEAVE_OUT}'
-            self._context.evidence.agree(f"the unit that column {node.label!r} needs", unit, remedy)
+        own = self._units.get(node.path, "ns" if declared == "ns" else "us")
+        unit = self._context.decide(_coarsest, f"the unit that column {node.path} needs", [own])
         kind = pa.timestamp(unit, getattr(nesting.plain_type(node.type), "tz", None))
         return TypeConversion(kind, partial(self._timestamps, node, kind))
 
@@ -95,23 +94,26 @@ class Rules:
 
     def _period(self, node: Node, file: SourceFile) -> None:
         first, where = self._peers[node.path][0]
-        self._context.evidence.agree(
-            f"the periods of column {node.label!r}",
-            node.parameters.decode(errors="replace"),
-            f"Write all files with `to_timestamp()`, or {LEAVE_OUT}",
-        )
         if first.name == node.name and first.parameters != node.parameters:
             raise DataError(
                 f"Column {node.label!r} counts periods of one length in {where} and of another in "
                 f"{file}. Write both with `to_timestamp()`, or {LEAVE_OUT}."
+            )
+        own = [node.parameters.decode(errors="replace")]
+        if self._context.decide(evidence.are_several, f"the periods of column {node.path}", own):
+            raise DataError(
+                f"Column {node.label!r} counts periods of one length in {file} and of another in "
+                f"other files. Write all with `to_timestamp()`, or {LEAVE_OUT}."
             )
 
     def _tensor(self, node: Node, file: SourceFile) -> TypeConversion | None:
         if self._shape(node) is not None:
             return None
         peers = [peer for peer, _ in self._peers[node.path] if tensors.is_tensor(peer)]
+        shapes = (repr(_shape_or_none(peer)) for peer in peers)
+        varies = self._context.decide(evidence.are_several, f"the shape of {node.path}", shapes)
         try:
-            return tensors.conversion(node, len({_shape_or_none(peer) for peer in peers}) == 1)
+            return tensors.conversion(node, not varies)
         except ValueError:
             raise DataError(
                 f"Column {node.label!r} in {file} is a {node.name} whose shape cannot be read. "
@@ -138,6 +140,11 @@ class Rules:
         """The served name of a node's column, written as a TOML key for a remedy."""
         name = self._context.settings.rename.get(node.path[0], node.path[0])
         return name if name.isascii() and name.isidentifier() else f'"{name}"'
+
+
+@evidence.rule
+def _coarsest(units: Sequence[str]) -> str:
+    return max(units, key=list(int96.UNITS).index, default="ns")
 
 
 def _shape_or_none(node: Node) -> object:

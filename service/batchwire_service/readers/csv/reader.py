@@ -1,12 +1,13 @@
 """The CSV reader. It guesses types from a sample, and revises them once if a row disagrees."""
 
-import logging
+import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from batchwire_service.core.concurrency import ordered_map
 from batchwire_service.core.errors import DataError, file_errors
@@ -15,15 +16,15 @@ from batchwire_service.readers.csv import dialect, escapes, non_rows, types, val
 from batchwire_service.readers.csv.fields import Columns, split
 from batchwire_service.readers.csv.records import Records, records
 from batchwire_service.readers.csv.values import TEXT, TEXT_TYPES, Pattern
+from batchwire_service.readers.evidence import UndecidedError
 from batchwire_service.readers.strays import Strays
 from batchwire_service.storage.base import SourceFile
-
-log = logging.getLogger(__name__)
 
 BLOCK_BYTES = 4 * 2**20
 SAMPLE_BYTES = 2**18
 # Blocks that are parsed while the consumer works on an earlier one.
 _AHEAD = 3
+_MINUS_ZERO = re.compile(rb"-0+(?![0-9])")
 
 
 class Csv(Reader):
@@ -34,7 +35,7 @@ class Csv(Reader):
         self._dialects: dict[SourceFile, dialect.Dialect] = {}
         self._seen: dict[SourceFile, types.FilePatterns] = {}
         self._types = types.InferredTypes({})
-        self._has_seen_all = self._has_logged_empty = False
+        self._has_seen_all = False
         self._warned: set[str] = set()
 
     def parts(self) -> list[Part]:
@@ -49,7 +50,7 @@ class Csv(Reader):
 
     def note_evidence(self) -> None:
         is_sample = not self._has_seen_all
-        types.note(self._seen.values(), self._types, self.context.evidence, is_sample=is_sample)
+        types.note(self._seen.values(), self._types, self.context, is_sample=is_sample)
 
     def _schema(self, file: SourceFile) -> pa.Schema:
         notations, names = self._types.notations[file], filter(None, self._dialects[file].names)
@@ -69,10 +70,11 @@ class Csv(Reader):
         for file in self.files:
             with file_errors(file):
                 for block in self._blocks(file, BLOCK_BYTES):
-                    self._observe(file, self._as_text(file, block), thorough=len(self.files) > 1)
+                    text = self._as_text(file, block)
+                    self._observe(file, text, thorough=self.context.file_count > 1)
         self._types, self._has_seen_all = types.infer(self._seen.values(), self.context), True
         if self._types.doubts:
-            raise DataError(self._types.doubts[0])
+            raise UndecidedError(self._types.doubts[0])
 
     def _blocks(self, file: SourceFile, size: int) -> Iterator[Records]:
         """A file's rows, in blocks of about `size` bytes. What is no data is in their faults."""
@@ -158,7 +160,7 @@ class Csv(Reader):
         # Which rows are malformed must not depend on the columns that one pass asks for.
         used = self._wanted(file) | {places[name]: name for name in names}
         notations = {i: self._types.notations[file].get(name, TEXT) for i, name in used.items()}
-        strays, blocks = Strays(file, self._warned), self._blocks(file, BLOCK_BYTES)
+        strays, blocks = Strays(file, self._warned, self.context), self._blocks(file, BLOCK_BYTES)
         declared = self.context.declared_type
         with ThreadPoolExecutor(_AHEAD, "csv") as pool:
             parsed = ordered_map(pool, lambda block: split(block, notations), blocks, _AHEAD)
@@ -174,6 +176,8 @@ class Csv(Reader):
                             strays.add(name, text, block.line_of)
                         continue
                     array = arrays[name] = values.convert(columns[i], notations[i])
+                    if array.type == pa.int64() and _is_unlike_floats(array, block):
+                        self._seen[file].unlike_floats.add(name)
                     for row in values.failures(columns[i], array):
                         value = columns[i][row].as_py()[:80]
                         failed.setdefault(row, f"{value!r} in column {name!r} is not {array.type}")
@@ -193,6 +197,14 @@ class Csv(Reader):
             self._revise()
         for line, problem in sorted(faults):
             self.context.malformed(f"{file}, line {line}", problem)
-        if block.empty and not self._has_logged_empty:
-            self._has_logged_empty = True
-            log.warning(f"Leaving out rows of only empty fields, first {file}, line {block.empty}.")
+        if block.empty:
+            first = f"{file}, line {block.empty}"
+            self.context.warn("empty", f"Leaving out rows of only empty fields, first {first}.")
+
+
+def _is_unlike_floats(integers: pa.Array, block: Records) -> bool:
+    """Whether some of a block's integers might come out otherwise if their text were a float's."""
+    least, most = (bound or 0 for bound in pc.min_max(integers).as_py().values())
+    return max(-least, most) >= 10**15 or bool(
+        least <= 0 <= most and _MINUS_ZERO.search(block.data)
+    )

@@ -1,14 +1,11 @@
 """Refusing a file that is one JSON object and holds a whole table, which would be one row."""
 
 import json
-import logging
 import re
 from typing import Any
 
 from batchwire_service.core.errors import DataError
 from batchwire_service.readers.base import Context
-
-log = logging.getLogger(__name__)
 
 # How pandas writes an index of numbers or times, or of tuples that start with one.
 _LABEL = re.compile(r"-?\d[-+:.\dTZ]*|\(-?\d.*\)")
@@ -18,8 +15,8 @@ _AS_RECORDS = 'Save the table with to_json(orient="records", lines=True).'
 _AS_ROW = 'If the object is one row, set the dataset setting `format` to "jsonl".'
 
 
-def check(text: str, file: object, context: Context, files: int, *, warn: bool) -> None:
-    """Raises if the object `text` is a table. `files` is the number of the dataset's files."""
+def check(text: str, file: object, context: Context) -> None:
+    """Raises if the object `text` is a table."""
     try:
         whole = json.loads(text)
     except (ValueError, RecursionError):
@@ -33,15 +30,14 @@ def check(text: str, file: object, context: Context, files: int, *, warn: bool) 
     if re.search(r"\.(jsonl|ndjson)(\.\w+)?$", str(file), re.IGNORECASE):
         return
     for key in sorted(filter(lambda key: _are_rows(whole[key]), whole), key=lambda k: k != "data"):
-        if (key == "data" or files <= _FEW_FILES) and not context.is_for_template(key):
+        if (key == "data" or context.file_count <= _FEW_FILES) and not context.is_for_template(key):
             raise DataError(
                 f"{file} is one JSON object, whose key {key!r} holds a list of rows. Write those "
                 f"to a file of their own with `jq -c '.[{json.dumps(key)}][]'`. {_AS_ROW}"
             )
-    if files <= _FEW_FILES and _are_columns(whole):
+    if context.file_count <= _FEW_FILES and _are_columns(whole):
         raise DataError(f"{file} is one JSON object that holds a table. {_AS_RECORDS} {_AS_ROW}")
-    if warn:
-        log.warning("%s is one JSON object, so it is read as one row. %s", file, _AS_ROW)
+    context.warn("one object", f"{file} is one JSON object, so it is read as one row. {_AS_ROW}")
 
 
 def _orient(whole: dict[str, Any]) -> str | None:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchwire_proto.nesting import Array
-from batchwire_service.core.errors import DataError, LimitError, file_errors
+from batchwire_service.core.errors import LimitError, file_errors
 from batchwire_service.readers.base import (
     MAX_COLUMNS,
     Chunk,
@@ -19,6 +19,7 @@ from batchwire_service.readers.base import (
     SchemaRevisedError,
 )
 from batchwire_service.readers.decoding import BLOCK_BYTES
+from batchwire_service.readers.evidence import UndecidedError
 from batchwire_service.readers.json import fast, framing, orient, syntax
 from batchwire_service.readers.json.framing import RowTexts
 from batchwire_service.readers.json.inference import TOO_DEEP, Shape, TooLargeError
@@ -54,15 +55,16 @@ class Json(Reader):
 
     def parts(self) -> list[Part]:
         if not self._sampled:
-            self._sampled, count = True, len(self.context.all_files or self.files)
+            self._sampled = True
             for file in self._files:
-                file.sample(count, is_first=file is self._files[0])
+                file.sample()
             if self._lacks_named_columns():
                 self._settle()
         keys = [key for file in self._files for key in file.names()]
+        keys = keys or list(self.context.columns_elsewhere)
         for file in self._files:
             for line, problem in () if keys else file.first_problem:
-                raise DataError(f"{file.source}, line {line}: {problem}. Correct it.")
+                raise UndecidedError(f"{file.source}, line {line}: {problem}. Correct it.")
         parts = []
         for file in self._files:
             # A part with no columns is never read, but its rows and bad rows count.
@@ -96,7 +98,7 @@ class Json(Reader):
 
     def _read(self, file: "_File", columns: Sequence[str]) -> Iterator[Chunk]:
         skipping = self.context.settings.on_error == "skip"
-        strays = Strays(file.source, self._warned)
+        strays = Strays(file.source, self._warned, self.context)
         for rows, lines, problems, done in file.pieces():
             # Settling before the first skip keeps a restart from logging it again.
             if not self._settled and ((problems and skipping) or file.outgrown()):
@@ -148,15 +150,15 @@ class _File:
         """Whether rows have been seen that `schema` does not hold."""
         return bool(self.shape.schema() != self.schema)
 
-    def sample(self, files: int, *, is_first: bool) -> None:
-        """Guesses the shape from the first rows. `files` is the number of the dataset's files."""
+    def sample(self) -> None:
+        """Guesses the shape from the first rows."""
         source, context = self.source, self._context
         with file_errors(source):
             blocks = (b for b in framing.rows(source, context, _SAMPLE_BYTES) if len(b.texts))
             for rows in blocks:
                 is_alone = len(rows.texts) == 1 and not any(blocks)
                 if is_alone and context.settings.format != "jsonl" and not rows.in_array:
-                    orient.check(rows.texts[0].as_py(), source, context, files, warn=is_first)
+                    orient.check(rows.texts[0].as_py(), source, context)
                 self._one_by_one(rows.part(0, SAMPLE_ROWS))
                 # So the error names the odd value, though it comes first.
                 if context.settings.on_error == "error" and (kinds := self.shape.majority()):

@@ -18,7 +18,7 @@ from typing import TypeVar
 from batchwire_proto.errors import BatchwireError, choices
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.errors import DataError
-from batchwire_service.readers.base import Context, Part, Reader, Unit
+from batchwire_service.readers.base import Context, Part, Reader
 from batchwire_service.storage import sources, urls
 from batchwire_service.storage.base import SourceFile
 
@@ -35,28 +35,25 @@ class Snapshot(ABC):
     """One version of a table. Later commits do not change it.
 
     Attributes:
-        files: A metadata file that identifies the version, and then any data files read directly.
-        facts: JSON values that, with `files`, tell this version from another of the same number.
-        units: What shards divide: a file, or a stand-in for one, for each run of rows in order.
+        record: A metadata file that identifies the version. It stands in if there are no `units`.
+        facts: JSON values that all rows depend on, such as the schema.
+        units: A file, or a stand-in for one, for each run of rows in order. It is the same in every
+            version that has those rows.
     """
 
     version: str
-    files: list[SourceFile]
+    record: SourceFile
     facts: object
     units: list[SourceFile]
     warnings: Sequence[str] = ()
 
     @abstractmethod
     def parts(self, files: Sequence[SourceFile], context: Context) -> list[Part]:
-        """The parts that hold the rows of `files`: at least one, in an order fixed by the version.
+        """One part for each of these `units`, or one without rows for the `record`."""
 
-        `files` are the snapshot's `files`, or on a shard some of its `units`.
-        """
-
-    @property
-    def unit(self) -> Unit:
-        units = [[file] for file in self.units or self.files]
-        return Unit("data file(s)", "write the table as more, smaller files", lambda _: units)
+    @abstractmethod
+    def facts_of(self, unit: SourceFile) -> object:
+        """JSON values that the rows of one unit depend on, such as which of them are deleted."""
 
 
 class SnapshotReader(Reader):

@@ -32,12 +32,14 @@ class DataFile:
         rows: The number of its rows, deleted ones included. None if the table does not say.
         constants: Its partition's values, by `DeclaredColumn.key`.
         deleted: Gives the positions of its deleted rows, in rising order. None if it has none.
+        deletions: Tells these deletions from any others of the same file.
     """
 
     file: SourceFile
     rows: int | None
     constants: Mapping[object, object]
     deleted: Callable[[], Positions] | None
+    deletions: object
 
 
 class ParquetSnapshot(Snapshot):
@@ -61,10 +63,13 @@ class ParquetSnapshot(Snapshot):
             again = replace(each.file, times=(*each.file.times, index))
             self._data[again if each.file in self._data else each.file] = each
         self.version = str(version)
-        self.units = list(self._data)
-        self.files = [record, *self.units]
+        self.record, self.units = record, list(self._data)
         self.facts = facts
         self.warnings = warnings
+
+    def facts_of(self, unit: SourceFile) -> object:
+        data = self._data.get(unit)
+        return data and repr([data.rows, sorted(data.constants.items()), data.deletions])
 
     def parts(self, files: Sequence[SourceFile], context: Context) -> list[Part]:
         schema = pa.schema(column.field for column in self._columns.values())
@@ -80,7 +85,7 @@ class ParquetSnapshot(Snapshot):
             narrow = min(footer.schema, key=lambda field: not pa.types.is_primitive(field.type))
             read = partial(self._read, data, stored, narrow.name, fetcher, context)
             parts.append(Part(file, file.size, schema, read))
-        return parts or [Part(self.files[0], 0, schema, lambda _: iter(()))]
+        return parts or [Part(self.record, 0, schema, lambda _: iter(()))]
 
     def _read(
         self,

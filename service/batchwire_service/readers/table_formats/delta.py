@@ -126,7 +126,8 @@ def _data(folder: TableFolder, table: DeltaTable) -> list[DataFile]:
     for row in rows:
         path, vector = _path(row["path"]), row.get("deletion_vector")
         gone = partial(deleted, path, vector["cardinality"]) if vector else None
-        data.append(DataFile(folder.file(path), row["num_records"], row.get("partition", {}), gone))
+        constants = row.get("partition", {})
+        data.append(DataFile(folder.file(path), row["num_records"], constants, gone, vector))
     return data
 
 

@@ -132,7 +132,8 @@ def _data_file(
         if isinstance(field.transform, IdentityTransform)
     }
     deleted = partial(files.deleted, task) if task.delete_files else None
-    return DataFile(files.find(entry.file_path), entry.record_count, constants, deleted)
+    deletions = sorted(each.file_path for each in task.delete_files)
+    return DataFile(files.find(entry.file_path), entry.record_count, constants, deleted, deletions)
 
 
 class _Files(FileIO):

@@ -5,15 +5,14 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from datetime import datetime
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from posixpath import basename
-from typing import Any, cast
+from typing import Any
 
 import lance
-import xxhash
 
+from batchwire_service.cache import layout
 from batchwire_service.core.concurrency import read_ahead
 from batchwire_service.readers import huggingface
 from batchwire_service.readers.base import CHUNK_BYTES, Chunk, Context, Part
@@ -78,26 +77,24 @@ class _LanceSnapshot(Snapshot):
         self._schema = table.scanner(**_SCAN).projected_schema.with_metadata(
             table.schema.metadata or {}
         )
-        self._rows = table.count_rows()
         self.version = str(table.version)
         # Newer writers count down, so that a listing begins with the latest.
         names = f"{table.version}.manifest", f"{2**64 - 1 - table.version:020}.manifest"
         own = (file for file in folder.marks if basename(file.relative) in names)
-        self.files = [next(own, folder.marks[0])]
+        self.record = next(own, folder.marks[0])
+        self.facts = layout.schema_text(self._schema)
         # Data and deletion files have random names, and are never written again.
-        fragments = [fragment.metadata.to_json() for fragment in table.get_fragments()]
-        described = json.dumps(fragments, sort_keys=True, default=str).encode()
-        # The library gives the time in this machine's zone, which another shard may not share.
-        written = cast(datetime, table.get_version()["timestamp"]).timestamp()
-        self.facts = [xxhash.xxh3_128_hexdigest(described), written]
-        [record], sizes = (
-            self.files,
-            [[f["file_size_bytes"] for f in e["files"]] for e in fragments],
-        )
-        self.units = [
-            replace(record, size=sum(filter(None, own)), times=(*record.times, index))
-            for index, own in enumerate(sizes)
-        ]
+        self._described = {}
+        for fragment in table.get_fragments():
+            described = fragment.metadata.to_json()
+            size = sum(file["file_size_bytes"] or 0 for file in described["files"])
+            name = f"fragment {fragment.fragment_id}"
+            unit = replace(self.record, relative=name, size=size, times=())
+            self._described[unit] = json.dumps(described, sort_keys=True, default=str)
+        self.units = list(self._described)
+
+    def facts_of(self, unit: SourceFile) -> object:
+        return self._described.get(unit)
 
     @cached_property
     def _fragments(self) -> dict[SourceFile, range]:
@@ -108,10 +105,10 @@ class _LanceSnapshot(Snapshot):
 
     def parts(self, files: Sequence[SourceFile], context: Context) -> list[Part]:
         media = huggingface.media_columns(self._schema, context.is_decoded)
-        schema, rows = huggingface.with_features(self._schema, media), {files[0]: range(self._rows)}
-        if files != self.files:
-            rows = self._folder.call(lambda: self._fragments, context.tick)
-        return [Part(f, f.size, schema, partial(self._read, rows[f], context)) for f in files]
+        schema = huggingface.with_features(self._schema, media)
+        fragments = self._folder.call(lambda: self._fragments, context.tick)
+        reads = (partial(self._read, fragments.get(file, range(0)), context) for file in files)
+        return [Part(f, f.size, schema, read) for f, read in zip(files, reads, strict=True)]
 
     def _read(self, rows: range, context: Context, names: Sequence[str]) -> Iterator[Chunk]:
         media, done = huggingface.media_columns(self._schema, context.is_decoded), 0

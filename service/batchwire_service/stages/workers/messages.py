@@ -1,7 +1,8 @@
 """What the server and a worker say to each other, as pickles. Both ends are the server's own."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 
@@ -82,3 +83,13 @@ def ask(_: Claim | Told, /) -> None:
 def tell(*values: Any) -> None:
     """In a worker, calls the server's `hear` with these values. That also shows progress."""
     ask(Told(values))
+
+
+@dataclass(frozen=True, eq=False)
+class Telling:
+    """A function for a worker, which is given `tell` after its other arguments."""
+
+    function: Callable[..., Any]
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.function(*arguments, tell)

@@ -12,8 +12,8 @@ DOCUMENTS_AT_ONCE = 2**17
 class Packing(Protocol):
     """An arrangement of some documents in rows. Loader states resume into it, so it never changes.
 
-    A kind is made from the bounds of the cached documents, in bytes, and the numbers of those that
-    are selected. It may be given the ends of groups of documents, of which no two share a row.
+    A kind is made from the bounds of the cached documents, in bytes, the places of those that are
+    selected, and the `group_bounds`. No two groups share a row.
 
     Attributes:
         is_in_place: Full rows lie in the cache as they are, one after another.

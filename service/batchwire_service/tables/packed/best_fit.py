@@ -19,7 +19,7 @@ from batchwire_proto import nesting
 from batchwire_proto.nesting import Array, Indices
 from batchwire_service.core.budget import Budget
 from batchwire_service.tables.base import Check
-from batchwire_service.tables.packed.base import DOCUMENTS_AT_ONCE, Packing, group_bounds
+from batchwire_service.tables.packed.base import DOCUMENTS_AT_ONCE, Packing
 
 _PURPOSE = "Packing whole documents"
 
@@ -49,7 +49,10 @@ class _RowRun(NamedTuple):
 
 
 class BestFit(Packing):
-    """No document may be larger than a row. Empty ones are in none."""
+    """Packs whole documents, the longest first, each into the fullest row that has room for it.
+
+    No document may be larger than a row. Empty ones are in none.
+    """
 
     def __init__(
         self,
@@ -58,10 +61,10 @@ class BestFit(Packing):
         row_size: int,
         budget: Budget,
         check: Check,
-        groups: Indices | None = None,
+        groups: Indices,
     ) -> None:
         self._offsets, self.rows = offsets, 0
-        bounds = group_bounds(groups, len(offsets) - 1, kept).tolist()
+        bounds = groups.tolist()
         dtype = np.uint32 if len(offsets) <= 2**32 else np.int64
         self._sorted = budget.array(bounds[-1], dtype, _PURPOSE)
         empty = np.empty(0, np.int64)

@@ -5,7 +5,7 @@ gathered in its place, and then written over.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from batchwire_proto.casts import DType
 from batchwire_proto.column_stats import ColumnStats
 from batchwire_proto.nesting import Array, Indices
 from batchwire_service.cache import layout, pages
+from batchwire_service.cache.rows import CachedRows
 from batchwire_service.tables.base import Projection
 from batchwire_service.tables.packed.base import Packing
 
@@ -49,7 +50,13 @@ def counting(length: int) -> Array:
 
 
 class _Pieces(NamedTuple):
-    """Counted in tokens. `places` are where those of documents begin in the gathered rows."""
+    """The pieces of documents that make some rows, counted in tokens.
+
+    Attributes:
+        sources, sizes: Where each begins in the cache, and how long it is.
+        places: Where each begins in the gathered rows.
+        padding: The places there that no piece fills.
+    """
 
     sources: Indices
     sizes: Indices
@@ -66,10 +73,10 @@ class PackedColumns(Projection):
         packing: Packing,
         length: int,
         tokens: Array,
-        piece: int,
+        stored: CachedRows,
     ) -> None:
         self._columns, self._packing = columns, packing
-        self._length, self._piece = length, piece
+        self._length, self._piece, self._files = length, stored.piece, stored.buffers.files
         self._tokens, self._width = len(tokens), tokens.itemsize
         self.fields = [column.field for column in columns]
         self.dense_bytes = [
@@ -82,10 +89,13 @@ class PackedColumns(Projection):
         return int(self.row_bytes)
 
     def prefetch(self, rows: Indices) -> None:
+        pages.request(self._spans(rows), self._piece)
+
+    def _spans(self, rows: Indices) -> Iterator[pages.Spans]:
         _, starts, sizes = self._packing.pieces(rows)
         bounds = starts // self._width, (starts + sizes) // self._width
         stored = (column.values for column in self._columns if column.values is not None)
-        pages.request((pages.spans(values, *bounds) for values in stored), self._piece)
+        yield from (pages.spans(values, *bounds) for values in stored)
 
     def take(self, rows: Indices) -> list[pa.Array]:
         targets = [np.empty(len(rows) * self._length, column.dtype) for column in self._columns]
@@ -96,6 +106,7 @@ class PackedColumns(Projection):
         ]
 
     def take_into(self, rows: Indices, targets: Sequence[Array]) -> None:
+        self._files.require(self._spans(rows))
         pieces, gathered = self._pieces(rows), dict[int, Array]()
         for column, raw in zip(self._columns, targets, strict=False):
             target = raw.view(column.dtype)

@@ -6,7 +6,7 @@ from batchwire_proto import nesting
 from batchwire_proto.nesting import Array, Indices
 from batchwire_service.core.budget import Budget
 from batchwire_service.tables.base import SELECTION, Check
-from batchwire_service.tables.packed.base import DOCUMENTS_AT_ONCE, Packing, group_bounds
+from batchwire_service.tables.packed.base import DOCUMENTS_AT_ONCE, Packing
 
 
 class Joined(Packing):
@@ -19,7 +19,7 @@ class Joined(Packing):
         row_size: int,
         budget: Budget,
         check: Check,
-        groups: Indices | None = None,
+        groups: Indices,
     ) -> None:
         self._offsets, self._kept, self._row_size = offsets, kept, row_size
         # Where each chosen document begins once they are joined.
@@ -32,7 +32,7 @@ class Joined(Packing):
                 ends = np.cumsum(offsets[rows + 1] - offsets[rows]) + starts[at]
                 starts[at + 1 : at + 1 + len(rows)] = ends
         # The same for each group, and its first row.
-        self._bounds = self._starts[group_bounds(groups, len(offsets) - 1, kept)]
+        self._bounds = self._starts[groups]
         self._first_rows = nesting.offsets_of(-(-np.diff(self._bounds) // row_size))
         self.rows = int(self._first_rows[-1])
         self.is_in_place = kept is None and len(self._bounds) == 2

@@ -1,8 +1,9 @@
 """Serving cached documents, each with its end token, as rows of one length."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +18,7 @@ from batchwire_service.cache.rows import CachedRows
 from batchwire_service.config.packing import PackSettings
 from batchwire_service.core.budget import Budget
 from batchwire_service.tables.base import (
+    SELECTION,
     Check,
     Fingerprint,
     Masks,
@@ -25,9 +27,24 @@ from batchwire_service.tables.base import (
     Table,
 )
 from batchwire_service.tables.cached import kept_rows
+from batchwire_service.tables.packed.base import DOCUMENTS_AT_ONCE, group_bounds
 from batchwire_service.tables.packed.best_fit import BestFit
 from batchwire_service.tables.packed.columns import PackedColumn, PackedColumns, counting
 from batchwire_service.tables.packed.joined import Joined
+
+
+class CachedDocuments(NamedTuple):
+    """The cached documents of the dataset `name`, and how they are to be packed.
+
+    Attributes:
+        ends: Where groups of documents end, of which no two may share a row. None if any may.
+    """
+
+    name: str
+    stored: CachedRows
+    settings: PackSettings
+    ends: Indices | None
+    fingerprint: Fingerprint
 
 
 class PackedTable(Table):
@@ -36,29 +53,23 @@ class PackedTable(Table):
     stored: CachedRows
 
     def __init__(
-        self,
-        name: str,
-        stored: CachedRows,
-        settings: PackSettings,
-        kept: Array | None,
-        budget: Budget,
-        check: Check,
+        self, documents: CachedDocuments, kept: Array | None, budget: Budget, check: Check
     ) -> None:
-        self.stored, self._name, self._settings = stored, name, settings
+        self._documents = documents
+        self._name, self.stored, self._settings, ends, self.fingerprint = documents
+        stored, settings = self.stored, self._settings
         self._end_token: int = stored.notes["end_token"]
         self._tokens = self._values(settings.column)
-        offsets, kind = stored.spans(settings.column)[0], BestFit if settings.whole else Joined
-        # A shard packs each file alone, so that rows do not depend on the number of shards.
-        ends, size = stored.notes.get("part_ends"), settings.length * self._tokens.itemsize
-        groups = None if ends is None else np.array(ends, np.int64)
-        self._packing = kind(offsets, kept, size, budget, check, groups)
+        bounds, offsets = group_bounds(ends, stored.rows, kept), stored.spans(settings.column)[0]
+        if stored.order is None:
+            offsets = offsets[: stored.rows + 1]
+        else:
+            kept = _places(stored, kept, budget)
+        kind, size = BestFit if settings.whole else Joined, settings.length * self._tokens.itemsize
+        self._packing = kind(offsets, kept, size, budget, check, bounds)
         self.rows = self._packing.rows
         self._columns = {column.name: column for column in self._served()}
         self.schema = pa.schema(column.field for column in self._columns.values())
-        described = [settings.column, settings.length, self._end_token]
-        self.fingerprint = Fingerprint(stored.fingerprint, {"pack": described})
-        if settings.whole:
-            self.fingerprint = self.fingerprint.with_setting("pack.whole", True)
 
     def _served(self) -> Iterator[PackedColumn]:
         settings, carried = self._settings, self.stored.notes["carried"]
@@ -85,7 +96,7 @@ class PackedTable(Table):
 
     def subset(self, masks: Masks, budget: Budget) -> Table:
         kept = kept_rows(masks, self.stored.rows, budget)
-        return PackedTable(self._name, self.stored, self._settings, kept, budget, lambda: None)
+        return PackedTable(self._documents, kept, budget, lambda: None)
 
     def sampled(self, masks: Masks, sampling: Sampling, budget: Budget, check: Check) -> Table:
         raise OptionError(
@@ -93,9 +104,10 @@ class PackedTable(Table):
             f"value for {sampling.option}. Draw from a Mixture of filtered datasets, by weight."
         )
 
-    def over(self, stored: CachedRows, content: str) -> Table:
+    def over(self, stored: CachedRows, fingerprint: Fingerprint) -> Table:
         table = copy.copy(self)
-        table.stored, table.fingerprint = stored, self.fingerprint._replace(content=content)
+        table.stored, table.fingerprint = stored, fingerprint
+        table._documents = self._documents._replace(stored=stored, fingerprint=fingerprint)
         return table
 
     @property
@@ -104,7 +116,7 @@ class PackedTable(Table):
 
     def project(self, names: Sequence[str]) -> Projection:
         columns, length = [self._columns[name] for name in names], self._settings.length
-        return PackedColumns(columns, self._packing, length, self._tokens, self.stored.piece)
+        return PackedColumns(columns, self._packing, length, self._tokens, self.stored)
 
     def lengths(
         self, order: pb.Order, columns: Projection, check: Check
@@ -112,3 +124,25 @@ class PackedTable(Table):
         raise OptionError(
             f"Dataset {self._name!r} is packed, so group_by_length has nothing to do."
         )
+
+
+def with_packing(
+    fingerprint: Fingerprint, settings: PackSettings | None, notes: Mapping[str, Any]
+) -> Fingerprint:
+    """Adds to the fingerprint of some documents how they are packed, if they are."""
+    if not settings:
+        return fingerprint
+    packed = fingerprint.with_setting(
+        "pack", [settings.column, settings.length, notes["end_token"]]
+    )
+    return packed.with_setting("pack.whole", True) if settings.whole else packed
+
+
+def _places(stored: CachedRows, kept: Array | None, budget: Budget) -> Array:
+    """Where the selected documents lie in the cache, which has them in another order."""
+    count = stored.rows if kept is None else len(kept)
+    places = budget.array(count, np.uint32 if stored.all_rows <= 2**32 else np.int64, SELECTION)
+    for at in range(0, count, DOCUMENTS_AT_ONCE):
+        some = np.arange(at, min(at + DOCUMENTS_AT_ONCE, count))
+        places[some] = stored.places(some if kept is None else kept[some].astype(np.int64))
+    return places

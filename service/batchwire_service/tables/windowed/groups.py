@@ -107,13 +107,14 @@ class RowGroups:
     """The row groups of one split, in the order that numbers its rows.
 
     Attributes:
+        footers: Those of its files.
         starts: Each group's first row, and then the number of rows.
     """
 
     def __init__(
         self, own: Sequence[Footer], footers: Footers, versions: FileVersions, columns: MergedSchema
     ) -> None:
-        self.schema = columns.schema
+        self.schema, self.footers = columns.schema, own
         self.fingerprint = _fingerprint(own, columns.settings)
         self.row_bytes = columns.row_bytes
         self.window_bytes = int(columns.settings.window)

@@ -12,7 +12,7 @@ from batchwire_service.core.errors import DataError, LimitError
 from batchwire_service.core.sizes import human
 from batchwire_service.ingest import series
 from batchwire_service.ingest.layouts.base import DatasetFiles
-from batchwire_service.ingest.prepare import Progress
+from batchwire_service.ingest.parts.crew import Progress
 from batchwire_service.ingest.steps.media_check import encoded_column
 from batchwire_service.media import audio
 from batchwire_service.media.audio.shapes import ClipStats
@@ -57,7 +57,8 @@ def open_streamed(
     except OSError as error:
         raise files.unwritable(store.scratch().parent, error) from error
     schemas = {footer.file: footer.form.stored.schema for footer in read if footer.groups}
-    series.check(series.members(found, schemas, settings), settings.path)
+    if found.is_stacked:
+        series.check(series.members(found.splits, schemas, settings), settings.path)
     columns, by_file = MergedSchema(read, context), {footer.file: footer for footer in read}
     notes, measures = _image_notes(columns) | _audio_notes(columns), _measures(settings)
     tables = {}

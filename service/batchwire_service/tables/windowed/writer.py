@@ -10,13 +10,13 @@ import pyarrow as pa
 
 from batchwire_proto.column_stats import stats_of
 from batchwire_proto.order.windowed import RangeMap
-from batchwire_service.cache import files, private
-from batchwire_service.cache.files import CacheEntry, FolderWriter
-from batchwire_service.cache.rows import CachedRows, schema_in
+from batchwire_service.cache import files, observed, private
+from batchwire_service.cache.files import FolderWriter, TableBuffers
+from batchwire_service.cache.rows import CachedRows
 from batchwire_service.cache.writer import TableWriter
 from batchwire_service.core import machine
 from batchwire_service.core.budget import Budget
-from batchwire_service.core.errors import DataError, NotReadyError
+from batchwire_service.core.errors import DataError
 from batchwire_service.ingest.column_settings import column_errors
 from batchwire_service.readers.base import CHUNK_BYTES
 from batchwire_service.tables.windowed import nulls
@@ -56,17 +56,15 @@ class WindowWriter:
             folder = FolderWriter(path, self._claim)
             self._writer = TableWriter(self._schema, folder)
             self._add_all()
-            layout = self._writer.finish([self._writer])
-            layout.update(skipped=0, notes={})
-            places, mapped = folder.finish(_MAX_FILES)
-        except files.InterferenceError as error:
-            raise NotReadyError(f"The cache will be rebuilt, since {error}.") from error
+            joined = {name: at for moved in folder.join(_MAX_FILES) for name, at in moved.items()}
+            buffers = TableBuffers(path, folder.checksums(), joined, folder.fresh())
+            buffers.files.verify()
         except OSError as error:
             raise files.unwritable(path.parent.parent, error) from error
-        self._check_nulls(schema_in(layout["stored"]))
+        self._check_nulls(stored := observed.with_stats(self._schema, self._writer.observed()))
         starts, targets = np.array(sorted(self._places)).T
-        table = CachedRows(CacheEntry(layout, places, mapped, reused=False))
-        return WindowContent(table, RangeMap(starts, targets), len(mapped.buffers))
+        table = CachedRows(buffers, stored, self._writer.rows)
+        return WindowContent(table, RangeMap(starts, targets), len(buffers.files.buffers))
 
     def _claim(self, size: int) -> None:
         window = self._window

@@ -1,10 +1,10 @@
-"""A hash of a dataset's rows that comes out the same however many shards it is divided among.
+"""The hash of a file's rows, and of a run of files, from which a dataset's fingerprint is made.
 
-Each file's rows are hashed alone, and the files' hashes are the digits of one number. So the hash
-of two runs of files follows from the hash and the length of each.
+The files' hashes are the digits of one number, so the hash of two runs follows from the hash and
+the length of each. It is the same however the files are divided among parts and shards.
 
-A shard's other files decide some things about a file's rows: which columns they lack, and in text
-formats whether whole numbers are floats and how fine times are. None of that counts here.
+Other files decide some things about a file's rows: which columns they lack, and in text formats
+whether whole numbers are floats and how fine times are. None of that counts here.
 
 Loader states hold the result, so **it may never change for the same content**.
 """
@@ -40,36 +40,38 @@ def joined(runs: Iterable[Digest]) -> Digest:
     return Digest(value, files)
 
 
-class ContentHasher:
-    """Takes the chunks of one file after another.
+def of_files(hashes: Iterable[int]) -> Digest:
+    """The digest of a run of files. One whose hash is 0 has no rows, and does not count."""
+    value = files = 0
+    for own in filter(None, hashes):
+        value, files = (value * _BASE + own) % _PRIME, files + 1
+    return Digest(value, files)
 
-    Args:
-        rows_are_files: Each row is a file, so that a shard may begin at any.
-    """
 
-    def __init__(self, *, rows_are_files: bool) -> None:
-        self.digest = Digest()
-        self._rows_are_files = rows_are_files
-        self._rows, self._columns = 0, defaultdict[str, _NodeDigest](_NodeDigest)
+class FileHasher:
+    """Hashes the rows of one file, a chunk at a time."""
+
+    def __init__(self) -> None:
+        self.rows, self._columns = 0, defaultdict[str, _NodeDigest](_NodeDigest)
+
+    @staticmethod
+    def of_each_row(arrays: Mapping[str, pa.Array]) -> list[int]:
+        """The hashes of rows that are each a file."""
+        names = sorted(arrays)
+        rows = zip(*(_cells(arrays[name]) for name in names), strict=True)
+        return [_hash([names, row]) for row in rows]
 
     def add(self, arrays: Mapping[str, pa.Array]) -> None:
-        if self._rows_are_files:
-            names = sorted(arrays)
-            for row in zip(*(_cells(arrays[name]) for name in names), strict=True):
-                self._append([names, row])
-            return
         for name, array in arrays.items():
-            self._columns[name].add(array, self._rows)
-        self._rows += len(next(iter(arrays.values())))
+            self._columns[name].add(array, self.rows)
+        self.rows += len(next(iter(arrays.values())))
 
-    def end_file(self) -> None:
-        if self._rows:
-            self._append([self._rows, _contents(self._columns)])
-        self._rows, self._columns = 0, defaultdict(_NodeDigest)
+    def hash(self) -> int:
+        return self.rows and _hash([self.rows, _contents(self._columns)])
 
-    def _append(self, file: object) -> None:
-        own = xxhash.xxh3_128_intdigest(json.dumps(file).encode())
-        self.digest = joined([self.digest, Digest(own, 1)])
+
+def _hash(value: object) -> int:
+    return xxhash.xxh3_128_intdigest(json.dumps(value).encode())
 
 
 def _cells(array: pa.Array) -> list[object]:

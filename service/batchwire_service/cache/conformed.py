@@ -1,10 +1,11 @@
-"""A shard's cached rows under the whole dataset's columns.
+"""Cached rows under other columns than they were written with.
 
-The cache is left as it is. A column whose type or classes differ from the whole dataset's is
-changed each time that it is gathered, and all others cost nothing.
+The cache is left as it is. A column whose type or classes differ is changed each time that it is
+gathered, and all others cost nothing. A shard serves its rows under the whole dataset's columns in
+this way, and an earlier snapshot under its own. Parts whose columns differ are joined through it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,28 +15,45 @@ from batchwire_proto import nesting
 from batchwire_proto.column_stats import stats_of
 from batchwire_proto.nesting import Array, Indices
 from batchwire_service.cache import casts, layout
-from batchwire_service.cache.rows import CachedRows
+from batchwire_service.cache.rows import CachedColumns, CachedRows
 from batchwire_service.core.errors import DataError
-from batchwire_service.readers.base import CHUNK_BYTES
-from batchwire_service.tables.base import Projection
+
+_CHUNK_BYTES = 8 * 2**20
 
 
 class ConformedRows(CachedRows):
-    """The rows of `own`, of which the first is `first_row` of the whole dataset."""
+    """The rows of `own` under `schema`, which must hold their values.
 
-    def __init__(self, own: CachedRows, schema: pa.Schema, first_row: int) -> None:
+    Args:
+        encoded: The columns whose codes stand for values, and so follow those into other classes.
+        first_row: What the whole dataset calls the first of these rows.
+        source: Says in errors where the rows are from.
+    """
+
+    def __init__(
+        self,
+        own: CachedRows,
+        schema: pa.Schema,
+        encoded: Collection[str],
+        first_row: int = 0,
+        source: str = "this shard's files",
+    ) -> None:
         vars(self).update(vars(own))
-        self._own, self.schema, self.first_row = own, schema, first_row
-        # For each column that must be changed: the whole dataset's code for each of its own.
+        self._own, self.schema, self.first_row, self.source = own, schema, first_row, source
+        self.encoded = encoded
+        self._fields = {field.name: field for field in own.schema}
+        # For each column that must be changed: the new code for each of its own, if it has any.
         self.changed: dict[str, Indices | None] = {}
         for field in schema:
-            ours = own.schema.field(field.name) if field.name in own.schema.names else None
-            classes = stats_of(field).classes
+            ours, classes = self._fields.get(field.name), stats_of(field).classes or ()
             if ours is None or ours.type != field.type or not own.rows:
                 self.changed[field.name] = None
-            elif classes is not None and (few := stats_of(ours).classes or ()) != classes:
+            elif (
+                field.name in encoded
+                and (few := stats_of(ours).classes or ()) != classes[: len(few)]
+            ):
                 codes = {name: code for code, name in enumerate(classes)}
-                self.changed[field.name] = np.array([*map(codes.get, few), -1], np.int64)
+                self.changed[field.name] = np.array([*(codes.get(name, -1) for name in few), -1])
 
     def check(self) -> None:
         """Raises now for a value that its new type cannot hold, so that no epoch ends on it."""
@@ -43,15 +61,11 @@ class ConformedRows(CachedRows):
         for name in (name for name in self.changed if name in own.names):
             if _may_not_fit(own.field(name).type, self.schema.field(name).type):
                 column = self.project([name])
-                step = max(1, int(CHUNK_BYTES / (column.row_bytes + 1)))
-                for start in range(0, self.rows, step):
-                    column.take(np.arange(start, min(start + step, self.rows)))
+                for start, stop in chunks(0, self.rows, column.row_bytes):
+                    column.take(np.arange(start, stop))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ConformedRows, (self._own, self.schema, self.first_row)
-
-    def spans(self, name: str) -> tuple[Indices, pa.Buffer]:
-        return self._own.spans(name)
+    def decoded_lengths(self, name: str, rows: Indices) -> Indices | None:
+        return self._own.decoded_lengths(name, rows) if name in self._fields else None
 
     def lengths(self, name: str, rows: Indices) -> Indices:
         kind = nesting.plain_type(self.schema.field(name).type)
@@ -70,15 +84,17 @@ class ConformedRows(CachedRows):
         lengths: Indices = counts * (_item_bytes(kind) if is_list else 1)
         return lengths
 
-    def project(self, names: Sequence[str]) -> Projection:
+    def project(self, names: Sequence[str]) -> Any:
         return _ConformedColumns(self, names, self._own.project(self._present(names)))
 
     def _present(self, names: Sequence[str]) -> list[str]:
-        return [name for name in names if name in self._own.schema.names]
+        return [name for name in names if name in self._fields]
 
 
-class _ConformedColumns(Projection):
-    def __init__(self, rows: ConformedRows, names: Sequence[str], own: Projection) -> None:
+class _ConformedColumns:
+    """A `Projection` that changes what another gathers."""
+
+    def __init__(self, rows: ConformedRows, names: Sequence[str], own: CachedColumns) -> None:
         self._rows, self._names, self._own = rows, names, own
         self._slots = {field.name: slot for slot, field in enumerate(own.fields)}
         self._changed = {name: rows.changed[name] for name in names if name in rows.changed}
@@ -93,9 +109,9 @@ class _ConformedColumns(Projection):
             return self._own.fields[self._slots[name]]
         return field
 
-    def for_workers(self, borrowed: Sequence[str]) -> Projection | None:
+    def for_workers(self, borrowed: Sequence[str]) -> "_ConformedColumns":
         own = self._own.for_workers([name for name in borrowed if name not in self._changed])
-        return own and _ConformedColumns(self._rows, self._names, own)
+        return _ConformedColumns(self._rows, self._names, own)
 
     def sizes(self, rows: Indices) -> Indices | int:
         return self._own.sizes(rows)
@@ -117,19 +133,25 @@ class _ConformedColumns(Projection):
     def _conformed(self, array: pa.Array, field: pa.Field) -> pa.Array:
         if (codes := self._changed.get(field.name)) is not None:
             return pa.array(codes[array.to_numpy()])
-        stats = stats_of(field) if pa.types.is_null(array.type) else None
         if not len(array):
             return pa.nulls(0, field.type)
-        if stats and stats.classes is not None and not stats.nulls:
+        if pa.types.is_null(array.type) and field.name in self._rows.encoded:
             # What `encode` makes of a null.
             return pa.repeat(-1, len(array))
         try:
             return _cast(array, field.type)
         except pa.ArrowException as error:
             raise DataError(
-                f"Column {field.name!r} must be {field.type} to hold the other shards' values, "
-                f"but {error}. Give it one type with the dataset setting `types`."
+                f"Column {field.name!r} in {self._rows.source} must be {field.type} to hold the "
+                f"other files' values, but {error}. Give it one type with the dataset setting "
+                "`types`, or leave it out with `columns`."
             ) from error
+
+
+def chunks(start: int, stop: int, row_bytes: float) -> Iterator[tuple[int, int]]:
+    """Cuts a range of rows into ranges that are small enough to hold in memory."""
+    step = max(1, int(_CHUNK_BYTES / (row_bytes + 8)))
+    return ((at, min(at + step, stop)) for at in range(start, stop, step))
 
 
 def _may_not_fit(ours: pa.DataType, theirs: pa.DataType) -> bool:
@@ -151,13 +173,13 @@ def _item_bytes(kind: pa.DataType) -> int:
 
 
 def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
-    """Casts exactly, and adds the members that a struct lacks, which Arrow's cast does not."""
+    """Casts exactly, and adds or drops a struct's members, which Arrow's cast does not."""
     if array.type == kind:
         return array
     array = nesting.plain(array)
     if isinstance(kind, pa.BaseExtensionType):
         return kind.wrap_array(_cast(array, kind.storage_type))
-    if pa.types.is_null(array.type):
+    if array.null_count == len(array):
         return pa.nulls(len(array), kind)
     if not kind.num_fields:
         return casts.exact(array, kind)
@@ -167,6 +189,9 @@ def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
         members = dict(zip(array.type.names, array.flatten(), strict=True))
         children = [_cast(members.get(f.name, pa.nulls(len(array))), f.type) for f in kind]
     elif pa.types.is_fixed_size_list(kind):
+        if not pa.types.is_fixed_size_list(array.type):
+            # Arrow's cast goes wrong on a slice.
+            array = pa.concat_arrays([array]).cast(pa.list_(array.type.value_field, kind.list_size))
         items = array.values.slice(array.offset * kind.list_size, len(array) * kind.list_size)
         children = [_cast(items, kind.value_type)]
     else:

@@ -1,0 +1,112 @@
+"""Finding the data that a state was saved on, when its servers have gained files since."""
+
+import copy
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from batchwire._data import states
+from batchwire._data.connecting import connect
+from batchwire._data.mixed import MixedSource, joined_fingerprint
+from batchwire._data.remote import DatasetSource
+from batchwire._data.source import Source
+from batchwire._net.replicas import SnapshotError
+from batchwire_proto import column_stats, splits
+from batchwire_proto.errors import BatchwireError, OptionError
+
+# The start of a state's `fingerprint`. Those of released states have no snapshot's name.
+_FINGERPRINT = re.compile("[0-9a-f]{32}(-[0-9]{1,12}-[0-9a-f]{16})?")
+
+
+class Earlier(NamedTuple):
+    """What to load a state into.
+
+    Attributes:
+        source: The data as it was, as far as its servers still have it, and otherwise as it is.
+        state: The same state, with any fingerprints of earlier releases made today's.
+        cause: Says what has become of data that could not be found. Empty if nothing is known.
+    """
+
+    source: Any
+    state: Any
+    cause: str = ""
+
+
+def find(source: Source[Any], state: Any, *, strict: bool) -> Earlier:
+    """Raises if going on would train on held-out rows, or with other codes for classes.
+
+    A state that is malformed is left as it is, for the cursor to refuse.
+    """
+    if not isinstance(state, Mapping):
+        return Earlier(source, state)
+    if isinstance(source, MixedSource):
+        return _of_mixture(source, state, strict=strict)
+    if isinstance(source, DatasetSource) and "sources" not in state:
+        return _of_dataset(source, state)
+    return Earlier(source, state)
+
+
+def _of_dataset(source: DatasetSource, saved: Mapping[str, Any]) -> Earlier:
+    """`saved` is a dataset's state, or one source of a mixture's."""
+    wanted = _fingerprint(saved)
+    if wanted in ("", source.fingerprint) or "-" not in source.fingerprint:
+        return Earlier(source, saved)
+    selection, segment = copy.deepcopy(source.selection), source.routing.segments[0]
+    selection.snapshot = wanted
+    try:
+        old = connect(segment.replicas.addresses, selection, segment.compression, segment.transport)
+    except SnapshotError as error:
+        _refuse_renumbered(source, saved, error.lineage.renumbered)
+        return Earlier(source, saved, error.lineage.lost)
+    except OptionError as error:
+        return Earlier(source, saved, f"its files do not fit this selection ({error})")
+    _refuse_renumbered(source, saved, old.description.lineage.renumbered)
+    before, after = old.routing.schema, source.routing.schema
+    if refusal := column_stats.recoding(before, after, before.names):
+        raise BatchwireError(f"The state is from before {source.name!r} gained files. {refusal}")
+    # No position can lie in data without rows.
+    old = source if old.fingerprint == source.fingerprint or not old.rows else old
+    text = old.fingerprint + saved["fingerprint"].removeprefix(wanted)
+    return Earlier(old, {**saved, "fingerprint": text})
+
+
+def _of_mixture(mixture: MixedSource, state: Mapping[str, Any], *, strict: bool) -> Earlier:
+    saved = state.get("sources", [state])
+    if not isinstance(saved, list) or not all(isinstance(each, Mapping) for each in saved):
+        return Earlier(mixture, state)
+    parts, migrated, causes = list(mixture.parts), list(saved), []
+    known, own = {*map(_fingerprint, saved)}, {part.fingerprint for part in parts}
+    free = [at for at, each in enumerate(saved) if _fingerprint(each) not in own]
+    for index, part in enumerate(mixture.parts):
+        # A source is looked for at its own index, and unless `strict` then at any other.
+        others = [] if strict or part.fingerprint in known else free
+        for at in dict.fromkeys([index] * (index < len(saved)) + others):
+            if at in free and _selects_as(saved[at], part):
+                parts[index], migrated[at], cause = _of_dataset(part, saved[at])
+                causes += [f"in {part.name!r}, {cause}"] * bool(cause)
+                if migrated[at] is not saved[at]:
+                    free.remove(at)
+                    break
+    if "sources" not in state:
+        state = migrated[0]
+    elif _fingerprint(state) == joined_fingerprint(map(_fingerprint, saved)):
+        whole = joined_fingerprint(map(_fingerprint, migrated))
+        state = {**state, "fingerprint": whole, "sources": migrated}
+    return Earlier(mixture.over(parts, state.get("selection")), state, "; ".join(causes))
+
+
+def _fingerprint(saved: Mapping[str, Any]) -> str:
+    text = saved.get("fingerprint")
+    return found[0] if isinstance(text, str) and (found := _FINGERPRINT.match(text)) else ""
+
+
+def _selects_as(saved: Mapping[str, Any], part: DatasetSource) -> bool:
+    theirs, ours = saved.get("selection"), part.stored_selection
+    keys = "filters", "split", "split_by", "weights", "balance"
+    return isinstance(theirs, Mapping) and not any(states.differs(theirs, ours, k) for k in keys)
+
+
+def _refuse_renumbered(source: DatasetSource, saved: Mapping[str, Any], cause: str) -> None:
+    had_split = isinstance(theirs := saved.get("selection"), Mapping) and "split" in theirs
+    if cause and had_split and splits.is_by_number(source.selection):
+        raise BatchwireError(splits.renumbered(source.name, cause))

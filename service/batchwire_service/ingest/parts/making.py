@@ -1,0 +1,323 @@
+"""Preparing one part: from the rows of its files, through the steps, to a volume of its own."""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from batchwire_service.cache import layout
+from batchwire_service.cache.store import digest
+from batchwire_service.cache.volume import Volume
+from batchwire_service.config.dataset import DatasetSettings
+from batchwire_service.core.errors import DataError, file_errors
+from batchwire_service.ingest import partitions, series
+from batchwire_service.ingest.column_settings import ColumnSettings, column_errors
+from batchwire_service.ingest.parts.digest import FileHasher
+from batchwire_service.ingest.parts.groups import FileGroup
+from batchwire_service.ingest.parts.outline import STEPS, Consensus, PartOutline
+from batchwire_service.ingest.scan import Scan
+from batchwire_service.ingest.steps.base import IngestStep, Rows
+from batchwire_service.ingest.steps.listing import notes_of, steps_for
+from batchwire_service.ingest.tokenizer import Tokenizer
+from batchwire_service.readers import media
+from batchwire_service.readers.base import Context, Part, Reader, SchemaRevisedError
+from batchwire_service.readers.evidence import Evidence, UndecidedError
+from batchwire_service.storage import sources
+from batchwire_service.storage.base import SourceFile
+
+# Takes how many more bytes have been read and written, and any warnings. It may raise to stop.
+Report = Callable[[int, int, list[tuple[Any, ...]]], None]
+
+
+class PartJob(NamedTuple):
+    """One part to prepare.
+
+    Attributes:
+        path: Where its volume goes.
+        facts: What the layout has found out about its files.
+        consensus: What all parts showed, unless this is the first attempt.
+        threads: How many cores it may take.
+        patience: The seconds for which it may keep a report back.
+    """
+
+    path: Path
+    split: str
+    groups: Sequence[FileGroup]
+    facts: Mapping[SourceFile, object]
+    consensus: Consensus | None
+    threads: int
+    patience: float = 0
+
+
+@dataclass(frozen=True)
+class PartRecord:
+    """What the cache keeps with a part's rows.
+
+    Attributes:
+        stamps, rows, skipped, hashes: One for each of its groups of files.
+        notes: What its steps have learned.
+        attached: The size and times of each file that its rows name.
+        beside: The maker's `attachments`.
+    """
+
+    split: str
+    stamps: list[int]
+    rows: list[int]
+    skipped: list[int]
+    hashes: list[int]
+    outline: Any
+    notes: dict[str, Any]
+    attached: dict[str, list[int]]
+    beside: str
+
+
+@dataclass(frozen=True, eq=False)
+class PartMaker:
+    """Prepares any part of one dataset, in this process or in a worker.
+
+    Attributes:
+        file_count, source_bytes: Those of the whole dataset.
+        has_version: Its files never change.
+        attachments: A hash of all files that its rows could name.
+        classes: Vocabularies that the listing shows. All parts store their codes, so that none has
+            to be recoded to be appended.
+    """
+
+    reader: Callable[[Sequence[SourceFile], Context], Reader]
+    settings: DatasetSettings
+    tokenizer: Tokenizer | None
+    is_stacked: bool
+    has_version: bool
+    file_count: int
+    source_bytes: int
+    attachments: str
+    classes: Mapping[str, Sequence[str]]
+
+    def __call__(self, job: PartJob, report: Report) -> Volume | PartOutline | OSError:
+        """Gives the part's volume, or an outline with the reason why it needs the other parts.
+
+        An error of the cache's disk is returned, since a worker would take it for a bug.
+        """
+        attempt = PartPass(self, job, report)
+        try:
+            with sources.preparing(attempt.files, job.path.parent, attempt.context.tick):
+                made = attempt.run()
+            for file in () if self.has_version else chain(attempt.files, attempt.context.attached):
+                _check_unchanged(file)
+        except OSError as error:
+            return error
+        attempt.flush()
+        return made
+
+
+class PartPass:
+    """One pass over a part's files, which starts again if a reader revises its schema."""
+
+    def __init__(self, maker: PartMaker, job: PartJob, report: Report) -> None:
+        self._maker, self._job, self._report = maker, job, report
+        self.files = [file for group in job.groups for file in group.files]
+        self._whole = (
+            layout.schema_in(read) if (read := job.consensus and job.consensus.read) else None
+        )
+        self.context = Context(
+            maker.settings,
+            job.path.parent,
+            lambda: self._advance(0),
+            lambda *warning: self._warnings.append(warning),
+            maker.file_count,
+            job.threads,
+            job.facts,
+            is_part=True,
+            elsewhere=job.consensus.shown if job.consensus else {},
+            columns_elsewhere=self._whole.names if self._whole else (),
+        )
+        self._warnings: list[tuple[Any, ...]] = []
+        # The bytes read and written so far, and how many of each have been reported, and when.
+        self._read = self._written = 0
+        self._reported = 0, 0, time.monotonic()
+
+    def run(self) -> Volume | PartOutline:
+        reader = self._maker.reader(self.files, self.context)
+        while True:
+            try:
+                self._open(reader)
+                if self.context.evidence.sought and not self._job.consensus:
+                    # It may well be a slip in the settings, which should not wait for all rows.
+                    raise UndecidedError(next(iter(self.context.evidence.sought.values())))
+                return self._write(reader)
+            except SchemaRevisedError:
+                self._read = self._written = 0
+            except UndecidedError as error:
+                self._read = self._written = 0
+                tried = self._job.consensus.key if self._job.consensus else ""
+                return self._outline(reader, error=str(error), tried=tried)
+
+    def all_rows(self) -> Iterator[Rows]:
+        """The rows, without caching them. They come again from the start if a schema is revised."""
+        reader = self._maker.reader(self.files, self.context)
+        while True:
+            try:
+                self._open(reader)
+                yield from chain.from_iterable(map(self._chunks, self._parts))
+                return
+            except SchemaRevisedError:
+                self._read = 0
+
+    def flush(self) -> None:
+        read, written, _ = self._reported
+        warnings, self._warnings = self._warnings, []
+        self._reported = self._read, self._written, time.monotonic()
+        self._report(self._read - read, self._written - written, warnings)
+
+    def _advance(self, read: int, written: int = 0) -> None:
+        self._read, self._written = self._read + read, self._written + written
+        if time.monotonic() - self._reported[2] >= self._job.patience:
+            self.flush()
+
+    def _open(self, reader: Reader) -> None:
+        """Sets up the reading, under the files' own schema if that will do, or else under all's."""
+        context, consensus = self.context, self._job.consensus
+        context.evidence, self._known = Evidence(), dict[str, Any]()
+        parts = reader.parts()
+        if self._maker.is_stacked:
+            schemas = {part.file: part.schema for part in parts}
+            own = {self._job.split: self.files}
+            self._known["members"] = series.members(own, schemas, self._maker.settings)
+        self._parts = partitions.add_columns(parts, context) if reader.partitioned else parts
+        if self._whole and context.evidence.is_blank:
+            self._parts = []
+        elif not (self._whole and consensus and consensus.steps_differ):
+            try:
+                return self._set_up(reader, None)
+            except UndecidedError:
+                if not self._whole:
+                    raise
+        self._known["under"] = digest(consensus and consensus.read)
+        return self._set_up(reader, self._whole)
+
+    def _set_up(self, reader: Reader, whole: pa.Schema | None) -> None:
+        maker, context = self._maker, self.context
+        self._scan = scan = Scan(self._parts, context, whole)
+        self._known["file_schemas"] = files = dict[str, str]()
+        for schema, file in scan.file_schemas:
+            files.setdefault(
+                layout.schema_text(schema), file.relative.encode(errors="replace").decode()
+            )
+        try:
+            self._shaping = ColumnSettings(scan, maker.settings, reader.encoded)
+            self._steps = steps_for(scan.schema, reader, maker.tokenizer, maker.source_bytes)
+            self._shaping.schema(self._stepped)
+        except DataError as error:
+            raise UndecidedError(str(error)) from error
+        context.evidence.show(STEPS, [repr([step.choice for step in self._steps])])
+
+    @property
+    def _stepped(self) -> pa.Schema:
+        return self._steps[-1].schema if self._steps else self._scan.schema
+
+    def _outline(self, reader: Reader, **fields: Any) -> PartOutline:
+        reader.note_evidence()
+        return PartOutline(evidence=self.context.evidence, **self._known, **fields)
+
+    def _write(self, reader: Reader) -> Volume:
+        self._learn()
+        job, shaping, context = self._job, self._shaping, self.context
+        declared = shaping.schema(self._stepped)
+        for name in self._maker.classes.keys() & shaping.unlearned:
+            shaping.encoders[name].learn(pa.array(self._maker.classes[name], pa.string()))
+        volume = Volume.create(job.path, shaping.schema(self._stepped))
+        writer = volume.writer(lambda size: self._advance(0, size))
+        tally = _FileTally(job.groups, rows_are_files=reader.rows_are_files)
+        for part in self._parts:
+            before = context.skipped
+            for rows in self._chunks(part):
+                for column, (name, array) in enumerate(rows.arrays.items()):
+                    with column_errors(name, part):
+                        writer.append(column, shaping.encoded(name, array, part))
+                for name, lengths in rows.lengths.items():
+                    writer.append_lengths(name, lengths)
+                writer.end_chunk()
+                tally.add(rows)
+            tally.end(part.file, context.skipped - before)
+        outline = self._outline(
+            reader,
+            read=layout.schema_text(self._scan.schema),
+            declared=layout.schema_text(declared),
+            observed=writer.observed(),
+            encoded=list(shaping.encoders),
+            learned=shaping.unlearned,
+        )
+        record = PartRecord(
+            job.split,
+            [group.stamp for group in job.groups],
+            tally.rows,
+            tally.skipped,
+            tally.hashes,
+            outline.model_dump(mode="json"),
+            notes_of(self._steps),
+            {file.relative: [file.size, *file.times] for file in context.attached},
+            self._maker.attachments,
+        )
+        volume.commit(writer, vars(record))
+        return volume
+
+    def _chunks(self, part: Part) -> Iterator[Rows]:
+        own: Sequence[IngestStep] = self._steps
+        chunks: Iterable[Rows] = self._scan.read(part, self._scan.schema.names, self._advance)
+        for step in own:
+            chunks = map(step, chain.from_iterable(map(step.pieces, chunks)))
+        yield from chunks
+        if own and (held := own[-1].flush()):
+            yield Rows(held, lambda _: str(part.file))
+
+    def _learn(self) -> None:
+        """Learns the vocabularies that `encode` does not give, in a pass of its own."""
+        shaping, scan = self._shaping, self._scan
+        # Which rows are skipped depends on all their columns.
+        columns = (
+            scan.schema.names if self._maker.settings.on_error == "skip" else shaping.unlearned
+        )
+        for part in self._parts if shaping.unlearned else ():
+            for rows in scan.read(part, columns, lambda _: self._advance(0)):
+                for name in shaping.unlearned:
+                    with column_errors(name, part):
+                        shaping.encoders[name].learn(rows.arrays[name])
+
+
+class _FileTally:
+    """Counts and hashes the rows of each group of files, as they go by."""
+
+    def __init__(self, groups: Sequence[FileGroup], *, rows_are_files: bool) -> None:
+        self.rows, self.hashes = [0] * len(groups), [0] * len(groups)
+        self.skipped = [int(rows_are_files)] * len(groups)
+        self._rows_are_files, self._hasher = rows_are_files, FileHasher()
+        # A row that is a file has that file as its origin.
+        self._places = {media.printable(group.files[0]): at for at, group in enumerate(groups)}
+        self._owners = {file: at for at, group in enumerate(groups) for file in group.files}
+
+    def add(self, rows: Rows) -> None:
+        if not self._rows_are_files:
+            self._hasher.add(rows.arrays)
+            return
+        for index, own in enumerate(FileHasher.of_each_row(rows.arrays)):
+            at = self._places[rows.origin(index)]
+            self.rows[at], self.skipped[at], self.hashes[at] = 1, 0, own
+
+    def end(self, file: SourceFile, skipped: int) -> None:
+        if not self._rows_are_files:
+            at, hasher, self._hasher = self._owners[file], self._hasher, FileHasher()
+            self.rows[at], self.skipped[at], self.hashes[at] = hasher.rows, skipped, hasher.hash()
+
+
+def _check_unchanged(file: SourceFile) -> None:
+    """Raises if a local file is no longer as it was listed. A store's objects check themselves."""
+    if path := sources.local_path(file):
+        with file_errors(file):
+            now = os.stat(path)  # noqa: PTH116
+        if (now.st_size, now.st_mtime_ns) != (file.size, file.times[0]):
+            raise DataError(f"{file} changed while it was read. Start again once it rests.")

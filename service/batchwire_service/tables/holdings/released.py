@@ -1,0 +1,96 @@
+"""The fingerprint that one server had up to release e49fea3, which only its loader states need.
+
+It hashed each node of each column as streams of values, lengths and null positions, with no regard
+to files. So it is worked out from the cached rows, and only when such a state is loaded.
+"""
+
+import json
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from batchwire_proto import nesting
+from batchwire_proto.column_stats import stats_of
+from batchwire_proto.nesting import Indices
+from batchwire_service.cache import conformed, layout
+from batchwire_service.cache.rows import CachedRows
+
+# Data may have grown since the state was saved. It is looked for within so many of the last files.
+_FILES_TRIED = 10_000
+
+
+def contents(rows: CachedRows, counts: Indices, tick: Callable[[], None]) -> list[tuple[int, str]]:
+    """Some numbers of first files, each with the content hash of their rows.
+
+    Args:
+        counts: How many rows each file has.
+    """
+    columns, found, start = rows.project(rows.schema.names), [], 0
+    nodes = [(field.name, _NodeStreams(field.type), stats_of(field)) for field in rows.schema]
+    for files, end in list(enumerate(np.cumsum(counts).tolist(), 1))[-_FILES_TRIED:]:
+        for first, stop in conformed.chunks(start, end, columns.row_bytes):
+            tick()
+            for (_, node, _), array in zip(
+                nodes, columns.take(np.arange(first, stop)), strict=True
+            ):
+                node.add(array)
+        content = [
+            [name, node.content(), hint.classes, hint.bfloat16] for name, node, hint in nodes
+        ]
+        found.append((files, xxhash.xxh3_128_hexdigest(json.dumps(content).encode())))
+        start = end
+    return found
+
+
+class _NodeStreams:
+    """Hashes one node of a column. Its nulls must hold zeros or nothing, as cached ones do."""
+
+    def __init__(self, declared: pa.DataType) -> None:
+        self._declared, self._kind = declared, nesting.plain_type(declared)
+        self._family, self._count, self._has_nulls = layout.family(declared), 0, False
+        self._values, self._lengths, self._nulls = (xxhash.xxh3_128() for _ in range(3))
+        self._children = [
+            _NodeStreams(self._kind.field(i).type) for i in range(self._kind.num_fields)
+        ]
+
+    def add(self, array: pa.Array) -> None:
+        array = nesting.plain(array)
+        if (valid := nesting.validity(array)) is not None:
+            self._has_nulls = True
+            self._nulls.update((np.flatnonzero(~valid) + self._count).data)
+        self._count += len(array)
+        if self._family == "fixed":
+            dtype = np.dtype(
+                "?" if pa.types.is_boolean(self._kind) else f"V{self._kind.byte_width}"
+            )
+            self._values.update(
+                np.ascontiguousarray(nesting.values(array, dtype)).view(np.uint8).data
+            )
+        elif self._family == "bytes" and len(array):
+            _, offsets, data = array.cast(pa.large_binary()).buffers()
+            bounds = np.frombuffer(offsets, np.int64, len(array) + 1)
+            self._lengths.update(np.diff(bounds).data)
+            self._values.update(memoryview(data or b"")[bounds[0] : bounds[-1]])
+        elif self._family == "list":
+            size = getattr(self._kind, "list_size", None)
+            lengths = np.diff(array.offsets) if size is None else np.full(len(array), size)
+            self._lengths.update(lengths.astype(np.int64).data)
+            self._children[0].add(array.values)
+        elif self._family == "struct":
+            for index, child in enumerate(self._children):
+                child.add(array.field(index))
+
+    def content(self) -> list[object]:
+        kind, values, lengths = self._kind, self._values.hexdigest(), self._lengths.hexdigest()
+        tensor = [getattr(self._declared, name, None) for name in ("shape", "permutation")]
+        own = {
+            "null": "null",
+            "fixed": [str(kind), values],
+            "bytes": ["text" if nesting.is_text(kind) else "bytes", lengths, values],
+            "list": ["map" if pa.types.is_map(kind) else "list", lengths, tensor],
+            "struct": ["struct", getattr(kind, "names", None)],
+        }[self._family]
+        nulls = self._nulls.hexdigest() if self._has_nulls else None
+        return [self._count, nulls, own, [child.content() for child in self._children]]
