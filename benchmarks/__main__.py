@@ -21,6 +21,7 @@ MODULES = {
     "streaming": "stream_rates stream_ranks stream_start stream_mixing",
     "memory": "epochs scaling limits load shard_memory",
     "preparing": "files tables conversations best_fit",
+    "growing": "parts small_files",
     "features": "filters weights packing whole_documents grouping mixtures samplers",
     "fleets": "shards sleeping",
     "commit": "commit",

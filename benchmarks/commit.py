@@ -39,14 +39,16 @@ class Case:
     loading: dict = field(default_factory=dict)
     servers: int = 1
     sharded: bool = False
+    files: int | None = None
     mixed: bool = False
 
     def path(self):
         workload = WORKLOADS[self.workload]
-        return workload.files() if self.sharded else workload.parquet()
+        return workload.files(self.files) if self.sharded or self.files else workload.parquet()
 
 
 CASES = {name: Case(name) for name in WORKLOADS} | {
+    "many files": Case("small", files=10_000),
     "filtered": Case("small", selection={"filters": [("label", "<", 5)]}),
     "mixed": Case("tokens", mixed=True),
     "packed": Case("ragged", {"pack": {"length": 1024, "end_token": 0}}),
@@ -107,6 +109,15 @@ def one_start(name, roots, transports, rounds):
         return np.reshape(in_turns(one_turn, contenders, rounds), (len(transports), 2, rounds))
 
 
+@contextlib.contextmanager
+def code_of(commit):
+    """A temporary folder with a commit's packages."""
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.check_output(["git", "archive", commit, *PACKAGES], cwd=ROOT)
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        yield Path(folder)
+
+
 def commit(commit="e49fea3", cases=tuple(CASES), transports=TRANSPORTS, starts=4, rounds=3):
     """The working tree's rate as a share of a commit's.
 
@@ -114,16 +125,14 @@ def commit(commit="e49fea3", cases=tuple(CASES), transports=TRANSPORTS, starts=4
     its whole life. After a round of warm-up they alternate whole epochs, on each transport.
     """
     heading("Case", "Transport", "Rows/s", f"At {commit}", "Ratio (middle half)")
-    with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.check_output(["git", "archive", commit, *PACKAGES], cwd=ROOT)
-        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    with code_of(commit) as earlier:
         for name in cases:
             CASES[name].path()
             rates = []
             for start in range(starts):
                 # Each version is in turn the first to start, and the first of each pair of epochs.
                 order = -1 if start % 2 else 1
-                roots = [ROOT, Path(folder)][::order]
+                roots = [ROOT, earlier][::order]
                 rates.append(one_start(name, roots, transports, rounds)[:, ::order])
             for transport, (ours, theirs) in zip(transports, np.dstack(rates), strict=True):
                 row(name, transport, whole(ours), whole(theirs), share(ours, theirs))
