@@ -129,7 +129,8 @@ def test_the_readme_lists_every_page():
 
 
 def test_troubleshooting_quotes_real_messages():
-    sources = [file for part in ("client", "service") for file in (ROOT / part).rglob("*.py")]
+    parts = "client", "proto", "service"
+    sources = [file for part in parts for file in (ROOT / part).rglob("*.py")]
     nodes = (node for file in sources for node in ast.walk(ast.parse(file.read_text())))
     texts = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
     page = ROOT / "docs/operating/troubleshooting.md"

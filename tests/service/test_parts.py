@@ -1,5 +1,6 @@
 """Preparing in parts: only what is new, the same on any number of cores, and through faults."""
 
+import contextlib
 import errno
 import gc
 import os
@@ -166,6 +167,8 @@ def test_workers_give_what_one_core_does(tmp_path, monkeypatch, read):
     assert not read()
     assert_same(two, one)
     assert two.fingerprint == one.fingerprint
+    with contextlib.closing(Fleets(tmp_path / "three").catalog(path, tokenize=settings)) as catalog:
+        assert not catalog.workers.snapshot()
     write(path, **{"9.jsonl": "{", "10.jsonl": rows["1.jsonl"]})
     with pytest.raises(BatchwireError, match=r"9\.jsonl, line 1"):
         Fleets(tmp_path / "two").served(path, tokenize=settings)

@@ -211,6 +211,8 @@ class Catalog:
             self.entries.values(), key=lambda entry: entry.settings.mode == "stream"
         ):
             self._try_preparing(entry, watch)
+        if not any(entry.dataset and entry.dataset.stages for entry in self.entries.values()):
+            self.workers.retire()
 
     def _measure(self, source: PythonSource, check: Check) -> int:
         """A source's length, from two workers at once, which will also compare its rows."""

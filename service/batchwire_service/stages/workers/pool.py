@@ -206,6 +206,13 @@ class WorkerPool:
             self._charge()
         return True
 
+    def retire(self) -> None:
+        """Ends the idle workers, once there is nothing left for them to do."""
+        with self._lock:
+            while self._idle:
+                self._idle.pop().close()
+            self._charge()
+
     def close(self) -> None:
         with self._lock:
             self._closed.set()
