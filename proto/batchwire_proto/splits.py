@@ -35,8 +35,8 @@ def is_by_number(selection: pb.Selection) -> bool:
 def renumbered(name: str, cause: str) -> str:
     """The refusal of a split that `is_by_number`, once `cause` has given rows other numbers."""
     return (
-        f"The rows of {name!r} have been renumbered: {cause}. `split` goes by their numbers, so "
-        "held-out rows would become training rows. Name new files so that they come last. For a "
-        'new run, give split_by="column" to split by a value, or split_by="row_id" to take the '
-        "new numbers."
+        f"The rows of {name!r} may have been renumbered: {cause}. `split` goes by their numbers, "
+        "so held-out rows could become training rows. Put the files back as they were, with any "
+        'new ones named to come last. Or give split_by="column" to split by a value, or '
+        'split_by="row_id" to take the numbers as they are now.'
     )

@@ -59,8 +59,8 @@ KINDS = [
     *["appended", "inserted", "streamed", "tokenized", "packed", "mapped"],
     *["widened", "with nulls", "reread", "last class", *table_formats.FORMATS],
 ]
-# A server that has never seen the earlier files can find them only if they come first.
-NEED_A_RECORD = {"inserted", "tokenized", "packed", "iceberg", "with nulls", "reread"}
+# The later files of these change the earlier rows in ways that only a record can undo.
+NEED_A_RECORD = {"with nulls", "reread"}
 
 
 @pytest.fixture(scope="module")
@@ -193,6 +193,9 @@ def test_a_split_keeps_its_members_or_is_refused(grown):
     unaware = loader(servers["new cache"], "inserted", split=(0, 0.8))
     with pytest.raises(BatchwireError, match=r"renumbered.*held-out.*split_by"):
         unaware.load_state_dict(saved["inserted, split"][0], strict=False)
+    released = saved["appended, split"][0] | {"fingerprint": "0" * 32}
+    with pytest.raises(BatchwireError, match=r"earlier release.*held-out"):
+        unaware.load_state_dict(released, strict=False)
     for name, by in ("inserted, split", "row_id"), ("by id", "id"):
         resumed = loader(servers["same cache"], "inserted", split=(0, 0.8), split_by=by)
         resumed.load_state_dict(saved[name][0])
@@ -240,6 +243,8 @@ def test_a_running_trainer_goes_on_through_a_restart_onto_more_files(tmp_path, c
         assert comparable(list(running)) == expected
     configure(tmp_path, {"d": {"path": path, "encode": {"y": ["b", "a"]}}})
     with on_ports(tmp_path, ports) as servers:
+        running.set_epoch(0)
+        assert comparable(list(running)) == expected
         resumed = loader(servers, "d", columns=["id"])
         resumed.load_state_dict(state[0])
         assert comparable(list(resumed)) == comparable(state[1])

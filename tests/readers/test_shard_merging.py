@@ -157,6 +157,16 @@ MERGED = {
     "csv long integers": ("csv", [f"x\n{2**60 + 1}\n", "x\n0.5\n"], {}),
     "csv only NA": ("csv", ["i,x\n0,NA\n", "i,x\n1,5\n", "i,x\n2,\n"], {}),
     "no column left": ("parquet", [ONLY_X, BOTH], {"columns": ["y"]}),
+    "csv codes, and a column that one lacks": (
+        "csv",
+        ["a,b\n007,x\n", "a\n5\n"],
+        {"columns": ["a", "b"]},
+    ),
+    "csv float32": (
+        "csv",
+        ["x\n1e39\n1\n", "x\n2\n"],
+        {"types": {"x": "float32"}, "on_error": "skip"},
+    ),
     "no keys": ("jsonl", ["{}\n", lines({"x": 1})], {}),
     "skipped": ("csv", ["x\n1\nb\n", "x\na\n"], {"on_error": "skip", "types": {"x": "int8"}}),
 }
@@ -174,7 +184,7 @@ REFUSED = {
         "arrow",
         [{"x": [2**60 + 1]}, {"x": [0.5]}],
         {},
-        "'x' .*must be double.*`types`",
+        r"'x' in .*0\.arrow|'x' in this shard.*must be double",
     ),
     "classes": ("parquet", [labelled("a", "b"), labelled("b", "a")], {}, "other class names"),
     "shapes": ("arrow", [{"t": tensors([2, 2])}, {"t": tensors([1, 4])}], {}, "`shape`"),

@@ -117,6 +117,19 @@ def test_a_table_of_files_is_read_again_only_if_one_of_its_own_changes(tmp_path,
     assert (first, read()) == (second, ["b/metadata.jsonl"])
 
 
+def test_what_a_removed_file_gave_the_others_goes_with_it(tmp_path, prepared):
+    path = write(tmp_path / "d", **{"k=1/0.jsonl": lines({"a": 1}), "k=2/0.jsonl": ""})
+    assert contents(prepared(path)) == {"a": [1], "k": [1]}
+    save(tmp_path / "e/0.parquet", {"a": [None]})
+    classes = save(tmp_path / "e/1.parquet", {"a": ["b"]})
+    save(tmp_path / "e/2.parquet", {"a": ["c"]})
+    save(tmp_path / "e/3.parquet", {"a": ["d"]})
+    fleets = Fleets(tmp_path / "shards")
+    fleets.served(classes.parent, 2, encode=["a"])
+    classes.unlink(), (tmp_path / "e/2.parquet").unlink()
+    assert fleets.served(classes.parent, 2, encode=["a"])["d"].rows == [{"a": -1}, {"a": 0}]
+
+
 def test_a_volume_that_is_being_served_is_copied_and_not_written_to(tmp_path, prepared, read):
     served = prepared(path := numbered(tmp_path / "d", 1, 2))
     assert contents(prepared(numbered(path, 3)))["id"] == [1, 1, 1, 2, 2, 2, 3, 3, 3]

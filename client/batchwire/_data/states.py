@@ -59,8 +59,9 @@ def change_of(saved: Mapping[str, Any], ours: Mapping[str, Any], what: str) -> C
         return Change(
             f"{what} is from other data: its fingerprint is {fingerprint}, and "
             f"this dataset's is {own}",
-            "Serve the same files with the same settings, with or without more files, or go on "
-            "regardless",
+            "Serve the same data with the same settings. If it has only gained files, give the "
+            "server the --cache-dir that it had then. Or check that the classes are the same, and "
+            "go on regardless",
         )
     for key in keys:
         return Change(

@@ -133,8 +133,8 @@ class _ConformedColumns:
     def _conformed(self, array: pa.Array, field: pa.Field) -> pa.Array:
         if (codes := self._changed.get(field.name)) is not None:
             return pa.array(codes[array.to_numpy()])
-        if not len(array):
-            return pa.nulls(0, field.type)
+        if not len(array) or pa.types.is_null(field.type):
+            return pa.nulls(len(array), field.type)
         if pa.types.is_null(array.type) and field.name in self._rows.encoded:
             # What `encode` makes of a null.
             return pa.repeat(-1, len(array))

@@ -1,8 +1,8 @@
 """`Volume`: a folder of cached rows under one schema, to which parts are appended.
 
 A *part* is the rows of some files, with a record that says which. Its bytes are appended to the
-buffers, and then a line to the *journal*. Only what the journal tells of counts, so a kill or a
-full disk loses no more than the part under way.
+buffers, and then a line to the *journal*. Only what the journal tells of counts, so a write
+that is cut short loses no more than the part under way.
 """
 
 import os

@@ -159,19 +159,16 @@ def lost(old: FileList, new: FileList) -> str:
 
 
 def renumbering(old: FileList, new: FileList) -> str:
-    """Names a file that has given rows of an earlier snapshot other numbers, in any way."""
+    """Names a file that may have given rows of an earlier snapshot other numbers, in any way."""
     counts = dict(zip(new.names, new.rows, strict=True))
-
-    def has_other_count(name: str, rows: int) -> bool:
-        return counts.get(name, 0) != rows and ELSEWHERE not in (
-            counts.get(name),
-            name in counts and rows,
-        )
-
-    if found := _first_before(old, has_other_count, counts.__contains__):
-        return _printable(
-            f"{found[0]} has been removed or has other rows, and came before {found[1]}"
-        )
+    for name, rows in zip(old.names, old.rows, strict=True):
+        if counts.get(name, rows) != rows and ELSEWHERE not in (rows, counts[name]):
+            return _printable(f"{name} has had {rows:,} rows, and now has {counts[name]:,}")
+    found = _first_before(
+        old, lambda name, rows: rows != 0 and name not in counts, counts.__contains__
+    )
+    if found:
+        return _printable(f"{found[0]} has been removed, and came before {found[1]}")
     return _added_before(old, new)
 
 

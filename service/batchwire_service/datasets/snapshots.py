@@ -7,11 +7,12 @@ Reads name it. All that is kept here is only a cache: a server that has restarte
 import logging
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 
+import numpy as np
 import pyarrow as pa
 
 from batchwire_proto import batchwire_pb2 as pb
@@ -161,10 +162,22 @@ class Snapshots:
                 is_it,
             )
         if name and name.files <= len(holding.files.names):
-            return Sought(name, holding.files.names[: name.files], [], [], is_it)
+            return Sought(name, self._likeliest(name), [], [], is_it)
         if wanted and not name and (count := holding.released(is_it, self._progress)):
             return Sought(None, holding.files.names[:count], [], [], lambda _: True)
         return None
+
+    def _likeliest(self, name: SnapshotName) -> Sequence[str]:
+        """A snapshot's files: the oldest if those hash to its name, and otherwise the first."""
+        today = self._holding.files
+        oldest = np.argsort(self._holding.ages(), kind="stable")[: name.files]
+        files = today.take(np.sort(oldest).tolist())
+        # A shard has the hashes of only its own files, and all must choose alike.
+        return (
+            files.names
+            if not self.today.shard and files.name() == name
+            else today.names[: name.files]
+        )
 
     def _is_served_as(self, wanted: str, fingerprint: Fingerprint) -> bool:
         served = self.today.dataset.fingerprint_of(fingerprint)
@@ -226,10 +239,10 @@ class Snapshots:
             lineage.renumbered = lineage.renumbered or history.renumbering(old, today)
             if files and not is_found and record.header.settings == self._holding.settings:
                 lineage.lost = lineage.lost or history.lost(old, files)
-        sought = SnapshotName.within(wanted)
-        has_more = sought and sought != name and sought.files < len(today.names)
-        if sought and has_more and not records and today.has_first_of(sought):
-            lineage.renumbered = f"its first {sought.files:,} file(s) are no longer the same"
+        if not records:
+            lineage.renumbered = _renumbering_by_name(
+                wanted, today, files, is_found=is_found, name=name
+            )
         return lineage
 
     def _judged(self, dataset: ServedDataset, schema: pa.Schema) -> Verdict:
@@ -240,3 +253,21 @@ class Snapshots:
         if verdict.recoded:
             log.warning("A new Dataset of %r will be refused. %s", self._name, verdict.recoded)
         return verdict
+
+
+def _renumbering_by_name(
+    wanted: str,
+    today: FileList,
+    files: FileList | None,
+    *,
+    is_found: bool,
+    name: SnapshotName | None,
+) -> str:
+    """What a fingerprint alone shows of whether its rows still have their numbers."""
+    if is_found:
+        return history.renumbering(files, today) if files else ""
+    if (sought := SnapshotName.within(wanted)) is None:
+        return "the state is of an earlier release, and today's files do not begin with its rows"
+    if sought != name and sought.files < len(today.names) and today.has_first_of(sought):
+        return f"its first {sought.files:,} file(s) are no longer the same"
+    return ""

@@ -65,6 +65,8 @@ def _spelled(relative: str) -> dict[str, str | None]:
 
 
 def _read(part: Part, scalars: dict[str, pa.Scalar], columns: Sequence[str]) -> Iterator[Chunk]:
+    if not part.schema:
+        return
     stored = [name for name in columns if name not in scalars] or [part.narrow_column]
     for batch, done in part.read(stored):
         for key in scalars.keys() & set(columns):

@@ -85,7 +85,9 @@ class Preparer:
         They get an entry of their own, into which what `lender` has of them is copied.
         """
         names = digest({split: [group.name for group in each] for split, each in own.items()})
-        return self._required(Wanted(own, not self.shard, others, lender), names, progress)
+        # Damage that is found later would only make the server ask for this entry again.
+        wanted = Wanted(own, not self.shard, others, lender, verified=math.inf)
+        return self._required(wanted, names, progress)
 
     def unnamed(self, index: PartIndex) -> list[str]:
         """The files that no row names, less those below the folder of another shard's table."""

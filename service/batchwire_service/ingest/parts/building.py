@@ -77,9 +77,12 @@ class Builder:
         self._has_read = False
 
     def run(self) -> PartIndex | None:
+        # Before anything is deleted, since the entry may be that of other files.
         if self.wanted.only_cached and any(self._stock.missing().values()):
             return None
         self._stock.tidy()
+        if self._stock.parts and (new := sum(map(len, self._stock.missing().values()))):
+            log.info("%s: the cache has all but %s file(s).", self.maker.settings.path, f"{new:,}")
         try:
             return self._rounds()
         except BaseException:

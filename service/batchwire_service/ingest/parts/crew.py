@@ -61,7 +61,7 @@ class Shift:
         self._began, self._has_ended = time.monotonic(), False
         self._was_long = self._total > _SURELY_LONG_BYTES
         self._lock = threading.Lock()
-        self._local = threading.Semaphore(self._lanes <= _LANES_WITH_A_LOCAL_ONE)
+        self._local = threading.Semaphore(1 if self._lanes <= _LANES_WITH_A_LOCAL_ONE else 0)
 
     def results(self) -> Generator[Any, None, None]:
         """What the maker gives for each job, in their order. Closing this stops the jobs."""

@@ -79,11 +79,12 @@ class Consensus(NamedTuple):
     """What all parts show together, under which a part that disagrees is prepared again.
 
     Attributes:
-        read: The schema that holds every file's values. It is empty for as long as some part must
-            still read its files in another way.
+        is_settled: No part has yet to read its files in another way.
+        read: The schema that holds every file's values, once settled and if any file has columns.
     """
 
     shown: Shown
+    is_settled: bool
     read: str
 
     @property
@@ -101,16 +102,17 @@ class Consensus(NamedTuple):
         if not outline.evidence.holds(self.shown):
             return True
         needs_all = outline.under or (self.steps_differ and not outline.evidence.is_blank)
-        return bool(self.read and needs_all and outline.under != digest(self.read))
+        return bool(self.is_settled and needs_all and outline.under != digest(self.read))
 
 
 def consensus(outlines: Sequence[PartOutline]) -> Consensus:
     """Raises if the files' types cannot be merged."""
     heard = _with_a_say(outlines)
     shown = evidence.joined([outline.evidence for outline in heard]).shown
-    is_settled = all(each.error or each.evidence.holds(shown) for each in heard)
+    is_settled = all(each.evidence.holds(shown) for each in heard if each.file_schemas)
     files = _file_schemas(heard)
-    return Consensus(shown, layout.schema_text(_unified(files)) if is_settled and files else "")
+    read = layout.schema_text(_unified(files)) if is_settled and files else ""
+    return Consensus(shown, is_settled, read)
 
 
 def merged(outlines: Sequence[PartOutline], settings: DatasetSettings) -> PartOutline:

@@ -178,8 +178,9 @@ class Stock:
             if not (source and stored):
                 continue
             is_alone = source in self._volumes and len(source.parts) == 1
-            # A part that only moves takes no more of the limit.
-            self._entry.claim(-source.size * is_alone)
+            if is_alone:
+                # A part that only moves takes no more of the limit.
+                self._entry.claim(-source.size)
             with _reading(source):
                 rows = mapped.get(source) or source.rows()
                 base.copy(rows, stored, (encoded, self._named(part)), self._entry.claim, self._tick)

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, Self
 
 import pyarrow as pa
 
-from batchwire_service.config.dataset import arrow_type
 from batchwire_service.readers import evidence
 from batchwire_service.readers.base import Context
 from batchwire_service.readers.csv.values import Notation, Pattern, Patterns
@@ -232,7 +231,7 @@ def _shared(kinds: set[pa.DataType], patterns: Set[Pattern]) -> pa.DataType:
 
 def _notation(seen: _Sighting, group: Set[_Sighting], said: _Said, result: _ColumnType) -> Notation:
     """How one file's column is read. The other files in `group` only settle what is ambiguous."""
-    declared = None if said.type is None else arrow_type(said.type)
+    declared = None if said.type is None else pa.type_for_alias(said.type)
     patterns = seen.patterns - {Pattern.MISSING}
     if declared is not None:
         numeric = pa.types.is_integer(declared) or pa.types.is_floating(declared)

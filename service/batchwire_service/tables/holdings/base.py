@@ -1,8 +1,9 @@
 """`Holding`: one split of a dataset of files, as it is now and as it was before files arrived.
 
 A *snapshot* is the files that a split had at some time. Its name ends its fingerprint, and has
-their number and short hashes of the first file and of all. So a server that has only gained later
-files can tell which were the snapshot's, without any record of it.
+their number and short hashes of the first file and of all. So a server that has only gained
+files can often tell which were the snapshot's without any record: the first or the oldest, if they
+hash so.
 """
 
 import re
@@ -79,7 +80,7 @@ class Sought:
     """An earlier snapshot that a client has asked for.
 
     Attributes:
-        names: Its files, from a record of it, or else as many of today's first as it had.
+        names: Its files, from a record of it, or else the likeliest of today's.
         stamps: Those that a record has for them. There are none without a record.
         schemas: The columns that records have for it.
         is_it: Whether a table with this fingerprint is served as the snapshot.
@@ -109,6 +110,9 @@ class Holding(Protocol):
     def learned(self) -> list[str]:
         """The columns whose classes follow the files, since the settings do not list them."""
         return []
+
+    def ages(self) -> list[int]:
+        """When each file was last modified, on any scale."""
 
     def earlier(self, sought: Sought, progress: Progress) -> tuple[Table | None, FileList]:
         """The snapshot's table, if it can be had, and its files as they are now."""

@@ -70,6 +70,7 @@ class PreparedHolding(Holding):
         self._name, self._split, self._preparer, self._index = name, split, preparer, index
         self._budget, self._settings = budget, preparer.settings
         self.settings = self._settings_hash({"encode": True})
+        self._contents: list[tuple[int, str]] | None = None
         self._own = own = self._share(index, None)
         self.files = self._file_list(own, None)
         known = SnapshotName.of(len(own.names), self.files.first, whole := own.digest)
@@ -97,6 +98,11 @@ class PreparedHolding(Holding):
             table = self._matching(share, files, sought, progress)
         return table, files
 
+    def ages(self) -> list[int]:
+        return [
+            max(group.files[0].times[:1], default=0) for group in self._preparer.listed[self._split]
+        ]
+
     def released(self, is_it: Callable[[Fingerprint], bool], progress: Progress) -> int | None:
         for count, content in reversed(self._released(progress)):
             if is_it(with_packing(Fingerprint(content), self._settings.pack, self._index.notes)):
@@ -111,7 +117,7 @@ class PreparedHolding(Holding):
 
     def _released(self, progress: Progress) -> list[tuple[int, str]]:
         """Works out the released fingerprints once, since that reads every row."""
-        if "_contents" not in vars(self):
+        if self._contents is None:
             rows = self._index.splits[self._split].rows()
             self._contents = released.contents(rows, self._own.files.rows, lambda: progress(0))
         return self._contents

@@ -36,6 +36,7 @@ class Manifest(BaseModel):
 
     Attributes:
         settings: Equal on shards that make the same rows of the same files.
+        settings_but_classes: Likewise, but without `encode`, which may gain classes in a run.
         start, files: Where its run begins among the snapshot's files, and how long it is.
         names: A hash of those files' names.
         first: The hash of the first of them that has rows.
@@ -44,6 +45,7 @@ class Manifest(BaseModel):
 
     version: int = VERSION
     settings: str
+    settings_but_classes: str
     start: int
     files: int
     names: str
@@ -162,6 +164,7 @@ class ShardHolding(PreparedHolding):
     def _manifest(self, share: Share, names: Sequence[str]) -> Manifest:
         return Manifest(
             settings=self._settings_hash({}),
+            settings_but_classes=self.settings,
             start=names.index(share.names[0]) if share.names else 0,
             files=len(share.names),
             names=digest(share.names),
@@ -183,6 +186,11 @@ class ShardHolding(PreparedHolding):
             manifest=manifest.model_dump_json().encode(),
         )
 
+    def _extends_classes(self, manifests: Sequence[Manifest]) -> bool:
+        """Whether `encode` gives the classes of these manifests the codes that they had."""
+        earlier = outline.merged([each.outline for each in manifests], self._settings)
+        return self._may_stand_for(earlier.schema, self._index.outline)
+
     def _unpacked(self, packed: bytes) -> list[Manifest]:
         try:
             manifests = list(map(TypeAdapter(Manifest).validate_json, packing.unpack(packed)))
@@ -194,7 +202,10 @@ class ShardHolding(PreparedHolding):
             )
         if len(manifests) != self.shard.total:
             raise self._lost(self.files)
-        if manifests[self.shard.number].settings != self._settings_hash({}):
+        own = manifests[self.shard.number]
+        if own.settings != self._settings_hash({}) and not (
+            own.settings_but_classes == self.settings and self._extends_classes(manifests)
+        ):
             raise DataError(
                 f"Shard {self.shard} now has other settings for {self._name!r} than the others "
                 "did. Give all of them the same, and make a new Dataset if those have changed."

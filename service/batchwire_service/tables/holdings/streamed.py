@@ -23,6 +23,9 @@ class StreamedHolding(Holding):
         self._found, self._split, self._open = found, split, opener
         self.table, self.files = table, _with_name(table)
 
+    def ages(self) -> list[int]:
+        return [file.times[0] for file in self._found.splits[self._split]]
+
     def earlier(self, sought: Sought, progress: Progress) -> tuple[Table | None, FileList]:
         names = set(sought.names)
         places = [at for at, name in enumerate(self.files.names) if name in names]
