@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, cast
 
 from batchwire._loader.frameworks import NoLengthError
@@ -37,6 +39,8 @@ class Trainer(transformers.Trainer):
     masked, and the documents of a packed batch do not attend to each other: a model that cannot
     keep them apart is refused.
     """
+
+    _checkpoint: str | None = None
 
     def get_train_dataloader(self) -> Any:
         loader: object = self.train_dataset
@@ -87,6 +91,30 @@ class Trainer(transformers.Trainer):
         rows = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None) or 1
         return rows * loader._resolved_ranks()[1] * int(args.gradient_accumulation_steps)
 
+    def set_initial_training_values(self, args: Any, dataloader: Any, *more: Any) -> Any:
+        """Counts the epochs and steps of a resumed run from the loader's position.
+
+        The Trainer takes all epochs to be as long as today's. Earlier ones were not, if the data
+        has grown or the global batch has changed.
+        """
+        values = cast(Any, super()).set_initial_training_values(args, dataloader, *more)
+        if not (self._checkpoint and isinstance(dataloader, _Batches)):
+            return values
+        loader, state_file = dataloader.loader, Path(self._checkpoint, "trainer_state.json")
+        if loader._sampler or not state_file.is_file():
+            return values
+        state = transformers.TrainerState.load_from_json(str(state_file))
+        _LoaderState.restore(loader, args, state)
+        epochs, per_epoch, *others, steps = values
+        with contextlib.suppress(NoLengthError):
+            left = math.ceil(len(loader._next_steps()) / args.gradient_accumulation_steps)
+            epoch, epoch_end = loader._cursor.next_epoch(), state.global_step + left
+            if args.max_steps <= 0:
+                steps += epoch_end - (epoch + 1) * per_epoch
+            to_come = 1 + math.ceil((steps - epoch_end) / per_epoch)
+            epochs = state.global_step // per_epoch + to_come * (steps > state.global_step)
+        return (epochs, per_epoch, *others, steps)
+
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(dataloader, _Evaluation):
             return super().evaluation_loop(dataloader, *args, **kwargs)
@@ -117,6 +145,10 @@ class Trainer(transformers.Trainer):
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         with self._cache_setting(inputs):
             return super().prediction_step(model, inputs, *args, **kwargs)
+
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        self._checkpoint = kwargs.get("resume_from_checkpoint")
+        return cast(Any, super())._inner_training_loop(*args, **kwargs)
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> Any:
         """Gives a resumed epoch its true length, from transformers 5.3 on. See `_Batches`."""
@@ -239,9 +271,10 @@ class _LoaderState(transformers.TrainerCallback):
     `restore_callback_states_from_checkpoint` replaces it with a new instance.
     """
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        loader = kwargs["train_dataloader"].loader
-        if saved := state.stateful_callbacks.get(type(self).__name__):
+    @classmethod
+    def restore(cls, loader: Loader, args: Any, state: Any) -> None:
+        """Puts the loader where the Trainer's `state` has it."""
+        if saved := state.stateful_callbacks.get(cls.__name__):
             each = saved.get("processes", [])
             is_own = len(each) == args.world_size
             loader.load_state_dict(each[args.process_index] if is_own else saved["loader"])
@@ -252,6 +285,10 @@ class _LoaderState(transformers.TrainerCallback):
             )
         else:
             loader.set_epoch(0, step=0)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        loader = kwargs["train_dataloader"].loader
+        self.restore(loader, args, state)
         if not hasattr(transformers.Trainer, "_run_epoch"):
             with contextlib.suppress(NoLengthError):
                 kwargs["train_dataloader"].left = len(loader._next_steps())
