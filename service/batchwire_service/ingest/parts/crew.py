@@ -21,6 +21,8 @@ Delegate = Callable[[PartMaker], Callable[[PartJob, Report], Any]]
 _LANE_BYTES = 192 * 2**20
 # A worker takes about a second to start, so there must be more work left than that.
 _WORTH_WORKERS_SECONDS, _SURELY_LONG_BYTES = 2.5, 2**31
+# The first files are slow, since libraries are loaded for them, so they tell nothing of the rest.
+_TELLING_SECONDS = 0.7
 _WORKER_PATIENCE_SECONDS = 0.1
 # With more lanes than this, the server's own process is kept free to append their parts.
 _LANES_WITH_A_LOCAL_ONE = 4
@@ -94,8 +96,9 @@ class Shift:
 
     def _is_long(self) -> bool:
         """Whether so much work has been seen to be left that workers are worth starting."""
-        if self.done > 0:
-            left = (time.monotonic() - self._began) * (self._total - self.done) / self.done
+        spent = time.monotonic() - self._began
+        if self.done > 0 and spent > _TELLING_SECONDS:
+            left = spent * (self._total - self.done) / self.done
             self._was_long |= left > _WORTH_WORKERS_SECONDS
         return self._was_long
 
