@@ -37,7 +37,7 @@ LONGEST_FILES = """
     client/test_budget integration/test_replicas integration/test_examples integration/test_faults
     integration/test_manual integration/test_combined_order service/test_workers
     service/test_stream_cache service/test_storage service/test_budget integration/test_values
-    readers/test_json service/test_chat_templates
+    readers/test_json service/test_chat_templates integration/test_growing_data service/test_parts
     client/test_frameworks_copies client/test_lifetime service/test_cli
     service/test_status_page_outages service/test_status_page service/test_status_page_batch
 """.split()  # noqa: SIM905

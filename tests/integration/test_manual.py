@@ -87,7 +87,8 @@ def test_config_examples_are_valid(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("command", commands("batchwire serve"), ids=" ".join)
 def test_serve_examples_serve(command, folder):
-    with serve(folder, *command[2:], *FREE_PORTS) as server:
+    # Any connection on the machine may have been given the port that an example names.
+    with serve(folder, *command[2:], *FREE_PORTS, "--socket-port", "0") as server:
         assert "ERROR" not in server.log
 
 
