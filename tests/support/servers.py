@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import re
+import secrets
 import socket
 import subprocess
 import sys
@@ -72,8 +73,11 @@ def read_call(channel, selection, runs, **order):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """An unused port below those that the system hands out, so that no connection takes it."""
+    while True:
+        port = 20_000 + secrets.randbelow(12_000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 @dataclass
