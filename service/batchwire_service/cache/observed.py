@@ -28,7 +28,7 @@ class Observed(NamedTuple):
     members: dict[str, "Observed"]
 
     def member(self, name: str) -> "Observed":
-        """One of the members. One that these rows lack is null in all of them."""
+        """What was seen of a nested field. A field that these rows lack counts as all null."""
         return self.members.get(name) or Observed(False, self.has_values, [], {})
 
 

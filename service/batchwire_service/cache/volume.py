@@ -96,7 +96,11 @@ class Volume:
         )
 
     def can_grow(self) -> bool:
-        """False if its buffers have been joined, or a server has it mapped and would see damage."""
+        """Whether parts may be appended.
+
+        Not once its buffers are joined, nor while it is mapped by a server, which would take the
+        change for damage.
+        """
         return not self._joined and not mapping.is_mapped(self.path)
 
     def writer(self, claim: Claim) -> TableWriter:

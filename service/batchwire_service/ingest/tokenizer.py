@@ -53,7 +53,7 @@ class Tokenizer:
     listed_control_tokens: Sequence[str] | None = None
 
     def __getstate__(self) -> tuple[dict[str, Any], bool]:
-        """Adds a flag that the backend's own pickle leaves out."""
+        """The state to pickle, with `encode_special_tokens`, which the backend's own omits."""
         return vars(self), self.backend.encode_special_tokens
 
     def __setstate__(self, state: tuple[dict[str, Any], bool]) -> None:

@@ -135,7 +135,7 @@ def copied(value: Any) -> Any:
 
 
 def _rebuilt(value: Any, of_array: Callable[[Array], Array], of_bytes: Callable[[Any], Any]) -> Any:
-    """A value in new containers, with these functions applied to its arrays and its bytes."""
+    """Copies a nested value, passing its arrays to `of_array` and its bytes to `of_bytes`."""
     if isinstance(value, Mapping):
         return {key: _rebuilt(member, of_array, of_bytes) for key, member in value.items()}
     if is_sequence(value):

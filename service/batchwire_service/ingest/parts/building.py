@@ -173,7 +173,10 @@ class Builder:
         return PartIndex(splits, known, mapped.notes, set())
 
     def _assemble(self) -> PartIndex | None:
-        """Gives None if parts had to be dropped, and must be prepared again first."""
+        """Brings each split's parts into one volume, and gives their index.
+
+        Gives None if parts had to be dropped, and must be prepared again first.
+        """
         settings, parts = self.maker.settings, self._stock.in_order()
         whole = outline.merged([part.outline for part in parts], settings)
         if self.wanted.is_whole:

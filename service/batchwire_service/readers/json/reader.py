@@ -151,7 +151,7 @@ class _File:
         return bool(self.shape.schema() != self.schema)
 
     def sample(self) -> None:
-        """Guesses the shape from the first rows."""
+        """Infers the columns and their types from the first rows."""
         source, context = self.source, self._context
         with file_errors(source):
             blocks = (b for b in framing.rows(source, context, _SAMPLE_BYTES) if len(b.texts))
