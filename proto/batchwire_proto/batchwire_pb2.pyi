@@ -17,7 +17,7 @@ class ListResponse(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Selection(_message.Message):
-    __slots__ = ("dataset", "columns", "row_ids", "filters", "split", "augment", "weights", "balance", "shard", "split_by", "snapshot")
+    __slots__ = ("dataset", "columns", "row_ids", "filters", "split", "augment", "weights", "balance", "shard", "split_by", "snapshot", "longest")
     DATASET_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     ROW_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -29,6 +29,7 @@ class Selection(_message.Message):
     SHARD_FIELD_NUMBER: _ClassVar[int]
     SPLIT_BY_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    LONGEST_FIELD_NUMBER: _ClassVar[int]
     dataset: str
     columns: _containers.RepeatedScalarFieldContainer[str]
     row_ids: bool
@@ -40,7 +41,8 @@ class Selection(_message.Message):
     shard: ShardRequest
     split_by: str
     snapshot: str
-    def __init__(self, dataset: _Optional[str] = ..., columns: _Optional[_Iterable[str]] = ..., row_ids: _Optional[bool] = ..., filters: _Optional[str] = ..., split: _Optional[_Union[Split, _Mapping]] = ..., augment: _Optional[bool] = ..., weights: _Optional[str] = ..., balance: _Optional[str] = ..., shard: _Optional[_Union[ShardRequest, _Mapping]] = ..., split_by: _Optional[str] = ..., snapshot: _Optional[str] = ...) -> None: ...
+    longest: str
+    def __init__(self, dataset: _Optional[str] = ..., columns: _Optional[_Iterable[str]] = ..., row_ids: _Optional[bool] = ..., filters: _Optional[str] = ..., split: _Optional[_Union[Split, _Mapping]] = ..., augment: _Optional[bool] = ..., weights: _Optional[str] = ..., balance: _Optional[str] = ..., shard: _Optional[_Union[ShardRequest, _Mapping]] = ..., split_by: _Optional[str] = ..., snapshot: _Optional[str] = ..., longest: _Optional[str] = ...) -> None: ...
 
 class ShardRequest(_message.Message):
     __slots__ = ("alone", "manifests", "key", "measure", "revise")
@@ -65,7 +67,7 @@ class Split(_message.Message):
     def __init__(self, start: _Optional[float] = ..., stop: _Optional[float] = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("dataset", "preparing", "schema", "rows", "fingerprint", "row_bytes", "server_id", "rows_at_once", "types", "recognised", "sampled", "shard", "code", "skipped_rows", "order_version", "row_groups", "lineage")
+    __slots__ = ("dataset", "preparing", "schema", "rows", "fingerprint", "row_bytes", "server_id", "rows_at_once", "types", "recognised", "sampled", "shard", "code", "skipped_rows", "order_version", "row_groups", "lineage", "longest")
     DATASET_FIELD_NUMBER: _ClassVar[int]
     PREPARING_FIELD_NUMBER: _ClassVar[int]
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
@@ -83,6 +85,7 @@ class Description(_message.Message):
     ORDER_VERSION_FIELD_NUMBER: _ClassVar[int]
     ROW_GROUPS_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_FIELD_NUMBER: _ClassVar[int]
+    LONGEST_FIELD_NUMBER: _ClassVar[int]
     dataset: str
     preparing: Progress
     schema: bytes
@@ -100,7 +103,16 @@ class Description(_message.Message):
     order_version: int
     row_groups: RowGroups
     lineage: Lineage
-    def __init__(self, dataset: _Optional[str] = ..., preparing: _Optional[_Union[Progress, _Mapping]] = ..., schema: _Optional[bytes] = ..., rows: _Optional[int] = ..., fingerprint: _Optional[str] = ..., row_bytes: _Optional[float] = ..., server_id: _Optional[str] = ..., rows_at_once: _Optional[int] = ..., types: _Optional[str] = ..., recognised: _Optional[_Union[Recognised, _Mapping]] = ..., sampled: _Optional[bool] = ..., shard: _Optional[_Union[Shard, _Mapping]] = ..., code: _Optional[str] = ..., skipped_rows: _Optional[int] = ..., order_version: _Optional[int] = ..., row_groups: _Optional[_Union[RowGroups, _Mapping]] = ..., lineage: _Optional[_Union[Lineage, _Mapping]] = ...) -> None: ...
+    longest: LongestRow
+    def __init__(self, dataset: _Optional[str] = ..., preparing: _Optional[_Union[Progress, _Mapping]] = ..., schema: _Optional[bytes] = ..., rows: _Optional[int] = ..., fingerprint: _Optional[str] = ..., row_bytes: _Optional[float] = ..., server_id: _Optional[str] = ..., rows_at_once: _Optional[int] = ..., types: _Optional[str] = ..., recognised: _Optional[_Union[Recognised, _Mapping]] = ..., sampled: _Optional[bool] = ..., shard: _Optional[_Union[Shard, _Mapping]] = ..., code: _Optional[str] = ..., skipped_rows: _Optional[int] = ..., order_version: _Optional[int] = ..., row_groups: _Optional[_Union[RowGroups, _Mapping]] = ..., lineage: _Optional[_Union[Lineage, _Mapping]] = ..., longest: _Optional[_Union[LongestRow, _Mapping]] = ...) -> None: ...
+
+class LongestRow(_message.Message):
+    __slots__ = ("length", "origin")
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
+    length: int
+    origin: str
+    def __init__(self, length: _Optional[int] = ..., origin: _Optional[str] = ...) -> None: ...
 
 class Lineage(_message.Message):
     __slots__ = ("lost", "renumbered", "is_found")

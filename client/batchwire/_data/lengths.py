@@ -1,8 +1,10 @@
-"""Asking the servers for the lengths of rows, which grouping sorts by."""
+"""Asking the servers for the lengths of rows, which grouping and `max_tokens` go by."""
 
 import contextlib
 import copy
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,22 +12,78 @@ import pyarrow as pa
 from batchwire._core.meter import Meter
 from batchwire._data import feeds, fetch
 from batchwire._data.routing import Routing
+from batchwire._net.backoff import Backoff
+from batchwire._net.cancellation import Cancellation
 from batchwire._net.options import ReadOptions
 from batchwire._net.route import Segment
 from batchwire._net.transports import choice
 from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto.errors import BatchwireError
 from batchwire_proto.nesting import Indices
 from batchwire_proto.order.picks import Picks
 
+if TYPE_CHECKING:
+    from batchwire._data.remote import DatasetSource
+
 # A mixture goes through so small a dataset many times in a block, so all its lengths are kept.
 _KEPT_UP_TO = 2**14
+_SHARDS_AT_ONCE = 32
+
+
+class Longest(NamedTuple):
+    """The greatest served length of some rows, and text that names a row of that length."""
+
+    length: int
+    origin: str
+
+
+def longest(source: "DatasetSource", column: str) -> Longest:
+    """The longest selected row in a column, drawn or not. It is (0, "") if there are no rows.
+
+    Raises `OptionError` if the column has no lengths that `max_tokens` can go by.
+    """
+    cancellation = Cancellation()
+
+    def ask(segment: Segment) -> Longest:
+        selection = copy.deepcopy(segment.replicas.selection)
+        selection.longest = column
+        replicas = segment.replicas.of(selection)
+        found = replicas.connect(Backoff(replicas.timeout, cancellation))
+        if not found.HasField("longest"):
+            raise BatchwireError(
+                f"The server at {replicas} is too old for max_tokens. Upgrade the server."
+            )
+        return Longest(found.longest.length, found.longest.origin)
+
+    with ThreadPoolExecutor(_SHARDS_AT_ONCE, "batchwire-longest") as pool:
+        try:
+            each = list(pool.map(ask, source.routing.segments))
+        finally:
+            cancellation.cancel()
+    return max(each, key=lambda own: (own.length, bool(own.origin)))
 
 
 class Lengths:
-    """Gives the lengths in `order.group_by` of the rows at some indices in an epoch."""
+    """Gives the lengths in `order.group_by` of the rows at some indices in an epoch, as int64.
 
-    def __init__(self, routing: Routing, rows: int, order: pb.Order, options: ReadOptions) -> None:
+    Args:
+        served: Count a list's items or a clip's samples, and refuse any other column. Otherwise
+            the lengths only serve to sort by, and may be of bytes.
+        alone: The rows will not be read next, so stream mode's windows need only this column.
+    """
+
+    def __init__(
+        self,
+        routing: Routing,
+        rows: int,
+        order: pb.Order,
+        options: ReadOptions,
+        *,
+        served: bool = False,
+        alone: bool = False,
+    ) -> None:
         self._routing, self._rows, self._order, self._options = routing, rows, order, options
+        self._served, self._alone = served, alone
         self._all: Indices | None = None
 
     def __call__(self, epoch: int, indices: Indices) -> Indices:
@@ -40,26 +98,32 @@ class Lengths:
     def _fetched(self, epoch: int, indices: Indices) -> Indices:
         order = copy.copy(self._order)
         order.epoch = epoch
-        schema = pa.schema({order.group_by: pa.int64()})
-        segments = [_measuring(each, schema) for each in self._routing.segments]
+        schema = pa.schema({order.group_by: pa.uint32() if self._served else pa.int64()})
+        segments = [self._measuring(each, schema) for each in self._routing.segments]
         request = pb.ReadRequest(trainer=self._options.request.trainer)
         options = dataclasses.replace(self._options, request=request)
         fetching = fetch.Fetch(
             Routing([segments], schema, 8), order, [order.seed], options, follows_order=True
         )
+        lengths, at = np.empty(len(indices), np.int64), 0
         with contextlib.closing(fetching.frames(feeds.given(Picks(indices)), Meter())) as frames:
-            return np.concatenate([np.array(frame.batch().column(0)) for frame in frames])
+            for frame in frames:
+                lengths[at : at + frame.rows] = frame.batch().column(0).to_numpy()
+                at += frame.rows
+        return lengths
 
+    def _measuring(self, segment: Segment, schema: pa.Schema) -> Segment:
+        """A segment's rows as their lengths in the one column of `schema`.
 
-def _measuring(segment: Segment, schema: pa.Schema) -> Segment:
-    """A segment's rows as their lengths in the one column of `schema`.
-
-    So few bytes are not worth a connection of their own, so they come over gRPC.
-    """
-    source, found = copy.deepcopy(segment.source), segment.description
-    selection = source.selection
-    names = segment.schema.names[: len(segment.schema) - selection.row_ids]
-    selection.columns[:], selection.shard.measure = [*schema.names, *names], "lengths"
-    source.types = ""
-    brief = pb.Description(rows=found.rows, row_bytes=8, shard=pb.Shard(index=found.shard.index))
-    return Segment(segment.replicas, brief, schema, source, choice.named("grpc"), None)
+        So few bytes are not worth a connection of their own, so they come over gRPC.
+        """
+        source, found = copy.deepcopy(segment.source), segment.description
+        selection = source.selection
+        names = segment.schema.names[: len(segment.schema) - selection.row_ids]
+        selection.columns[:] = schema.names if self._alone else [*schema.names, *names]
+        selection.shard.measure = "served_lengths" if self._served else "lengths"
+        # An older server would send the column itself, were it not told which types to have.
+        source.types = selection.shard.measure if self._served else ""
+        shard = pb.Shard(index=found.shard.index)
+        brief = pb.Description(rows=found.rows, row_bytes=8, shard=shard)
+        return Segment(segment.replicas, brief, schema, source, choice.named("grpc"), None)
