@@ -30,6 +30,7 @@ def _described(catalog: Catalog, selection: pb.Selection) -> pb.Description:
                 dataset=entry.name, fingerprint=fingerprint, lineage=snapshot.lineage
             )
         view = catalog.view(selection, SELECTING_SECONDS)
+        longest = catalog.longest(selection, SELECTING_SECONDS) if selection.longest else None
     except PreparingError as error:
         ticks = catalog.ticks + catalog.selections.ticks
         part = catalog.find(error.name).shard
@@ -50,6 +51,7 @@ def _described(catalog: Catalog, selection: pb.Selection) -> pb.Description:
         sampled=bool(selection.weights or selection.balance),
         row_groups=view.table.groups.message() if view.table.groups else None,
         lineage=snapshot.lineage if selection.snapshot else None,
+        longest=longest,
     )
     if snapshot.shard:
         answer.shard.CopyFrom(snapshot.shard)

@@ -1,11 +1,12 @@
 """The datasets that a server was given, and how far each has got."""
 
+import copy
 import logging
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import pyarrow as pa
 
@@ -28,7 +29,8 @@ from batchwire_service.core.errors import (
 from batchwire_service.datasets import measures
 from batchwire_service.datasets.dataset import STAGES, ServedDataset
 from batchwire_service.datasets.history import SnapshotHistory
-from batchwire_service.datasets.selections import SelectionCache
+from batchwire_service.datasets.selections import SelectionCache, SelectionJob
+from batchwire_service.datasets.served_lengths import SERVED_LENGTHS, LengthColumn
 from batchwire_service.datasets.snapshots import ServedSnapshot, Snapshots
 from batchwire_service.datasets.source_cache.opening import SourceCache
 from batchwire_service.datasets.view import View, kept_view
@@ -44,6 +46,8 @@ from batchwire_service.tables.opening import TableFactory
 from batchwire_service.user_code.source import PythonSource
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 State = Literal["preparing", "ready", "failed"]
 
@@ -121,43 +125,53 @@ class Catalog:
 
         A shard's rows stand alone, unless the selection brings the other shards' manifests.
         """
-        entry, asked = self.ready(selection.dataset), selection.shard
+        entry = self.ready(selection.dataset)
         dataset = entry.snapshot(selection, wait).dataset
         job, table = self.selections.find(dataset.table, selection, self.budget), dataset.table
-        try:
-            if job:
-                with mapping.Guard(table.stored.is_intact):
-                    table = job.result(wait)
-        except TimeoutError:
-            raise PreparingError(entry.name, job.progress if job else 0) from None
-        except DataError as error:
-            dataset.errors.add(entry.name, error)
-            raise
+        if job:
+            table = _awaited(job, entry.name, dataset, wait)
         kept = job.views if job else dataset.views
-        if asked.measure == "lengths" or (entry.part and asked.measure):
-            view = self._measured(kept, entry.name, dataset, table, selection)
+        if selection.shard.measure:
+            view = self._measured(kept, entry, dataset, table, selection)
         else:
             view = kept_view(kept, entry.name, dataset, table, selection)
         if job:
             job.holders.add(view)
         return view
 
+    def longest(self, selection: pb.Selection, wait: float) -> pb.LongestRow:
+        """The longest selected row in the column `selection.longest`. It waits as `view` does."""
+        undrawn = copy.deepcopy(selection)
+        undrawn.weights = undrawn.balance = undrawn.shard.measure = ""
+        view, entry = self.view(undrawn, wait), self.ready(selection.dataset)
+        column = LengthColumn.of(selection.longest, entry.name, view.dataset, entry.settings)
+        job = self.selections.longest(view, undrawn, column)
+        return _awaited(job, entry.name, view.dataset, wait)
+
     def _measured(
         self,
         kept: dict[object, View],
-        name: str,
+        entry: CatalogEntry,
         dataset: ServedDataset,
         table: Table,
         selection: pb.Selection,
     ) -> View:
         """The view that has a measure of the selection's first column, and nothing else."""
-        following = table.project([])
+        name, following = entry.name, table.project([])
         if names := selection.columns[1:]:
             following = kept_view(kept, name, dataset, table, pb.Selection(columns=names)).columns
-        table = measures.measured(table, selection, following, self.budget)
+        if is_served := selection.shard.measure == SERVED_LENGTHS:
+            column = LengthColumn.of([*selection.columns, ""][0], name, dataset, entry.settings)
+            table = measures.LengthTable(table, column.name, following, column.served)
+        else:
+            table = measures.measured(table, selection, following, self.budget)
         measuring = dataset.over(table, [])
         measuring.fingerprint, measuring.code = dataset.fingerprint, dataset.code
-        return View(name, measuring, table, pb.Selection())
+        view = View(name, measuring, table, pb.Selection())
+        if is_served:
+            # A Read asks for these types, which a server that ignores the measure cannot have.
+            view.types = SERVED_LENGTHS
+        return view
 
     def ready(self, name: str) -> CatalogEntry:
         """Like `find`, but raises unless the dataset can be read now."""
@@ -342,3 +356,15 @@ class Catalog:
             log.info("%s", table.stored.summary(name, table.rows))
         self._replace(entry, ready)
         return dataset
+
+
+def _awaited(job: SelectionJob[T], name: str, dataset: ServedDataset, wait: float) -> T:
+    """The result of a job on a dataset's rows. Raises `PreparingError` if it takes over `wait`."""
+    try:
+        with mapping.Guard(dataset.table.stored.is_intact):
+            return job.result(wait)
+    except TimeoutError:
+        raise PreparingError(name, job.progress) from None
+    except DataError as error:
+        dataset.errors.add(name, error)
+        raise

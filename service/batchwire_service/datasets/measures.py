@@ -32,7 +32,7 @@ def measured(table: Table, selection: pb.Selection, following: Projection, budge
     if kind == "lengths":
         # This refuses a column that rows cannot be grouped by.
         table.lengths(pb.Order(group_by=name), following, lambda: None)
-        return _LengthTable(table, name, following)
+        return LengthTable(table, name, following)
     if kind not in ("weights", "balance") or not name:
         raise OptionError(f"This server has no measure {kind!r} of {name!r}. Upgrade the server.")
     rule = sampling.of(kind, name, table)
@@ -50,7 +50,7 @@ class _MeasureTable(Table, Projection):
         self.fields = [ColumnStats().attach(pa.field(name, measure(np.arange(0)).type))]
         self.schema, self.dense_bytes, self.row_bytes = pa.schema(self.fields), [0], 8
         self._sizes: Callable[[Indices], Indices | int] = lambda _: 8
-        if self.fields[0].type not in (pa.int64(), pa.float64()):
+        if self.fields[0].type not in (pa.int64(), pa.uint32(), pa.float64()):
             self._sizes = table.stored.project([name]).sizes
 
     def subset(self, masks: Masks, budget: Budget) -> Table:
@@ -80,11 +80,13 @@ class _MeasureTable(Table, Projection):
         """Does nothing, since a measure is small."""
 
 
-class _LengthTable(_MeasureTable):
-    """Rows' lengths. Locating a row gives its length, which is then sent as it is."""
+class LengthTable(_MeasureTable):
+    """Rows' lengths. Locating a row gives its length, which is then sent as `convert` makes it."""
 
-    def __init__(self, table: Table, name: str, following: Projection) -> None:
-        super().__init__(table, name, pa.array)
+    def __init__(
+        self, table: Table, name: str, following: Projection, convert: Measure = pa.array
+    ) -> None:
+        super().__init__(table, name, convert)
         self._name, self._following = name, following
 
     def locator(self, order: pb.Order, columns: Projection, check: Check) -> Locate:
