@@ -10,6 +10,9 @@ three files:
 
 A column that a stage decodes may also have `NAME.lengths`, the int64 length of each decoded row.
 
+If rows are not simply their files' records in turn, `jumps` has what `origins` needs: int64 pairs
+of a row's place and its record's number, by rising place.
+
 Narrow top-level columns have no values file. They lie side by side, row by row, in `group-N`, so
 that a shuffled row costs one cache miss and not one for each column.
 """

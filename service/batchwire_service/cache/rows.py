@@ -13,10 +13,11 @@ from batchwire_proto.nesting import Array, Indices
 from batchwire_proto.order.windowed import RangeMap
 from batchwire_service.cache import columns, layout, pages
 from batchwire_service.cache.files import TableBuffers
+from batchwire_service.cache.origins import FileStarts
 from batchwire_service.core.sizes import human
 
-# What the constructor works out from the buffers, and so need not be pickled.
-_DERIVED = "columns", "groups", "is_intact"
+# What the constructor works out from the buffers, or no worker needs.
+_NOT_PICKLED = "columns", "groups", "is_intact", "file_starts"
 
 
 class CachedRows:
@@ -31,8 +32,10 @@ class CachedRows:
         order: Gives the places in the buffers of some rows. None if each row is at its own number.
         all_rows: How many rows the buffers have.
         reused: No file had to be read to get these rows.
+        file_starts: Where each file's rows lie in the buffers. The index of the files sets it.
     """
 
+    file_starts: FileStarts
     first_row = skipped = 0
     reused = False
 
@@ -56,7 +59,7 @@ class CachedRows:
         ]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in _DERIVED}
+        return {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -115,8 +118,16 @@ class CachedRows:
         """The `Projection` of these columns."""
         return CachedColumns(self, names)
 
-    def origin(self, row: int) -> str:
-        return f"Row {row}"
+    def origins(self, rows: Indices) -> pa.Array:
+        return self.origins_at(self.places(rows))
+
+    def origins_at(self, places: Indices) -> pa.Array:
+        return self.file_starts.origins(places, self.jumps())
+
+    def jumps(self) -> Indices:
+        jumps = self.buffers.array("jumps", np.int64)
+        self.buffers.files.require([pages.spans(jumps, np.array([0]), np.array([len(jumps)]))])
+        return jumps.reshape(-1, 2)
 
     def summary(self, name: str, rows: int) -> str:
         verb = "Reused the cache of" if self.reused else "Prepared"

@@ -24,7 +24,7 @@ from batchwire_service.cache.writer import TableWriter
 
 # Raise the number when the layout, or what a reader makes of a file, changes. Rows that were cached
 # under another are then prepared again.
-_JOURNAL = "journal-7"
+_JOURNAL = "journal-8"
 # Few, since a frame of one column pays for checking them all.
 _MAX_FILES = 32
 
@@ -139,7 +139,9 @@ class Volume:
         columns = None if is_alike else rows.project(self.schema.names)
         for start, stop in conformed.chunks(part.start, part.start + part.rows, own.row_bytes):
             tick()
-            numbers = np.arange(start, stop)
+            numbers, jumps = np.arange(start, stop), source.jumps()
+            first, last = jumps[:, 0].searchsorted([start, stop])
+            writer.append_jumps(np.subtract(jumps[first:last], [start, 0]))
             lengths = {n: rows.decoded_lengths(n, numbers) for n in self.schema.names}
             if columns is None:
                 source.buffers.files.require(own.spans(np.array([start]), np.array([stop])))

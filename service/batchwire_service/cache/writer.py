@@ -58,6 +58,10 @@ class TableWriter:
         """Stores the decoded lengths of a column's rows, which `group_by_length` sorts by."""
         self.folder.append(f"{self._schema.get_field_index(name)}.lengths", lengths)
 
+    def append_jumps(self, jumps: Indices) -> None:
+        """Stores the jumps of the rows that are appended next, among which their places count."""
+        self.folder.append("jumps", np.add(jumps, [self.rows, 0]))
+
     def end_chunk(self) -> None:
         for number, (size, members) in enumerate(self._groups):
             columns = [self._grouped[index].chunk.view(f"u{size}") for index in members]

@@ -5,7 +5,7 @@ import errno
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import cramjam
 import pyarrow as pa
@@ -43,8 +43,8 @@ class RowError(DataError):
         super().__init__(row, problem)
         self.row, self.problem = row, problem
 
-    def located(self, origin: Callable[[int], str]) -> DataError:
-        return CallError(f"{origin(self.row)}: {self.problem}")
+    def located(self, where: str) -> DataError:
+        return CallError(f"{where}: {self.problem}")
 
 
 class MovedError(BatchwireError):

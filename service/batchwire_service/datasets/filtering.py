@@ -16,6 +16,7 @@ from batchwire_proto.errors import OptionError, choices
 from batchwire_proto.filters import Condition
 from batchwire_proto.nesting import Array
 from batchwire_proto.order import permutation
+from batchwire_service.cache.origins import described
 from batchwire_service.core.errors import LimitError
 from batchwire_service.core.sizes import human
 from batchwire_service.datasets.split_keys import SplitKeys
@@ -59,7 +60,7 @@ def masks(
 
 def _origin(stored: StoredRows, start: int, kept: Array, index: int) -> str:
     """Names the row that is at `index` among the kept rows of the chunk from `start`."""
-    return stored.origin(stored.first_row + start + int(np.flatnonzero(kept)[index]))
+    return described(stored.origins, start + int(np.flatnonzero(kept)[index]), stored.first_row)
 
 
 def chunk_rows(columns: Projection) -> int:

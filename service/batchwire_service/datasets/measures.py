@@ -1,16 +1,19 @@
-"""What a trainer's plan must know of the rows, served as a table of one column.
+"""What a trainer must know of the rows, served as a table of one column.
 
-Grouping by length needs rows' lengths, and draws on shards need their weights or classes. As a
-column, each travels and fails over like any other.
+Grouping by length needs rows' lengths, draws on shards need their weights or classes, and
+`Loader.origins` needs their files. As a column, each travels and fails over like any other.
 """
 
 import copy
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto import nesting, origins
 from batchwire_proto.column_stats import ColumnStats
 from batchwire_proto.errors import OptionError
 from batchwire_proto.nesting import Array, Indices
@@ -20,6 +23,9 @@ from batchwire_service.datasets import sampling
 from batchwire_service.tables.base import Check, Locate, Masks, Projection, Table
 
 Measure = Callable[[Indices], pa.Array]
+Sizes = Callable[[Indices], Indices | int]
+
+_SIZED_AT_ONCE = 256
 
 
 def measured(table: Table, selection: pb.Selection, following: Projection, budget: Budget) -> Table:
@@ -29,6 +35,8 @@ def measured(table: Table, selection: pb.Selection, following: Projection, budge
         following: The columns that will be read next.
     """
     kind, (name, *_) = selection.shard.measure, [*selection.columns, ""]
+    if kind == origins.MEASURE:
+        return _MeasureTable(table, kind, table.origins, partial(_bytes_of_origins, table))
     if kind == "lengths":
         # This refuses a column that rows cannot be grouped by.
         table.lengths(pb.Order(group_by=name), following, lambda: None)
@@ -41,16 +49,29 @@ def measured(table: Table, selection: pb.Selection, following: Projection, budge
     return _MeasureTable(table, name, lambda rows: rule.values(table.stored, rows))
 
 
+def _bytes_of_origins(table: Table, rows: Indices) -> Indices:
+    """The size of each row's origins, of which a packed row may have thousands."""
+
+    def sizes(start: int) -> Indices:
+        counts, flat = nesting.unnest(table.origins(rows[start : start + _SIZED_AT_ONCE]))
+        own = pc.binary_length(flat.field("file")).fill_null(0).to_numpy() + 16
+        return np.diff(nesting.offsets_of(own)[nesting.offsets_of(counts)])
+
+    return np.concatenate(list(map(sizes, range(0, len(rows), _SIZED_AT_ONCE))))
+
+
 class _MeasureTable(Table, Projection):
     """The rows of a table, each as the one value that `measure` gives for its number."""
 
-    def __init__(self, table: Table, name: str, measure: Measure) -> None:
+    def __init__(
+        self, table: Table, name: str, measure: Measure, sizes: Sizes | None = None
+    ) -> None:
         self._table, self._measure = table, measure
         self.rows, self.stored, self.fingerprint = table.rows, table.stored, table.fingerprint
         self.fields = [ColumnStats().attach(pa.field(name, measure(np.arange(0)).type))]
         self.schema, self.dense_bytes, self.row_bytes = pa.schema(self.fields), [0], 8
-        self._sizes: Callable[[Indices], Indices | int] = lambda _: 8
-        if self.fields[0].type not in (pa.int64(), pa.uint32(), pa.float64()):
+        self._sizes: Sizes = sizes or (lambda _: 8)
+        if not sizes and self.fields[0].type not in (pa.int64(), pa.uint32(), pa.float64()):
             self._sizes = table.stored.project([name]).sizes
 
     def subset(self, masks: Masks, budget: Budget) -> Table:

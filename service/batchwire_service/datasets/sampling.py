@@ -18,6 +18,7 @@ from batchwire_proto.nesting import Array, Indices
 from batchwire_proto.order import draws
 from batchwire_proto.order.draws import Draws
 from batchwire_proto.order.sampling import BY_OPTION, Workspace, too_many
+from batchwire_service.cache.origins import described
 from batchwire_service.core.budget import Budget
 from batchwire_service.core.errors import LimitError
 from batchwire_service.datasets import filtering
@@ -78,7 +79,9 @@ class ByColumn(Sampling):
         if stats_of(field).bfloat16:
             array = _from_bfloat16(array)
         array = filtering.comparable(field, array)
-        return self._checked(array, lambda at: stored.origin(stored.first_row + int(rows[at])))
+        return self._checked(
+            array, lambda at: described(stored.origins, int(rows[at]), stored.first_row)
+        )
 
     def draws(self, stored: StoredRows, rows: Array, budget: Budget, check: Check) -> Draws:
         def values() -> Iterator[pa.Array]:

@@ -13,6 +13,7 @@ from batchwire_proto.errors import OptionError, choices
 from batchwire_proto.nesting import Indices
 from batchwire_proto.order.picks import Picks
 from batchwire_service.cache import layout
+from batchwire_service.cache.origins import described
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.datasets.dataset import ServedDataset
 from batchwire_service.tables.base import Table
@@ -84,7 +85,5 @@ class LengthColumn:
             if lengths[at := int(lengths.argmax())] > most:
                 most, index = int(lengths[at]), start + at
         (row,) = table.rows_at(order, Picks(np.array([index]))).tolist()
-        origin = table.stored.origin(table.stored.first_row + row)
-        # A file's name may not be valid Unicode.
-        printable = origin.encode(errors="replace").decode()
-        return pb.LongestRow(length=most // self.unit, origin=printable)
+        origin = described(table.origins, row, table.stored.first_row)
+        return pb.LongestRow(length=most // self.unit, origin=origin)

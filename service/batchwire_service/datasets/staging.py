@@ -32,7 +32,7 @@ class Staging:
         row_ids: bool,
         workers: WorkerPool,
     ) -> None:
-        self._workers, self._origin = workers, table.stored.origin
+        self._workers = workers
         self.columns = table.project(needed)
         self.rows_a_second = 0.0
         count = max((at + 1 for at, stage in enumerate(stages) if stage.in_workers), default=0)
@@ -45,19 +45,16 @@ class Staging:
 
     def make(self, works: Sequence[Work], gather: Gather, check: Check) -> list[Made]:
         """Makes a frame of each of `works`, all in one worker. Any thread may call it."""
-        try:
-            if self._away is None:
-                made = [Made(self._gathered(work, gather)) for work in works]
-            else:
-                made = self._in_worker(self._away, works, gather, check)
-            if self._here is None:
-                return made
-            return [
-                self._here(work, each.result)._replace(read_disk=each.read_disk)
-                for work, each in zip(works, made, strict=True)
-            ]
-        except RowError as error:
-            raise error.located(self._origin) from error
+        if self._away is None:
+            made = [Made(self._gathered(work, gather)) for work in works]
+        else:
+            made = self._in_worker(self._away, works, gather, check)
+        if self._here is None:
+            return made
+        return [
+            self._here(work, each.result)._replace(read_disk=each.read_disk)
+            for work, each in zip(works, made, strict=True)
+        ]
 
     def _gathered(self, work: Work, gather: Gather) -> pa.RecordBatch:
         return gathered(gather.take(work.rows), self.columns.fields)

@@ -1,7 +1,6 @@
 """The rows of some files under one schema, after `rename`, `columns` and `types`."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -13,8 +12,15 @@ from batchwire_proto.errors import choices
 from batchwire_service.config.dataset import arrow_type
 from batchwire_service.core.errors import DataError, LimitError, file_errors
 from batchwire_service.ingest import schemas
-from batchwire_service.ingest.steps.base import Rows
-from batchwire_service.readers.base import MAX_COLUMNS, MAX_DEPTH, ORIGIN, Context, Part
+from batchwire_service.ingest.steps.base import ChunkOrigin, Rows
+from batchwire_service.readers.base import (
+    MAX_COLUMNS,
+    MAX_DEPTH,
+    ORIGIN,
+    Context,
+    Part,
+    with_numbers,
+)
 from batchwire_service.readers.evidence import UndecidedError
 
 T = TypeVar("T")
@@ -93,16 +99,18 @@ class Scan:
         rename = self._context.settings.rename
         held = {rename.get(field.name, field.name): field for field in part.schema}
         asked = [held[name].name for name in columns if name in held]
-        before = first = 0
+        before = 0
         with file_errors(part.file):
             # A file with none of the columns still has rows, which are null.
-            for batch, done in part.read(asked or [part.narrow_column]) if held else ():
+            chunks = part.read(asked or [part.narrow_column]) if held else ()
+            for batch, numbers, done in with_numbers(chunks):
                 self._check_rows(batch, part)
                 arrays = {name: self._column(batch, name, held) for name in columns}
                 size = int(done * part.size) - before
-                yield Rows(arrays, partial(_origin, part, batch, first), size)
+                texts = batch.column(ORIGIN) if ORIGIN in batch.schema.names else None
+                yield Rows(arrays, ChunkOrigin(part.file, numbers, texts), size)
                 progress(size)
-                before, first = before + size, first + len(batch)
+                before += size
 
     def _schema_of(self, part: Part) -> pa.Schema:
         fields, rename = [], self._context.settings.rename
@@ -141,12 +149,6 @@ class Scan:
             else:
                 self._check_rows(batch.slice(0, len(batch) // 2), part)
                 self._check_rows(batch.slice(len(batch) // 2), part)
-
-
-def _origin(part: Part, batch: pa.RecordBatch, first: int, index: int) -> str:
-    if ORIGIN in batch.schema.names:
-        return str(batch.column(ORIGIN)[index])
-    return f"{part.file}, row {first + index}"
 
 
 def _with_leaves(kind: pa.DataType, leaf: pa.DataType) -> pa.DataType:

@@ -9,8 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import ClassVar, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
+from batchwire_proto.nesting import Indices
 from batchwire_service.config.dataset import DatasetSettings, arrow_type
 from batchwire_service.core.errors import DataError, LimitError, MalformedError, file_errors
 from batchwire_service.core.sizes import human
@@ -29,9 +31,32 @@ _MAX_LOGGED = 10
 
 # A chunk may have this column, to say where each row is better than its number does.
 ORIGIN = "__origin__"
+_RECORD = "__batchwire_record__"
 
 # A batch, and the share of its part that has been read once it is.
 Chunk = tuple[pa.RecordBatch, float]
+# Which of a file's records some rows are, counted from 0.
+RecordNumbers = range | Indices
+
+
+def numbered(batch: pa.RecordBatch, numbers: Indices) -> pa.RecordBatch:
+    """Adds its rows' record numbers to a batch. A reader that may leave records out must do so."""
+    return batch.append_column(_RECORD, pa.array(numbers, pa.int64()))
+
+
+def with_numbers(chunks: Iterable[Chunk]) -> Iterator[tuple[pa.RecordBatch, RecordNumbers, float]]:
+    """A part's chunks, each with its rows' record numbers apart from its batch."""
+    count = 0
+    for batch, done in chunks:
+        if _RECORD in batch.schema.names:
+            yield batch.drop_columns(_RECORD), batch.column(_RECORD).to_numpy(), done
+        else:
+            yield batch, range(count, count + len(batch)), done
+        count += len(batch)
+
+
+def numbers_at(numbers: RecordNumbers, indices: Indices) -> Indices:
+    return np.add(indices, numbers.start) if isinstance(numbers, range) else numbers[indices]
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,18 @@ import pyarrow as pa
 from batchwire_proto import nesting
 from batchwire_service.core.errors import DataError
 from batchwire_service.readers import media
-from batchwire_service.readers.base import CHUNK_BYTES, ORIGIN, Chunk, Context, Part, Reader, Unit
+from batchwire_service.readers.base import (
+    CHUNK_BYTES,
+    Chunk,
+    Context,
+    Part,
+    Reader,
+    RecordNumbers,
+    Unit,
+    numbered,
+    numbers_at,
+    with_numbers,
+)
 from batchwire_service.storage.base import SourceFile
 
 FILE_COLUMN = re.compile(r"(?:(.+)_)?file_name(s?)")
@@ -78,24 +89,21 @@ class ListedFiles(Reader):
         self, part: Part, names: Mapping[str, str], columns: Sequence[str]
     ) -> Iterator[Chunk]:
         stored = list(dict.fromkeys([*names.values(), *(c for c in columns if c not in names)]))
-        first, before = 0, 0.0
-        for batch, done in part.read(stored):
+        before = 0.0
+        for batch, numbers, done in with_numbers(part.read(stored)):
             texts = [batch.column(name).to_pylist() for name in names.values()]
             rows, size = dict[int, list[Cell]](), 0
             for index, values in enumerate(zip(*texts, strict=True)):
-                where = f"{part.file}, row {first + index}"
+                where = f"{part.file}, row {numbers[index]}"
                 if (cells := self._cells(part.file, values, where)) is not None:
                     rows[index] = cells
                     self.context.check_row(own := sum(file.size for file in _files(cells)), where)
                     size += own
                 if rows and (size >= CHUNK_BYTES or index + 1 == len(batch)):
                     share = before + (done - before) * (index + 1) / len(batch)
-                    yield (
-                        _joined(batch, rows, list(names), columns, f"{part.file}, row ", first),
-                        share,
-                    )
+                    yield _joined(batch, numbers, rows, list(names), columns), share
                     rows, size = {}, 0
-            first, before = first + len(batch), done
+            before = done
 
     def _cells(self, table: SourceFile, values: Sequence[object], where: str) -> list[Cell] | None:
         """The files that a row names, or None if the row is malformed or another split's."""
@@ -134,16 +142,14 @@ def _files(cells: Sequence[Cell]) -> list[SourceFile]:
 
 def _joined(
     batch: pa.RecordBatch,
+    numbers: RecordNumbers,
     rows: Mapping[int, list[Cell]],
     names: Sequence[str],
     columns: Sequence[str],
-    origin: str,
-    first: int,
 ) -> pa.RecordBatch:
     """These rows of the table, with the bytes of their files in the columns that are asked for."""
-    batch = batch.take(np.fromiter(rows, np.int64))
-    if ORIGIN not in batch.schema.names:
-        batch = batch.append_column(ORIGIN, pa.array(f"{origin}{first + row}" for row in rows))
+    kept = np.fromiter(rows, np.int64)
+    batch = numbered(batch.take(kept), numbers_at(numbers, kept))
     for place, name in enumerate(names):
         if name in columns:
             batch = batch.append_column(name, _bytes([cells[place] for cells in rows.values()]))

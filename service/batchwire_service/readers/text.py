@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchwire_service.readers import decoding
-from batchwire_service.readers.base import Chunk, FileReader
+from batchwire_service.readers.base import Chunk, FileReader, numbered
 from batchwire_service.storage.base import SourceFile
 
 
@@ -23,8 +24,9 @@ class Text(FileReader):
             sizes = pc.binary_length(lines)
             longest = int(sizes.to_numpy().argmax())
             self.context.check_row(sizes[longest].as_py(), f"{file}, line {first + longest},")
-            kept = lines.filter(pc.and_not(pc.greater(sizes, 0), pc.utf8_is_space(lines)))
-            if len(kept):
-                yield pa.record_batch({"text": kept}), done
+            kept = pc.and_not(pc.greater(sizes, 0), pc.utf8_is_space(lines))
+            if kept.true_count:
+                batch = pa.record_batch({"text": lines.filter(kept)})
+                yield numbered(batch, first - 1 + np.flatnonzero(kept)), done
             else:
                 self.context.tick()

@@ -8,7 +8,7 @@ import pyarrow as pa
 from batchwire_proto.nesting import Array
 from batchwire_service.core.errors import DataError
 from batchwire_service.readers import arrays, numpy, spool, token_headers
-from batchwire_service.readers.base import CHUNK_BYTES, Chunk, Context, FileReader
+from batchwire_service.readers.base import CHUNK_BYTES, Chunk, Context, FileReader, numbered
 from batchwire_service.readers.token_headers import AS_RAW, HEAD_BYTES, TokenHeader
 from batchwire_service.readers.token_indexes import Index
 from batchwire_service.storage.base import SourceFile
@@ -108,11 +108,13 @@ class Documents(Tokens):
         return pa.schema({COLUMN: pa.list_(self._kind(file))})
 
     def read(self, file: SourceFile, columns: Sequence[str]) -> Iterator[Chunk]:
-        tokens, start = self._tokens(file), 0
+        tokens, start, count = self._tokens(file), 0, 0
         for ends in self._indexes[file]().ends(self.context):
             bounds, start = np.append(start, ends), ends[-1]
+            numbers, count = np.arange(count, count + len(ends)), count + len(ends)
             if self.context.settings.pack:
                 # An empty document would become an end token that its writer did not put there.
+                numbers = numbers[np.diff(bounds) > 0]
                 bounds = bounds[np.diff(bounds, prepend=-1) > 0]
             while len(bounds) > 1:
                 limit = bounds[0] + CHUNK_BYTES // tokens.itemsize
@@ -121,4 +123,6 @@ class Documents(Tokens):
                 self.context.check_row(int(np.diff(own).max()) * tokens.itemsize, str(file))
                 offsets = pa.array(own - own[0], pa.int32())
                 documents = pa.ListArray.from_arrays(offsets, tokens[own[0] : own[-1]])
-                yield pa.record_batch({COLUMN: documents}), int(own[-1]) / max(1, len(tokens))
+                batch = numbered(pa.record_batch({COLUMN: documents}), numbers[:rows])
+                yield batch, int(own[-1]) / max(1, len(tokens))
+                numbers = numbers[rows:]

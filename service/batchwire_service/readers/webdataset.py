@@ -13,7 +13,7 @@ import pyarrow as pa
 from batchwire_service.cache import layout
 from batchwire_service.core.errors import file_errors
 from batchwire_service.readers import arrays, evidence, numpy
-from batchwire_service.readers.base import CHUNK_BYTES, ORIGIN, Chunk, Part, Reader
+from batchwire_service.readers.base import CHUNK_BYTES, ORIGIN, Chunk, Part, Reader, numbered
 from batchwire_service.readers.tar_members import Decompressor, members
 from batchwire_service.storage.base import SourceFile
 
@@ -102,9 +102,9 @@ class WebDataset(Reader):
 
     def _read(self, file: SourceFile, columns: Sequence[str]) -> Iterator[Chunk]:
         decompressor = Decompressor(file, self.context)
-        rows: list[dict[str, Any]] = []
+        rows: dict[int, dict[str, Any]] = {}
         size = 0
-        for key, sample, done in self._samples(file, columns):
+        for number, (key, sample, done) in enumerate(self._samples(file, columns)):
             row: dict[str, Any] = {KEY: key}
             for column, found in sample.items():
                 field = found[0][0] if found else column
@@ -119,10 +119,10 @@ class WebDataset(Reader):
                     break
                 size += len(content) + 100
             else:
-                rows.append(row)
+                rows[number] = row
             if rows and size + 200 * len(rows) >= CHUNK_BYTES:
                 yield self._batch(file, rows), done
-                rows, size = [], 0
+                rows, size = {}, 0
         if rows:
             yield self._batch(file, rows), 1.0
 
@@ -140,8 +140,8 @@ class WebDataset(Reader):
                 return cast
         raise ValueError(f"its {array.dtype} {array.shape} does not fit the first sample's {kind}")
 
-    def _batch(self, file: SourceFile, rows: list[dict[str, Any]]) -> pa.RecordBatch:
-        columns = {}
+    def _batch(self, file: SourceFile, samples: Mapping[int, dict[str, Any]]) -> pa.RecordBatch:
+        columns, rows = {}, list(samples.values())
         for name in rows[0]:
             values = [row[name] for row in rows]
             if isinstance(values[0], pa.Array):
@@ -149,7 +149,7 @@ class WebDataset(Reader):
             else:
                 columns[name] = pa.array(values, self._kinds.get(name, pa.string()))
         origins = [f"{file}, sample {row[KEY]}" for row in rows]
-        return pa.record_batch({**columns, ORIGIN: origins})
+        return numbered(pa.record_batch({**columns, ORIGIN: origins}), np.array(list(samples)))
 
 
 def _only(found: _Found) -> bytes:

@@ -25,9 +25,9 @@ from batchwire_proto import steps
 from batchwire_proto.frames import LARGE_FRAME_BYTES, LARGEST_BODY
 from batchwire_proto.nesting import Array, Indices
 from batchwire_proto.steps import Runs
-from batchwire_service.cache import mapping, pages
+from batchwire_service.cache import mapping, origins, pages
 from batchwire_service.core.budget import Budget
-from batchwire_service.core.errors import StoppingError
+from batchwire_service.core.errors import RowError, StoppingError
 from batchwire_service.datasets import recipe
 from batchwire_service.datasets.staging import Staging
 from batchwire_service.serving import encoding, framing
@@ -249,7 +249,12 @@ class Producer:
             )
 
         dataset, augment = self._view.dataset, self._view.augment
-        results = staging.make([*map(work, task)], task[0].gather, self._check)
+        try:
+            results = staging.make([*map(work, task)], task[0].gather, self._check)
+        except RowError as error:
+            first = int(task[0].ids[0] - task[0].rows[0])
+            where = origins.described(self._view.table.origins, error.row - first, first)
+            raise error.located(where) from error
         for part, made in zip(task, results, strict=True):
             dataset.note_staged(made.staged_bytes / len(part.rows))
             if made.read_disk:

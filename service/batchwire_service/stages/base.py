@@ -22,6 +22,7 @@ from batchwire_proto import hashing
 from batchwire_proto.code_identity import CodeIdentity
 from batchwire_proto.column_stats import sample_rate, stats_of, with_sample_rate
 from batchwire_proto.nesting import Array, Indices
+from batchwire_service.cache.origins import described
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.budget import Budget
 from batchwire_service.core.errors import CallError, DataError, RowError
@@ -150,15 +151,18 @@ class Upstream:
                 return self.workers.run_apart(function, arguments, self.check)
             return list(starmap(function, arguments))
         except RowError as error:
-            raise error.located(self.table.stored.origin) from error
+            raise self._located(error) from error
         except CrashError as error:
             match arguments[0]:
                 case (batch, Seeds() as seeds, *_):
                     alone = partial(_call_with_one_row, function, arguments[0])
                     if (at := self.workers.find_crash(alone, len(batch), self.check)) is not None:
                         named = RowError(int(seeds.rows[at]), f"{title} {error}.")
-                        raise named.located(self.table.stored.origin) from None
+                        raise self._located(named) from None
             raise DataError(f"On a sample of rows, {title} {error}.") from None
+
+    def _located(self, error: RowError) -> DataError:
+        return error.located(described(self.table.origins, error.row, self.table.stored.first_row))
 
 
 def _call_with_one_row(function: Callable[..., object], given: tuple[Any, ...], at: int) -> None:

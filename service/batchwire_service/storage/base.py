@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
 
 import pyarrow as pa
 
@@ -22,11 +22,20 @@ class SourceFile(ABC):
         relative: Its path from the listed folder, with forward slashes.
         times: Its time of modification and, on disk, of change, in nanoseconds. With the size,
             they tell this version of the file from any other.
+        known_as: The path that its user knows, if a layout has given it another `relative`.
     """
 
     relative: str
     size: int
     times: tuple[int, ...]
+    known_as: str = field(default="", kw_only=True, compare=False)
+
+    def renamed(self, relative: str) -> Self:
+        return replace(self, relative=relative, known_as=self.known_as or self.relative)
+
+    def origin(self) -> tuple[str | None, int]:
+        """The `file` and `row` that its first record has in origins."""
+        return (self.known_as or self.relative).encode(errors="backslashreplace").decode(), 0
 
     @abstractmethod
     def open(self) -> pa.NativeFile:

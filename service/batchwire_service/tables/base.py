@@ -128,8 +128,8 @@ class StoredRows(Protocol):
     def scan(self, names: Sequence[str]) -> Iterator[tuple[int, int, Gather]]:
         """Ranges that cover the rows in order, each with the means to gather it."""
 
-    def origin(self, row: int) -> str:
-        """Where a row comes from, to begin an error message."""
+    def origins(self, rows: Indices) -> pa.Array:
+        """Where each row comes from, as `ORIGINS` with one item. No row is read for it."""
 
     def summary(self, name: str, rows: int) -> str:
         """The log's line for a dataset of this name and size that has become ready."""
@@ -196,6 +196,10 @@ class Table(Protocol):
         self, order: pb.Order, columns: Projection, check: Check
     ) -> Callable[[Picks], Indices]:
         """The function from picks to their lengths in `order.group_by`. Raises if they lack one."""
+
+    def origins(self, rows: Indices) -> pa.Array:
+        """For each row, the origins of the stored rows that it is made of, in order."""
+        return self.stored.origins(rows)
 
     def sample(self, count: int) -> Indices:
         """Picks `count` rows to learn a stage's schema from, as far apart as is cheap to read."""

@@ -13,6 +13,7 @@ from batchwire_proto.errors import OptionError
 from batchwire_proto.nesting import Array, Indices
 from batchwire_proto.order import permutation
 from batchwire_proto.order.picks import Picks
+from batchwire_service.cache import origins
 from batchwire_service.core.budget import Budget
 from batchwire_service.tables.base import (
     Check,
@@ -81,8 +82,8 @@ class _RowNumbers(StoredRows):
     def scan(self, names: Sequence[str]) -> Iterator[tuple[int, int, Gather]]:
         yield 0, self.rows, self.project(names)
 
-    def origin(self, row: int) -> str:
-        return f"Row {row}"
+    def origins(self, rows: Indices) -> pa.Array:
+        return origins.of(pa.nulls(len(rows), pa.string()), rows)
 
     def summary(self, name: str, rows: int) -> str:
         return f"Opened {name!r}: {rows:,} rows from the source {self._name}."

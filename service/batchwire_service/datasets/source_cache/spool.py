@@ -64,6 +64,9 @@ class _SpooledFile(LocalFile):
         start = f" from its row {self.first_row} on" if self.first_row else ""
         return f"the source {self.source}{start}"
 
+    def origin(self) -> tuple[None, int]:
+        return None, self.first_row
+
 
 class _SpoolReader(FileReader):
     """Reads every file under the last one's schema, whose metadata marks tuples and bfloat16."""

@@ -110,7 +110,7 @@ class _Folder:
         prefix, first = f"{config.folder}/".lstrip("/"), self._listing.files[0]
         inner = prefix.removeprefix(self._path(first).removesuffix(first.relative))
         files = [
-            replace(file, relative=file.relative.removeprefix(inner))
+            file.renamed(file.relative.removeprefix(inner))
             for file in self._listing.files
             if file.relative.startswith(inner)
         ]

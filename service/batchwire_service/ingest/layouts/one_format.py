@@ -1,6 +1,5 @@
 """Files of one format, among whatever else lies in their folder. The layout of last resort."""
 
-import dataclasses
 import io
 import re
 from collections import Counter
@@ -175,7 +174,7 @@ def _same_columns(divided: Splits) -> Splits:
         # No listed folder begins with a dot, so this is no real one.
         folder = join(folder_of(file), ".".join(["", *splits.WORD.findall(stem)]).lower())
         ending = basename(file.relative).removeprefix(stem)
-        return dataclasses.replace(file, relative=f"{folder}/{column}{ending}")
+        return file.renamed(f"{folder}/{column}{ending}")
 
     def renamed(files: list[SourceFile]) -> list[SourceFile]:
         arrays = {file for file in files if formats.suffix(file) == ".npy"}

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchwire_proto.nesting import Indices
+from batchwire_service.cache.origins import FileStarts
 from batchwire_service.cache.rows import CachedRows
 from batchwire_service.cache.volume import StoredPart, Volume
 from batchwire_service.ingest.parts.groups import FileGroup
@@ -74,6 +75,7 @@ class IndexedSplit:
             )
             first = part.stored.start if part.stored else 0
             starts[places] = first + np.cumsum(record.rows) - record.rows
+        mapped.file_starts = FileStarts([group.files[0] for group in groups], starts, rows)
         return cls(groups, FileRows(starts, rows, skipped, hashes), volume, mapped)
 
     def rows(self, files: FileRows | None = None) -> CachedRows:

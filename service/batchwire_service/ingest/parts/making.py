@@ -8,8 +8,10 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
+from batchwire_proto.nesting import Indices
 from batchwire_service.cache import layout
 from batchwire_service.cache.store import digest
 from batchwire_service.cache.volume import Volume
@@ -25,7 +27,7 @@ from batchwire_service.ingest.steps.base import IngestStep, Rows
 from batchwire_service.ingest.steps.listing import notes_of, steps_for
 from batchwire_service.ingest.tokenizer import Tokenizer
 from batchwire_service.readers import media
-from batchwire_service.readers.base import Context, Part, Reader, SchemaRevisedError
+from batchwire_service.readers.base import Context, Part, Reader, RecordNumbers, SchemaRevisedError
 from batchwire_service.readers.evidence import Evidence, UndecidedError
 from batchwire_service.storage import sources
 from batchwire_service.storage.base import SourceFile
@@ -234,8 +236,11 @@ class PartPass:
         writer = volume.writer(lambda size: self._advance(0, size))
         tally = _FileTally(job.groups, rows_are_files=reader.rows_are_files)
         for part in self._parts:
-            before = context.skipped
+            before, following = context.skipped, 0
             for rows in self._chunks(part):
+                if len(numbers := rows.origin.numbers) and not reader.rows_are_files:
+                    writer.append_jumps(_jumps(numbers, following))
+                    following = int(numbers[-1]) + 1
                 for column, (name, array) in enumerate(rows.arrays.items()):
                     with column_errors(name, part):
                         writer.append(column, shaping.encoded(name, array, part))
@@ -273,7 +278,7 @@ class PartPass:
             chunks = map(step, chain.from_iterable(map(step.pieces, chunks)))
         yield from chunks
         if own and (held := own[-1].flush()):
-            yield Rows(held, lambda _: str(part.file))
+            yield held
 
     def _learn(self) -> None:
         """Learns the vocabularies that `encode` does not give, in a pass of its own."""
@@ -312,6 +317,13 @@ class _FileTally:
         if not self._rows_are_files:
             at, hasher, self._hasher = self._owners[file], self._hasher, FileHasher()
             self.rows[at], self.skipped[at], self.hashes[at] = hasher.rows, skipped, hasher.hash()
+
+
+def _jumps(numbers: RecordNumbers, first: int) -> Indices:
+    """The index and record of each row that does not go on counting, from `first`."""
+    records = np.array(numbers[:1]) if isinstance(numbers, range) else numbers
+    indices = np.flatnonzero(np.diff(records, prepend=first - 1) != 1)
+    return np.column_stack([indices, records[indices]])
 
 
 def _check_unchanged(file: SourceFile) -> None:

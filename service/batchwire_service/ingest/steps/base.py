@@ -1,38 +1,61 @@
 """The interface of a preparing step."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from batchwire_proto import nesting
 from batchwire_proto.errors import choices
 from batchwire_proto.nesting import Indices
 from batchwire_service.core.errors import DataError
+from batchwire_service.readers.base import RecordNumbers, numbers_at
+from batchwire_service.storage.base import SourceFile
+
+
+class ChunkOrigin(NamedTuple):
+    """Where the rows of a chunk come from. Calling it with a row's index says so, for messages.
+
+    Attributes:
+        texts: The reader's own words for each row, if it has any.
+    """
+
+    file: SourceFile
+    numbers: RecordNumbers
+    texts: pa.Array | None = None
+
+    def __call__(self, index: int) -> str:
+        if self.texts is not None:
+            return str(self.texts[index])
+        return f"{self.file}, row {self.numbers[index]}"
+
+    def take(self, kept: Indices) -> "ChunkOrigin":
+        texts = None if self.texts is None else self.texts.take(kept)
+        return ChunkOrigin(self.file, numbers_at(self.numbers, kept), texts)
 
 
 class Rows(NamedTuple):
     """A chunk of rows on its way from a reader to the cache.
 
     Attributes:
-        origin: From a row's index to its place in the source files, for messages.
-        source_bytes: About how many bytes of those files the chunk came from, or 0 if unknown.
+        source_bytes: About how many bytes of the source files the chunk came from, or 0 if unknown.
         lengths: For a column that a stage will decode, how long each row then is. Only the last
             step can give them.
     """
 
     arrays: dict[str, pa.Array]
-    origin: Callable[[int], str]
+    origin: ChunkOrigin
     source_bytes: int = 0
     lengths: Mapping[str, Indices] = {}
 
     def slice(self, start: int, stop: int) -> "Rows":
         arrays = {name: array[start:stop] for name, array in self.arrays.items()}
-        return Rows(arrays, lambda index: self.origin(start + index))
+        return Rows(arrays, self.origin.take(np.arange(start, stop)))
 
     def take(self, kept: Indices) -> "Rows":
         arrays = {name: nesting.take(array, kept) for name, array in self.arrays.items()}
-        return Rows(arrays, lambda index: self.origin(int(kept[index])), self.source_bytes)
+        return Rows(arrays, self.origin.take(kept), self.source_bytes)
 
 
 class IngestStep:
@@ -60,7 +83,7 @@ class IngestStep:
     def __call__(self, rows: Rows) -> Rows:
         raise NotImplementedError
 
-    def flush(self) -> dict[str, pa.Array] | None:
+    def flush(self) -> Rows | None:
         """Gives the rows that the step has held back, at the end of a file."""
         return None
 

@@ -1,7 +1,5 @@
 """The preparing half of the `pack` setting: each row becomes a document with its end token."""
 
-from collections.abc import Callable
-
 import numpy as np
 import pyarrow as pa
 
@@ -11,9 +9,9 @@ from batchwire_proto.tokens import ATTENTION_MASK, LABELS
 from batchwire_service.config.packing import Ending, PackSettings
 from batchwire_service.core.errors import DataError
 from batchwire_service.ingest.steps import carried
-from batchwire_service.ingest.steps.base import IngestStep, Rows, column_of
+from batchwire_service.ingest.steps.base import ChunkOrigin, IngestStep, Rows, column_of
 from batchwire_service.ingest.tokenizer import Tokenizer
-from batchwire_service.readers.base import Context
+from batchwire_service.readers.base import Context, numbers_at
 
 # Columns by which other libraries say which tokens are learned.
 _LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
@@ -131,14 +129,17 @@ class _FromLists(_DocumentStep):
 
 
 class _FromStream(_DocumentStep):
-    """Cuts raw tokens into documents, after each end token that they hold."""
+    """Cuts raw tokens into documents, after each end token that they hold.
+
+    A document's origin is that of its first token.
+    """
 
     # The start of a document that the next chunk goes on with, and where that is.
-    _held: tuple[Array, str] | None = None
+    _held: tuple[Array, ChunkOrigin] | None = None
 
     def __call__(self, rows: Rows) -> Rows:
         values = self._values(rows.arrays[self._name])
-        before, where = self._held or (values[:0], "")
+        before, where = self._held or (values[:0], None)
         values = np.concatenate([before, values]) if len(before) else values
         ends = np.flatnonzero(values == self._end) + 1
         starts, stops = np.append(0, ends), np.append(ends, len(values) + 1)
@@ -147,23 +148,21 @@ class _FromStream(_DocumentStep):
             for i in np.flatnonzero(stops - starts > _MAX_RAW_DOCUMENT)
         ]
         offsets = np.sort(np.concatenate([starts, *forced]))
+        begun_here = offsets[(len(before) <= offsets) & (offsets < len(values))] - len(before)
+        numbers = numbers_at(rows.origin.numbers, begun_here)
+        numbers = np.append(where.numbers, numbers) if where else numbers
+        file, count, rest = rows.origin.file, len(offsets) - 1, values[offsets[-1] :].copy()
+        self._held = (rest, ChunkOrigin(file, numbers[count:])) if len(rest) else None
+        return self._documents(offsets, values, ChunkOrigin(file, numbers[:count]))
 
-        def origin(index: int) -> str:
-            start = int(offsets[index]) - len(before)
-            return where if start < 0 else rows.origin(start)
-
-        rest = values[offsets[-1] :].copy()
-        self._held = (rest, origin(-1)) if len(rest) else None
-        return self._documents(offsets, values, origin)
-
-    def flush(self) -> dict[str, pa.Array] | None:
+    def flush(self) -> Rows | None:
         held, self._held = self._held, None
         if held is None:
             return None
         values, where = held
-        return self._documents(np.array([0, len(values)]), values, lambda _: where).arrays
+        return self._documents(np.array([0, len(values)]), values, where)
 
-    def _documents(self, offsets: Indices, values: Array, origin: Callable[[int], str]) -> Rows:
+    def _documents(self, offsets: Indices, values: Array, origin: ChunkOrigin) -> Rows:
         lists = pa.LargeListArray.from_arrays(offsets, values)
         return self._fitting(Rows({self._name: lists}, origin))
 

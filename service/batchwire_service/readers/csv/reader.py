@@ -11,7 +11,14 @@ import pyarrow.compute as pc
 
 from batchwire_service.core.concurrency import ordered_map
 from batchwire_service.core.errors import DataError, file_errors
-from batchwire_service.readers.base import Chunk, Context, Part, Reader, SchemaRevisedError
+from batchwire_service.readers.base import (
+    Chunk,
+    Context,
+    Part,
+    Reader,
+    SchemaRevisedError,
+    numbered,
+)
 from batchwire_service.readers.csv import dialect, escapes, non_rows, types, values
 from batchwire_service.readers.csv.fields import Columns, split
 from batchwire_service.readers.csv.records import Records, records
@@ -161,7 +168,7 @@ class Csv(Reader):
         used = self._wanted(file) | {places[name]: name for name in names}
         notations = {i: self._types.notations[file].get(name, TEXT) for i, name in used.items()}
         strays, blocks = Strays(file, self._warned, self.context), self._blocks(file, BLOCK_BYTES)
-        declared = self.context.declared_type
+        declared, count = self.context.declared_type, 0
         with ThreadPoolExecutor(_AHEAD, "csv") as pool:
             parsed = ordered_map(pool, lambda block: split(block, notations), blocks, _AHEAD)
             for fields in parsed:
@@ -183,6 +190,8 @@ class Csv(Reader):
                         failed.setdefault(row, f"{value!r} in column {name!r} is not {array.type}")
                 self._report(file, block, failed)
                 batch = pa.record_batch({name: arrays[name] for name in names})
+                numbers, total = block.numbers(len(batch))
+                batch, count = numbered(batch, count + numbers), count + total
                 if failed:
                     batch = batch.take(np.delete(np.arange(len(batch)), list(failed)))
                 if len(batch):

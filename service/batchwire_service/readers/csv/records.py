@@ -5,12 +5,13 @@ Arrow and the `csv` module agree on such text. On any other they drop quotes or 
 
 import csv
 import io
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
+from batchwire_proto.nesting import Indices
 from batchwire_service.readers.base import Context
 from batchwire_service.readers.csv.syntax import Syntax
 from batchwire_service.readers.decoding import Block, count_lines
@@ -35,7 +36,8 @@ class Records:
         done: The share of the file that has been read with this block.
         width: The number of fields in a good row.
         faults: The records that are no rows. `good_rows` adds those of another width.
-        empty: The first line of only empty fields, if `good_rows` has met one.
+        empty: The first line of a whole row of empty fields, if `good_rows` has met one.
+        unfilled: The lines of all records of only empty fields that `good_rows` has met.
         escaped: The first line that is well formed only if a backslash escapes a quote.
         had_padding: Spaces were dropped from outside a field's quotes.
         added_breaks: By a record's line, the line breaks that the file has only as escapes.
@@ -48,6 +50,7 @@ class Records:
     width: int = 0
     faults: list[Fault] = field(default_factory=list)
     empty: int | None = None
+    unfilled: Sequence[int] = ()
     escaped: int | None = None
     had_padding: bool = False
     added_breaks: dict[int, int] = field(default_factory=dict)
@@ -79,10 +82,12 @@ class Records:
         Empty fields beyond the width are cut off.
         """
         texts, lines, width, delimiter = [], [], self.width, self.syntax.delimiter
+        self.unfilled = unfilled = list[int]()
         for line, cells, text in self.rows():
             # Where there is one column, "" is how a null is written.
             if not text.strip(" \t\r\n" + delimiter) or (width > 1 and not any(cells)):
                 self.empty = self.empty or (line if len(cells) == width > 1 else None)
+                unfilled += [line] * (len(cells) > 1)
             elif len(cells) < width or "".join(cells[width:]).strip(' \t"'):
                 self.faults.append((line, f"expected {width} fields but found {len(cells)}"))
             else:
@@ -92,6 +97,16 @@ class Records:
 
     def line_of(self, row: int) -> int:
         return self.good_rows[1][row]
+
+    def numbers(self, rows: int) -> tuple[Indices, int]:
+        """Which of the block's records each of its good `rows` is, and how many records it has."""
+        gaps, numbers = (
+            sorted([*self.unfilled, *(line for line, _ in self.faults)]),
+            np.arange(rows),
+        )
+        if gaps:
+            numbers += np.searchsorted(gaps, self.good_rows[1])
+        return numbers, rows + len(gaps)
 
     def joined_line(self) -> int | None:
         """The first line where quotes join several lines that each have a whole row's fields."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -17,6 +18,7 @@ from batchwire_service.readers.base import (
     Part,
     Reader,
     SchemaRevisedError,
+    numbered,
 )
 from batchwire_service.readers.decoding import BLOCK_BYTES
 from batchwire_service.readers.evidence import UndecidedError
@@ -36,12 +38,17 @@ _FEW_FIELDS = 64
 
 
 class _Piece(NamedTuple):
-    """Some parsed rows with their lines, the malformed ones among them, and the share read."""
+    """Some parsed rows with their lines, the malformed ones among them, and the share read.
+
+    Attributes:
+        gaps: For each malformed row, how many of the parsed ones come before it.
+    """
 
     rows: pa.Table | list[dict[str, Any]]
     lines: Sequence[int] | Array
     problems: list[tuple[int, str]]
     done: float
+    gaps: Sequence[int] = ()
 
 
 class Json(Reader):
@@ -99,7 +106,8 @@ class Json(Reader):
     def _read(self, file: "_File", columns: Sequence[str]) -> Iterator[Chunk]:
         skipping = self.context.settings.on_error == "skip"
         strays = Strays(file.source, self._warned, self.context)
-        for rows, lines, problems, done in file.pieces():
+        count = 0
+        for rows, lines, problems, done, gaps in file.pieces():
             # Settling before the first skip keeps a restart from logging it again.
             if not self._settled and ((problems and skipping) or file.outgrown()):
                 self._settle()
@@ -107,6 +115,9 @@ class Json(Reader):
                     raise SchemaRevisedError
             for line, problem in problems:
                 self.context.malformed(f"{file.source}, line {line}", problem)
+            own = np.arange(len(rows))
+            numbers = count + own + np.searchsorted(gaps, own, "right")
+            count += len(rows) + len(gaps)
             if not len(rows):
                 continue
             table = pa.Table.from_pylist(rows, file.schema) if isinstance(rows, list) else rows
@@ -120,7 +131,9 @@ class Json(Reader):
                     and not self.context.is_for_template(name)
                 ):
                     strays.add(name, text.chunk(0), lines.__getitem__)
-            yield from ((batch, done) for batch in pa.table(arrays).to_batches())
+            for batch in pa.table(arrays).to_batches():
+                yield numbered(batch, numbers[: len(batch)]), done
+                numbers = numbers[len(batch) :]
         strays.warn()
 
 
@@ -218,19 +231,20 @@ class _File:
             yield from self._parsed(rows.part(start, step))
 
     def _one_by_one(self, rows: RowTexts) -> _Piece:
-        good, lines, problems, fields = [], list[int](), [], self._fields
+        good, lines, problems, gaps, fields = [], list[int](), [], [], self._fields
         for text, line in zip(rows.texts.to_pylist(), rows.lines.tolist(), strict=True):
             try:
                 good += self._absorb(syntax.objects(text, line))
                 lines += [line] * (len(good) - len(lines))
             except syntax.MalformedRowError as error:
                 problems.append((line, str(error)))
+                gaps.append(len(good))
             except (TooLargeError, RecursionError) as error:
                 reason = TOO_DEEP if isinstance(error, RecursionError) else error
                 raise LimitError(f"{self.source}, line {line}: {reason}") from None
         self._growing = _FEW_FIELDS < fields < self._fields
         self.first_problem = self.first_problem or problems[:1]
-        return _Piece(good, lines, problems, rows.done)
+        return _Piece(good, lines, problems, rows.done, gaps)
 
     def _absorb(self, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
         wanted = self._context.is_wanted

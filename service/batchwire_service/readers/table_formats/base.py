@@ -13,6 +13,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from functools import cached_property
+from posixpath import basename
 from typing import TypeVar
 
 from batchwire_proto.errors import BatchwireError, choices
@@ -114,7 +115,10 @@ class TableFolder:
                 f"its file {whole} is missing",
                 "Copy the whole table, or choose a `version` whose files have not been cleaned up.",
             )
-        return dataclasses.replace(found.files[0], relative=path)
+        # A file outside the table is known by its name alone, which shows nothing of this machine.
+        inner = whole.removeprefix(f"{self.root}/")
+        known = basename(whole) if inner == whole else inner
+        return dataclasses.replace(found.files[0], relative=path, known_as=known)
 
     def error(self, problem: str, remedy: str) -> DataError:
         return DataError(f"Cannot read {self}: {problem}. {remedy}")

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from batchwire_service.core.concurrency import read_ahead
 from batchwire_service.readers import metadata, parquet
-from batchwire_service.readers.base import Chunk, Context, Part
+from batchwire_service.readers.base import Chunk, Context, Part, numbered
 from batchwire_service.readers.parquet_fetch import Fetcher
 from batchwire_service.readers.table_formats.base import Snapshot, TableFolder
 from batchwire_service.readers.table_formats.columns import DeclaredColumn
@@ -118,6 +118,7 @@ class ParquetSnapshot(Snapshot):
 
 
 def _without(batch: pa.RecordBatch, deleted: Positions, start: int) -> pa.RecordBatch:
+    batch = numbered(batch, np.arange(start, start + len(batch)))
     first, stop = np.searchsorted(deleted, [start, start + len(batch)])
     if first == stop:
         return batch

@@ -15,7 +15,7 @@ import lance
 from batchwire_service.cache import layout
 from batchwire_service.core.concurrency import read_ahead
 from batchwire_service.readers import huggingface
-from batchwire_service.readers.base import CHUNK_BYTES, Chunk, Context, Part
+from batchwire_service.readers.base import CHUNK_BYTES, Chunk, Context, Part, numbered
 from batchwire_service.readers.table_formats import object_store
 from batchwire_service.readers.table_formats.base import Snapshot, TableFolder, as_number
 from batchwire_service.storage.base import SourceFile
@@ -89,7 +89,8 @@ class _LanceSnapshot(Snapshot):
             described = fragment.metadata.to_json()
             size = sum(file["file_size_bytes"] or 0 for file in described["files"])
             name = f"fragment {fragment.fragment_id}"
-            unit = replace(self.record, relative=name, size=size, times=())
+            known = f"data/{basename(described['files'][0]['path'])}"
+            unit = replace(self.record, relative=name, size=size, times=(), known_as=known)
             self._described[unit] = json.dumps(described, sort_keys=True, default=str)
         self.units = list(self._described)
 
@@ -116,12 +117,19 @@ class _LanceSnapshot(Snapshot):
             batch
             for start in rows[::_ROWS_A_SCAN]
             for batch in self._table.scanner(
-                list(names), offset=start, limit=min(_ROWS_A_SCAN, rows.stop - start), **_SCAN
+                list(names),
+                offset=start,
+                limit=min(_ROWS_A_SCAN, rows.stop - start),
+                with_row_address=True,
+                **_SCAN,
             ).to_batches()
         )
         while (batch := self._folder.call(lambda: next(batches, None), context.tick)) is not None:
             done += len(batch)
-            yield huggingface.unwrap(batch, media), done / max(len(rows), done, 1)
+            # The lower half of an address is the row's place in its fragment.
+            numbers = batch.column("_rowaddr").to_numpy() % 2**32
+            batch = numbered(huggingface.unwrap(batch.drop_columns("_rowaddr"), media), numbers)
+            yield batch, done / max(len(rows), done, 1)
         if done != len(rows):
             raise self._folder.error(
                 f"it counts {len(rows)} rows but holds {done}", "Check that the table is whole."

@@ -11,9 +11,10 @@ import pyarrow as pa
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.column_stats import ColumnStats, stats_of
 from batchwire_proto.errors import OptionError
-from batchwire_proto.nesting import Array, Indices, dtype_of
+from batchwire_proto.nesting import Array, Indices, dtype_of, offsets_of
 from batchwire_proto.order.picks import Picks
 from batchwire_proto.tokens import IGNORED, LABELS, POSITIONS, means_labels
+from batchwire_service.cache import origins
 from batchwire_service.cache.rows import CachedRows
 from batchwire_service.config.packing import PackSettings
 from batchwire_service.core.budget import Budget
@@ -117,6 +118,14 @@ class PackedTable(Table):
     def project(self, names: Sequence[str]) -> Projection:
         columns, length = [self._columns[name] for name in names], self._settings.length
         return PackedColumns(columns, self._packing, length, self._tokens, self.stored)
+
+    def origins(self, rows: Indices) -> pa.Array:
+        counts, starts, sizes = self._packing.pieces(rows)
+        # An empty document is in no row, though it may be a piece.
+        counts = np.diff(offsets_of(sizes > 0)[offsets_of(counts)])
+        offsets = self.stored.spans(self._settings.column)[0]
+        places = offsets.searchsorted(starts[sizes > 0], "right") - 1
+        return origins.grouped(self.stored.origins_at(places).flatten(), counts)
 
     def lengths(
         self, order: pb.Order, columns: Projection, check: Check

@@ -12,6 +12,7 @@ import xxhash
 
 from batchwire_proto import nesting
 from batchwire_proto.column_stats import ColumnStats
+from batchwire_service.cache.origins import FileStarts
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.errors import DataError, file_errors
 from batchwire_service.ingest import partitions
@@ -124,6 +125,8 @@ class RowGroups:
         listed = np.array([g for footer in own for g in footer.groups], np.int64).reshape(-1, 3)
         self._numbers, counts, self.weights = listed.T
         self.starts = nesting.offsets_of(counts)
+        bounds = self.starts[nesting.offsets_of(np.array([len(footer.groups) for footer in own]))]
+        self.file_starts = FileStarts([each.file for each in own], bounds[:-1], np.diff(bounds))
 
     def reading(self, group: int, names: Sequence[str], most: int) -> RowGroupRead:
         """Plans the reading of a group's columns, at most `most` stored bytes at a time."""
@@ -136,12 +139,6 @@ class RowGroups:
             source = RowGroup(footer, self._versions, metadata, number, stored, most)
         memory = source.stored_bytes + 2 * min(CHUNK_BYTES, int(self.weights[group]))
         return RowGroupRead(columns, names, columns.part(footer, source), source, memory)
-
-    def origin(self, row: int) -> str:
-        group = int(self.starts.searchsorted(row, "right")) - 1
-        footer, number = self._files[group], self._numbers[group]
-        before = sum(rows for each, rows, _ in footer.groups if each < number)
-        return f"{footer.file}, row {before + row - self.starts[group]}"
 
 
 def _fingerprint(footers: Sequence[Footer], settings: DatasetSettings) -> str:

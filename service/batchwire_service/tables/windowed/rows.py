@@ -55,8 +55,8 @@ class StreamedRows(StoredRows):
         """Always true: each window is checked on its own, and filled again if need be."""
         return True
 
-    def origin(self, row: int) -> str:
-        return self.groups.origin(row)
+    def origins(self, rows: Indices) -> pa.Array:
+        return self.groups.file_starts.origins(rows)
 
     def summary(self, name: str, rows: int) -> str:
         return f"Streaming {name!r}: {rows:,} rows in {len(self.groups.weights):,} row groups."
