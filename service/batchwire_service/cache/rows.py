@@ -18,6 +18,8 @@ from batchwire_service.core.sizes import human
 
 # What the constructor works out from the buffers, or no worker needs.
 _NOT_PICKLED = "columns", "groups", "is_intact", "file_starts"
+# Values that lie so near each other on average are quicker to verify as one span than singly.
+_NEAR = 64
 
 
 class CachedRows:
@@ -96,7 +98,10 @@ class CachedRows:
     def decoded_lengths(self, name: str, rows: Indices) -> Indices | None:
         """How long these rows will be in a column that a stage decodes, if preparing noted that."""
         noted = self.buffers.array(f"{self._stored.get_field_index(name)}.lengths", np.int64)
-        return self._verified(noted, self.places(rows)) if len(noted) else None
+        if not len(noted):
+            return None
+        self._verify(noted, places := self.places(rows), 1)
+        return noted[places]
 
     def lengths(self, name: str, rows: Indices) -> Indices:
         """What `group_by_length` sorts these rows by: as decoded if that is known, or as stored."""
@@ -104,12 +109,18 @@ class CachedRows:
             return decoded
         offsets = self.buffers.array(f"{self._stored.get_field_index(name)}.offsets", np.int64)
         places = self.places(rows)
-        return self._verified(offsets, places + 1) - self._verified(offsets, places)
+        self._verify(offsets, places, 2)
+        # A row's two offsets are taken as one value of 16 bytes, and so cost one cache miss.
+        pairs: Array = np.ndarray(len(offsets[1:]), np.complex128, offsets, strides=8)
+        bounds = pairs[places].view(np.int64)
+        return bounds[1::2] - bounds[::2]
 
-    def _verified(self, values: Indices, places: Indices) -> Indices:
-        if not self.buffers.files.is_verified:
-            self.buffers.files.require([pages.spans(values, places, places + 1)])
-        return values[places]
+    def _verify(self, values: Indices, places: Indices, count: int) -> None:
+        """Verifies `count` values from each of these places on."""
+        if not self.buffers.files.is_verified and len(starts := places):
+            if np.ptp(places) < _NEAR * len(places):
+                starts, places = places.min(keepdims=True), places.max(keepdims=True)
+            self.buffers.files.require([pages.spans(values, starts, places + count)])
 
     def scan(self, names: Sequence[str]) -> Iterator[tuple[int, int, Any]]:
         yield 0, self.rows, self.project(names)
