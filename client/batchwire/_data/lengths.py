@@ -4,7 +4,7 @@ import contextlib
 import copy
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +12,7 @@ import pyarrow as pa
 from batchwire._core.meter import Meter
 from batchwire._data import feeds, fetch
 from batchwire._data.routing import Routing
+from batchwire._data.source import Source
 from batchwire._net.backoff import Backoff
 from batchwire._net.cancellation import Cancellation
 from batchwire._net.options import ReadOptions
@@ -21,9 +22,6 @@ from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.errors import BatchwireError
 from batchwire_proto.nesting import Indices
 from batchwire_proto.order.picks import Picks
-
-if TYPE_CHECKING:
-    from batchwire._data.remote import DatasetSource
 
 # A mixture goes through so small a dataset many times in a block, so all its lengths are kept.
 _KEPT_UP_TO = 2**14
@@ -37,7 +35,7 @@ class Longest(NamedTuple):
     origin: str
 
 
-def longest(source: "DatasetSource", column: str) -> Longest:
+def longest(source: Source[Any], column: str) -> Longest:
     """The longest selected row in a column, drawn or not. It is (0, "") if there are no rows.
 
     Raises `OptionError` if the column has no lengths that `max_tokens` can go by.
@@ -97,7 +95,8 @@ class Lengths:
 
     def _fetched(self, epoch: int, indices: Indices) -> Indices:
         order = copy.copy(self._order)
-        order.epoch = epoch
+        # A server refuses `group_by` without groups, though picks make no use of them.
+        order.epoch, order.group_rows = epoch, order.group_rows or 1
         schema = pa.schema({order.group_by: pa.uint32() if self._served else pa.int64()})
         segments = [self._measuring(each, schema) for each in self._routing.segments]
         request = pb.ReadRequest(trainer=self._options.request.trainer)
