@@ -11,13 +11,13 @@ import pyarrow as pa
 
 from batchwire._core.meter import Meter
 from batchwire._data import feeds, fetch
+from batchwire._data.measures import measuring
 from batchwire._data.routing import Routing
 from batchwire._data.source import Source
 from batchwire._net.backoff import Backoff
 from batchwire._net.cancellation import Cancellation
 from batchwire._net.options import ReadOptions
 from batchwire._net.route import Segment
-from batchwire._net.transports import choice
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.errors import BatchwireError
 from batchwire_proto.nesting import Indices
@@ -112,17 +112,7 @@ class Lengths:
         return lengths
 
     def _measuring(self, segment: Segment, schema: pa.Schema) -> Segment:
-        """A segment's rows as their lengths in the one column of `schema`.
-
-        So few bytes are not worth a connection of their own, so they come over gRPC.
-        """
-        source, found = copy.deepcopy(segment.source), segment.description
-        selection = source.selection
-        names = segment.schema.names[: len(segment.schema) - selection.row_ids]
-        selection.columns[:] = schema.names if self._alone else [*schema.names, *names]
-        selection.shard.measure = "served_lengths" if self._served else "lengths"
+        names = segment.schema.names[: len(segment.schema) - segment.source.selection.row_ids]
+        kind = "served_lengths" if self._served else "lengths"
         # An older server would send the column itself, were it not told which types to have.
-        source.types = selection.shard.measure if self._served else ""
-        shard = pb.Shard(index=found.shard.index)
-        brief = pb.Description(rows=found.rows, row_bytes=8, shard=shard)
-        return Segment(segment.replicas, brief, schema, source, choice.named("grpc"), None)
+        return measuring(segment, kind, schema, [] if self._alone else names, kind * self._served)
