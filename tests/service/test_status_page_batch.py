@@ -32,10 +32,12 @@ def site(tmp_path_factory):
     }
     ids = save(folder / "ids.parquet", {"id": np.arange(2000)})
     noise = [corpus.png(0, (100, 100))] * 200
+    documents = save(folder / "documents/<b>&amp;.parquet", {"input_ids": [[1]] * 72}).parent
     datasets = {
         "raising": {"path": ids, "transform": "user_transforms:faulty"},
         NAME: {"path": save(folder / "animals.parquet", columns), "encode": ["a, b"]},
         "wide": save(folder / "wide.arrow", {f"c{i}": np.arange(30) for i in range(203)}),
+        "packed": {"path": documents, "pack": {"length": 140, "end_token": 0}},
         "noise": save(folder / "noise.parquet", {"image": noise}),
     }
     with serve_all(folder, datasets) as server:
@@ -66,6 +68,8 @@ def test_the_form_and_its_link_show_what_a_loader_gets(browser, site):
         expect(shown.locator("td:first-child")).to_have_text(list(map(str, expected["row_id"][:5])))
         expect(shown.locator("td:nth-child(2)")).to_have_text(codes[:5])
         expect(shown.locator("td:nth-child(3) img").last).to_have_js_property("naturalWidth", 12)
+        origins = [f"animals.parquet, row {row}" for row in expected["id"][:5]]
+        expect(shown.locator("td.origin")).to_have_text(origins)
         expect(shown).to_contain_text("Showing 5 of 20 rows: 15 omitted. Raise limit")
         expect(shown).not_to_contain_text("no effect")
         expect(shown.locator(".ids")).to_have_text(", ".join(map(str, expected["row_id"])))
@@ -93,6 +97,17 @@ def test_the_form_and_its_link_show_what_a_loader_gets(browser, site):
         for name, value in rare.items():
             expect(field(page, name)).to_have_value(str(value))
         assert not scrolls_sideways(page, "html")
+
+
+def test_a_packed_row_shows_its_documents_with_their_file_names_as_text(browser, site):
+    lines = [f"<b>&amp;.parquet, row {row}" for row in range(72)]
+    with visit(browser, site, f"{site.url}/#dataset=packed&batch_size=2") as page:
+        many, few = page.locator("td.origin").first, page.locator("td.origin").last
+        expect(few.locator(".value")).to_have_text(lines[70:])
+        expect(many.locator(".value:visible")).to_have_text(lines[:3])
+        many.get_by_text("67 more documents").click()
+        expect(many.locator(".value:visible")).to_have_text(lines[:64])
+        expect(many).to_contain_text("And 6 more, which Loader.origins gives.")
 
 
 def test_errors_and_omissions_are_told_in_words(browser, site):

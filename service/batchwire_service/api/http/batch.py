@@ -5,17 +5,22 @@ import json
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from pydantic import BaseModel, ConfigDict, Field
 
 from batchwire_proto import batchwire_pb2 as pb
-from batchwire_proto import column_stats, filters, splits
+from batchwire_proto import column_stats, filters, nesting, origins, splits
 from batchwire_proto.errors import OptionError, choices
+from batchwire_proto.nesting import Indices
 from batchwire_proto.order.grouped import MAX_GROUP_ROWS
 from batchwire_proto.order.plan import ORDER_VERSION
 from batchwire_proto.steps import Runs, Steps
 from batchwire_service.api import preview
 from batchwire_service.api.http import problems
-from batchwire_service.api.http.models import Batch, Place
+from batchwire_service.api.http.models import Batch, Place, Traced
+from batchwire_service.cache import mapping
 from batchwire_service.core.errors import DataError
 from batchwire_service.datasets.catalog import Catalog
 from batchwire_service.datasets.view import View
@@ -29,6 +34,9 @@ _MAX_ANSWER, _MAX_VALUE, _MIN_VALUE = 2**19, 2**14, 64
 # The answer's values, and each of its ids, as Python objects and as JSON.
 _VALUES_BYTES, _ID_BYTES = 8 * 2**20, 128
 _SELECTING_SECONDS = 5
+# Origins are given for so many rows, for so many documents of each, and for so many in all.
+_MAX_TRACED_ROWS, _MAX_DOCUMENTS, _MAX_ORIGINS = 1024, 64, 4096
+_TRACED_AT_ONCE, _ORIGIN_BYTES = 64, 2**10
 
 
 class Query(BaseModel):
@@ -69,12 +77,14 @@ class Step(NamedTuple):
     row_ids: list[int]
     steps: int
     repeated: bool
+    traced: Traced
 
 
 def as_json(catalog: Catalog, name: str, query: Query, check: Check) -> str:
     with locate(catalog, name, query, check, _VALUES_BYTES * bool(query.limit)) as step:
         shown = _values(step.view, step.producer, step.head)
         return Batch(
+            **dict(step.traced),
             dataset=step.view.name,
             fingerprint=step.view.dataset.fingerprint,
             steps=step.steps,
@@ -92,7 +102,7 @@ def locate(
 ) -> Iterator[Step]:
     """Finds the rows of the batch that `query` names.
 
-    The memory of the row ids, and `extra_bytes` more, is claimed until the block ends.
+    The memory of the row ids and origins, and `extra_bytes` more, is claimed until the block ends.
     """
     if (shard := catalog.find(name).shard) and shard.total > 1:
         raise DataError(
@@ -123,15 +133,30 @@ def locate(
     reading = Reading.in_order(view, order, check)
     producer = Producer(reading, catalog.budget, check)
     needed = reading.working_bytes + _ID_BYTES * run.length + extra_bytes
+    needed += _ORIGIN_BYTES * min(_MAX_ORIGINS, _MAX_DOCUMENTS * run.length)
     with catalog.budget.claim(needed, "Showing a batch"), problems.recorded(view):
+        row_ids = producer.row_ids(run)
         yield Step(
             view=view,
             producer=producer,
             head=Runs(run.start, min(run.length, query.limit)),
-            row_ids=producer.row_ids(run).tolist(),
+            row_ids=row_ids.tolist(),
             steps=len(steps),
             repeated=steps.repeats_last and query.step == steps.full,
+            traced=_traced(view, row_ids[:_MAX_TRACED_ROWS]),
         )
+
+
+def _traced(view: View, rows: Indices) -> Traced:
+    """The origins of these rows. Packed ones share the room for their documents evenly."""
+    most, pieces, omitted = min(_MAX_DOCUMENTS, _MAX_ORIGINS // len(rows)), [], []
+    with mapping.Guard(view.table.stored.is_intact):
+        for start in range(0, len(rows), _TRACED_AT_ONCE):
+            found = view.table.origins(rows[start : start + _TRACED_AT_ONCE])
+            pieces.append(pc.list_slice(found, 0, most))
+            omitted += np.maximum(nesting.unnest(found)[0] - most, 0).tolist()
+    lines = origins.lines(pa.concat_arrays(pieces), pa.repeat(view.name, len(rows)))
+    return Traced(origins=lines.to_pylist(), omitted_origins=omitted)
 
 
 def _values(view: View, producer: Producer, run: Runs) -> preview.Abridged:

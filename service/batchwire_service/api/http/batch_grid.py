@@ -1,8 +1,9 @@
 """The batch at a step, for the status page."""
 
-from pydantic import BaseModel, NonNegativeInt
+from pydantic import NonNegativeInt
 
 from batchwire_service.api.http import batch, grid
+from batchwire_service.api.http.models import Traced
 from batchwire_service.datasets.catalog import Catalog
 from batchwire_service.tables.base import Check
 
@@ -15,7 +16,7 @@ class GridQuery(batch.Query):
     column: NonNegativeInt = 0
 
 
-class BatchGrid(BaseModel):
+class BatchGrid(Traced):
     """Like `models.Batch`, with the values of the first rows as a grid."""
 
     dataset: str
@@ -33,6 +34,7 @@ def as_json(catalog: Catalog, query: GridQuery, check: Check) -> str:
             return grid.cell_as_json(step.producer, step.head, query.row, query.column, budget)
         with grid.read(step.producer, step.view.schema, step.head, budget) as shown:
             return BatchGrid(
+                **dict(step.traced),
                 dataset=step.view.name,
                 fingerprint=step.view.dataset.fingerprint,
                 steps=step.steps,

@@ -128,7 +128,25 @@ class Place(BaseModel):
     column: str
 
 
-class Batch(BaseModel):
+class Origin(BaseModel):
+    """Where a row comes from, or one document of a packed row. A line of `Loader.origins`."""
+
+    index: int = Field(description="The row's place in the batch.")
+    dataset: str
+    file: str | None = Field(description="From the dataset's path. Null for a Python source.")
+    row: int = Field(description="In that file, from 0.")
+
+
+class Traced(BaseModel):
+    """The origins of a batch's first rows."""
+
+    origins: list[Origin]
+    omitted_origins: list[int] = Field(
+        description="For each row that has origins here, how many of its documents have none."
+    )
+
+
+class Batch(Traced):
     """The rows that one rank gets at one step."""
 
     dataset: str

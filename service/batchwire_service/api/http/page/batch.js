@@ -7,6 +7,7 @@ import { byId, count, counted, element } from "./show.js";
 
 // The spellings of true that the route accepts.
 const TRUE = /^(1|on|t|true|y|yes)$/i;
+const UNFOLDED_ORIGINS = 3;
 
 const form = byId("batch-form");
 const answer = new Answer(byId("batch"), batchParts);
@@ -68,7 +69,8 @@ async function followLink() {
   byId("batch-card").scrollIntoView({ block: "nearest" });
 }
 
-function batchParts({ dataset, fingerprint, steps, row_ids: ids, repeated, grid }, route) {
+function batchParts(batch, route) {
+  const { dataset, fingerprint, steps, row_ids: ids, repeated, grid } = batch;
   const query = linked();
   const facts = `${counted(ids.length, "row")} · ${counted(steps, "step")} in an epoch`;
   const heading = element(
@@ -87,9 +89,25 @@ function batchParts({ dataset, fingerprint, steps, row_ids: ids, repeated, grid 
   return [
     heading,
     ...notes.map((note) => element("p", "warning", note)),
-    ...gridParts(grid, route, ids),
+    ...gridParts(grid, route, ids, (row) => originOf(batch, row)),
     element("details", "", element("summary", "", "All row ids"), all),
   ];
+}
+
+// A row's file and its row there. A packed row has one for each document, and folds all but a few.
+function originOf({ origins, omitted_origins: omitted }, row) {
+  const lines = origins.filter(({ index }) => index === row).map(originLine);
+  const more = lines.length + omitted[row] - UNFOLDED_ORIGINS;
+  if (more <= 0) return element("div", "", ...lines);
+  const folded = lines.splice(UNFOLDED_ORIGINS);
+  if (omitted[row]) folded.push(`And ${count(omitted[row])} more, which Loader.origins gives.`);
+  const summary = element("summary", "", counted(more, "more document"));
+  return element("div", "", ...lines, element("details", "", summary, ...folded));
+}
+
+function originLine({ file, row }) {
+  if (file === null) return element("div", "value", `Index ${row}`);
+  return element("div", "value", element("bdi", "", file), `, row ${row}`);
 }
 
 // A note for each argument that was given, but plays no part in choosing the rows.

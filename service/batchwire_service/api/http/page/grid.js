@@ -5,14 +5,16 @@ import { counted, element, table } from "./show.js";
 
 const TOO_LONG = "This value is too long for the page. Read it with Loader.batch_at.";
 
-// `route` gave the grid, and also gives its long cells. `ids`, if given, become the first column.
-export function gridParts(grid, route, ids) {
+// `route` gave the grid, and also gives its long cells. `ids`, if given, become the first column,
+// and what `origin` makes of a row's index the last.
+export function gridParts(grid, route, ids, origin) {
   const { columns, rows, omitted_columns: moreColumns, omitted_pictures: morePictures } = grid;
   const layout = columns.map(({ name, type }, column) => [
     element("span", "", element("bdi", "name", name), element("code", "", type)),
     (row) => (row === null ? "" : cell(rows[row][column], `${route}&row=${row}&column=${column}`)),
   ]);
   if (ids) layout.unshift(["Row id", (row) => (row === null ? "" : String(ids[row])), "faint"]);
+  if (origin) layout.push(["Origin", (row) => (row === null ? "" : origin(row)), "origin faint"]);
   // Without rows, an empty one keeps the headings.
   const whole = table(layout, rows.length ? [...rows.keys()] : [null], { most: Infinity });
   const notes = [
