@@ -183,7 +183,9 @@ def test_set_epoch_is_called_before_that_epochs_rows(servers):
 
 
 def test_a_crash_in_the_sample_names_its_row(servers):
-    with pytest.raises(BatchwireError, match="Row 7: the map mine:crashes crashed"):
+    with pytest.raises(
+        BatchwireError, match=r"Row 7 \(ids.parquet, row 7\): the map mine:crashes crashed"
+    ):
         loader(servers[0], "crashes")
 
 

@@ -169,7 +169,9 @@ def test_with_filters_draws_and_mixtures(connect, expected, where):
 )
 def test_a_missing_value_is_refused_unless_it_is_filtered_out(connect, name, column, where):
     options = {"split": (0, 1), "split_by": column}
-    with pytest.raises(BatchwireError, match=rf"Row 450 has a null or NaN .* '{column}'.*filters="):
+    with pytest.raises(
+        BatchwireError, match=rf"Row 450 \(.*\) has a null or NaN .* '{column}'.*filters="
+    ):
         connect(name, where, filters=[("id", ">", 310)], **options)
     assert len(connect(name, where, filters=[("id", "!=", 450)], **options)) == ROWS - 1
 

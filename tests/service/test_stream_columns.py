@@ -178,9 +178,9 @@ def test_a_bad_value_names_its_file_when_it_is_reached(streaming):
 
 def test_a_bad_image_is_named_and_can_be_filtered_out(streaming):
     loader = Loader(Dataset(streaming.address, "pictures"), 1)
-    with pytest.raises(BatchwireError, match=r"pictures\.parquet, row 1: .*(damaged|cut short)"):
+    with pytest.raises(BatchwireError, match=r"pictures\.parquet, row 1\): .*(damaged|cut short)"):
         loader.batch_at(1)
-    with pytest.raises(BatchwireError, match=r"pictures\.parquet, row 2: .*null"):
+    with pytest.raises(BatchwireError, match=r"pictures\.parquet, row 2\): .*null"):
         loader.batch_at(2)
     good = Dataset(streaming.address, "pictures", filters=[("id", "in", [0, 3])])
     assert ids(Loader(good, 2)) == [0, 3]

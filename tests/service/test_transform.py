@@ -85,7 +85,9 @@ def test_a_failure_reaches_the_trainer_with_its_rows(transforming, name, row, me
 def test_a_crashed_worker_is_replaced(transforming):
     loader = Loader(Dataset(transforming.address, "processes"), 1)
     assert ids([loader.batch_at(1007)]) == [1007]
-    with pytest.raises(BatchwireError, match=r"Row 1006: .* crashed its process twice"):
+    with pytest.raises(
+        BatchwireError, match=r"Row 1006 \(.*, row 1006\): .* crashed its process twice"
+    ):
         loader.batch_at(1006)
     assert ids([loader.batch_at(7)]) == [7]
 
