@@ -120,6 +120,8 @@ def test_a_batch_is_what_a_loader_gets(web, name, selection, options):
             "rows": preview.rows(expected.drop_columns("row_id")),
             "omitted_rows": 0,
             "summarised": [],
+            "origins": loader.origins(step, 3).to_pylist(),
+            "omitted_origins": [0] * len(expected),
         }
     assert batch(web, name, step=step + 1, **query).status_code == 400
 
