@@ -174,7 +174,7 @@ def test_a_long_value_can_be_expanded(browser, site):
     with visit(browser, site, f"{site.url}/#dataset=long&batch_size=2&step=1") as page:
         panel(page, "long").locator("summary").click()
         for grid, row in ((page.locator("#batch"), 3), (panel(page, "long"), 1)):
-            cell = grid.locator("td:last-child").nth(1)
+            cell = grid.locator("tbody").nth(1).locator("td:not(.origin)").last
             expect(cell).to_contain_text("bytes of text, starting")
             cell.get_by_role("button", name="Show all").click()
             expect(cell.locator(".whole")).to_have_text(f"{MARKUP * 999}{row}")
