@@ -107,7 +107,7 @@ class Trainer(transformers.Trainer):
         _LoaderState.restore(loader, args, state)
         epochs, per_epoch, *others, steps = values
         with contextlib.suppress(NoLengthError):
-            left = math.ceil(len(loader._next_steps()) / args.gradient_accumulation_steps)
+            left = math.ceil(loader._next_count() / args.gradient_accumulation_steps)
             epoch, epoch_end = loader._cursor.next_epoch(), state.global_step + left
             if args.max_steps <= 0:
                 steps += epoch_end - (epoch + 1) * per_epoch
@@ -155,7 +155,7 @@ class Trainer(transformers.Trainer):
         batches = kwargs.get("train_dataloader")
         if isinstance(batches, _Batches) and "steps_in_epoch" in kwargs:
             with contextlib.suppress(NoLengthError):
-                kwargs["steps_in_epoch"] = len(batches.loader._next_steps())
+                kwargs["steps_in_epoch"] = batches.loader._next_count()
         return cast(Any, super())._run_epoch(*args, **kwargs)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
@@ -291,7 +291,7 @@ class _LoaderState(transformers.TrainerCallback):
         self.restore(loader, args, state)
         if not hasattr(transformers.Trainer, "_run_epoch"):
             with contextlib.suppress(NoLengthError):
-                kwargs["train_dataloader"].left = len(loader._next_steps())
+                kwargs["train_dataloader"].left = loader._next_count()
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         kwargs["train_dataloader"].left = None
@@ -301,8 +301,8 @@ class _LoaderState(transformers.TrainerCallback):
         if not loader._sampler:
             state.stateful_callbacks[type(self).__name__] = {"loader": loader.state_dict()}
         # The Trainer counts a resumed epoch from zero.
-        with contextlib.suppress(NoLengthError):
-            state.epoch = loader.epoch + loader._cursor.position / loader._steps(0).rows
+        if not loader._sampler or loader._sampler.length is not None:
+            state.epoch = loader.epoch + loader._cursor.position / loader._cursor.epoch_length
 
 
 def _tensors(batch: Any) -> list[torch.Tensor]:

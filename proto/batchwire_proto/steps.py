@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from batchwire_proto.nesting import Indices
+from batchwire_proto.order.picks import joined
 
 
 class Runs(NamedTuple):
@@ -68,6 +69,43 @@ class Steps:
         return full + ([self.run(self.full)] if self.leftover else [])
 
 
+class UnevenSteps(NamedTuple):
+    """One rank's part in some steps whose batches vary in size. Each array has a number a step.
+
+    Attributes:
+        starts, rows: The rank's positions.
+        strides: The rows of all ranks.
+        repeats_last: The last step has no row left for this rank, which then repeats one.
+    """
+
+    starts: Indices
+    rows: Indices
+    strides: Indices
+    repeats_last: bool = False
+
+    @classmethod
+    def of(cls, bounds: Indices, rank: int, world_size: int) -> "UnevenSteps":
+        """Deals out the batches between `bounds`, one to a rank and step.
+
+        The batches of a short last step are divided, the largest first, until each rank has a part.
+        """
+        left = (len(bounds) - 1) % world_size
+        whole, tail = bounds[: len(bounds) - left], bounds[len(bounds) - left - 1 :]
+        starts, rows = whole[rank:-1:world_size], np.diff(whole)[rank::world_size]
+        strides = np.diff(whole[::world_size])
+        if not left:
+            return cls(starts, rows, strides)
+        sizes, parts, total = np.diff(tail), np.ones(left, np.int64), int(tail[-1] - tail[0])
+        for _ in range(min(world_size, total) - left):
+            parts[(sizes / parts).argmax()] += 1
+        own = rank % int(parts.sum())
+        batch = int(parts.cumsum().searchsorted(own, "right"))
+        part = own - int(parts[:batch].sum())
+        start, stop = tail[batch] + sizes[batch] * np.array([part, part + 1]) // parts[batch]
+        starts, rows = np.append(starts, start), np.append(rows, stop - start)
+        return cls(starts, rows, np.append(strides, total), repeats_last=rank >= total)
+
+
 def lengths(runs: Iterable[Runs]) -> Iterator[int]:
     """The length of every single run."""
     return chain.from_iterable(repeat(group.length, group.repeats) for group in runs)
@@ -99,7 +137,7 @@ def positions(runs: Iterable[Runs]) -> Indices:
         else (start + stride * np.arange(repeats)[:, None] + np.arange(length)).reshape(-1)
         for start, length, stride, repeats in runs
     ]
-    return each[0] if len(each) == 1 else np.concatenate(each)
+    return joined(each)
 
 
 def batches(rows: int, batch_size: int) -> list[Runs]:

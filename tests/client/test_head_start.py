@@ -105,5 +105,5 @@ def test_first_rows_far_above_the_mean_size_are_not_all_kept(tmp_path):
     path = save(tmp_path / "rows.arrow", {"id": np.arange(100_000), "value": values})
     with serve(tmp_path, path, *FREE_PORTS) as server:
         loader = with_head_start(Loader(Dataset(server.address), 1000))
-        assert sum(len(frame.body) for frame in loader._head_start._kept[2]) < 7 * 2**20
+        assert sum(len(frame.body) for frame in loader._head_start._kept[3]) < 7 * 2**20
         assert ids(loader) == list(range(100_000))

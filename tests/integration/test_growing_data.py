@@ -11,6 +11,7 @@ import pyarrow as pa
 import pytest
 
 from batchwire import Arrays, BatchwireError, Dataset, Loader, Mixture
+from batchwire._data.history import detached
 from support import corpus, table_formats
 from support.rows import ids, save
 from support.servers import free_port, serve, serve_all
@@ -121,13 +122,19 @@ def test_the_epoch_ends_on_the_old_rows_and_the_next_has_all(grown, name, cache)
     (state, rest), resumed = saved[name], loader(servers[cache], name)
     unbroken = loader(servers[cache], name)
     resumed.load_state_dict(state)
-    assert resumed.state_dict()["fingerprint"].startswith(state["fingerprint"].partition("@")[0])
+    assert resumed.state_dict()["fingerprint"].startswith(re.split("[@ ]", state["fingerprint"])[0])
     assert comparable(resumed.batch_at(2)) == comparable(rest[0])
     assert comparable(list(resumed)) == comparable(rest)
     unbroken.set_epoch(2)
     assert len(resumed) == len(unbroken) > len(rest) + 2
     assert comparable(list(resumed)) == comparable(list(unbroken))
-    assert resumed.state_dict() == unbroken.state_dict()
+    assert detached(resumed.state_dict())[0] == detached(unbroken.state_dict())[0]
+    later = loader(servers[cache], name)
+    later.load_state_dict(resumed.state_dict())
+    assert comparable(later.batch_at(2, epoch=1)) == comparable(rest[0])
+    later.set_epoch(1, step=2)
+    assert comparable(list(later)) == comparable(rest)
+    assert len(later) == len(unbroken)
 
 
 def test_an_epoch_that_has_not_begun_has_the_new_rows(grown):
@@ -168,6 +175,7 @@ def test_a_mixture_ends_its_epoch_and_a_grown_source_then_begins_a_pass(grown, n
     again = mixture(servers["same cache"], rows_per_epoch=length)
     again.load_state_dict(state)
     assert first + [row for _ in range(5) for row in ids(again)] == later
+    assert comparable(again.batch_at(2, epoch=state["epoch"] - 1)) == comparable(rest[0])
 
 
 @pytest.mark.parametrize("name", ["changed", "removed"])

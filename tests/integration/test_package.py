@@ -36,6 +36,8 @@ def test_the_public_names():
         "dataset",
         "epoch",
         "load_state_dict",
+        "max_tokens",
+        "origins",
         "repeated",
         "rewind",
         "sampler",

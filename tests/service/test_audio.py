@@ -177,7 +177,9 @@ def test_a_damaged_clip_is_named_or_left_out_before_rows_are_counted(server):
 def test_in_stream_mode_a_damaged_clip_is_named_when_it_is_reached(server):
     for row, problem in (1, "cut short"), (2, "null"):
         dataset = Dataset(server.address, "bad_streamed", filters=[("id", "in", [0, row])])
-        with pytest.raises(BatchwireError, match=rf"bad.parquet, row {row}\): .*{problem}.*filters"):
+        with pytest.raises(
+            BatchwireError, match=rf"bad.parquet, row {row}\): .*{problem}.*filters"
+        ):
             list(Loader(dataset, 2, group_by_length=True, collate_fn=Arrays()))
     assert first_batch(server, "bad_streamed", filters=[("id", "<", 1)])["audio_mask"].all()
     assert first_batch(server, "bad_streamed", columns=["id"])["id"].tolist() == [0, 1, 2]

@@ -5,11 +5,13 @@ import pyarrow as pa
 import pytest
 
 from batchwire import BatchwireError, Dataset
-from batchwire._data.lengths import Lengths, longest
+from batchwire._data.lengths import longest, served_lengths
+from batchwire._data.measures import Measure
 from batchwire._net.options import ReadOptions
 from batchwire._net.replicas import Replicas
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.errors import OptionError
+from batchwire_proto.order.picks import Picks
 from batchwire_service.config.audio import AudioSettings
 from batchwire_service.media.audio.decoding import AudioDecoder
 from support.clips import CODECS, encode, noise, retimed
@@ -78,11 +80,11 @@ def server(tmp_path_factory):
         yield served
 
 
-def measured(dataset, column, indices=None, **how):
+def measured(dataset, column, indices=None, *, alone=False):
     source = dataset._source
     options = ReadOptions.without_loader(2**24, source.routing.count)
-    order, indices = pb.Order(group_by=column), np.arange(len(dataset))[indices]
-    found = Lengths(source.routing, source.rows, order, options, **how)(0, indices.ravel())
+    order, indices = pb.Order(group_by=column, group_rows=1), np.arange(len(dataset))[indices]
+    found = served_lengths([source], [order], Picks(indices.ravel()), options, alone=alone)
     assert found.dtype == np.int64
     return found.tolist()
 
@@ -98,7 +100,7 @@ def decoded_frames(file):
 def test_a_list_is_as_long_as_its_items(server, name, column):
     dataset = Dataset(server.address, name, columns=["text"])
     expected = [len(row or ()) for row in KINDS[column].to_pylist()]
-    assert measured(dataset, column, served=True) == expected
+    assert measured(dataset, column) == expected
     assert longest(dataset._source, column).length == max(expected)
 
 
@@ -106,7 +108,7 @@ def test_a_list_is_as_long_as_its_items(server, name, column):
 def test_a_clip_is_as_long_as_its_resampled_and_cropped_samples(server, name):
     dataset = Dataset(server.address, name)
     expected = list(map(decoded_frames, CLIPS[: len(dataset)]))
-    assert measured(dataset, "audio", served=True) == expected
+    assert measured(dataset, "audio") == expected
     assert longest(dataset._source, "audio").length == max(expected) == 5512
 
 
@@ -115,14 +117,14 @@ def test_lengths_are_those_of_the_selected_rows(server, name):
     dataset = Dataset(server.address, name, filters=[("id", ">=", 5)], split=(0.1, 1.0))
     expected = COUNTS[read_table(dataset, ROWS)["id"].to_numpy()]
     backwards = slice(None, None, -1)
-    assert measured(dataset, "tokens", backwards, served=True) == expected[backwards].tolist()
+    assert measured(dataset, "tokens", backwards) == expected[backwards].tolist()
 
 
 def test_a_window_for_lengths_alone_has_no_other_column(server):
     dataset = Dataset(server.address, "wide_streamed")
     assert longest(dataset._source, "tokens").length == 1
     for alone in True, False:
-        assert measured(dataset, "tokens", served=True, alone=alone) == [1]
+        assert measured(dataset, "tokens", alone=alone) == [1]
         assert (memory(server)["cache"]["datasets"]["wide_streamed"] < WIDE_BYTES) == alone
 
 
@@ -133,7 +135,7 @@ def test_grouping_still_sorts_by_stored_bytes(server):
 def test_a_draw_has_the_length_of_its_row_but_the_longest_need_not_be_drawn(server):
     dataset = Dataset(server.address, "tokens", weights="weight")
     drawn = read_table(dataset, ROWS, shuffle=False, seed=0)["id"].to_numpy()
-    assert measured(dataset, "tokens", served=True) == COUNTS[drawn].tolist()
+    assert measured(dataset, "tokens") == COUNTS[drawn].tolist()
     assert LONGEST not in drawn
     assert longest(dataset._source, "tokens").length == 300
 
@@ -152,7 +154,7 @@ def test_the_longest_row_is_found_among_the_selected_and_named(server, name):
 
 def test_a_cached_source_has_lengths(server):
     dataset = Dataset(server.address, "cached_source")
-    assert measured(dataset, "x", served=True) == [2, 3]
+    assert measured(dataset, "x") == [2, 3]
     assert longest(dataset._source, "x").length == 3
 
 
@@ -174,12 +176,12 @@ def test_a_column_without_known_lengths_is_refused(server, name, column, remedy)
     with pytest.raises(OptionError, match=pattern):
         longest(dataset._source, column)
     with pytest.raises(OptionError, match=pattern):
-        measured(dataset, column, served=True)
+        measured(dataset, column)
 
 
 def test_a_server_that_ignores_the_questions_gives_no_number(server, monkeypatch):
     dataset = Dataset(server.address, "tokens")
-    connect, measuring = Replicas.connect, Lengths._measuring
+    connect, measuring = Replicas.connect, Measure._measuring
 
     def without_longest(replicas, backoff):
         replicas.selection.longest = ""
@@ -191,11 +193,11 @@ def test_a_server_that_ignores_the_questions_gives_no_number(server, monkeypatch
         return segment
 
     monkeypatch.setattr(Replicas, "connect", without_longest)
-    monkeypatch.setattr(Lengths, "_measuring", without_measure)
+    monkeypatch.setattr(Measure, "_measuring", without_measure)
     with pytest.raises(BatchwireError, match="Upgrade the server"):
         longest(dataset._source, "tokens")
     with pytest.raises(BatchwireError, match="other Arrow types"):
-        measured(dataset, "tokens", served=True, alone=True)
+        measured(dataset, "tokens", alone=True)
 
 
 def test_shards_and_earlier_snapshots_count_items_of_any_width(tmp_path):
@@ -208,7 +210,7 @@ def test_shards_and_earlier_snapshots_count_items_of_any_width(tmp_path):
     configure(tmp_path, {"d": "d"})
     with serve_shards(tmp_path, 2) as shards:
         dataset = Dataset(addresses(shards), "d")
-        assert measured(dataset, "tokens", served=True) == [1, 5, 2, 3, 0, 6]
+        assert measured(dataset, "tokens") == [1, 5, 2, 3, 0, 6]
         sharded = longest(dataset._source, "tokens")
     with serve_shards(tmp_path, [None]) as (whole,):
         dataset = Dataset(whole.address, "d")
@@ -216,6 +218,6 @@ def test_shards_and_earlier_snapshots_count_items_of_any_width(tmp_path):
         assert sharded.length == 6
     add("00.parquet", [9], pa.int64())
     with serve_shards(tmp_path, [None], "--port", whole.address.rpartition(":")[2]):
-        assert measured(dataset, "tokens", served=True) == [1, 5, 2, 3, 0, 6]
+        assert measured(dataset, "tokens") == [1, 5, 2, 3, 0, 6]
         assert longest(dataset._source, "tokens").length == 6
         assert longest(Dataset(whole.address, "d")._source, "tokens").length == 9

@@ -77,6 +77,7 @@ class Code:
 
 def comparable(output):
     """A trainer's record, without the fingerprints of its states, which are migrated on loading."""
+    output = re.sub(r' history:(\\.|[^"])*', "", output)
     return json.loads(re.sub(r'("fingerprint": ")[^"#]*', r"\1", output))
 
 

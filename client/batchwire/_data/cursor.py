@@ -2,13 +2,18 @@
 
 import copy
 import logging
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from batchwire._core import checks
 from batchwire._data import states
+from batchwire._data.history import Growth, Leg, Record, Recut, RunHistory
 from batchwire._data.states import Change, integer
+from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.errors import BatchwireError, OptionError
+from batchwire_proto.order.mixed import Blend
+from batchwire_proto.order.picks import Plan
 
 log = logging.getLogger("batchwire")
 
@@ -22,17 +27,26 @@ class Cursor:
 
     Attributes:
         ranks: The loader's rank and world size, as last resolved.
+        step: The steps of `epoch` before `position`. None after a state that does not say.
+        source: The `Source` whose rows it counts. It is `today`, or an earlier snapshot of that.
+        last_earlier_epoch: If `source` is an earlier snapshot, the last epoch that is read from it.
+        is_budgeted: The loader has `max_tokens`.
     """
 
     def __init__(self, source: Any, selection: Mapping[str, Any], seed: int) -> None:
         self.seed = checks.integer("seed", seed, 0, MAX_SEED)
         self.epoch = self.position = 0
+        self.step: int | None = 0
         self.ranks, self._selection = (0, 1), dict(selection)
+        self.history, self.is_budgeted = RunHistory(), "max_tokens" in selection
+        self.today = source
+        self.last_earlier_epoch: int | None = None
         self._bind(source)
         # Where the next pass begins. None means at the start of the next epoch.
         self._next: tuple[int, int] | None = (0, 0)
         # Kept until a pass begins, so that `set_epoch` can return to it.
         self._restored: tuple[int, int] | None = None
+        self._restored_step: int | None = 0
         # Likewise an epoch that was left because the data changed, which counts as finished.
         self._left: int | None = None
         # Where the last batch began, for as long as it can be taken back.
@@ -40,22 +54,71 @@ class Cursor:
 
     def _bind(self, source: Any) -> None:
         """Takes what the cursor must know of the `Source` whose rows it counts."""
-        self._rows: int = source.rows
-        self._fingerprint: str = source.identity
+        self.source = source
+        self.rows: int = source.rows
 
     def over(self, source: Any) -> Self:
-        """A copy that is ready to load a state of another snapshot of the same data."""
+        """A copy for another snapshot of the same data."""
         other = copy.copy(self)
         other._bind(source)
         return other
 
-    def grown(self, source: Any, epoch: int) -> Self:
-        """A copy for `epoch` and those after it, in which the data is a later snapshot."""
-        return self.over(source)
+    def grown(self, epoch: int) -> Self:
+        """A copy for `epoch` and those after it, in which the data is today's."""
+        other, pairs = self.over(self.today), zip(self.source.parts, self.today.parts, strict=True)
+        changed = (
+            (number, old.fingerprint) for number, (old, new) in enumerate(pairs) if old is not new
+        )
+        growths = *self.history.growths, Growth(epoch - 1, self.source.rows, tuple(changed))
+        other.history = self.history._replace(growths=growths) if epoch else self.history
+        other.last_earlier_epoch = None
+        return other
+
+    def shrunk(self, source: Any, epoch: int) -> Self:
+        """A copy for the earlier snapshot whose last epoch this was. It forgets the later ones."""
+        other = self.over(source)
+        past = self.history.then(Leg(epoch + 1, 0, 0, self.history.last_size))
+        other.history = past._replace(growths=tuple(g for g in past.growths if g.epoch < epoch))
+        other.last_earlier_epoch = epoch
+        return other
+
+    def orders(self, order: pb.Order, epoch: int) -> list[pb.Order]:
+        """For each dataset, a loader's order with the seed and the epoch of its plan."""
+        own = copy.copy(order)
+        own.seed, own.epoch = self.seed, epoch
+        return [own]
+
+    def plan(self, plans: Sequence[Plan], epoch: int) -> Plan:
+        """The plan of an epoch's positions, given those of its datasets."""
+        return plans[0]
+
+    def blend_at(self, epoch: int, position: int) -> tuple[Blend, float]:
+        """The blend in force, counting from the epoch's start, and the position where it ends."""
+        return Blend((1,), 0, (0,)), math.inf
+
+    def reweigh(self, epoch: int, position: int, used: Sequence[int] | None = None) -> None:
+        """Gives a mixture today's weights from a place on, where its datasets have given `used`."""
+
+    def recuts_before(self, epoch: int, position: int) -> list[Recut]:
+        """The recuts up to a place that may have left rows over for it."""
+        return [each for each in self.history.recuts if (epoch, 0) <= each[:2] <= (epoch, position)]
+
+    def dealt(self, start: int, stop: int) -> list[int]:
+        """For a mixture: how far each dataset has been put into batches, given the group."""
+        return []
+
+    def order_key(self) -> object:
+        """All that decides the rows at a position, beside the data and the seed."""
+        return self.history.recuts
 
     def next_epoch(self) -> int:
         """The epoch of the next pass."""
         return self._next[0] if self._next else self.epoch + 1
+
+    @property
+    def epoch_length(self) -> int:
+        """The positions in a whole epoch, as far as that is known before it."""
+        return self.rows
 
     @property
     def has_begun(self) -> bool:
@@ -64,7 +127,7 @@ class Cursor:
 
     @property
     def at_end(self) -> bool:
-        return self.position == self._rows
+        return self.position == self.rows
 
     @property
     def can_rewind(self) -> bool:
@@ -77,13 +140,20 @@ class Cursor:
 
     def begin(self) -> None:
         """Moves to where the next pass starts."""
-        self.epoch, self.position = self._next or (self.epoch + 1, 0)
+        if self._next is None:
+            self.epoch, self.position = self.epoch + 1, 0
+            self.step = self.step and 0
         self._next = self._restored = self._left = self._before = None
 
     def advance(self, rows: int, *, last: bool) -> None:
         """Moves past a step that is being handed over. The last also passes any dropped rows."""
         self._before = self.epoch, self.position
-        self.position = self._rows if last else self.position + rows
+        self.position = self.rows if last else self.position + rows
+        self.step = (self.step or 0) + 1
+
+    def number_step(self, step: int) -> None:
+        """Gives the step at a loaded position the number that the state did not."""
+        self.step = self._restored_step = step
 
     def commit(self) -> None:
         """Notes that the trainer is done with the last batch, which cannot then be taken back."""
@@ -98,44 +168,55 @@ class Cursor:
     def check_reach(self, epoch: int) -> None:
         """Raises if the positions of `epoch` cannot be counted. Those of a dataset always can."""
 
-    def set_epoch(self, epoch: int, position: int | None) -> None:
+    def set_epoch(self, epoch: int, position: int | None, step: int = 0) -> None:
         self._before = None
         if position is not None:
-            self._restored = epoch, position
-        restored = self._restored
-        start = epoch, self._rows if epoch == self._left else 0
-        self._next = restored if restored and restored[0] == epoch else start
+            self._restored, self._restored_step = (epoch, position), step
+        self._next, self.step = (epoch, self.rows if epoch == self._left else 0), 0
+        if self._restored and self._restored[0] == epoch:
+            self._next, self.step = self._restored, self._restored_step
         self.epoch, self.position = self._next
 
     def rewind(self) -> None:
         """Goes on from before the last batch, or from here if there is none to take back."""
-        if self._before or self._next is None:
-            self.restore(*self._before or (self.epoch, self.position))
+        if self._before and self.step:
+            self.restore(*self._before, self.step - 1)
+        elif self._next is None:
+            self.restore(self.epoch, self.position, self.step)
 
-    def restore(self, epoch: int, position: int) -> None:
+    def restore(self, epoch: int, position: int, step: int | None) -> None:
         self._before = self._left = None
         self.epoch, self.position = self._restored = epoch, position
-        self._next = None if position and position == self._rows else self._restored
+        self.step = self._restored_step = step
+        self._next = None if position and position == self.rows else self._restored
 
     def resumed(self) -> Self:
         """A copy whose next pass goes on from here, as if it had loaded this state."""
         other = copy.copy(self)
         if other._next is None:
-            other.restore(self.epoch, self.position)
+            other.restore(self.epoch, self.position, self.step)
         return other
 
     def state(self) -> dict[str, Any]:
         return {
             "version": STATE_VERSION,
-            "fingerprint": self._fingerprint,
+            "fingerprint": self.source.identity,
             "selection": dict(self._selection),
             "seed": self.seed,
             "epoch": self.epoch,
             "position": self.position,
         }
 
-    def load(self, state: Any, *, strict: bool = True, cause: str = "") -> None:
-        """Goes on from a state. `cause` says what has become of its data, if that is known."""
+    def record(self) -> dict[str, Any]:
+        """What a state's history holds of the cursor. It may be empty."""
+        return self.history.record()
+
+    def load(self, state: Any, record: Record, *, strict: bool, cause: str) -> bool:
+        """Goes on from a state and its history. Gives whether they are of this very order.
+
+        Args:
+            cause: Says what has become of the state's data, if that is known.
+        """
         if not isinstance(state, Mapping) or "version" not in state:
             raise OptionError(
                 "This is no loader state, which is a dict with a 'version'. "
@@ -146,7 +227,7 @@ class Cursor:
                 f"The state has format version {version}, which is newer than this "
                 f"batchwire's {STATE_VERSION}. Upgrade batchwire."
             )
-        change = self._change(state)
+        change, self.history = self._change(state), RunHistory.from_record(record)
         if change and cause:
             change = change._replace(difference=f"{change.difference}. Since then, {cause}")
         edit = None if change else self._edit(state)
@@ -157,14 +238,20 @@ class Cursor:
         epoch = integer("The state's epoch", state["epoch"], 0)
         if change:
             position = integer("The state's position", state["position"], 0)
-            log.warning("%s. %s", change.difference, self._adapt(state, epoch, position))
+            log.warning("%s. %s", change.difference, self._adapt(state, record, epoch, position))
             self._left = epoch if self.epoch > epoch else None
+            self.history = RunHistory((Leg(0, 0, 0, None),))
         else:
-            position = integer("The state's position", state["position"], 0, self._rows)
-            self._resume(state, epoch, position)
+            position = integer("The state's position", state["position"], 0, self.rows)
+            if self.is_budgeted and not record:
+                raise states.malformed(
+                    "The state's fingerprint must end with its history", state["fingerprint"]
+                )
+            self._resume(state, record, epoch, position)
             if edit:
                 log.warning("%s. Going on from the state's position.", edit.difference)
         self.seed = seed
+        return not change
 
     def _change(self, state: Mapping[str, Any]) -> Change | None:
         return states.change_of(state, self.state(), "The state")
@@ -172,15 +259,19 @@ class Cursor:
     def _edit(self, state: Mapping[str, Any]) -> Change | None:
         return states.edit_of(state, self.state(), "The state")
 
-    def _resume(self, state: Mapping[str, Any], epoch: int, position: int) -> None:
-        """Goes on from a state of the same data. It changes nothing if it raises."""
-        self.restore(epoch, position)
+    def _resume(self, state: Mapping[str, Any], record: Record, epoch: int, position: int) -> None:
+        """Goes on from a state of the same data."""
+        self.restore(epoch, position, self._saved_step(record, epoch, position))
 
-    def _adapt(self, state: Mapping[str, Any], epoch: int, position: int) -> str:
+    def _saved_step(self, record: Record, epoch: int, position: int) -> int | None:
+        step: int | None = record.get("step", self.history.step_at(epoch, position))
+        return step
+
+    def _adapt(self, state: Mapping[str, Any], record: Record, epoch: int, position: int) -> str:
         """Goes on from a state of other data, and says what it did.
 
         A position means nothing in another order, so an epoch that has begun is left.
         """
         epoch = integer("The state's epoch", epoch + bool(position), 0)
-        self.restore(epoch, 0)
+        self.restore(epoch, 0, 0)
         return f"Going on from the start of epoch {epoch}."

@@ -1,4 +1,4 @@
-"""Finding the data that a state was saved on, when its servers have gained files since."""
+"""Finding the data of a state or of a past epoch, when its servers have gained files since."""
 
 import copy
 import re
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from batchwire._data import states
 from batchwire._data.connecting import connect
+from batchwire._data.cursor import Cursor
 from batchwire._data.mixed import MixedSource, joined_fingerprint
 from batchwire._data.remote import DatasetSource
 from batchwire._data.source import Source
@@ -32,7 +33,7 @@ class Earlier(NamedTuple):
     cause: str = ""
 
 
-def find(source: Source[Any], state: Any, *, strict: bool) -> Earlier:
+def find(source: Source, state: Any, *, strict: bool) -> Earlier:
     """Raises if going on would train on held-out rows, or with other codes for classes.
 
     A state that is malformed is left as it is, for the cursor to refuse.
@@ -44,6 +45,28 @@ def find(source: Source[Any], state: Any, *, strict: bool) -> Earlier:
     if isinstance(source, DatasetSource) and "sources" not in state:
         return _of_dataset(source, state)
     return Earlier(source, state)
+
+
+def cursor_for(cursor: Cursor, epoch: int) -> Cursor:
+    """The cursor, or a copy of it that is over the snapshot from which an epoch is read."""
+    if cursor.last_earlier_epoch is not None and epoch > cursor.last_earlier_epoch:
+        return cursor.grown(cursor.last_earlier_epoch + 1)
+    growths = [growth for growth in cursor.history.growths if growth.epoch >= epoch]
+    if not growths:
+        return cursor
+    wanted = {number: own for each in reversed(growths) for number, own in each.fingerprints}
+    parts = list(cursor.source.parts)
+    for number, fingerprint in wanted.items():
+        parts[number], _, cause = _of_dataset(parts[number], {"fingerprint": fingerprint})
+        if parts[number].fingerprint != fingerprint:
+            raise BatchwireError(
+                f"Epoch {epoch} was read from {parts[number].name!r} before that gained files, and "
+                f"its servers no longer have those rows{cause and ': '}{cause}. Serve the same "
+                "files, with the --cache-dir of then."
+            )
+    today, selection = cursor.today, {"rows_per_epoch": growths[0].rows}
+    source = today.over(parts, selection) if isinstance(today, MixedSource) else parts[0]
+    return cursor.shrunk(source, growths[0].epoch)
 
 
 def _of_dataset(source: DatasetSource, saved: Mapping[str, Any]) -> Earlier:

@@ -5,17 +5,20 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
+from typing import Generic, TypeVar
 
 from batchwire._net.options import ReadOptions
 from batchwire_proto import steps
 from batchwire_proto.order.picks import Picks, Plan
 from batchwire_proto.steps import Runs
 
+T = TypeVar("T")
+
 # Gives the next block, or None at the end. Unless told to wait, it may give None before that.
 Feed = Callable[[bool], Picks | None]
 
-# A call for more rows would save nothing, and is too large a request.
-_MAX_BLOCK_ROWS = 225_000
+# A call for fewer rows would cost too much, and one for more is too large a request.
+_MIN_BLOCK_ROWS, _MAX_BLOCK_ROWS = 8192, 225_000
 # The arrays that say where a row is and where it goes.
 PICK_BYTES = 64
 
@@ -31,47 +34,57 @@ def given(picks: Picks) -> Feed:
     return lambda _: left.pop() if left else None
 
 
-class Planner:
-    """The feed of a plan's rows at some positions, in blocks of at most `most`.
+class Lookahead(Generic[T]):
+    """Gives what `make` does, in turn, with None at the end.
 
-    If planning is slow, or asks servers for lengths, the next block is planned on another thread
-    while this one is fetched.
+    If `make` is slow, or asks servers, it runs on another thread while its last result is fetched.
+    A call of it that fails must be safe to repeat.
     """
 
-    def __init__(
-        self, plan: Plan, runs: list[Runs], options: ReadOptions, most: int = _MAX_BLOCK_ROWS
-    ) -> None:
-        fitting = max(_FIRST_BLOCK_ROWS // 2, options.buffers.plan // PICK_BYTES)
-        self._plan, self._blocks = plan, _blocks(runs, min(most, fitting, _MAX_BLOCK_ROWS))
-        self._next = next(self._blocks, None)
-        self._is_grouped, self._seconds = bool(options.request.order.group_by), 0.0
-        self._ahead: Future[Picks | None] | None = None
+    def __init__(self, make: Callable[[], T | None], *, asks_servers: bool) -> None:
+        self._make, self._asks_servers, self._seconds = make, asks_servers, 0.0
+        self._ahead: Future[T | None] | None = None
 
-    def __call__(self, wait: bool) -> Picks | None:
-        if self._next is None:
-            return None
+    def __call__(self, wait: bool) -> T | None:
         if self._ahead and not wait and not (self._ahead.done() and self._ahead.result()):
             return None
         # What failed ahead of its turn, as at a full server, is tried again once it is needed.
-        picks = (self._ahead and self._ahead.result()) or self._planned(self._next)
-        self._next, self._ahead = next(self._blocks, None), None
-        if self._next and (self._is_grouped or self._seconds > _QUICK_SECONDS):
+        made, self._ahead = (self._ahead and self._ahead.result()) or self._timed(), None
+        if made and (self._asks_servers or self._seconds > _QUICK_SECONDS):
             self._ahead = Future()
-            work = partial(self._plan_ahead, self._next, self._ahead)
+            work = partial(self._make_ahead, self._ahead)
             threading.Thread(target=work, name="batchwire-plan", daemon=True).start()
-        return picks
+        return made
 
-    def _planned(self, block: list[Runs]) -> Picks:
+    def _timed(self) -> T | None:
         began = time.thread_time()
-        picks = self._plan(steps.positions(block))
+        made = self._make()
         self._seconds = time.thread_time() - began
-        return picks
+        return made
 
-    def _plan_ahead(self, block: list[Runs], result: "Future[Picks | None]") -> None:
+    def _make_ahead(self, result: "Future[T | None]") -> None:
         try:
-            result.set_result(self._planned(block))
+            result.set_result(self._timed())
         except Exception:
             result.set_result(None)
+
+
+def planned(
+    plan: Plan, runs: list[Runs], options: ReadOptions, most: int = _MAX_BLOCK_ROWS
+) -> Feed:
+    """The feed of a plan's rows at some positions, in blocks of at most `most`."""
+    fitting = max(_MIN_BLOCK_ROWS, options.buffers.plan // PICK_BYTES)
+    blocks = _blocks(runs, min(most, fitting, _MAX_BLOCK_ROWS))
+    block = next(blocks, None)
+
+    def make() -> Picks | None:
+        nonlocal block
+        if block is None:
+            return None
+        picks, block = plan(steps.positions(block)), next(blocks, None)
+        return picks
+
+    return Lookahead(make, asks_servers=bool(options.request.order.group_by))
 
 
 def _blocks(runs: list[Runs], most: int) -> Iterator[list[Runs]]:

@@ -1,17 +1,14 @@
 """Asking the servers for the lengths of rows, which grouping and `max_tokens` go by."""
 
-import contextlib
 import copy
-import dataclasses
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from batchwire._core.meter import Meter
-from batchwire._data import feeds, fetch
-from batchwire._data.measures import measuring
+from batchwire._data.measures import Measure
 from batchwire._data.routing import Routing
 from batchwire._data.source import Source
 from batchwire._net.backoff import Backoff
@@ -19,6 +16,7 @@ from batchwire._net.cancellation import Cancellation
 from batchwire._net.options import ReadOptions
 from batchwire._net.route import Segment
 from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto import nesting
 from batchwire_proto.errors import BatchwireError
 from batchwire_proto.nesting import Indices
 from batchwire_proto.order.picks import Picks
@@ -35,7 +33,7 @@ class Longest(NamedTuple):
     origin: str
 
 
-def longest(source: Source[Any], column: str) -> Longest:
+def longest(source: Source, column: str) -> Longest:
     """The longest selected row in a column, drawn or not. It is (0, "") if there are no rows.
 
     Raises `OptionError` if the column has no lengths that `max_tokens` can go by.
@@ -61,27 +59,31 @@ def longest(source: Source[Any], column: str) -> Longest:
     return max(each, key=lambda own: (own.length, bool(own.origin)))
 
 
-class Lengths:
-    """Gives the lengths in `order.group_by` of the rows at some indices in an epoch, as int64.
+def served_lengths(
+    parts: Sequence[Source],
+    orders: Sequence[pb.Order],
+    picks: Picks,
+    options: ReadOptions,
+    *,
+    alone: bool,
+) -> Indices:
+    """The items or samples that the picked rows have in the orders' `group_by`.
 
     Args:
-        served: Count a list's items or a clip's samples, and refuse any other column. Otherwise
-            the lengths only serve to sort by, and may be of bytes.
-        alone: The rows will not be read next, so stream mode's windows need only this column.
+        alone: The rows will not be read next.
     """
+    # An older server would send the column itself, were it not told which types to have.
+    kind, field = "served_lengths", pa.field(orders[0].group_by, pa.uint32())
+    measure = Measure(kind, field, types=kind, precedes_rows=not alone)
+    found = measure.of([part.routing for part in parts], orders, picks, options)
+    return nesting.values(found, np.dtype(np.uint32)).astype(np.int64)
 
-    def __init__(
-        self,
-        routing: Routing,
-        rows: int,
-        order: pb.Order,
-        options: ReadOptions,
-        *,
-        served: bool = False,
-        alone: bool = False,
-    ) -> None:
+
+class Lengths:
+    """Gives what grouping sorts the rows at some indices in an epoch by. It may count bytes."""
+
+    def __init__(self, routing: Routing, rows: int, order: pb.Order, options: ReadOptions) -> None:
         self._routing, self._rows, self._order, self._options = routing, rows, order, options
-        self._served, self._alone = served, alone
         self._all: Indices | None = None
 
     def __call__(self, epoch: int, indices: Indices) -> Indices:
@@ -95,24 +97,7 @@ class Lengths:
 
     def _fetched(self, epoch: int, indices: Indices) -> Indices:
         order = copy.copy(self._order)
-        # A server refuses `group_by` without groups, though picks make no use of them.
-        order.epoch, order.group_rows = epoch, order.group_rows or 1
-        schema = pa.schema({order.group_by: pa.uint32() if self._served else pa.int64()})
-        segments = [self._measuring(each, schema) for each in self._routing.segments]
-        request = pb.ReadRequest(trainer=self._options.request.trainer)
-        options = dataclasses.replace(self._options, request=request)
-        fetching = fetch.Fetch(
-            Routing([segments], schema, 8), order, [order.seed], options, follows_order=True
-        )
-        lengths, at = np.empty(len(indices), np.int64), 0
-        with contextlib.closing(fetching.frames(feeds.given(Picks(indices)), Meter())) as frames:
-            for frame in frames:
-                lengths[at : at + frame.rows] = frame.batch().column(0).to_numpy()
-                at += frame.rows
-        return lengths
-
-    def _measuring(self, segment: Segment, schema: pa.Schema) -> Segment:
-        names = segment.schema.names[: len(segment.schema) - segment.source.selection.row_ids]
-        kind = "served_lengths" if self._served else "lengths"
-        # An older server would send the column itself, were it not told which types to have.
-        return measuring(segment, kind, schema, [] if self._alone else names, kind * self._served)
+        order.epoch = epoch
+        measure = Measure("lengths", pa.field(order.group_by, pa.int64()), precedes_rows=True)
+        found = measure.of([self._routing], [order], Picks(indices), self._options)
+        return nesting.values(found, np.dtype(np.int64))

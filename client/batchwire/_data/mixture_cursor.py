@@ -4,16 +4,22 @@ A source is shuffled by the seed and by a number of its own, which at first is i
 that number when it moves, since its count of used rows holds only in that order.
 """
 
+import copy
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from batchwire._data import states
 from batchwire._data.cursor import MAX_SEED, Cursor
+from batchwire._data.history import Record, Recut
 from batchwire._data.remote import DatasetSource
 from batchwire._data.states import Change, integer, malformed
+from batchwire._data.weighting import Schedule, Stint, Weighting
+from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.errors import OptionError
-from batchwire_proto.order.mixed import Blend
+from batchwire_proto.nesting import Indices
+from batchwire_proto.order.mixed import Blend, Mixed, are_whole
+from batchwire_proto.order.picks import Picks, Plan
 
 # Rows are counted from the start of the whole run in 64 bits, and a server counts those of one
 # source up to 2**62.
@@ -27,7 +33,7 @@ _MARKED = re.compile(f"(.*){_MARK}([0-9]{{1,19}})")
 # Earlier states have the number under this key of the source's selection.
 _NUMBER = "shuffled_as"
 # A loader's own part of a selection.
-_ORDERING = ("shuffle", "group_by_length", "group_rows")
+_ORDERING = ("shuffle", "group_by_length", "group_rows", "max_tokens")
 
 
 class _Saved(NamedTuple):
@@ -39,14 +45,14 @@ class _Saved(NamedTuple):
 
 
 class MixtureCursor(Cursor):
-    """A cursor that also has the `blend` in force, which loading a state may replace."""
+    """A cursor that also has the weights of the whole run, which loading a state may change."""
 
     def __init__(
-        self, source: Any, weights: tuple[int, ...], selection: Mapping[str, Any], seed: int
+        self, source: Any, schedule: Schedule, selection: Mapping[str, Any], seed: int
     ) -> None:
         super().__init__(source, selection, seed)
-        self._numbers = list(range(len(weights)))
-        self.blend = Blend(weights, 0, (0,) * len(weights))
+        self._numbers = list(range(len(source.parts)))
+        self._weighting = Weighting(schedule).begun(0, 0, [0] * len(source.parts))
 
     def _bind(self, source: Any) -> None:
         super()._bind(source)
@@ -57,37 +63,102 @@ class MixtureCursor(Cursor):
         ]
         self._names, self._lengths = [part.name for part in parts], [part.rows for part in parts]
 
-    def grown(self, source: Any, epoch: int) -> Self:
+    def grown(self, epoch: int) -> Self:
         """A source that has gained rows begins its next pass, over all of them."""
-        other = self.over(source)
-        if (other._rows, other._lengths) != (self._rows, self._lengths):
-            places = zip(
-                self.blend.used(epoch * self._rows), self._lengths, other._lengths, strict=True
-            )
-            used = tuple(n if old == new else -(-n // old) * new for n, old, new in places)
-            other.blend = Blend(self.blend.weights, epoch * other._rows, used)
+        other, index, weighting = super().grown(epoch), epoch * self.rows, self._weighting
+        if (other.rows, other._lengths) != (self.rows, self._lengths):
+            used, dealt = weighting.at(index).used(index), self._dealt_before(epoch, 0)
+            for at, (old, new) in enumerate(zip(self._lengths, other._lengths, strict=True)):
+                used[at] = used[at] if old == new else -(-dealt[at] // max(1, old)) * new
+            row = weighting.row_at(index)
+            other._weighting = weighting.until(index - 1).begun(epoch * other.rows, row, used)
         return other
 
-    def seed_of(self, source: int) -> int:
-        return (self.seed + self._numbers[source] * _SEED_STEP) & MAX_SEED
+    def shrunk(self, source: Any, epoch: int) -> Self:
+        other = super().shrunk(source, epoch)
+        other.reweigh(epoch, other.rows - 1)
+        return other
+
+    def orders(self, order: pb.Order, epoch: int) -> list[pb.Order]:
+        orders = [copy.copy(order) for _ in self._numbers]
+        for own, number in zip(orders, self._numbers, strict=True):
+            own.seed = (self.seed + number * _SEED_STEP) & MAX_SEED
+        return orders
+
+    def plan(self, plans: Sequence[Plan], epoch: int) -> Plan:
+        with_epochs = any(segment.follows_epoch for segment in self.source.routing.segments)
+
+        def planned(positions: Indices) -> Picks:
+            pieces = []
+            while len(positions):
+                blend, until = self.blend_at(epoch, int(positions[0]))
+                count = positions.searchsorted(min(until, self.rows))
+                pieces.append(Mixed(blend, plans, with_epochs)(positions[:count]))
+                positions = positions[count:]
+            return Picks.joined(pieces)
+
+        return planned
+
+    def blend_at(self, epoch: int, position: int) -> tuple[Blend, float]:
+        first = epoch * self.rows
+        blend, until = self._weighting.at(first + position), self._weighting.end(first + position)
+        return Blend(blend.weights, blend.since - first, blend.base), until - first
+
+    def reweigh(self, epoch: int, position: int, used: Sequence[int] | None = None) -> None:
+        self._weighting = self._weighting.scheduled(epoch * self.rows + position, used)
+
+    def recuts_before(self, epoch: int, position: int) -> list[Recut]:
+        return [each for each in self.history.recuts if each[:2] <= (epoch, position)]
+
+    def dealt(self, start: int, stop: int) -> list[int]:
+        dealt = self._dealt_before(self.epoch, self.position)
+        if start < self.position:
+            return list(map(max, dealt, self.blend_at(self.epoch, start)[0].used(stop)))
+        return dealt
+
+    def _dealt_before(self, epoch: int, position: int) -> list[int]:
+        """How far each source has been used, with the rows that recuts have left over."""
+        used = self.blend_at(epoch, position)[0].used(position)
+        earlier = (recut.dealt for recut in self.recuts_before(epoch, position))
+        return list(map(max, zip(used, *earlier, strict=True)))
+
+    def order_key(self) -> object:
+        return super().order_key(), self._numbers, self._weighting.stints
 
     def state(self) -> dict[str, Any]:
-        used, sources = self.blend.used(self.epoch * self._rows + self.position), []
-        for index, (source, number) in enumerate(zip(self._sources, self._numbers, strict=True)):
-            suffix = "" if number == index else f"{_MARK}{number}"
+        index, sources = self.epoch * self.rows + self.position, []
+        blend = self._weighting.at(index)
+        places = zip(self._sources, self._numbers, blend.weights, blend.used(index), strict=True)
+        for at, (source, number, weight, used) in enumerate(places):
+            suffix = "" if number == at else f"{_MARK}{number}"
             sources.append(
                 {
                     "fingerprint": source["fingerprint"] + suffix,
                     "selection": dict(source["selection"]),
-                    "weight": self.blend.weights[index],
-                    "used": used[index],
+                    "weight": weight,
+                    "used": used,
                 }
             )
-        return super().state() | {"weights_since": self.blend.since, "sources": sources}
+        return super().state() | {"weights_since": blend.since, "sources": sources}
+
+    def record(self) -> dict[str, Any]:
+        """Has the weights too, unless the state's own keys say all of them."""
+        weighting, (first, *later) = self._weighting, self._weighting.stints
+        if (
+            not later
+            and len(weighting.schedule) == 1
+            and first == (first.since, first.blends[:1], ())
+        ):
+            return super().record()
+        past = weighting.until(
+            max(self.epoch * self.rows + self.position, weighting.stints[-1].since)
+        )
+        return super().record() | {"stints": [stint.record() for stint in past.stints]}
 
     def check_reach(self, epoch: int) -> None:
         self._check_index("epoch", epoch)
-        counts = zip(self.blend.weights, self.blend.used(epoch * self._rows), strict=True)
+        blend = self._weighting.find(epoch * self.rows)
+        counts = zip(blend.weights, blend.used(epoch * self.rows), strict=True) if blend else ()
         if any(used > (_MAX_USED if weight else _MAX_INDEX) for weight, used in counts):
             raise OptionError(
                 f"epoch {epoch} is too large: this mixture would have drawn more than 2**62 rows "
@@ -95,7 +166,7 @@ class MixtureCursor(Cursor):
             )
 
     def _check_index(self, name: str, epoch: int) -> None:
-        integer(name, epoch, 0, _MAX_INDEX // self._rows - 1)
+        integer(name, epoch, 0, _MAX_INDEX // self.rows - 1)
 
     def _change(self, state: Mapping[str, Any]) -> Change | None:
         saved, overall = _saved_sources(state), super()._change(state)
@@ -117,29 +188,25 @@ class MixtureCursor(Cursor):
         edits = (states.edit_of(s.origin, own, f"Source {i} of the state") for i, (s, own) in pairs)
         return next(filter(None, edits), None)
 
-    def _resume(self, state: Mapping[str, Any], epoch: int, position: int) -> None:
+    def _resume(self, state: Mapping[str, Any], record: Record, epoch: int, position: int) -> None:
         states.require(state, "weights_since")
         self._check_index("The state's epoch", epoch)
-        index, weights = epoch * self._rows + position, self.blend.weights
-        sources = _saved_sources(state)
-        used = [_used(sources, number, weight) for number, weight in enumerate(weights)]
-        since, saved = index, tuple(source.get("weight") for source in state["sources"])
-        try:
-            unchanged = saved == weights
-        except Exception:
-            raise malformed("Each weight in the state's sources must be a number", saved) from None
-        # Unchanged weights go on in the same rhythm, exactly as an unbroken run does.
-        if unchanged:
-            since = integer("The state's weights_since", state["weights_since"], 0)
-        drawn = Blend(weights, since, (0,) * len(used)).used(index)
-        base = tuple(a - b for a, b in zip(used, drawn, strict=True))
-        if max(base) > _MAX_INDEX:
-            raise malformed("The state's weights_since must fit its sources' used rows", since)
-        self.blend = Blend(weights, since, base)
-        self._numbers = [source.number for source in sources]
-        super()._resume(state, epoch, position)
+        index, weighting = epoch * self.rows + position, _recorded(record, self._weighting.schedule)
+        row = weighting.row_at(index)
+        blend = _saved_blend(state, index, weighting.weights_at(row))
+        if weighting.find(index) != blend:
+            weighting = weighting.then(blend, row - (index - blend.since))
+        last = weighting.stints[-1]
+        # A loader that had gone back keeps its later weights, unless this mixture has others.
+        if last.since > index and weighting.weights_at(last.row) != last.blends[0].weights:
+            self.history = self.history.until(epoch, position)
+        else:
+            index = max(index, last.since)
+        self._weighting = weighting.scheduled(index)
+        self._numbers = [source.number for source in _saved_sources(state)]
+        super()._resume(state, record, epoch, position)
 
-    def _adapt(self, state: Mapping[str, Any], epoch: int, position: int) -> str:
+    def _adapt(self, state: Mapping[str, Any], record: Record, epoch: int, position: int) -> str:
         theirs = state["selection"]
         if "sources" in state or "rows_per_epoch" in theirs:
             states.require(state, "sources", "weights_since")
@@ -152,14 +219,19 @@ class MixtureCursor(Cursor):
                 raise malformed("The state's sources must not be empty", state["sources"])
         else:
             rows, saved = 0, [self._as_source(state, epoch, position)]
-        if rows != self._rows:
-            epoch, position = epoch + bool(position), 0
+        if dealt := record.get("dealt"):
+            # Which rows of a group were handed over cannot be worked out without the same sources.
+            saved = [each._replace(used=used) for each, used in zip(saved, dealt, strict=False)]
+        row = _recorded(record, []).row_at(epoch * rows + position)
+        step = self._saved_step(record, epoch, position)
+        if rows != self.rows:
+            epoch, position, step = epoch + bool(position), 0, 0
         self._check_index("The state's epoch", epoch)
         reordered = any(states.differs(theirs, self._selection, key) for key in _ORDERING)
-        used, numbers, notes = self._places(saved, reordered=reordered)
-        self.blend = Blend(self.blend.weights, epoch * self._rows + position, tuple(used))
-        self._numbers = numbers
-        self.restore(epoch, position)
+        used, self._numbers, notes = self._places(saved, reordered=reordered)
+        fresh = Weighting(self._weighting.schedule)
+        self._weighting = fresh.begun(epoch * self.rows + position, row, used)
+        self.restore(epoch, position, step)
         return " ".join([f"The mixture goes on from row {position} of epoch {epoch}.", *notes])
 
     def _as_source(self, state: Mapping[str, Any], epoch: int, position: int) -> _Saved:
@@ -226,6 +298,28 @@ def _saved_sources(state: Mapping[str, Any]) -> list[_Saved]:
         origin = {"fingerprint": fingerprint, "selection": selection}
         saved.append(_Saved(origin, number, source.get("used")))
     return saved
+
+
+def _recorded(record: Record, schedule: Schedule) -> Weighting:
+    stints = [Stint.from_record(each, schedule) for each in record.get("stints", ())]
+    return Weighting(schedule, stints)
+
+
+def _saved_blend(state: Mapping[str, Any], index: int, today: tuple[int, ...]) -> Blend:
+    """The blend that was in force at a state's index, or one with `today`'s weights from there."""
+    sources = _saved_sources(state)
+    used = [_used(sources, number, weight) for number, weight in enumerate(today)]
+    since = min(index, integer("The state's weights_since", state["weights_since"], 0))
+    weights = tuple(
+        integer("Each weight in the state's sources", source.get("weight"), 0)
+        for source in state["sources"]
+    )
+    if are_whole(weights):
+        drawn = Blend(weights, since, (0,) * len(used)).used(index)
+        base = tuple(a - b for a, b in zip(used, drawn, strict=True))
+        if min(base) >= 0:
+            return Blend(weights, since, base)
+    return Blend(today, index, tuple(used))
 
 
 def _used(saved: list[_Saved], index: int, weight: int) -> int:

@@ -11,9 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from batchwire._core import arrow
-from batchwire._core.frames import Frames
-from batchwire._core.meter import Meter
-from batchwire._data import feeds, fetch, states
+from batchwire._data import states
 from batchwire._data.cursor import Cursor
 from batchwire._data.lengths import Lengths
 from batchwire._data.routing import Routing
@@ -30,12 +28,11 @@ from batchwire_proto.order.draws import Draws
 from batchwire_proto.order.picks import Plan
 from batchwire_proto.order.plan import Extent, plan_of
 from batchwire_proto.order.windowed import GroupSizes
-from batchwire_proto.steps import Runs
 
 log = logging.getLogger("batchwire")
 
 
-class DatasetSource(Source[Cursor]):
+class DatasetSource(Source):
     """The rows of one selection.
 
     Args:
@@ -112,22 +109,23 @@ class DatasetSource(Source[Cursor]):
     def cursor(self, selection: dict[str, Any], seed: int) -> Cursor:
         return Cursor(self, selection | self.stored_selection, seed)
 
-    def frames(
-        self, cursor: Cursor, options: ReadOptions, epoch: int, runs: list[Runs], meter: Meter
-    ) -> Frames:
-        order = copy.copy(options.request.order)
-        order.seed, order.epoch = cursor.seed, epoch
-        most = self.block_rows(options.request)
-        feed = feeds.Planner(self.plan(order, options), runs, options, most)
-        fetching = fetch.Fetch(self.routing, order, [order.seed], options, follows_order=True)
-        yield from fetching.frames(feed, meter)
+    @property
+    def parts(self) -> list[Self]:
+        return [self]
+
+    @property
+    def is_drawn(self) -> bool:
+        return bool(self.selection.weights or self.selection.balance)
+
+    def group_sizes(self) -> GroupSizes | None:
+        """In stream mode, the sizes of the row groups."""
+        found = self.description
+        return GroupSizes.from_message(found.row_groups) if found.HasField("row_groups") else None
 
     def plan(self, order: pb.Order, options: ReadOptions) -> Plan:
         """The plan of an order. If that groups rows, it asks for their lengths with `options`."""
-        found = self.description
-        groups = GroupSizes.from_message(found.row_groups) if found.HasField("row_groups") else None
         lengths = Lengths(self.routing, self.rows, order, options)
-        extent = Extent(self.rows, lengths, groups, self._draws)
+        extent = Extent(self.rows, lengths, self.group_sizes(), self._draws)
         return plan_of(order, extent, options.cancellation.check)
 
     def block_rows(self, request: pb.ReadRequest) -> int:

@@ -61,7 +61,7 @@ class RowReader:
     def rows(self) -> Generator[Any, None, None]:
         conversion, memory = self._conversion()
         runs = [Runs(0, self._source.rows)]
-        with self._frames(lambda options: feeds.Planner(Picks, runs, options)) as frames:
+        with self._frames(lambda options: feeds.planned(Picks, runs, options)) as frames:
             for frame in frames:
                 batch = frame.batch()
                 for index in range(len(batch)):

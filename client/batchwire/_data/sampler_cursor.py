@@ -7,6 +7,7 @@ from typing import Any, Self
 from batchwire._data import states
 from batchwire._data.cursor import Cursor
 from batchwire._data.drawing import Drawing
+from batchwire._data.history import Record
 from batchwire._data.remote import DatasetSource
 from batchwire._data.sampler import UserSampler
 from batchwire._data.states import Change, integer
@@ -27,7 +28,7 @@ class SamplerCursor(Cursor):
     def __init__(self, source: DatasetSource, sampler: UserSampler, seed: int) -> None:
         selection = {"sampler": sampler.option} | source.stored_selection
         super().__init__(source, selection, seed)
-        self.sampler, self._rows = sampler, _UNKNOWN
+        self.sampler, self.rows = sampler, _UNKNOWN
         self.drawing: Drawing | None = None
         # What a state says of the sampler, until a pass begins.
         self._loaded: dict[str, Any] | None = None
@@ -39,11 +40,15 @@ class SamplerCursor(Cursor):
         self._is_steered = False
 
     def _bind(self, source: DatasetSource) -> None:
-        self.source, self._fingerprint = source, source.identity
+        self.source = source
 
     def next_epoch(self) -> int:
         self._follow_sampler(always=not self._goes_on)
         return super().next_epoch()
+
+    @property
+    def epoch_length(self) -> int:
+        return _UNKNOWN if (length := self.sampler.length) is None else length
 
     @property
     def has_begun(self) -> bool:
@@ -77,7 +82,7 @@ class SamplerCursor(Cursor):
             return
         if not self._is_steered and told != self.epoch:
             sampler.set_epoch(self.epoch)
-        self.drawing, self._rows = Drawing(sampler, self.source, self.epoch), _UNKNOWN
+        self.drawing, self.rows = Drawing(sampler, self.source, self.epoch), _UNKNOWN
         if self.at_end:
             self.drawing.drawn, self.drawing.has_ended = self.position, True
         else:
@@ -85,13 +90,13 @@ class SamplerCursor(Cursor):
 
     def advance(self, rows: int, *, last: bool) -> None:
         if last and self.drawing:
-            self._rows = self.drawing.drawn
+            self.rows = self.drawing.drawn
         super().advance(rows, last=last)
 
-    def set_epoch(self, epoch: int, position: int | None) -> None:
-        super().set_epoch(epoch, position)
+    def set_epoch(self, epoch: int, position: int | None, step: int = 0) -> None:
+        super().set_epoch(epoch, position, step)
         if position is not None or not self._goes_on:
-            self._rows = _UNKNOWN
+            self.rows = _UNKNOWN
             self._tell(epoch)
         self._is_steered = self.sampler.was_named = False
 
@@ -113,19 +118,20 @@ class SamplerCursor(Cursor):
             self._follow_sampler(always=False)
         return super().state() | {"sampler": self._record()}
 
-    def load(self, state: Any, *, strict: bool = True, cause: str = "") -> None:
+    def load(self, state: Any, record: Record, *, strict: bool, cause: str) -> bool:
         """Loads a state. Checking it runs the sampler, which is put back if it is refused."""
         self._undo = self._record(), self.sampler.epoch, self.drawing
-        rows, self._rows = self._rows, _UNKNOWN
+        rows, self.rows = self.rows, _UNKNOWN
         try:
-            super().load(state, strict=strict, cause=cause)
+            is_exact = super().load(state, record, strict=strict, cause=cause)
         except BaseException:
-            self._rows = rows
+            self.rows = rows
             self._put_back()
             raise
         finally:
             del self._undo
         self._is_steered = self.sampler.was_named = False
+        return is_exact
 
     def _put_back(self) -> None:
         """Returns the sampler to where it was before `load` ran it."""
@@ -210,17 +216,17 @@ class SamplerCursor(Cursor):
             "state_dict and load_state_dict, or begin the next epoch",
         )
 
-    def _resume(self, state: Mapping[str, Any], epoch: int, position: int) -> None:
+    def _resume(self, state: Mapping[str, Any], record: Record, epoch: int, position: int) -> None:
         self._loaded = saved = _checked(state["sampler"])
-        self._rows = position if _is_finished(saved, position) else _UNKNOWN
-        super()._resume(state, epoch, position)
+        self.rows = position if _is_finished(saved, position) else _UNKNOWN
+        super()._resume(state, record, epoch, position)
         if not saved["goes_on"] or self.at_end:
             self._tell(epoch + (self._next is None))
         self._kept = (epoch, position) if saved["goes_on"] else None
 
-    def _adapt(self, state: Mapping[str, Any], epoch: int, position: int) -> str:
+    def _adapt(self, state: Mapping[str, Any], record: Record, epoch: int, position: int) -> str:
         self._put_back()
-        done = super()._adapt(state, epoch, position)
+        done = super()._adapt(state, record, epoch, position)
         self._tell(self.epoch)
         return done
 

@@ -123,7 +123,7 @@ def _draws(option: str, column: str, measures: Routing, rows: int) -> Draws | No
     for some in space.chunks(rows):
         numbers[some] = np.arange(some.start, some.stop)
     options = ReadOptions.without_loader(_MEASURING_BYTES, measures.count)
-    feed = feeds.Planner(Picks, [Runs(0, rows)], options)
+    feed = feeds.planned(Picks, [Runs(0, rows)], options)
     frames = fetch.Fetch(measures, pb.Order(), [0], options, follows_order=True).frames(
         feed, Meter()
     )

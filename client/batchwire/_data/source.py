@@ -1,23 +1,19 @@
 """`Source`: all that a loader asks of its data, for a `Dataset` and a `Mixture` alike."""
 
-from typing import Any, Protocol, TypeVar
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import pyarrow as pa
 
-from batchwire._core.frames import Frames
-from batchwire._core.meter import Meter
 from batchwire._data.cursor import Cursor
 from batchwire._data.routing import Routing
-from batchwire._net.options import Buffers, ReadOptions
+from batchwire._net.options import Buffers
 from batchwire._net.replicas import Replicas
 from batchwire_proto import column_stats
 from batchwire_proto.errors import OptionError
-from batchwire_proto.steps import Runs
-
-C = TypeVar("C", bound=Cursor)
 
 
-class Source(Protocol[C]):
+class Source(Protocol):
     """Rows that can be received at any positions of any epoch. It keeps no position itself.
 
     Attributes:
@@ -34,6 +30,10 @@ class Source(Protocol[C]):
     routing: Routing
 
     @property
+    def parts(self) -> Sequence[Any]:
+        """The `DatasetSource` of each dataset that it reads."""
+
+    @property
     def servers(self) -> list[Replicas]:
         """The replicas of each dataset and shard that it reads."""
         return [segment.replicas for segment in self.routing.segments]
@@ -45,19 +45,14 @@ class Source(Protocol[C]):
         several = servers[0].may_be_several
         return Buffers.of(prefetch_bytes, round_trip, self.routing.count, may_be_several=several)
 
-    def cursor(self, selection: dict[str, Any], seed: int) -> C:
+    def cursor(self, selection: dict[str, Any], seed: int) -> Cursor:
         """A cursor at the start. `selection` is the loader's part of what decides the order."""
-
-    def frames(
-        self, cursor: C, options: ReadOptions, epoch: int, runs: list[Runs], meter: Meter
-    ) -> Frames:
-        """The rows at these positions, each exactly once, in the order that `cursor` is in."""
 
 
 class BaseDataset:
     """What `Dataset` and `Mixture` show to users, which keeps `Source` out of the public names."""
 
-    def __init__(self, source: Source[Any]) -> None:
+    def __init__(self, source: Source) -> None:
         self._source = source
         self._schema = column_stats.widened(source.routing.schema)
 
@@ -80,7 +75,7 @@ class BaseDataset:
         return self._source.rows
 
 
-def source_of(data: object) -> Source[Any]:
+def source_of(data: object) -> Source:
     if not isinstance(data, BaseDataset):
         raise OptionError(f"dataset must be a batchwire.Dataset or Mixture, not {data!r}.")
     return data._source

@@ -2,25 +2,25 @@
 
 import queue
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import chain, repeat
-from typing import Any, NamedTuple, Protocol, cast
+from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 
 from batchwire._core.frames import Frames
 from batchwire._core.meter import Meter
-from batchwire._data import fetch
+from batchwire._data import feeds, fetch, reading
 from batchwire._data.cursor import Cursor
 from batchwire._data.drawing import Drawing
 from batchwire._data.sampler_cursor import SamplerCursor
-from batchwire._data.source import Source
 from batchwire._loader.head_start import HeadStart
 from batchwire._net.options import ReadOptions
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import nesting
 from batchwire_proto.order.picks import Picks
-from batchwire_proto.steps import Runs, Steps
+from batchwire_proto.steps import Steps
 
 # A stretch of a sampler's items takes about this share of the prefetch budget. So many are drawn
 # beyond the one that the trainer is in.
@@ -55,8 +55,11 @@ class Batching(Protocol):
     batch_size: int
     typical_rows: int
 
-    def turns(self) -> Iterator[PassStep]:
-        """Each step in turn, on the trainer's thread."""
+    def turns(self) -> Iterator[PassStep | Callable[[], PassStep]]:
+        """Each step in turn, on the trainer's thread.
+
+        A step that is known only once its batch has come is a function, to be called then.
+        """
 
     def spans(self) -> Iterator[tuple[int, int]]:
         """The first position and the rows of each batch, on the background thread."""
@@ -66,24 +69,16 @@ class Batching(Protocol):
 
 
 class ByOrder(Batching):
-    """Some runs of the positions of an epoch, each a batch.
+    """Batches of one size, from the cursor on.
 
     Args:
         head_start: May hold the first frames.
     """
 
-    def __init__(
-        self,
-        source: Source[Any],
-        cursor: Cursor,
-        epoch: int,
-        steps: Steps,
-        runs: list[Runs],
-        head_start: HeadStart,
-    ) -> None:
-        self._source, self._cursor, self._epoch = source, cursor, epoch
-        self._steps, self._runs, self._head_start = steps, runs, head_start
-        self.batch_size = self.typical_rows = min(steps.batch_size, source.rows)
+    def __init__(self, cursor: Cursor, steps: Steps, head_start: HeadStart) -> None:
+        self._cursor, self._epoch = cursor, cursor.epoch
+        self._steps, self._runs, self._head_start = steps, steps.runs(), head_start
+        self.batch_size = self.typical_rows = min(steps.batch_size, steps.rows)
 
     def turns(self) -> Iterator[PassStep]:
         steps = self._steps
@@ -99,10 +94,30 @@ class ByOrder(Batching):
         )
 
     def frames(self, options: ReadOptions, meter: Meter) -> Frames:
-        def receive(epoch: int, runs: list[Runs], meter: Meter) -> Frames:
-            return self._source.frames(self._cursor, options, epoch, runs, meter)
+        return self._head_start.frames(self._cursor, options, self._epoch, self._runs, meter)
 
-        return self._head_start.frames(receive, self._epoch, self._runs, meter)
+    def fetch_head_start(self, options: ReadOptions) -> None:
+        """Receives the first rows of the next epoch."""
+        runs = replace(self._steps, start=0).runs()
+        self._head_start.fetch(self._cursor, options, self._epoch + 1, runs)
+
+
+class OneBatch(Batching):
+    """The rows of one rank at one step, the first of which is at position `start`."""
+
+    def __init__(self, cursor: Cursor, epoch: int, start: int, picks: Picks) -> None:
+        self._cursor, self._epoch, self._start, self._picks = cursor, epoch, start, picks
+        self.batch_size = self.typical_rows = len(picks)
+
+    def turns(self) -> Iterator[PassStep]:
+        yield PassStep(self.batch_size, 0, is_last=True)
+
+    def spans(self) -> Iterator[tuple[int, int]]:
+        yield self._start, self.batch_size
+
+    def frames(self, options: ReadOptions, meter: Meter) -> Frames:
+        fetching = reading.fetch(self._cursor, options, self._epoch)
+        return fetching.frames(feeds.given(self._picks), meter)
 
 
 class BySampler(Batching):

@@ -5,13 +5,14 @@ and the world size. So the loader can drop its pipeline at any time, with all th
 and open another at its cursor.
 """
 
+import copy
 import os
 import socket
 import uuid
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import chain, tee
+from itertools import chain, islice, tee
 from operator import itemgetter
 from typing import Any, Literal, NoReturn, Self
 
@@ -21,19 +22,23 @@ from batchwire._convert.collate import Arrays, Converter, Tensors
 from batchwire._convert.memory import Pool
 from batchwire._core import checks, ranks
 from batchwire._core.meter import Meter
-from batchwire._data import earlier
+from batchwire._data.course import Course, RankBatch
 from batchwire._data.cursor import Cursor
+from batchwire._data.cuttings import EvenCutting
 from batchwire._data.dataset import Dataset
+from batchwire._data.history import StepSize
 from batchwire._data.mixture import Mixture
 from batchwire._data.remote import DatasetSource
 from batchwire._data.sampler import UserSampler
 from batchwire._data.sampler_cursor import SamplerCursor
-from batchwire._data.source import Source, source_of
+from batchwire._data.source import source_of
 from batchwire._device.normalize import Normalize
 from batchwire._device.placement import DeviceOptions
 from batchwire._loader import frameworks, seeds
-from batchwire._loader.batching import Batching, ByOrder, BySampler, PassStep
+from batchwire._loader.batching import Batching, ByOrder, BySampler, OneBatch, PassStep
+from batchwire._loader.by_budget import ByBudget
 from batchwire._loader.head_start import HeadStart
+from batchwire._loader.ordering import Budgeter, order_of, selection_of
 from batchwire._loader.pipeline import (
     Collate,
     Pipeline,
@@ -48,10 +53,7 @@ from batchwire._net.backoff import Admission
 from batchwire._net.endpoint import refuse_fork
 from batchwire._net.options import ReadOptions
 from batchwire_proto import batchwire_pb2 as pb
-from batchwire_proto import column_stats
-from batchwire_proto.errors import BatchwireError, OptionError, choices
-from batchwire_proto.order.grouped import MAX_GROUP_ROWS
-from batchwire_proto.steps import Steps
+from batchwire_proto.errors import BatchwireError, OptionError
 
 
 class Loader:
@@ -60,6 +62,8 @@ class Loader:
     Args:
         dataset: What to read.
         batch_size: The rows in a batch, on each rank. Leave it out with `batch_sampler`.
+        max_tokens: Vary the rows of a batch, so that it has at most so many tokens or samples,
+            padding included. `batch_size` is then optional, and caps the rows.
         shuffle: Read each epoch in its own permutation of all rows.
         seed: With the epoch, picks the permutation. Give every rank the same.
         sampler: Gives the indices of this rank's rows, as for a `DataLoader`.
@@ -78,7 +82,7 @@ class Loader:
         normalize: `(mean, std)` by key, each a number or one for each channel, applied on the
             device. For uint8, values of at most 1 are on the scale of 0 to 1.
         group_by_length: A list or text column. Rows of similar length in it share a step. True
-            means the only ragged column.
+            means the only ragged column. It is also the column that `max_tokens` counts.
         group_rows: How many consecutive positions are grouped among themselves.
         prefetch_bytes: The host memory for batches made ahead of time.
     """
@@ -91,6 +95,7 @@ class Loader:
         dataset: Dataset | Mixture,
         batch_size: int | None = None,
         *,
+        max_tokens: int | None = None,
         shuffle: bool = False,
         seed: int = 0,
         sampler: Iterable[Any] | None = None,
@@ -108,39 +113,41 @@ class Loader:
         group_rows: int = 65536,
         prefetch_bytes: int = 256 * 2**20,
     ) -> None:
-        self._dataset, self._source = dataset, source_of(dataset)
-        self._order = order = _order(dataset, shuffle, group_by_length, group_rows)
+        self._dataset, source, is_budgeted = dataset, source_of(dataset), max_tokens is not None
+        order = order_of(source, shuffle, group_by_length, group_rows, is_budgeted=is_budgeted)
         self._drop_last = checks.flag("drop_last", drop_last)
         self._batch_size = None
-        if batch_sampler is None:
+        if batch_sampler is None and not (is_budgeted and batch_size is None):
             self._batch_size = checks.integer("batch_size", batch_size, 1)
         self._prefetch_bytes = checks.integer("prefetch_bytes", prefetch_bytes, 0)
         # Resolved at each use, since frameworks start `torch.distributed` after making loaders.
         self._ranks = rank, world_size
         ranks.resolve(*self._ranks)
-        self._collate = _collate_function(collate_fn, self._source.routing.schema)
+        self._collate = _collate_function(collate_fn, source.routing.schema)
         self._wants_seeds = seeds.wants_seeds(self._collate)
         numpy = isinstance(self._collate, Arrays)
         self._devices = DeviceOptions(device, pin_memory, non_blocking, skip_keys, numpy=numpy)
-        grouping = {"group_by_length": order.group_by, "group_rows": order.group_rows}
-        selection = {"shuffle": order.shuffle, **(grouping if order.group_by else {})}
-        self._cursor: Cursor = self._source.cursor(selection, seed)
+        cursor = source.cursor(selection_of(order, is_budgeted=is_budgeted), seed)
         if sampler is not None or batch_sampler is not None:
-            self._cursor = self._sampler_cursor(sampler, batch_sampler, batch_size)
-        # After a state of fewer files was loaded: the last epoch that `_source` has just those for.
-        self._earlier_until: int | None = None
+            cursor = self._sampler_cursor(cursor, order, sampler, batch_sampler, batch_size)
+        self._course = Course(cursor, order)
+        self._budgeter = Budgeter(source, order.group_by, self._collate) if is_budgeted else None
+        self._budget = self._budgeter(max_tokens, self._batch_size) if self._budgeter else None
         self._normalize = None if normalize is None else Normalize(normalize, dataset.schema)
         self._turn, self._admission = PassStep(0, 0), Admission()
         self._reset_runtime()
 
-    def _sampler_cursor(self, sampler: Any, batch_sampler: Any, batch_size: Any) -> SamplerCursor:
+    def _sampler_cursor(
+        self, cursor: Cursor, order: pb.Order, sampler: Any, batch_sampler: Any, batch_size: Any
+    ) -> SamplerCursor:
         """The cursor of either kind of sampler. Raises for whatever else would decide its rows."""
-        source, option = self._source, "sampler" if batch_sampler is None else "batch_sampler"
+        source, option = cursor.source, "sampler" if batch_sampler is None else "batch_sampler"
         if not isinstance(source, DatasetSource):
             raise OptionError(f"A Mixture has no indices for a {option}. Give it a Dataset.")
         others = {
-            "shuffle": self._order.shuffle,
-            "group_by_length": self._order.group_by,
+            "shuffle": order.shuffle,
+            "max_tokens": cursor.is_budgeted,
+            "group_by_length": order.group_by,
             "the Dataset's weights": source.selection.weights,
             "the Dataset's balance": source.selection.balance,
         }
@@ -150,12 +157,12 @@ class Loader:
         for other in (name for name, given in others.items() if given):
             raise OptionError(f"{option} decides the rows by itself. Leave out {other}.")
         given = sampler if batch_sampler is None else batch_sampler
-        return SamplerCursor(source, UserSampler(given, option), self._cursor.seed)
+        return SamplerCursor(source, UserSampler(given, option), cursor.seed)
 
     def _reset_runtime(self) -> None:
         self._id = uuid.uuid4().hex
         self._pool = Pool()
-        self._head_start = HeadStart(self._source)
+        self._head_start = HeadStart()
         self._meter = Meter()
         self._reporter = Reporter(source_of(self._dataset))
         # The reporter sees to the process's exit itself.
@@ -169,7 +176,9 @@ class Loader:
         runtime = ("_id", "_pool", "_head_start", "_meter", "_reporter", "_pipeline", "_pass")
         state = {key: value for key, value in vars(self).items() if key not in runtime}
         # A Trainer's layout holds this process's rank, and the copy may go to another.
-        return state | {"_cursor": self._placed().resumed(), "_layout": None}
+        course = copy.copy(self._placed())
+        course.cursor = course.cursor.resumed()
+        return state | {"_course": course, "_layout": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -182,6 +191,10 @@ class Loader:
     @property
     def batch_size(self) -> int | None:
         return self._batch_size
+
+    @property
+    def max_tokens(self) -> int | None:
+        return self._budget.tokens if self._budget else None
 
     @property
     def sampler(self) -> Any:
@@ -207,9 +220,11 @@ class Loader:
         return self._turn.repeats
 
     def __len__(self) -> int:
-        """The steps in a whole epoch. Unless samplers differ, they are the same on every rank."""
-        cursor = self._cursor
-        return len(self._steps(0, cursor.epoch + cursor.at_end))
+        """The steps in a whole epoch. Unless samplers differ, they are the same on every rank.
+
+        Under `max_tokens` the first call reads the length of every row.
+        """
+        return self._count(self._cursor.epoch + self._cursor.at_end)
 
     def __iter__(self) -> Iterator[Any]:
         frameworks.refuse_worker()
@@ -217,21 +232,20 @@ class Loader:
         self._pass = this_pass = object()
         try:
             while self._pass is this_pass:
-                if self._earlier_until is not None:
-                    self._enter(self._cursor.next_epoch())
-                cursor = self._placed()
-                cursor.begin()
-                batching = self._batching()
+                cursor = self._placed().begin(self._size())
+                options = self._options(cursor, self._id)
+                batching = self._batching(options)
                 turns = batching.turns()
-                if (first := next(turns, None)) is None:
+                if not (first := list(islice(turns, 1))):
                     cursor.advance(0, last=True)
                     cursor.commit()
                     return
-                self._pipeline = pipeline = self._open(batching, cursor.epoch, is_pass=True)
+                self._pipeline = pipeline = self._open(batching, cursor, cursor.epoch, options)
                 meter = pipeline.meter
-                for turn in chain([first], turns):
-                    rows, stride, is_last, _ = turn
+                for coming in chain(first, turns):
                     held = [pipeline.next()]
+                    turn = coming if isinstance(coming, PassStep) else coming()
+                    rows, stride, is_last, _ = turn
                     meter.batches += 1
                     meter.rows += rows
                     cursor.advance(stride, last=is_last)
@@ -245,6 +259,8 @@ class Loader:
                         break
                     # The trainer is done with that batch, even if the next one fails.
                     cursor.commit()
+                    if is_last:
+                        return
                 else:
                     return
                 # After `rewind` or `load_state_dict`, the same loop goes on from the cursor.
@@ -264,19 +280,11 @@ class Loader:
 
         Args:
             epoch: The epoch. If it is the one that was just loaded, the loaded position is kept.
-            step: Begin at this step of it.
+            step: Begin with the first row of this step of it. Steps are counted as they were taken.
         """
-        epoch, position = self._cursor.checked_epoch(epoch), None
-        if step is not None and self._sampler and self._sampler.length is None:
-            position = checks.integer("step", step, 0) * (self._batch_size or 1)
-        elif step is not None:
-            steps = self._steps(0, epoch)
-            step = checks.integer("step", step, 0, len(steps))
-            position = steps.rows if step and step == len(steps) else step * steps.stride
+        self._course.set_epoch(self._cursor.checked_epoch(epoch), step, self._size())
         self._pass = None
         self._drop_pipeline()
-        self._enter(epoch)
-        self._cursor.set_epoch(epoch, position)
 
     def state_dict(self) -> dict[str, Any]:
         """A small JSON-safe dict that counts the batches handed over.
@@ -296,34 +304,37 @@ class Loader:
             strict: False goes on, with a warning, although the data or the selection has changed.
                 A dataset begins its next epoch. A mixture's unchanged sources keep their places.
         """
-        today, strict = source_of(self._dataset), checks.flag("strict", strict)
-        source, state, cause = earlier.find(today, state, strict=strict)
-        cursor = self._placed().over(source)
-        cursor.load(state, strict=strict, cause=cause)
+        self._placed().load(state, self._size(), strict=checks.flag("strict", strict))
         self._drop_pipeline()
-        self._source, self._cursor, self._head_start = source, cursor, HeadStart(source)
-        self._earlier_until = None if source is today else cursor.epoch - (not cursor.has_begun)
-        self._enter(cursor.epoch)
 
-    def rewind(self, batch_size: int | None = None) -> None:
+    def rewind(self, batch_size: int | None = None, *, max_tokens: int | None = None) -> None:
         """Take back the last batch, so that its rows come again. Call it on every rank.
 
         The loop under way goes on from there. If it was left early, the next one does. Once a loop
-        has asked for the next batch, or run to its end, the last batch counts as done.
+        has asked for the next batch, or run to its end, the last batch counts as done. With a new
+        size and no batch to take back, as before the first, only the size changes.
 
         Args:
-            batch_size: The size of all later batches. If it is given and there is no batch to take
-                back, as before the first, only the size changes.
+            batch_size: That of all later batches.
+            max_tokens: Likewise, for a loader that has it.
         """
-        if batch_size is not None and self._batch_size is None:
+        if batch_size is not None and self.batch_sampler is not None:
             raise OptionError("batch_sampler decides the size of a batch. Leave out batch_size.")
-        if batch_size is not None:
-            self._batch_size = checks.integer("batch_size", batch_size, 1)
-        elif not self._cursor.can_rewind:
+        if max_tokens is not None and not self._budgeter:
+            raise OptionError("This Loader was made without max_tokens. Give batch_size instead.")
+        if batch_size is None and max_tokens is None and not self._cursor.can_rewind:
             raise BatchwireError(
                 "There is no batch to take back. rewind() undoes only the last one, once. "
                 "To go further back, use load_state_dict()."
             )
+        rows = (
+            self._batch_size if batch_size is None else checks.integer("batch_size", batch_size, 1)
+        )
+        if self._budgeter:
+            self._budget = self._budgeter(
+                self.max_tokens if max_tokens is None else max_tokens, rows
+            )
+        self._batch_size = rows
         self._cursor.rewind()
         self._drop_pipeline()
 
@@ -332,35 +343,38 @@ class Loader:
         return self._meter.stats()
 
     def batch_at(self, step: int, epoch: int | None = None) -> Any:
-        """This rank's batch at any step. The loader does not move.
+        """This rank's batch at any step, as it was taken or will be. The loader does not move.
 
         Args:
             step: Counted from the start of the epoch.
             epoch: Defaults to `self.epoch`.
         """
-        if self._sampler:
-            raise OptionError(
-                f"batch_at would have to run the {self._sampler.option} out of turn. "
-                "Take that step's indices from it, and ask for dataset[indices]."
-            )
-        epoch = self.epoch if epoch is None else self._cursor.checked_epoch(epoch)
-        steps = self._steps(0, epoch)
-        if not len(steps):
-            raise OptionError(f"There is no step {step!r}: this loader's epochs are empty.")
-        run = steps.run(checks.integer("step", step, 0, len(steps) - 1))
-        source, cursor = self._data_of(epoch)
-        batching = ByOrder(source, cursor, epoch, steps, [run], HeadStart(source))
-        pipeline = self._open(batching, epoch, is_pass=False)
+        found = self._rank_batch("batch_at", step, epoch)
+        # The end of a `batch_at` must not read as the end of the loader.
+        options = self._options(found.cursor, uuid.uuid4().hex)
+        pipeline = self._open(OneBatch(*found), found.cursor, found.epoch, options)
         try:
             return pipeline.next()
         finally:
             pipeline.close()
 
+    def origins(self, step: int, epoch: int | None = None) -> pa.Table:
+        """Where the rows of `batch_at(step, epoch)` come from. Nothing is decoded.
+
+        The table has a line for each row, or for each document of a packed row: its `index` in the
+        batch, its `dataset`, its `file`, and its `row` in that file.
+
+        Args:
+            step: Counted from the start of the epoch.
+            epoch: Defaults to `self.epoch`.
+        """
+        return self._course.origins(self._rank_batch("origins", step, epoch))
+
     def close(self) -> None:
         """End the pass under way and free its stream and buffers. Another may begin later."""
         self._pass = None
         self._drop_pipeline()
-        self._pool, self._head_start = Pool(), HeadStart(self._source)
+        self._pool, self._head_start = Pool(), HeadStart()
         self._reporter.finish()
 
     def __enter__(self) -> Self:
@@ -373,83 +387,87 @@ class Loader:
         raise OptionError(f"{frameworks.NO_DATALOADER} For one batch, use batch_at(step).")
 
     @property
+    def _cursor(self) -> Cursor:
+        return self._course.cursor
+
+    @property
     def _sampler(self) -> UserSampler | None:
         return self._cursor.sampler if isinstance(self._cursor, SamplerCursor) else None
 
     def _resolved_ranks(self) -> tuple[int, int]:
         return ranks.resolve(*self._ranks, self._layout)
 
-    def _placed(self) -> Cursor:
-        """The cursor, with the ranks as they are now if its state depends on those."""
+    def _placed(self) -> Course:
+        """The course, whose cursor has the ranks as they are now if its state depends on those."""
         if self._sampler:
             self._cursor.ranks = self._resolved_ranks()
-        return self._cursor
+        return self._course
 
-    def _data_of(self, epoch: int) -> tuple[Source[Any], Cursor]:
-        """The source and the cursor of an epoch. They are others if it takes in added files."""
-        if self._earlier_until is None or epoch <= self._earlier_until:
-            return self._source, self._cursor
-        today = source_of(self._dataset)
-        return today, self._cursor.grown(today, self._earlier_until + 1)
+    def _size(self) -> StepSize:
+        """The size of the steps to come. A sampler's are those of one rank."""
+        world_size = 1 if self._sampler else self._resolved_ranks()[1]
+        rows = 0 if self._budget else self._batch_size or 1
+        return StepSize(rows, world_size, self._drop_last, self._budget)
 
-    def _enter(self, epoch: int) -> None:
-        """Takes in added files, if `epoch` is to have them."""
-        source, self._cursor = self._data_of(epoch)
-        if source is not self._source:
-            self._source, self._earlier_until, self._head_start = source, None, HeadStart(source)
-
-    def _steps(self, start: int, epoch: int | None = None) -> Steps:
-        """This rank's steps from a position to the end of an epoch, by default the cursor's."""
-        size, (rank, world_size) = self._batch_size or 1, self._resolved_ranks()
-        if not self._sampler:
-            rows = (self._source if epoch is None else self._data_of(epoch)[0]).rows
-            return Steps(rows, size, rank, world_size, self._drop_last, start)
-        if (items := self._sampler.length) is None:
+    def _count(self, epoch: int, start: int = 0) -> int:
+        """The steps from a position to the end of an epoch."""
+        if self._sampler and self._sampler.length is None:
             raise frameworks.NoLengthError(f"The {self._sampler.option} has no len().")
-        return Steps(items, size, drop_last=self._drop_last, start=min(start, items))
+        return self._course.count(epoch, start, self._size())
 
-    def _next_steps(self) -> Steps:
+    def _next_count(self) -> int:
         """The steps of the next pass, which after a resume are fewer than a whole epoch's."""
-        epoch = None if self._sampler else self._cursor.next_epoch()
-        return self._steps(self._cursor.next_position, epoch)
+        epoch = self.epoch if self._sampler else self._cursor.next_epoch()
+        return self._count(epoch, self._cursor.next_position)
 
-    def _batching(self) -> Batching:
+    def _rank_batch(self, method: str, step: int, epoch: int | None) -> RankBatch:
+        if self._sampler:
+            raise OptionError(
+                f"{method} would have to run the {self._sampler.option} out of turn. "
+                "Take that step's indices from it, and ask for dataset[indices]."
+            )
+        epoch = self._cursor.checked_epoch(self.epoch if epoch is None else epoch)
+        return self._course.batch(epoch, step, self._size(), self._resolved_ranks()[0])
+
+    def _batching(self, options: ReadOptions) -> Batching:
         """The batches from the cursor on."""
-        source, cursor = self._source, self._cursor
+        cursor, size, (rank, _) = self._cursor, self._size(), self._resolved_ranks()
+        cursor.check_reach(cursor.epoch)
         if isinstance(cursor, SamplerCursor):
             return BySampler(cursor, self._batch_size, self._drop_last, self._prefetch_bytes)
-        steps = self._steps(cursor.position)
-        return ByOrder(source, cursor, cursor.epoch, steps, steps.runs(), self._head_start)
+        if size.budget:
+            return ByBudget(cursor, size, size.budget, rank, options)
+        steps = EvenCutting(cursor.rows, size).steps(cursor.position, rank)
+        return ByOrder(cursor, steps, self._head_start)
 
-    def _open(self, batching: Batching, epoch: int, *, is_pass: bool) -> Pipeline:
+    def _options(self, cursor: Cursor, identity: str) -> ReadOptions:
         refuse_fork()
-        source, cursor = self._data_of(epoch)
-        cursor.check_reach(epoch)
         rank, world_size = self._resolved_ranks()
-        # The end of a `batch_at` must not read as the end of the loader.
-        identity = self._id if is_pass else uuid.uuid4().hex
         trainer = pb.Trainer(id=identity, rank=rank, world_size=world_size)
         trainer.host, trainer.process_id = socket.gethostname(), os.getpid()
+        request = pb.ReadRequest(trainer=trainer, order=self._course.order)
+        return ReadOptions(request, cursor.source.buffers(self._prefetch_bytes), self._admission)
+
+    def _open(
+        self, batching: Batching, cursor: Cursor, epoch: int, options: ReadOptions
+    ) -> Pipeline:
+        source, trainer, limit = cursor.source, options.request.trainer, options.buffers.batches
+        options.request.batch_size, is_pass = batching.batch_size, trainer.id == self._id
         placement = self._devices.place(batching.typical_rows * source.routing.row_bytes)
         meter = Meter(placement.device, pinned=placement.pinner is not None)
-        buffers = source.buffers(self._prefetch_bytes)
-        request = pb.ReadRequest(trainer=trainer, batch_size=batching.batch_size, order=self._order)
-        options, limit = ReadOptions(request, buffers, self._admission), buffers.batches
         frames = timed(batching.frames(options, meter), meter)
         collate, spans = self._collate, batching.spans()
         if self._wants_seeds:
             spans, again = tee(spans)
-            collate = seeds.seeded(collate, self._cursor.seed, epoch, map(itemgetter(0), again))
+            collate = seeds.seeded(collate, cursor.seed, epoch, map(itemgetter(0), again))
         sizes = map(itemgetter(1), spans)
         chunks = make_chunks(frames, sizes, source, collate, placement, self._pool, limit)
         # The last pass shows that this loader makes several, and whether it has time to spare.
         has_time = self._meter.batches and self._meter.wait_fraction < 0.5
-        if is_pass and has_time and not self._sampler and self._earlier_until is None:
-            receive, runs = partial(source.frames, self._cursor, options), self._steps(0).runs()
-            following = partial(self._head_start.fetch, receive, epoch + 1, runs, limit)
-            chunks = followed_by(chunks, following)
+        if has_time and isinstance(batching, ByOrder) and cursor.last_earlier_epoch is None:
+            chunks = followed_by(chunks, partial(batching.fetch_head_start, options))
         who = pb.TrainerReport(trainer=trainer, dataset=source.name, epoch=epoch)
-        who.selection = selection_label(source, self._order)
+        who.selection = selection_label(source, self._course.order)
         reporter = self._reporter if is_pass else Reporter(source)
         timeout = min(replicas.timeout for replicas in source.servers)
         stall = Stall(timeout, partial(reporter.log_stall, who, meter))
@@ -468,25 +486,6 @@ class Loader:
         pipeline, self._pipeline = self._pipeline, None
         if pipeline is not None:
             pipeline.close()
-
-
-def _order(data: Dataset | Mixture, shuffle: Any, group_by: Any, group_rows: Any) -> pb.Order:
-    """The order that a loader asks for, without its seed and epoch."""
-    order = pb.Order(shuffle=checks.flag("shuffle", shuffle))
-    group_rows = checks.integer("group_rows", group_rows, 1, MAX_GROUP_ROWS)
-    if group_by is None or group_by is False:
-        return order
-    # The server judges a name, which need not be among the columns sent.
-    if not (isinstance(group_by, str) and group_by):
-        ragged = column_stats.ragged(data.schema)
-        if group_by is not True or len(ragged) != 1:
-            raise OptionError(
-                "group_by_length must name a column, or be True if just one is ragged, "
-                f"not {group_by!r}. {choices('', ragged)}"
-            )
-        group_by = ragged[0]
-    order.group_by, order.group_rows = group_by, group_rows
-    return order
 
 
 def _collate_function(given: Collate | None, schema: pa.Schema) -> Collate:

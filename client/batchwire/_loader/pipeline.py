@@ -96,7 +96,7 @@ def followed_by(
 def make_chunks(
     frames: Frames,
     sizes: Iterable[int],
-    source: Source[Any],
+    source: Source,
     collate: Collate,
     placement: Placement,
     pool: Pool,

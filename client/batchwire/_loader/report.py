@@ -44,7 +44,7 @@ class Reporter:
     It reports between passes too, so a server that hears nothing knows that the process is stuck.
     """
 
-    def __init__(self, source: Source[Any]) -> None:
+    def __init__(self, source: Source) -> None:
         self._source = source
         self._recent: RecentFigures
         self._pass: tuple[pb.TrainerReport, Meter]
@@ -156,7 +156,7 @@ class Reporter:
         return report
 
 
-def selection_label(source: Source[Any], order: pb.Order) -> str:
+def selection_label(source: Source, order: pb.Order) -> str:
     """A few words that tell a training loader from a validation loader of the same dataset.
 
     They leave out the seed and the batch size, which a loader made for each epoch may change.

@@ -24,6 +24,11 @@ def whole_weights(weights: Sequence[float]) -> tuple[int, ...]:
     return tuple(max(round(weight / total * _SCALE), int(weight > 0)) for weight in weights)
 
 
+def are_whole(weights: Sequence[int]) -> bool:
+    """Whether `whole_weights` may have given these."""
+    return abs(sum(weights) - _SCALE) <= len(weights)
+
+
 @dataclass(frozen=True)
 class Blend:
     """The rhythm in which a mixture draws from its sources.

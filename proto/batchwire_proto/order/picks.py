@@ -1,6 +1,6 @@
 """`Picks`: the rows that a plan has chosen, and their form in a Read."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -38,6 +38,19 @@ class Picks:
 
     def __getitem__(self, some: slice | Indices) -> "Picks":
         return self._with(lambda array: array[some])
+
+    @classmethod
+    def joined(cls, pieces: Sequence["Picks"]) -> "Picks":
+        """The pieces end to end."""
+
+        def whole(arrays: Sequence[Indices | None]) -> Indices | None:
+            if all(each is None for each in arrays):
+                return None
+            pairs = zip(pieces, arrays, strict=True)
+            return joined([np.zeros(len(p), np.int64) if own is None else own for p, own in pairs])
+
+        _, *others = zip(*(vars(piece).values() for piece in pieces), strict=True)
+        return cls(joined([piece.indices for piece in pieces]), *map(whole, others))
 
     def widened(self) -> "Picks":
         """The same picks as int64, which those from a message may not be."""

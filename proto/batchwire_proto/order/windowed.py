@@ -42,6 +42,19 @@ class GroupSizes:
         weights, firsts = (each.astype("<i8").tobytes() for each in self._arguments[:2])
         return pb.RowGroups(weights=weights, firsts=firsts, window_bytes=self._arguments[2])
 
+    @property
+    def is_one_window(self) -> bool:
+        weights, _, window_bytes = self._arguments
+        return int(weights.sum()) <= window_bytes
+
+    def around(self, order: pb.Order, position: int) -> tuple[int, int]:
+        """The bounds of the window with a position, which may lie past the order's epoch."""
+        lap, place = divmod(position, int(self._arguments[1][-1]))
+        starts = self.windows(order, order.epoch + lap).starts
+        window = int(starts.searchsorted(place, "right"))
+        start, stop = starts[window - 1 : window + 1].tolist()
+        return position - place + start, position - place + stop
+
     def windows(self, order: pb.Order, epoch: int) -> "Windows":
         return self._windows((order.seed, epoch % 2**64) if order.shuffle else None)
 

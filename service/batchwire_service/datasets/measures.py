@@ -110,8 +110,14 @@ class LengthTable(_MeasureTable):
         super().__init__(table, name, convert)
         self._name, self._following = name, following
 
+    def rows_at(self, order: pb.Order, picks: Picks) -> Indices:
+        return self._lengths(order, lambda: None)(picks)
+
     def locator(self, order: pb.Order, columns: Projection, check: Check) -> Locate:
+        lengths = self._lengths(order, check)
+        return lambda picks: [(lengths(picks), self)]
+
+    def _lengths(self, order: pb.Order, check: Check) -> Callable[[Picks], Indices]:
         order = copy.copy(order)
         order.group_by = self._name
-        lengths = self._table.lengths(order, self._following, check)
-        return lambda picks: [(lengths(picks), self)]
+        return self._table.lengths(order, self._following, check)

@@ -1,0 +1,84 @@
+"""Checking a loader's arguments that decide its order and its token budget."""
+
+from typing import Any
+
+import numpy as np
+
+from batchwire._convert.collate import Converter
+from batchwire._core import checks
+from batchwire._data import lengths
+from batchwire._data.source import Source
+from batchwire_proto import batchwire_pb2 as pb
+from batchwire_proto import column_stats
+from batchwire_proto.errors import OptionError, choices
+from batchwire_proto.order.budgeted import MAX_TOKENS, TokenBudget
+from batchwire_proto.order.grouped import MAX_GROUP_ROWS
+
+
+def order_of(
+    source: Source, shuffle: Any, group_by: Any, group_rows: Any, *, is_budgeted: bool
+) -> pb.Order:
+    """The order that a loader asks for, without its seed and epoch."""
+    order = pb.Order(shuffle=checks.flag("shuffle", shuffle))
+    group_rows = checks.integer("group_rows", group_rows, 1, MAX_GROUP_ROWS)
+    is_left_out = group_by is None or group_by is False
+    if is_left_out and not is_budgeted:
+        return order
+    # The server judges a name, which need not be among the columns sent.
+    if not (isinstance(group_by, str) and group_by):
+        ragged = column_stats.ragged(source.routing.schema)
+        if is_left_out and len(ragged) != 1:
+            raise OptionError(
+                f"max_tokens counts the tokens of one list column, and {len(ragged)} are ragged. "
+                "Name it with group_by_length=, or use batch_size if all rows have one length. "
+                f"{choices('', ragged) if ragged else ''}".strip()
+            )
+        if not is_left_out and (group_by is not True or len(ragged) != 1):
+            raise OptionError(
+                "group_by_length must name a column, or be True if just one is ragged, "
+                f"not {group_by!r}. {choices('', ragged)}"
+            )
+        group_by = ragged[0]
+    order.group_by, order.group_rows = group_by, group_rows
+    return order
+
+
+def selection_of(order: pb.Order, *, is_budgeted: bool) -> dict[str, Any]:
+    """What a state holds of the order. A budget may change, so it says only that there is one."""
+    selection: dict[str, Any] = {"shuffle": order.shuffle}
+    if order.group_by:
+        selection |= {"group_by_length": order.group_by, "group_rows": order.group_rows}
+    return selection | {"max_tokens": True} if is_budgeted else selection
+
+
+class Budgeter:
+    """Makes the budgets of one loader, which count a column as its `collate_fn` lays that out."""
+
+    def __init__(self, source: Source, column: str, collate: object) -> None:
+        self._layout = TokenBudget(0)
+        if isinstance(collate, Converter):
+            options = collate._options
+            is_flat = options.one_sequence or column in options.jagged
+            self._layout = self._layout._replace(
+                is_flat=is_flat,
+                max_length=options.max_lengths.get(column) or options.max_length or MAX_TOKENS,
+                multiple=1 if is_flat else options.multiple,
+            )
+        found = ((lengths.longest(part, column), part.name) for part in source.parts)
+        (self._longest, self._origin), self._name = max(found)
+        self._column = column
+
+    def __call__(self, max_tokens: Any, batch_size: int | None) -> TokenBudget:
+        """The budget of these arguments. Raises if some row does not fit."""
+        tokens = checks.integer("max_tokens", max_tokens, 1, MAX_TOKENS)
+        needed = int(self._layout.sizes(np.array(self._longest)))
+        if needed > tokens:
+            raise OptionError(
+                f"{self._origin} of dataset {self._name!r} has {self._longest:,} in "
+                f"{self._column!r}, which does not fit max_tokens={tokens}. Give at least "
+                f"{needed}, leave such rows out with filters=, or cut them: with "
+                "Tensors(max_length=...), tokenize.max_length or audio.max_seconds."
+            )
+        return self._layout._replace(
+            tokens=tokens, rows=min(batch_size or MAX_GROUP_ROWS, MAX_GROUP_ROWS)
+        )
