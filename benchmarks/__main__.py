@@ -23,6 +23,7 @@ MODULES = {
     "preparing": "files tables conversations best_fit",
     "growing": "parts small_files",
     "features": "filters weights packing whole_documents grouping mixtures samplers",
+    "budgets": "max_tokens max_tokens_training max_tokens_start",
     "fleets": "shards sleeping",
     "commit": "commit",
     "gpu_job": "gpu",
@@ -83,7 +84,7 @@ def run_all():
 def main():
     summaries = {name: summary(*place) for name, place in BENCHMARKS.items()}
     summaries["all"] = "Every benchmark that needs no GPU, with its defaults."
-    listing = "\n".join(f"  {name:17}{text}" for name, text in summaries.items())
+    listing = "\n".join(f"  {name:21}{text}" for name, text in summaries.items())
     parser = parser_for("python benchmarks", f"{__doc__}\n\n{listing}")
     parser.add_argument("name", choices=summaries, metavar="NAME")
     name = parser.parse_args(sys.argv[1:2]).name

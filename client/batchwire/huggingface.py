@@ -20,6 +20,7 @@ try:
 
     from batchwire._loader.trainer_inputs import ModelInputs
     from batchwire._loader.trainer_layout import data_parallel, follow_layout, label_counting
+    from batchwire._loader.trainer_losses import MeanLoss, label_count, step_weights
     from batchwire._loader.trainer_probe import without_cache
 except ImportError as error:
     raise BatchwireError(
@@ -41,6 +42,9 @@ class Trainer(transformers.Trainer):
     """
 
     _checkpoint: str | None = None
+    # Under `max_tokens`: the factors of this update's losses, and the evaluation under way.
+    _weights: Iterator[float] = iter(())
+    _evaluation: "_Evaluation | None" = None
 
     def get_train_dataloader(self) -> Any:
         loader: object = self.train_dataset
@@ -72,7 +76,7 @@ class Trainer(transformers.Trainer):
         if not isinstance(test_dataset, Loader):
             return super().get_test_dataloader(test_dataset)
         self._refuse_collator()
-        if test_dataset.batch_size is None:
+        if test_dataset.batch_sampler is not None:
             raise OptionError("The Trainer evaluates by batch_size. Leave out batch_sampler.")
         if test_dataset._sampler and test_dataset is self.train_dataset:
             raise OptionError(
@@ -81,7 +85,7 @@ class Trainer(transformers.Trainer):
         # It may be the loader that is training, which must not move.
         loader = copy.copy(test_dataset)
         follow_layout(loader, self, training=False)
-        return _Evaluation(loader, self._model_inputs, self.accelerator)
+        return _Evaluation(loader, self)
 
     def get_total_train_batch_size(self, args: Any) -> int:
         loader: object = self.train_dataset
@@ -89,37 +93,44 @@ class Trainer(transformers.Trainer):
             return super().get_total_train_batch_size(args)
         loader._layout = data_parallel(self)
         rows = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None) or 1
-        return rows * loader._resolved_ranks()[1] * int(args.gradient_accumulation_steps)
+        rows *= loader._resolved_ranks()[1]
+        if loader.max_tokens:
+            rows = len(loader.dataset) // max(1, len(loader))
+        return rows * int(args.gradient_accumulation_steps)
 
     def set_initial_training_values(self, args: Any, dataloader: Any, *more: Any) -> Any:
-        """Counts the epochs and steps of a resumed run from the loader's position.
+        """Puts the loader at the checkpoint's position, and counts epochs and steps from there.
 
-        The Trainer takes all epochs to be as long as today's. Earlier ones were not, if the data
-        has grown or the global batch has changed.
+        The Trainer takes all epochs to be equally long. They are not, if the data has grown, if the
+        global batch has changed, or for a mixture under `max_tokens`.
         """
-        values = cast(Any, super()).set_initial_training_values(args, dataloader, *more)
-        if not (self._checkpoint and isinstance(dataloader, _Batches)):
-            return values
-        loader, state_file = dataloader.loader, Path(self._checkpoint, "trainer_state.json")
-        if loader._sampler or not state_file.is_file():
-            return values
-        state = transformers.TrainerState.load_from_json(str(state_file))
+        counted = functools.partial(
+            cast(Any, super()).set_initial_training_values, args, dataloader
+        )
+        if not isinstance(dataloader, _Batches):
+            return counted(*more)
+        loader, state = dataloader.loader, transformers.TrainerState()
+        if self._checkpoint and (file := Path(self._checkpoint, "trainer_state.json")).is_file():
+            state = transformers.TrainerState.load_from_json(str(file))
         _LoaderState.restore(loader, args, state)
-        epochs, per_epoch, *others, steps = values
-        with contextlib.suppress(NoLengthError):
-            left = math.ceil(loader._next_count() / args.gradient_accumulation_steps)
-            epoch, epoch_end = loader._cursor.next_epoch(), state.global_step + left
-            if args.max_steps <= 0:
-                steps += epoch_end - (epoch + 1) * per_epoch
-            to_come = 1 + math.ceil((steps - epoch_end) / per_epoch)
-            epochs = state.global_step // per_epoch + to_come * (steps > state.global_step)
-        return (epochs, per_epoch, *others, steps)
+        epochs, per_epoch, *others, steps = values = counted(*more)
+        if loader._sampler or not (state.global_step or loader.max_tokens):
+            return values
+        epochs, steps = _rest_of_run(loader, args, state.global_step)
+        return (state.global_step // per_epoch + epochs, per_epoch, *others, steps)
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        """Also works out the batches' weights, if the model will not be told of their labels."""
+        batches, labels = cast(Any, super()).get_batch_samples(*args, **kwargs)
+        is_budgeted = isinstance(self.train_dataset, Loader) and self.train_dataset.max_tokens
+        self._weights = iter(step_weights(self, batches) if is_budgeted and labels is None else ())
+        return batches, labels
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(dataloader, _Evaluation):
             return super().evaluation_loop(dataloader, *args, **kwargs)
         measure: Any = self.compute_metrics
-        hooks: dict[str, Any] = {"gather_function": dataloader.gather}
+        hooks: dict[str, Any] = {"gather_function": dataloader.gather, "_evaluation": dataloader}
         if measure is not None and self.args.batch_eval_metrics:
             # The Trainer asks Accelerate whether this is the last batch, and it does not know.
             hooks["compute_metrics"] = lambda prediction, compute_result: measure(
@@ -127,7 +138,7 @@ class Trainer(transformers.Trainer):
             )
         settings = {
             # A batch's loss is repeated this often, and `gather` keeps one for each row.
-            "per_device_eval_batch_size": dataloader.loader.batch_size,
+            "per_device_eval_batch_size": dataloader.loader.batch_size or 1,
             # It would count the tokens of repeated rows into the other ranks' losses.
             "average_tokens_across_devices": False,
         }
@@ -136,26 +147,38 @@ class Trainer(transformers.Trainer):
             _replaced(self, hooks | label_counting(self)),
             dataloader.loader,
         ):
-            return super().evaluation_loop(cast(Any, dataloader), *args, **kwargs)
+            output = super().evaluation_loop(cast(Any, dataloader), *args, **kwargs)
+        if dataloader.loss and (loss := dataloader.loss.result()) is not None and output.metrics:
+            output.metrics[f"{kwargs.get('metric_key_prefix', 'eval')}_loss"] = loss
+        return output
 
     def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._cache_setting(inputs):
+        weight, loss = next(self._weights, 1), cast(Any, self.compute_loss)
+        hooks = {"compute_loss": lambda *given, **named: loss(*given, **named) * weight}
+        with self._cache_setting(inputs), _replaced(self, hooks if weight != 1 else {}):
             return super().training_step(model, inputs, *args, **kwargs)
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        evaluation = self._evaluation
+        is_counted = evaluation and evaluation.loss and not evaluation.loader.repeated
+        labels = label_count(self, inputs) if is_counted else None
         with self._cache_setting(inputs):
-            return super().prediction_step(model, inputs, *args, **kwargs)
+            result = super().prediction_step(model, inputs, *args, **kwargs)
+        if evaluation and evaluation.loss:
+            evaluation.loss.add(result[0], labels)
+        return result
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
         self._checkpoint = kwargs.get("resume_from_checkpoint")
         return cast(Any, super())._inner_training_loop(*args, **kwargs)
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> Any:
-        """Gives a resumed epoch its true length, from transformers 5.3 on. See `_Batches`."""
+        """Gives each epoch its true length, from transformers 5.3 on. See `_Batches`."""
         batches = kwargs.get("train_dataloader")
         if isinstance(batches, _Batches) and "steps_in_epoch" in kwargs:
             with contextlib.suppress(NoLengthError):
-                kwargs["steps_in_epoch"] = batches.loader._next_count()
+                kwargs["steps_in_epoch"] = steps = batches.loader._next_count()
+                kwargs["num_update_steps_per_epoch"] = _updates(steps, self.args)
         return cast(Any, super())._run_epoch(*args, **kwargs)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
@@ -215,19 +238,24 @@ class _Batches:
 
 
 class _Evaluation(_Batches):
-    """One pass over epoch 0."""
+    """One pass over epoch 0.
 
-    def __init__(self, loader: Loader, prepare: Callable[[Any], Any], accelerator: Any) -> None:
-        super().__init__(loader, prepare)
+    Attributes:
+        loss: Under `max_tokens`, takes the place of the Trainer's mean over rows.
+    """
+
+    def __init__(self, loader: Loader, trainer: Trainer) -> None:
+        super().__init__(loader, trainer._model_inputs)
         self.at_last_step = False
-        self._accelerator = accelerator
+        self.loss = MeanLoss(trainer) if loader.max_tokens else None
+        self._accelerator = trainer.accelerator
         # This process's rows in this step, and whether they are flattened into one sequence.
         self._rows, self._flattened = 0, False
         self._shares: list[tuple[int, int]] = []
 
     def __iter__(self) -> Iterator[Any]:
-        last = len(self)
         self.loader.set_epoch(0, step=0)
+        last = len(self)
         for step, batch in enumerate(super().__iter__(), 1):
             self._flattened = isinstance(batch, Mapping) and BOUNDS[0] in batch
             rows = self.loader._turn.rows if self._flattened else find_batch_size(_tensors(batch))
@@ -242,7 +270,7 @@ class _Evaluation(_Batches):
         def join(tensor: torch.Tensor) -> torch.Tensor:
             shares = self._share_out(self._entries(tensor)) if self._flattened else self._shares
             width = max(rows for _, rows in shares)
-            tensor = tensor[:width] if tensor.dim() else tensor.expand(width)
+            tensor = tensor.expand(width) if tensor.shape in ((), (1,)) else tensor[:width]
             padding = tensor.new_zeros((width - len(tensor), *tensor.shape[1:]))
             parts = self._accelerator.gather(torch.cat([tensor, padding])).split(width)
             return torch.cat([parts[process][:rows] for process, rows in shares])
@@ -251,7 +279,7 @@ class _Evaluation(_Batches):
 
     def _entries(self, tensor: torch.Tensor) -> int:
         """The entries of a flattened batch's output: a loss for each row, or one sequence."""
-        is_loss = tensor.shape in ((), (self.loader.batch_size,))
+        is_loss = tensor.shape in ((), (self.loader.batch_size or 1,))
         return self._rows if is_loss or not self._rows else len(tensor)
 
     def _share_out(self, count: int) -> list[tuple[int, int]]:
@@ -288,7 +316,6 @@ class _LoaderState(transformers.TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         loader = kwargs["train_dataloader"].loader
-        self.restore(loader, args, state)
         if not hasattr(transformers.Trainer, "_run_epoch"):
             with contextlib.suppress(NoLengthError):
                 kwargs["train_dataloader"].left = loader._next_count()
@@ -303,6 +330,26 @@ class _LoaderState(transformers.TrainerCallback):
         # The Trainer counts a resumed epoch from zero.
         if not loader._sampler or loader._sampler.length is not None:
             state.epoch = loader.epoch + loader._cursor.position / loader._cursor.epoch_length
+
+
+def _rest_of_run(loader: Loader, args: Any, done: int) -> tuple[int, int]:
+    """The epochs that a run still has to enter, and the step at which it ends."""
+    first = loader._cursor.next_epoch()
+    end = done + _updates(loader._next_count(), args)
+    if args.max_steps > 0:
+        later = math.ceil(max(0, args.max_steps - end) / max(1, _updates(len(loader), args)))
+        # Later epochs may be shorter, and the run stops at `max_steps` in any case.
+        later += (later + 1) * bool(later and loader.max_tokens)
+        return (1 + later) * (args.max_steps > done), args.max_steps
+    stop = math.ceil(args.num_train_epochs)
+    end += sum(_updates(loader._count(epoch), args) for epoch in range(first + 1, stop))
+    if first < stop and stop != args.num_train_epochs:
+        end -= int((stop - args.num_train_epochs) * _updates(loader._count(stop - 1), args))
+    return (stop - first, end) if first < stop and end > done else (0, done)
+
+
+def _updates(batches: int, args: Any) -> int:
+    return math.ceil(batches / int(args.gradient_accumulation_steps))
 
 
 def _tensors(batch: Any) -> list[torch.Tensor]:

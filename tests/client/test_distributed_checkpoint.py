@@ -87,3 +87,10 @@ def test_as_one_string_a_state_shows_an_option_that_was_removed(address, tmp_pat
     dcp.load(state := {"loader": ""}, checkpoint_id=tmp_path)
     with pytest.raises(BatchwireError, match="group_by_length='tokens'"):
         loader_of(Dataset(address, "a")).load_state_dict(json.loads(state["loader"]))
+
+
+def test_the_steps_before_a_resume_are_still_found(address, tmp_path):
+    saved = loader_of(mixture(address, a=2, b=1))
+    taken = rows(saved, 3)
+    resumed = through_checkpoint(tmp_path, saved, loader_of(mixture(address, a=1, b=3), 6))
+    assert resumed.batch_at(1)["id"].to_pylist() == taken[4:8]

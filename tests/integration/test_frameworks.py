@@ -194,6 +194,19 @@ def test_huggingface_evaluation_does_not_move_the_training_loader(address, tmp_p
     assert launch(tmp_path / "run", target, address, tmp_path / "b").result == plain.result
 
 
+def test_huggingface_weights_the_losses_of_max_tokens_by_their_labels(address, tmp_path):
+    target = "support.stack_scenarios.huggingface_under_max_tokens"
+    found, expected = launch(tmp_path / "run", target, address, tmp_path, ranks=2).result
+    assert found == pytest.approx(expected, abs=2e-4)
+
+
+def test_lightning_takes_every_step_of_unequal_epochs_or_is_stopped(address, tmp_path):
+    target = "support.stack_scenarios.lightning_under_max_tokens"
+    steps, taken = launch(tmp_path / "run", target, address).result
+    assert steps[0] < max(steps[:-1])
+    assert taken == sum(steps)
+
+
 def test_huggingface_refuses_what_it_cannot_honour(address, tmp_path):
     launch(tmp_path / "run", "support.stack_scenarios.huggingface_misuse", address, tmp_path)
 

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 from batchwire import BatchwireError, Dataset
-from batchwire._data.lengths import longest, served_lengths
+from batchwire._data.lengths import Lengths, longest, served_lengths
 from batchwire._data.measures import Measure
 from batchwire._net.options import ReadOptions
 from batchwire._net.replicas import Replicas
@@ -129,7 +129,9 @@ def test_a_window_for_lengths_alone_has_no_other_column(server):
 
 
 def test_grouping_still_sorts_by_stored_bytes(server):
-    assert measured(Dataset(server.address, "tokens"), "tokens") == (4 * COUNTS).tolist()
+    routing, order = Dataset(server.address, "tokens")._source.routing, pb.Order(group_by="tokens")
+    order.group_rows, options = 1, ReadOptions.without_loader(2**24, 1)
+    assert Lengths(routing, ROWS, order, options)(0, np.arange(ROWS)).tolist() == list(4 * COUNTS)
 
 
 def test_a_draw_has_the_length_of_its_row_but_the_longest_need_not_be_drawn(server):

@@ -4,6 +4,7 @@ import os
 import pickle
 from unittest import mock
 
+import lightning
 import numpy as np
 import pytest
 import torch
@@ -81,6 +82,62 @@ def huggingface_evaluating_its_training_loader(address, folder):
     trainer.eval_dataset = trainer.train_dataset
     trainer.train()
     return trainer.model
+
+
+def _mixed_loader(address, **options):
+    """Its epochs differ in their number of batches."""
+    halves = (
+        batchwire.Dataset(address, "train", columns=["x", "label", "input_ids"], split=half)
+        for half in ((0, 0.5), (0.5, 1))
+    )
+    mixture = batchwire.Mixture(list(zip(halves, (1, 2), strict=True)), rows_per_epoch=60)
+    return batchwire.Loader(mixture, max_tokens=30, shuffle=True, **options)
+
+
+def lightning_under_max_tokens(address):
+    """The steps of four epochs, and how many Lightning takes."""
+    loader, options = _mixed_loader(address), {"logger": False, "enable_checkpointing": False}
+    steps = [len(list(loader)) for _ in range(4)]
+    options |= QUIET | {"max_epochs": 4, "limit_val_batches": 0}
+    with pytest.raises(batchwire.BatchwireError, match="reload_dataloaders_every_n_epochs=1"):
+        lightning.Trainer(**options).fit(with_lightning.Classifier(), _mixed_loader(address))
+    trainer = lightning.Trainer(**options, reload_dataloaders_every_n_epochs=1)
+    trainer.fit(with_lightning.Classifier(), _mixed_loader(address))
+    return steps, trainer.global_step
+
+
+def huggingface_under_max_tokens(address, folder):
+    """The Trainer's losses, and those of all labels of each update and of the evaluation."""
+
+    def collate(rows):
+        batch = with_huggingface.collate(rows.select(["input_ids"]))
+        batch["labels"][:, 0] = -100
+        return batch
+
+    def mean_loss(model, loaders):
+        batches = [batch for loader in loaders for batch in loader]
+        counts = [int((batch["labels"][:, 1:] != -100).sum()) for batch in batches]
+        return np.average([model(**batch).loss.item() for batch in batches], weights=counts)
+
+    found, expected = [], []
+    for is_told in (True, False):
+        options = {"learning_rate": 0, "logging_steps": 1, "eval_strategy": "no", "save_steps": 99}
+        trainer = with_huggingface.make_trainer(address, folder, **options)
+        trainer.model_accepts_loss_kwargs, model = is_told, trainer.model
+        for module in model.modules():
+            module.p = 0
+        trainer.train_dataset = _mixed_loader(address, collate_fn=collate)
+        trainer.train()
+        found += [line["loss"] for line in trainer.state.log_history if "loss" in line]
+        model.eval()
+        ranks = [{"rank": rank, "world_size": 2, "collate_fn": collate} for rank in (0, 1)]
+        loaders = [_mixed_loader(address, **each) for each in ranks]
+        for _ in range(3):
+            steps = list(zip(*loaders, strict=True))
+            expected += [mean_loss(model, steps[at : at + 2]) for at in range(0, len(steps), 2)]
+    found.append(trainer.evaluate(_mixed_loader(address, collate_fn=collate))["eval_loss"])
+    whole = _mixed_loader(address, world_size=1, collate_fn=collate)
+    return found, [*expected, mean_loss(model, [whole])]
 
 
 def huggingface_misuse(address, folder):

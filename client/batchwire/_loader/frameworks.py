@@ -23,6 +23,14 @@ class Sampler:
     set_epoch: Callable[[int], None]
 
 
+def cut_short(epoch: int, taken: int, steps: int) -> str:
+    return (
+        f"Epoch {epoch} was left after {taken} of its {steps} steps, which was the len() of an "
+        "earlier one. Under max_tokens the epochs of this data differ in length, so ask for len() "
+        "in each: give Lightning's Trainer reload_dataloaders_every_n_epochs=1."
+    )
+
+
 def refuse_worker() -> None:
     data = sys.modules.get("torch.utils.data")
     if data is not None and data.get_worker_info() is not None:

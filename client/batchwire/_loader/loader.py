@@ -89,6 +89,8 @@ class Loader:
 
     # The defaults of `rank` and `world_size`, once a Trainer has set them.
     _layout: tuple[int, int] | None = None
+    # What `len()` first gave, which a framework may have kept.
+    _first_length = 0
 
     def __init__(
         self,
@@ -201,7 +203,9 @@ class Loader:
         """The one that was given. Otherwise a stand-in on which frameworks call `set_epoch`."""
         given = self._sampler
         return (
-            frameworks.Sampler(self.set_epoch) if not given or given.gives_batches else given.given
+            frameworks.Sampler(self._turn_epoch)
+            if not given or given.gives_batches
+            else given.given
         )
 
     @property
@@ -224,7 +228,9 @@ class Loader:
 
         Under `max_tokens` the first call reads the length of every row.
         """
-        return self._count(self._cursor.epoch + self._cursor.at_end)
+        steps = self._count(self._cursor.epoch + self._cursor.at_end)
+        self._first_length = self._first_length or steps
+        return steps
 
     def __iter__(self) -> Iterator[Any]:
         frameworks.refuse_worker()
@@ -402,6 +408,14 @@ class Loader:
         if self._sampler:
             self._cursor.ranks = self._resolved_ranks()
         return self._course
+
+    def _turn_epoch(self, epoch: int) -> None:
+        """`set_epoch` for a framework. Raises if that has cut an epoch to another's length."""
+        cursor = self._cursor
+        is_left = cursor.can_rewind and not cursor.at_end
+        if self._budget and is_left and cursor.step == self._first_length != len(self):
+            raise BatchwireError(frameworks.cut_short(cursor.epoch, self._first_length, len(self)))
+        self.set_epoch(epoch)
 
     def _size(self) -> StepSize:
         """The size of the steps to come. A sampler's are those of one rank."""

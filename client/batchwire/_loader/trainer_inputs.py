@@ -102,7 +102,7 @@ class ModelInputs:
             batch["use_cache"] = False
         if attention not in _MASKED_ATTENTION and len(positions) > 1 and BOUNDS[0] not in batch:
             batch |= bounds(positions)
-        if _are_ids(batch.get(LABELS), positions) and self._predicts_next_token():
+        if _are_ids(batch.get(LABELS), positions) and self.predicts_next_token():
             batch[LABELS] = batch[LABELS].masked_fill(first.to(batch[LABELS].device), IGNORED)
         return batch
 
@@ -137,7 +137,7 @@ class ModelInputs:
             )
         return not finding.untested
 
-    def _predicts_next_token(self) -> bool:
+    def predicts_next_token(self) -> bool:
         """Whether the model is a causal one of transformers: it shifts labels and ignores -100."""
         model = self._base_model()
         is_ours = isinstance(model, transformers.PreTrainedModel)
