@@ -19,7 +19,6 @@ from harness import (
     connect,
     heading,
     in_turns,
-    median_ratio,
     row,
     serve,
     serve_workload,
@@ -42,26 +41,31 @@ def docstrings():
     return pa.Table.from_pylist(rows)
 
 
-def max_tokens_training(csv="", max_tokens=2048, max_length=256, rounds=3):
+def max_tokens_training(csv="", max_tokens=2048, max_length=256):
     """Useful tokens a second in training, beside fixed batches with and without grouping.
 
-    MiniLM learns to classify texts, on the CPU with AdamW, for a whole epoch in each turn. The texts
-    are the standard library's docstrings, or those of a `csv` of a text and a class. Fixed batches
-    are tried with the same mean rows, and with the most rows that always fit the budget.
+    MiniLM learns to classify texts, on the CPU with AdamW and no dropout. The texts are the
+    standard library's docstrings, or those of a `csv` of a text and a class. Fixed batches have the
+    same mean rows, or the most rows that always fit the budget. In four turns each, sorted batches
+    go through a whole epoch, and unsorted ones, which are all alike, through an eighth.
     """
     import torch
     import transformers
     from huggingface_hub import snapshot_download
 
-    def epoch(loader):
+    def turn(contender):
+        """The seconds, the real and the padded tokens, and the largest batch of some steps."""
         real, sizes, began = 0, [], time.perf_counter()
-        for batch in loader:
+        for batch in itertools.islice(*contender):
             model(**batch).loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             real += int(batch["attention_mask"].sum())
             sizes.append(batch["input_ids"].numel())
-        return real / (time.perf_counter() - began), 1 - real / sum(sizes), max(sizes)
+        return time.perf_counter() - began, real, sum(sizes), max(sizes)
+
+    def in_parts(loader, parts):
+        return iter(loader), -(-len(loader) // parts)
 
     lines = pa.csv.ParseOptions(newlines_in_values=True)
     table = pa.csv.read_csv(csv, parse_options=lines) if csv else docstrings()
@@ -73,23 +77,26 @@ def max_tokens_training(csv="", max_tokens=2048, max_length=256, rounds=3):
         dataset = Dataset(server.address, columns=["input_ids", "labels"])
         classes = len(dataset.classes["labels"])
         model = transformers.BertForSequenceClassification.from_pretrained(
-            folder, num_labels=classes
+            folder, num_labels=classes, hidden_dropout_prob=0, attention_probs_dropout_prob=0
         )
         optimizer = torch.optim.AdamW(model.train().parameters(), 2e-5, fused=True)
         pad = Tensors(dtypes={"input_ids": "int64"}, masks={"input_ids": "attention_mask"})
         loader = partial(shuffled, dataset, collate_fn=pad)
-        loaders = {f"max_tokens={max_tokens}": (budgeted := loader(None, max_tokens=max_tokens))}
+        budgeted = loader(None, max_tokens=max_tokens)
         longest = max(batch["input_ids"].shape[1] for batch in budgeted)
+        turn((budgeted, 3))
+        contenders = {f"max_tokens={max_tokens}": in_parts(budgeted, 4)}
         for size in round(len(dataset) / len(budgeted)), max_tokens // longest:
-            loaders[f"{size} rows, grouped"] = loader(size, group_by_length=True)
-            loaders[f"{size} rows"] = loader(size)
-        epoch(itertools.islice(budgeted, 5))
-        results = np.array(in_turns(epoch, loaders.values(), rounds, warm_up=0))
+            contenders[f"{size} rows, grouped"] = in_parts(loader(size, group_by_length=True), 4)
+            contenders[f"{size} rows"] = in_parts(loader(size), 32)
+        results = np.array(in_turns(turn, contenders.values(), 4, warm_up=0))
     print(f"{len(dataset):,} texts, the longest of {longest} tokens")
     heading("Batches", "Useful tokens/s", "max_tokens, against it", "Padding", "Largest, tokens")
-    for name, (rates, padding, largest) in zip(loaders, results.swapaxes(1, 2), strict=True):
-        ratio = median_ratio(results[0, :, 0], rates)
-        row(name, whole(rates), f"{ratio:.2f}x", f"{padding.mean():.1%}", whole(largest.max()))
+    seconds, real, padded, _ = results.sum(1).T
+    figures = real / seconds, 1 - real / padded, results[..., 3].max(1)
+    for name, rate, padding, largest in zip(contenders, *figures, strict=True):
+        ratio = real[0] / seconds[0] / rate
+        row(name, whole(rate), f"{ratio:.2f}x", f"{padding:.1%}", whole(largest))
 
 
 def max_tokens(budgets=(4096, 16384), transports=TRANSPORTS, rounds=9):

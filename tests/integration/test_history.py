@@ -238,3 +238,24 @@ def test_a_damaged_history_is_refused(parts):
     state = loader.state_dict()
     with pytest.raises(BatchwireError, match="history in the state's fingerprint"):
         loader.load_state_dict(state | {"fingerprint": state["fingerprint"].replace("[10,", "[9,")})
+
+
+def test_a_stored_history_keeps_its_meaning(parts):
+    """Two steps on two ranks at 400 tokens and equal weights, and then six as this loader takes."""
+    history = (
+        'dfc24a63{"legs":[[0,0,0,[0,2,false,[400,4194304,false,1099511627776,1]],false],'
+        "[0,51,2,[0,1,false,[250,4194304,false,1099511627776,1]],false]],"
+        '"recuts":[[0,51,0,100,[400,4194304,false,1099511627776,1],[50,50]]],'
+        '"stints":[[0,0,[536870912,536870912],[0,0]],'
+        '[51,51,[357913941,715827883],[25,26],70,1,"dbd5b9e8c1292c2f"]],'
+        '"step":8,"group":[70,100],"dealt":[54,50]}'
+    )
+    loader = plain(mixture(parts, (1, 2), {70: [3, 1]}), None, max_tokens=250, shuffle=True)
+    state = loader.state_dict() | {"position": 84, "weights_since": 70}
+    state["fingerprint"] = f"{loader.dataset.fingerprint} history:{history}"
+    for source, weight in zip(state["sources"], (3 * 2**28, 2**28), strict=True):
+        source |= {"weight": weight, "used": 42}
+    loader.load_state_dict(state)
+    assert loader.state_dict() == state
+    firsts = [2574, 10892, 10545, 11311, 12434, 1556, 191, 1496, 2826, 10896]
+    assert [ids([loader.batch_at(step)])[0] for step in range(10)] == firsts

@@ -44,6 +44,7 @@ def test_the_public_names():
         "set_epoch",
         "state_dict",
         "stats",
+        "step",
     ]
 
 

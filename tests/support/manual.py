@@ -26,6 +26,10 @@ torch.save({"loader": batchwire.Loader(dataset, 8, shuffle=True).state_dict()}, 
 from torch.distributed.device_mesh import init_device_mesh
 mesh = init_device_mesh("cpu", (1, 1, 1), mesh_dim_names=("replicate", "shard", "dp"))
 """,
+    "later_state": """
+run = batchwire.Loader(dataset, 16, shuffle=True, rank=0, world_size=2)
+earlier_state, later_state = ([run.state_dict() for _ in run])[5:21:15]
+""",
     "dcp.save": "import json, torch.distributed.checkpoint as dcp",
     "accelerator.prepare": """
 import accelerate

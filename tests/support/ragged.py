@@ -55,6 +55,7 @@ class Run:
             batches = next(self._passes)
         epoch = self.loaders[0].epoch
         self._steps[epoch] = step = self._steps.get(epoch, -1) + 1
+        assert {loader.step for loader in self.loaders} == {step + 1}
         self.taken[epoch, step] = [ids([batch]) for batch in batches]
         pairs = zip(batches, self.loaders, strict=True)
         self.rows += ids(batch for batch, loader in pairs if not loader.repeated)

@@ -71,6 +71,11 @@ class Course:
         cursor.set_epoch(epoch, position, step or 0)
         self.cursor = cursor
 
+    def step(self, size: StepSize) -> int:
+        """The number of the cursor's step. After a state without a history, `size` decides it."""
+        cursor = self._going_on(self.cursor, size) if self.cursor.step is None else self.cursor
+        return cursor.step or 0
+
     def batch(self, epoch: int, step: int, size: StepSize, rank: int) -> RankBatch:
         """A rank's rows at a step, as it was taken or as it will be. Raises if it has none."""
         cursor = earlier.cursor_for(self._going_on(self.cursor, size), epoch)

@@ -219,6 +219,11 @@ class Loader:
         return self._cursor.epoch
 
     @property
+    def step(self) -> int:
+        """The steps of `epoch` that have been handed over or skipped: the number of the next."""
+        return self._course.step(self._size())
+
+    @property
     def repeated(self) -> bool:
         """Whether the last batch only repeats a row, because its step had fewer rows than ranks."""
         return self._turn.repeats
