@@ -114,7 +114,7 @@ class Trainer(transformers.Trainer):
             state = transformers.TrainerState.load_from_json(str(file))
         _LoaderState.restore(loader, args, state)
         epochs, per_epoch, *others, steps = values = counted(*more)
-        if loader._sampler or not (state.global_step or loader.max_tokens):
+        if loader._sampler or not (state.global_step or loader.max_tokens or loader._aim):
             return values
         epochs, steps = _rest_of_run(loader, args, state.global_step)
         return (state.global_step // per_epoch + epochs, per_epoch, *others, steps)
@@ -301,7 +301,9 @@ class _LoaderState(transformers.TrainerCallback):
 
     @classmethod
     def restore(cls, loader: Loader, args: Any, state: Any) -> None:
-        """Puts the loader where the Trainer's `state` has it."""
+        """Puts the loader where the Trainer's `state` has it, or at a step that the user named."""
+        if (aim := loader._aim) and not aim.is_new:
+            return
         if saved := state.stateful_callbacks.get(cls.__name__):
             each = saved.get("processes", [])
             is_own = len(each) == args.world_size
@@ -313,6 +315,8 @@ class _LoaderState(transformers.TrainerCallback):
             )
         else:
             loader.set_epoch(0, step=0)
+        if aim:
+            loader.set_epoch(aim.epoch, step=aim.step)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         loader = kwargs["train_dataloader"].loader

@@ -178,6 +178,18 @@ def test_a_mixture_ends_its_epoch_and_a_grown_source_then_begins_a_pass(grown, n
     assert comparable(again.batch_at(2, epoch=state["epoch"] - 1)) == comparable(rest[0])
 
 
+def test_a_mixtures_old_epoch_stays_as_it_was_under_new_weights(grown):
+    saved, servers = grown
+    (state, rest), resumed = saved["mixture"], mixture(servers["same cache"])
+    resumed.load_state_dict(state)
+    list(resumed), next(iter(resumed))
+    datasets = (Dataset(servers["same cache"], part.name) for part in resumed._cursor.today.parts)
+    other = Loader(Mixture(list(zip(datasets, (0, 1), strict=True))), 4, **SHUFFLED)
+    other.load_state_dict(resumed.state_dict())
+    other.set_epoch(state["epoch"], step=2)
+    assert ids(other) == ids(rest)
+
+
 @pytest.mark.parametrize("name", ["changed", "removed"])
 def test_a_file_that_is_no_longer_as_it_was_is_named(grown, name, caplog):
     saved, servers = grown

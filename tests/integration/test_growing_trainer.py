@@ -25,14 +25,14 @@ def loader(address):
     return Loader(Dataset(address, "rows"), 8, shuffle=True)
 
 
-def train(address, folder, checkpoint=None, **options):
+def train(address, folder, checkpoint=None, data=None, **options):
     """The batches that a run of three epochs trains on."""
     quiet = {"report_to": [], "disable_tqdm": True, "logging_strategy": "no", "use_cpu": True}
     args = transformers.TrainingArguments(
         str(folder), num_train_epochs=3, save_steps=1, **quiet, **options
     )
     model = Recorder()
-    Trainer(model=model, args=args, train_dataset=loader(address)).train(checkpoint)
+    Trainer(model=model, args=args, train_dataset=data or loader(address)).train(checkpoint)
     return model.seen
 
 
@@ -64,3 +64,11 @@ def test_a_resumed_run_ends_after_its_epochs_or_at_its_steps(grown, tmp_path, st
         expected = expected[: max_steps - step]
     seen = train(address, tmp_path, str(run / f"checkpoint-{step}"), max_steps=max_steps)
     assert seen == expected
+
+
+def test_a_step_that_the_user_names_goes_before_the_checkpoints(grown, tmp_path):
+    address, run, before, after = grown
+    skipping = loader(address)
+    skipping.set_epoch(1, step=9)
+    seen = train(address, tmp_path, str(run / "checkpoint-17"), skipping)
+    assert seen == before[19:20] + after[2]

@@ -203,6 +203,64 @@ def test_going_back_repeats_the_weights_of_then_through_a_resume(parts):
     assert again + ids(plain(second.dataset, state=second.state_dict())) == rows[20:]
 
 
+def test_going_back_forgets_no_step_until_it_is_taken_again(parts):
+    first = plain(parts[2])
+    taken = [ids([batch]) for batch in islice(first, 10)]
+    first.set_epoch(0, step=2)
+    other = plain(parts[2], 7, state=first.state_dict())
+    assert ids([other.batch_at(5)]) == taken[5]
+    assert ids([other.batch_at(10)]) == list(range(2 * SPAN + 100, 2 * SPAN + 107))
+
+
+def test_a_loader_that_had_gone_back_follows_a_new_schedule(parts):
+    first = plain(mixture(parts))
+    ids(first)
+    second = plain(mixture(parts, (1, 3)), state=first.state_dict())
+    second.set_epoch(0, step=2)
+    third = plain(mixture(parts, (1, 1), {50: [1, 0], 90: [1, 3]}), state=second.state_dict())
+    assert shares(ids(third)[30:70]) == [40, 0]
+
+
+def test_a_loop_goes_on_from_a_step_of_its_epoch(parts):
+    loader, rows = plain(parts[2], 20, drop_last=True), []
+    for batch in loader:
+        if loader.step - 1 == 2:
+            loader.set_epoch(0, step=5)
+            continue
+        rows += ids([batch])
+    assert [row % SPAN for row in rows] == [*range(40), *range(100, 140)]
+    assert plain(parts[2], 20, loader.state_dict(), drop_last=True).step == loader.step == 7
+
+
+def test_hundreds_of_budgets_within_one_group_resume(parts):
+    loader, rows = plain(parts[0], None, max_tokens=200), []
+    for change, batch in enumerate(islice(loader, 300)):
+        if change % 2:
+            loader.rewind(max_tokens=200 + change // 2 % 2)
+        else:
+            rows += ids([batch])
+    rows += ids(plain(parts[0], None, loader.state_dict(), max_tokens=900))
+    assert sorted(rows) == list(range(3000))
+
+
+def test_budgets_go_on_when_the_sources_change(parts):
+    def loaded(data, state):
+        loader = plain(data, None, max_tokens=300, group_rows=40)
+        loader.load_state_dict(state, strict=False)
+        return loader
+
+    first = plain(mixture(parts), None, max_tokens=300, group_rows=40)
+    rows = ids(islice(first, 2))
+    second = loaded(mixture(parts, (1, 1, 1)), first.state_dict())
+    steps, batches = len(second), [ids([batch]) for batch in second]
+    assert steps == 2 + len(batches)
+    assert not set(rows) & {row for batch in batches for row in batch}
+    alone = plain(parts[2], None, max_tokens=300, group_rows=40)
+    ids(islice(alone, 2))
+    whole = loaded(Mixture([(parts[2], 1)]), alone.state_dict())
+    assert whole.state_dict()["sources"][0]["used"] == 150
+
+
 def test_a_rank_that_a_step_did_not_have_is_told(parts):
     first = plain(parts[2], world_size=2, rank=0)
     ids(islice(first, 2))
@@ -256,6 +314,6 @@ def test_a_stored_history_keeps_its_meaning(parts):
     for source, weight in zip(state["sources"], (3 * 2**28, 2**28), strict=True):
         source |= {"weight": weight, "used": 42}
     loader.load_state_dict(state)
-    assert loader.state_dict() == state
+    assert detached(loader.state_dict()) == detached(state)
     firsts = [2574, 10892, 10545, 11311, 12434, 1556, 191, 1496, 2826, 10896]
     assert [ids([loader.batch_at(step)])[0] for step in range(10)] == firsts

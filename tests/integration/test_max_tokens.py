@@ -239,7 +239,9 @@ def test_a_copy_goes_on_with_the_same_batches(many):
 
 def test_a_row_that_cannot_fit_is_named_before_any_batch(servers):
     row = int(LENGTHS.argmax())
-    named = rf"Row {row} \(000.parquet, row {row}\) of dataset 'many' has 200 .*max_tokens=199"
+    named = (
+        rf"Row {row} \(000.parquet, row {row}\) of dataset 'many' has length 200 .*max_tokens=199"
+    )
     for where in servers:
         with pytest.raises(BatchwireError, match=named):
             budget_loader(Mixture([(Dataset(where, "many"), 1)]), 199)
@@ -258,6 +260,9 @@ def test_what_cannot_be_counted_is_refused(servers, many):
     assert [len(budget_loader(pairs, 4, group_by_length=name)) for name in "ab"] == [1, 2]
     with pytest.raises(BatchwireError, match=r"'input_ids' came with length.*map"):
         list(budget_loader(Dataset(servers[0], "longer")))
+    padding = Arrays(pad_to_multiple=64)
+    with pytest.raises(BatchwireError, match="subclass of Tensors"):
+        list(budget_loader(many, collate_fn=lambda rows: padding(rows)))
     with pytest.raises(BatchwireError, match="Leave out max_tokens"):
         budget_loader(many, shuffle=False, sampler=range(3))
     with pytest.raises(BatchwireError, match="max_tokens must be an integer"):

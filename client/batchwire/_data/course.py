@@ -3,9 +3,11 @@
 import contextlib
 import copy
 import logging
+import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple, cast
 
+import numpy as np
 import pyarrow as pa
 
 from batchwire._core import checks
@@ -16,6 +18,7 @@ from batchwire._data.dealing import Dealer, Hand
 from batchwire._data.groups import Cutter, Group, GroupGrid
 from batchwire._data.history import Leg, Recut, StepSize
 from batchwire._data.origins import origins
+from batchwire._data.weighting import UnknownWeightsError
 from batchwire._net.endpoint import refuse_fork
 from batchwire._net.options import ReadOptions
 from batchwire_proto import batchwire_pb2 as pb
@@ -64,11 +67,15 @@ class Course:
         # A new loader has no steps to remember, and may not know its world size yet.
         if step or cursor.history.legs or cursor.step is None:
             cursor = self._going_on(cursor, size)
-        cursor = earlier.cursor_for(cursor, epoch)
+        reached, cursor = _next_leg(cursor, size), earlier.cursor_for(cursor, epoch)
         if step:
             found = self._find(cursor, epoch, step, may_end=True)
             position = found[0] if found else cursor.epoch_length
         cursor.set_epoch(epoch, position, step or 0)
+        if cursor.history.legs and _next_leg(cursor, size).place < reached.place:
+            last = cursor.last_earlier_epoch
+            if last is None or reached.epoch <= last:
+                cursor.history = cursor.history.reaching(reached)
         self.cursor = cursor
 
     def step(self, size: StepSize) -> int:
@@ -94,7 +101,7 @@ class Course:
                 plan = reading.plan(cursor, options, epoch)
                 return RankBatch(cursor, epoch, run.start, plan(steps.positions([run])))
             cutter = Cutter(cursor, epoch, options, alone=True)
-            turns, picks, _, _ = cast(Hand, Dealer(cutter, size, size.budget, rank, position)())
+            turns, picks, _, _ = cast(Hand, Dealer(cutter, size, rank, position)())
             return RankBatch(cursor, epoch, int(turns.starts[0]), picks[: turns.rows[0]])
 
     def origins(self, found: RankBatch) -> pa.Table:
@@ -108,11 +115,17 @@ class Course:
         cursor = self._retaking(self.cursor, size) if size.budget else self.cursor
         cursor = copy.copy(earlier.cursor_for(cursor, epoch))
         recuts = cursor.history.recuts
+        # A whole epoch is counted as if it had had today's budget from its start.
         if not start and any(each.epoch == epoch and each.budget != size.budget for each in recuts):
             others = tuple(each for each in recuts if each.epoch != epoch)
             cursor.history = cursor.history._replace(recuts=others)
         with self._cutting(cursor, epoch, size) as cutting:
-            return cutting.count(start)
+            try:
+                return cutting.count(start)
+            except UnknownWeightsError:
+                if epoch != cursor.epoch or start:
+                    raise
+                return (cursor.step or 0) + cutting.count(cursor.position)
 
     def state(self) -> dict[str, Any]:
         cursor = self.cursor
@@ -141,11 +154,19 @@ class Course:
 
     def _going_on(self, cursor: Cursor, size: StepSize) -> Cursor:
         """The cursor with `size` for the steps that come after all those that it knows."""
-        return cursor if cursor.history.last_size == size else self._retaking(cursor, size)
+        legs = cursor.history.legs
+        if cursor.history.last_size == size:
+            return cursor
+        if not legs or legs[-1].place <= _next_leg(cursor, size).place:
+            return self._retaking(cursor, size)
+        ahead, cursor = copy.copy(cursor), copy.copy(cursor)
+        ahead.restore(*legs[-1].place, legs[-1].step)
+        cursor.adopt_past(self._retaking(ahead, size))
+        return cursor
 
     def _retaking(self, cursor: Cursor, size: StepSize) -> Cursor:
         """The cursor with `size` for every step from its place on."""
-        legs = cursor.history.legs_from(*_next_leg(cursor, size)[:2])
+        legs = cursor.history.legs_from(*_next_leg(cursor, size).place)
         if legs and all(leg.size == size for leg in legs):
             return cursor
         return self._resized(cursor, size, self._group(cursor) if size.budget else None)
@@ -167,17 +188,19 @@ class Course:
         # Any later weights were fitted to the batches that are now forgotten.
         cursor.reweigh(epoch, position)
         start, stop, _ = group
-        is_within = start < position < stop
-        if not (is_within and old and old.budget) or (
-            old.budget == size.budget and (start, stop) == self._group(cursor)[:2]
-        ):
+        if not (start < position < stop and old and old.budget):
             return cursor
-        dealt = tuple(cursor.blend_at(epoch, start)[0].used(stop))
-        recut = Recut(epoch, position, start, stop, old.budget, dealt)
+        if old.budget == size.budget and (start, stop) == self._group(cursor)[:2]:
+            return cursor
+        dealt = cursor.blend_at(epoch, start)[0].used(stop)
+        recut = Recut(epoch, position, start, stop, old.budget, tuple(dealt))
         with self._options(cursor) as options:
-            used = Cutter(cursor, epoch, options, alone=True).used_at(recut)
+            left = Cutter(cursor, epoch, options, alone=True).left_by(recut)
         cursor.history = cursor.history._replace(recuts=(*cursor.history.recuts, recut))
-        cursor.reweigh(epoch, position, used)
+        cursor.left_over = {recut: left}
+        if left.sources is not None:
+            owed = np.bincount(left.sources, minlength=len(dealt)).tolist()
+            cursor.reweigh(epoch, position, list(map(operator.sub, dealt, owed)))
         return cursor
 
     def _group(self, cursor: Cursor) -> Group:

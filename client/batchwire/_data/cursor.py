@@ -13,7 +13,7 @@ from batchwire._data.states import Change, integer
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.errors import BatchwireError, OptionError
 from batchwire_proto.order.mixed import Blend
-from batchwire_proto.order.picks import Plan
+from batchwire_proto.order.picks import Picks, Plan
 
 log = logging.getLogger("batchwire")
 
@@ -31,6 +31,7 @@ class Cursor:
         source: The `Source` whose rows it counts. It is `today`, or an earlier snapshot of that.
         last_earlier_epoch: If `source` is an earlier snapshot, the last epoch that is read from it.
         is_budgeted: The loader has `max_tokens`.
+        left_over: The rows that the latest recut left over, if they have been worked out.
     """
 
     def __init__(self, source: Any, selection: Mapping[str, Any], seed: int) -> None:
@@ -39,6 +40,7 @@ class Cursor:
         self.step: int | None = 0
         self.ranks, self._selection = (0, 1), dict(selection)
         self.history, self.is_budgeted = RunHistory(), "max_tokens" in selection
+        self.left_over: dict[Recut, Picks] = {}
         self.today = source
         self.last_earlier_epoch: int | None = None
         self._bind(source)
@@ -82,6 +84,10 @@ class Cursor:
         other.last_earlier_epoch = epoch
         return other
 
+    def adopt_past(self, other: Self) -> None:
+        """Takes the history of a copy of this cursor, and stays where it is."""
+        self.history, self.left_over = other.history, other.left_over
+
     def orders(self, order: pb.Order, epoch: int) -> list[pb.Order]:
         """For each dataset, a loader's order with the seed and the epoch of its plan."""
         own = copy.copy(order)
@@ -101,7 +107,9 @@ class Cursor:
 
     def recuts_before(self, epoch: int, position: int) -> list[Recut]:
         """The recuts up to a place that may have left rows over for it."""
-        return [each for each in self.history.recuts if (epoch, 0) <= each[:2] <= (epoch, position)]
+        return [
+            each for each in self.history.recuts if (epoch, 0) <= each.place <= (epoch, position)
+        ]
 
     def dealt(self, start: int, stop: int) -> list[int]:
         """For a mixture: how far each dataset has been put into batches, given the group."""
@@ -149,7 +157,7 @@ class Cursor:
         """Moves past a step that is being handed over. The last also passes any dropped rows."""
         self._before = self.epoch, self.position
         self.position = self.rows if last else self.position + rows
-        self.step = (self.step or 0) + 1
+        self.step = (self.step or 0) + bool(rows)
 
     def number_step(self, step: int) -> None:
         """Gives the step at a loaded position the number that the state did not."""
@@ -209,7 +217,10 @@ class Cursor:
 
     def record(self) -> dict[str, Any]:
         """What a state's history holds of the cursor. It may be empty."""
-        return self.history.record()
+        record = self.history.record()
+        if record and self.step != self.history.step_at(self.epoch, self.position):
+            record["step"] = self.step
+        return record
 
     def load(self, state: Any, record: Record, *, strict: bool, cause: str) -> bool:
         """Goes on from a state and its history. Gives whether they are of this very order.
@@ -250,7 +261,7 @@ class Cursor:
             self._resume(state, record, epoch, position)
             if edit:
                 log.warning("%s. Going on from the state's position.", edit.difference)
-        self.seed = seed
+        self.seed, self.left_over = seed, {}
         return not change
 
     def _change(self, state: Mapping[str, Any]) -> Change | None:

@@ -1,6 +1,6 @@
 """Under `max_tokens`: dealing an epoch's batches to the ranks."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -25,10 +25,9 @@ class Hand(NamedTuple):
 class Dealer:
     """Gives a rank's batches from position `start` on, those of about one group at a time."""
 
-    def __init__(
-        self, cutter: Cutter, size: StepSize, budget: TokenBudget, rank: int, start: int
-    ) -> None:
-        self._cutter, self._size, self._budget, self._rank = cutter, size, budget, rank
+    def __init__(self, cutter: Cutter, size: StepSize, rank: int, start: int) -> None:
+        self._cutter, self._size, self._rank = cutter, size, rank
+        self._budget = cast(TokenBudget, size.budget)
         nothing = np.empty(0, np.int64)
         self._held = BatchRun(np.array([start]), Picks(nothing), nothing)
 

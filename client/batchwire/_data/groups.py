@@ -1,7 +1,6 @@
 """Under `max_tokens`: an epoch's groups of positions, each of which is cut into batches alone."""
 
 import bisect
-import functools
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
@@ -129,7 +128,7 @@ class Cutter:
             unshifted = self._plans[0]
             self._plans = [lambda positions: unshifted((positions + grid.shift) % grid.rows)]
         self._lengths = partial(served_lengths, parts, grid.orders, options=options, alone=alone)
-        self._left = functools.lru_cache(2)(self._left_by)
+        self._left = dict(cursor.left_over)
 
     def count(self, group: Group, budget: TokenBudget) -> int:
         """The number of batches in a whole group."""
@@ -152,35 +151,54 @@ class Cutter:
     def _dealt(self, group: Group) -> Picks:
         """A group's rows. Each source first gives those that a recut has left over."""
         cursor, plans = self._cursor, list[Plan](self._plans)
+        for recut, source in self._owed(self._epoch, group.start):
+            left = partial(self._left_of_source, recut, source)
+            plans[source] = Preceded(plans[source], recut.dealt[source], left)
         blend, _ = cursor.blend_at(self._epoch, group.start)
-        used = blend.used(group.start)
-        for recut in cursor.recuts_before(self._epoch, group.start):
-            for source, stop in enumerate(recut.dealt):
-                if stop > used[source]:
-                    plans[source] = Preceded(plans[source], stop, partial(self._own, recut, source))
         is_one = isinstance(cursor.source, DatasetSource)
         plan: Callable[[Indices], Picks] = plans[0] if is_one else Mixed(blend, plans, True)
         return plan(np.arange(group.start, group.stop))
 
-    def _own(self, recut: Recut, source: int) -> Picks:
-        left = self._left(recut)
+    def _owed(self, epoch: int, position: int) -> list[tuple[Recut, int]]:
+        """Each recut and source that still have rows left over at a place, the oldest first."""
+        cursor, owed = earlier.cursor_for(self._cursor, epoch), []
+        covered = cursor.blend_at(epoch, position)[0].used(position)
+        for recut in reversed(cursor.recuts_before(epoch, position)):
+            owed += [(recut, at) for at, stop in enumerate(recut.dealt) if stop > covered[at]]
+            covered = list(map(max, covered, recut.dealt))
+        return owed[::-1]
+
+    def _left_of_source(self, recut: Recut, source: int) -> Picks:
+        left = self.left_by(recut)
         return left if left.sources is None else left[np.flatnonzero(left.sources == source)]
 
-    def _left_by(self, recut: Recut) -> Picks:
-        """The rows of a recut group that had not been handed over, as they were dealt."""
+    def left_by(self, recut: Recut) -> Picks:
+        """The rows of a recut group that had not been handed over, as they were dealt.
+
+        The group may itself have begun with rows left over, so those are worked out first.
+        """
+        needs: dict[Recut, set[Recut]] = {}
+        unknown = {recut} - self._left.keys()
+        while unknown:
+            each = unknown.pop()
+            needs[each] = {other for other, _ in self._owed(each.epoch, each.start)}
+            unknown |= needs[each] - needs.keys() - self._left.keys()
+        waiting = sorted(needs)
+        while waiting:
+            each = waiting.pop(0)
+            self._left[each] = self._cut_again(each)
+            for used in needs[each].difference(*map(needs.__getitem__, waiting)):
+                self._left.pop(used, None)
+        return self._left[recut]
+
+    def _cut_again(self, recut: Recut) -> Picks:
         cutter = self
         if recut.epoch != self._epoch:
             cursor = earlier.cursor_for(self._cursor, recut.epoch)
             cutter = Cutter(cursor, recut.epoch, self._options, alone=True)
+            cutter._left = self._left
         picks, _, served, _ = cutter._cut(Group(recut.start, recut.stop, recut.stop), recut.budget)
         return picks[np.sort(served[recut.position - recut.start :])]
-
-    def used_at(self, recut: Recut) -> list[int]:
-        """Each source's position in its own order at a recut, where its rows left over begin."""
-        left = self._left(recut)
-        sources = np.zeros(len(left), np.int64) if left.sources is None else left.sources
-        counts = np.bincount(sources, minlength=len(recut.dealt)).tolist()
-        return [dealt - count for dealt, count in zip(recut.dealt, counts, strict=True)]
 
 
 def _reaching(blend: Blend, source: int, used: int, positions: range) -> int:

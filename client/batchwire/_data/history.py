@@ -42,6 +42,13 @@ class Leg(NamedTuple):
     size: StepSize | None
     is_assumed: bool = False
 
+    @property
+    def place(self) -> tuple[int, int]:
+        return self.epoch, self.position
+
+    def goes_on_from(self, other: "Leg") -> bool:
+        return (self.size, self.is_assumed) == (other.size, other.is_assumed)
+
 
 class Recut(NamedTuple):
     """Under `max_tokens`: a group whose batches from `position` on were cut anew.
@@ -57,6 +64,10 @@ class Recut(NamedTuple):
     stop: int
     budget: TokenBudget
     dealt: tuple[int, ...]
+
+    @property
+    def place(self) -> tuple[int, int]:
+        return self.epoch, self.position
 
 
 class Growth(NamedTuple):
@@ -100,7 +111,7 @@ class RunHistory(NamedTuple):
 
     def legs_from(self, epoch: int, position: int) -> tuple[Leg, ...]:
         """The leg that a place lies in, and the later ones."""
-        later = bisect.bisect_right(self.legs, (epoch, position), key=lambda leg: leg[:2])
+        later = bisect.bisect_right(self.legs, (epoch, position), key=lambda leg: leg.place)
         return self.legs[max(0, later - 1) :]
 
     def leg_of(self, epoch: int, step: int) -> Leg:
@@ -118,16 +129,24 @@ class RunHistory(NamedTuple):
     def until(self, epoch: int, position: int) -> Self:
         """Without the legs and recuts after a place."""
         return self._replace(
-            legs=tuple(each for each in self.legs if each[:2] <= (epoch, position)),
-            recuts=tuple(each for each in self.recuts if each[:2] <= (epoch, position)),
+            legs=tuple(each for each in self.legs if each.place <= (epoch, position)),
+            recuts=tuple(each for each in self.recuts if each.place <= (epoch, position)),
         )
 
     def then(self, leg: Leg) -> Self:
         """With this leg in place of all that came from its start on."""
-        legs = [each for each in self.legs if each[:2] < leg[:2]]
-        if not legs or legs[-1][3:] != leg[3:]:
+        legs = [each for each in self.legs if each.place < leg.place]
+        if not legs or not leg.goes_on_from(legs[-1]):
             legs.append(leg)
         return self.until(leg.epoch, leg.position)._replace(legs=tuple(legs))
+
+    def reaching(self, leg: Leg) -> Self:
+        """With an empty leg that marks how far the run had come, unless it knows a later place."""
+        *legs, last = self.legs
+        if leg.place <= last.place:
+            return self
+        is_mark = bool(legs) and last.goes_on_from(legs[-1])
+        return self._replace(legs=(*legs, leg) if is_mark else (*legs, last, leg))
 
 
 def attached(state: dict[str, Any], record: Record) -> dict[str, Any]:

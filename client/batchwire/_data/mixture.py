@@ -108,10 +108,12 @@ def _schedule(sources: Sequence[Dataset | Mixture], first: Sequence[float], give
         if len(weights) != len(sources) or not all(isinstance(w, numbers.Real) for w in weights):
             raise OptionError(
                 f"There must be a list of {len(sources)} weights{where}, one for each source, "
-                f"not {listed!r}."
+                f"not {_brief(listed)}."
             )
         shares = [share for _, share in _datasets(sources, weights, where)]
-        by_row[checks.integer("Each key of schedule", row, 0)] = whole_weights(shares)
+        by_row[checks.integer("Each key of schedule counts rows, so it", row, 0)] = whole_weights(
+            shares
+        )
     return [next(same) for _, same in groupby(sorted(by_row.items()), key=itemgetter(1))]
 
 

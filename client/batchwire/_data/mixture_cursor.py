@@ -76,8 +76,13 @@ class MixtureCursor(Cursor):
 
     def shrunk(self, source: Any, epoch: int) -> Self:
         other = super().shrunk(source, epoch)
-        other.reweigh(epoch, other.rows - 1)
+        end = (epoch + 1) * other.rows
+        other._weighting = other._weighting.until(end - 1).scheduled(end)
         return other
+
+    def adopt_past(self, other: Self) -> None:
+        super().adopt_past(other)
+        self._weighting = other._weighting
 
     def orders(self, order: pb.Order, epoch: int) -> list[pb.Order]:
         orders = [copy.copy(order) for _ in self._numbers]
@@ -108,7 +113,7 @@ class MixtureCursor(Cursor):
         self._weighting = self._weighting.scheduled(epoch * self.rows + position, used)
 
     def recuts_before(self, epoch: int, position: int) -> list[Recut]:
-        return [each for each in self.history.recuts if each[:2] <= (epoch, position)]
+        return [each for each in self.history.recuts if each.place <= (epoch, position)]
 
     def dealt(self, start: int, stop: int) -> list[int]:
         dealt = self._dealt_before(self.epoch, self.position)
@@ -143,12 +148,8 @@ class MixtureCursor(Cursor):
 
     def record(self) -> dict[str, Any]:
         """Has the weights too, unless the state's own keys say all of them."""
-        weighting, (first, *later) = self._weighting, self._weighting.stints
-        if (
-            not later
-            and len(weighting.schedule) == 1
-            and first == (first.since, first.blends[:1], ())
-        ):
+        weighting = self._weighting
+        if weighting.is_constant:
             return super().record()
         past = weighting.until(
             max(self.epoch * self.rows + self.position, weighting.stints[-1].since)
@@ -196,12 +197,11 @@ class MixtureCursor(Cursor):
         blend = _saved_blend(state, index, weighting.weights_at(row))
         if weighting.find(index) != blend:
             weighting = weighting.then(blend, row - (index - blend.since))
-        last = weighting.stints[-1]
         # A loader that had gone back keeps its later weights, unless this mixture has others.
-        if last.since > index and weighting.weights_at(last.row) != last.blends[0].weights:
-            self.history = self.history.until(epoch, position)
+        if weighting.agrees_after(index):
+            index = max(index, weighting.stints[-1].since)
         else:
-            index = max(index, last.since)
+            self.history = self.history.until(epoch, position)
         self._weighting = weighting.scheduled(index)
         self._numbers = [source.number for source in _saved_sources(state)]
         super()._resume(state, record, epoch, position)
@@ -228,6 +228,8 @@ class MixtureCursor(Cursor):
             epoch, position, step = epoch + bool(position), 0, 0
         self._check_index("The state's epoch", epoch)
         reordered = any(states.differs(theirs, self._selection, key) for key in _ORDERING)
+        # Under max_tokens a dataset has an order of its own, which a source does not.
+        reordered |= "max_tokens" in theirs and "sources" not in state
         used, self._numbers, notes = self._places(saved, reordered=reordered)
         fresh = Weighting(self._weighting.schedule)
         self._weighting = fresh.begun(epoch * self.rows + position, row, used)

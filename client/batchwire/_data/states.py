@@ -47,7 +47,9 @@ def edit_of(saved: Mapping[str, Any], ours: Mapping[str, Any], what: str) -> Cha
 def change_of(saved: Mapping[str, Any], ours: Mapping[str, Any], what: str) -> Change | None:
     """The first difference in the fingerprint or the selection. Raises if either is malformed."""
     theirs, selection = selection_of(saved, what), ours["selection"]
-    keys = [key for key in sorted({*theirs, *selection}) if differs(theirs, selection, key)]
+    # A token budget brings keys of grouping with it, so it is named first.
+    names = sorted({*theirs, *selection}, key=lambda key: (key != "max_tokens", key))
+    keys = [key for key in names if differs(theirs, selection, key)]
     for key in keys:
         if not isinstance(theirs.get(key), int | str | None):
             raise OptionError(

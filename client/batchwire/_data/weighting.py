@@ -18,6 +18,10 @@ from batchwire_proto.order.mixed import Blend
 Schedule = Sequence[tuple[int, tuple[int, ...]]]
 
 
+class UnknownWeightsError(BatchwireError):
+    """A position lies in a part of the run whose weights the state does not hold."""
+
+
 class Stint(NamedTuple):
     """The weights that a start or a resume set, and then the schedule's changes to them.
 
@@ -38,15 +42,18 @@ class Stint(NamedTuple):
             return alone
         first, count, _ = changes
         stint = alone.followed_by([each for each in schedule if each[0] >= first][:count])
-        return stint if stint.record()[4:] == changes else alone._replace(missing=tuple(changes))
+        return stint if [*stint._changes()] == changes else alone._replace(missing=tuple(changes))
 
     def record(self) -> list[Any]:
         """The stint as JSON. Changes are only hashed, so a long schedule takes no more room."""
-        first, *later = self.blends
-        changes = [(self.row_at(blend.since), blend.weights) for blend in later]
+        first = self.blends[0]
+        return [self.row, first.since, first.weights, first.base, *self._changes()]
+
+    def _changes(self) -> tuple[Any, ...]:
+        """The row of the first change, their number and their hash. Empty if there is none."""
+        changes = [(self.row_at(blend.since), blend.weights) for blend in self.blends[1:]]
         digest = hashlib.sha256(repr(changes).encode()).hexdigest()[:16]
-        hashed = (changes[0][0], len(changes), digest) if changes else self.missing
-        return [self.row, first.since, first.weights, first.base, *hashed]
+        return (changes[0][0], len(changes), digest) if changes else self.missing
 
     @property
     def since(self) -> int:
@@ -88,6 +95,21 @@ class Weighting:
             known |= {at: each for at, each in own.items() if not following or at < following.since}
         self._starts, self._blends = list(known), list(known.values())
 
+    @property
+    def is_constant(self) -> bool:
+        """Whether there is one blend and no schedule, and every index is its row of the run."""
+        first, *later = self.stints
+        is_plain = first == Stint(first.since, first.blends[:1])
+        return is_plain and not later and len(self.schedule) == 1
+
+    def agrees_after(self, index: int) -> bool:
+        """Whether today's schedule fits the stints that begin after an index, if there are any."""
+        last, row = self.stints[-1], self.row_at(index)
+        known = {(self.row_at(each.since), each.weights) for each in self._blends if each}
+        between = (change for change in self._after(row) if change[0] < last.row)
+        is_same = self.weights_at(last.row) == last.blends[0].weights and known.issuperset(between)
+        return last.since <= index or is_same
+
     def find(self, index: int) -> Blend | None:
         return self._blends[bisect.bisect_right(self._starts, index) - 1]
 
@@ -95,7 +117,7 @@ class Weighting:
         """The blend in force at an index. Raises if it is not known."""
         if blend := self.find(index):
             return blend
-        raise BatchwireError(
+        raise UnknownWeightsError(
             "That position is before the mixture's weights last changed, and the state does not "
             "say what they were. If a schedule has lost or changed the entries that the run had "
             "passed, give it those again."

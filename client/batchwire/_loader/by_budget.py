@@ -35,9 +35,7 @@ class ByBudget(Batching):
         self._cursor, self._epoch, self._budget = cursor, cursor.epoch, budget
         self._column = options.request.order.group_by
         cutter = Cutter(cursor, cursor.epoch, options, alone=False)
-        self._hands = Lookahead(
-            Dealer(cutter, size, budget, rank, cursor.position), asks_servers=True
-        )
+        self._hands = Lookahead(Dealer(cutter, size, rank, cursor.position), asks_servers=True)
         # Each hand goes into all of these, which are read at their own pace.
         self._steps, self._spans = deque[PassStep](), deque[Iterator[tuple[int, int]]]()
         self._picks, self._lengths = deque[Picks](), deque[Indices]()

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from batchwire_proto.errors import BatchwireError
 
@@ -21,6 +22,18 @@ class Sampler:
     """A stand-in for a sampler, through which Lightning names the epoch."""
 
     set_epoch: Callable[[int], None]
+
+
+class Aim(NamedTuple):
+    """A step that the user has told a loader to begin at, which a framework's resume must keep.
+
+    Attributes:
+        is_new: The loader knew nothing of the run, so it must first load the framework's state.
+    """
+
+    epoch: int
+    step: int
+    is_new: bool
 
 
 def cut_short(epoch: int, taken: int, steps: int) -> str:

@@ -38,7 +38,7 @@ from batchwire._loader import frameworks, seeds
 from batchwire._loader.batching import Batching, ByOrder, BySampler, OneBatch, PassStep
 from batchwire._loader.by_budget import ByBudget
 from batchwire._loader.head_start import HeadStart
-from batchwire._loader.ordering import Budgeter, order_of, selection_of
+from batchwire._loader.ordering import Budgeter, order_of, selection_of, within_budget
 from batchwire._loader.pipeline import (
     Collate,
     Pipeline,
@@ -91,6 +91,8 @@ class Loader:
     _layout: tuple[int, int] | None = None
     # What `len()` first gave, which a framework may have kept.
     _first_length = 0
+    # The step that `set_epoch` has named for the next pass, if any.
+    _aim: frameworks.Aim | None = None
 
     def __init__(
         self,
@@ -243,7 +245,7 @@ class Loader:
         self._pass = this_pass = object()
         try:
             while self._pass is this_pass:
-                cursor = self._placed().begin(self._size())
+                cursor, self._aim = self._placed().begin(self._size()), None
                 options = self._options(cursor, self._id)
                 batching = self._batching(options)
                 turns = batching.turns()
@@ -287,14 +289,18 @@ class Loader:
                 self._drop_pipeline()
 
     def set_epoch(self, epoch: int, *, step: int | None = None) -> None:
-        """Name the epoch of the next pass. A pass that is under way ends.
+        """Name the epoch of the next pass. A pass under way ends, or goes on from its `step`.
 
         Args:
             epoch: The epoch. If it is the one that was just loaded, the loaded position is kept.
             step: Begin with the first row of this step of it. Steps are counted as they were taken.
         """
-        self._course.set_epoch(self._cursor.checked_epoch(epoch), step, self._size())
-        self._pass = None
+        epoch, before, size = self._cursor.checked_epoch(epoch), self._cursor, self._size()
+        is_new, is_within = not (before.history.legs or before.has_begun), epoch == before.epoch
+        self._course.set_epoch(epoch, step, size)
+        self._aim = frameworks.Aim(epoch, step, is_new) if step else None
+        if not (step and is_within):
+            self._pass = None
         self._drop_pipeline()
 
     def state_dict(self) -> dict[str, Any]:
@@ -316,6 +322,7 @@ class Loader:
                 A dataset begins its next epoch. A mixture's unchanged sources keep their places.
         """
         self._placed().load(state, self._size(), strict=checks.flag("strict", strict))
+        self._aim = None
         self._drop_pipeline()
 
     def rewind(self, batch_size: int | None = None, *, max_tokens: int | None = None) -> None:
@@ -479,6 +486,8 @@ class Loader:
         if self._wants_seeds:
             spans, again = tee(spans)
             collate = seeds.seeded(collate, cursor.seed, epoch, map(itemgetter(0), again))
+        if self._budget and is_pass and not built_in(collate):
+            collate = within_budget(collate, self._course.order.group_by, self._budget.tokens)
         sizes = map(itemgetter(1), spans)
         chunks = make_chunks(frames, sizes, source, collate, placement, self._pool, limit)
         # The last pass shows that this loader makes several, and whether it has time to spare.

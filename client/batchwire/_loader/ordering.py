@@ -1,5 +1,7 @@
 """Checking a loader's arguments that decide its order and its token budget."""
 
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -27,11 +29,16 @@ def order_of(
     # The server judges a name, which need not be among the columns sent.
     if not (isinstance(group_by, str) and group_by):
         ragged = column_stats.ragged(source.routing.schema)
-        if is_left_out and len(ragged) != 1:
+        if is_left_out and not ragged:
             raise OptionError(
-                f"max_tokens counts the tokens of one list column, and {len(ragged)} are ragged. "
-                "Name it with group_by_length=, or use batch_size if all rows have one length. "
-                f"{choices('', ragged) if ragged else ''}".strip()
+                "max_tokens needs a column of lists that differ in length, and there is none. Make "
+                "one with the dataset setting `tokenize` or `audio`, or name one that is not sent "
+                "with group_by_length=. For packed rows, images and tables, give batch_size."
+            )
+        if is_left_out and len(ragged) > 1:
+            raise OptionError(
+                f"max_tokens counts one column, and {len(ragged)} are ragged. "
+                f"Name it with group_by_length=. {choices('', ragged)}"
             )
         if not is_left_out and (group_by is not True or len(ragged) != 1):
             raise OptionError(
@@ -74,11 +81,28 @@ class Budgeter:
         needed = int(self._layout.sizes(np.array(self._longest)))
         if needed > tokens:
             raise OptionError(
-                f"{self._origin} of dataset {self._name!r} has {self._longest:,} in "
+                f"{self._origin} of dataset {self._name!r} has length {self._longest:,} in "
                 f"{self._column!r}, which does not fit max_tokens={tokens}. Give at least "
                 f"{needed}, leave such rows out with filters=, or cut them: with "
-                "Tensors(max_length=...), tokenize.max_length or audio.max_seconds."
+                "collate_fn=Tensors(max_length=...), tokenize.max_length or audio.max_seconds."
             )
         return self._layout._replace(
             tokens=tokens, rows=min(batch_size or MAX_GROUP_ROWS, MAX_GROUP_ROWS)
         )
+
+
+def within_budget(collate: Callable[..., Any], column: str, tokens: int) -> Callable[..., Any]:
+    """A user's `collate_fn`, which now raises if it pads a column to more than so many tokens."""
+
+    def checked(rows: Any) -> Any:
+        batch = collate(rows)
+        shape = getattr(batch.get(column), "shape", ()) if isinstance(batch, Mapping) else ()
+        if (size := math.prod(shape[:2])) > tokens:
+            raise OptionError(
+                f"collate_fn has padded {column!r} to {size:,} tokens, over max_tokens={tokens}. "
+                "It was taken to pad only to the longest row. Make it a subclass of Tensors, whose "
+                "pad_to_multiple, max_length and flatten are counted."
+            )
+        return batch
+
+    return checked
