@@ -306,10 +306,11 @@ class _FileTally:
         self._owners = {file: at for at, group in enumerate(groups) for file in group.files}
 
     def add(self, rows: Rows) -> None:
+        arrays = {**rows.arrays, **rows.hashed}
         if not self._rows_are_files:
-            self._hasher.add(rows.arrays)
+            self._hasher.add(arrays)
             return
-        for index, own in enumerate(FileHasher.of_each_row(rows.arrays)):
+        for index, own in enumerate(FileHasher.of_each_row(arrays)):
             at = self._places[rows.origin(index)]
             self.rows[at], self.skipped[at], self.hashes[at] = 1, 0, own
 

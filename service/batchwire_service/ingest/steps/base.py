@@ -1,6 +1,6 @@
 """The interface of a preparing step."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,20 +42,30 @@ class Rows(NamedTuple):
         source_bytes: About how many bytes of the source files the chunk came from, or 0 if unknown.
         lengths: For a column that a stage will decode, how long each row then is. Only the last
             step can give them.
+        hashed: For a column that is cached in another form, the values that count for the
+            fingerprint. Steps that come later may drop rows, but must not replace that column.
     """
 
     arrays: dict[str, pa.Array]
     origin: ChunkOrigin
     source_bytes: int = 0
     lengths: Mapping[str, Indices] = {}
+    hashed: Mapping[str, pa.Array] = {}
 
     def slice(self, start: int, stop: int) -> "Rows":
-        arrays = {name: array[start:stop] for name, array in self.arrays.items()}
-        return Rows(arrays, self.origin.take(np.arange(start, stop)))
+        origin = self.origin.take(np.arange(start, stop))
+        return self._with(lambda array: array[start:stop], origin)
 
     def take(self, kept: Indices) -> "Rows":
-        arrays = {name: nesting.take(array, kept) for name, array in self.arrays.items()}
-        return Rows(arrays, self.origin.take(kept), self.source_bytes)
+        rows = self._with(lambda array: nesting.take(array, kept), self.origin.take(kept))
+        return rows._replace(source_bytes=self.source_bytes)
+
+    def _with(self, change: Callable[[pa.Array], pa.Array], origin: ChunkOrigin) -> "Rows":
+        arrays, hashed = (
+            {name: change(array) for name, array in each.items()}
+            for each in (self.arrays, self.hashed)
+        )
+        return Rows(arrays, origin, hashed=hashed)
 
 
 class IngestStep:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from batchwire_service.config.dataset import ImageSettings
 from batchwire_service.media.images.decoder import ImageDecoder
+from batchwire_service.media.images.geometry import Size
 from batchwire_service.media.images.orientation import Orientation
 
 # The height, the width and the orientation. Its size keeps the pixels aligned.
@@ -35,6 +36,10 @@ class DecodedImages:
     def from_file(self, file: memoryview) -> bytes:
         pixels, orientation = self._decoder.decode_whole(file)
         return b"".join((_HEADER.pack(*pixels.shape[:2], *orientation), pixels.data))
+
+    def upright_size(self, data: memoryview) -> Size:
+        height, width, *steps = _HEADER.unpack_from(data)
+        return Orientation(*steps).turned((height, width))
 
     def working_bytes(self, data: memoryview) -> int:
         return _COPIES * len(data)

@@ -50,6 +50,13 @@ class ImageDecoder:
         header = self._jpeg_header(data)
         return math.prod(header.size if header else self._open(data).size)
 
+    def upright_size(self, data: memoryview) -> Size:
+        """The height and width that crops are planned on. A PNG or TIFF may be decoded for it."""
+        data = data.cast("B")
+        if header := self._jpeg_header(data):
+            return header.orientation.turned(header.size)
+        return formats.upright_size(self._open(data), data)
+
     def working_bytes(self, data: memoryview) -> int:
         """About how much memory decoding takes, judged from the header."""
         data = data.cast("B")

@@ -15,6 +15,7 @@ from PIL.PngImagePlugin import PngImageFile
 
 from batchwire_service.media.images import tiff, values
 from batchwire_service.media.images.errors import CUT_SHORT, DAMAGED, BadImageError
+from batchwire_service.media.images.geometry import Size
 from batchwire_service.media.images.orientation import UPRIGHT, Orientation, read_orientation
 
 # EPS runs Ghostscript, IPTC may wrap an EPS, and of MPEG only the header is read. Of FITS, Pillow
@@ -90,9 +91,21 @@ def load(image: ImageFile, data: memoryview, mode: str) -> tuple[NDArray[np.uint
     """Decodes an opened image's first frame to [H, W, 1] for mode L, or else to [H, W, 4]."""
     with _translated_errors(image.format):
         pixels = values.decode(image, data, mode)
+    return pixels, _orientation(image)
+
+
+def upright_size(image: ImageFile, data: memoryview) -> Size:
+    """The height and width of an opened image, once it is turned."""
+    if image.format == "TIFF" or (image.format == "PNG" and b"eXIf" in bytes(data)):
+        with _translated_errors(image.format):
+            image.load()
+    return _orientation(image).turned((image.height, image.width))
+
+
+def _orientation(image: ImageFile) -> Orientation:
     # Pillow turns a TIFF as it loads it, and a PNG may hold its EXIF after the pixels.
     exif = None if image.format == "TIFF" else image.info.get("exif")
-    return pixels, read_orientation(exif) if isinstance(exif, bytes) else UPRIGHT
+    return read_orientation(exif) if isinstance(exif, bytes) else UPRIGHT
 
 
 @contextmanager
