@@ -29,6 +29,11 @@ class Box(NamedTuple):
     def width(self) -> float:
         return self.right - self.left
 
+    def within(self, other: "Box") -> "Box":
+        """The same rectangle, measured from the corner of another."""
+        top, left, _, _ = other
+        return Box(self.top - top, self.left - left, self.bottom - top, self.right - left)
+
 
 class Crop(NamedTuple):
     """The part of an image that becomes the output.
