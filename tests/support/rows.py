@@ -60,4 +60,4 @@ def released_fingerprint(table):
     """What a server of release e49fea3 called these cached rows."""
     from batchwire_service.tables.holdings import released
 
-    return released.contents(table, np.array([table.rows]), lambda: None)[0][1]
+    return released.contents(table, np.array([table.rows]), lambda: None, {})[0][1]

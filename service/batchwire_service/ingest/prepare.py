@@ -1,15 +1,20 @@
 """Preparing: bringing the rows of a dataset's files into the cache, in bounded memory."""
 
 import math
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from posixpath import dirname
 from typing import Any
+
+import pyarrow as pa
 
 from batchwire_service.cache.store import CacheStore, Entry, digest
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.config.shard import Shard
+from batchwire_service.core import machine
 from batchwire_service.core.errors import DataError
 from batchwire_service.ingest import tokenizer
 from batchwire_service.ingest.layouts.base import DatasetFiles
@@ -18,8 +23,9 @@ from batchwire_service.ingest.parts.building import Builder, Wanted
 from batchwire_service.ingest.parts.crew import Crew, Progress
 from batchwire_service.ingest.parts.groups import Groups
 from batchwire_service.ingest.parts.index import PartIndex
-from batchwire_service.ingest.parts.making import PartMaker
+from batchwire_service.ingest.parts.making import PartJob, PartMaker, PartPass
 from batchwire_service.ingest.parts.outline import PartOutline
+from batchwire_service.ingest.steps.image_tiling import is_tiled
 from batchwire_service.storage import sources
 
 # These change nothing in the cache, so changing them does not rebuild it.
@@ -88,6 +94,24 @@ class Preparer:
         # Damage that is found later would only make the server ask for this entry again.
         wanted = Wanted(own, not self.shard, others, lender, verified=math.inf)
         return self._required(wanted, names, progress)
+
+    def originals(self, split: str, tick: Callable[[], None]) -> dict[str, Iterator[pa.Array]]:
+        """The columns that are cached in another form, each to be read from the files again."""
+
+        def read(name: str) -> Iterator[pa.Array]:
+            own, found = self.own[split], self.found
+            facts = {file: found.facts_of(file) for group in own for file in group.files}
+            with tempfile.TemporaryDirectory() as folder:
+                job = PartJob(Path(folder, "part"), split, own, facts, None, machine.cores())
+                attempt = PartPass(self._maker, job, lambda *_: tick())
+                with (
+                    sources.preparing(found.attachments, Path(folder), tick),
+                    sources.preparing(attempt.files, Path(folder), tick),
+                ):
+                    yield from (rows.arrays[name] for rows in attempt.all_rows())
+
+        image = None if self.settings.source else self.settings.image
+        return {image.column: read(image.column)} if image and is_tiled(image) else {}
 
     def unnamed(self, index: PartIndex) -> list[str]:
         """The files that no row names, less those below the folder of another shard's table."""

@@ -160,12 +160,17 @@ class PartPass:
                 return self._outline(reader, error=str(error), tried=tried)
 
     def all_rows(self) -> Iterator[Rows]:
-        """The rows, without caching them. They come again from the start if a schema is revised."""
-        reader = self._maker.reader(self.files, self.context)
+        """The rows, without recoding or caching them. Each comes once."""
+        reader, given = self._maker.reader(self.files, self.context), 0
         while True:
             try:
                 self._open(reader)
-                yield from chain.from_iterable(map(self._chunks, self._parts))
+                self._steps = [step for step in self._steps if not step.only_recodes]
+                seen = 0
+                for rows in chain.from_iterable(map(self._chunks, self._parts)):
+                    count = len(rows.origin.numbers)
+                    yield rows.slice(min(count, given - seen), count) if given > seen else rows
+                    given = max(given, seen := seen + count)
                 return
             except SchemaRevisedError:
                 self._read = 0

@@ -76,12 +76,13 @@ class IngestStep:
         notes: What serving needs to know of this step. It is cached with the rows.
         choice: What it has made of the columns that it was given. If parts differ in that, all are
             prepared under the whole dataset's columns.
+        only_recodes: It keeps every row and its meaning, and changes only the form that is cached.
         ends_documents: The tokens that it gives are complete, and `pack` adds no end token.
     """
 
     schema: pa.Schema
     choice: object = None
-    ends_documents = False
+    only_recodes = ends_documents = False
 
     def __init__(self) -> None:
         self.notes: dict[str, Any] = {}

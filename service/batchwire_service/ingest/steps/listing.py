@@ -14,6 +14,7 @@ from batchwire_service.ingest.steps.chat import chat
 from batchwire_service.ingest.steps.documents import documents
 from batchwire_service.ingest.steps.image_check import ImageCheck
 from batchwire_service.ingest.steps.image_decode import ImageDecode
+from batchwire_service.ingest.steps.image_tiling import ImageTiling, is_tiled
 from batchwire_service.ingest.steps.tokenize import Tokenize
 from batchwire_service.ingest.tokenizer import Tokenizer
 from batchwire_service.readers.base import Reader
@@ -39,6 +40,8 @@ def steps_for(
         steps.append(documents(schema, settings.pack, tokenizer, ending, context))
     if settings.audio:
         steps.append(AudioCheck(steps[-1].schema if steps else schema, context))
+    if settings.image and is_tiled(settings.image):
+        steps.append(ImageTiling(steps[-1].schema, settings.image, context))
     return steps
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL.ImageFile import ImageFile
 
 from batchwire_service.config.dataset import ImageSettings
-from batchwire_service.media.images import formats, jpeg
+from batchwire_service.media.images import formats, jpeg, tiles
 from batchwire_service.media.images.errors import BadImageError
 from batchwire_service.media.images.geometry import Box, Crop, Size, output_size, plan_crop
 from batchwire_service.media.images.orientation import Orientation
@@ -53,7 +53,7 @@ class ImageDecoder:
     def upright_size(self, data: memoryview) -> Size:
         """The height and width that crops are planned on. A PNG or TIFF may be decoded for it."""
         data = data.cast("B")
-        if header := self._jpeg_header(data):
+        if header := tiles.grid_of(data) or self._jpeg_header(data):
             return header.orientation.turned(header.size)
         return formats.upright_size(self._open(data), data)
 
@@ -68,6 +68,9 @@ class ImageDecoder:
         """Fills `out`, which is [C, H, W]. A seed of None leaves the random steps out."""
         data = data.cast("B")  # Arrow's buffers are signed.
         mode, decoded = self._settings.mode, None
+        if self._checked and (grid := tiles.grid_of(data)):
+            self._from_tiles(data, grid, seed, out)
+            return
         if header := self._jpeg_header(data):
             orientation = header.orientation
             crop = self.stored_crop(header.size, orientation, seed)
@@ -80,6 +83,17 @@ class ImageDecoder:
             pixels, orientation = formats.load(self._open(data), data, mode)
             crop, shrink = self.stored_crop(_size(pixels), orientation, seed), 1
         self.render(pixels, orientation, crop, out, shrink, alpha=mode == "RGBA" and not decoded)
+
+    def _from_tiles(
+        self, data: memoryview, grid: tiles.TileGrid, seed: int | None, out: NDArray[np.uint8]
+    ) -> None:
+        crop = self.stored_crop(grid.size, grid.orientation, seed)
+        wanted, shrink = jpeg.reach(grid.size, crop)
+        file, found = tiles.cut(data, grid, wanted)
+        size, gray = (found.height, found.width), self._settings.mode == "L"
+        pixels = jpeg.pixels_of(file, size, shrink, gray=gray, strict=True)
+        crop = Crop(crop.box.within(found), crop.window.within(found), crop.size, crop.flip)
+        self.render(pixels, grid.orientation, crop, out, shrink, alpha=False)
 
     def decode_whole(self, data: memoryview) -> tuple[NDArray[np.uint8], Orientation]:
         """Decodes a checked image to [H, W, 1 or 4], with no crop, resizing or rotation."""

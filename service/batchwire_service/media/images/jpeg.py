@@ -12,7 +12,7 @@ import simplejpeg
 from numpy.typing import NDArray
 
 from batchwire_service.media.images.errors import CUT_SHORT, DAMAGED, BadImageError
-from batchwire_service.media.images.geometry import Crop, Size
+from batchwire_service.media.images.geometry import Box, Crop, Size
 from batchwire_service.media.images.orientation import UPRIGHT, Orientation, read_orientation
 
 _START, _END, _EXIF = b"\xff\xd8", b"\xff\xd9", b"Exif\0\0"
@@ -26,12 +26,19 @@ _MIN_SCALED_SIDE = 64
 
 
 class JpegHeader(NamedTuple):
-    """What a JPEG says of itself before its pixels."""
+    """What a JPEG says of itself before its pixels.
+
+    Attributes:
+        mcu: The size of the units in which it is coded.
+        scan_offset: Where the first scan's data begins.
+    """
 
     size: Size
     orientation: Orientation
     progressive: bool
     height_offset: int
+    mcu: Size
+    scan_offset: int
 
 
 def read_header(data: memoryview) -> JpegHeader | None:
@@ -58,7 +65,11 @@ def read_header(data: memoryview) -> JpegHeader | None:
     if not (frame and height and width and bits == 8 and components in (1, 3)):
         return None
     orientation = read_orientation(exif) if exif else UPRIGHT
-    return JpegHeader((height, width), orientation, progressive, frame + 1)
+    # A single component is coded in blocks, whatever its sampling factors say.
+    factors = bytes(data[frame + 7 : frame + 15 : 3]) if components > 1 else b""
+    rows, columns = (max([1, *(each >> shift & 15 for each in factors)]) for shift in (0, 4))
+    mcu, scan = (8 * rows, 8 * columns), position + 2 + length
+    return JpegHeader((height, width), orientation, progressive, frame + 1, mcu, scan)
 
 
 def is_sound(data: memoryview) -> bool:
@@ -78,6 +89,16 @@ def is_sound(data: memoryview) -> bool:
     return True
 
 
+def reach(image: Size, crop: Crop) -> tuple[Box, int]:
+    """What must be decoded for a crop, which may pass the image's edges, and by what reduction."""
+    shrink, (top, left, bottom, right) = _shrink(image, crop), crop.window
+    # Chroma is interpolated, so the pixels at an edge need those beyond it.
+    margin, least = 3 * shrink - 1, _MIN_SCALED_SIDE * (shrink > 1)
+    top, left = min(top - margin, image[0] - least), min(left - margin, image[1] - least)
+    bottom = max(bottom + margin, max(0, top) + least)
+    return Box(top, left, bottom, max(right + margin, max(0, left) + least)), shrink
+
+
 def decode(
     data: memoryview, header: JpegHeader, crop: Crop, *, gray: bool, checked: bool
 ) -> tuple[NDArray[np.uint8], int] | None:
@@ -85,27 +106,34 @@ def decode(
 
     Returns [H, W, 1 or 4] pixels and the factor of reduction, or None if libjpeg complains.
     """
-    height, width = header.size
-    shrink = _shrink(header.size, crop)
-    # Chroma is interpolated, so the last rows need the ones below them.
-    needed = max(math.ceil(crop.window.bottom) + 4 * shrink, _MIN_SCALED_SIDE * (shrink > 1))
+    (height, width), (wanted, shrink) = header.size, reach(header.size, crop)
     # Told that the image ends sooner, libjpeg skips the rest with a warning. Ignoring warnings
     # would also hide damage, so this is only for files that were checked and end properly.
-    shortened = checked and needed < height and data[-2:] == _END
+    shortened = checked and wanted.bottom < height and data[-2:] == _END
     if shortened:
-        height, at = needed, header.height_offset
+        height, at = math.ceil(wanted.bottom), header.height_offset
         data = memoryview(b"".join((data[:at], height.to_bytes(2), data[at + 2 :])))
     try:
-        pixels = simplejpeg.decode_jpeg(
-            data,
-            "GRAY" if gray else "RGBA",
-            min_height=math.ceil(height / shrink) if shrink > 1 else 0,
-            min_width=math.ceil(width / shrink) if shrink > 1 else 0,
-            strict=not shortened,
-        )
+        return pixels_of(data, (height, width), shrink, gray=gray, strict=not shortened), shrink
     except ValueError:
         return None
-    return pixels, shrink
+
+
+def pixels_of(
+    data: memoryview | bytearray,
+    size: tuple[float, float],
+    shrink: int,
+    *,
+    gray: bool,
+    strict: bool,
+) -> NDArray[np.uint8]:
+    """Decodes a JPEG of this size, reduced by a factor. Raises `ValueError` if it cannot."""
+    height, width = (math.ceil(side / shrink) * (shrink > 1) for side in size)
+    colours = "GRAY" if gray else "RGBA"
+    pixels: NDArray[np.uint8] = simplejpeg.decode_jpeg(
+        data, colours, min_height=height, min_width=width, strict=strict
+    )
+    return pixels
 
 
 def _shrink(image: Size, crop: Crop) -> int:

@@ -119,7 +119,9 @@ class PreparedHolding(Holding):
         """Works out the released fingerprints once, since that reads every row."""
         if self._contents is None:
             rows = self._index.splits[self._split].rows()
-            self._contents = released.contents(rows, self._own.files.rows, lambda: progress(0))
+            tick = functools.partial(progress, 0)
+            originals = self._preparer.originals(self._split, tick)
+            self._contents = released.contents(rows, self._own.files.rows, tick, originals)
         return self._contents
 
     def _settings_hash(self, ignored: dict[str, Any]) -> str:

@@ -5,7 +5,8 @@ to files. So it is worked out from the cached rows, and only when such a state i
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -21,24 +22,31 @@ from batchwire_service.cache.rows import CachedRows
 _FILES_TRIED = 10_000
 
 
-def contents(rows: CachedRows, counts: Indices, tick: Callable[[], None]) -> list[tuple[int, str]]:
+def contents(
+    rows: CachedRows,
+    counts: Indices,
+    tick: Callable[[], None],
+    originals: Mapping[str, Iterator[pa.Array]],
+) -> list[tuple[int, str]]:
     """Some numbers of first files, each with the content hash of their rows.
 
     Args:
         counts: How many rows each file has.
+        originals: The chunks of any columns that the cache has in another form than it did then.
     """
-    columns, found, start = rows.project(rows.schema.names), [], 0
-    nodes = [(field.name, _NodeStreams(field.type), stats_of(field)) for field in rows.schema]
+    nodes = {field.name: _NodeStreams(field.type) for field in rows.schema}
+    cached = [name for name in nodes if name not in originals]
+    columns, found, start = rows.project(cached), [], 0
+    waiting = {name: pa.nulls(0) for name in originals}
     for files, end in list(enumerate(np.cumsum(counts).tolist(), 1))[-_FILES_TRIED:]:
-        for first, stop in conformed.chunks(start, end, columns.row_bytes):
+        for first, stop in conformed.chunks(start, end, max(1, columns.row_bytes)):
             tick()
-            for (_, node, _), array in zip(
-                nodes, columns.take(np.arange(first, stop)), strict=True
-            ):
-                node.add(array)
-        content = [
-            [name, node.content(), hint.classes, hint.bfloat16] for name, node, hint in nodes
-        ]
+            for name, array in zip(cached, columns.take(np.arange(first, stop)), strict=True):
+                nodes[name].add(array)
+        for name, chunks in originals.items():
+            waiting[name] = nodes[name].fill(end, chain([waiting[name]], chunks))
+        hints = ((field.name, stats_of(field)) for field in rows.schema)
+        content = [[name, nodes[name].content(), own.classes, own.bfloat16] for name, own in hints]
         found.append((files, xxhash.xxh3_128_hexdigest(json.dumps(content).encode())))
         start = end
     return found
@@ -54,6 +62,16 @@ class _NodeStreams:
         self._children = [
             _NodeStreams(self._kind.field(i).type) for i in range(self._kind.num_fields)
         ]
+
+    def fill(self, count: int, chunks: Iterator[pa.Array]) -> pa.Array:
+        """Adds values until it has had `count`, and gives the rest of the last chunk."""
+        for chunk in chunks:
+            wanted = count - self._count
+            if len(some := chunk[:wanted]):
+                self.add(nesting.take(some, np.arange(len(some))))
+            if self._count == count:
+                return chunk[wanted:]
+        return pa.nulls(0)
 
     def add(self, array: pa.Array) -> None:
         array = nesting.plain(array)
