@@ -110,9 +110,17 @@ class ImageSettings(_StrictSettings):
     flip: bool = False
     cache: Literal["encoded", "decoded"] = "encoded"
     max_pixels: Count = 100_000_000
+    masks: tuple[str, ...] = ()
+
+    @field_validator("masks", mode="before")
+    @classmethod
+    def _one_name(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if len({self.column, *self.masks}) <= len(self.masks):
+            raise ValueError("masks must name each column once, and not that of the images")
         if self.scale[0] > self.scale[1] or self.ratio[0] > self.ratio[1]:
             raise ValueError("scale and ratio go from the least to the most")
         crops = [c for c in (self.center_crop, self.random_resized_crop) if c is not None]
@@ -215,6 +223,10 @@ class DatasetSettings(_StrictSettings):
             step = getattr(self, key)
             if step and step.column in self.rename and step.column not in self.rename.values():
                 vars(self)[key] = step.model_copy(update={"column": self.rename[step.column]})
+        if self.image and self.image.masks:
+            served = self.rename.values()
+            masks = tuple(n if n in served else self.rename.get(n, n) for n in self.image.masks)
+            vars(self)["image"] = self.image.model_copy(update={"masks": masks})
         if "window" in self.model_fields_set and self.mode != "stream":
             raise ValueError('`window` has no effect without mode = "stream"')
         for key in ("endpoint", "virtual_hosted"):

@@ -197,6 +197,8 @@ class Context:
     def is_decoded(self, column: str) -> bool:
         """Whether `image` or `audio` decodes a column, by its name in the file."""
         served = self.settings.rename.get(column, column)
+        if self.settings.image and served in self.settings.image.masks:
+            return True
         return any(s and s.column == served for s in (self.settings.image, self.settings.audio))
 
     def is_for_template(self, column: str) -> bool:

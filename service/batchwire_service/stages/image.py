@@ -1,4 +1,4 @@
-"""The `image` stage: encoded images become uint8 tensors of one size."""
+"""The `image` stage: encoded images become uint8 tensors of one size, and their masks int32."""
 
 import math
 from collections.abc import Sequence
@@ -6,12 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
+from batchwire_proto import nesting
 from batchwire_proto.column_stats import ColumnStats
 from batchwire_proto.errors import OptionError
+from batchwire_proto.nesting import Array
 from batchwire_service.cache.columns import byte_views
 from batchwire_service.config.dataset import DatasetSettings, ImageSettings
 from batchwire_service.core.errors import RowError, missing_extra
 from batchwire_service.media.images.errors import BadImageError
+from batchwire_service.media.images.geometry import plan_crop
 from batchwire_service.stages.base import Seeds, Stage, Upstream
 
 # Reading each image's header again, to claim just what it needs, pays only above this.
@@ -23,7 +26,7 @@ _GEOMETRY = "resize", "center_crop", "random_resized_crop", "flip"
 
 
 class ImageStage(Stage):
-    """Decodes, crops and resizes one column."""
+    """Decodes, crops and resizes one column of images, and any columns of their masks."""
 
     name = "image"
     title = "the image decoder"
@@ -47,33 +50,43 @@ class ImageStage(Stage):
         known = self._working if math.isfinite(self._working) else 0
         self.in_workers = upstream.workers.is_affordable(known)
         self._shape = (self._decoder.channels, *(notes["image_size"] or (1, 1)))
-        self.row_bytes = size = math.prod(self._shape)
-        field = pa.field(image.column, pa.fixed_shape_tensor(pa.uint8(), self._shape))
-        self._field = ColumnStats(length=size, children=(ColumnStats(),)).attach(field)
-        self.schema = upstream.schema.set(upstream.schema.get_field_index(field.name), self._field)
+        self.row_bytes = (self._shape[0] + 4 * len(image.masks)) * math.prod(self._shape[1:])
+        self._settings = image
+        self._fields = {image.column: _tensor_field(image.column, pa.uint8(), self._shape)}
+        for name in image.masks:
+            self._fields[name] = _tensor_field(name, pa.int32(), self._shape[1:])
+        self.schema = upstream.schema
+        for name, field in self._fields.items():
+            self.schema = self.schema.set(self.schema.get_field_index(name), field)
         self._geometry = [f"image.{key}" for key in _GEOMETRY if getattr(image, key)]
         self._targets = image_targets.find(image, upstream) if self._geometry else []
         self._feeds_code = settings.map is not None or settings.transform is not None
 
     def inputs(self, names: Sequence[str]) -> Sequence[str] | None:
         """Raises if the image would be moved, and its masks, boxes or keypoints would not."""
-        if self._field.name not in names:
+        column = self._settings.column
+        if self._fields.keys().isdisjoint(names):
             return None
         if targets := [name for name in self._targets if name in names]:
             # Users' code is given every column, whichever the trainer asks for.
             where = "the dataset setting `columns`" if self._feeds_code else "Dataset(columns=...)"
             raise OptionError(
-                f"{' and '.join(self._geometry)} would move the pixels of {self._field.name!r}, "
+                f"{' and '.join(self._geometry)} would move the pixels of {column!r}, "
                 f"but not the masks, boxes or keypoints in {', '.join(map(repr, targets))}, so "
-                "they would no longer match. Crop, flip and resize them together in a `map`, in "
-                f"place of those settings, or leave them out with {where}."
+                "they would no longer match. Name masks in `image.masks`. Move anything else "
+                "together with the image in a `map`, in place of those settings, or leave it out "
+                f"with {where}."
             )
-        return names
+        return names if column in names else [*names, column]
 
     def __call__(self, batch: pa.RecordBatch, seeds: Seeds) -> pa.RecordBatch:
-        index = batch.schema.get_field_index(self._field.name)
-        images = byte_views(batch.column(index))
+        images = byte_views(batch.column(self._settings.column))
         pixels = np.empty((len(images), *self._shape), np.uint8)
+        ids = {
+            name: np.empty((len(images), *self._shape[1:]), np.int32)
+            for name in self._settings.masks
+            if name in batch.schema.names
+        }
         at, working = 0, self._working
         try:
             if working > _SMALL_WORKING_BYTES:
@@ -84,13 +97,40 @@ class ImageStage(Stage):
                 for at, seed in enumerate(seeds.values.tolist()):
                     chosen = seed if seeds.augment else None
                     self._decoder.decode_into(_present(images[at]), chosen, pixels[at])
+                    if ids:
+                        self._cut_masks(batch, at, _present(images[at]), seeds, ids)
         except BadImageError as error:
-            problem = f"the image cannot be used, as {error}"
-            remedy = "Correct it, or keep it out with `filters`"
-            raise RowError(int(seeds.rows[at]), f"{problem}. {remedy}.") from error
-        values = pa.Array.from_buffers(pa.uint8(), pixels.size, [None, pa.py_buffer(pixels)])
-        lists = pa.FixedSizeListArray.from_arrays(values, math.prod(self._shape))
-        return batch.set_column(index, self._field, self._field.type.wrap_array(lists))
+            raise _unusable("the image", seeds.rows[at], error) from error
+        for name, values in {self._settings.column: pixels, **ids}.items():
+            field = self._fields[name]
+            tensors = nesting.from_dense(field.type, len(values), pa.py_buffer(values))
+            batch = batch.set_column(batch.schema.get_field_index(name), field, tensors)
+        return batch
+
+    def _cut_masks(
+        self, batch: pa.RecordBatch, at: int, image: memoryview, seeds: Seeds, out: dict[str, Array]
+    ) -> None:
+        """Fills row `at` of each array in `out` with that column's mask, cut as the image is."""
+        from batchwire_service.media.images import masks
+
+        size = self._decoder.upright_size(image)
+        turn = masks.image_orientation(image, is_decoded=self._settings.cache == "decoded")
+        crop = plan_crop(self._settings, size, int(seeds.values[at]) if seeds.augment else None)
+        for name, ids in out.items():
+            try:
+                ids[at] = masks.cut(masks.read(batch.column(name).slice(at, 1), size, turn), crop)
+            except BadImageError as error:
+                raise _unusable(f"the mask {name!r}", seeds.rows[at], error) from error
+
+
+def _tensor_field(name: str, kind: pa.DataType, shape: Sequence[int]) -> pa.Field:
+    field = pa.field(name, pa.fixed_shape_tensor(kind, shape))
+    return ColumnStats(length=math.prod(shape), children=(ColumnStats(),)).attach(field)
+
+
+def _unusable(noun: str, row: int, error: BadImageError) -> RowError:
+    remedy = "Correct it, or keep it out with `filters`"
+    return RowError(int(row), f"{noun} cannot be used, as {error}. {remedy}.")
 
 
 def _present(image: memoryview | None) -> memoryview:

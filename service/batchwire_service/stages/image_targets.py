@@ -71,8 +71,9 @@ class _NestedValues(NamedTuple):
 
 
 def find(settings: ImageSettings, upstream: Upstream) -> list[str]:
-    """The columns whose values refer to places in the image as it is stored."""
-    fields = [field for field in upstream.schema if field.name != settings.column]
+    """The columns whose values refer to places in the image as it is stored, less `masks`."""
+    own = settings.column, *settings.masks
+    fields = [field for field in upstream.schema if field.name not in own]
     leaves = [leaf for field in fields for leaf in _leaves(field.type, (field.name,), 0)]
 
     @functools.cache

@@ -15,6 +15,7 @@ from batchwire_service.ingest.steps.documents import documents
 from batchwire_service.ingest.steps.image_check import ImageCheck
 from batchwire_service.ingest.steps.image_decode import ImageDecode
 from batchwire_service.ingest.steps.image_tiling import ImageTiling, is_tiled
+from batchwire_service.ingest.steps.mask_check import MaskCheck
 from batchwire_service.ingest.steps.tokenize import Tokenize
 from batchwire_service.ingest.tokenizer import Tokenizer
 from batchwire_service.readers.base import Reader
@@ -26,6 +27,8 @@ def steps_for(
     """The steps for a reader's rows, in order. `source_bytes` is the size of the whole dataset."""
     context, steps = reader.context, list[IngestStep]()
     settings = context.settings
+    if settings.image and settings.image.masks:
+        steps.append(MaskCheck(schema, settings.image, context))
     if settings.image:
         steps.append(ImageCheck(schema, settings.image, context))
     if settings.image and settings.image.cache == "decoded":

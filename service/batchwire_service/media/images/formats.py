@@ -75,7 +75,7 @@ def open_image(data: memoryview) -> ImageFile:
         if not sign or isinstance(sign, str):
             continue
         try:
-            with _translated_errors(name):
+            with translated_errors(name):
                 file.seek(0)
                 return reader(file, "")
         except BadImageError as error:
@@ -89,17 +89,22 @@ def open_image(data: memoryview) -> ImageFile:
 
 def load(image: ImageFile, data: memoryview, mode: str) -> tuple[NDArray[np.uint8], Orientation]:
     """Decodes an opened image's first frame to [H, W, 1] for mode L, or else to [H, W, 4]."""
-    with _translated_errors(image.format):
+    with translated_errors(image.format):
         pixels = values.decode(image, data, mode)
     return pixels, _orientation(image)
 
 
 def upright_size(image: ImageFile, data: memoryview) -> Size:
     """The height and width of an opened image, once it is turned."""
+    return orientation_of(image, data).turned((image.height, image.width))
+
+
+def orientation_of(image: ImageFile, data: memoryview) -> Orientation:
+    """How the pixels that Pillow gives for an opened image are turned. It may be decoded for it."""
     if image.format == "TIFF" or (image.format == "PNG" and b"eXIf" in bytes(data)):
-        with _translated_errors(image.format):
+        with translated_errors(image.format):
             image.load()
-    return _orientation(image).turned((image.height, image.width))
+    return _orientation(image)
 
 
 def _orientation(image: ImageFile) -> Orientation:
@@ -109,7 +114,7 @@ def _orientation(image: ImageFile) -> Orientation:
 
 
 @contextmanager
-def _translated_errors(name: str | None) -> Iterator[None]:
+def translated_errors(name: str | None) -> Iterator[None]:
     """Turns Pillow's errors in reading the format `name` into a `BadImageError`."""
     try:
         yield

@@ -13,6 +13,7 @@ from batchwire_service.core.sizes import human
 from batchwire_service.ingest import series
 from batchwire_service.ingest.layouts.base import DatasetFiles
 from batchwire_service.ingest.parts.crew import Progress
+from batchwire_service.ingest.steps.mask_check import check_mask_columns
 from batchwire_service.ingest.steps.media_check import encoded_column
 from batchwire_service.media import audio
 from batchwire_service.media.audio.shapes import ClipStats
@@ -91,6 +92,7 @@ def _image_notes(columns: MergedSchema) -> dict[str, Any]:
     if image is None:
         return {}
     encoded_column(columns.schema, image.column, "image")
+    check_mask_columns(columns.schema, image)
     size = output_size(image, _UNSEEN)
     if size == _UNSEEN:
         raise DataError(
