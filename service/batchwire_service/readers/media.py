@@ -1,6 +1,7 @@
 """Image and audio folders. Each file is a row, and the folder that it lies in is its label."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from operator import methodcaller
 from typing import ClassVar
 
@@ -41,24 +42,59 @@ class MediaFiles(Reader):
     def _read(self, columns: Sequence[str]) -> Iterator[Chunk]:
         files, start, size = self.files, 0, 0
         for stop, file in enumerate(files, 1):
-            self.context.check_row(file.size, str(file))
-            size += file.size
+            self.context.check_row(own := self._size(file), str(file))
+            size += own
             if size >= CHUNK_BYTES or stop == len(files):
                 some = files[start:stop]
                 batch = {
                     "label": pa.array(list(map(self.context.facts.get, some)), pa.string()),
                     ORIGIN: pa.array(map(printable, some)),
                 }
-                if self.column in columns:
-                    batch[self.column] = contents(some)
-                yield pa.record_batch(batch), stop / len(files)
+                yield pa.record_batch(batch | self._contents(some, columns)), stop / len(files)
                 start, size = stop, 0
+
+    def _size(self, file: SourceFile) -> int:
+        return file.size
+
+    def _contents(self, files: Sequence[SourceFile], columns: Sequence[str]) -> dict[str, pa.Array]:
+        return {self.column: contents(files)} if self.column in columns else {}
 
 
 class Images(MediaFiles):
     """The reader of image folders."""
 
     column = "image"
+
+
+class MaskedImages(Images):
+    """The reader of image folders in which each image has a file of `masks`, or else a null."""
+
+    def __init__(
+        self,
+        files: Sequence[SourceFile],
+        context: Context,
+        is_labelled: bool,
+        masks: Mapping[SourceFile, SourceFile],
+    ) -> None:
+        super().__init__(files, context, is_labelled)
+        self._masks = masks
+
+    def parts(self) -> list[Part]:
+        mask = pa.field("mask", pa.binary())
+        return [replace(part, schema=part.schema.insert(1, mask)) for part in super().parts()]
+
+    def _size(self, file: SourceFile) -> int:
+        return file.size + (self._masks[file].size if file in self._masks else 0)
+
+    def _contents(self, files: Sequence[SourceFile], columns: Sequence[str]) -> dict[str, pa.Array]:
+        arrays = super()._contents(files, columns)
+        if "mask" in columns:
+            masks = {file: self._masks[file] for file in files if file in self._masks}
+            self.context.attached.update(masks.values())
+            places = {file: place for place, file in enumerate(masks)}
+            indices = pa.array(map(places.get, files), pa.int64())
+            arrays["mask"] = contents(list(masks.values())).take(indices)
+        return arrays
 
 
 class Audio(MediaFiles):

@@ -33,12 +33,14 @@ _BROWSER_FORMATS = {
 }
 # By the number of channels.
 _PNG_COLOR_TYPES = {1: 0, 3: 2, 4: 6}
+# Odd multipliers, whose products' high bytes give neighbouring ids unlike colours.
+_COLOUR_STEPS = np.array([0xD1B54A33, 0x5BD1E995, 0x9E3779B1], np.uint32)
 
 
 def of(one: pa.Array, budget: Budget) -> str | None:
     """A thumbnail of the only value of `one`, or None if that is no picture.
 
-    The value may be a uint8 tensor, a file's bytes, or a struct with `bytes`.
+    The value may be a uint8 tensor, a mask, a file's bytes, or a struct with `bytes`.
     """
     if one.null_count:
         return None
@@ -51,12 +53,19 @@ def of(one: pa.Array, budget: Budget) -> str | None:
 
 
 def _pixels(one: pa.Array) -> Array | None:
-    """A uint8 tensor of shape [H, W, C], [C, H, W] or [H, W] as [H, W, C], or else None."""
+    """A uint8 tensor of shape [H, W, C], [C, H, W] or [H, W] as [H, W, C], or else None.
+
+    An int32 tensor of shape [H, W] is taken for a mask, and each id gets a colour. 0 is black.
+    """
     shape = list(one.type.shape) if isinstance(one.type, pa.FixedShapeTensorType) else None
     sizes, items = [], nesting.plain(one)
     while isinstance(items, pa.FixedSizeListArray) and not items.null_count:
         sizes.append(items.type.list_size)
         items = nesting.unnest(items)[1]
+    if shape and len(shape) == 2 and items.type == pa.int32() and min(shape) >= _MIN_SIDE:
+        ids = nesting.values(items, np.dtype(np.uint32)).reshape(shape)
+        step = math.ceil(max(shape) / _TENSOR_SIDE)
+        return (ids[::step, ::step, None] * _COLOUR_STEPS >> 24).astype(np.uint8)
     shape = shape or sizes
     if items.type != pa.uint8() or len(shape) not in (2, 3):
         return None

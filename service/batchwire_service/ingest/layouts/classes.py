@@ -5,10 +5,10 @@ from functools import partial
 from posixpath import basename, commonpath, dirname, normpath
 
 from batchwire_service.core.errors import DataError
-from batchwire_service.ingest.layouts import one_format, pairs, splits, unserved
+from batchwire_service.ingest.layouts import masked, one_format, pairs, splits, unserved
 from batchwire_service.ingest.layouts.base import DatasetFiles, Listing, Splits, folder_of
 from batchwire_service.readers import formats
-from batchwire_service.readers.media import MediaFiles
+from batchwire_service.readers.media import Images, MaskedImages, MediaFiles
 from batchwire_service.storage import sources, urls
 from batchwire_service.storage.base import SourceFile
 from batchwire_service.storage.names import is_ignored
@@ -24,6 +24,8 @@ def find(listing: Listing) -> DatasetFiles | None:
     choice = one_format.choose(listing)
     if not issubclass(choice.reader, MediaFiles):
         return None
+    if choice.reader is Images and listing.settings.image and listing.settings.image.masks:
+        return _with_masks(listing, choice.files)
     division = splits.by_words(listing, choice.files, allowed=not are_classes(choice.files))
     labels = _labels(division.splits)
     by_split = {split: set(filter(None, own.values())) for split, own in labels.items()}
@@ -47,6 +49,31 @@ def find(listing: Listing) -> DatasetFiles | None:
         facts_of={file: label for own in labels.values() for file, label in own.items()}.get,
         has_labels=True,
         is_portable=True,
+    )
+
+
+def _with_masks(listing: Listing, files: Sequence[SourceFile]) -> DatasetFiles:
+    """Images that each have a mask. Folders are classes only if they hold both."""
+    masks = masked.masks_of(files, listing.settings.path)
+    paired = {image: mask for image, mask in masks.items() if mask}
+    division = splits.by_words(listing, list(masks), allowed=not are_classes(list(masks)))
+    served = {name: own for name, own in division.splits.items() if any(map(paired.get, own))}
+    unmasked = sorted(division.splits.keys() - served.keys())
+    labels: Labels = {}
+    if all(folder_of(image) == folder_of(mask) for image, mask in paired.items()):
+        labels = {file: label for own in _labels(served).values() for file, label in own.items()}
+    classes = set(filter(None, labels.values()))
+    rows = [*division.files, *paired.values()]
+    return DatasetFiles(
+        "images with masks",
+        partial(MaskedImages, is_labelled=bool(classes), masks=paired),
+        served,
+        unserved.account(listing, "images", rows, classes=classes),
+        [*division.warnings, *(f"its split {n} has no masks, and is left out." for n in unmasked)],
+        attachments=list(paired.values()),
+        facts=bool(classes),
+        facts_of=labels.get,
+        has_labels=True,
     )
 
 
@@ -89,11 +116,13 @@ def _refuse_pairs(listing: Listing, name: str, divided: Splits) -> None:
     for pair in filter(None, map(pairs.find, divided.values())):
         first, second = (file.relative for file in pair)
         column = "image" if name == "images" else "audio"
+        setting = 'If they are images and masks, set image = { masks = ["mask"] }. '
         raise DataError(
             f"{listing.settings.path} holds {name} that come in pairs, such as {first} and "
-            f"{second}, but each file would be a row of its own. To keep them together, list them "
-            f"in a metadata.csv, with their paths in columns such as `{column}_file_name` and "
-            f'`mask_file_name`. If each is a row, set format = "{name}".'
+            f"{second}, but each file would be a row of its own. {setting * (name == 'images')}"
+            "To keep any pairs together, list them in a metadata.csv, with their paths in columns "
+            f"such as `{column}_file_name` and `mask_file_name`. If each is a row, set "
+            f'format = "{name}".'
         )
 
 

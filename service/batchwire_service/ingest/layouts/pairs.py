@@ -15,8 +15,8 @@ Pair = tuple[SourceFile, SourceFile]
 _Named = Sequence[tuple[SourceFile, str, str]]
 
 # Words for what a model is given, and for what it is to make. The last may also name a class.
-_INPUT = re.compile(r"\b(images?|imgs?|rgb|inputs?|source|noisy|l[rq]|low|blur(red|ry)?)\b")
-_TARGET = re.compile(
+INPUT = re.compile(r"\b(images?|imgs?|rgb|inputs?|source|noisy|l[rq]|low|blur(red|ry)?)\b")
+TARGET = re.compile(
     r"\b(masks|labels|targets|ann|\w*annot\w*|gt|ground ?truth|seg(mentation)?s?|semantic|trimaps?"
     r"|depths?|manual|mattes?|conditioning)\b"
 )
@@ -34,17 +34,17 @@ def find(files: Sequence[SourceFile]) -> Pair | None:
 def _by_folders(named: _Named) -> Pair | None:
     """Finds targets that have folders of their own, as in `images/1.png` and `masks/1.png`."""
     words = {folder: _spaced(folder) for folder in {folder for _, folder, _ in named}}
-    for kind in (_TARGET, _TARGET_OR_CLASS):
+    for kind in (TARGET, _TARGET_OR_CLASS):
         targets = {folder for folder in words if kind.search(words[folder])}
-        inputs = {folder for folder in words.keys() - targets if _INPUT.search(words[folder])}
-        others = inputs or (words.keys() - targets if kind is _TARGET else set())
+        inputs = {folder for folder in words.keys() - targets if INPUT.search(words[folder])}
+        others = inputs or (words.keys() - targets if kind is TARGET else set())
         if not targets or not others:
             continue
         given, wanted = (
             {_id(stem): file for file, folder, stem in named if folder in folders}
             for folders in (others, targets)
         )
-        if inputs and kind is _TARGET:
+        if inputs and kind is TARGET:
             # Nobody has classes called `images` and `masks`, whatever the files are called.
             return _match(given, wanted) or (given[min(given)], wanted[min(wanted)])
         if pair := _match(given, wanted):
@@ -57,7 +57,7 @@ def _by_words(named: _Named) -> Pair | None:
     # Names mostly differ only in numbers, so there are few to look into.
     patterns = [sys.intern(_NUMBER.sub(" ", stem)) for _, _, stem in named]
     spaced = {pattern: _spaced(pattern) for pattern in set(patterns)}
-    targets = {p for p in spaced if _TARGET.search(spaced[p]) or _TARGET_OR_CLASS.search(spaced[p])}
+    targets = {p for p in spaced if TARGET.search(spaced[p]) or _TARGET_OR_CLASS.search(spaced[p])}
     if not targets:
         return None
     given, wanted = dict[str, SourceFile](), dict[str, SourceFile]()
