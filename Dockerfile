@@ -9,7 +9,7 @@ COPY proto proto
 COPY service service
 COPY client client
 # Add delta, iceberg or lance to read such tables.
-ARG EXTRAS=audio,images,text
+ARG EXTRAS=audio,images,text,video
 # As constraints, the pins choose versions and add no package. Both secrets are optional: they
 # are for a private index, and stay out of every layer.
 RUN --mount=type=secret,id=pip.conf,target=/etc/pip.conf \

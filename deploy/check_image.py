@@ -31,7 +31,7 @@ PIP_OPTIONS = ("index-url", "extra-index-url", "trusted-host", "proxy", "default
 
 CONTENTS = """
 import importlib.util, os, tempfile
-import huggingface_hub.constants, PIL.Image, simplejpeg, soundfile, soxr, tokenizers
+import av, huggingface_hub.constants, PIL.Image, simplejpeg, soundfile, soxr, tokenizers
 
 assert os.getuid() != 0, "the image runs as root"
 assert not importlib.util.find_spec("torch"), "torch is installed"

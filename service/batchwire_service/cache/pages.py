@@ -21,6 +21,8 @@ Spans = tuple[Indices, Indices]
 
 # A table that fits in memory will all be needed, so it is read in pieces that suit a disk.
 _LARGE_PIECE = 2**17
+# A longer span is left to the kernel's own read-ahead. It may be a video, of which little is read.
+_LONGEST_SPAN = 2**24
 
 if sys.platform == "linux":
     import resource
@@ -59,9 +61,9 @@ def piece_for(table_bytes: int) -> int:
 def request(wanted: Iterable[Spans], piece: int) -> None:
     for starts, stops in wanted:
         firsts, ends = starts // piece, -(-stops // piece)
-        counts = (ends - firsts)[stops > starts]
+        asked = (stops > starts) & (stops - starts <= _LONGEST_SPAN)
         # The kernel reads only so much for one hint, so a long span is asked for in parts.
-        pieces = np.unique(nesting.expand(firsts[stops > starts], counts))
+        pieces = np.unique(nesting.expand(firsts[asked], (ends - firsts)[asked]))
         apart = np.diff(pieces, prepend=-2) > 1
         begins = np.flatnonzero(apart | (pieces * piece % _LARGE_PIECE == 0))
         sizes = np.diff(begins, append=len(pieces)) * piece

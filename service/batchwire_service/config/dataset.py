@@ -60,7 +60,7 @@ _NEEDS = {
 # The settings of stored rows, whatever they were read from. A source has them with `source_cache`.
 _FOR_STORED_ROWS = {
     *("rename", "columns", "types", "shape", "encode", "on_error", "max_row_size"),
-    *("image", "audio", "tokenize", "pack", "map", "map_version"),
+    *("image", "audio", "video", "tokenize", "pack", "map", "map_version"),
 }
 
 
@@ -94,20 +94,34 @@ class _StrictSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
-class ImageSettings(_StrictSettings):
-    """How a column of image files is decoded, resized and cropped.
+class GeometrySettings(_StrictSettings):
+    """How an image, or each frame of a clip, is resized, cropped and flipped.
 
     `resize` and the crops each take one number, or a height and a width.
     """
 
-    column: str = "image"
-    mode: Literal["RGB", "RGBA", "L"] = "RGB"
     resize: Side | tuple[Side, Side] | None = None
     center_crop: Side | tuple[Side, Side] | None = None
     random_resized_crop: Side | tuple[Side, Side] | None = None
     scale: tuple[Share, Share] = (0.08, 1.0)
     ratio: tuple[Ratio, Ratio] = (3 / 4, 4 / 3)
     flip: bool = False
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.scale[0] > self.scale[1] or self.ratio[0] > self.ratio[1]:
+            raise ValueError("scale and ratio go from the least to the most")
+        crops = [c for c in (self.center_crop, self.random_resized_crop) if c is not None]
+        if len({(c, c) if isinstance(c, int) else c for c in crops}) > 1:
+            raise ValueError("center_crop and random_resized_crop must give one size")
+        return self
+
+
+class ImageSettings(GeometrySettings):
+    """How a column of image files is decoded, resized and cropped."""
+
+    column: str = "image"
+    mode: Literal["RGB", "RGBA", "L"] = "RGB"
     cache: Literal["encoded", "decoded"] = "encoded"
     max_pixels: Count = 100_000_000
     masks: tuple[str, ...] = ()
@@ -118,15 +132,19 @@ class ImageSettings(_StrictSettings):
         return [value] if isinstance(value, str) else value
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _distinct_columns(self) -> Self:
         if len({self.column, *self.masks}) <= len(self.masks):
             raise ValueError("masks must name each column once, and not that of the images")
-        if self.scale[0] > self.scale[1] or self.ratio[0] > self.ratio[1]:
-            raise ValueError("scale and ratio go from the least to the most")
-        crops = [c for c in (self.center_crop, self.random_resized_crop) if c is not None]
-        if len({(c, c) if isinstance(c, int) else c for c in crops}) > 1:
-            raise ValueError("center_crop and random_resized_crop must give one size")
         return self
+
+
+class VideoSettings(GeometrySettings):
+    """How clips are cut from a column of video files. docs/data/video.md explains each key."""
+
+    column: str = "video"
+    frames: Annotated[int, Field(gt=0, le=65_536)] = 16
+    stride: Annotated[int, Field(gt=0, le=1_000_000)] = 1
+    cache: Literal["encoded", "reencoded"] = "encoded"
 
 
 class DatasetSettings(_StrictSettings):
@@ -170,6 +188,7 @@ class DatasetSettings(_StrictSettings):
 
     image: ImageSettings | None = None
     audio: AudioSettings | None = None
+    video: VideoSettings | None = None
     tokenize: TokenizeSettings | None = None
     pack: PackSettings | None = None
 
@@ -219,7 +238,7 @@ class DatasetSettings(_StrictSettings):
     @model_validator(mode="after")
     def _compatible(self) -> Self:
         """Applies `rename` to the columns that settings name, and refuses settings that clash."""
-        for key in ("image", "audio", "tokenize", "pack"):
+        for key in ("image", "audio", "video", "tokenize", "pack"):
             step = getattr(self, key)
             if step and step.column in self.rename and step.column not in self.rename.values():
                 vars(self)[key] = step.model_copy(update={"column": self.rename[step.column]})
@@ -236,16 +255,16 @@ class DatasetSettings(_StrictSettings):
             raise ValueError(
                 'mode = "stream" keeps no rows between epochs, so leave out `mode` or `image.cache`'
             )
-        for key in ("image", "audio"):
+        for key in ("image", "audio", "video"):
             if self.pack and getattr(self, key):
                 raise ValueError(f"packed rows have only tokens, so set either `pack` or `{key}`")
         return self
 
-    @field_validator("image", "audio", "tokenize", "pack", mode="before")
+    @field_validator("image", "audio", "video", "tokenize", "pack", mode="before")
     @classmethod
     def _short_forms(cls, value: Any, info: ValidationInfo) -> Any:
         """Expands `image = true`, `tokenize = "NAME"`, `pack = 2048` and the like to tables."""
-        if info.field_name in ("image", "audio"):
+        if info.field_name in ("image", "audio", "video"):
             return ({} if value else None) if isinstance(value, bool) else value
         main = "tokenizer" if info.field_name == "tokenize" else "length"
         return {main: value} if isinstance(value, str | int) else value

@@ -14,7 +14,7 @@ from pydantic import BaseModel, ValidationError
 from batchwire_proto.errors import OptionError, choices
 from batchwire_service.config.audio import AudioSettings
 from batchwire_service.config.code import Declared
-from batchwire_service.config.dataset import DatasetSettings, ImageSettings
+from batchwire_service.config.dataset import DatasetSettings, ImageSettings, VideoSettings
 from batchwire_service.config.packing import PackSettings
 from batchwire_service.config.server import Settings
 from batchwire_service.config.tokenizing import TokenizeSettings
@@ -84,6 +84,7 @@ def dataset_settings(name: str, table: Mapping[str, Any], origin: str = "") -> D
         nested: dict[str, type[BaseModel]] = {
             "image": ImageSettings,
             "audio": AudioSettings,
+            "video": VideoSettings,
             "tokenize": TokenizeSettings,
             "pack": PackSettings,
         }

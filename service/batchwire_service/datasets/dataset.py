@@ -21,11 +21,19 @@ from batchwire_service.stages.image import ImageStage
 from batchwire_service.stages.map import MapStage
 from batchwire_service.stages.source import SourceStage
 from batchwire_service.stages.transform import TransformStage
+from batchwire_service.stages.video import VideoStage
 from batchwire_service.stages.workers.pool import WorkerPool
 from batchwire_service.tables.base import Check, Fingerprint, Table
 
-# In the order in which they run.
-STAGES: tuple[type[Stage], ...] = (SourceStage, ImageStage, AudioStage, MapStage, TransformStage)
+# In the order in which they run. Only the first borrows from the cache, and videos are the largest.
+STAGES: tuple[type[Stage], ...] = (
+    SourceStage,
+    VideoStage,
+    ImageStage,
+    AudioStage,
+    MapStage,
+    TransformStage,
+)
 
 # However small its rows, a frame of a slow transform must come soon, and leave work for others.
 _MIN_STAGED_ROWS, _MAX_STAGED_ROWS = 8, 256

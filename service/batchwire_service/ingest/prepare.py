@@ -26,6 +26,7 @@ from batchwire_service.ingest.parts.index import PartIndex
 from batchwire_service.ingest.parts.making import PartJob, PartMaker, PartPass
 from batchwire_service.ingest.parts.outline import PartOutline
 from batchwire_service.ingest.steps.image_tiling import is_tiled
+from batchwire_service.media.video import encoder_stamp
 from batchwire_service.storage import sources
 
 # These change nothing in the cache, so changing them does not rebuild it.
@@ -40,6 +41,7 @@ _SERVING_ONLY: dict[str, Any] = {
     "virtual_hosted": True,
     "pack": {"length"},
     "image": {"flip", "scale", "ratio"},
+    "video": {"flip", "scale", "ratio", "frames", "stride"},
 }
 
 
@@ -167,7 +169,8 @@ class Preparer:
 
         # Which documents fit a row is settled while preparing.
         row = settings.pack and settings.pack.whole and settings.pack.length
-        described = settings.model_dump(exclude=_SERVING_ONLY)
+        # Videos that two encoders have made must not mix, since the fingerprint names one.
+        described = settings.model_dump(exclude=_SERVING_ONLY), encoder_stamp(settings.video)
         identity = [sources.identity(settings.location), described, row, self.shard, name]
         index = self.store.open(identity, build, lambda: progress(0))
         for split in index.splits.values() if index and wanted.is_whole else ():

@@ -195,11 +195,12 @@ class Context:
         return None if name is None else arrow_type(name)
 
     def is_decoded(self, column: str) -> bool:
-        """Whether `image` or `audio` decodes a column, by its name in the file."""
+        """Whether `image`, `audio` or `video` decodes a column, by its name in the file."""
         served = self.settings.rename.get(column, column)
         if self.settings.image and served in self.settings.image.masks:
             return True
-        return any(s and s.column == served for s in (self.settings.image, self.settings.audio))
+        media = self.settings.image, self.settings.audio, self.settings.video
+        return any(each and each.column == served for each in media)
 
     def is_for_template(self, column: str) -> bool:
         """Whether a chat template may get a column, by its name in the file.

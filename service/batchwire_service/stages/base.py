@@ -2,7 +2,7 @@
 
 A dataset holds a list of stages, and each frame's rows pass through it in order:
 
-    table -> source, or image -> audio -> map -> transform -> frame
+    table -> source, or video -> image -> audio -> map -> transform -> frame
 
 A stage takes a record batch and a seed for each row, and gives a record batch of the same length.
 Its result may depend on nothing else, so that any replica gives the same rows after any resume.

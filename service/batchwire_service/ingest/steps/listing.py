@@ -17,6 +17,7 @@ from batchwire_service.ingest.steps.image_decode import ImageDecode
 from batchwire_service.ingest.steps.image_tiling import ImageTiling, is_tiled
 from batchwire_service.ingest.steps.mask_check import MaskCheck
 from batchwire_service.ingest.steps.tokenize import Tokenize
+from batchwire_service.ingest.steps.video_index import VideoIndex
 from batchwire_service.ingest.tokenizer import Tokenizer
 from batchwire_service.readers.base import Reader
 
@@ -33,6 +34,9 @@ def steps_for(
         steps.append(ImageCheck(schema, settings.image, context))
     if settings.image and settings.image.cache == "decoded":
         steps.append(ImageDecode(schema, settings.image, context, source_bytes))
+        schema = steps[-1].schema
+    if settings.video:
+        steps.append(VideoIndex(schema, settings.video, context))
         schema = steps[-1].schema
     ending: Ending | None = "if_missing" if reader.may_be_ended else None
     if settings.tokenize and tokenizer:
@@ -64,5 +68,7 @@ def joined_notes(parts: Iterable[Mapping[str, Any]], settings: DatasetSettings) 
             ImageCheck.add_notes(notes, own)
         if settings.audio:
             AudioCheck.add_notes(notes, own)
+        if settings.video:
+            VideoIndex.add_notes(notes, own)
         notes = {**own, **notes}
     return notes | {"warnings": [f"{count:,} {text}" for text, count in counts.items() if count]}

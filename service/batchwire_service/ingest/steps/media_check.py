@@ -1,4 +1,4 @@
-"""What checking images and audio have in common: no file that would fail in an epoch is cached."""
+"""What the checks of media have in common: no file that would fail in an epoch is cached."""
 
 from collections.abc import Callable
 from typing import ClassVar, TypeVar

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from batchwire_service.config.dataset import ImageSettings
+from batchwire_service.config.dataset import GeometrySettings
 from batchwire_service.media.images.errors import BadImageError
 
 Size = tuple[int, int]
@@ -47,7 +47,7 @@ class Crop(NamedTuple):
     flip: bool = False
 
 
-def plan_crop(settings: ImageSettings, image: Size, seed: int | None) -> Crop:
+def plan_crop(settings: GeometrySettings, image: Size, seed: int | None) -> Crop:
     """The crop of an upright image. A seed of None leaves the random steps out."""
     if seed is None:
         return _centre_crop(settings, image)
@@ -60,7 +60,7 @@ def plan_crop(settings: ImageSettings, image: Size, seed: int | None) -> Crop:
     return Crop(box, box, _pair(settings.random_resized_crop), flip)
 
 
-def output_size(settings: ImageSettings, image: Size) -> Size:
+def output_size(settings: GeometrySettings, image: Size) -> Size:
     return _pair(settings.center_crop or settings.random_resized_crop or settings.resize or image)
 
 
@@ -77,7 +77,7 @@ def _uniform(state: int) -> Iterator[float]:
         yield ((mixed ^ (mixed >> 31)) >> 11) / 2**53
 
 
-def _random_box(settings: ImageSettings, image: Size, draws: Iterator[float]) -> Box:
+def _random_box(settings: GeometrySettings, image: Size, draws: Iterator[float]) -> Box:
     """Draws a part of the image, with the distribution of torchvision's RandomResizedCrop."""
     height, width = image
     (least, most), (narrowest, widest) = settings.scale, settings.ratio
@@ -95,7 +95,7 @@ def _random_box(settings: ImageSettings, image: Size, draws: Iterator[float]) ->
     return Box(top, left, top + rows, left + columns)
 
 
-def _centre_crop(settings: ImageSettings, image: Size) -> Crop:
+def _centre_crop(settings: GeometrySettings, image: Size) -> Crop:
     size = output_size(settings, image)
     resized = _resized(settings, image, size)
     top, left = round((resized[0] - size[0]) / 2), round((resized[1] - size[1]) / 2)
@@ -117,7 +117,7 @@ def _centre_crop(settings: ImageSettings, image: Size) -> Crop:
     return Crop(box, window, size)
 
 
-def _resized(settings: ImageSettings, image: Size, size: Size) -> Size:
+def _resized(settings: GeometrySettings, image: Size, size: Size) -> Size:
     """The size of the whole image before `size` is cut from its centre."""
     resized = image
     if settings.resize is not None:

@@ -75,6 +75,7 @@ def open_streamed(
 def _refuse_full_passes(settings: DatasetSettings) -> None:
     refusals = [
         (settings.tokenize, "`tokenize`", "Tokenize in a `transform`"),
+        (settings.video, "`video`", "Decode the bytes in a `map`"),
         (settings.pack, "`pack`", "Store rows that are packed already"),
         (settings.on_error == "skip", 'on_error = "skip"', "Remove the damaged rows"),
     ]

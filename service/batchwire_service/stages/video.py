@@ -1,0 +1,84 @@
+"""The `video` stage: indexed videos become uint8 clips of one shape, with a mask."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from batchwire_proto.column_stats import ColumnStats
+from batchwire_service.cache.columns import byte_views
+from batchwire_service.config.dataset import DatasetSettings, VideoSettings
+from batchwire_service.core.errors import DataError, RowError, missing_extra
+from batchwire_service.media.video import encoder_stamp
+from batchwire_service.media.video.errors import BadVideoError
+from batchwire_service.stages.base import Seeds, Stage, Upstream
+
+# About what one core decodes. It only sets how many clips a worker is given at once.
+_PIXELS_A_SECOND = 3e8
+_NO_VIDEOS = {"size": (1, 1), "pixels": 0, "lead": 0}
+
+
+class VideoStage(Stage):
+    """Cuts a clip of [T, C, H, W] from each video, and adds a mask of its real frames."""
+
+    name = "video"
+    title = "the video decoder"
+    # Only a worker reads a video where it lies. The main process would copy all of it.
+    in_workers = True
+
+    def __init__(self, settings: DatasetSettings, upstream: Upstream) -> None:
+        with missing_extra("video", "video"):
+            from batchwire_service.media.video.clips import ClipCutter
+        video = settings.video or VideoSettings()
+        self._cutter = ClipCutter(video, upstream.budget)
+        self.fingerprint = [video.model_dump(exclude_defaults=True), encoder_stamp(video)]
+        self.borrows = [video.column]
+        notes = upstream.table.stored.notes.get("video", _NO_VIDEOS)
+        self._shape = (video.frames, 3, *notes["size"])
+        self.row_bytes = size = math.prod(self._shape)
+        if size > min(settings.max_row_size, 2**31 - 1):
+            raise DataError(
+                f"A clip of {list(self._shape)} is larger than `max_row_size`, or than 2 GiB. "
+                "Lower `video.frames`, set `video.resize`, or raise `max_row_size`."
+            )
+        decoded = notes["lead"] + (video.frames - 1) * min(video.stride, notes["lead"] + 1) + 1
+        self.row_seconds = decoded * notes["pixels"] / _PIXELS_A_SECOND
+        self._field = _dense(video.column, pa.fixed_shape_tensor(pa.uint8(), self._shape), size)
+        mask = pa.list_(pa.bool_(), video.frames)
+        self._mask = _dense(f"{video.column}_mask", mask, video.frames)
+        if self._mask.name in upstream.schema.names:
+            raise DataError(
+                f"`video` adds the column {self._mask.name!r}, which the data has already. "
+                "Give that one another name with `rename`."
+            )
+        index = upstream.schema.get_field_index(video.column)
+        self.schema = upstream.schema.set(index, self._field).insert(index + 1, self._mask)
+
+    def inputs(self, names: Sequence[str]) -> Sequence[str] | None:
+        own = self._field.name, self._mask.name
+        others = [name for name in names if name not in own]
+        return [self._field.name, *others] if len(others) < len(names) else None
+
+    def __call__(self, batch: pa.RecordBatch, seeds: Seeds) -> pa.RecordBatch:
+        index = batch.schema.get_field_index(self._field.name)
+        pixels = np.empty((len(batch), *self._shape), np.uint8)
+        mask = np.zeros(pixels.shape[:2], bool)
+        for at, cached in enumerate(byte_views(batch.column(index))):
+            seed = int(seeds.values[at]) if seeds.augment else None
+            try:
+                count = self._cutter.decode_into(cached, seed, pixels[at])
+            except BadVideoError as error:
+                problem = f"the video cannot be used, as {error}"
+                remedy = "Correct it, or keep it out with `filters`"
+                raise RowError(int(seeds.rows[at]), f"{problem}. {remedy}.") from error
+            pixels[at, count:], mask[at, :count] = 0, True
+        values = pa.Array.from_buffers(pa.uint8(), pixels.size, [None, pa.py_buffer(pixels)])
+        lists = pa.FixedSizeListArray.from_arrays(values, math.prod(self._shape))
+        masks = pa.FixedSizeListArray.from_arrays(pa.array(mask.ravel()), type=self._mask.type)
+        batch = batch.set_column(index, self._field, self._field.type.wrap_array(lists))
+        return batch.add_column(index + 1, self._mask, masks)
+
+
+def _dense(name: str, kind: pa.DataType, length: int) -> pa.Field:
+    return ColumnStats(length=length, children=(ColumnStats(),)).attach(pa.field(name, kind))
