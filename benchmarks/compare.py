@@ -20,7 +20,7 @@ from workloads import DATA, WORKLOADS
 WARM_UP_SECONDS, TRIAL_SECONDS, CHECK_SECONDS = 0.5, 0.75, 3
 PACKAGES = (
     *("torch", "pyarrow", "grpcio", "numpy", "simplejpeg", "opencv-python-headless"),
-    *("datasets", "grain", "litdata", "pylance"),
+    *("datasets", "grain", "litdata", "pylance", "nvidia-dali-cuda120"),
 )
 
 

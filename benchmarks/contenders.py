@@ -50,17 +50,17 @@ def pad(rows):
     return ids, torch.arange(ids.shape[1]) < lengths[:, None]
 
 
-def decode(rows):
+def decode(rows, exact):
     files, labels = zip(*rows, strict=True)
-    return tensors.augmented(files), torch.tensor(labels)
+    return tensors.augmented(files, exact), torch.tensor(labels)
 
 
 @contextlib.contextmanager
-def dataloader(workload, _, workers):
+def dataloader(workload, _, workers, exact=False):
     names, collate = pq.read_schema(workload.parquet()).names, default_collate
     if workload.name == "jpeg":
         columns = pq.read_table(workload.parquet()).to_pydict().values()
-        rows, collate = list(zip(*columns, strict=True)), decode
+        rows, collate = list(zip(*columns, strict=True)), functools.partial(decode, exact=exact)
     elif workload.name == "ragged":
         lists = pq.read_table(workload.parquet())[0].combine_chunks()
         rows = torch.from_numpy(lists.flatten().to_numpy()).split(np.diff(lists.offsets).tolist())
@@ -184,6 +184,8 @@ GRAIN = everywhere(RECORDS, ragged=ARROW, pixels=ARROW, jpeg=ARROW[1:])
 LITDATA = everywhere(
     [ALONE], tabular=[ALONE, WORKERS], pixels=[ALONE, THREADS, WORKERS], jpeg=[THREADS, WORKERS]
 )
+DALI = [{"threads": 2, "form": form} for form in ("whole decoding", "cropped decoding")]
+EXACT = "DataLoader, exact decoding"
 
 CONTENDERS = {
     **{
@@ -192,6 +194,8 @@ CONTENDERS = {
         for name in TRANSPORTS
     },
     "DataLoader": Contender(dataloader, Kind.PEER, EITHER),
+    EXACT: Contender(functools.partial(dataloader, exact=True), Kind.PEER, {"jpeg": [WORKERS]}),
+    "DALI": Contender(peers.dali, Kind.PEER, {"jpeg": DALI}),
     "datasets": Contender(peers.datasets, Kind.PEER, EITHER, "datasets"),
     "Grain": Contender(peers.grain, Kind.PEER, GRAIN, "grain"),
     "LitData": Contender(peers.litdata, Kind.PEER, LITDATA, "litdata"),

@@ -1,4 +1,4 @@
-"""The other libraries' loaders: datasets, Lance, Arrow Flight, Grain and LitData."""
+"""The other libraries' loaders: datasets, Lance, Arrow Flight, Grain, DALI and LitData."""
 
 import contextlib
 import functools
@@ -6,6 +6,7 @@ import itertools
 import os
 import subprocess
 import sys
+from collections import deque
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 import flight_server
 import tensors
 from flight_server import shuffled
+from workloads import SIDE
 
 os.environ.update(
     HF_HUB_OFFLINE="1",
@@ -171,6 +173,55 @@ def grain(workload, folder, form, threads):
         order = list(shuffled(workload.rows, workload.batch_size, next(epochs), 0, 1))
         return grain.MapDataset.source(order).map(gather).to_iter_dataset(options)
 
+    yield Epochs(epoch), None
+
+
+@contextlib.contextmanager
+def dali(workload, _, threads, form):
+    """DALI on the CPU, over files in RAM. Its resize antialiases, and its decoder can crop."""
+    from nvidia.dali import fn, pipeline_def, types
+
+    files, labels = pq.read_table(workload.parquet()).to_pydict().values()
+    files, labels = [np.frombuffer(file, np.uint8) for file in files], np.array(labels)
+    size, crop = [SIDE, SIDE], {"random_area": [0.08, 1.0], "random_aspect_ratio": [3 / 4, 4 / 3]}
+    resize = {"size": size, "interp_type": types.INTERP_LINEAR, "antialias": True}
+    epochs = itertools.count()
+
+    @pipeline_def(batch_size=workload.batch_size, num_threads=threads, device_id=None)
+    def pipeline():
+        encoded = fn.external_source(name="files", no_copy=True)
+        if form == "cropped decoding":
+            images = fn.resize(fn.decoders.image_random_crop(encoded, **crop), **resize)
+        else:
+            images = fn.random_resized_crop(fn.decoders.image(encoded), **crop, **resize)
+        return fn.flip(images, horizontal=fn.random.coin_flip())
+
+    def plan():
+        order = list(shuffled(workload.rows, workload.batch_size, next(epochs), 0, 1))
+        return deque(enumerate(order))
+
+    def run():
+        """The next batch with its step. The pipeline is fed three ahead, also across epochs."""
+        nonlocal planned
+        while len(fed) < 3:
+            planned = planned or plan()
+            fed.append(planned.popleft())
+            running.feed_input("files", [files[row] for row in fed[-1][1]])
+        images, (step, rows) = running.run()[0].as_array(), fed.popleft()
+        images = torch.from_numpy(images).permute(0, 3, 1, 2)
+        return step, {"image": images, "label": torch.from_numpy(labels[rows])}
+
+    def epoch():
+        if fed and fed[0][0]:
+            planned.clear()
+        while (first := run())[0]:
+            pass
+        yield first[1]
+        while fed[0][0]:
+            yield run()[1]
+
+    running, planned, fed = pipeline(), deque(), deque()
+    running.build()
     yield Epochs(epoch), None
 
 

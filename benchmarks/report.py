@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from contenders import Kind, transport_name
+from contenders import EXACT, Kind, transport_name
 from harness import heading, median_ratio, row
 
 RATE, CPU = "rows_per_second", "trainer_cpu_s_per_gb"
@@ -76,6 +76,12 @@ def show_ratios(workloads):
     for workload, results in workloads.items():
         for cells in ratio_rows(workload, results):
             row(*cells)
+    if results := workloads.get("jpeg"):
+        others = [name for name in ("DataLoader", EXACT, "DALI") if name in results]
+        heading("jpeg", *others)
+        for name, result in results.items():
+            if result["kind"] in (Kind.REMOTE, Kind.SAME_HOST):
+                row(name, *(ratio(result, results[other]) for other in others))
 
 
 def short(rate):

@@ -27,10 +27,11 @@ _IMAGE = (3, SIDE, SIDE), torch.uint8
 warnings.filterwarnings("ignore", "The given NumPy array is not writable")
 
 
-def augmented(files):
+def augmented(files, exact=False):
     """Makes every peer's batch of JPEG files. simplejpeg decodes, and OpenCV resizes and flips.
 
-    These are the fastest packages that were tried. They do less than batchwire in four ways:
+    These are the fastest packages that were tried. They do less than batchwire in four ways, of
+    which `exact` takes back the first two:
 
     - The inverse DCT is the fast, approximate one.
     - Chroma is repeated, not interpolated.
@@ -42,7 +43,7 @@ def augmented(files):
     """
     batch = np.empty((len(files), SIDE, SIDE, 3), np.uint8)
     for file, image in zip(files, batch, strict=True):
-        pixels = simplejpeg.decode_jpeg(file, fastdct=True, fastupsample=True)
+        pixels = simplejpeg.decode_jpeg(file, fastdct=not exact, fastupsample=not exact)
         crop, flip = _random_crop(pixels), random.random() < 0.5
         if cv2 is None:
             crop = Image.fromarray(crop[:, ::-1] if flip else crop)
