@@ -38,12 +38,19 @@ if sys.platform == "linux":
     def _hint(address: int, size: int) -> None:
         _madvise(address, size, mmap.MADV_WILLNEED)
 
+    def release(memory: Array) -> None:
+        """Frees the pages of some shared memory, without holding the GIL meanwhile."""
+        _madvise(memory.ctypes.data, memory.nbytes, mmap.MADV_REMOVE)
+
 else:
 
     def disk_reads() -> tuple[int, int]:
         return 0, 0
 
     def _hint(address: int, size: int) -> None:
+        pass
+
+    def release(memory: Array) -> None:
         pass
 
 

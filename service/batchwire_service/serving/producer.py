@@ -217,7 +217,8 @@ class Producer:
     def _prefetched(self, parts: Iterator[FrameRows]) -> Iterator[FrameRows]:
         """While the dataset's rows are not in memory, asks the disk for them a few frames early."""
         dataset, coming = self._view.dataset, deque[FrameRows]()
-        reads = pages.disk_reads()
+        # A worker that gathers says itself whether it waited for the disk.
+        staging, reads = self._view.staging, pages.disk_reads()
         for count, part in enumerate(parts):
             is_cold = dataset.frames_without_disk_reads < _WARM_FRAMES
             coming.append(part)
@@ -226,7 +227,7 @@ class Producer:
             while len(coming) > min(_FRAMES_AHEAD, count // 2) * is_cold:
                 yield coming.popleft()
             dataset.frames_without_disk_reads += 1
-            if reads != (reads := pages.disk_reads()):
+            if not (staging and staging.in_worker) and reads != (reads := pages.disk_reads()):
                 dataset.frames_without_disk_reads = 0
         yield from coming
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from batchwire_proto.frames import LARGEST_BODY
 from batchwire_proto.nesting import Array
+from batchwire_service.cache import pages
 
 # A result that does not fit goes through the worker's socket.
 SLOT_BYTES = LARGEST_BODY
@@ -30,11 +31,10 @@ class Arena:
         self.descriptor = _unnamed_file()
         weakref.finalize(self, os.close, self.descriptor)
         os.ftruncate(self.descriptor, slots * SLOT_BYTES)
-        self._map = mmap.mmap(self.descriptor, 0)
-        self._memory = np.frombuffer(self._map, np.uint8)
+        self._memory = np.frombuffer(mmap.mmap(self.descriptor, 0), np.uint8)
         self._spares = spares
         self._warm = deque[int]()
-        self._cold = deque(range(0, len(self._map), SLOT_BYTES))
+        self._cold = deque(range(0, len(self._memory), SLOT_BYTES))
 
     def lease(self) -> tuple[int, Array] | None:
         """A slot's offset and its memory, if one is free."""
@@ -48,11 +48,10 @@ class Arena:
         return None
 
     def _free(self, offset: int) -> None:
-        if len(self._warm) < self._spares or not hasattr(mmap, "MADV_REMOVE"):
+        if len(self._warm) < self._spares:
             self._warm.append(offset)
             return
-        with contextlib.suppress(OSError):
-            self._map.madvise(mmap.MADV_REMOVE, offset, SLOT_BYTES)
+        pages.release(self._memory[offset : offset + SLOT_BYTES])
         self._cold.append(offset)
 
 
