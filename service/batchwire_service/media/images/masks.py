@@ -42,7 +42,7 @@ def read(mask: pa.Array, size: Size, turn: Orientation) -> Array:
         turn: How its image is turned upright.
     """
     if mask.null_count:
-        raise BadImageError("it is null")
+        raise BadImageError("it is null or missing")
     if nesting.is_bytes(nesting.plain_type(mask.type)):
         values, own = _of_file(memoryview(nesting.plain(mask)[0].as_buffer()).cast("B"), size)
     else:
