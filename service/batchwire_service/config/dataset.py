@@ -42,6 +42,7 @@ Format = Literal[
     "safetensors",
     "images",
     "audio",
+    "videos",
     "webdataset",
     "delta",
     "iceberg",

@@ -8,7 +8,7 @@ from batchwire_service.readers.base import Reader
 from batchwire_service.readers.columnar import Columnar
 from batchwire_service.readers.csv import Csv
 from batchwire_service.readers.json import Json
-from batchwire_service.readers.media import Audio, Images
+from batchwire_service.readers.media import Audio, Images, MediaFiles, Videos
 from batchwire_service.readers.numpy import Numpy
 from batchwire_service.readers.safetensors import Safetensors
 from batchwire_service.readers.text import Text
@@ -40,12 +40,15 @@ FORMATS: dict[str, tuple[type[Reader], str]] = {
         ".wav .flac .mp3 .ogg .oga .opus .aif .aiff .au .caf .m4a .aac .sph .wma .aifc .snd .w64"
         " .rf64 .bwf .wave .nist .mp2 .voc .8svx .avr .paf .ircam",
     ),
+    "videos": (Videos, ".mp4 .mov .avi .mkv .webm .mpeg"),
     "webdataset": (WebDataset, ".tar .tgz"),
 }
 BY_SUFFIX = {suffix: name for name, (_, known) in FORMATS.items() for suffix in known.split()}
-VIDEO = (".mp4", ".mov", ".avi", ".mkv", ".webm", ".mpeg")
-# The suffixes of files that are each one row's picture, sound or video.
-MEDIA = {*FORMATS["images"][1].split(), *FORMATS["audio"][1].split(), *VIDEO}
+# The formats whose files are each one row's picture, sound or video, with the name of that column.
+MEDIA_COLUMNS = {
+    name: kind.column for name, (kind, _) in FORMATS.items() if issubclass(kind, MediaFiles)
+}
+MEDIA = {suffix for suffix, name in BY_SUFFIX.items() if name in MEDIA_COLUMNS}
 _BY_MAGIC = {b"PAR1": "parquet"} | dict.fromkeys(arrow.MAGIC, "arrow")
 
 

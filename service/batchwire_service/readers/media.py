@@ -1,4 +1,4 @@
-"""Image and audio folders. Each file is a row, and the folder that it lies in is its label."""
+"""Folders of media. Each file is a row, and the folder that it lies in is its label."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -101,6 +101,12 @@ class Audio(MediaFiles):
     """The reader of audio folders."""
 
     column = "audio"
+
+
+class Videos(MediaFiles):
+    """The reader of video folders."""
+
+    column = "video"
 
 
 def contents(files: Sequence[SourceFile]) -> pa.Array:

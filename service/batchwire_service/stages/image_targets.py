@@ -42,7 +42,7 @@ _MAYBE_PLACES = re.compile(
 # Masks of other things than pixels.
 _SEQUENCES = re.compile(
     r"\b(att(entio)?n|tokens?|text|captions?|input|loss|labels|pad(ding)?|completion|assistant"
-    r"|prompt|response|audio|actions?) masks?\b"
+    r"|prompt|response|audio|video|actions?) masks?\b"
 )
 # A single number that is a coordinate, as `bbox_x` and `left_eye_y` are.
 _COORDINATE = re.compile(r"\b([xy] ?(min|max|cent(er|re))?|c[xy]|left|top|right|bottom)$")

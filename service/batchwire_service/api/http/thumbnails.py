@@ -20,6 +20,8 @@ from batchwire_service.core.errors import LimitError
 
 # The longest side of a shrunk file, and of a tensor, whose pixels are only picked.
 _FILE_SIDE, _TENSOR_SIDE = 128, 192
+# The most frames in the strip of a clip, and the longest side of each.
+_STRIP_FRAMES, _FRAME_SIDE = 6, 80
 # A tensor with a shorter side is more likely a table of numbers.
 _MIN_SIDE = 4
 # A small file goes to the browser as it is, and so does a larger one that cannot be shrunk here.
@@ -49,12 +51,16 @@ def of(one: pa.Array, budget: Budget) -> str | None:
     if nesting.is_bytes(one.type):
         return _of_file(memoryview(one[0].as_buffer()).cast("B"), budget)
     pixels = _pixels(one)
-    return None if pixels is None else _of_pixels(pixels)
+    if pixels is None:
+        return None
+    side = _TENSOR_SIDE if len(pixels) == 1 else _FRAME_SIDE
+    return _of_pixels(np.hstack([_picked(frame, side) for frame in pixels]))
 
 
 def _pixels(one: pa.Array) -> Array | None:
-    """A uint8 tensor of shape [H, W, C], [C, H, W] or [H, W] as [H, W, C], or else None.
+    """A picture, or some frames of a clip, as [T, H, W, C]. None for any other value.
 
+    A picture is uint8 [H, W, C], [C, H, W] or [H, W], and a clip is [T, H, W, C] or [T, C, H, W].
     An int32 tensor of shape [H, W] is taken for a mask, and each id gets a colour. 0 is black.
     """
     shape = list(one.type.shape) if isinstance(one.type, pa.FixedShapeTensorType) else None
@@ -65,20 +71,24 @@ def _pixels(one: pa.Array) -> Array | None:
     if shape and len(shape) == 2 and items.type == pa.int32() and min(shape) >= _MIN_SIDE:
         ids = nesting.values(items, np.dtype(np.uint32)).reshape(shape)
         step = math.ceil(max(shape) / _TENSOR_SIDE)
-        return (ids[::step, ::step, None] * _COLOUR_STEPS >> 24).astype(np.uint8)
+        return (ids[None, ::step, ::step, None] * _COLOUR_STEPS >> 24).astype(np.uint8)
     shape = shape or sizes
-    if items.type != pa.uint8() or len(shape) not in (2, 3):
+    if items.type != pa.uint8() or len(shape) not in (2, 3, 4) or 0 in shape:
         return None
     pixels = np.atleast_3d(nesting.values(items, np.dtype(np.uint8)).reshape(shape))
-    if len(shape) == 3 and shape[0] in _PNG_COLOR_TYPES:
-        pixels = pixels.transpose(1, 2, 0)
-    is_picture = pixels.shape[2] in _PNG_COLOR_TYPES and min(pixels.shape[:2]) >= _MIN_SIDE
-    return pixels if is_picture else None
+    pixels = pixels.reshape(-1, *pixels.shape[-3:])
+    if len(shape) > 2 and pixels.shape[1] in _PNG_COLOR_TYPES:
+        pixels = pixels.transpose(0, 2, 3, 1)
+    is_picture = pixels.shape[3] in _PNG_COLOR_TYPES and min(pixels.shape[1:3]) >= _MIN_SIDE
+    return pixels[:: math.ceil(len(pixels) / _STRIP_FRAMES)] if is_picture else None
+
+
+def _picked(pixels: Array, side: int) -> Array:
+    step = math.ceil(max(pixels.shape[:2]) / side)
+    return pixels[::step, ::step]
 
 
 def _of_pixels(pixels: Array) -> str:
-    step = math.ceil(max(pixels.shape[:2]) / _TENSOR_SIDE)
-    pixels = pixels[::step, ::step]
     height, width, channels = pixels.shape
     # Each line of a PNG begins with its filter, and 0 is none.
     lines = np.pad(pixels.reshape(height, -1), ((0, 0), (1, 0)))

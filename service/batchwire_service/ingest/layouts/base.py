@@ -51,7 +51,15 @@ class Listing:
     @cached_property
     def candidates(self) -> list[SourceFile]:
         """The files that may be served. One that the path names by itself always may."""
-        return [file for file in self.files if self.kind == "file" or _may_be_served(file)]
+        return [f for f in self.files if self.kind == "file" or _may_be_served(f, self._media)]
+
+    @cached_property
+    def _media(self) -> set[str]:
+        """The formats whose files are rows under any name. Videos beside other data are not."""
+        plain = (file for file in self.files if _may_be_served(file, set()))
+        are_videos = (formats.BY_SUFFIX.get(formats.suffix(file)) == "videos" for file in plain)
+        wants_videos = self.settings.video or self.format == "videos" or all(are_videos)
+        return set(formats.MEDIA_COLUMNS) - (set() if wants_videos else {"videos"})
 
     @cached_property
     def visible(self) -> list[SourceFile]:
@@ -60,7 +68,7 @@ class Listing:
         Hadoop and its like begin the names of their markers and work folders with an underscore.
         """
         candidates = {file.relative for file in self.candidates}
-        has_media = bool({"images", "audio"} & self.by_format.keys())
+        has_media = bool(self._media & self.by_format.keys())
 
         def is_visible(file: SourceFile) -> bool:
             is_marker = not formats.suffix(file) or (_has_mark(folder_of(file)) and not has_media)
@@ -135,10 +143,10 @@ def folder_of(file: SourceFile) -> str:
     return file.relative.rpartition("/")[0]
 
 
-def _may_be_served(file: SourceFile) -> bool:
+def _may_be_served(file: SourceFile, media: set[str]) -> bool:
     if _has_mark(file.relative):
         # Cameras name photographs so too.
-        return formats.BY_SUFFIX.get(formats.suffix(file)) in ("images", "audio")
+        return formats.BY_SUFFIX.get(formats.suffix(file)) in media
     return not names.is_standard(file)
 
 

@@ -1,4 +1,4 @@
-"""Image and audio folders, in which each folder is a class, perhaps within a folder for a split."""
+"""Folders of media, in which each folder is a class, perhaps within a folder for a split."""
 
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
@@ -19,7 +19,7 @@ _MAX_SIBLINGS = 16
 
 
 def find(listing: Listing) -> DatasetFiles | None:
-    if not {"images", "audio"} & {listing.settings.format, *listing.by_format}:
+    if not formats.MEDIA_COLUMNS.keys() & {listing.settings.format, *listing.by_format}:
         return None
     choice = one_format.choose(listing)
     if not issubclass(choice.reader, MediaFiles):
@@ -115,7 +115,7 @@ def _labels(divided: Splits) -> dict[str, Labels]:
 def _refuse_pairs(listing: Listing, name: str, divided: Splits) -> None:
     for pair in filter(None, map(pairs.find, divided.values())):
         first, second = (file.relative for file in pair)
-        column = "image" if name == "images" else "audio"
+        column = formats.MEDIA_COLUMNS[name]
         setting = 'If they are images and masks, set image = { masks = ["mask"] }. '
         raise DataError(
             f"{listing.settings.path} holds {name} that come in pairs, such as {first} and "

@@ -18,9 +18,7 @@ _HEAD_ROWS = 256
 _TABLES = ("csv", "tsv", "jsonl", "json", "parquet")
 # What the column `file_name` is served as, by the kind of most files.
 _COLUMNS = {
-    **dict.fromkeys(formats.FORMATS["images"][1].split(), "image"),
-    **dict.fromkeys(formats.FORMATS["audio"][1].split(), "audio"),
-    **dict.fromkeys(formats.VIDEO, "video"),
+    **{suffix: formats.MEDIA_COLUMNS[formats.BY_SUFFIX[suffix]] for suffix in formats.MEDIA},
     ".pdf": "pdf",
 }
 

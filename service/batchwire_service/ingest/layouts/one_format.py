@@ -108,9 +108,11 @@ def _format_of_data(listing: Listing) -> str:
         )
 
     def strength(name: str) -> tuple[int, int]:
-        if name not in ("images", "audio"):
+        if name not in formats.MEDIA_COLUMNS:
             return _WEAK.index(name) if name in _WEAK else len(_WEAK), len(found[name])
-        others = [other for other in data if other not in ("images", "audio")]
+        if name == "videos" and not listing.settings.video:
+            return -2, 0  # Any other data comes first, and must then account for the videos.
+        others = [other for other in data if other not in formats.MEDIA_COLUMNS]
         is_aside = any(unserved.are_figures(found[name], other) for other in others)
         return -1 if is_aside else len(_WEAK) + 1, len(found[name])
 
@@ -121,7 +123,7 @@ def _format_of_data(listing: Listing) -> str:
 
 def _not_data(files: Sequence[SourceFile], name: str) -> list[SourceFile]:
     """The notes, figures and compressed copies among files that all have the format `name`."""
-    if name in ("images", "audio"):
+    if name in formats.MEDIA_COLUMNS:
         figures = [file for file in files if _FIGURES.match(file.relative)]
         return figures if len(figures) <= min(_MAX_FIGURES, len(files) // 3) else []
     paths = {file.relative for file in files}

@@ -78,7 +78,8 @@ def _token_files(listing: Listing) -> list[SourceFile]:
     if listing.format:
         spare = set(notes.among(tokens)) if listing.kind == "folder" else set()
         return [f for f in tokens if f not in spare] or arrays or one_format.choose(listing).files
-    others = [file for name, own in found.items() if name not in (None, "tokens") for file in own]
+    aside = None, "tokens", "videos"
+    others = [file for name, own in found.items() if name not in aside for file in own]
     tokens = list(filterfalse(notes.is_note, tokens))
     if tokens and all(_is_byproduct(file) or notes.is_note(file) for file in others):
         is_sure = not others or token_headers.is_known(tokens[0].head(token_headers.HEAD_BYTES))

@@ -103,7 +103,7 @@ class _Judge:
             return True
         if suffix in formats.MEDIA:
             return self._has_figures and not self._is_in_rows(file)
-        if self._format in ("images", "audio"):
+        if self._format in formats.MEDIA_COLUMNS:
             is_harmless = notes.is_note(file) or self._lists_classes(file)
             return not self._labels_media(file) and (is_harmless or self._is_bare_list(file))
         if notes.is_note(file):
@@ -245,7 +245,7 @@ def _refusal(
     else:
         kinds = {formats.suffix(file): file for file in reversed(doubtful)}
         steps += [_way_to_serve(listing, name, file) for file in kinds.values()]
-        if name in ("images", "audio") or formats.suffix(doubtful[0]) in formats.MEDIA:
+        if name in formats.MEDIA_COLUMNS or formats.suffix(doubtful[0]) in formats.MEDIA:
             steps.append(_JOIN)
     return DataError(
         f"{listing.settings.path} holds {name} files, such as {served.relative}, and also "
@@ -266,4 +266,4 @@ def _way_to_serve(listing: Listing, name: str, file: SourceFile) -> str:
         )
     if theirs:
         return f"To serve the {theirs} files instead, set {unread.setting_for(theirs)}."
-    return "" if name in ("images", "audio") else unread.advice(listing, file)
+    return "" if name in formats.MEDIA_COLUMNS else unread.advice(listing, file)
