@@ -36,6 +36,7 @@ proto: $(INSTALLED)
 
 bench: $(PEERS)
 	$(BIN)/python benchmarks compare
+	$(BIN)/python benchmarks video
 
 bench-all: $(PEERS)
 	$(BIN)/python benchmarks all

@@ -15,6 +15,7 @@ FOLDER = Path(__file__).parent
 # The functions that are benchmarks, by module. The parameters of each are its options.
 MODULES = {
     "compare": "compare",
+    "video": "video",
     "sources": "sources",
     "cores": "gil cores_jpeg cores_trainers",
     "conditions": "trainers distance busy tls compression cold waiting",
