@@ -1,5 +1,6 @@
 """How far one server scales: its main process's GIL, and its rate with more cores and trainers."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -39,7 +40,8 @@ SAMPLES_A_SECOND, LEAD_SECONDS = 250, 0.5
 
 def pin(process, cores):
     for thread in process.threads():
-        os.sched_setaffinity(thread.id, cores)
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(thread.id, cores)
 
 
 def gil_microseconds(transport, seconds, profile):
