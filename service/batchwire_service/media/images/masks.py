@@ -127,7 +127,7 @@ def _is_scaled(image: ImageFile, samples: SampleType) -> bool:
 def _is_lossy(image: ImageFile, data: memoryview) -> bool:
     if image.format == "WEBP":
         at = 12  # The first chunk.
-        while at < len(data) and data[at : at + 4] != b"VP8L":
+        while at < len(data) and bytes(data[at : at + 4]) != b"VP8L":
             at += 8 + (int.from_bytes(data[at + 4 : at + 8], "little") + 1) // 2 * 2
         return at >= len(data)
     return image.format in ("JPEG", "MPO", "AVIF") or "jpeg" in str(image.info.get("compression"))
@@ -135,7 +135,7 @@ def _is_lossy(image: ImageFile, data: memoryview) -> bool:
 
 def _of_lists(mask: pa.Array) -> Array:
     """The only value of a tensor or of nested lists, as an array."""
-    shape, items = [], nesting.plain(mask)
+    shape, items = list[int](), nesting.plain(mask)
     while nesting.is_list(items.type):
         lengths, inner = nesting.unnest(items)
         if not len(inner) or inner.null_count or np.ptp(lengths):
@@ -153,7 +153,7 @@ def _ids(values: Array) -> Array:
             raise BadImageError(f"its channels differ, and colours are no class ids; {_REMEDY}")
         values = values[..., 0]
     if values.dtype.kind == "b":
-        return values.view(np.uint8) != 0  # Pillow's true is the byte 255.
+        values = np.minimum(values.view(np.uint8), 1)  # Pillow's true is the byte 255.
     if not np.can_cast(values.dtype, np.int32):
         is_in_range = _IDS.min <= float(values.min()) and float(values.max()) <= _IDS.max
         if not is_in_range or (values % 1).any():
