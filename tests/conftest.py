@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, settings
 import batchwire
 from support import corpus, object_store
 from support.processes import ROOT
-from support.rows import save
+from support.rows import remove_large_files, save
 from support.servers import BATCHWIRE, serve_all
 from support.store_proxy import StoreProxy
 
@@ -81,6 +81,13 @@ def no_launcher(monkeypatch):
     inherited = [name for name in os.environ if name.startswith(launchers)]
     for name in (*inherited, *ranks, "BATCHWIRE_TOKEN", "BATCHWIRE_TOKEN_FILE"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def tmp_path(tmp_path):
+    """The tests write tens of gigabytes in all. Logs and other small files stay."""
+    yield tmp_path
+    remove_large_files(tmp_path)
 
 
 @pytest.fixture(scope="session")

@@ -6,10 +6,10 @@ import signal
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
 import numpy as np
-import psutil
 import pyarrow as pa
 import pytest
 
@@ -17,7 +17,7 @@ from batchwire import Arrays, Dataset, Loader, Mixture
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.order.mixed import Blend, whole_weights
 from support.processes import eventually
-from support.rows import as_is, ids, save
+from support.rows import as_is, ids, remove_large_files, save
 from support.servers import FREE_PORTS, read_call, serve, serve_all
 
 MIB = 2**20
@@ -38,13 +38,14 @@ def skewed(tmp_path_factory):
         datasets[name] = save(folder / f"{name}.arrow", {"id": range(len(sizes)), "x": values})
     with contextlib.ExitStack() as stack:
         yield [stack.enter_context(serve_all(folder, datasets)).address for _ in range(2)]
+    remove_large_files(folder)
 
 
 def ring_bytes():
     """The shared memory of this process, which tracemalloc does not see."""
-    return sum(
-        each.size for each in psutil.Process().memory_maps() if "batchwire-ring" in each.path
-    )
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    spans = (line.split()[0].split("-") for line in lines if "batchwire-ring" in line)
+    return sum(int(stop, 16) - int(start, 16) for start, stop in spans)
 
 
 def in_order(weights, rows, length):

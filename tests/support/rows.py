@@ -1,5 +1,6 @@
 """Writing test data, and reading rows back."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -28,6 +29,15 @@ def save(path, columns, **options):
         with pa.ipc.new_file(path, table.schema) as writer:
             writer.write_table(table, **options)
     return path
+
+
+def remove_large_files(folder):
+    """Soon after they were written, this spares the disk, and the next files reuse their memory."""
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):
+                if (path := Path(parent, name)).lstat().st_size > 2**18:
+                    path.unlink()
 
 
 def as_arrow(table):

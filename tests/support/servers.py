@@ -29,6 +29,11 @@ TRANSPORTS = ["grpc", "socket", "shared_memory"]
 _SERVICE = [f"batchwire_service.{name}" for name in ("cli", "app.console", "app.server")]
 # pyarrow imports pandas when it first makes an array, which would cost each server 0.3 s.
 _SERVICE.append("pandas")
+# A server imports these as it starts or first answers, which would be a third of its work.
+_SERVICE += """
+    anyio._backends._asyncio batchwire_service.config.loading encodings.idna grpc._server
+    pydantic.v1 typer._click.decorators uvicorn.lifespan.on uvicorn.loops.asyncio
+""".split()  # noqa: SIM905
 _SERVERS = ForkServer(*_SERVICE, env={"PYTHONPATH": str(USER_CODE)}, python=SERVER_PYTHON)
 # A server never imports the client, so the commands that do have a fork server of their own.
 _CLIENTS = ForkServer(
