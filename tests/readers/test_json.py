@@ -7,7 +7,7 @@ import pytest
 
 from batchwire_service.core.errors import DataError, LimitError
 from batchwire_service.readers.base import MAX_COLUMNS, MAX_DEPTH
-from batchwire_service.readers.json import reader
+from batchwire_service.readers.json import inference, reader
 from support.random_tables import random_table
 from support.rows import as_arrow, contents
 
@@ -208,15 +208,21 @@ def test_unwanted_columns_may_hold_anything(load):
 
 @pytest.mark.parametrize("layout", ['{"x": []}\n{"x": %s}', '[{"x": []},\n{"x": %s}]'])
 @pytest.mark.parametrize("depth", [MAX_DEPTH + 1, 100_000])
-def test_depth_is_limited(load, layout, depth):
+def test_depth_is_limited(load, monkeypatch, layout, depth):
+    # The deepest row still spans hundreds of small blocks.
+    monkeypatch.setattr(reader, "BLOCK_BYTES", max(reader.BLOCK_BYTES, depth // 100))
     assert load(layout % ("[" * MAX_DEPTH + "]" * MAX_DEPTH)).rows == 2
     with pytest.raises(LimitError, match=r"line 2: .*nested"):
         load(layout % ("[" * depth + "]" * depth))
 
 
 @pytest.mark.parametrize("row", ["%s", '{"x": %s}'])
-def test_keys_are_limited(load, row):
-    maps = [{f"{i}-{j}": 1 for j in range(MAX_COLUMNS // 4)} for i in range(5)]
+def test_keys_are_limited(load, monkeypatch, row):
+    # The real limit takes seconds to reach, so one case does that.
+    limit = MAX_COLUMNS if row != "%s" and reader.BLOCK_BYTES > 16 else 200
+    for module in reader, inference:
+        monkeypatch.setattr(module, "MAX_COLUMNS", limit)
+    maps = [{f"{i}-{j}": 1 for j in range(limit // 4)} for i in range(5)]
     with pytest.raises(LimitError, match=r"line 5: .*`columns`"):
         load("\n".join(row % json.dumps(each) for each in maps))
 

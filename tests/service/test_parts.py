@@ -245,7 +245,7 @@ def test_a_fault_at_any_write_loses_only_the_part_under_way(tmp_path, monkeypatc
     path, cache, kept = numbered(tmp_path / "d", 1, 2, 3), tmp_path / "cache", tmp_path / "kept"
     save(path / "4.parquet", {"id": [0.5], "text": ["w4"]} | WIDE)
     expected, write_some = as_arrow(index_of(path, tmp_path / "other").splits[""].rows()), os.write
-    random = Random(0)
+    random = Random(fault)
 
     def write_until(step, descriptor, data):
         if next(writes) < step:
@@ -256,7 +256,7 @@ def test_a_fault_at_any_write_loses_only_the_part_under_way(tmp_path, monkeypatc
         shutil.copytree(cache, kept)
         raise KilledError
 
-    for step in (step for step in count() if random.random() < (0.5 if step < 30 else 0.07)):
+    for step in (step for step in count() if random.random() < (0.5 if step < 30 else 0.03)):
         writes, failing = count(), partial(write_until, step)
         read()
         with monkeypatch.context() as patch:

@@ -23,9 +23,10 @@ MIB = 2**20
 
 
 def values(rows):
-    return (rows[:, None] * 2654435761 + np.arange(WIDTH) * 40503 * (rows[:, None] + 7)).astype(
-        "i4"
-    )
+    rows = rows.astype("u4")[:, None]
+    found = np.arange(WIDTH, dtype="u4") * 40503 * (rows + 7)
+    found += rows * np.uint32(2654435761)
+    return found.view("i4")
 
 
 def write(path, rows, group_rows=GROUP_ROWS):

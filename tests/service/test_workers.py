@@ -15,6 +15,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import psutil
+import pyarrow as pa
 import pytest
 from PIL import Image
 
@@ -102,7 +103,9 @@ def test_a_transform_on_threads_stays_there_after_images(tmp_path, images):
 
 def test_every_frame_before_a_failing_one_is_served(tmp_path):
     """Each row fills a frame, and several frames go to a worker in one call."""
-    columns = {"id": range(ROWS), "x": [bytes(MIB)] * ROWS}
+    offsets = np.arange(ROWS + 1, dtype=np.int32) * MIB
+    buffers = None, pa.py_buffer(offsets), pa.py_buffer(np.zeros(ROWS * MIB, np.uint8))
+    columns = {"id": range(ROWS), "x": pa.Array.from_buffers(pa.binary(), ROWS, buffers)}
     failing = transformed(tmp_path, "fails_at_300", transform_processes=True)
     failing["path"] = save(tmp_path / "wide.arrow", columns)
     with serve_all(tmp_path, {"t": failing}) as server:
