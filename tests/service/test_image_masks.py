@@ -12,7 +12,8 @@ from PIL import Image, ImageOps
 from batchwire import Arrays, BatchwireError, Dataset, Loader
 from batchwire_service.api.http import thumbnails
 from batchwire_service.config.dataset import ImageSettings
-from batchwire_service.media.images import masks
+from batchwire_service.media.images import masks, tiles
+from batchwire_service.media.images.decoder import ImageDecoder
 from batchwire_service.media.images.errors import BadImageError
 from batchwire_service.media.images.geometry import plan_crop
 from batchwire_service.media.images.orientation import UPRIGHT
@@ -96,7 +97,12 @@ def test_what_is_no_plane_of_ids_is_refused(problem):
 @pytest.mark.parametrize("turn", range(2, 9))
 def test_a_mask_is_turned_only_where_that_is_beyond_doubt(turn):
     upright = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(file(IDS, turn=turn)))))
-    image = upright.shape, masks.image_orientation(memoryview(file(IDS, "JPEG", turn)))
+    decoder, large = (
+        ImageDecoder(ImageSettings()),
+        file(IDS.repeat(8, 0).repeat(8, 1), "JPEG", turn),
+    )
+    image = decoder.upright(memoryview(file(IDS, "JPEG", turn)))
+    assert decoder.upright(memoryview(tiles.tiled(memoryview(large))))[1] == image[1]
     stated = [file(IDS, turn=turn), file(IDS, "TIFF", turn), file(upright, turn=1)]
     unstated = [file(IDS), file(upright)]
     for mask in stated + unstated * (turn > 4):

@@ -113,8 +113,7 @@ class ImageStage(Stage):
         """Fills row `at` of each array in `out` with that column's mask, cut as the image is."""
         from batchwire_service.media.images import masks
 
-        size = self._decoder.upright_size(image)
-        turn = masks.image_orientation(image, is_decoded=self._settings.cache == "decoded")
+        size, turn = self._decoder.upright(image)
         crop = plan_crop(self._settings, size, int(seeds.values[at]) if seeds.augment else None)
         for name, ids in out.items():
             try:

@@ -138,6 +138,7 @@ class PartPass:
             elsewhere=job.consensus.shown if job.consensus else {},
             columns_elsewhere=self._whole.names if self._whole else (),
         )
+        self._steps: list[IngestStep] = []
         self._warnings: list[tuple[Any, ...]] = []
         # The bytes read and written so far, and how many of each have been reported, and when.
         self._read = self._written = 0

@@ -63,7 +63,7 @@ class MaskCheck(IngestStep):
         """What is wrong with a row's masks. A bad image is left for the images' own check."""
         try:
             image = memoryview(images[index].as_buffer() or b"")
-            size, turn = self._decoder.upright_size(image), self._masks.image_orientation(image)
+            size, turn = self._decoder.upright(image)
         except BadImageError:
             return None
         for name in self._settings.masks:

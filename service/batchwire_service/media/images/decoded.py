@@ -37,9 +37,9 @@ class DecodedImages:
         pixels, orientation = self._decoder.decode_whole(file)
         return b"".join((_HEADER.pack(*pixels.shape[:2], *orientation), pixels.data))
 
-    def upright_size(self, data: memoryview) -> Size:
+    def upright(self, data: memoryview) -> tuple[Size, Orientation]:
         height, width, *steps = _HEADER.unpack_from(data)
-        return Orientation(*steps).turned((height, width))
+        return Orientation(*steps).turned((height, width)), Orientation(*steps)
 
     def working_bytes(self, data: memoryview) -> int:
         return _COPIES * len(data)

@@ -50,12 +50,13 @@ class ImageDecoder:
         header = self._jpeg_header(data)
         return math.prod(header.size if header else self._open(data).size)
 
-    def upright_size(self, data: memoryview) -> Size:
-        """The height and width that crops are planned on. A PNG or TIFF may be decoded for it."""
+    def upright(self, data: memoryview) -> tuple[Size, Orientation]:
+        """The size that crops are planned on, and how the image is turned to that."""
         data = data.cast("B")
         if header := tiles.grid_of(data) or self._jpeg_header(data):
-            return header.orientation.turned(header.size)
-        return formats.upright_size(self._open(data), data)
+            return header.orientation.turned(header.size), header.orientation
+        orientation = formats.orientation_of(image := self._open(data), data)
+        return orientation.turned((image.height, image.width)), orientation
 
     def working_bytes(self, data: memoryview) -> int:
         """About how much memory decoding takes, judged from the header."""

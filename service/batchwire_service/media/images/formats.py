@@ -15,7 +15,6 @@ from PIL.PngImagePlugin import PngImageFile
 
 from batchwire_service.media.images import tiff, values
 from batchwire_service.media.images.errors import CUT_SHORT, DAMAGED, BadImageError
-from batchwire_service.media.images.geometry import Size
 from batchwire_service.media.images.orientation import UPRIGHT, Orientation, read_orientation
 
 # EPS runs Ghostscript, IPTC may wrap an EPS, and of MPEG only the header is read. Of FITS, Pillow
@@ -92,11 +91,6 @@ def load(image: ImageFile, data: memoryview, mode: str) -> tuple[NDArray[np.uint
     with translated_errors(image.format):
         pixels = values.decode(image, data, mode)
     return pixels, _orientation(image)
-
-
-def upright_size(image: ImageFile, data: memoryview) -> Size:
-    """The height and width of an opened image, once it is turned."""
-    return orientation_of(image, data).turned((image.height, image.width))
 
 
 def orientation_of(image: ImageFile, data: memoryview) -> Orientation:

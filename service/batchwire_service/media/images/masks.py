@@ -4,7 +4,6 @@ An id is never scaled, blended or looked up in a palette. A mask that would need
 """
 
 import math
-import struct
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +13,7 @@ from PIL.TiffImagePlugin import TiffImageFile
 
 from batchwire_proto import nesting
 from batchwire_proto.nesting import Array, Indices
-from batchwire_service.media.images import formats, jpeg, tiff
+from batchwire_service.media.images import formats, tiff
 from batchwire_service.media.images.errors import BadImageError
 from batchwire_service.media.images.geometry import Crop, Size
 from batchwire_service.media.images.orientation import UPRIGHT, Orientation
@@ -22,16 +21,6 @@ from batchwire_service.media.images.samples import SampleType, maxval, sample_ty
 
 _IDS = np.iinfo(np.int32)
 _REMEDY = "save the ids as a gray or palette PNG, or convert the mask in a `map`"
-
-
-def image_orientation(image: memoryview, *, is_decoded: bool = False) -> Orientation:
-    """How an image is turned upright. A decoded one says so after its two sides."""
-    image = image.cast("B")
-    if is_decoded:
-        return Orientation(*struct.unpack_from("<8x???", image))
-    if header := jpeg.read_header(image):
-        return header.orientation
-    return formats.orientation_of(formats.open_image(image), image)
 
 
 def read(mask: pa.Array, size: Size, turn: Orientation) -> Array:
