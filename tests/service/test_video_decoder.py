@@ -103,7 +103,9 @@ def test_the_colour_matrix_and_range_are_followed(tags, cache):
     green = np.full((48, 64, 3), (30, 220, 60), np.uint8)
     file = encode(times=range(1), draw=lambda *_: green, **tags)
     # A wrong matrix or range is off by 10 or more.
-    np.testing.assert_allclose(clip(cached(file, cache=cache))[0].transpose(1, 2, 0), green, atol=4)
+    for size in None, (8, 8):
+        ours = clip(cached(file, cache=cache), resize=size)[0].transpose(1, 2, 0)
+        assert np.abs(ours.astype(int) - green[0, 0]).max() <= 4
 
 
 @pytest.mark.parametrize("degrees", [0, 90, 180, 270])
@@ -116,6 +118,17 @@ def test_frames_are_upright_before_they_are_cropped(degrees, mirrored):
     top, left = (expected.shape[2] - 20) // 2, (expected.shape[3] - 10) // 2
     cropped = expected[..., top : top + 20, left : left + 10]
     np.testing.assert_array_equal(clip(cached(file), center_crop=(20, 10)), cropped)
+
+
+@pytest.mark.parametrize("form", [{}, {"turn": (90,)}, {"pix_fmt": "yuv422p"}], ids=str)
+def test_shrinking_before_the_conversion_to_rgb_moves_no_pixel(form, monkeypatch):
+    video = cached(encode(times=range(2), size=(96, 128), **form))
+    settings = {"random_resized_crop": (12, 20), "scale": (0.3, 1), "flip": True}
+    seeds = [None, *range(1, 2**64, 2**61)]
+    fast = np.array([clip(video, seed, **settings) for seed in seeds])
+    monkeypatch.setattr(clips, "_LARGE_CROP", 10**6)
+    plain = np.array([clip(video, seed, **settings) for seed in seeds])
+    assert 40 < psnr(fast, plain) < 99
 
 
 def test_the_reencoded_copy_is_small_repeatable_and_gives_the_same_crops():
@@ -162,6 +175,11 @@ def test_a_damaged_packet_is_found(codec, cache):
     file[packet.pos + 6 : packet.pos + packet.size] = b"\xff" * (packet.size - 6)
     with pytest.raises(BadVideoError, match="damaged"):
         cached(bytes(file), cache=cache)
+
+
+def test_colours_that_cannot_be_converted_are_refused():
+    with pytest.raises(BadVideoError, match="colours"):
+        cached(encode(times=range(1), colorspace=8))
 
 
 def test_other_files_are_refused_and_nothing_that_they_name_is_opened(tmp_path, monkeypatch):

@@ -1,8 +1,10 @@
 """Cutting a clip from an indexed video: which frames, and which part of them."""
 
 import math
+import re
 from typing import NamedTuple
 
+import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
@@ -13,12 +15,14 @@ from batchwire_service.media.images.errors import BadImageError
 from batchwire_service.media.images.geometry import Box, Crop, Size, plan_crop
 from batchwire_service.media.images.resample import resample, write_planes
 from batchwire_service.media.video.errors import BadVideoError
-from batchwire_service.media.video.indexed import IndexedVideo, Track
+from batchwire_service.media.video.indexed import IndexedVideo, Track, samples
 
 # Up to 16 reference frames and a few in the making, with their motion vectors, and RGB copies.
 _WORKING_BYTES_A_PIXEL = 64
 # Other decodes end by themselves, so their memory is worth waiting for.
 _WAIT_SECONDS = 30
+# The formats whose planes can be resampled as they are, and the shrinking from which that pays.
+_PLANAR, _LARGE_CROP = re.compile("yuvj?4[0-4]{2}p"), 4
 
 
 def frame_numbers(settings: VideoSettings, length: int, seed: int | None) -> range:
@@ -56,15 +60,36 @@ class ClipCutter(NamedTuple):
         working = _WORKING_BYTES_A_PIXEL * math.prod(track.coded_size)
         with self.budget.claim(working, "Decoding a video", _WAIT_SECONDS):
             for planes, frame in zip(out, video.frames(numbers), strict=False):
-                pixels = converter.reformat(frame, format="rgba", threads=1).to_ndarray()
-                own = _scaled(crop, track.size, (frame.height, frame.width))
-                small = resample(pixels.view(np.uint8), own, 1, False)
-                write_planes(track.orientation.upright(small, crop.flip), planes)
+                _write(frame, track, crop, converter, planes)
         return len(numbers)
 
 
+def _write(
+    frame: av.VideoFrame,
+    track: Track,
+    crop: Crop,
+    converter: VideoReformatter,
+    out: NDArray[np.uint8],
+) -> None:
+    """Writes a frame's crop to [3, H, W]. A large one is shrunk before it becomes RGB."""
+    own = _scaled(crop, track.size, (frame.height, frame.width))
+    is_large = own.box.height * own.box.width > _LARGE_CROP * math.prod(crop.size)
+    if not (is_large and _PLANAR.fullmatch(frame.format.name)):
+        pixels = converter.reformat(frame, format="rgba", threads=1).to_ndarray().view(np.uint8)
+        write_planes(track.orientation.upright(resample(pixels, own, 1, False), crop.flip), out)
+        return
+    small = av.VideoFrame(crop.size[1], crop.size[0], "yuv444p")
+    small.colorspace, small.color_range = frame.colorspace, frame.color_range
+    for source, target in zip(frame.planes, small.planes, strict=True):
+        own = _scaled(crop, track.size, (source.height, source.width))
+        samples(target)[:] = resample(samples(source), own, 1, False)
+    green, blue, red = converter.reformat(small, format="gbrp", threads=1).planes
+    for channel, plane in zip(out, (red, green, blue), strict=True):
+        channel[:] = track.orientation.upright(samples(plane), crop.flip)[..., 0]
+
+
 def _scaled(crop: Crop, planned: Size, real: Size) -> Crop:
-    """Moves a crop to a frame of another size: a re-encoded one, or one after a change of size."""
+    """Moves a crop to samples of another size: a chroma plane, or a frame that was scaled."""
     if planned == real:
         return crop
 

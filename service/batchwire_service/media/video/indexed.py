@@ -8,6 +8,8 @@ from typing import NamedTuple, Self, cast
 import av
 import numpy as np
 from av.video.codeccontext import VideoCodecContext
+from av.video.plane import VideoPlane
+from numpy.typing import NDArray
 
 from batchwire_proto.nesting import Indices
 from batchwire_service.media.images.geometry import Size
@@ -121,6 +123,12 @@ class IndexedVideo(NamedTuple):
         start, stop = self.offsets[number : number + 2].tolist()
         # A copy, since a decoder needs zeros after the end.
         packet = cast("av.Packet[av.VideoStream]", av.Packet(stop - start))
-        packet.update(self.data[start:stop])
+        memoryview(packet)[:] = self.data[start:stop]
         packet.pts = number
         return packet
+
+
+def samples(plane: VideoPlane, depth: int = 1) -> NDArray[np.uint8]:
+    """Views a plane as [H, W, depth] bytes, without the padding after each line."""
+    lines = np.frombuffer(memoryview(plane), np.uint8).reshape(plane.height, -1)
+    return lines[:, : plane.width * depth].reshape(plane.height, plane.width, depth)

@@ -10,7 +10,7 @@ import xxhash
 from batchwire_proto.nesting import Indices
 from batchwire_service.media.video import containers, scanning
 from batchwire_service.media.video.errors import BadVideoError
-from batchwire_service.media.video.indexed import IndexedVideo, Track
+from batchwire_service.media.video.indexed import IndexedVideo, Track, samples
 
 
 def indexed(file: memoryview, tick: Callable[[], None]) -> IndexedVideo:
@@ -99,6 +99,5 @@ def _hash(frame: av.VideoFrame) -> int:
     hasher = xxhash.xxh3_64(repr(tags).encode())
     for plane in frame.planes[: 1 if layout.has_palette else None]:
         bits = layout.components[0].bits if layout.is_planar else layout.padded_bits_per_pixel
-        lines = np.frombuffer(plane, np.uint8).reshape(plane.height, -1)
-        hasher.update(np.ascontiguousarray(lines[:, : plane.width * -(-bits // 8)]).data)
+        hasher.update(np.ascontiguousarray(samples(plane, (bits + 7) // 8)).data)
     return hasher.intdigest()

@@ -1,9 +1,11 @@
 """Decoding a video file from its start, which defines its frames and finds its damage."""
 
 from collections.abc import Callable, Iterator
+from typing import cast
 
 import av
 import numpy as np
+from av.container import InputContainer
 from av.video.stream import VideoStream
 
 from batchwire_service.media.images.orientation import UPRIGHT, Orientation
@@ -29,7 +31,7 @@ def scan(
 
     def numbered() -> Iterator["av.Packet[VideoStream] | None"]:
         nonlocal packets
-        for packet in stream.container.demux(stream):  # type: ignore[union-attr]
+        for packet in cast("InputContainer", stream.container).demux(stream):
             if packet.is_corrupt:
                 raise BadVideoError(f"it is damaged near frame {frames:,}")
             if packet.size:
@@ -49,7 +51,11 @@ def scan(
 
 
 def track_of(stream: VideoStream, first: av.VideoFrame) -> Track:
-    """Describes a stream, given its first frame."""
+    """Describes a stream, given its first frame. Raises unless that can become RGB."""
+    try:
+        first.reformat(format="rgba", threads=1)
+    except OSError as error:
+        raise BadVideoError("FFmpeg cannot turn its colours into RGB; convert it") from error
     decoder, size = stream.codec_context, (first.height, first.width)
     return Track(
         decoder.name,
