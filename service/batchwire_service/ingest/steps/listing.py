@@ -35,9 +35,6 @@ def steps_for(
     if settings.image and settings.image.cache == "decoded":
         steps.append(ImageDecode(schema, settings.image, context, source_bytes))
         schema = steps[-1].schema
-    if settings.video:
-        steps.append(VideoIndex(schema, settings.video, context))
-        schema = steps[-1].schema
     ending: Ending | None = "if_missing" if reader.may_be_ended else None
     if settings.tokenize and tokenizer:
         kind = chat if settings.tokenize.chat else Tokenize
@@ -45,6 +42,8 @@ def steps_for(
         schema, ending = step.schema, "never" if step.ends_documents else "if_missing"
     if settings.pack:
         steps.append(documents(schema, settings.pack, tokenizer, ending, context))
+    if settings.video:
+        steps.append(VideoIndex(steps[-1].schema if steps else schema, settings.video, context))
     if settings.audio:
         steps.append(AudioCheck(steps[-1].schema if steps else schema, context))
     if settings.image and is_tiled(settings.image):
