@@ -29,6 +29,7 @@ FORMS = {
     "mpeg4 in avi": {"codec": "mpeg4", "container": "avi"},
     "mpeg2": {"codec": "mpeg2video", "container": "mpeg"},
     "mjpeg in mov": {"codec": "mjpeg", "container": "mov", "pix_fmt": "yuvj420p"},
+    "png in mov": {"codec": "png", "container": "mov", "pix_fmt": "rgb24"},
     "edit list": {"times": range(-11, 19)},
     "edit list in hevc": {"codec": "libx265", "times": range(-3, 27)},
     "variable rate": {"times": UNEVEN},

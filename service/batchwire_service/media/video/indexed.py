@@ -63,6 +63,7 @@ class IndexedVideo(NamedTuple):
 
     Attributes:
         offsets: Where each packet starts in `data`, and where the last one ends.
+        keys: For each packet, whether the container calls it a key frame. Some decoders ask.
         packets: For each frame, the packet that it comes from.
         entries: For each frame, the packet at which decoding must start.
     """
@@ -70,6 +71,7 @@ class IndexedVideo(NamedTuple):
     track: Track
     data: memoryview | bytearray
     offsets: Indices
+    keys: Indices
     packets: Indices
     entries: Indices
 
@@ -77,17 +79,19 @@ class IndexedVideo(NamedTuple):
     def of(cls, cached: memoryview) -> Self:
         """Views what `packed` gave. Only its last few hundred bytes are read."""
         size, packets, frames = np.frombuffer(cached[-3 * _WORD :], "<i8").tolist()
-        tables = np.frombuffer(cached, "<i8", packets + 1 + 2 * frames, size)
+        tables = np.frombuffer(cached, "<i8", 2 * packets + 1 + 2 * frames, size)
         fields = json.loads(bytes(cached[size + tables.nbytes : -3 * _WORD]))
         codec, source, coded, orientation, *rest = fields
         track = Track(codec, tuple(source), tuple(coded), Orientation(*orientation), *rest)
-        return cls(track, cached, tables[: packets + 1], *tables[packets + 1 :].reshape(2, -1))
+        offsets, keys = tables[: packets + 1], tables[packets + 1 : -2 * frames]
+        return cls(track, cached.cast("B"), offsets, keys, *tables[-2 * frames :].reshape(2, -1))
 
     def packed(self) -> bytearray:
         """The bytes to cache. They are appended to `data` if it can grow, which saves a copy."""
         cached = self.data if isinstance(self.data, bytearray) else bytearray(self.data)
         counts = np.array([len(cached), len(self.offsets) - 1, len(self.packets)], "<i8")
-        cached += np.concatenate([self.offsets, self.packets, self.entries], dtype="<i8").tobytes()
+        tables = self.offsets, self.keys, self.packets, self.entries
+        cached += np.concatenate(tables, dtype="<i8").tobytes()
         cached += json.dumps(self.track).encode() + counts.tobytes()
         return cached
 
@@ -124,7 +128,7 @@ class IndexedVideo(NamedTuple):
         # A copy, since a decoder needs zeros after the end.
         packet = cast("av.Packet[av.VideoStream]", av.Packet(stop - start))
         memoryview(packet)[:] = self.data[start:stop]
-        packet.pts = number
+        packet.pts, packet.is_keyframe = number, bool(self.keys[number])
         return packet
 
 

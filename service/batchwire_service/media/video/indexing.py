@@ -15,14 +15,13 @@ from batchwire_service.media.video.indexed import IndexedVideo, Track, samples
 
 def indexed(file: memoryview, tick: Callable[[], None]) -> IndexedVideo:
     """Decodes a file from its start, and again from each key frame. `tick` may raise to stop."""
-    data, offsets, keys = bytearray(), array("q", [0]), list[int]()
+    data, offsets, keys = bytearray(), array("q", [0]), array("q")
     packets, hashes, shown = array("q"), array("Q"), 0
 
     def keep(packet: "av.Packet[av.VideoStream]") -> None:
         nonlocal shown
         tick()
-        if packet.is_keyframe and len(offsets) > 1:
-            keys.append(len(offsets) - 1)
+        keys.append(packet.is_keyframe)
         shown += not packet.is_discard
         data.extend(memoryview(packet))
         offsets.append(len(data))
@@ -37,14 +36,12 @@ def indexed(file: memoryview, tick: Callable[[], None]) -> IndexedVideo:
         can_skip = shown == len(packets) and _marks_unused_frames(track)
         track = track._replace(reorder_depth=stream.codec_context.reorder_depth, can_skip=can_skip)
     entries = np.zeros(len(packets), np.int64)
-    video = IndexedVideo(track, data, np.array(offsets), np.array(packets), entries)
-    _find_entries(video, keys, hashes, tick)
+    video = IndexedVideo(track, data, np.array(offsets), np.array(keys), np.array(packets), entries)
+    _find_entries(video, hashes, tick)
     return video
 
 
-def _find_entries(
-    video: IndexedVideo, keys: Sequence[int], hashes: Sequence[int], tick: Callable[[], None]
-) -> None:
+def _find_entries(video: IndexedVideo, hashes: Sequence[int], tick: Callable[[], None]) -> None:
     """Gives each frame the last key packet from which it decodes as it does from the start.
 
     A container's word is not enough. A key frame may only begin a gradual refresh, or need headers
@@ -52,6 +49,7 @@ def _find_entries(
     """
 
     def is_exact(entry: int, start: int, stop: int) -> bool:
+        stop += 1  # A clip may run on into the next GOP.
         frames = video.decoded(entry, video.packets[start:stop].tolist())
         try:
             for frame, expected in zip(frames, hashes[start:stop], strict=True):
@@ -62,7 +60,7 @@ def _find_entries(
             return False
         return True
 
-    stop = len(hashes)
+    stop, keys = len(hashes), (np.flatnonzero(video.keys[1:]) + 1).tolist()
     for key, start in reversed(list(zip(keys, _first_frames(video.packets, keys), strict=True))):
         if start < stop and is_exact(key, start, stop):
             video.entries[start:stop], stop = key, start

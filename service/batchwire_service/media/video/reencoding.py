@@ -95,4 +95,4 @@ def _encoded(frames: Iterable[av.VideoFrame], source: Track, size: Size) -> Inde
     colors = encoder.colorspace, encoder.color_range
     track, numbers = Track("h264", source.size, size, source.orientation, *colors), range(len(keys))
     entries = np.maximum.accumulate(np.where(keys, numbers, 0))
-    return IndexedVideo(track, data, np.array(offsets), np.array(numbers), entries)
+    return IndexedVideo(track, data, np.array(offsets), np.array(keys), np.array(numbers), entries)
