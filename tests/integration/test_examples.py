@@ -9,7 +9,8 @@ from support.rows import public_data
 
 # Optimizers import torch._dynamo. On one thread, since torch's wait for each other while other
 # tests have the cores.
-PYTHON = ForkServer("batchwire", "torch._dynamo", env={"OMP_NUM_THREADS": "1"})
+ENVIRONMENT = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+PYTHON = ForkServer("batchwire", "torch._dynamo", env=ENVIRONMENT)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -43,3 +44,21 @@ def test_omniglot(tmp_path):
 def test_language_model():
     shown = output("language_model.py", public_data("banking77/train.csv"))
     assert float(shown.split()[-1]) < 60
+
+
+def test_speech():
+    assert float(output("speech.py").split()[-1].removesuffix("%")) > 70
+
+
+def test_an_unchanged_dataset_over_hdf5():
+    shown = output("hdf5.py")
+    assert "epoch 1: accuracy 100.0%" in shown
+    assert "is the same: True" in shown
+
+
+def test_boxes_follow_the_crop():
+    shown = output("detection.py")
+    (fits, first), (fit_too, second) = re.findall(r"(\d+) of (\d+) boxes", shown)
+    assert (fits, fit_too) == (first, second)
+    assert int(first) > 200
+    assert first != second

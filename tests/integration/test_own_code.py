@@ -1,8 +1,7 @@
-"""Users' own datasets from end to end: the examples, a notebook, and a run that is killed."""
+"""Users' own datasets from end to end: a notebook, and a run that is killed."""
 
 import contextlib
 import json
-import re
 import subprocess
 import sys
 
@@ -13,25 +12,12 @@ import pytest
 import torch
 
 from batchwire import Arrays, BatchwireError, Dataset, Loader
+from batchwire._data.history import detached
 from batchwire_service import local
 from batchwire_service.config import loading
 from support.manual import blocks
-from support.processes import ROOT, succeed
+from support.processes import ROOT
 from support.servers import FREE_PORTS, serve
-
-
-def test_an_unchanged_dataset_over_hdf5():
-    shown = succeed(sys.executable, ROOT / "examples/hdf5.py")
-    assert "epoch 1: accuracy 100.0%" in shown
-    assert "is the same: True" in shown
-
-
-def test_boxes_follow_the_crop():
-    shown = succeed(sys.executable, ROOT / "examples/detection.py")
-    (fits, first), (fit_too, second) = re.findall(r"(\d+) of (\d+) boxes", shown)
-    assert (fits, fit_too) == (first, second)
-    assert int(first) > 200
-    assert first != second
 
 
 def test_local_serves_tables_arrays_and_objects():
@@ -179,18 +165,18 @@ def job(folder, ranks, state):
     """Gives a function that takes a step. The server and all ranks are killed at the end."""
     with contextlib.ExitStack() as stack:
         server = stack.enter_context(serve(folder, "train=python:windows:Windows", *FREE_PORTS))
-        trainers = []
+        trainers, given = [], json.dumps(state)
         for rank in range(ranks):
             words = [sys.executable, "-c", RANK, server.address, str(rank), str(ranks)]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-            trainers.append(stack.enter_context(subprocess.Popen([*words, state], **pipes)))
+            trainers.append(stack.enter_context(subprocess.Popen([*words, given], **pipes)))
             stack.callback(trainers[-1].kill)
 
         def step():
             lines = [json.loads(trainer.stdout.readline()) for trainer in trainers]
             for trainer in trainers:
                 print(file=trainer.stdin, flush=True)
-            return [row for rows, _ in lines for row in rows], json.dumps(lines[0][1])
+            return [row for rows, _ in lines for row in rows], lines[0][1]
 
         yield step
 
@@ -199,8 +185,11 @@ def test_a_killed_run_with_random_augmentation_resumes_on_other_ranks(tmp_path):
     (example,) = (b for b in blocks(ROOT / "docs/data/python.md", "python") if "windows.py" in b)
     (tmp_path / "windows.py").write_text(example)
     np.save(tmp_path / "series.npy", np.arange(120 * 500.0).reshape(120, 500))
-    with job(tmp_path, 2, "null") as step:
+    with job(tmp_path, 2, None) as step:
         steps = [step() for _ in range(24)]
     with job(tmp_path, 3, steps[12][1]) as step:
-        assert [step() for _ in range(11)] == steps[13:]
+        for rows, state in steps[13:]:
+            found, later = step()
+            # The history tells the runs apart, since it records the change of ranks.
+            assert (found, detached(later)[0]) == (rows, detached(state)[0])
     assert len({row for rows, _ in steps for row in rows}) == 24 * 12

@@ -300,8 +300,8 @@ def test_a_segfault_names_its_row(tmp_path):
     }
     with serve_all(tmp_path, datasets, "--memory-limit", "200MiB") as server:
         for name in datasets:
-            origin = "t.parquet, row" if name == "transform" else "Row"
-            with pytest.raises(BatchwireError, match=f"{origin} {BAD_ROW}: the {name} .* crashed"):
+            row = f"Row {BAD_ROW}" + rf" \(t\.parquet, row {BAD_ROW}\)" * (name == "transform")
+            with pytest.raises(BatchwireError, match=f"{row}: the {name} .* crashed"):
                 Loader(Dataset(server.address, name), 100).batch_at(BAD_ROW // 100)
 
 
