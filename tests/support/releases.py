@@ -46,6 +46,9 @@ class Code:
 
     @property
     def env(self):
+        """Today's code is installed. Without a path of their own, its servers can be forked."""
+        if self.root == ROOT:
+            return {}
         return {"PYTHONPATH": os.pathsep.join(str(self.root / part) for part in _SOURCES)}
 
     def python(self, *arguments):

@@ -36,6 +36,7 @@ ENVIRONMENT = {
 PYTHON = ForkServer(
     "support.parallel_scenarios",
     "support.stack_scenarios",
+    "torch.distributed.algorithms.ddp_comm_hooks",
     "torch.distributed.run",
     "transformers.models.gpt2.modeling_gpt2",
     "transformers.models.llama.modeling_llama",
