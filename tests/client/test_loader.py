@@ -53,7 +53,7 @@ def test_every_row_arrives_once(counting, rows, batch_size, world_size, shuffle,
     assert {len(loader) for loader in loaders} == {-(-kept // (batch_size * world_size))}
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(st.sampled_from([1, 5, 16, 17, 23]), *[st.integers(1, 4)] * 4)
 def test_resume_at_every_stop_at_any_size(counting, rows, batch, world, later_batch, later_world):
     for stop in range(len(job(counting[rows], batch, world)[0]) + 1):

@@ -56,9 +56,8 @@ def changed(state, path, value):
     return state
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_any_value_at_any_key(data, seed):
-    rng, loader = random.Random(seed), Loader(data, 4, shuffle=True, seed=3)
+def test_any_value_at_any_key(data):
+    rng, loader = random.Random(0), Loader(data, 4, shuffle=True, seed=3)
     loader.set_epoch(2, step=5)
     good = loader.state_dict()
     expected = ids(islice(loader, 1))

@@ -143,7 +143,7 @@ def test_tensors_are_dealt_as_record_batches_are(tmp_path, width):
             assert got.keys() == expected.keys()
             for key in got:
                 assert got[key].dtype == expected[key].dtype
-                np.testing.assert_array_equal(got[key].tolist(), expected[key].tolist())
+                np.testing.assert_array_equal(np.asarray(got[key]), np.asarray(expected[key]))
 
 
 def test_schemas_are_joined_or_refused(tmp_path):

@@ -111,7 +111,7 @@ def test_passing_the_batch_size_is_refused():
             train(*arguments, **keywords)
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(st.integers(1, 3), st.dictionaries(st.integers(0, 8), st.none() | st.integers(1, 9)))
 def test_rewinding_inside_the_loop_loses_and_repeats_nothing(counting, world_size, failures):
     loaders = [

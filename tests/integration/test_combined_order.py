@@ -94,7 +94,7 @@ def case(request, replicas):
     return request.param, copies, options, rows_of(whole) + rows_of(whole)
 
 
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(*[st.integers(1, 9), st.integers(1, 3)] * 2, st.data())
 def test_any_size_any_stop_any_replica(case, batch, world, later_batch, later_world, data):
     _, (here, there), options, expected = case

@@ -28,7 +28,11 @@ EXTRAS = "audio", "images", "text"
 # What needs neither torch nor the server's modules, and is most likely to depend on a version.
 CLIENT_TESTS = """
     client/test_collate_seeds.py client/test_connections.py client/test_loader.py
-    client/test_mixture.py integration/test_values.py service/test_access.py
+    client/test_mixture.py service/test_access.py
+    integration/test_values.py::test_cutting_lists_of_deeply_nested_fixed_size_lists
+    integration/test_values.py::test_a_batch_over_many_frames_and_a_row_in_pieces
+    integration/test_values.py::test_dense_frames_that_are_made_from_earlier_ones
+    integration/test_values.py::test_many_narrow_columns_in_any_selection
     client/test_transports.py::test_batches_are_the_same[None-large]
     client/test_transports.py::test_batches_are_the_same[lz4-plain]
     client/test_transports.py::test_a_trainer_that_waits_holds_the_server_back_and_a_break_ends_the_read
@@ -39,8 +43,9 @@ CLIENT_TESTS = """
     integration/test_replicas.py::test_with_no_other_replica_it_goes_on_or_gives_up[silence-grpc]
     integration/test_shard_order.py::test_draws_and_grouping_are_those_of_one_server
 """.split()  # noqa: SIM905
+CLIENT_TESTS += [f"integration/test_values.py::test_a_random_table[{seed}]" for seed in range(30)]
 # Words from the names of tests that are slow, and then of those that name a device.
-LEFT_OUT = "2_gib or parquet_testing or resume_at_every_stop or any_resume or bench or device"
+LEFT_OUT = "server_interleaves or resume_at_every_stop or any_resume or bench or device"
 TEST_TOOLS = "pytest pytest-timeout hypothesis httpx trustme filelock platformdirs pillow psutil"
 
 

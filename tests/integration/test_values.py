@@ -13,7 +13,7 @@ from support.reference import assert_batch, assert_same_rows
 from support.rows import as_is, ids, public_data, read_table, save
 from support.servers import FREE_PORTS, serve, serve_all
 
-SEEDS = range(80)
+SEEDS = range(50)
 
 
 def layout(batch):

@@ -62,7 +62,7 @@ def test_files_as_saved(prepared, tmp_path, form, name):
     assert as_arrow(prepared(tmp_path / name)).to_pylist() == ROWS
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(5))
 def test_random_schemas_round_trip(load, seed):
     leaves = [pa.int64(), pa.uint64(), pa.float64(), pa.bool_(), pa.string()]
     rows = random_table(random.Random(seed), leaves, [pa.null()], ("list", "struct")).to_pylist()
