@@ -30,6 +30,7 @@ from workloads import DATA, SIDE
 CROP = {"random_resized_crop": SIDE, "scale": (0.3, 1.0), "flip": True}
 GEOMETRY = VideoSettings(**CROP)
 CACHES = {"encoded": "the originals", "reencoded": "the re-encoded cache"}
+CACHE = DATA / "video" / "cache"
 COPIES, BATCH, WORKERS = 4, 2, 2
 
 
@@ -178,7 +179,9 @@ def compare_on(name, frames, rounds, seconds):
 
     with contextlib.ExitStack() as stack:
         settings = ({**CROP, "frames": frames, "cache": cache} for cache in CACHES)
-        servers = [stack.enter_context(serve(folder, video=each)) for each in settings]
+        servers = [
+            stack.enter_context(serve(folder, video=each, cache_dir=CACHE)) for each in settings
+        ]
         results = np.array(in_turns(measure, [peer, *servers], rounds, warm_up=0))
     titles = [f"`DataLoader`, {best}", *(f"batchwire, from {each}" for each in CACHES.values())]
     for title, own in zip(titles, results, strict=True):
@@ -202,7 +205,7 @@ def cache_row(name):
         seconds.append(f"{1e3 * (time.process_time() - began) / len(video.packets):.1f}")
         sizes.append(f"{len(video.packed()) / len(file):.2f}x")
         settings = {**CROP, "frames": len(video.packets), "cache": cache}
-        with serve(source(name), video=settings) as server:
+        with serve(source(name), video=settings, cache_dir=CACHE) as server:
             clips.append(batchwire.Dataset(server.address)[0]["video"].float())
     psnr = 10 * torch.log10(255**2 / (clips[0] - clips[1]).square().mean())
     row(name, *sizes, f"{psnr:.1f}", *seconds)

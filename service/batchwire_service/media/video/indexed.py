@@ -1,4 +1,7 @@
-"""A video as it is cached: its packets, and an index that finds those of any frame."""
+"""A video as it is cached: its packets, and an index that finds those of any frame.
+
+A change of this form needs a new number for `_JOURNAL` in `cache/volume.py`.
+"""
 
 import json
 from collections.abc import Iterator, Sequence
