@@ -103,7 +103,7 @@ def test_an_open_batch_is_read_again_from_a_server_with_other_data(browser, tmp_
                 if word == "before":
                     page.goto(f"{server.url}/#dataset=t&batch_size=1")
                     expect(panel(page, "t").locator("td")).to_have_text(word)
-                expect(page.locator("#batch td").last).to_have_text(word)
+                expect(page.locator("#batch td:not(.origin)").last).to_have_text(word)
 
 
 def test_a_dataset_that_the_page_cannot_read_is_marked(browser, tmp_path, path):

@@ -59,6 +59,7 @@ def settings(tmp_path_factory):
     )
     damaged = write(root / "damaged", **{"0.mp4": FILES[0], "1.webm": FILES[1][:-99]})
     sizes = write(root / "sizes", **{"0.mp4": FILES[0], "1.mp4": encode(size=(32, 32))})
+    boxes = {"video": FILES[:1], "bbox": [[1, 2, 3, 4]], "frame_mask": [[1, 0]]}
     members = dict.fromkeys(["mp4", "webm", "avi"], "video")
     geometry = {"resize": 30, "center_crop": (20, 24)}
     return root, {
@@ -77,6 +78,7 @@ def settings(tmp_path_factory):
         "lax": {"path": damaged, "video": True, "on_error": "skip"},
         "sizes": {"path": sizes, "video": True},
         "streamed": {"path": column, "video": True, "mode": "stream"},
+        "boxes": {"path": save(root / "boxes.parquet", boxes), "video": RANDOM},
         "clash": {"path": column, "video": True, "rename": {"id": "video_mask"}},
     }
 
@@ -168,6 +170,7 @@ def test_a_replica_with_little_memory_resumes_at_another_size(server, settings, 
         ("strict", r"1\.webm: the video cannot be used, as it is cut short"),
         ("sizes", r"1\.mp4 gives frames of 32x32, but .*0\.mp4 of 64x48\. Give them one size"),
         ("streamed", "`video` takes a full pass"),
+        ("boxes", "boxes or keypoints in 'bbox', so"),
         ("clash", "adds the column 'video_mask'"),
     ],
 )

@@ -122,6 +122,17 @@ def find(settings: ImageSettings, upstream: Upstream) -> list[str]:
     return list(dict.fromkeys(leaf.path[0] for leaf in moved))
 
 
+def named(schema: pa.Schema, column: str) -> list[str]:
+    """The columns beside `column` whose names and types alone say that they hold places."""
+    fields = (field for field in schema if field.name != column)
+    leaves = [leaf for field in fields for leaf in _leaves(field.type, (field.name,), 0)]
+    boxes = _box_fields(leaves)
+    found = (leaf for leaf in leaves if leaf in boxes or _is_named_as_places(leaf))
+    # A flat mask beside a clip has a flag for each frame or token.
+    places = (leaf for leaf in found if not (_is_flat(leaf) and _words(leaf).endswith("mask")))
+    return list(dict.fromkeys(leaf.path[0] for leaf in places))
+
+
 def _only_stretches(settings: ImageSettings) -> bool:
     """Whether the whole image is kept. A `resize` of one number crops the longer side."""
     moves = settings.flip or settings.center_crop or settings.random_resized_crop

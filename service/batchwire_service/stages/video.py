@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire_proto.column_stats import ColumnStats
+from batchwire_proto.errors import OptionError
 from batchwire_service.cache.columns import byte_views
 from batchwire_service.config.dataset import DatasetSettings, VideoSettings
 from batchwire_service.core.errors import DataError, RowError, missing_extra
@@ -30,6 +31,7 @@ class VideoStage(Stage):
     def __init__(self, settings: DatasetSettings, upstream: Upstream) -> None:
         with missing_extra("video", "video"):
             from batchwire_service.media.video.clips import ClipCutter
+            from batchwire_service.stages import image_targets
         video = settings.video or VideoSettings()
         self._cutter = ClipCutter(video, upstream.budget)
         self.fingerprint = [video.model_dump(exclude_defaults=True), encoder_stamp(video)]
@@ -52,12 +54,21 @@ class VideoStage(Stage):
                 f"`video` adds the column {self._mask.name!r}, which the data has already. "
                 "Give that one another name with `rename`."
             )
+        moves = video.resize or video.center_crop or video.random_resized_crop or video.flip
+        self._targets = image_targets.named(upstream.schema, video.column) if moves else []
         index = upstream.schema.get_field_index(video.column)
         self.schema = upstream.schema.set(index, self._field).insert(index + 1, self._mask)
 
     def inputs(self, names: Sequence[str]) -> Sequence[str] | None:
         own = self._field.name, self._mask.name
         others = [name for name in names if name not in own]
+        if self._field.name in names and (targets := [n for n in self._targets if n in names]):
+            raise OptionError(
+                f"`video` would crop, resize or flip {self._field.name!r}, but not the masks, "
+                f"boxes or keypoints in {', '.join(map(repr, targets))}, so they would no longer "
+                "match. Move them together in a `map`, in place of those keys, or leave them out "
+                "with `columns`."
+            )
         return [self._field.name, *others] if len(others) < len(names) else None
 
     def __call__(self, batch: pa.RecordBatch, seeds: Seeds) -> pa.RecordBatch:
