@@ -1,5 +1,6 @@
 """JPEGs that are cached in tiles give the very pixels of decoding them whole."""
 
+import contextlib
 import io
 import itertools
 import logging
@@ -91,6 +92,19 @@ def test_a_file_that_tiles_would_change_is_left_as_it_is():
     unrefined = progressive[:second_scan] + b"\xff\xd9"
     for file in unrefined, by_pillow((40, 400)), by_pillow((200, 200), "CMYK"), b"\x89PNG":
         assert tiles.tiled(memoryview(file)) is None
+
+
+def test_a_coefficient_that_libjpeg_cannot_write_changes_no_pixel():
+    """Each file has one symbol of its Huffman table changed, to a size of 11 bits."""
+    sound, served = by_pillow((96, 128), quality=30, optimize=True), 0
+    table = sound.index(b"\xff\xc4", sound.index(b"\xff\xc4") + 2)
+    for at in range(table + 21, table + 2 + int.from_bytes(sound[table + 2 : table + 4])):
+        file = sound[:at] + bytes([sound[at] & 0xF0 | 11]) + sound[at + 1 :]
+        with contextlib.suppress(ValueError):
+            pixels, served = simplejpeg.decode_jpeg(file), served + 1
+            cached = tiles.tiled(memoryview(file)) or file
+            assert np.array_equal(simplejpeg.decode_jpeg(cached, strict=False), pixels)
+    assert served
 
 
 def test_a_fatal_error_of_libjpeg_is_survived():

@@ -40,7 +40,7 @@ FORMATS: dict[str, tuple[type[Reader], str]] = {
         ".wav .flac .mp3 .ogg .oga .opus .aif .aiff .au .caf .m4a .aac .sph .wma .aifc .snd .w64"
         " .rf64 .bwf .wave .nist .mp2 .voc .8svx .avr .paf .ircam",
     ),
-    "videos": (Videos, ".mp4 .mov .avi .mkv .webm .mpeg"),
+    "videos": (Videos, ".mp4 .mov .avi .mkv .webm .mpeg .mpg"),
     "webdataset": (WebDataset, ".tar .tgz"),
 }
 BY_SUFFIX = {suffix: name for name, (_, known) in FORMATS.items() for suffix in known.split()}

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import simplejpeg
 
+from batchwire_proto.nesting import Array
 from batchwire_service.media.images import jpeg, transcoding
 from batchwire_service.media.images.geometry import Box, Size
 from batchwire_service.media.images.orientation import Orientation
@@ -44,15 +45,18 @@ class TileGrid(NamedTuple):
 def tiled(file: memoryview) -> bytes | None:
     """A file in tiles. None unless it is a sound JPEG that gains by them and keeps its pixels."""
     header = jpeg.read_header(file)
-    if not header or min(header.size) < _MIN_SIDE or len(file) >= 2**31 or not jpeg.is_sound(file):
+    if not header or min(header.size) < _MIN_SIDE or len(file) >= 2**31:
+        return None
+    if (pixels := _pixels(file)) is None:
         return None
     rows, columns = (-(-side // unit) for side, unit in zip(header.size, header.mcu, strict=True))
     interval = _interval(columns, header.mcu[1], len(file) / (rows * columns))
     body = transcoding.with_restarts(bytes(file), interval)
     if not body or not (written := jpeg.read_header(memoryview(body))):
         return None
-    # libjpeg smooths a progressive file whose scans leave some bits out, and no baseline one.
-    if header.progressive and not np.array_equal(*map(simplejpeg.decode_jpeg, (file, body))):
+    # libjpeg smooths a progressive file whose scans leave some bits out, and it reads coefficients
+    # that it cannot write.
+    if (again := _pixels(body)) is None or not np.array_equal(pixels, again):
         return None
     scan = np.frombuffer(body, np.uint8, offset=written.scan_offset)
     marks = np.flatnonzero(scan[:-1] == 0xFF)
@@ -62,6 +66,15 @@ def tiled(file: memoryview) -> bytes | None:
     tile = header.mcu[0], header.mcu[1] * interval
     fields = _FIELDS.pack(*header.size, *tile, written.height_offset, *header.orientation)
     return b"".join((_START, fields, body[2:], starts.astype("<u4").data))
+
+
+def _pixels(file: memoryview | bytes) -> Array | None:
+    """A JPEG's pixels, or None if libjpeg has any complaint."""
+    try:
+        pixels: Array = simplejpeg.decode_jpeg(file)
+    except ValueError:
+        return None
+    return pixels
 
 
 def _interval(columns: int, mcu_width: int, mcu_bytes: float) -> int:

@@ -86,10 +86,11 @@ def _transcode(
         finish(None)
         threading.Event().wait()
 
-    handler = _Handler(fail)
-    # The handler is the first member of its struct, and that is the first of the two others.
+    # The handlers of errors and of remarks begin their struct, which begins each of the two others.
+    handlers = _Handler(fail), _Handler(lambda _: None)
     jpeg.jpeg_std_error(errors)
-    c_void_p.from_buffer(errors).value = ctypes.cast(handler, c_void_p).value
+    members = (c_void_p * 2).from_buffer(errors)
+    members[:] = [ctypes.cast(each, c_void_p).value for each in handlers]
     for struct in reader, writer:
         c_void_p.from_buffer(struct).value = ctypes.addressof(errors)
     jpeg.jpeg_CreateDecompress(reader, structs.version, c_size_t(len(reader)))
