@@ -17,7 +17,7 @@ MODULES = {
     "compare": "compare",
     "video": "video",
     "sources": "sources",
-    "cores": "gil cores_jpeg cores_trainers",
+    "cores": "gil per_core cores_jpeg cores_trainers",
     "conditions": "trainers distance busy tls compression cold waiting",
     "streaming": "stream_rates stream_ranks stream_start stream_mixing",
     "memory": "epochs scaling limits load shard_memory",

@@ -87,6 +87,30 @@ def gil(transports=TRANSPORTS, seconds=20):
             row(transport, *map(whole, (held, own, workers, workers / held)))
 
 
+def per_core(transport="socket", seconds=5.0):
+    """What one core of a server delivers in a second, and what each costs the trainer."""
+    decoded = {"image": JPEG.settings["image"] | {"cache": "decoded"}}
+    cases = {
+        "JPEG images": (JPEG, {}, 1),
+        "Images from cached pixels": (JPEG, decoded, 1),
+        "Tokens, in rows of 1,024": (WORKLOADS["tokens"], {}, 1024),
+    }
+    heading("Data", "For each second of a server's core", "Trainer's CPU for each, ns")
+    for name, (workload, settings, items) in cases.items():
+        with serve_workload(workload, **settings) as server:
+            loader, main = (
+                loader_for(workload, server.address, transport),
+                psutil.Process(server.pid),
+            )
+            sum(map(rows_in, loader))
+            pids = [os.getpid(), main.pid, *(child.pid for child in main.children())]
+            before, rows, began = np.array([*map(cpu_seconds, pids)]), 0, time.perf_counter()
+            while time.perf_counter() - began < seconds:
+                rows += sum(map(rows_in, loader))
+            trainer, *own = (np.array([*map(cpu_seconds, pids)]) - before) / (rows * items)
+        row(name, whole(1 / sum(own)), f"{1e9 * trainer:,.1f}")
+
+
 def powers_of_two(most):
     return [2**power for power in range(most.bit_length())]
 
