@@ -6,7 +6,7 @@ run being read, the next one, and the first run of the next few files.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -48,17 +48,12 @@ class Fetcher:
             or threads.tasks.submit(_first_run, one, wanted)
             for one in files
         }
-        run = self._awaited(self._begun.pop((file, wanted)))
+        run = threads.awaited(self._begun.pop((file, wanted)), self._tick)
         while run.stop < run.footer.num_row_groups:
             coming = threads.tasks.submit(_run, file, wanted, run.footer, run.stop)
             yield run
-            run = self._awaited(coming)
+            run = threads.awaited(coming, self._tick)
         yield run
-
-    def _awaited(self, future: Future[Run]) -> Run:
-        while not wait([future], 0.5).done:
-            self._tick()
-        return future.result()
 
 
 def _first_run(file: RemoteFile, columns: Sequence[str]) -> Run:

@@ -57,6 +57,10 @@ class SourceFile(ABC):
         return bytes(self.read([(0, size)])[0])
 
 
+class NoSuchPathError(DataError):
+    """A path, glob or URL names no file."""
+
+
 def changed(file: SourceFile) -> DataError:
     """The error for a file that is no longer the one that was listed."""
     return DataError(f"{file} changed while it was read. Start the server again.")

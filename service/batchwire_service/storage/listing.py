@@ -1,8 +1,6 @@
 """Listing the objects that a URL names: one, all under a prefix, or those that match a glob."""
 
-import threading
 from collections.abc import Sequence
-from concurrent.futures import Future, wait
 from fnmatch import fnmatchcase
 from functools import partial
 from itertools import takewhile
@@ -11,9 +9,8 @@ from urllib.parse import unquote
 from pyarrow.fs import FileInfo, FileType
 
 from batchwire_service.core.concurrency import ordered_map
-from batchwire_service.core.errors import DataError
 from batchwire_service.storage import threads, urls
-from batchwire_service.storage.base import Found, Location
+from batchwire_service.storage.base import Found, Location, NoSuchPathError
 from batchwire_service.storage.gcs import Gcs
 from batchwire_service.storage.hub import address
 from batchwire_service.storage.hub.remote import Hub
@@ -29,10 +26,8 @@ def find(location: Location, retries: Retries) -> Found:
     url = location.path
     parts = url.rstrip("/").split("/")
     plain = list(takewhile(lambda part: not is_glob(part), parts))
-    remote, pattern = (
-        _connect(location._replace(path="/".join(plain)), retries),
-        parts[len(plain) :],
-    )
+    remote = _connect(location._replace(path="/".join(plain)), retries)
+    pattern = parts[len(plain) :]
     if remote.decodes_urls:
         pattern = list(map(unquote, pattern))
     # As on disk, a name that exists is no glob, whatever characters it has.
@@ -64,7 +59,7 @@ def find(location: Location, retries: Retries) -> Found:
     if kind == "glob" and not files:
         if retries.run(partial(remote.info, root)).type == FileType.NotFound:
             raise remote.missing(remote.url)
-        raise DataError(f"{url} matches no file. Check the path.")
+        raise NoSuchPathError(f"{url} matches no file. Check the path.")
     return Found(files, kind, others, remote.version)
 
 
@@ -108,15 +103,5 @@ def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
 
 def _children(remote: Remote, path: str, *, recursive: bool = True) -> list[FileInfo]:
     """Lists a folder on another thread, so that a stopping server need not wait minutes for it."""
-    result: Future[list[FileInfo]] = Future()
-
-    def run() -> None:
-        try:
-            result.set_result(remote.children(path, recursive=recursive))
-        except Exception as error:
-            result.set_exception(error)
-
-    threading.Thread(target=run, name="batchwire-list", daemon=True).start()
-    while not wait([result], 0.2).done:
-        remote.retries.pause(0)
-    return result.result()
+    work = partial(remote.children, path, recursive=recursive)
+    return threads.abandonable(work, partial(remote.retries.pause, 0))

@@ -17,7 +17,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from batchwire_service.core.errors import DataError, file_errors
-from batchwire_service.storage.base import Found, Range, SourceFile, changed
+from batchwire_service.storage.base import Found, NoSuchPathError, Range, SourceFile, changed
 from batchwire_service.storage.names import is_glob, is_ignored
 
 
@@ -79,7 +79,7 @@ def find(path: Path, pattern: str) -> Found:
         names = [""] if exists else glob(path)
         if not names:
             problem = "matches no file" if is_glob(pattern) else "does not exist"
-            raise DataError(f"{pattern} {problem}. Check the path.")
+            raise NoSuchPathError(f"{pattern} {problem}. Check the path.")
         walk = _Walk(path if exists else glob_root(path), names)
     except OSError as error:
         raise DataError(f"Cannot read {error.filename or pattern}: {error.strerror}.") from error

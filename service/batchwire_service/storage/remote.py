@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.fs
 
 from batchwire_service.core.errors import DataError
+from batchwire_service.storage.base import NoSuchPathError
 from batchwire_service.storage.retries import Retries
 
 
@@ -39,6 +40,7 @@ class Remote:
         version: The revision that is read, if the store has revisions.
     """
 
+    resolution_ns = 10**9
     keeps_handles = False
     decodes_urls = True
     marks_folders = False
@@ -49,7 +51,9 @@ class Remote:
         self.retries = retries
         self._filesystem, root = connect(url)
         self.root: str = root.rstrip("/")
-        self.resolution_ns = 1 if self._filesystem.type_name == "local" else 10**9
+        self._lister = self._filesystem
+        if self._filesystem.type_name == "local":
+            self.resolution_ns = 1
 
     def url_of(self, path: str) -> str:
         """The URL of a path in this filesystem, for messages."""
@@ -70,7 +74,7 @@ class Remote:
 
         def request() -> list[pyarrow.fs.FileInfo]:
             with self._asking(path):
-                return list(self._lister().get_file_info(selector))
+                return list(self._lister.get_file_info(selector))
 
         return self.retries.run(request)
 
@@ -88,14 +92,11 @@ class Remote:
 
     def missing(self, url: str) -> DataError:
         """The error for a URL that names nothing."""
-        return DataError(f"{url} does not exist. Check the path.")
+        return NoSuchPathError(f"{url} does not exist. Check the path.")
 
     def _version(self, handle: pa.NativeFile, path: str) -> tuple[int, bytes | None]:
         """An open object's time of modification in nanoseconds, and its ETag if it has one."""
         return self._filesystem.get_file_info(path).mtime_ns or 0, None
-
-    def _lister(self) -> pyarrow.fs.FileSystem:
-        return self._filesystem
 
     def _explain(self, reason: str, url: str) -> DataError:
         """Turns the text of a client's error into an error with a remedy."""

@@ -11,7 +11,7 @@ import pyarrow.fs
 
 from batchwire_service.core.errors import DataError, UnreachableError
 from batchwire_service.storage import threads, urls
-from batchwire_service.storage.base import Location
+from batchwire_service.storage.base import Location, NoSuchPathError
 from batchwire_service.storage.remote import Remote
 from batchwire_service.storage.retries import Retries, attempts
 
@@ -48,6 +48,13 @@ def endpoint_of(setting: str | None) -> str | None:
     return setting
 
 
+def without_secrets(text: str) -> str:
+    """Replaces the AWS credentials in the text of an error, since a store may quote them."""
+    for secret in filter(None, map(os.environ.get, _SECRETS)):
+        text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "...", text)
+    return text
+
+
 class S3(Remote):
     """An S3 bucket. As in the AWS tools, a key in a URL is not percent-decoded."""
 
@@ -59,7 +66,6 @@ class S3(Remote):
         self.url = location.path.rstrip("/")
         self.retries = retries
         self.root = self.url.partition("://")[2]
-        self.resolution_ns = 10**9
         self._bucket = self.root.partition("/")[0]
         self._endpoint = endpoint_of(location.endpoint)
         self._virtual_hosted = location.virtual_hosted
@@ -85,7 +91,7 @@ class S3(Remote):
                 return self._explain("NO_SUCH_BUCKET", url)
         # A store that ignores the host name takes the key's first folder for the bucket.
         if self._endpoint and self._virtual_hosted:
-            return DataError(
+            return NoSuchPathError(
                 f"{url} does not exist. Check the path, and that the store takes the bucket by "
                 "host name, as `virtual_hosted` says."
             )
@@ -107,11 +113,11 @@ class S3(Remote):
         return error
 
     def _connect(self, region: str | None) -> None:
-        """Makes two clients: one that never retries, and one for listings that does."""
+        """Makes two clients. Only that for listings retries, to repeat just the failed page."""
         # A client has as many connections as Arrow has I/O threads, which start only when used.
         pa.set_io_thread_count(max(pa.io_thread_count(), threads.CONNECTIONS))
         bundle = os.environ.get("AWS_CA_BUNDLE")
-        self._filesystem, self._paging = (
+        self._filesystem, self._lister = (
             pyarrow.fs.S3FileSystem(
                 region=region,
                 endpoint_override=self._endpoint,
@@ -130,10 +136,6 @@ class S3(Remote):
         modified = datetime.fromisoformat(headers["Last-Modified"].decode())
         return int(modified.timestamp()) * 10**9, headers.get("ETag")
 
-    def _lister(self) -> pyarrow.fs.FileSystem:
-        """The client for listings. It retries by itself, so that only a failed page is repeated."""
-        return self._paging
-
     def _explain(self, reason: str, url: str) -> DataError:
         store = self._endpoint or "AWS"
         said = re.sub(r".*? operation: ?(curlCode: \d+, )?|; Details.*| \(Request ID.*", "", reason)
@@ -141,9 +143,7 @@ class S3(Remote):
         code = re.search("AWS Error (.*?) during", reason)
         if code and said in ("", "No response body"):
             said = code[1].removeprefix("UNKNOWN ").strip("()")
-        for secret in filter(None, map(os.environ.get, _SECRETS)):
-            said = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "...", said)
-        said = said.rstrip(".")
+        said = without_secrets(said).rstrip(".")
         if code and _BY_HOST_ONLY.search(said) and not _TRANSIENT.search(reason):
             remedy = (
                 "Check that the endpoint is a host name and no IP address, and that the bucket's "

@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import takewhile
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
@@ -54,17 +54,21 @@ def each(work: Callable[[SourceFile], T], files: Sequence[SourceFile]) -> Iterab
     return ordered_map(threads.tasks, work, files, 2 * threads.TASKS)
 
 
+@contextlib.contextmanager
 def preparing(
     files: Sequence[SourceFile], scratch: Path, tick: Callable[[], None]
-) -> contextlib.AbstractContextManager[None]:
-    """A context in which remote files are fetched ahead, in the order of `files`.
-
-    Large files that are mapped are copied to `scratch`, and `tick` is called as a copy advances.
-    """
+) -> Iterator[None]:
+    """A context in which the remote ones among `files` have an `ObjectStaging` of their own."""
     remote = [file for file in files if isinstance(file, RemoteFile)]
-    if not remote:
-        return contextlib.nullcontext()
-    return ObjectStaging().preparing(remote, scratch, tick)
+    staging = ObjectStaging(remote, scratch, tick)
+    for file in remote:
+        file.stagings[file] = staging
+    try:
+        yield
+    finally:
+        for file in remote:
+            file.stagings.pop(file, None)
+        staging.close()
 
 
 def are_local(files: Iterable[SourceFile]) -> bool:

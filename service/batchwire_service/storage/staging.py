@@ -7,13 +7,12 @@ that is mapped is copied to a temporary file beside the cache.
 Memory holds at most `_KEPT_BYTES` of blocks, and `_PIECES_AHEAD` pieces for each copy under way.
 """
 
-import contextlib
 import io
 import mmap
 import tempfile
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -57,36 +56,26 @@ Stagings = dict[RemoteFile | None, "ObjectStaging"]
 
 
 class ObjectStaging:
-    """Fetches and keeps the blocks and temporary copies of one dataset's objects."""
+    """Fetches and keeps the blocks and temporary copies of some objects.
 
-    def __init__(self) -> None:
+    Args:
+        files: The order in which they are fetched ahead.
+        scratch: The folder for copies.
+        tick: Called as a copy advances.
+    """
+
+    def __init__(
+        self,
+        files: Sequence[RemoteFile] = (),
+        scratch: Path | None = None,
+        tick: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._files, self._scratch, self._tick = files, scratch, tick
+        self._places = {file: place for place, file in enumerate(files)}
         self._lock = threading.Lock()
         self._blocks: OrderedDict[tuple[RemoteFile, int], Future[list[pa.Buffer]]] = OrderedDict()
         self._kept = 0
         self._latest: tuple[RemoteFile, pa.Buffer] | None = None
-        self._files: Sequence[RemoteFile] = ()
-        self._places: dict[RemoteFile, int] = {}
-        self._scratch: Path | None = None
-        self._tick: Callable[[], None] = lambda: None
-
-    @contextlib.contextmanager
-    def preparing(
-        self, files: Sequence[RemoteFile], scratch: Path, tick: Callable[[], None]
-    ) -> Iterator[None]:
-        """A context that sets the order of the files, for fetching ahead, and a folder for copies.
-
-        At its end, all blocks and copies are dropped.
-        """
-        self._files, self._scratch, self._tick = files, scratch, tick
-        self._places = {file: place for place, file in enumerate(files)}
-        for file in files:
-            file.stagings[file] = self
-        try:
-            yield
-        finally:
-            for file in files:
-                file.stagings.pop(file, None)
-            self._reset()
 
     def following(self, file: RemoteFile, each: int, total: int) -> list[RemoteFile]:
         """The files to fetch ahead after `file`: as many as fit in `total` bytes.
@@ -170,14 +159,13 @@ class ObjectStaging:
         self._blocks.move_to_end((file, index))
         return self._blocks[file, index]
 
-    def _reset(self) -> None:
+    def close(self) -> None:
+        """Drops all blocks and copies, and cancels the fetches that have not begun."""
         with self._lock:
             for future in self._blocks.values():
                 future.cancel()
             self._blocks.clear()
-            self._kept = 0
-        self._latest, self._files, self._places = None, (), {}
-        self._scratch, self._tick = None, lambda: None
+            self._kept, self._latest = 0, None
 
 
 def _cost(file: RemoteFile, index: int) -> int:

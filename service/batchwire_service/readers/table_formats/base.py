@@ -4,14 +4,11 @@ A format's module has one function, `load(folder: TableFolder) -> Snapshot`. It 
 at the top, so it is itself imported only once such a table has been found.
 """
 
-import contextlib
 import dataclasses
-import os
 import re
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from posixpath import basename
 from typing import TypeVar
@@ -20,12 +17,12 @@ from batchwire_proto.errors import BatchwireError, choices
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.errors import DataError
 from batchwire_service.readers.base import Context, Part, Reader
-from batchwire_service.storage import sources, urls
-from batchwire_service.storage.base import SourceFile
+from batchwire_service.storage import sources, threads, urls
+from batchwire_service.storage.base import NoSuchPathError, SourceFile
+from batchwire_service.storage.s3 import without_secrets
 
 T = TypeVar("T")
 
-_SECRETS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 # A store's answer may quote the key, a library's its own source, and either may be in colour.
 _NOISE = re.compile(
     r"(<\?xml.*?)?<Error><Code>|</Code>.*</Error>|,? \S+\.rs:\d+:\d+|\x1b\[[0-9;]*m"
@@ -106,9 +103,7 @@ class TableFolder:
             raise self.error(f"it refers to {whole}, in another kind of store", "Read it there.")
         try:
             found = sources.find(self.settings.location._replace(path=whole), self.stopping)
-        except DataError as error:
-            if "does not exist" not in str(error) and "matches no file" not in str(error):
-                raise
+        except NoSuchPathError:
             found = None
         if found is None or found.kind != "file":
             raise self.error(
@@ -129,41 +124,28 @@ class TableFolder:
             f"{choices('', map(str, known))} For the current one, leave out `version`.",
         )
 
-    @contextlib.contextmanager
-    def _library_errors(self) -> Iterator[None]:
-        """Turns whatever a library raises, even a Rust panic, into a `DataError` with no secret."""
-        try:
-            yield
-        except (BatchwireError, KeyboardInterrupt, SystemExit, GeneratorExit):
-            raise
-        except BaseException as error:
-            said = _NOISE.sub("", " ".join(str(error).split())).rstrip(".") or repr(error)
-            for secret in filter(None, map(os.environ.get, _SECRETS)):
-                said = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "...", said)
-            remedy = "Check that the table is whole"
-            if urls.scheme(self.root):
-                remedy += ", and the store, the AWS_* variables and the dataset setting `endpoint`"
-            # Not chained, since only this text has been cleared of credentials.
-            raise self.error(said, f"{remedy}.") from None
-
     def call(self, work: Callable[[], T], tick: Callable[[], None]) -> T:
-        """Runs a library's `work` on a thread, and calls `tick` while it waits.
+        """Runs a library's `work`, and calls `tick` while it waits.
 
-        A library cannot be interrupted, so if `tick` raises, the thread is left to finish.
+        Whatever the library raises, even a Rust panic, becomes a `DataError` with no secret.
         """
-        result: Future[T] = Future()
 
-        def run() -> None:
+        def translated() -> T:
             try:
-                with self._library_errors():
-                    result.set_result(work())
-            except BatchwireError as error:
-                result.set_exception(error)
+                return work()
+            except BatchwireError:
+                raise
+            except BaseException as error:
+                said = _NOISE.sub("", " ".join(str(error).split())).rstrip(".") or repr(error)
+                remedy = "Check that the table is whole"
+                if urls.scheme(self.root):
+                    remedy += (
+                        ", and the store, the AWS_* variables and the dataset setting `endpoint`"
+                    )
+                # Not chained, since only this text has been cleared of credentials.
+                raise self.error(without_secrets(said), f"{remedy}.") from None
 
-        threading.Thread(target=run, name="batchwire-table", daemon=True).start()
-        while not wait([result], 0.5).done:
-            tick()
-        return result.result()
+        return threads.abandonable(translated, tick)
 
 
 def is_absolute(path: str) -> bool:

@@ -77,9 +77,8 @@ class Client:
         route = f"{self._api}/tree/{commit}/{quote(folder, safe='')}".rstrip("/")
         with self._asking(url), self._request("GET", f"{route}?{query}") as response:
             response.read()
-            return list(response.json()), urlsplit(
-                response.links.get("next", {}).get("url", "")
-            ).query
+            following = response.links.get("next", {}).get("url", "")
+            return list(response.json()), urlsplit(following).query
 
     def read_into(self, url: str, commit: str, path: str, start: int, target: memoryview) -> int:
         """Reads a range of a file into `target`, and gives how many bytes came."""

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import pyarrow as pa
 from pyarrow.fs import FileInfo, FileType
 
-from batchwire_service.core.errors import DataError, UnreachableError
+from batchwire_service.core.errors import DataError, UnreachableError, needs_extra
 from batchwire_service.storage.base import Location
 from batchwire_service.storage.hub import address, card
 from batchwire_service.storage.remote import Opened, Remote
@@ -29,6 +29,7 @@ class Hub(Remote):
         revision: What was asked for. `version` is its commit.
     """
 
+    resolution_ns = 1
     keeps_handles = True
     decodes_urls = False
     version: str
@@ -36,16 +37,10 @@ class Hub(Remote):
     def __init__(self, location: Location, retries: Retries) -> None:
         self.url = self.root = location.path.rstrip("/")
         self.retries = retries
-        self.resolution_ns = 1
         place, self.revision = address.with_revision(self.url, location.version)
         self.top, self._path = place.top, place.path
-        try:
+        with needs_extra("hub", self.url):
             from batchwire_service.storage.hub.client import Client
-        except ImportError as error:
-            raise DataError(
-                f"{self.url} needs {error.name}. Install it on the server with "
-                "`pip install 'batchwire[hub]'`."
-            ) from error
         self._client = Client(place.repository, self.revision)
         known, key = _commits.setdefault(retries.stopping, {}), (place.repository, self.revision)
         if key not in known:
