@@ -5,6 +5,7 @@ import gzip
 from datetime import datetime
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pyarrow.parquet.encryption as encryption
 import pytest
 
@@ -64,6 +65,14 @@ def test_gzip_in_the_name(tmp_path, prepared):
     path.write_bytes(gzip.compress(path.read_bytes()))
     with pytest.raises(DataError, match="gunzip"):
         prepared(path)
+
+
+def test_a_file_that_is_only_a_long_footer(tmp_path, prepared):
+    table = pa.table({f"column {index}": [index] for index in range(200)})
+    save(tmp_path / "parts/0.parquet", table)
+    pq.ParquetWriter(tmp_path / "parts/1.parquet", table.schema).close()
+    for path in tmp_path / "parts", (tmp_path / "parts").as_uri():
+        assert contents(prepared(path)) == table.to_pydict()
 
 
 def test_another_format_under_the_name(tmp_path, prepared):

@@ -1,12 +1,13 @@
 """What a Parquet or Arrow file says of itself, read from its two ends."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchwire_service.readers import arrow, diagnosis
-from batchwire_service.readers.column_types import StoredSchema
+from batchwire_service.readers.column_types import StoredSchema, int96
 from batchwire_service.storage.base import Range, SourceFile
 from batchwire_service.storage.staging import RemoteFile
 
@@ -30,15 +31,20 @@ class FileMetadata(NamedTuple):
 
 def of(file: SourceFile) -> FileMetadata:
     with diagnosis.opening(file):
-        if not isinstance(file, RemoteFile):
-            if _is_arrow(file, file.head(8)):
-                return _of_arrow(file.mapped())
-            with file.open() as source:
-                return _of_parquet(source)
         head, tail = file.read([(0, _END_BYTES if _is_named_arrow(file) else 8), end_of(file)])
-        if _is_arrow(file, bytes(head)):
+        if not _is_arrow(file, bytes(head)):
+            return _of_parquet(_with_footer(file, bytes(tail), b"PAR1"))
+        if isinstance(file, RemoteFile):
             return _of_remote_arrow(file, bytes(head), bytes(tail))
-        return _of_parquet(pa.BufferReader(with_footer(file, bytes(tail), b"PAR1")))
+        return _of_arrow(file.mapped())
+
+
+def footer(file: SourceFile, end: pa.Buffer, columns: Sequence[str]) -> pq.FileMetaData:
+    """The footer by which a Parquet file's `columns` are read, given some bytes of its `end`."""
+    tail = _with_footer(file, bytes(end), b"PAR1")
+    stored = pq.read_metadata(pa.BufferReader(tail))
+    diagnosis.refuse_encrypted(file, tail, stored, lambda name: name in columns)
+    return int96.as_bytes(stored, lambda: tail)
 
 
 def end_of(file: SourceFile) -> Range:
@@ -47,15 +53,16 @@ def end_of(file: SourceFile) -> Range:
     return file.size - size, size
 
 
-def with_footer(file: SourceFile, tail: bytes, magic: bytes) -> bytes:
+def _with_footer(file: SourceFile, tail: bytes, magic: bytes) -> bytes:
     """Extends a file's `tail` to hold the whole footer, whose length stands before `magic`."""
     if not tail.endswith(magic):
         return tail
-    # Arrow wants room for the magic at a file's start too.
-    size = int.from_bytes(tail[-len(magic) - 4 : -len(magic)], "little") + len(magic) + 4 + 8
-    if not len(tail) < size <= file.size:
+    size = int.from_bytes(tail[-len(magic) - 4 : -len(magic)], "little") + len(magic) + 4
+    if size > file.size:
         return tail
-    return bytes(file.read([(file.size - size, size - len(tail))])[0]) + tail
+    # Arrow wants room for the magic at a file's start too.
+    start, stop = max(0, file.size - size - 8), file.size - len(tail)
+    return bytes(file.read([(start, stop - start)])[0]) + tail if start < stop else tail
 
 
 def _is_named_arrow(file: SourceFile) -> bool:
@@ -66,21 +73,18 @@ def _is_arrow(file: SourceFile, head: bytes) -> bool:
     return head.startswith(arrow.MAGIC) or (_is_named_arrow(file) and not head.startswith(b"PAR1"))
 
 
-def _of_parquet(source: pa.NativeFile) -> FileMetadata:
-    with pq.ParquetFile(source) as parquet:
-        footer = parquet.metadata
-        has_rows = any(footer.row_group(i).num_rows for i in range(footer.num_row_groups))
-        return FileMetadata(
-            False, StoredSchema.of(parquet.schema_arrow, footer.schema), not has_rows
-        )
+def _of_parquet(tail: bytes) -> FileMetadata:
+    with pq.ParquetFile(pa.BufferReader(tail)) as parquet:
+        groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+        stored = StoredSchema.of(parquet.schema_arrow, parquet.metadata.schema)
+        return FileMetadata(False, stored, not any(group.num_rows for group in groups))
 
 
 def _of_arrow(content: pa.Buffer) -> FileMetadata:
     with pa.BufferReader(content) as source:
         schema, chunks = arrow.opened(source)
-        return FileMetadata(
-            True, StoredSchema.of(schema), not any(len(batch) for batch, _ in chunks)
-        )
+        is_empty = not any(len(batch) for batch, _ in chunks)
+        return FileMetadata(True, StoredSchema.of(schema), is_empty)
 
 
 def _of_remote_arrow(file: RemoteFile, head: bytes, tail: bytes) -> FileMetadata:
@@ -91,7 +95,7 @@ def _of_remote_arrow(file: RemoteFile, head: bytes, tail: bytes) -> FileMetadata
     if file.size <= len(head):
         return _of_arrow(pa.py_buffer(head))
     if head.startswith(b"ARROW1"):
-        tail = with_footer(file, tail, b"ARROW1")
+        tail = _with_footer(file, tail, b"ARROW1")
         if file.size > 4 * max(len(tail), _END_BYTES):
             return FileMetadata(True, StoredSchema.of(pa.ipc.open_file(tail).schema), False)
     elif head.startswith(b"\xff\xff\xff\xff"):

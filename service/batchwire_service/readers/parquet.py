@@ -1,14 +1,12 @@
 """Parquet files."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchwire_service.readers import diagnosis, metadata
 from batchwire_service.readers.base import CHUNK_BYTES, Chunk
-from batchwire_service.readers.column_types import int96
 from batchwire_service.readers.parquet_fetch import Fetcher
 from batchwire_service.storage.base import SourceFile
 from batchwire_service.storage.staging import RemoteFile
@@ -80,10 +78,6 @@ def resize(parquet: pq.ParquetFile, last: pa.RecordBatch, rows: int, most: int) 
     return rows
 
 
-def _end(file: SourceFile) -> bytes:
-    return metadata.with_footer(file, bytes(file.read([metadata.end_of(file)])[0]), b"PAR1")
-
-
 def _opened(
     file: SourceFile, columns: Sequence[str], fetcher: Fetcher
 ) -> Iterator[tuple[pq.ParquetFile, range]]:
@@ -93,10 +87,6 @@ def _opened(
             with reader(pa.BufferReader(run.content), run.footer) as parquet:
                 yield parquet, range(run.start, run.stop)
     else:
-        with file.open() as source:
-            parquet = reader(source)
-            stored = parquet.metadata
-            if (footer := int96.as_bytes(stored, partial(_end, file))) is not stored:
-                parquet = reader(source, footer)
-            with parquet:
-                yield parquet, range(parquet.num_row_groups)
+        footer = metadata.footer(file, file.read([metadata.end_of(file)])[0], columns)
+        with file.open() as source, reader(source, footer) as parquet:
+            yield parquet, range(parquet.num_row_groups)

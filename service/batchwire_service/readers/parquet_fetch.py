@@ -12,8 +12,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from batchwire_service.readers import diagnosis, metadata
-from batchwire_service.readers.column_types import int96
+from batchwire_service.readers import metadata
 from batchwire_service.storage import objects, threads
 from batchwire_service.storage.base import Range
 from batchwire_service.storage.staging import RemoteFile
@@ -58,10 +57,7 @@ class Fetcher:
 
 def _first_run(file: RemoteFile, columns: Sequence[str]) -> Run:
     (end,) = file.read([(0, file.size) if file.size <= _WHOLE_BYTES else metadata.end_of(file)])
-    tail = metadata.with_footer(file, bytes(end), b"PAR1")
-    footer = pq.read_metadata(pa.BufferReader(tail))
-    diagnosis.refuse_encrypted(file, tail, footer, lambda name: name in columns)
-    footer = int96.as_bytes(footer, lambda: tail)
+    footer = metadata.footer(file, end, columns)
     if len(end) == file.size:
         return Run(footer, 0, footer.num_row_groups, end)
     return _run(file, columns, footer, 0)
