@@ -1,11 +1,9 @@
 """A whole file's content as mapped memory, so that its size costs no RAM."""
 
 import mmap
-import os
-import shutil
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
-from typing import IO, Any
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import cramjam
 import pyarrow as pa
@@ -16,6 +14,7 @@ from batchwire_service.storage.base import SourceFile
 
 _SNAPPY_STREAM = b"\xff\x06\x00\x00sNaPpY"
 _STREAMED = (".gz", ".gzip", ".zst", ".zstd")
+_PIECE_BYTES = 2**20
 
 
 def content(file: SourceFile, context: Context) -> pa.Buffer:
@@ -23,7 +22,7 @@ def content(file: SourceFile, context: Context) -> pa.Buffer:
     with file.open() as opened:
         magic = opened.read(len(_SNAPPY_STREAM))
     if magic == _SNAPPY_STREAM:
-        return _snappy_stream(file.mapped(), file, context)
+        return _mapped(_snappy_stream(file, context), context)
     if file.relative.lower().endswith(_STREAMED):
         with compression.decompressed(file, context) as stream:
             return spooled(stream, context)
@@ -41,46 +40,35 @@ def start(file: SourceFile, size: int, context: Context) -> bytes:
 
 def spooled(stream: Any, context: Context) -> pa.Buffer:
     """Copies a stream to a temporary file, and maps that."""
-    with tempfile.TemporaryFile(dir=context.scratch) as copy:
-        shutil.copyfileobj(stream, copy, 2**20)
-        return _mapped(copy)
+    return _mapped(iter(lambda: stream.read(_PIECE_BYTES), b""), context)
 
 
 def snappy_block(stored: pa.Buffer, file: SourceFile, context: Context) -> pa.Buffer:
     """Decompresses Snappy's raw format, which cannot be streamed, into a temporary file."""
     size = cramjam.snappy.decompress_raw_len(memoryview(stored))
     compression.check_size(size, file, context)
-    with tempfile.TemporaryFile(dir=context.scratch) as copy:
-        # Really written, because a full disk would otherwise show only as a crash in the mapping.
-        for at in range(0, size, 2**20):
-            copy.write(bytes(min(2**20, size - at)))
-        result = _mapped(copy)
+    # Really written, because a full disk would otherwise show only as a crash in the mapping.
+    zeros = (bytes(min(_PIECE_BYTES, size - at)) for at in range(0, size, _PIECE_BYTES))
+    result = _mapped(zeros, context)
     cramjam.snappy.decompress_raw_into(memoryview(stored), memoryview(result))
     return result
 
 
-def _snappy_stream(stored: pa.Buffer, file: SourceFile, context: Context) -> pa.Buffer:
-    """Decompresses Snappy's framed format into a temporary file.
-
-    cramjam does so in one call, so it writes through a pipe, where the size can be limited.
-    """
-    reading, writing = os.pipe()
-
-    def decompress() -> None:
-        with os.fdopen(writing, "wb"):
-            path = f"/dev/fd/{writing}"
-            cramjam.snappy.decompress_into(memoryview(stored), cramjam.File(path, read=False))
-
-    with ThreadPoolExecutor(1) as pool, os.fdopen(reading, "rb") as pipe:
-        done = pool.submit(decompress)
-        with tempfile.TemporaryFile(dir=context.scratch) as copy:
-            while copy.write(pipe.read(2**20)):
-                compression.check_size(copy.tell(), file, context)
-                context.tick()
-            done.result()
-            return _mapped(copy)
+def _snappy_stream(file: SourceFile, context: Context) -> Iterator[memoryview]:
+    """Decompresses Snappy's framed format a chunk at a time, so that the size can be limited."""
+    stored, at, size = memoryview(file.mapped()), 0, 0
+    while at < len(stored):
+        # A chunk begins with its type and three bytes of length.
+        end = at + 4 + int.from_bytes(stored[at + 1 : at + 4], "little")
+        piece = memoryview(cramjam.snappy.decompress(_SNAPPY_STREAM + stored[at:end]))
+        at, size = end, size + len(piece)
+        compression.check_size(size, file, context)
+        context.tick()
+        yield piece
 
 
-def _mapped(file: IO[bytes]) -> pa.Buffer:
-    file.flush()
-    return pa.py_buffer(mmap.mmap(file.fileno(), 0) if file.tell() else b"")
+def _mapped(pieces: Iterable[bytes | memoryview], context: Context) -> pa.Buffer:
+    with tempfile.TemporaryFile(dir=context.scratch) as copy:
+        copy.writelines(pieces)
+        copy.flush()
+        return pa.py_buffer(mmap.mmap(copy.fileno(), 0) if copy.tell() else b"")
