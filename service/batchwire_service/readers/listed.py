@@ -157,16 +157,11 @@ def _joined(
 
 
 def _bytes(cells: Sequence[Cell]) -> pa.Array:
-    files = list(dict.fromkeys(_files(cells)))
-    places = {file: place for place, file in enumerate(files)}
-    if not any(isinstance(cell, list) for cell in cells):
-        indices = pa.array(
-            [places[c] if isinstance(c, SourceFile) else None for c in cells], pa.int64()
-        )
-        return media.contents(files).take(indices) if files else pa.nulls(len(cells))
-    lists = pa.array(
-        [[f and places[f] for f in cell] if isinstance(cell, list) else None for cell in cells],
-        pa.large_list(pa.int64()),
-    )
-    items = media.contents(files).take(lists.values)
-    return pa.LargeListArray.from_arrays(lists.offsets, items, mask=lists.is_null())
+    """One column's cells, with each file replaced by its bytes."""
+    lists = [cell if isinstance(cell, list) else None for cell in cells]
+    if all(each is None for each in lists):
+        files = [cell if isinstance(cell, SourceFile) else None for cell in cells]
+        return media.contents(files) if any(files) else pa.nulls(len(cells))
+    offsets = nesting.offsets_of(np.array([len(each or ()) for each in lists]))
+    items = media.contents([file for each in lists for file in each or ()])
+    return pa.LargeListArray.from_arrays(offsets, items, mask=pa.array([c is None for c in lists]))

@@ -8,7 +8,7 @@ from batchwire_service.core.errors import DataError
 from batchwire_service.ingest.layouts import masked, one_format, pairs, splits, unserved
 from batchwire_service.ingest.layouts.base import DatasetFiles, Listing, Splits, folder_of
 from batchwire_service.readers import formats
-from batchwire_service.readers.media import Images, MaskedImages, MediaFiles
+from batchwire_service.readers.media import Images, MediaFiles
 from batchwire_service.storage import sources, urls
 from batchwire_service.storage.base import SourceFile
 from batchwire_service.storage.names import is_ignored
@@ -66,7 +66,7 @@ def _with_masks(listing: Listing, files: Sequence[SourceFile]) -> DatasetFiles:
     rows = [*division.files, *paired.values()]
     return DatasetFiles(
         "images with masks",
-        partial(MaskedImages, is_labelled=bool(classes), masks=paired),
+        partial(Images, is_labelled=bool(classes), masks=paired),
         served,
         unserved.account(listing, "images", rows, classes=classes),
         [*division.warnings, *(f"its split {n} has no masks, and is left out." for n in unmasked)],
