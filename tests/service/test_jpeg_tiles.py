@@ -107,9 +107,14 @@ def test_a_coefficient_that_libjpeg_cannot_write_changes_no_pixel():
     assert served
 
 
-def test_a_fatal_error_of_libjpeg_is_survived():
-    assert transcoding.with_restarts(b"\xff\xd8\xff\xd9", 2) is None
-    assert transcoding.with_restarts(by_pillow((16, 16)), 2).endswith(b"\xff\xd9")
+def test_fatal_errors_of_libjpeg_are_survived_and_giving_up_is_logged_once(monkeypatch, caplog):
+    monkeypatch.setattr(transcoding, "_failures", transcoding._MAX_FAILURES - 2)
+    broken, sound = b"\xff\xd8\xff\xd9", by_pillow((16, 16))
+    assert transcoding.with_restarts(broken, 2) is None
+    assert transcoding.with_restarts(sound, 2).endswith(b"\xff\xd9")
+    assert not caplog.text
+    assert [transcoding.with_restarts(file, 2) for file in (broken, broken, sound)] == [None] * 3
+    assert caplog.text.count("tiles no more") == 1
 
 
 @pytest.fixture(scope="module")

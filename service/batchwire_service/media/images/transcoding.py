@@ -5,12 +5,15 @@ No wheel offers that, so this calls the libjpeg that Pillow is linked with.
 
 import ctypes
 import functools
+import logging
 import queue
 import threading
 from ctypes import byref, c_size_t, c_uint, c_ulong, c_void_p
 from typing import NamedTuple
 
 from PIL import _imaging, features
+
+log = logging.getLogger(__name__)
 
 _ERRORS_BYTES = 168
 # libjpeg's error handler must not return, so each fatal error costs a thread. After so many, no
@@ -82,7 +85,13 @@ def _transcode(
 
     def fail(_: int) -> None:
         global _failures
-        _failures += 1
+        count = _failures = _failures + 1
+        if count == _MAX_FAILURES:
+            log.warning(
+                "libjpeg has failed to cut %d JPEGs into tiles, so this process tiles no more. The "
+                "rest are decoded whole, which is slower and gives the same pixels.",
+                _MAX_FAILURES,
+            )
         finish(None)
         threading.Event().wait()
 
