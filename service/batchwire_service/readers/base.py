@@ -186,17 +186,23 @@ class Context:
                 "If that is right, raise the dataset setting `max_row_size`."
             )
 
+    def served(self, column: str) -> str:
+        """The name that `rename` gives a column of the file."""
+        return self.settings.rename.get(column, column)
+
+    def setting_of(self, column: str, by_name: Mapping[str, T]) -> T | None:
+        """A column's entry in a setting such as `types`, under its served name or the file's."""
+        own = None if column in self.settings.rename.values() else by_name.get(column)
+        return by_name.get(self.served(column), own)
+
     def declared_type(self, column: str) -> pa.DataType | None:
         """What the `types` setting says of a column, by its name in the file."""
-        types = self.settings.types
-        name = types.get(self.settings.rename.get(column, column))
-        if name is None and column not in self.settings.rename.values():
-            name = types.get(column)
+        name = self.setting_of(column, self.settings.types)
         return None if name is None else arrow_type(name)
 
     def is_decoded(self, column: str) -> bool:
         """Whether `image`, `audio` or `video` decodes a column, by its name in the file."""
-        served = self.settings.rename.get(column, column)
+        served = self.served(column)
         if self.settings.image and served in self.settings.image.masks:
             return True
         media = self.settings.image, self.settings.audio, self.settings.video
@@ -208,7 +214,7 @@ class Context:
         A template writes out keys and numbers as stored, so no type may be inferred for them.
         """
         tokenize = self.settings.tokenize
-        return bool(tokenize and tokenize.is_for_template(self.settings.rename.get(column, column)))
+        return bool(tokenize and tokenize.is_for_template(self.served(column)))
 
     def is_wanted(self, column: str) -> bool:
         """False if the `columns` setting leaves a column out, by its name in the file."""

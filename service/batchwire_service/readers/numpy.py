@@ -52,32 +52,30 @@ class Numpy(Reader):
         return list(map(self._part, _tables(self.files)))
 
     def _part(self, files: list[SourceFile]) -> Part:
-        outlines: dict[str, Array] = {}
-        for file in files:
-            with file_errors(file):
-                outlines |= self._load(file, None)
+        outlines = self._arrays(files, None)
         where = files[0] if len(files) == 1 else f"the folder of {files[0]}"
         advice = f" {JOIN}" if len(files) > 1 and are_shards(outlines) else ""
         schema = arrays.schema_of(outlines, where, self.context, advice)
         return Part(files[0], sum(f.size for f in files), schema, partial(self._read, files))
 
     def _read(self, files: list[SourceFile], columns: Sequence[str]) -> Iterator[Chunk]:
-        loaded: dict[str, Array] = {}
-        for file in files:
-            with file_errors(file):
-                loaded |= self._load(file, columns)
+        loaded = self._arrays(files, columns)
         return arrays.chunks({name: loaded[name] for name in columns})
 
+    def _arrays(self, files: list[SourceFile], columns: Sequence[str] | None) -> dict[str, Array]:
+        """The files' arrays, mapped. Without `columns`, only their shapes and dtypes are real."""
+        found: dict[str, Array] = {}
+        for file in files:
+            with file_errors(file):
+                found |= (self._load_archive if _is_archive(file) else self._load)(file, columns)
+        return found
+
     def _load(self, file: SourceFile, columns: Sequence[str] | None) -> dict[str, Array]:
-        """The file's arrays, mapped. Without `columns`, only their shapes and dtypes are real."""
-        if _is_archive(file):
-            return self._load_archive(file, columns)
         name = PurePosixPath(file.relative).name
         name = name[: name.lower().rfind(".npy")] if ".npy" in name.lower() else name
-        if columns is not None and name not in columns:
-            return {}
         if columns is not None:
-            return {name: from_bytes(spool.content(file, self.context), file)}
+            is_read = name in columns
+            return {name: from_bytes(spool.content(file, self.context), file)} if is_read else {}
         with compression.decompressed(file, self.context) as stream:
             try:
                 return {name: self._outline(io.BufferedReader(stream), name, file)}

@@ -55,16 +55,13 @@ class WebDataset(Reader):
         kinds = {field.name: field.type for text in decided for field in layout.schema_in(text)}
         firsts: dict[tuple[str, pa.DataType], str] = {}
         self._columns = {
-            field: firsts.setdefault((self._served(field), kind), field)
+            field: firsts.setdefault((self.context.served(field), kind), field)
             for field, kind in sorted(kinds.items())
         }
         self._kinds = {field: kinds[field] for field in firsts.values()}
         schema = pa.schema({KEY: pa.string()} | self._kinds)
         merged = sorted(kinds.keys() - self._kinds.keys())
         return [Part(f, f.size, schema, partial(self._read, f), merged) for f in self.files]
-
-    def _served(self, field: str) -> str:
-        return self.context.settings.rename.get(field, field)
 
     def _fields(self) -> dict[str, pa.DataType]:
         """The type of each field. It is null for an array that is unwanted or never readable."""
@@ -87,7 +84,9 @@ class WebDataset(Reader):
         return kinds
 
     def _is_wanted(self, field: str) -> bool:
-        alike = (n for n in self.context.settings.rename if self._served(n) == self._served(field))
+        """Whether `columns` keeps a field, or another that `rename` gives the same name."""
+        served = self.context.served(field)
+        alike = (name for name, new in self.context.settings.rename.items() if new == served)
         return any(map(self.context.is_wanted, [field, *alike]))
 
     def _samples(

@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 from PIL import ExifTags
 from PIL.ImageFile import ImageFile
-from PIL.TiffImagePlugin import TiffImageFile
 
 from batchwire_proto import nesting
 from batchwire_proto.nesting import Array, Indices
@@ -17,7 +16,7 @@ from batchwire_service.media.images import formats, tiff
 from batchwire_service.media.images.errors import BadImageError
 from batchwire_service.media.images.geometry import Crop, Size
 from batchwire_service.media.images.orientation import UPRIGHT, Orientation
-from batchwire_service.media.images.samples import SampleType, maxval, sample_type
+from batchwire_service.media.images.samples import SampleType, maxval
 
 _IDS = np.iinfo(np.int32)
 _REMEDY = "save the ids as a gray or palette PNG, or convert the mask in a `map`"
@@ -80,10 +79,7 @@ def _of_file(data: memoryview, size: Size) -> tuple[Array, Orientation | None]:
     if _is_lossy(image, data):
         raise BadImageError(f"it is a lossy {image.format}, which blurs ids at edges; {_REMEDY}")
     with formats.translated_errors(image.format):
-        if isinstance(image, TiffImageFile):
-            samples = tiff.prepare(image, data)
-        else:
-            samples = sample_type(image, data)
+        samples = tiff.prepare(image, data)
         if _is_scaled(image, samples):
             raise BadImageError(f"Pillow would scale its {samples} samples; {_REMEDY}")
         # Pillow drops a TIFF's tag as it turns it, and a PNG's may come after the pixels.

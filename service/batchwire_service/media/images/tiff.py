@@ -9,7 +9,7 @@ from PIL.ImageFile import ImageFile
 from PIL.TiffImagePlugin import ImageFileDirectory_v2, TiffImageFile
 
 from batchwire_service.media.images.errors import CUT_SHORT, BadImageError, unfit
-from batchwire_service.media.images.samples import Kind, SampleType
+from batchwire_service.media.images.samples import Kind, SampleType, sample_type
 
 _KINDS: dict[int, Kind] = {2: "signed", 3: "float"}
 _WHITE_IS_ZERO, _SEPARATE_PLANES = 0, 2
@@ -19,8 +19,10 @@ _PURPOSE, _NOT_A_PAGE = 254, 0b101
 _DEPTH = 32997
 
 
-def prepare(image: TiffImageFile, data: memoryview) -> SampleType:
-    """Readies a TIFF to be loaded and returns its type. Refuses one that would lose a part."""
+def prepare(image: ImageFile, data: memoryview) -> SampleType:
+    """An opened image's type. A TIFF is readied for loading, or refused if it would lose a part."""
+    if not isinstance(image, TiffImageFile):
+        return sample_type(image, data)
     found = image.tag_v2
     samples, bands = _sample_type(found), found.get(tags.SAMPLESPERPIXEL, 1)
     if bands > len(image.getbands()):

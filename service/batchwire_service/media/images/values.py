@@ -12,11 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 from PIL.ImageFile import ImageFile
-from PIL.TiffImagePlugin import TiffImageFile
 
 from batchwire_service.media.images import tiff
 from batchwire_service.media.images.errors import CUT_SHORT, BadImageError, unfit
-from batchwire_service.media.images.samples import SampleType, maxval, sample_type
+from batchwire_service.media.images.samples import SampleType, maxval
 
 # In other formats, further frames are an animation or another view of the first.
 _PAGED_FORMATS = ("DCX", "IM", "SPIDER")
@@ -35,7 +34,7 @@ def decode(image: ImageFile, data: memoryview, mode: str) -> NDArray[np.uint8]:
     packed = converted.tobytes("raw", "RGBX" if mode == "RGB" else mode)
     pixels = np.frombuffer(packed, np.uint8).reshape(converted.height, converted.width, -1)
     has_lost_alpha = mode != "RGBA" and narrow.mode in ("RGBA", "LA", "PA")
-    if has_lost_alpha and _is_flat(pixels[..., :3]) and _varies(narrow.getchannel("A")):
+    if has_lost_alpha and _is_flat(pixels[..., :3]) and np.ptp(np.asarray(narrow.getchannel("A"))):
         raise BadImageError(
             f"it is {image.mode} of one colour, with its whole picture in the alpha channel; "
             'set `image.mode = "RGBA"`'
@@ -45,10 +44,7 @@ def decode(image: ImageFile, data: memoryview, mode: str) -> NDArray[np.uint8]:
 
 def _eight_bits(image: ImageFile, data: memoryview) -> Image.Image:
     """Loads an image, and returns it in a mode with at most 8 bits to a band."""
-    if isinstance(image, TiffImageFile):
-        samples = tiff.prepare(image, data)
-    else:
-        samples = sample_type(image, data)
+    samples = tiff.prepare(image, data)
     if samples.kind == "signed" or (samples.kind == "unsigned" and samples.bits > 16):
         raise unfit(f"its samples are {samples}s, which have no agreed white")
     if image.format in _PAGED_FORMATS and (pages := getattr(image, "n_frames", 1)) > 1:
@@ -126,11 +122,6 @@ def _low_bytes(image: ImageFile) -> NDArray[np.uint8]:
 
 def _too_dark(samples: SampleType) -> BadImageError:
     return unfit(f"its {samples} samples are all below 1/256 of white, and would turn black")
-
-
-def _varies(band: Image.Image) -> bool:
-    least, most = band.getextrema()
-    return least != most
 
 
 def _is_flat(pixels: NDArray[np.uint8]) -> bool:

@@ -93,6 +93,7 @@ class Rules:
         )
 
     def _period(self, node: Node, file: SourceFile) -> None:
+        """Refuses a column of pandas' periods whose files differ in frequency."""
         first, where = self._peers[node.path][0]
         if first.name == node.name and first.parameters != node.parameters:
             raise DataError(
@@ -125,12 +126,7 @@ class Rules:
         return TypeConversion(nesting.plain_type(node.type)) if self._shape(node) == [] else None
 
     def _shape(self, node: Node) -> list[int] | None:
-        """What the `shape` setting says of the column, under either of its names."""
-        settings, name = self._context.settings, node.path[0]
-        shape = settings.shape.get(settings.rename.get(name, name))
-        if shape is None and name not in settings.rename.values():
-            shape = settings.shape.get(name)
-        return shape
+        return self._context.setting_of(node.path[0], self._context.settings.shape)
 
     def _wants_bytes(self, node: Node) -> bool:
         declared = self._context.declared_type(node.path[0])
@@ -138,7 +134,7 @@ class Rules:
 
     def _key(self, node: Node) -> str:
         """The served name of a node's column, written as a TOML key for a remedy."""
-        name = self._context.settings.rename.get(node.path[0], node.path[0])
+        name = self._context.served(node.path[0])
         return name if name.isascii() and name.isidentifier() else f'"{name}"'
 
 
