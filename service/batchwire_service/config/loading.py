@@ -7,23 +7,20 @@ import sys
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
 from batchwire_proto.errors import OptionError, choices
-from batchwire_service.config.audio import AudioSettings
 from batchwire_service.config.code import Declared
-from batchwire_service.config.dataset import DatasetSettings, ImageSettings, VideoSettings
-from batchwire_service.config.packing import PackSettings
+from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.config.server import Settings
-from batchwire_service.config.tokenizing import TokenizeSettings
 from batchwire_service.storage import sources, urls
 
 DEFAULT_CONFIG = Path("batchwire.toml")
 _PYTHON = "python:"
 _PATHS = ("cache_dir", "token_file", "tls_cert", "tls_key", "tls_client_ca")
-# Settings that no longer exist, each with the advice for a file that still has it.
+# Settings that no longer exist, each with the advice for a file that turns it off.
 _REMOVED = {
     "majority_type": "Delete it. A JSON key has the kind of value that most rows give it.",
     "pack.carry": "Delete it. To pack only the tokens, leave the other lists out of `columns`.",
@@ -64,8 +61,6 @@ def server_settings(
         return Settings(**{**filed, **given})
     except ValidationError as error:
         key = str(error.errors()[0]["loc"][0])
-        if key in _REMOVED:
-            raise OptionError(f"{key!r}{origin} has been removed. {_REMOVED[key]}") from None
         if key in given:
             where = f"--{key.replace('_', '-')}"
         else:
@@ -78,26 +73,33 @@ def dataset_settings(name: str, table: Mapping[str, Any], origin: str = "") -> D
     if not name or not name.isprintable():
         raise OptionError(f"{name!r} cannot name a dataset. Give one with NAME=PATH.")
     try:
-        return DatasetSettings(**_with_source(table))
+        return DatasetSettings(**_without_removed(_with_source(table)))
     except ValidationError as error:
         place = [str(part) for part in error.errors()[0]["loc"]]
-        nested: dict[str, type[BaseModel]] = {
-            "image": ImageSettings,
-            "audio": AudioSettings,
-            "video": VideoSettings,
-            "tokenize": TokenizeSettings,
-            "pack": PackSettings,
-        }
-        inner = nested.get(place[0]) if len(place) > 1 else None
-        key = ".".join(place[: 2 if inner else 1])
-        if place[:1] == ["row_schema"]:
-            inner, key = Declared, ".".join(place[:3])
+        inner = _table_of(place[0]) if len(place) > 1 else None
+        key = ".".join(place[: 3 if inner is Declared else 2 if inner else 1])
         where = f"{key!r} of dataset {name!r}{origin}" if key else f"dataset {name!r}{origin}"
         if key in _REMOVED:
             raise OptionError(f"The setting {where} has been removed. {_REMOVED[key]}") from None
         raise OptionError(
             _explain(error, where, list((inner or DatasetSettings).model_fields))
         ) from None
+
+
+def _table_of(setting: str) -> type[BaseModel] | None:
+    """The model of a dataset setting that is a table of further keys."""
+    kinds = get_args(DatasetSettings.model_fields[setting].annotation)
+    return next((kind for kind in kinds if hasattr(kind, "model_fields")), None)
+
+
+def _without_removed(table: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A dataset's table, less the removed settings whose values give the same rows as today."""
+    kept = dict(table)
+    if kept.get("majority_type") is True or kept.get("on_error") != "skip":
+        kept.pop("majority_type", None)
+    if isinstance(pack := kept.get("pack"), Mapping) and pack.get("carry") is True:
+        kept["pack"] = {key: value for key, value in pack.items() if key != "carry"}
+    return kept
 
 
 def _source_in(path: object) -> str | None:
@@ -154,19 +156,19 @@ def _read(config: Path) -> dict[str, Any]:
             f"In {config}, write each dataset as a [datasets.NAME] table with a path."
         )
     datasets.update({name: _with_source(dataset) for name, dataset in datasets.items()})
-    for owner, key in [
-        *((table, key) for key in _PATHS),
-        *((dataset, "path") for dataset in datasets.values()),
-    ]:
-        if (
-            isinstance(owner.get(key), str)
-            and owner[key]
-            and not (key == "path" and urls.scheme(owner[key]))
-        ):
-            owner[key] = str(config.parent / Path(owner[key]).expanduser())
+    for key in _PATHS:
+        _anchor(table, key, config.parent)
     for dataset in datasets.values():
+        if not urls.scheme(str(dataset.get("path"))):
+            _anchor(dataset, "path", config.parent)
         _anchor_code(dataset, config.parent)
     return table
+
+
+def _anchor(table: dict[str, Any], key: str, folder: Path) -> None:
+    """Makes the path at `key`, if there is one, start from `folder`."""
+    if isinstance(path := table.get(key), str) and path:
+        table[key] = str(folder / Path(path).expanduser())
 
 
 def _anchor_code(dataset: dict[str, Any], folder: Path) -> None:
@@ -175,8 +177,8 @@ def _anchor_code(dataset: dict[str, Any], folder: Path) -> None:
     owner, key = (given, "tokenizer") if isinstance(given, dict) else (dataset, "tokenize")
     if isinstance(owner.get(key), str) and (folder / owner[key]).exists():
         owner[key] = str(folder / owner[key])
-    if isinstance(given, dict) and isinstance(file := given.get("chat_template"), str) and file:
-        given["chat_template"] = str(folder / Path(file).expanduser())
+    if isinstance(given, dict):
+        _anchor(given, "chat_template", folder)
     if dataset.keys() & {"source", "map", "transform"}:
         sys.path.append(str(folder.absolute()))
 
