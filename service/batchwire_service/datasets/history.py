@@ -5,9 +5,7 @@ longer come first, name a file that has changed, and notice that rows or classes
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,7 +20,7 @@ _KEPT, _MAX_NAMED = 64, 5
 
 
 class Verdict(NamedTuple):
-    """What added files have done to earlier snapshots. Each is empty if nothing.
+    """What added files have done to earlier snapshots. An empty field means no harm.
 
     Attributes:
         renumbered: Names a file that has given rows other numbers.
@@ -34,7 +32,7 @@ class Verdict(NamedTuple):
 
 
 class Header(NamedTuple):
-    """The first line of a record, which ends with its `Verdict`."""
+    """The first line of a record. The last two fields are its `Verdict`."""
 
     fingerprint: str
     settings: str
@@ -44,19 +42,15 @@ class Header(NamedTuple):
     recoded: str
 
 
-@dataclass
-class SnapshotRecord:
+_Test = Callable[[Header], bool]
+
+
+class SnapshotRecord(NamedTuple):
     """One snapshot, as one server saw it."""
 
     path: Path
     header: Header
-
-    @cached_property
-    def files(self) -> FileList | None:
-        """None if the record has been damaged or deleted."""
-        with contextlib.suppress(OSError, IndexError, TypeError):
-            return FileList(*lines.decoded(self.path.read_bytes().splitlines(keepends=True)[1]))
-        return None
+    files: FileList
 
 
 class SnapshotHistory:
@@ -71,13 +65,14 @@ class SnapshotHistory:
         self._folder, self._server, self._all_files = folder, server, all_files
 
     def of(self, fingerprint: str) -> list[SnapshotRecord]:
-        """The records of a snapshot, by its name or by a fingerprint that has none."""
+        """The records of a snapshot. They match by the name in its fingerprint, if it has one."""
 
-        def is_of(own: str) -> bool:
-            (content, _, name), wanted = own.partition("-"), fingerprint.partition("-")[2]
+        def is_of(header: Header) -> bool:
+            content, _, name = header.fingerprint.partition("-")
             return name == wanted if wanted else content == fingerprint
 
-        return [each for each in self._records() if is_of(each.header.fingerprint) and each.files]
+        wanted = fingerprint.partition("-")[2]
+        return list(self._records(is_of))
 
     def note(
         self,
@@ -87,37 +82,44 @@ class SnapshotHistory:
         listed: FileList,
         learned: Sequence[str],
     ) -> Verdict:
-        """Records the snapshot that is being served, and judges it by the last ones without fault.
+        """Records the snapshot that is being served, and compares it with the last sound ones.
 
         Args:
             learned: The columns whose classes follow the files.
         """
         header = Header(fingerprint, settings, layout.schema_text(schema), self._all_files, "", "")
         path = self._folder / digest([header, listed.stamps, self._server])
-        records = list(self._records())
-        if records and records[0].path == path and records[0].header == header:
+        if self._paths()[:1] == [path] and _read(path, header.__eq__):
             return Verdict()
-        renumbered = recoded = ""
-        numbered, old = _related((each for each in records if not each.header.renumbered), listed)
-        if old:
-            renumbered = _added_before(old, listed)
-        alike = (each for each in records if each.header.settings == settings)
-        coded, old = _related((each for each in alike if not each.header.recoded), listed)
-        if (
-            coded
-            and old
-            and (self._all_files > coded.header.all_files or {*listed.names} - {*old.names})
+        numbered = self._related(listed, lambda old: not old.renumbered)
+        coded = self._related(listed, lambda old: old.settings == settings and not old.recoded)
+        renumbered, recoded = _added_before(numbered.files, listed) if numbered else "", ""
+        if coded and (
+            self._all_files > coded.header.all_files or {*listed.names} - {*coded.files.names}
         ):
             recoded = column_stats.recoding(layout.schema_in(coded.header.schema), schema, learned)
         header = header._replace(renumbered=renumbered, recoded=recoded)
-        self._write(path, header, listed, [numbered, coded])
+        try:
+            private.make_folder(self._folder)
+            private.write(path, lines.encoded(header) + lines.encoded(listed))
+            # The records that it was judged by are kept, however old.
+            for old in set(self._paths()[_KEPT:]) - {r.path for r in (numbered, coded) if r}:
+                old.unlink(missing_ok=True)
+        except OSError as error:
+            raise files.unwritable(self._folder.parent, error) from error
         return Verdict(renumbered, recoded)
 
-    def _records(self) -> Iterator[SnapshotRecord]:
-        """The whole ones, latest first."""
-        for path in self._paths():
-            with contextlib.suppress(OSError, TypeError), path.open("rb") as file:
-                yield SnapshotRecord(path, Header(*lines.decoded(file.readline())))
+    def _related(self, listed: FileList, fits: _Test) -> SnapshotRecord | None:
+        """The latest fitting record with one of these files. Others are of replaced data."""
+        sized = set(zip(listed.names, listed.sizes, strict=True))
+        for record in self._records(fits):
+            if not sized.isdisjoint(zip(record.files.names, record.files.sizes, strict=True)):
+                return record
+        return None
+
+    def _records(self, fits: _Test) -> Iterator[SnapshotRecord]:
+        """The whole records whose header fits, latest first."""
+        return filter(None, (_read(path, fits) for path in self._paths()))
 
     def _paths(self) -> list[Path]:
         times = {}
@@ -126,21 +128,13 @@ class SnapshotHistory:
                 times[path] = path.stat().st_mtime_ns
         return sorted(times, key=times.__getitem__, reverse=True)
 
-    def _write(
-        self,
-        path: Path,
-        header: Header,
-        listed: FileList,
-        standards: Sequence[SnapshotRecord | None],
-    ) -> None:
-        """Saves a record, and deletes the oldest but for those that it was judged by."""
-        try:
-            private.make_folder(self._folder)
-            private.write(path, lines.encoded(header) + lines.encoded(listed))
-            for old in set(self._paths()[_KEPT:]) - {each.path for each in standards if each}:
-                old.unlink(missing_ok=True)
-        except OSError as error:
-            raise files.unwritable(self._folder.parent, error) from error
+
+def _read(path: Path, fits: _Test) -> SnapshotRecord | None:
+    """Reads a record, unless it is damaged or deleted, or its header does not fit."""
+    with contextlib.suppress(OSError, TypeError), path.open("rb") as file:
+        if fits(header := Header(*lines.decoded(file.readline()))):
+            return SnapshotRecord(path, header, FileList(*lines.decoded(file.readline())))
+    return None
 
 
 def lost(old: FileList, new: FileList) -> str:
@@ -164,43 +158,22 @@ def renumbering(old: FileList, new: FileList) -> str:
     for name, rows in zip(old.names, old.rows, strict=True):
         if counts.get(name, rows) != rows and ELSEWHERE not in (rows, counts[name]):
             return _printable(f"{name} has had {rows:,} rows, and now has {counts[name]:,}")
-    found = _first_before(
-        old, lambda name, rows: rows != 0 and name not in counts, counts.__contains__
-    )
-    if found:
-        return _printable(f"{found[0]} has been removed, and came before {found[1]}")
-    return _added_before(old, new)
+    return _shifting(old, new, "removed, and came") or _added_before(old, new)
 
 
 def _added_before(old: FileList, new: FileList) -> str:
-    names = set(old.names)
-    found = _first_before(
-        new, lambda name, rows: rows != 0 and name not in names, names.__contains__
-    )
-    return _printable(f"{found[0]} has been added, and comes before {found[1]}") if found else ""
+    return _shifting(new, old, "added, and comes")
 
 
-def _first_before(
-    listed: FileList, is_cause: Callable[[str, int], bool], is_shared: Callable[[str], bool]
-) -> tuple[str, str] | None:
-    """The first file that shifts later rows, and the first shared file with rows after it."""
-    cause = None
+def _shifting(listed: FileList, other: FileList, change: str) -> str:
+    """Names the first file with rows that `other` lacks, if a shared file with rows follows it."""
+    shared, cause = set(other.names), None
     for name, rows in zip(listed.names, listed.rows, strict=True):
-        if cause and rows and is_shared(name):
-            return cause, name
-        cause = cause or (name if is_cause(name, rows) else None)
-    return None
-
-
-def _related(
-    records: Iterable[SnapshotRecord], listed: FileList
-) -> tuple[SnapshotRecord | None, FileList | None]:
-    """The first record that has one of these files. Others are of data that has been replaced."""
-    sized = set(zip(listed.names, listed.sizes, strict=True))
-    for record in records:
-        if (old := record.files) and not sized.isdisjoint(zip(old.names, old.sizes, strict=True)):
-            return record, old
-    return None, None
+        if rows and name not in shared:
+            cause = cause or name
+        elif rows and cause:
+            return _printable(f"{cause} has been {change} before {name}")
+    return ""
 
 
 def _printable(text: str) -> str:

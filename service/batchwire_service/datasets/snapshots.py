@@ -40,11 +40,11 @@ _Key = tuple[str, bytes, bool]
 
 @dataclass(frozen=True)
 class ServedSnapshot:
-    """What a selection is answered from.
+    """The dataset of one snapshot, and what clients are told with it.
 
     Attributes:
-        shard: What clients are told of this shard, if the server is one.
-        verdict: Of today's files. It is held only against a client that names no snapshot.
+        shard: The description of this shard, if the server is one.
+        verdict: What added files have done. Only a client that names no snapshot is refused for it.
     """
 
     dataset: ServedDataset
@@ -81,23 +81,19 @@ class Snapshots:
         if isinstance(holding, ShardHolding):
             self.today = ServedSnapshot(today, holding.described(None))
         else:
-            self.today = ServedSnapshot(
-                today, verdict=self._judged(today, today.table.stored.schema)
-            )
+            verdict = self._judged(today, today.table.stored.schema)
+            self.today = ServedSnapshot(today, verdict=verdict)
 
     def find(self, selection: pb.Selection, wait: float) -> ServedSnapshot:
-        """Raises `PreparingError` until it is made, and `DataError` if the verdict forbids it."""
+        """Gives the snapshot that a selection means. Raises `PreparingError` until it is made."""
         asked, wanted, found = selection.shard, selection.snapshot, self.today
         key = packing.key(asked.manifests) if asked.manifests else asked.key
         if found.shard and not asked.alone and (key or wanted):
             found = self._kept((wanted, key, asked.revise), asked.manifests, wait)
         elif wanted not in ("", found.dataset.fingerprint) and not found.shard:
             found = self._kept((wanted, b"", False), b"", wait)
-        if (
-            found is self.today
-            and self._refusal
-            and (asked.alone or not selection.HasField("shard"))
-        ):
+        is_alone = asked.alone or not selection.HasField("shard")
+        if found is self.today and self._refusal and is_alone:
             raise DataError(f"This shard cannot be read alone. {self._refusal}")
         if not wanted and found.verdict.recoded:
             raise DataError(f"Dataset {self._name!r} has gained files. {found.verdict.recoded}")
@@ -120,7 +116,7 @@ class Snapshots:
         except TimeoutError:
             raise PreparingError(self._name, 0.99) from None
         except Exception:
-            # What it lacked, such as memory, may be there next time.
+            # A failure is not kept, since its cause, such as a lack of memory, may pass.
             with self._lock:
                 self._found.pop(key, None)
             raise
@@ -152,15 +148,10 @@ class Snapshots:
         """What is known of the snapshot with this fingerprint. None if its files cannot be told."""
         name, holding = SnapshotName.within(wanted), self._holding
         is_it = partial(self._is_served_as, wanted)
-        if records and (listed := records[0].files):
+        if records:
             alike = (each.header for each in records if each.header.settings == holding.settings)
-            return Sought(
-                name,
-                listed.names,
-                listed.stamps,
-                [layout.schema_in(h.schema) for h in alike],
-                is_it,
-            )
+            schemas, listed = [layout.schema_in(each.schema) for each in alike], records[0].files
+            return Sought(name, listed.names, listed.stamps, schemas, is_it)
         if name and name.files <= len(holding.files.names):
             return Sought(name, self._likeliest(name), [], [], is_it)
         if wanted and not name and (count := holding.released(is_it, self._progress)):
@@ -168,16 +159,13 @@ class Snapshots:
         return None
 
     def _likeliest(self, name: SnapshotName) -> Sequence[str]:
-        """A snapshot's files: the oldest if those hash to its name, and otherwise the first."""
+        """Guesses a snapshot's files: the oldest if those hash to its name, or else the first."""
         today = self._holding.files
         oldest = np.argsort(self._holding.ages(), kind="stable")[: name.files]
         files = today.take(np.sort(oldest).tolist())
         # A shard has the hashes of only its own files, and all must choose alike.
-        return (
-            files.names
-            if not self.today.shard and files.name() == name
-            else today.names[: name.files]
-        )
+        is_it = not self.today.shard and files.name() == name
+        return files.names if is_it else today.names[: name.files]
 
     def _is_served_as(self, wanted: str, fingerprint: Fingerprint) -> bool:
         served = self.today.dataset.fingerprint_of(fingerprint)
@@ -187,14 +175,11 @@ class Snapshots:
         self, wanted: str, sought: Sought | None, records: list[SnapshotRecord]
     ) -> ServedSnapshot:
         table, files = self._holding.earlier(sought, self._progress) if sought else (None, None)
-        lineage = self._lineage(
-            wanted, records, files, files and files.name(), is_found=bool(table)
-        )
-        if not table or table.fingerprint == self.today.dataset.table.fingerprint:
-            return ServedSnapshot(self.today.dataset, lineage=lineage)
-        return ServedSnapshot(
-            self.today.dataset.over(table, self._serve(table).stages), lineage=lineage
-        )
+        lineage = self._lineage(wanted, records, files, files and files.name(), bool(table))
+        dataset = self.today.dataset
+        if table and table.fingerprint != dataset.table.fingerprint:
+            dataset = dataset.over(table, self._serve(table).stages)
+        return ServedSnapshot(dataset, lineage=lineage)
 
     def _joined(
         self,
@@ -213,14 +198,11 @@ class Snapshots:
         has_stages = own.table.rows and not self._refusal
         is_alike = has_stages and table.schema.equals(own.table.schema, check_metadata=True)
         dataset = own.over(table, (own if is_alike else self._serve(table)).stages)
-        shard = pb.Shard()
-        shard.CopyFrom(self.today.shard or shard)
+        shard = self.today.shard
         if not wanted:
             return ServedSnapshot(dataset, shard, verdict=self._judged(dataset, schema))
         is_found = wanted in (dataset.fingerprint, dataset.fingerprint.partition("-")[0])
-        return ServedSnapshot(
-            dataset, shard, self._lineage(wanted, records, files, name, is_found=is_found)
-        )
+        return ServedSnapshot(dataset, shard, self._lineage(wanted, records, files, name, is_found))
 
     def _lineage(
         self,
@@ -228,21 +210,18 @@ class Snapshots:
         records: list[SnapshotRecord],
         files: FileList | None,
         name: SnapshotName | None,
-        *,
         is_found: bool,
     ) -> pb.Lineage:
-        """What has happened since a snapshot. `files` and `name` are what is left of it."""
+        """Says what has changed since a snapshot. `files` and `name` are its files' state today."""
         lineage, today = pb.Lineage(is_found=is_found), self._holding.files
-        for record in records:
-            if not (old := record.files):
-                continue
+        for _, header, old in records:
             lineage.renumbered = lineage.renumbered or history.renumbering(old, today)
-            if files and not is_found and record.header.settings == self._holding.settings:
+            if files and not is_found and header.settings == self._holding.settings:
                 lineage.lost = lineage.lost or history.lost(old, files)
-        if not records:
-            lineage.renumbered = _renumbering_by_name(
-                wanted, today, files, is_found=is_found, name=name
-            )
+        if not records and not is_found:
+            lineage.renumbered = _renumbering_by_name(wanted, today, name)
+        elif not records and files:
+            lineage.renumbered = history.renumbering(files, today)
         return lineage
 
     def _judged(self, dataset: ServedDataset, schema: pa.Schema) -> Verdict:
@@ -255,17 +234,8 @@ class Snapshots:
         return verdict
 
 
-def _renumbering_by_name(
-    wanted: str,
-    today: FileList,
-    files: FileList | None,
-    *,
-    is_found: bool,
-    name: SnapshotName | None,
-) -> str:
-    """What a fingerprint alone shows of whether its rows still have their numbers."""
-    if is_found:
-        return history.renumbering(files, today) if files else ""
+def _renumbering_by_name(wanted: str, today: FileList, name: SnapshotName | None) -> str:
+    """What the fingerprint of a snapshot that was not found shows of its rows' numbers."""
     if (sought := SnapshotName.within(wanted)) is None:
         return "the state is of an earlier release, and today's files do not begin with its rows"
     if sought != name and sought.files < len(today.names) and today.has_first_of(sought):
