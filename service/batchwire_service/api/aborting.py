@@ -10,44 +10,24 @@ import grpc
 from batchwire_proto import refusals
 from batchwire_proto.errors import BatchwireError, OptionError
 from batchwire_proto.refusals import Reason
-from batchwire_service.core.errors import (
-    FullError,
-    LimitError,
-    NotFoundError,
-    NotReadyError,
-    PreparingError,
-    StoppingError,
-    TicketError,
-    UnreachableError,
-)
+from batchwire_service.core import errors
 
 log = logging.getLogger(__name__)
 
-# The first that fits counts.
-_REASONS = {
-    OptionError: Reason.INVALID,
-    NotFoundError: Reason.NOT_FOUND,
-    PreparingError: Reason.PREPARING,
-    StoppingError: Reason.STOPPING,
-    NotReadyError: Reason.UNAVAILABLE,
-    UnreachableError: Reason.UNAVAILABLE,
-    TicketError: Reason.TICKET,
-    FullError: Reason.FULL,
-    LimitError: Reason.LIMIT,
-    BatchwireError: Reason.DATA,
-}
-_CODES = {
-    Reason.INVALID: grpc.StatusCode.INVALID_ARGUMENT,
-    Reason.NOT_FOUND: grpc.StatusCode.NOT_FOUND,
-    Reason.PREPARING: grpc.StatusCode.UNAVAILABLE,
-    Reason.STOPPING: grpc.StatusCode.UNAVAILABLE,
-    Reason.UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
-    Reason.FULL: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    Reason.LIMIT: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    Reason.DATA: grpc.StatusCode.FAILED_PRECONDITION,
-    Reason.TICKET: grpc.StatusCode.ABORTED,
-    Reason.UNAUTHENTICATED: grpc.StatusCode.UNAUTHENTICATED,
-    Reason.INTERNAL: grpc.StatusCode.INTERNAL,
+_Code = grpc.StatusCode
+# Each reason's status code, and the errors that it stands for. The first that fits counts.
+_REASONS: dict[Reason, tuple[grpc.StatusCode, *tuple[type[Exception], ...]]] = {
+    Reason.UNAUTHENTICATED: (_Code.UNAUTHENTICATED,),
+    Reason.INVALID: (_Code.INVALID_ARGUMENT, OptionError),
+    Reason.NOT_FOUND: (_Code.NOT_FOUND, errors.NotFoundError),
+    Reason.PREPARING: (_Code.UNAVAILABLE, errors.PreparingError),
+    Reason.STOPPING: (_Code.UNAVAILABLE, errors.StoppingError),
+    Reason.UNAVAILABLE: (_Code.UNAVAILABLE, errors.NotReadyError, errors.UnreachableError),
+    Reason.TICKET: (_Code.ABORTED, errors.TicketError),
+    Reason.FULL: (_Code.RESOURCE_EXHAUSTED, errors.FullError),
+    Reason.LIMIT: (_Code.RESOURCE_EXHAUSTED, errors.LimitError),
+    Reason.DATA: (_Code.FAILED_PRECONDITION, BatchwireError),
+    Reason.INTERNAL: (_Code.INTERNAL,),
 }
 # The message travels in a header, and a client drops headers past 8 KiB.
 _MAX_MESSAGE_BYTES = 2000
@@ -57,7 +37,7 @@ def abort(context: grpc.ServicerContext, reason: Reason, message: str) -> NoRetu
     """Ends the call with the status code of `reason`, which also goes in the trailing metadata."""
     context.set_trailing_metadata(((refusals.KEY, reason.value),))
     encoded = message.encode(errors="backslashreplace")
-    context.abort(_CODES[reason], encoded[:_MAX_MESSAGE_BYTES].decode(errors="ignore"))
+    context.abort(_REASONS[reason][0], encoded[:_MAX_MESSAGE_BYTES].decode(errors="ignore"))
 
 
 @contextlib.contextmanager
@@ -66,7 +46,7 @@ def translating(context: grpc.ServicerContext) -> Iterator[None]:
     try:
         yield
     except BatchwireError as error:
-        reason = next(reason for kind, reason in _REASONS.items() if isinstance(error, kind))
+        reason = next(reason for reason, its in _REASONS.items() if isinstance(error, its[1:]))
         message = str(error)
     except Exception as error:
         log.exception("A call failed unexpectedly.")

@@ -1,7 +1,6 @@
 """The answer to a Describe call."""
 
 from batchwire_proto import batchwire_pb2 as pb
-from batchwire_proto.order.plan import ORDER_VERSION
 from batchwire_service.core.errors import DataError, PreparingError
 from batchwire_service.datasets.catalog import Catalog
 
@@ -9,13 +8,7 @@ from batchwire_service.datasets.catalog import Catalog
 SELECTING_SECONDS = 0.5
 
 
-def describe(catalog: Catalog, selection: pb.Selection, server_id: str) -> pb.Description:
-    answer = _described(catalog, selection)
-    answer.server_id, answer.order_version = server_id, ORDER_VERSION
-    return answer
-
-
-def _described(catalog: Catalog, selection: pb.Selection) -> pb.Description:
+def describe(catalog: Catalog, selection: pb.Selection) -> pb.Description:
     if not selection.HasField("shard"):
         refuse_on_shard(catalog, selection.dataset)
     try:
@@ -32,10 +25,9 @@ def _described(catalog: Catalog, selection: pb.Selection) -> pb.Description:
         view = catalog.view(selection, SELECTING_SECONDS)
         longest = catalog.longest(selection, SELECTING_SECONDS) if selection.longest else None
     except PreparingError as error:
-        ticks = catalog.ticks + catalog.selections.ticks
         part = catalog.find(error.name).shard
         shard = part and pb.Shard(index=part.number, count=part.total)
-        progress = pb.Progress(fraction=error.fraction, ticks=ticks)
+        progress = pb.Progress(fraction=error.fraction, ticks=catalog.ticks)
         return pb.Description(dataset=error.name, preparing=progress, shard=shard)
     answer = pb.Description(
         dataset=view.name,
@@ -61,7 +53,7 @@ def _described(catalog: Catalog, selection: pb.Selection) -> pb.Description:
 
 
 def refuse_on_shard(catalog: Catalog, name: str) -> None:
-    """Raises on a shard, whose rows a client that knows no shards would take for all."""
+    """Refuses a client that knows no shards, which would take this shard's rows for all."""
     if catalog.shard and catalog.find(name).shard:
         raise DataError(
             f"This server is shard {catalog.shard}, and has only a part of each dataset. Read it "

@@ -2,18 +2,20 @@
 
 import uuid
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import grpc
 import numpy as np
+from google.protobuf.message import Message
 from grpc_reflection.v1alpha import reflection
 
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import channel, code_identity
 from batchwire_proto.errors import OptionError
 from batchwire_proto.order.picks import Picks
+from batchwire_proto.order.plan import ORDER_VERSION
 from batchwire_proto.refusals import Reason
 from batchwire_service.api import health
 from batchwire_service.api.aborting import abort, translating
@@ -31,6 +33,8 @@ from batchwire_service.serving.state import ServerState
 # A stream holds a thread for as long as it is open. These are left for short calls.
 _SPARE_THREADS = 64
 
+_Context = grpc.ServicerContext
+
 
 class _Service:
     """The handlers of the calls in `batchwire.proto`."""
@@ -40,43 +44,56 @@ class _Service:
         self._catalog, self._streams, self._trainers = state.catalog, state.streams, state.trainers
         self._id = uuid.uuid4().hex
 
-    def list(self, request: pb.ListRequest, context: grpc.ServicerContext) -> pb.ListResponse:
-        self._sweeper.keep(context.peer())
+    def handler(self) -> grpc.GenericRpcHandler:
+        handlers = {
+            "List": self._unary(pb.ListRequest, self._list),
+            "Describe": self._unary(pb.Selection, self._describe),
+            "Report": self._unary(pb.TrainerReport, self._report),
+            "Offer": self._unary(pb.OfferRequest, self._offer),
+            "Deliver": self._unary(pb.DeliverRequest, self._deliver),
+            # Frames are serialized already.
+            "Read": grpc.unary_stream_rpc_method_handler(self._read, pb.ReadRequest.FromString),
+        }
+        return grpc.method_handlers_generic_handler(channel.SERVICE, handlers)
+
+    def _unary(self, kind: type[Message], answer: Callable[[Any, _Context], Message]) -> Any:
+        """The handler of a call that takes one message of this kind, and gives one."""
+
+        def handle(request: Message, context: _Context) -> bytes:
+            self._sweeper.keep(context.peer())
+            with translating(context):
+                return answer(request, context).SerializeToString()
+
+        return grpc.unary_unary_rpc_method_handler(handle, kind.FromString)
+
+    def _list(self, *_: object) -> pb.ListResponse:
         return pb.ListResponse(names=self._catalog.entries)
 
-    def describe(self, selection: pb.Selection, context: grpc.ServicerContext) -> pb.Description:
-        self._sweeper.keep(context.peer())
-        with translating(context):
-            return describe(self._catalog, selection, self._id)
+    def _describe(self, selection: pb.Selection, _: _Context) -> pb.Description:
+        answer = describe(self._catalog, selection)
+        answer.server_id, answer.order_version = self._id, ORDER_VERSION
+        return answer
 
-    def report(self, report: pb.TrainerReport, context: grpc.ServicerContext) -> pb.ReportResponse:
-        self._sweeper.keep(context.peer())
+    def _report(self, report: pb.TrainerReport, _: _Context) -> pb.ReportResponse:
         self._trainers.add(report)
         return pb.ReportResponse()
 
-    def offer(self, request: pb.OfferRequest, context: grpc.ServicerContext) -> pb.Transports:
-        self._sweeper.keep(context.peer())
-        with translating(context):
-            if self._catalog.stopping.is_set():
-                raise StoppingError
-            return self._listener.offer
+    def _offer(self, *_: object) -> pb.Transports:
+        if self._catalog.stopping.is_set():
+            raise StoppingError
+        return self._listener.offer
 
-    def read(self, request: pb.ReadRequest, context: grpc.ServicerContext) -> Iterator[bytes]:
-        with translating(context):
-            yield from self._serve(request, GrpcSender(), context)
-
-    def deliver(
-        self, request: pb.DeliverRequest, context: grpc.ServicerContext
-    ) -> pb.DeliverResponse:
-        tickets = self._listener.tickets
-        with translating(context), tickets.redeem(request.ticket, context.add_callback) as sender:
+    def _deliver(self, request: pb.DeliverRequest, context: _Context) -> pb.DeliverResponse:
+        with self._listener.tickets.redeem(request.ticket, context.add_callback) as sender:
             deque(self._serve(request.read, sender, context), 0)
         return pb.DeliverResponse()
 
-    def _serve(
-        self, request: pb.ReadRequest, sender: Sender, context: grpc.ServicerContext
-    ) -> Iterator[bytes]:
+    def _read(self, request: pb.ReadRequest, context: _Context) -> Iterator[bytes]:
         self._sweeper.keep(context.peer())
+        with translating(context):
+            yield from self._serve(request, GrpcSender(), context)
+
+    def _serve(self, request: pb.ReadRequest, sender: Sender, context: _Context) -> Iterator[bytes]:
         picks = Picks.from_message(request.picks) if request.HasField("picks") else None
         if not request.sources:
             alone = {key: getattr(request, key) for key in ("selection", "fingerprint", "types")}
@@ -92,7 +109,7 @@ class _Service:
         return self._streams.serve(views, request, picks, sender, context.peer(), context.is_active)
 
     def _view(self, source: pb.Source, meant: int | None) -> View:
-        """The view of a source. Raises unless it is the data, and the shard, that is `meant`."""
+        """The view of a source. Raises if the data has changed, or this is not shard `meant`."""
         selection, catalog = source.selection, self._catalog
         if not selection.shard.ByteSize():
             refuse_on_shard(catalog, selection.dataset)
@@ -157,26 +174,9 @@ def make_server(
     listener: FrameListener,
     max_connections: int,
 ) -> grpc.Server:
-    service = _Service(state, sweeper, listener)
-    unary = grpc.unary_unary_rpc_method_handler
-    handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-        "List": unary(service.list, pb.ListRequest.FromString, pb.ListResponse.SerializeToString),
-        "Describe": unary(
-            service.describe, pb.Selection.FromString, pb.Description.SerializeToString
-        ),
-        "Report": unary(
-            service.report, pb.TrainerReport.FromString, pb.ReportResponse.SerializeToString
-        ),
-        "Offer": unary(service.offer, pb.OfferRequest.FromString, pb.Transports.SerializeToString),
-        "Deliver": unary(
-            service.deliver, pb.DeliverRequest.FromString, pb.DeliverResponse.SerializeToString
-        ),
-        # Frames are serialized already.
-        "Read": grpc.unary_stream_rpc_method_handler(service.read, pb.ReadRequest.FromString),
-    }
     server = grpc.server(
         ThreadPoolExecutor(state.settings.max_streams + _SPARE_THREADS, "batchwire-rpc"),
-        [grpc.method_handlers_generic_handler(channel.SERVICE, handlers), probes.handler()],
+        [_Service(state, sweeper, listener).handler(), probes.handler()],
         [_TokenCheck(access)],
         channel.server_options(max_connections),
     )

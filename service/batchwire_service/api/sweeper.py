@@ -30,7 +30,7 @@ class Sweeper:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._proven: set[Peer] = set()
-        # The host of each, oldest first.
+        # The host of each unproven connection, oldest first.
         self._unproven: dict[Peer, str] = {}
 
     def keep(self, peer: str) -> None:

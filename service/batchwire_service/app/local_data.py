@@ -75,7 +75,7 @@ class LocalData:
         return str(path)
 
     def _pickled(self, value: Any) -> str:
-        """Pickles an object, and gives its name. The fingerprint has that, so it never varies."""
+        """Pickles an object, and gives its name, which fingerprints hold and so may never vary."""
         name = getattr(value, "__name__", type(value).__name__)
         path = self._fresh(re.sub(r"\W", "", str(name)), ".pickle")
         try:

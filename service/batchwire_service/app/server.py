@@ -82,7 +82,7 @@ class Server:
         *,
         linger: bool = False,
     ) -> None:
-        """Prepare and serve until SIGINT, SIGTERM or `stop`. Call it on the main thread.
+        """Prepares and serves until SIGINT, SIGTERM or `stop`. Call it on the main thread.
 
         Args:
             watch: Called as each dataset is prepared, to show its progress.

@@ -92,7 +92,7 @@ class Budget:
         return lambda _: self.give(size)
 
     def array(self, length: int, dtype: DTypeLike, purpose: str) -> Array:
-        """Zeros, which are claimed for as long as they live."""
+        """Makes an array of zeros, whose bytes are claimed for as long as it lives."""
         self.take(length * np.dtype(dtype).itemsize, purpose)
         array = np.zeros(length, dtype)
         weakref.finalize(array, self.give, array.nbytes)

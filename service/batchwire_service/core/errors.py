@@ -100,7 +100,7 @@ class FullError(LimitError):
 
 @contextlib.contextmanager
 def file_errors(file: object) -> Iterator[None]:
-    """Turn what a library raises on a damaged file into an error that names it."""
+    """Turns what a library raises on a damaged file into an error that names it."""
     try:
         yield
     except BatchwireError:
@@ -118,7 +118,7 @@ def missing_extra(extra: str, setting: str) -> contextlib.AbstractContextManager
 
 @contextlib.contextmanager
 def needs_extra(extra: str, subject: str) -> Iterator[None]:
-    """Turn a failed import into an error that says how to install what `subject` needs."""
+    """Turns a failed import into an error that says how to install what `subject` needs."""
     try:
         yield
     except ImportError as error:

@@ -1,4 +1,4 @@
-"""Refusing to run on what another distribution has left of the protocol.
+"""Refusing to run if `batchwire-client` has replaced or deleted the protocol's files.
 
 `batchwire` and `batchwire-client` both install `batchwire_proto`, and installers let the later one
 overwrite it, and either one delete it. So this module imports nothing of the project.
@@ -28,7 +28,7 @@ def check() -> None:
 
 
 def _is_own(site: Path) -> bool:
-    """Two commits may have one version number, so the files are compared."""
+    """Whether the protocol's files have this server's hashes. Two commits may share a version."""
     from importlib import metadata
 
     found = next(iter(metadata.distributions(name="batchwire")), None)
@@ -42,7 +42,7 @@ def _is_own(site: Path) -> bool:
 
 
 def _digest(path: Path, algorithm: str) -> str | None:
-    """As an installer records it."""
+    """A file's hash in the form that an installer records, or None if the file is missing."""
     if not path.exists():
         return None
     digest = hashlib.new(algorithm, path.read_bytes()).digest()

@@ -37,7 +37,7 @@ def _sizes(status: Path) -> dict[str, int]:
 
 
 def private_bytes() -> int | None:
-    """What ending this process would free. Page tables count, since a mapped cache needs many."""
+    """The bytes that ending this process would free, with its page tables for a mapped cache."""
     sizes = _sizes(_STATUS)
     return (
         sizes["RssAnon:"] + sizes.get("VmPTE:", 0) if "RssAnon:" in sizes else sizes.get("VmRSS:")

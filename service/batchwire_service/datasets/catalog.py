@@ -56,11 +56,11 @@ _NOT_ALONE = "this shard's files cannot be served unless those of the others hav
 
 @dataclass
 class CatalogEntry:
-    """A served name and its state.
+    """The state of one dataset, or of one of its splits.
 
     Attributes:
-        root: The dataset's name, of which this may be a split.
-        shard: The part that this server has of it. Every shard has all of a Python source.
+        root: The dataset's name. For a split, `name` adds the split's own to it.
+        shard: This server's `--shard`. It is None for a Python source, which every shard has whole.
     """
 
     name: str
@@ -75,7 +75,7 @@ class CatalogEntry:
 
     @property
     def part(self) -> pb.Shard | None:
-        """What clients are told of this shard's files, if the server is a shard."""
+        """The description of this shard's files for clients, or None if the server is no shard."""
         return self.snapshots.today.shard if self.snapshots else None
 
     def snapshot(self, selection: pb.Selection, wait: float) -> ServedSnapshot:
@@ -108,7 +108,7 @@ class Catalog:
         }
         self.ticks = 0
         self.stopping = threading.Event()
-        self.selections = SelectionCache(self.stopping)
+        self.selections = SelectionCache(self._tick)
         self.budget = Budget(settings.memory_for(datasets.values()), self._evict)
         self.workers = WorkerPool(self.budget)
         self._store = CacheStore(settings.cache_dir, settings.cache_limit)
@@ -217,7 +217,7 @@ class Catalog:
         return [entry.error for entry in self.entries.values() if entry.error]
 
     def prepare_all(self, watch: Callable[[CatalogEntry], None]) -> None:
-        """Prepare each dataset in turn. One that fails does not stop the others.
+        """Prepares each dataset in turn. One that fails does not stop the others.
 
         Streamed ones come last, since their windows take the cache that the others leave.
         """
@@ -229,7 +229,7 @@ class Catalog:
             self.workers.retire()
 
     def _measure(self, source: PythonSource, check: Check) -> int:
-        """A source's length, from two workers at once, which will also compare its rows."""
+        """Gives a source's length. Two workers make it at once, and later compare its rows."""
         try:
             first, second = self.workers.run_apart(source.measure, [(), ()], check)
         except CrashError as error:
@@ -238,13 +238,12 @@ class Catalog:
         return first
 
     def _in_workers(self, maker: PartMaker) -> Callable[[PartJob, Report], Any]:
-        telling = messages.Telling(maker)
+        """A function that does what `maker` does, but in a worker."""
 
         def make(job: PartJob, report: Report) -> Any:
+            check = partial(report, 0, 0, [])
             try:
-                return self.workers.run(telling, [(job,)], partial(report, 0, 0, []), hear=report)[
-                    0
-                ]
+                return self.workers.run(maker, [(job, messages.tell)], check, hear=report)[0]
             except CrashError as error:
                 raise DataError(f"Preparing {job.groups[0].files[0]} {error}.") from None
 
@@ -259,6 +258,7 @@ class Catalog:
         return self.selections.evict() or self.workers.evict()
 
     def _rebuild(self, damaged: CatalogEntry) -> CatalogEntry:
+        """Starts preparing a dataset again, and gives its new entry."""
         fresh = CatalogEntry(damaged.root, damaged.root, damaged.settings, damaged.shard)
         if self._replace(damaged, {fresh.name: fresh}):
             log.warning("The cache of %r was written to while it was served.", fresh.name)
@@ -299,8 +299,7 @@ class Catalog:
         watch(entry)
 
     def _prepare(self, entry: CatalogEntry, watch: Callable[[CatalogEntry], None]) -> ServedDataset:
-        """Puts an entry for each split in the place of this one. Gives the last of them."""
-
+        """Prepares a dataset and replaces its entry with one for each split. Gives the last."""
         shard = entry.shard
 
         def progress(fraction: float) -> None:

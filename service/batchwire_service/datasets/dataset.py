@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
@@ -40,9 +41,8 @@ _MIN_STAGED_ROWS, _MAX_STAGED_ROWS = 8, 256
 # Nothing tells the size of a result before it is made, so a small budget risks fewer rows at once.
 _BUDGET_FOR_A_STAGED_ROW = 4 * 2**20
 _MAX_ROWS_OF_ONE_SIZE = 4096
-# What is left, after each frame, of the memory of large rows.
+# After each frame, `staged_row_bytes` falls by at most this factor.
 _DECAY = 0.9
-_STAGINGS_KEPT = 8
 
 
 class ServedDataset:
@@ -52,10 +52,10 @@ class ServedDataset:
         schema: The columns that a client can ask for.
         code: The identity of users' code in the stages, as `code_identity.encode` gives it.
         views: The latest views of all its rows, which Reads get copies of.
-        pool: Its threads run the stages, or wait for a worker to. They start only for work.
+        pool: The threads that run the stages, or wait for a worker. They start only for work.
         max_staged_rows: The most rows in one call of a stage.
         staged_row_bytes: The size of the largest rows that the stages have made of late.
-        frames_without_disk_reads: How many in a row have been gathered from memory alone.
+        frames_without_disk_reads: The number of frames since the last that waited for the disk.
     """
 
     def __init__(
@@ -67,8 +67,6 @@ class ServedDataset:
         check: Check,
     ) -> None:
         self.table, self._processes = table, processes
-        self._stagings: dict[object, Staging] = {}
-        self.views: dict[object, Any] = {}
         # One more than the cores keeps them busy while a thread waits for the GIL.
         self.workers = settings.transform_workers or machine.cores() + 1
         self.stages: list[Stage] = []
@@ -84,6 +82,10 @@ class ServedDataset:
         self.errors = ErrorLog()
 
     def _describe(self) -> None:
+        """Sets all that follows from the table and the stages."""
+        self.views: dict[object, Any] = {}
+        self._stagings = weakref.WeakValueDictionary[object, Staging]()
+        vars(self).pop("layouts", None)
         self.schema = self.stages[-1].schema if self.stages else self.table.schema
         self.fingerprint = self.fingerprint_of(self.table.fingerprint)
         codes = [stage.code for stage in self.stages if stage.code]
@@ -97,30 +99,26 @@ class ServedDataset:
             self.max_staged_rows = _MAX_ROWS_OF_ONE_SIZE
 
     def fingerprint_of(self, fingerprint: Fingerprint) -> str:
-        """What clients are told of a table with this fingerprint, under the dataset's stages."""
+        """The fingerprint that clients see: a table's own, joined with those of the stages."""
         for stage in self.stages:
             fingerprint = fingerprint.with_setting(stage.name, stage.fingerprint)
         return fingerprint.digest()
 
     def over(self, table: Table, stages: list[Stage]) -> Self:
-        """Another table's dataset, with this one's threads and log of errors."""
+        """Makes a dataset of another table, which shares this one's threads and error log."""
         other = copy.copy(self)
-        vars(other).pop("layouts", None)
-        other.table, other.stages, other._stagings, other.views = table, stages, {}, {}
+        other.table, other.stages = table, stages
         other._describe()
         return other
 
     def staging(
         self, needed: Sequence[str], stages: Sequence[Stage], schema: pa.Schema, row_ids: bool
     ) -> Staging:
-        """What runs these stages. The latest are kept, or workers would load one for each Read."""
+        """The `Staging` of these columns. Views share one, so that a worker loads it once."""
         key = tuple(schema.names), row_ids
-        staging = self._stagings.get(key)
-        staging = staging or Staging(self.table, needed, stages, schema, row_ids, self._processes)
-        # Replaced whole, since other threads are reading it.
-        others = [each for each in self._stagings.items() if each[0] != key]
-        self._stagings = dict([*others[-_STAGINGS_KEPT:], (key, staging)])
-        return staging
+        return self._stagings.get(key) or self._stagings.setdefault(
+            key, Staging(self.table, needed, stages, schema, row_ids, self._processes)
+        )
 
     def note_staged(self, row_bytes: float) -> None:
         self.staged_row_bytes = max(row_bytes, _DECAY * self.staged_row_bytes)

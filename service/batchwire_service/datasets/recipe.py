@@ -18,14 +18,14 @@ from batchwire_service.tables.base import Projection
 
 
 class Work(NamedTuple):
-    """The rows of one frame.
+    """The request to make one frame.
 
     Attributes:
-        ids: What the whole dataset calls `rows`, which differs on a shard.
-        picks: Have the laps and places that key the rows' seeds.
+        ids: The numbers of `rows` in the whole dataset, which differ on a shard.
+        picks: The rows' picks, whose laps and places key their seeds.
         order: The serialized `Order` that keys the seeds under augmentation.
         most: A result of more bytes than this is dropped.
-        finish: What to make of the record batch, if it is not wanted as it is.
+        finish: A function to apply to the finished record batch, such as serializing.
     """
 
     rows: Indices
@@ -55,11 +55,11 @@ class Made(NamedTuple):
     """The result of one `Work`, and what making it showed.
 
     Attributes:
-        result: None if it was too large.
-        staged_bytes: Of all that the stages gave, or 0 if some are still to run.
-        served_bytes: Of the selected columns.
+        result: The record batch, or what `finish` made of it. None if it was too large.
+        staged_bytes: The bytes of all columns that the stages gave, or 0 if some are still to run.
+        served_bytes: The bytes of the selected columns.
         read_disk: Whether a worker had to wait for the disk.
-        seconds: What it took, if no stage is still to run.
+        seconds: The time that making it took, or 0 if some stages are still to run.
     """
 
     result: Any
@@ -74,8 +74,8 @@ class Recipe:
     """Some consecutive stages, with the gathering before them and the choice of columns after.
 
     Attributes:
-        columns: Where it gathers its rows, unless it is given them.
-        schema: That of the result. None if more stages follow, which get all columns.
+        columns: The columns to gather the rows from, or None if the caller brings a batch.
+        schema: The result's schema. None if more stages follow, which get all columns.
         row_ids: The last column of `schema` is the rows' numbers.
     """
 

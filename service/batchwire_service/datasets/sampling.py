@@ -65,9 +65,8 @@ class ByColumn(Sampling):
     kept_bytes: ClassVar[int]
 
     @staticmethod
-    @abstractmethod
     def check(field: pa.Field) -> None:
-        """Raises unless the column's type suits this option."""
+        """Raises unless the column's type suits this option. Any single values can be classes."""
 
     @abstractmethod
     def _checked(self, array: pa.Array, origin: _Origin) -> pa.Array: ...
@@ -137,10 +136,6 @@ class _Weights(ByColumn):
 class _Balance(ByColumn):
     option = "balance"
     working_bytes, kept_bytes = 4, 4
-
-    @staticmethod
-    def check(field: pa.Field) -> None:
-        """Accepts every type, since any single values can serve as classes."""
 
     def _checked(self, array: pa.Array, origin: _Origin) -> pa.Array:
         if missing := np.flatnonzero(array.is_null(nan_is_null=True))[:1].tolist():

@@ -18,12 +18,11 @@ from batchwire_proto import hashing, splits
 from batchwire_proto.errors import OptionError
 from batchwire_proto.nesting import Array
 from batchwire_service.core.budget import Budget
-from batchwire_service.core.errors import StoppingError
 from batchwire_service.datasets import filtering, sampling
 from batchwire_service.datasets.served_lengths import LengthColumn
 from batchwire_service.datasets.split_keys import SplitKeys
 from batchwire_service.datasets.view import View
-from batchwire_service.tables.base import SELECTION, Masks, Sampling, Table
+from batchwire_service.tables.base import SELECTION, Check, Masks, Sampling, Table
 
 T = TypeVar("T")
 
@@ -39,7 +38,7 @@ class SelectionJob(Generic[T]):
 
     Attributes:
         views: The latest views of the subset, which Reads get copies of.
-        holders: The copies that are alive. While there is one, evicting the subset frees nothing.
+        holders: The copies of views that are alive. While there is one, evicting frees nothing.
     """
 
     future: Future[T] = field(default_factory=Future)
@@ -55,11 +54,10 @@ class SelectionJob(Generic[T]):
 
 
 class SelectionCache:
-    """The latest subsets of all tables."""
+    """Keeps the latest jobs of all tables. `tick` is called in long work, and may raise."""
 
-    def __init__(self, stopping: threading.Event) -> None:
-        self.ticks = 0
-        self._stopping = stopping
+    def __init__(self, tick: Check) -> None:
+        self._tick = tick
         self._jobs: OrderedDict[_Key, SelectionJob[Any]] = OrderedDict()
         self._lock = threading.Lock()
         self._workers = ThreadPoolExecutor(2, "batchwire-select")
@@ -134,9 +132,7 @@ class SelectionCache:
         return job
 
     def _advance(self, job: SelectionJob[Any], progress: float) -> None:
-        if self._stopping.is_set():
-            raise StoppingError
-        self.ticks += 1
+        self._tick()
         job.progress = progress
 
     def _compute(
@@ -147,12 +143,9 @@ class SelectionCache:
         rule: Sampling | None,
         budget: Budget,
     ) -> Table:
-        def tick() -> None:
-            self._advance(job, job.progress)
-
         def watched() -> Iterator[tuple[int, Array]]:
             for start, kept in masks:
-                tick()
+                self._tick()
                 yield start, kept
                 # Working out the draws comes after, and takes at least as long.
                 job.progress = start / table.stored.rows / (2 if rule else 1)
@@ -160,7 +153,7 @@ class SelectionCache:
         with budget.claim(table.stored.rows // 8 + filtering.CHUNK_BYTES, SELECTION):
             try:
                 if rule:
-                    return table.sampled(watched(), rule, budget, tick)
+                    return table.sampled(watched(), rule, budget, self._tick)
                 return table.subset(watched(), budget)
             except Exception as error:
                 # The job keeps the error, whose frames would keep a half-made subset claimed.

@@ -19,8 +19,8 @@ class Staging:
 
     Attributes:
         columns: What must be gathered from the table.
-        in_worker: The same columns as a worker gathers them by itself, if it can.
-        rows_a_second: A worker's latest rate, or 0 if it is unknown or the server does a part.
+        in_worker: The same columns in a form that a worker can gather, or None if it cannot.
+        rows_a_second: A worker's latest rate. It is 0 if unknown, or if this process does a part.
     """
 
     def __init__(

@@ -66,7 +66,7 @@ class View:
             self.rows_at_once = dataset.workers * max(1, frame_rows)
 
     def min_row_bytes(self, frame_bytes: int) -> int:
-        """What a row counts for at the least, in a frame of at most `frame_bytes`.
+        """The fewest bytes to count for a row, when frames of `frame_bytes` are cut.
 
         Stages may enlarge a row, and one call of a stage takes only so many rows.
         """
@@ -80,7 +80,7 @@ def kept_view(
     table: Table,
     selection: pb.Selection,
 ) -> View:
-    """A copy of a view that is made once and then `kept`, since a Read may need hundreds."""
+    """Gives a copy of a selection's view. `kept` caches views, as a Read may need hundreds."""
     key = tuple(selection.columns), selection.row_ids, selection.augment
     if (view := kept.get(key)) is None:
         if len(kept) >= _VIEWS_KEPT:

@@ -94,7 +94,7 @@ class FrameEncoder:
 
     Args:
         dense_bytes: For each column, the bytes of a row if it is dense, or else 0.
-        layouts: What has been learned of frames, by their rows. Streams of one view share it.
+        layouts: The layouts of earlier frames, by their row counts. A view's streams share them.
     """
 
     def __init__(
@@ -112,7 +112,7 @@ class FrameEncoder:
         return Message.of(len(batch), data)
 
     def like_earlier(self, rows: int, take_into: TakeInto) -> Message | None:
-        """A message whose rows are gathered as it is written. None if no earlier one had `rows`."""
+        """Makes a message that gathers as it is written. None if no earlier one had `rows` rows."""
         if (layout := self._layouts.get(rows)) is None:
             return None
         return Message(rows, layout.size, fill=partial(layout.fill, take_into))

@@ -7,7 +7,6 @@ A streamed dataset's frames also end where its windows do.
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 import numpy as np
 
@@ -15,10 +14,8 @@ from batchwire_proto import nesting, steps
 from batchwire_proto.errors import OptionError
 from batchwire_proto.frames import FRAME_BYTES, LARGE_FRAME_BYTES, LARGEST_BODY
 from batchwire_proto.nesting import Indices
-from batchwire_proto.order.picks import Picks
 from batchwire_proto.steps import Runs
-from batchwire_service.serving.reading import Reading
-from batchwire_service.tables.base import Gather
+from batchwire_service.serving.reading import FrameRows, Reading
 
 # Positions become rows a block at a time, which spreads the fixed costs of that.
 _BLOCK_ROWS = (8192, 65_536)
@@ -26,22 +23,8 @@ _BLOCK_ROWS = (8192, 65_536)
 _MAX_RUNS_IN_FRAME = 256
 
 
-class FrameRows(NamedTuple):
-    """The rows of one frame, as `Located` has them, with their picks and about their bytes."""
-
-    rows: Indices
-    ids: Indices
-    picks: Picks
-    size: int
-    gather: Gather
-
-    def part(self, start: int, stop: int, size: int) -> "FrameRows":
-        some = slice(start, stop)
-        return FrameRows(self.rows[some], self.ids[some], self.picks[some], size, self.gather)
-
-
 def check(runs: Iterable[Runs], rows: int, *, run_on: bool) -> None:
-    """Raises unless the runs lie within an epoch of `rows`, or with `run_on` within reach."""
+    """Raises unless the runs lie within an epoch of `rows`. With `run_on` they may go past it."""
     end = 2**62 if run_on and rows else rows
     for start, length, stride, repeats in runs:
         if not length or not repeats or start + (repeats - 1) * stride + length > end:
@@ -58,20 +41,20 @@ def cut(reading: Reading, runs: Iterable[Runs]) -> Iterator[FrameRows]:
     least = view.min_row_bytes(reading.frame_bytes)
     for starts, lengths in steps.blocks(runs, block_rows):
         picks, ends = reading.picks_at(starts, lengths), np.cumsum(lengths)
-        for rows, ids, gather in reading.locate(picks):
-            copier = (view.staging and view.staging.in_worker) or gather
-            sizes = np.maximum(copier.sizes(rows) + 8 * view.row_ids, least)
-            filled = nesting.offsets_of(sizes) if sizes.ndim else sizes * np.arange(len(rows) + 1)
+        for whole in reading.locate(picks):
+            count = len(whole.rows)
+            copier = (view.staging and view.staging.in_worker) or whole.gather
+            sizes = np.maximum(copier.sizes(whole.rows) + 8 * view.row_ids, least)
+            filled = nesting.offsets_of(sizes) if sizes.ndim else sizes * np.arange(count + 1)
             start = 0
-            whole, own_ends = FrameRows(rows, ids, picks, 0, gather), ends[ends < len(rows)]
-            for stop in _stops(filled, np.append(own_ends, len(rows)), reading.frame_bytes):
+            for stop in _stops(filled, np.append(ends[ends < count], count), reading.frame_bytes):
                 yield whole.part(start, stop, int(filled[stop] - filled[start]))
                 start = stop
-            picks, ends = picks[len(rows) :], ends[ends > len(rows)] - len(rows)
+            ends = ends[ends > count] - count
 
 
 def trim(frame: FrameRows, row_bytes: float, largest: int) -> list[FrameRows]:
-    """As much of `frame` as fits `largest` if its rows come to `row_bytes` each, then any rest."""
+    """Cuts a frame in two if it would pass `largest` once its rows have `row_bytes` each."""
     rows = len(frame.rows)
     expected = max(frame.size, int(rows * row_bytes))
     if expected <= largest * LARGEST_BODY // LARGE_FRAME_BYTES or rows == 1:

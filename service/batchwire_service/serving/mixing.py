@@ -24,7 +24,7 @@ _SHARE_OF_MEMORY = 64
 
 
 class ReadSource(NamedTuple):
-    """One source of a Read. `first_row` is what the whole dataset calls this server's row 0."""
+    """One source of a Read. `first_row` is the whole dataset's number for this server's row 0."""
 
     view: View
     order: pb.Order
@@ -46,7 +46,7 @@ def dense_bytes(views: Sequence[View]) -> list[int]:
 
 
 class MixedGather(Gather):
-    """Gathers some picks of several members. Its rows are the places of the picks, in order.
+    """Gathers picks from several sources. The `rows` of its methods are places among the picks.
 
     Args:
         dense_bytes: What `dense_bytes` gives for the members.
@@ -66,7 +66,7 @@ class MixedGather(Gather):
             self._rows[slots] = rows = view.table.rows_at(order, picks[slots])
             self._sizes[slots], self.ids[slots] = view.columns.sizes(rows), rows + first_row
         self._filled = nesting.offsets_of(self._sizes)
-        # The slab's first place, where it has the row of each place, and its columns.
+        # The slab's first place, the slab's row for each place from there on, and its columns.
         self._slab: tuple[int, Indices, list[Array | pa.Array]] = 0, np.empty(0, np.int64), []
 
     def sizes(self, rows: Indices) -> Indices:
@@ -100,7 +100,7 @@ class MixedGather(Gather):
             yield self._members[source].view, slots
 
     def _from_slab(self, rows: Indices) -> tuple[Indices, list[Array | pa.Array]]:
-        """Where a slab has these consecutive places, and its columns."""
+        """Gives the slab's rows for these consecutive places, and the slab's columns."""
         if not self._slab[0] <= rows[0] <= rows[-1] < self._slab[0] + len(self._slab[1]):
             self._slab = 0, rows[:0], []
             full = self._filled.searchsorted(self._filled[rows[0]] + self._slab_bytes, "right")

@@ -32,8 +32,7 @@ from batchwire_service.datasets import recipe
 from batchwire_service.datasets.staging import Staging
 from batchwire_service.serving import encoding, framing
 from batchwire_service.serving.encoding import FrameEncoder, Message
-from batchwire_service.serving.framing import FrameRows
-from batchwire_service.serving.reading import Reading
+from batchwire_service.serving.reading import FrameRows, Reading
 from batchwire_service.serving.tasks import Task, TaskSizer, claim_ahead
 from batchwire_service.tables.base import Check
 
@@ -46,13 +45,13 @@ _COPIES = 3
 STREAM_BYTES = _COPIES * LARGEST_BODY
 # Pages are asked for this many frames early, until so many frames have needed no disk.
 _FRAMES_AHEAD, _WARM_FRAMES = 4, 8
-# A result and its message are only two of those copies, so it may be this much larger than thought.
+# A stage's result needs only two of the `_COPIES`, so it may be this much larger than planned.
 _TOLERANCE = _COPIES / 2
 _CHECK_SECONDS = 0.1
 
 
 class _Job(NamedTuple, Generic[T]):
-    """Frames that are made together, and have their memory. Without a stage there is no future."""
+    """A task, the bytes claimed for it and its future, which is None if no stage runs."""
 
     task: Task
     claim: int
@@ -70,7 +69,7 @@ class Producer:
     """Makes the rows at any positions of one `Reading`, a frame's worth at a time."""
 
     def __init__(self, reading: Reading, budget: Budget, check: Check = lambda: None) -> None:
-        self._reading, self._view, self._budget, self._check = reading, reading.view, budget, check
+        self._reading, self.view, self.budget, self._check = reading, reading.view, budget, check
         self._seeding = reading.order.SerializeToString()
 
     def row_ids(self, run: Runs) -> Indices:
@@ -78,7 +77,7 @@ class Producer:
         return np.concatenate([located.ids for located in self._reading.locate(picks)])
 
     def batches(self, run: Runs) -> closing[Generator[pa.RecordBatch, None, None]]:
-        """Record batches. Each is claimed until the next is asked for or the block ends."""
+        """Gives a run as record batches. Each is claimed until the next or the block's end."""
 
         def make(task: Task) -> list[pa.RecordBatch]:
             with mapping.Guard(self._reading.is_intact):
@@ -88,7 +87,7 @@ class Producer:
 
     def frames(self, runs: list[Runs], codec: str) -> Generator[Message, None, None]:
         """The frames of `runs`. Claim `STREAM_BYTES` first, and write each before the next."""
-        view = self._view
+        view = self.view
         encoding.check_codec(codec)
         dense_bytes = self._reading.dense_bytes or view.columns.dense_bytes
         encoder = FrameEncoder(view.schema, codec, dense_bytes + [8] * view.row_ids, view.layouts)
@@ -113,10 +112,14 @@ class Producer:
     def _produce(
         self, runs: list[Runs], make: Make[T], reserved: int, depth: int
     ) -> Generator[T, None, None]:
-        """Each frame, by up to `depth` calls of `make` at once. `reserved` bytes are claimed."""
+        """Yields each frame, from up to `depth` calls of `make` at once.
+
+        Args:
+            reserved: The bytes that the caller has claimed for a frame already.
+        """
         parts = self._prefetched(framing.cut(self._reading, runs))
         waiting, pending = deque[FrameRows](), deque[_Job[T]]()
-        sizer = TaskSizer(self._view.staging, steps.total(runs), depth, self._budget)
+        sizer = TaskSizer(self.view.staging, steps.total(runs), depth, self.budget)
         try:
             while True:
                 while len(pending) < depth and self._line_up(waiting, parts):
@@ -149,7 +152,7 @@ class Producer:
                 else:
                     while made:
                         yield made.pop(0)
-                    self._budget.give(pending.popleft().claim)
+                    self.budget.give(pending.popleft().claim)
         except CancelledError:
             raise StoppingError from None
         finally:
@@ -158,8 +161,8 @@ class Producer:
     def _line_up(self, waiting: deque[FrameRows], parts: Iterator[FrameRows]) -> bool:
         """Puts the next frame's rows first in `waiting`, if there are any."""
         part = waiting.popleft() if waiting else next(parts, None)
-        if part and self._view.staging:
-            row_bytes = min(self._view.dataset.staged_row_bytes, self._largest_guess())
+        if part and self.view.staging:
+            row_bytes = min(self.view.dataset.staged_row_bytes, self._largest_guess())
             waiting.extendleft(reversed(framing.trim(part, row_bytes, self._reading.frame_bytes)))
         elif part:
             waiting.appendleft(part)
@@ -167,26 +170,26 @@ class Producer:
 
     def _largest_guess(self) -> int:
         """The most that a row's size is guessed at, so that no guess alone gets it refused."""
-        return max(LARGEST_BODY, self._budget.free // _COPIES)
+        return max(LARGEST_BODY, self.budget.free // _COPIES)
 
     def _claim(self, task: Task, reserved: int, *, ahead: bool) -> int | None:
-        """The bytes that were taken for a task. None if it is `ahead` and they are not spare."""
+        """Claims a task's bytes and gives their number, or None if `ahead` and none are spare."""
         if ahead:
             claim = claim_ahead(task)
-            return claim if self._budget.take_spare(claim) else None
+            return claim if self.budget.take_spare(claim) else None
         (part,) = task
         if claim := max(0, _COPIES * part.size - reserved):
-            self._budget.take(claim, f"Row {part.ids[0]} of {self._view.name!r}")
+            self.budget.take(claim, f"Row {part.ids[0]} of {self.view.name!r}")
         return claim
 
     def _submit(self, make: Make[T], task: Task) -> Future[list[T]] | None:
         """Starts a staged task on the dataset's pool. If that has shut down, it is cancelled."""
-        if not self._view.staging:
+        if not self.view.staging:
             return None
         # Cancelled work stays in the pool's queue while its threads hang, and must keep nothing.
         work = [partial(make, task)]
         try:
-            future = self._view.dataset.pool.submit(lambda: work.pop()())
+            future = self.view.dataset.pool.submit(lambda: work.pop()())
         except RuntimeError:
             future = Future[list[T]]()
             future.cancel()
@@ -210,15 +213,15 @@ class Producer:
         while pending:
             _, claim, future = pending.pop()
             if future is None or future.cancel():
-                self._budget.give(claim)
+                self.budget.give(claim)
             else:
-                future.add_done_callback(self._budget.giver(claim))
+                future.add_done_callback(self.budget.giver(claim))
 
     def _prefetched(self, parts: Iterator[FrameRows]) -> Iterator[FrameRows]:
         """While the dataset's rows are not in memory, asks the disk for them a few frames early."""
-        dataset, coming = self._view.dataset, deque[FrameRows]()
+        dataset, coming = self.view.dataset, deque[FrameRows]()
         # A worker that gathers says itself whether it waited for the disk.
-        staging, reads = self._view.staging, pages.disk_reads()
+        staging, reads = self.view.staging, pages.disk_reads()
         for count, part in enumerate(parts):
             is_cold = dataset.frames_without_disk_reads < _WARM_FRAMES
             coming.append(part)
@@ -232,7 +235,7 @@ class Producer:
         yield from coming
 
     def _batches(self, task: Task) -> list[pa.RecordBatch]:
-        view = self._view
+        view = self.view
         if view.staging:
             return self._staged(view.staging, task, None)
         return [
@@ -249,12 +252,12 @@ class Producer:
                 part.rows, part.ids, part.picks, self._seeding, augment, most, finish
             )
 
-        dataset, augment = self._view.dataset, self._view.augment
+        dataset, augment = self.view.dataset, self.view.augment
         try:
             results = staging.make([*map(work, task)], task[0].gather, self._check)
         except RowError as error:
             first = int(task[0].ids[0] - task[0].rows[0])
-            where = origins.described(self._view.table.origins, error.row - first, first)
+            where = origins.described(self.view.table.origins, error.row - first, first)
             raise error.located(where) from error
         for part, made in zip(task, results, strict=True):
             dataset.note_staged(made.staged_bytes / len(part.rows))
@@ -266,5 +269,5 @@ class Producer:
 
     def _take_into(self, part: FrameRows, targets: list[Array]) -> None:
         part.gather.take_into(part.rows, targets)
-        if self._view.row_ids:
+        if self.view.row_ids:
             targets[-1].view(np.int64)[:] = part.ids

@@ -7,6 +7,7 @@ runs, and the status page, have the same plan run here.
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -21,20 +22,27 @@ from batchwire_proto.order.picks import Picks
 from batchwire_proto.order.plan import Extent, check_order, plan_of
 from batchwire_service.datasets.view import View
 from batchwire_service.serving import mixing
-from batchwire_service.tables.base import Check, Gather
+from batchwire_service.tables.base import Check, Gather, Locate
 
 
-class Located(NamedTuple):
-    """Consecutive picks that one gather has.
+class FrameRows(NamedTuple):
+    """Consecutive picks that one gather has. `framing` cuts them into the rows of frames.
 
     Attributes:
-        rows: What `gather` calls them.
-        ids: What the whole dataset calls them, which differs on a shard.
+        rows: Their numbers in `gather`.
+        ids: Their numbers in the whole dataset, which differ on a shard.
+        size: About their bytes, once they are one frame's.
     """
 
     rows: Indices
     ids: Indices
+    picks: Picks
     gather: Gather
+    size: int = 0
+
+    def part(self, start: int, stop: int, size: int) -> "FrameRows":
+        some = slice(start, stop)
+        return FrameRows(self.rows[some], self.ids[some], self.picks[some], self.gather, size)
 
 
 @dataclass
@@ -42,19 +50,19 @@ class Reading:
     """The rows that one Read asks for.
 
     Attributes:
-        view: That of the first source. The frames of any others are alike.
+        view: The first source's view. The frames of any other sources are alike.
         order: Keys the rows' seeds.
         picks_at: Gives the picks of the runs of positions that have these starts and lengths.
         is_intact: False once the files behind the rows have been written to.
         working_bytes: The memory that finding and gathering rows takes, besides the frames.
         slab_bytes: How many bytes of rows should be located together, at the least.
-        dense_bytes: Those of the columns, if they are not the view's own.
+        dense_bytes: For several sources, what `mixing.dense_bytes` gives.
     """
 
     view: View
     order: pb.Order
     picks_at: Callable[[Indices, Indices], Picks]
-    locate: Callable[[Picks], Iterable[Located]]
+    locate: Callable[[Picks], Iterable[FrameRows]]
     is_intact: Callable[[], bool]
     working_bytes: int = 0
     frame_bytes: int = LARGE_FRAME_BYTES
@@ -63,10 +71,10 @@ class Reading:
 
     @classmethod
     def of_first_rows(cls, view: View) -> Self:
-        """The first rows of an unfiltered view. Stream mode reads only the groups with those."""
+        """Reads an unfiltered view from its start. Stream mode then fills no window."""
 
-        def locate(picks: Picks) -> list[Located]:
-            return [Located(picks.indices, picks.indices, view.columns)]
+        def locate(picks: Picks) -> list[FrameRows]:
+            return [FrameRows(picks.indices, picks.indices, picks, view.columns)]
 
         def plan(starts: Indices, lengths: Indices) -> Picks:
             return Picks(nesting.expand(starts, lengths))
@@ -75,7 +83,7 @@ class Reading:
 
     @classmethod
     def in_order(cls, view: View, order: pb.Order, check: Check) -> Self:
-        """The rows of a view, with the positions of an order."""
+        """Reads a view by the positions of an order, whose plan is run here."""
         check_order(order)
         table = view.table
         measure = table.lengths(order, view.columns, check) if order.group_by else None
@@ -91,7 +99,7 @@ class Reading:
             return picks if table.repeats_rows else replace(picks, places=None)
 
         sorting = grouped.sorting_bytes(order.group_rows, table.rows) if order.group_by else 0
-        locate = _locator(view, order, 0, check)
+        locate = partial(_located, table.locator(order, view.columns, check), 0)
         return cls(view, order, plan, locate, table.stored.is_intact, sorting)
 
     @classmethod
@@ -103,7 +111,7 @@ class Reading:
         memory: int,
         check: Check,
     ) -> Self:
-        """The rows that a request picks from `views`, which are by the numbers of its sources.
+        """Reads the rows that a request picks. `views` has each source's view by its number.
 
         Args:
             memory: The server's limit, of which several sources take a small share.
@@ -123,27 +131,23 @@ class Reading:
         frame_bytes = min(request.picks.frame_bytes or LARGE_FRAME_BYTES, LARGE_FRAME_BYTES)
         if len(members) == 1:
             located = order if request.picks.follow_order else _unshuffled(order)
-            locate = _locator(view, located, first_row, check)
+            locate = partial(_located, view.table.locator(located, view.columns, check), first_row)
             return cls(view, order, plan, locate, view.table.stored.is_intact, 0, frame_bytes)
         slab, dense = mixing.slab_bytes(len(views), memory), mixing.dense_bytes([*views.values()])
 
-        def mixed(picks: Picks) -> list[Located]:
+        def mixed(picks: Picks) -> list[FrameRows]:
             gather = mixing.MixedGather(members, picks, slab, dense)
-            return [Located(np.arange(len(picks)), gather.ids, gather)]
+            return [FrameRows(np.arange(len(picks)), gather.ids, picks, gather)]
 
         # The gather checks the files itself, once for each slab.
         working = 2 * max(slab, LARGEST_BODY)
         return cls(view, order, plan, mixed, lambda: True, working, frame_bytes, slab, dense)
 
 
-def _locator(
-    view: View, order: pb.Order, first_row: int, check: Check
-) -> Callable[[Picks], Iterator[Located]]:
-    locate = view.table.locator(order, view.columns, check)
-    return lambda picks: (
-        Located(rows, rows + first_row if first_row else rows, gather)
-        for rows, gather in locate(picks)
-    )
+def _located(locate: Locate, first_row: int, picks: Picks) -> Iterator[FrameRows]:
+    for rows, gather in locate(picks):
+        yield FrameRows(rows, rows + first_row if first_row else rows, picks[: len(rows)], gather)
+        picks = picks[len(rows) :]
 
 
 def _order_of(request: pb.ReadRequest, source: int) -> pb.Order:

@@ -85,7 +85,7 @@ class StreamRegistry:
         """Serves one Read through `sender`, and yields whatever that leaves for gRPC to send.
 
         Args:
-            views: Those of the request's sources that it picks from, by their numbers.
+            views: The view of each source that the request picks from, by the source's number.
         """
         thread = threading.get_ident()
 

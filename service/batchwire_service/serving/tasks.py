@@ -7,7 +7,7 @@ workers it can feed. But a long task delays its first frame, and can leave other
 from batchwire_proto.frames import LARGE_FRAME_BYTES
 from batchwire_service.core.budget import Budget
 from batchwire_service.datasets.staging import Staging
-from batchwire_service.serving.framing import FrameRows
+from batchwire_service.serving.reading import FrameRows
 from batchwire_service.stages.workers.pool import MAX_RESULTS
 
 # Consecutive frames that are made together.
@@ -34,7 +34,7 @@ class TaskSizer:
     def allows(self, task: Task) -> bool:
         """Whether these frames may be made together."""
         rate = self._staging.rows_a_second if self._staging else 0
-        # Each has one task running and one waiting.
+        # Each worker has one task running and one waiting.
         workers = self._depth / 2
         rows = min(rate * _LONGEST_SECONDS, min(self._begun, self._left) / workers)
         return (

@@ -12,17 +12,14 @@ from batchwire_proto.nesting import Array
 from batchwire_service.cache.columns import byte_views
 from batchwire_service.config.audio import AudioSettings
 from batchwire_service.config.dataset import DatasetSettings
-from batchwire_service.core.errors import RowError
 from batchwire_service.media import audio
 from batchwire_service.media.audio.errors import BadClipError
 from batchwire_service.media.audio.shapes import ClipShape, ClipStats
-from batchwire_service.stages.base import Seeds, Stage, Upstream
+from batchwire_service.stages.base import WAIT_SECONDS, Seeds, Stage, Upstream, unusable
 
-# Other decodes end by themselves, so their memory is worth waiting for.
-_WAIT_SECONDS = 30
 # What a clip is taken to last in stream mode, until frames have been made.
 _GUESSED_SECONDS = 10
-# Grouping puts the longest clips together. Their frame is kept within so many of its planned size.
+# Grouping puts the longest clips together. Their frame may be this many times its planned size.
 _MAX_OVERRUN = 8
 
 
@@ -53,9 +50,7 @@ class AudioStage(Stage):
             try:
                 clips.append(self._decode(file, seed if seeds.augment else None))
             except BadClipError as error:
-                problem = f"the clip cannot be used, as {error}"
-                remedy = "Correct it, or keep it out with `filters`"
-                raise RowError(row, f"{problem}. {remedy}.") from error
+                raise unusable("the clip", row, error) from error
         return batch.set_column(index, self._field, _lists(clips, self._field.type))
 
     def _decode(self, file: memoryview | None, seed: int | None) -> Array:
@@ -63,7 +58,7 @@ class AudioStage(Stage):
             raise BadClipError("it is null")
         with self._decoder.open(file) as clip:
             working = self._decoder.shape(clip).working_bytes
-            with self._budget.claim(working, "Decoding a clip", _WAIT_SECONDS):
+            with self._budget.claim(working, "Decoding a clip", WAIT_SECONDS):
                 return self._decoder.decode(clip, seed)
 
 

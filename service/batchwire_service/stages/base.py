@@ -18,9 +18,9 @@ from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import pyarrow as pa
 
-from batchwire_proto import hashing
+from batchwire_proto import hashing, nesting
 from batchwire_proto.code_identity import CodeIdentity
-from batchwire_proto.column_stats import sample_rate, stats_of, with_sample_rate
+from batchwire_proto.column_stats import ColumnStats, sample_rate, stats_of, with_sample_rate
 from batchwire_proto.nesting import Array, Indices
 from batchwire_service.cache.origins import described
 from batchwire_service.config.dataset import DatasetSettings
@@ -33,10 +33,12 @@ from batchwire_service.tables.base import Check, Table
 T = TypeVar("T")
 
 _SAMPLE_ROWS, _ROWS_NAMED = 32, 12
+# How long a decoder waits for memory. Other decodes end by themselves, and free theirs.
+WAIT_SECONDS = 30
 
 
 class Seeds(NamedTuple):
-    """The seeds of a batch's rows, and what else a stage may know of where the rows are from.
+    """The seeds of a batch's rows, with their numbers and epochs.
 
     Attributes:
         values: A uint64 for each row. See `Stage.follows_epoch`.
@@ -55,6 +57,10 @@ class Seeds(NamedTuple):
         """Seeds that follow the rows' numbers alone."""
         return cls(hashing.hash64(hashing.keys(name), rows), rows, augment=False)
 
+    def take(self, places: slice | Indices) -> "Seeds":
+        """The seeds of some of the rows, outside any epoch."""
+        return Seeds(self.values[places], self.rows[places], self.augment)
+
 
 class Stage(Protocol):
     """One step between a table and the frames.
@@ -62,11 +68,11 @@ class Stage(Protocol):
     Attributes:
         name: The dataset setting that asks for the stage. It keys the seeds, so it never changes.
         title: What an error calls the stage.
-        in_workers: Whether it runs in the worker pool. The stages before it then do too.
+        in_workers: Whether the stage runs in the worker pool. The stages before it then do too.
         borrows: Columns of bytes that it replaces, and can read where they lie. See `byte_views`.
         schema: All the columns that it can give.
         fingerprint: JSON for all that decides its results. Loader states hold a hash of it.
-        code: The identity of any code of the user's, unless a version stands for that.
+        code: The identity of the user's code. None without any, or if the settings give a version.
         row_bytes: About the size of a row that it gives.
         has_one_size: Whether every row that it gives has exactly `row_bytes`.
         row_seconds: About how long a row takes, if that may be long.
@@ -167,8 +173,7 @@ class Upstream:
 
 def _call_with_one_row(function: Callable[..., object], given: tuple[Any, ...], at: int) -> None:
     batch, seeds, *rest = given
-    seeds = seeds._replace(values=seeds.values[at : at + 1], rows=seeds.rows[at : at + 1])
-    function(batch.slice(at, 1), seeds, *rest)
+    function(batch.slice(at, 1), seeds.take(slice(at, at + 1)), *rest)
 
 
 def failure(title: str, problem: str, rows: Indices) -> DataError:
@@ -176,3 +181,15 @@ def failure(title: str, problem: str, rows: Indices) -> DataError:
     more = f" and {len(rows) - _ROWS_NAMED} more" if len(rows) > _ROWS_NAMED else ""
     named = ", ".join(map(str, rows[:_ROWS_NAMED]))
     return CallError(f"On rows {named}{more}, {title} {problem}.")
+
+
+def unusable(noun: str, row: int, error: Exception) -> RowError:
+    """The error for a row whose image, mask, clip or video cannot be decoded."""
+    remedy = "Correct it, or keep it out with `filters`"
+    return RowError(int(row), f"{noun} cannot be used, as {error}. {remedy}.")
+
+
+def dense_field(name: str, kind: pa.DataType) -> pa.Field:
+    """A column of tensors or fixed-size lists that have no nulls."""
+    length = nesting.plain_type(kind).list_size
+    return ColumnStats(length=length, children=(ColumnStats(),)).attach(pa.field(name, kind))

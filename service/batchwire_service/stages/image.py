@@ -7,20 +7,24 @@ import numpy as np
 import pyarrow as pa
 
 from batchwire_proto import nesting
-from batchwire_proto.column_stats import ColumnStats
 from batchwire_proto.errors import OptionError
 from batchwire_proto.nesting import Array
 from batchwire_service.cache.columns import byte_views
 from batchwire_service.config.dataset import DatasetSettings, ImageSettings
-from batchwire_service.core.errors import RowError, missing_extra
+from batchwire_service.core.errors import missing_extra
 from batchwire_service.media.images.errors import BadImageError
 from batchwire_service.media.images.geometry import plan_crop
-from batchwire_service.stages.base import Seeds, Stage, Upstream
+from batchwire_service.stages.base import (
+    WAIT_SECONDS,
+    Seeds,
+    Stage,
+    Upstream,
+    dense_field,
+    unusable,
+)
 
 # Reading each image's header again, to claim just what it needs, pays only above this.
 _SMALL_WORKING_BYTES = 8 * 2**20
-# Other decodes end by themselves, so their memory is worth waiting for.
-_WAIT_SECONDS = 30
 # The settings that move pixels.
 _GEOMETRY = "resize", "center_crop", "random_resized_crop", "flip"
 
@@ -52,18 +56,17 @@ class ImageStage(Stage):
         self._shape = (self._decoder.channels, *(notes["image_size"] or (1, 1)))
         self.row_bytes = (self._shape[0] + 4 * len(image.masks)) * math.prod(self._shape[1:])
         self._settings = image
-        self._fields = {image.column: _tensor_field(image.column, pa.uint8(), self._shape)}
-        for name in image.masks:
-            self._fields[name] = _tensor_field(name, pa.int32(), self._shape[1:])
-        self.schema = upstream.schema
-        for name, field in self._fields.items():
-            self.schema = self.schema.set(self.schema.get_field_index(name), field)
+        kinds = {image.column: pa.fixed_shape_tensor(pa.uint8(), self._shape)}
+        kinds |= dict.fromkeys(image.masks, pa.fixed_shape_tensor(pa.int32(), self._shape[1:]))
+        self._fields = {name: dense_field(name, kind) for name, kind in kinds.items()}
+        fields = (self._fields.get(field.name, field) for field in upstream.schema)
+        self.schema = pa.schema(fields, upstream.schema.metadata)
         self._geometry = [f"image.{key}" for key in _GEOMETRY if getattr(image, key)]
         self._targets = image_targets.find(image, upstream) if self._geometry else []
         self._feeds_code = settings.map is not None or settings.transform is not None
 
     def inputs(self, names: Sequence[str]) -> Sequence[str] | None:
-        """Raises if the image would be moved, and its masks, boxes or keypoints would not."""
+        """Adds the image to its masks. Raises if it would move without its boxes or the like."""
         column = self._settings.column
         if self._fields.keys().isdisjoint(names):
             return None
@@ -93,14 +96,14 @@ class ImageStage(Stage):
                 working = 0
                 for at, image in enumerate(images):  # noqa: B007 (an error names it)
                     working = max(working, self._decoder.working_bytes(_present(image)))
-            with self._budget.claim(int(working), "Decoding an image", _WAIT_SECONDS):
+            with self._budget.claim(int(working), "Decoding an image", WAIT_SECONDS):
                 for at, seed in enumerate(seeds.values.tolist()):
                     chosen = seed if seeds.augment else None
                     self._decoder.decode_into(_present(images[at]), chosen, pixels[at])
                     if ids:
                         self._cut_masks(batch, at, _present(images[at]), seeds, ids)
         except BadImageError as error:
-            raise _unusable("the image", seeds.rows[at], error) from error
+            raise unusable("the image", seeds.rows[at], error) from error
         for name, values in {self._settings.column: pixels, **ids}.items():
             field = self._fields[name]
             tensors = nesting.from_dense(field.type, len(values), pa.py_buffer(values))
@@ -119,17 +122,7 @@ class ImageStage(Stage):
             try:
                 ids[at] = masks.cut(masks.read(batch.column(name).slice(at, 1), size, turn), crop)
             except BadImageError as error:
-                raise _unusable(f"the mask {name!r}", seeds.rows[at], error) from error
-
-
-def _tensor_field(name: str, kind: pa.DataType, shape: Sequence[int]) -> pa.Field:
-    field = pa.field(name, pa.fixed_shape_tensor(kind, shape))
-    return ColumnStats(length=math.prod(shape), children=(ColumnStats(),)).attach(field)
-
-
-def _unusable(noun: str, row: int, error: BadImageError) -> RowError:
-    remedy = "Correct it, or keep it out with `filters`"
-    return RowError(int(row), f"{noun} cannot be used, as {error}. {remedy}.")
+                raise unusable(f"the mask {name!r}", seeds.rows[at], error) from error
 
 
 def _present(image: memoryview | None) -> memoryview:

@@ -71,7 +71,7 @@ class _NestedValues(NamedTuple):
 
 
 def find(settings: ImageSettings, upstream: Upstream) -> list[str]:
-    """The columns whose values refer to places in the image as it is stored, less `masks`."""
+    """The columns, other than `masks`, whose values refer to places in the stored image."""
     own = settings.column, *settings.masks
     fields = [field for field in upstream.schema if field.name not in own]
     leaves = [leaf for field in fields for leaf in _leaves(field.type, (field.name,), 0)]
@@ -97,14 +97,14 @@ def find(settings: ImageSettings, upstream: Upstream) -> list[str]:
         return [np.array([*_numbers(row, leaf.path[1:])]) for row in rows]
 
     def is_relative(leaf: _NestedValues) -> bool:
-        """Whether it holds shares of the image's sides, which stretching does not change."""
+        """Whether a leaf holds shares of the image's sides, which stretching keeps right."""
         if not (_only_stretches(settings) and pa.types.is_floating(leaf.type)):
             return False
         values = np.concatenate([[], *numbers(leaf)])
         return bool((values % 1).any() and not (abs(values) > 1).any())
 
     def is_mask_of_list(leaf: _NestedValues) -> bool:
-        """Whether it has a flag for each item of another list, as of tokens or classes."""
+        """Whether a leaf has a flag for each item of another list, as of tokens or classes."""
         if not (_is_flat(leaf) and _words(leaf).endswith("mask")):
             return False
         flags, others = numbers(leaf), (x for x in leaves if _is_flat(x) and x not in found)
@@ -185,7 +185,7 @@ def _box_fields(leaves: list[_NestedValues]) -> set[_NestedValues]:
 
 
 def _is_named_as_places(leaf: _NestedValues) -> bool:
-    """Whether its name and type settle it. `has_mask` and `num_boxes` are single numbers."""
+    """Whether a leaf's name and type show places. `has_mask` and `num_boxes` do not."""
     words = _words(leaf)
     if nesting.is_text(leaf.type) or pa.types.is_null(leaf.type):
         return False
@@ -198,7 +198,7 @@ def _is_named_as_places(leaf: _NestedValues) -> bool:
 
 
 def _is_open(leaf: _NestedValues) -> bool:
-    """Whether rows must be read to tell, which in stream mode takes a window."""
+    """Whether only rows can show if a leaf holds places. In stream mode that takes a window."""
     if nesting.is_text(leaf.type):
         return bool(_PLACES.search(_words(leaf)))
     return nesting.is_bytes(leaf.type) or leaf.depth >= 2
@@ -216,7 +216,7 @@ def _values(value: Any, path: tuple[str, ...]) -> Iterator[Any]:
 
 
 def _holds_places(value: Any, words: str, area: int | None) -> bool:
-    """Judges one value, beside an image of `area` pixels."""
+    """Whether one value looks like a mask or coordinates, beside an image of `area` pixels."""
     if isinstance(value, str):
         return bool(_FOUR_NUMBERS.search(value))
     is_likely = bool(_MAYBE_PLACES.search(words))
@@ -242,7 +242,7 @@ def _is_mask(file: bytes, area: int | None, is_likely: bool) -> bool:
 
 
 def _area(image: Any, settings: ImageSettings) -> int | None:
-    """The pixels of a stored image, if it can be read. Decoded ones begin with their two sides."""
+    """Counts a stored image's pixels, if it can be read. A decoded one begins with its sides."""
     if not isinstance(image, bytes):
         return None
     if settings.cache == "decoded":

@@ -10,8 +10,7 @@ from batchwire_proto.code_identity import CodeIdentity
 from batchwire_proto.column_stats import stats_of
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.stages.base import Seeds, Upstream
-from batchwire_service.stages.row_by_row import Digests, RowByRowStage
-from batchwire_service.stages.users import Maker
+from batchwire_service.stages.row_by_row import Digests, Maker, RowByRowStage
 from batchwire_service.user_code import identity, stored_values, values
 from batchwire_service.user_code.functions import UserFunction
 from batchwire_service.user_code.learning import Known
@@ -51,7 +50,7 @@ class MapStage(RowByRowStage):
         """Finds the columns that come back unchanged, and so have the stored nulls and lengths."""
         known: dict[str, Known] = {}
         for name, column in self._columns(batch).items():
-            given = [list(values.digests(value, name)) for value in column]
+            given = [values.digests(value, name) for value in column]
             back = [[each for each in row if f"{each[0]}.".startswith(f"{name}.")] for row in made]
             if given == back and any(given):
                 known.update(stored_values.known(name, batch[name].type, self._stats[name]))

@@ -3,9 +3,10 @@
 Seeded global generators need a process to themselves, so all but `_learn` runs in a worker.
 """
 
+import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -16,14 +17,21 @@ from batchwire_service.config.code import Declared
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.errors import DataError, RowError
 from batchwire_service.stages.base import Seeds, Upstream
-from batchwire_service.stages.users import Maker, UsersStage
-from batchwire_service.user_code import identity, learning, modules, values
+from batchwire_service.stages.users import UsersStage
+from batchwire_service.user_code import functions, generators, identity, learning, modules, values
 from batchwire_service.user_code.layouts import RecordLayout
 from batchwire_service.user_code.learning import Known
 from batchwire_service.user_code.values import MisfitError, declaration
 
-SAMPLE_ROWS, _ROWS_MADE_TWICE = 64, 16
+log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
+_SAMPLE_ROWS, _ROWS_MADE_TWICE = 64, 16
+
+# Makes one row.
+Maker = Callable[[], object]
+# The dotted key and the hash of each value in a row.
 Digests = list[tuple[str, int]]
 
 
@@ -62,8 +70,8 @@ class RowByRowStage(UsersStage):
         if not upstream.table.rows:
             raise DataError(f"There are no rows, so {self.title} has none to learn a schema from.")
         upstream.workers.allow(settings.transform_workers)
-        sample, rows = upstream.sample(SAMPLE_ROWS)
-        self._inputs: list[str] = sample.schema.names
+        sample, rows = upstream.sample(_SAMPLE_ROWS)
+        self._inputs = sample.schema.names
         # Random steps, such as a crop that loses every box, belong in the sample.
         seeds = Seeds.fixed(self.name, rows)._replace(augment=True)
         (study,) = upstream.call(self.title, self._study, [(sample, seeds, settings.row_schema)])
@@ -93,47 +101,50 @@ class RowByRowStage(UsersStage):
             f"one tensor, give an array, or set {declaration(key, f'shape = [{length}]')}."
         )
 
-    def inputs(self, names: Sequence[str]) -> Sequence[str]:
-        return self._inputs
-
     def __call__(self, batch: pa.RecordBatch, seeds: Seeds) -> pa.RecordBatch:
-        return self._batch(seeds.rows.tolist(), self._rows(batch, seeds))
-
-    def _rows(self, batch: pa.RecordBatch, seeds: Seeds) -> Iterator[Any]:
-        return self._seeded(self._makers(batch, seeds), seeds)
-
-    def _batch(self, rows: list[int], made: Iterable[Any]) -> pa.RecordBatch:
-        snapshots = self._each(self._layout.snapshot, rows, made)
+        snapshots = self._each(self._layout.snapshot, batch, seeds)
         return pa.RecordBatch.from_arrays(self._layout.columns(snapshots), schema=self.schema)
 
-    def _each(self, function: Callable[[Any], Any], rows: list[int], made: Iterable[Any]) -> Any:
-        """Applies `function` to each row. That may run users' code too, as a lazy image does."""
-        results = []
-        for row, value in zip(rows, made, strict=True):
+    def _each(self, use: Callable[[Any], T], batch: pa.RecordBatch, seeds: Seeds) -> list[T]:
+        """Makes each row under the global generators, seeded for it, and gives `use(row)`.
+
+        `use` may run users' code too, as it does with a lazy image.
+        """
+        generators.use_one_thread()
+        results, makers = [], self._makers(batch, seeds)
+        for row, seed, make in zip(seeds.rows.tolist(), seeds.values.tolist(), makers, strict=True):
+            generators.seed(seed)
             try:
-                results.append(function(value))
-            except Exception as error:
+                results.append(use(make()))
+            except BaseException as error:
                 raise self._row_failure(row, error) from None
         return results
 
+    def _row_failure(self, row: int, error: BaseException) -> RowError:
+        if isinstance(error, MisfitError):
+            return RowError(row, f"{self.title} {error}")
+        log.error("On row %d, %s failed.", row, self.title, exc_info=error)
+        problem = f"{self.title} {functions.raised(error)}"
+        return RowError(row, f"{problem.rstrip('.')}. The server's log has the traceback.")
+
     def _digests(self, batch: pa.RecordBatch, seeds: Seeds) -> list[Digests]:
-        return list(self._each(digests, seeds.rows.tolist(), self._rows(batch, seeds)))
+        return self._each(values.digests, batch, seeds)
 
     def _study(
         self, batch: pa.RecordBatch, seeds: Seeds, said: Mapping[str, Declared]
     ) -> _RowStudy:
+        """Makes the sample's rows, and learns their layout. `said` is the `row_schema`."""
         rows, began = seeds.rows.tolist(), time.perf_counter()
-
         numbers = iter(rows)
 
         def outline(row: Any) -> tuple[Any, Digests, str, float]:
             nonlocal began
             seconds = time.perf_counter() - began
-            found = values.hollow(row), digests(row), identity.signature(row, next(numbers))
+            found = values.hollow(row), values.digests(row), identity.signature(row, next(numbers))
             began = time.perf_counter()
             return *found, seconds
 
-        outlines = self._each(outline, rows, self._rows(batch, seeds))
+        outlines = self._each(outline, batch, seeds)
         hollows, made, signatures, seconds = map(list, zip(*outlines, strict=True))
         known = self._passed_on(batch, made) | {key: Known.of(each) for key, each in said.items()}
         try:
@@ -142,19 +153,16 @@ class RowByRowStage(UsersStage):
             raise DataError(f"In its sample, {self.title} {error}") from None
         if not layout.members:
             raise RowError(rows[0], f"{self.title} gave an empty dict. Give it a key.")
-
-        def size(row: Any) -> int:
-            return int(layout.array([layout.snapshot(row)]).nbytes)
-
-        costs = float(np.mean(self._each(size, rows, hollows))), float(np.median(seconds))
+        sizes = []
+        for row, hollow in zip(rows, hollows, strict=True):
+            try:
+                sizes.append(layout.array([layout.snapshot(hollow)]).nbytes)
+            except Exception as error:
+                raise self._row_failure(row, error) from None
+        costs = float(np.mean(sizes)), float(np.median(seconds))
         code, varies = self._identity(signatures), not self._takes_augment()
         return _RowStudy(layout, *costs, made, code, varies, modules.Texts())
 
 
-def digests(row: Any) -> Digests:
-    return list(values.digests(row))
-
-
 def _some(batch: pa.RecordBatch, seeds: Seeds, places: Any) -> tuple[pa.RecordBatch, Seeds]:
-    some = pa.concat_batches([batch.slice(place, 1) for place in places])
-    return some, Seeds(seeds.values[places], seeds.rows[places], seeds.augment)
+    return pa.concat_batches([batch.slice(place, 1) for place in places]), seeds.take(places)

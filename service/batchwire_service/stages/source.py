@@ -20,10 +20,10 @@ from batchwire_proto.order.picks import keyed_runs
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.errors import DataError
 from batchwire_service.stages.base import Seeds, Upstream
-from batchwire_service.stages.row_by_row import Digests, RowByRowStage, digests
-from batchwire_service.stages.users import Maker
+from batchwire_service.stages.row_by_row import Digests, Maker, RowByRowStage
 from batchwire_service.user_code import generators, identity
 from batchwire_service.user_code.source import PythonSource
+from batchwire_service.user_code.values import digests
 
 T = TypeVar("T")
 
@@ -49,10 +49,10 @@ class SourceStage(RowByRowStage):
         # `__getitems__` may pad a row to its neighbours in ways that the sample has not shown.
         ways = ways if settings.row_schema else [_together, *ways]
         (self._unseeded,) = upstream.call(self.title, self._find_unseeded, [(ways, sample)])
-        upstream.call(self.title, self._check_set_epoch, [(*upstream.sample(_ROWS_COMPARED),)])
+        upstream.call(self.title, self._check_set_epoch, [upstream.sample(_ROWS_COMPARED)])
 
     def follows_epoch(self, *, augment: bool, shuffle: bool) -> bool:
-        """A source's seeds always do, as they would under `DataLoader`."""
+        """A source's seeds always follow the epoch, as they would under `DataLoader`."""
         return True
 
     def _identity(self, signatures: Sequence[str]) -> CodeIdentity:
@@ -70,7 +70,7 @@ class SourceStage(RowByRowStage):
         return super().__call__(batch, seeds)
 
     def _without_seeding(self, look_up: _Lookup, seeds: Seeds) -> list[pa.RecordBatch] | None:
-        """The rows in chunks, or None if they must be made one by one."""
+        """Makes the rows in chunks. Gives None if they must be seeded and made one by one."""
 
         def chunks(dataset: Any, rows: list[int]) -> list[pa.RecordBatch]:
             runs = (rows[at : at + _ROWS_HELD] for at in range(0, len(rows), _ROWS_HELD))
@@ -84,7 +84,7 @@ class SourceStage(RowByRowStage):
         return made
 
     def _check_set_epoch(self, batch: pa.RecordBatch, rows: Indices) -> None:
-        """Raises if an epoch's rows depend on earlier epochs, which each worker sees others of."""
+        """Raises if an epoch's rows depend on earlier epochs, which differ between workers."""
         if not self._source.has_epochs() or not self._is_reproducible:
             return
         seeds = Seeds.fixed(self.name, rows)
@@ -129,7 +129,7 @@ def _by_epoch(seeds: Seeds) -> Iterator[tuple[int, list[int]]]:
 
 
 def _without_seeds(make: Callable[[], T]) -> T | None:
-    """`make()`, or None if it draws or fails. Made one by one, a row at fault is then named."""
+    """Gives `make()`, or None if it draws or fails. The slow path then names a failing row."""
     with contextlib.suppress(BaseException):
         return generators.without_draws(make)
     return None

@@ -8,7 +8,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -70,7 +70,7 @@ class TransformStage(UsersStage):
     def __init__(self, settings: DatasetSettings, upstream: Upstream) -> None:
         self._function = UserFunction(self._name_code(settings), self.name)
         sample, rows = upstream.sample()
-        self._inputs: list[str] = sample.schema.names
+        self._inputs = sample.schema.names
         self._draws, seeds = False, Seeds.fixed(self.name, rows)
         self.in_workers = settings.transform_processes or self._needs_seeding(sample, seeds)
         if self.in_workers:
@@ -90,10 +90,6 @@ class TransformStage(UsersStage):
         fields = (_without_dictionary(field) for field in result.schema)
         self.schema = upstream.labelled(pa.schema(map(ColumnStats.attach, self._stats, fields)))
 
-    def inputs(self, names: Sequence[str]) -> Sequence[str]:
-        """All columns: the function gets every one, whichever of its results are selected."""
-        return self._inputs
-
     def __call__(self, batch: pa.RecordBatch, seeds: Seeds) -> pa.RecordBatch:
         results = [self._conformed(result, seeds) for result in self._results(batch, seeds)]
         return results[0] if len(results) == 1 else pa.concat_batches(results)
@@ -112,7 +108,7 @@ class TransformStage(UsersStage):
         results = []
         for at, seed in enumerate(seeds.values.tolist()):
             generators.seed(seed)
-            results.append(self._call(*_part(batch, seeds, at, 1)))
+            results.append(self._call(batch.slice(at, 1), seeds.take(slice(at, at + 1))))
         return results
 
     def _call(self, batch: pa.RecordBatch, seeds: Seeds) -> pa.RecordBatch:
@@ -169,7 +165,7 @@ class TransformStage(UsersStage):
         doubt = None
         if code_identity.are_unlike("".join(signed), "".join(signed_alone)):
             doubt = "its rows depend on which others share their call"
-        if list(values.digests(first)) != list(values.digests(again)):
+        if values.digests(first) != values.digests(again):
             doubt = "its sample was made twice from the same seeds, and differed"
         function = self._function
         code = identity.of(self.name, function.name, [function.load()], [] if doubt else signed)
@@ -206,13 +202,9 @@ class TransformStage(UsersStage):
         return failure(self.title, problem, seeds.rows)
 
 
-def _part(batch: pa.RecordBatch, seeds: Seeds, at: int, rows: int) -> tuple[pa.RecordBatch, Seeds]:
-    some = slice(at, at + rows)
-    return batch[some], Seeds(seeds.values[some], seeds.rows[some], seeds.augment)
-
-
 def _first_half(batch: pa.RecordBatch, seeds: Seeds) -> tuple[pa.RecordBatch, Seeds]:
-    return _part(batch, seeds, 0, (len(batch) + 1) // 2)
+    half = slice((len(batch) + 1) // 2)
+    return batch[half], seeds.take(half)
 
 
 def _are_equal(first: pa.RecordBatch, second: pa.RecordBatch) -> bool:

@@ -1,18 +1,9 @@
-"""What the stages of users' code share: their identity, and the seeding of each row."""
+"""What the stages of users' code share: their names, their inputs and when their seeds vary."""
 
-import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Sequence
 
 from batchwire_service.config.dataset import DatasetSettings
-from batchwire_service.core.errors import RowError
-from batchwire_service.stages.base import Seeds, Stage
-from batchwire_service.user_code import functions, generators
-from batchwire_service.user_code.values import MisfitError
-
-log = logging.getLogger(__name__)
-
-# Makes one row, as often as it is called.
-Maker = Callable[[], object]
+from batchwire_service.stages.base import Stage
 
 
 class UsersStage(Stage):
@@ -24,6 +15,7 @@ class UsersStage(Stage):
     """
 
     varies_when_shuffled = False
+    _inputs: list[str]
 
     def _name_code(self, settings: DatasetSettings, *arguments: object) -> str:
         """Sets the title and the fingerprint, and gives the `module:function` of the settings."""
@@ -36,23 +28,9 @@ class UsersStage(Stage):
     def follows_epoch(self, *, augment: bool, shuffle: bool) -> bool:
         return augment or (shuffle and self.varies_when_shuffled)
 
-    def _seeded(self, makers: Iterable[Maker], seeds: Seeds) -> Iterator[object]:
-        """Makes each row under the global generators, seeded for it. Only a worker may."""
-        generators.use_one_thread()
-        for row, seed, make in zip(seeds.rows.tolist(), seeds.values.tolist(), makers, strict=True):
-            generators.seed(seed)
-            try:
-                made = make()
-            except BaseException as error:
-                raise self._row_failure(row, error) from None
-            yield made
-
-    def _row_failure(self, row: int, error: BaseException) -> RowError:
-        if isinstance(error, MisfitError):
-            return RowError(row, f"{self.title} {error}")
-        log.error("On row %d, %s failed.", row, self.title, exc_info=error)
-        problem = f"{self.title} {functions.raised(error)}"
-        return RowError(row, f"{problem.rstrip('.')}. The server's log has the traceback.")
+    def inputs(self, names: Sequence[str]) -> Sequence[str]:
+        """All columns: the code gets every one, whichever of its results are selected."""
+        return self._inputs
 
     def _not_reproducible(self, evidence: str) -> str:
         return (

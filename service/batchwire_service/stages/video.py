@@ -6,14 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from batchwire_proto.column_stats import ColumnStats
+from batchwire_proto import nesting
 from batchwire_proto.errors import OptionError
 from batchwire_service.cache.columns import byte_views
 from batchwire_service.config.dataset import DatasetSettings, VideoSettings
-from batchwire_service.core.errors import DataError, RowError, missing_extra
+from batchwire_service.core.errors import DataError, missing_extra
 from batchwire_service.media.video import encoder_stamp
 from batchwire_service.media.video.errors import BadVideoError
-from batchwire_service.stages.base import Seeds, Stage, Upstream
+from batchwire_service.stages.base import Seeds, Stage, Upstream, dense_field, unusable
 
 # About what one core decodes. It only sets how many clips a worker is given at once.
 _PIXELS_A_SECOND = 3e8
@@ -46,9 +46,8 @@ class VideoStage(Stage):
             )
         decoded = notes["lead"] + (video.frames - 1) * min(video.stride, notes["lead"] + 1) + 1
         self.row_seconds = decoded * notes["pixels"] / _PIXELS_A_SECOND
-        self._field = _dense(video.column, pa.fixed_shape_tensor(pa.uint8(), self._shape), size)
-        mask = pa.list_(pa.bool_(), video.frames)
-        self._mask = _dense(f"{video.column}_mask", mask, video.frames)
+        self._field = dense_field(video.column, pa.fixed_shape_tensor(pa.uint8(), self._shape))
+        self._mask = dense_field(f"{video.column}_mask", pa.list_(pa.bool_(), video.frames))
         if self._mask.name in upstream.schema.names:
             raise DataError(
                 f"`video` adds the column {self._mask.name!r}, which the data has already. "
@@ -80,16 +79,8 @@ class VideoStage(Stage):
             try:
                 count = self._cutter.decode_into(cached, seed, pixels[at])
             except BadVideoError as error:
-                problem = f"the video cannot be used, as {error}"
-                remedy = "Correct it, or keep it out with `filters`"
-                raise RowError(int(seeds.rows[at]), f"{problem}. {remedy}.") from error
+                raise unusable("the video", seeds.rows[at], error) from error
             pixels[at, count:], mask[at, :count] = 0, True
-        values = pa.Array.from_buffers(pa.uint8(), pixels.size, [None, pa.py_buffer(pixels)])
-        lists = pa.FixedSizeListArray.from_arrays(values, math.prod(self._shape))
+        clips = nesting.from_dense(self._field.type, len(pixels), pa.py_buffer(pixels))
         masks = pa.FixedSizeListArray.from_arrays(pa.array(mask.ravel()), type=self._mask.type)
-        batch = batch.set_column(index, self._field, self._field.type.wrap_array(lists))
-        return batch.add_column(index + 1, self._mask, masks)
-
-
-def _dense(name: str, kind: pa.DataType, length: int) -> pa.Field:
-    return ColumnStats(length=length, children=(ColumnStats(),)).attach(pa.field(name, kind))
+        return batch.set_column(index, self._field, clips).add_column(index + 1, self._mask, masks)

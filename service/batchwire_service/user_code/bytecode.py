@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from itertools import pairwise, takewhile
 from types import CodeType
 
-# These follow the layout of the text, or the number of its constants.
+# Instructions that depend on the layout of the text, or on the number of its constants.
 _FILLERS = ("NOP", "EXTENDED_ARG")
-# The body of a class stores these, which say nothing of what it does.
+# Names that the body of a class stores, and that say nothing of what the class does.
 _REMARKS = ("__doc__", "__firstlineno__")
 
 
 def text(code: CodeType) -> str:
-    """The instructions, which comments, docstrings and layout do not change."""
+    """The code's instructions as text, which comments, docstrings and layout do not change."""
     steps = _steps(code)
 
     def argument(step: dis.Instruction) -> object:
@@ -23,7 +23,7 @@ def text(code: CodeType) -> str:
             return code.co_consts[step.arg or 0]
         if step.opcode in dis.hasjrel:
             return sum(other.offset < step.argval for other in steps)
-        # The order of a set of text follows the process.
+        # The order of a set of strings differs between processes.
         return sorted(map(repr, step.argval)) if isinstance(step.argval, frozenset) else step.argval
 
     return " ".join(f"{step.opname}({argument(step)!a})" for step in steps)

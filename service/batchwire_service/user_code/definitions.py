@@ -44,7 +44,7 @@ class Definitions:
         self._add_imports(code, names, names)
 
     def add_name(self, path: str, name: str, attributes: Iterable[str] = ()) -> None:
-        """Adds a name of the module at `path`. If it names a module, so are these `attributes`."""
+        """Adds a global of the module at `path`, and its `attributes` if it is itself a module."""
         wanted = modules.key(path), name, frozenset(attributes)
         if wanted[0] in modules.texts and self._is_new(wanted):
             self._pending.append(wanted)
@@ -61,7 +61,7 @@ class Definitions:
                     self._add_imports(each.code, names, attributes)
                 elif self._is_new(id(each)):
                     held.append(each)
-            # A class of settings also has some that only the trainer reads.
+            # A class attribute counts only once some code names it. The trainer may own the rest.
             while due := [s for s in held if s.attribute is None or s.attribute in self._names]:
                 held = [each for each in held if not any(each is other for other in due)]
                 for each in due:
@@ -92,7 +92,7 @@ def _statements(path: str, text: bytes) -> dict[str, list[_Statement]]:
     try:
         module = _WithoutAnnotations().visit(ast.parse(text))
     except (SyntaxError, ValueError):
-        # It has not been imported, and may never be.
+        # The module has not been imported, and may never be.
         return {}
     for statement in _unconditional(ast.fix_missing_locations(module).body):
         if isinstance(statement, ast.Import | ast.ImportFrom):

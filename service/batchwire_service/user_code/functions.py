@@ -26,7 +26,7 @@ class UserFunction:
     _texts: modules.Texts = field(default_factory=modules.Texts)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Imports it while a worker loads a call, which may take longer than a row may."""
+        """Imports the function while a worker loads a call, which gets more time than a row."""
         vars(self).update(state)
         generators.seed_for_setup()
         self.load()

@@ -11,7 +11,7 @@ import numpy as np
 
 T = TypeVar("T")
 
-# Not one that users' code would seed with.
+# A seed that users' code is unlikely to choose itself.
 _ANY_SEED = 0x9E3779B97F4A7C15
 
 
@@ -49,7 +49,7 @@ _finder = _TorchFinder()
 
 
 def seed(value: int) -> None:
-    """Seeds all three. Loader states resume into the rows that follow, so it may never change."""
+    """Seeds `random`, NumPy and torch. Loader states depend on how, so that may never change."""
     random.seed(value)
     # NumPy and torch would draw the same numbers from the same 32 bits. Torch takes the lower.
     np.random.seed(value >> 32)
@@ -80,7 +80,7 @@ def use_one_thread() -> None:
 
 
 def without_draws(make: Callable[[], T]) -> T | None:
-    """`make()`, or None if it used a generator, which changes the numbers that come next."""
+    """Gives `make()`, or None if that drew from a generator, as the next numbers show."""
     seed(_ANY_SEED)
     expected = _next_numbers()
     seed(_ANY_SEED)

@@ -25,7 +25,7 @@ from batchwire_service.user_code.values import MisfitError
 
 _SCHEME = f"py{sys.version_info.major}{sys.version_info.minor}"
 _SIGNED_ROWS, _SIGNED_NUMBERS = 32, 4096
-# Functions are sought so deep in objects and containers, and in so many members of each.
+# How deep functions are sought in objects and containers, and in how many members of each.
 _MAX_DEPTH, _MAX_MEMBERS = 6, 64
 _LITERALS = (bool, int, float, str, bytes, type(None))
 # How the methods are named that `dataclass` writes. They list every field, whether used or not.
@@ -73,7 +73,7 @@ def _coarse(value: Any, offset: float) -> object:
 
 
 def _pieces(name: str, roots: Sequence[object]) -> set[str]:
-    """The text of what `module:function` names, and of the user's code that `roots` hold."""
+    """Collects the texts that `text_of` hashes, by walking the objects that `roots` hold."""
     module, _, attribute = name.partition(":")
     found, seen = Definitions(), dict[int, tuple[object, int]]()
 

@@ -118,7 +118,7 @@ class NumberLayout(ValueLayout):
         return array.astype(self.dtype)
 
     def _dtype_for(self, array: Array) -> str:
-        """The declaration that would fit this array and the others. Times have none."""
+        """The `row_schema` entry whose dtype fits this array and the others. Empty for times."""
         if {array.dtype.kind, self.dtype.kind} & {"m", "M"}:
             return ""
         is_wider = np.can_cast(self.dtype, array.dtype) or array.dtype.kind == "c"
@@ -189,7 +189,7 @@ class NumberLayout(ValueLayout):
 
 @dataclass(frozen=True)
 class Strings(ValueLayout):
-    """Text, bytes, or with no `kind`, nothing but None."""
+    """Text or bytes. With no `kind`, every value is None."""
 
     key: str
     kind: type[str] | type[bytes] | None

@@ -54,8 +54,8 @@ class Known:
     """What holds at one key in all rows, whatever the sample shows.
 
     Attributes:
-        dtype: The name of one of NumPy's, or "string" or "bytes".
-        declared: The user has said so, and not the stored column of that name.
+        dtype: The name of a NumPy dtype, or "string" or "bytes".
+        declared: The facts come from `row_schema`, and not from a stored column of that name.
     """
 
     dtype: str | None = None

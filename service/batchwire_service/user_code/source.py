@@ -15,8 +15,9 @@ log = logging.getLogger(__name__)
 
 Arguments = Mapping[str, Any] | Sequence[Any]
 
-# Each dataset that this process has made, with its length, and by its id the epoch that it is at.
+# Each dataset that this process has made, with its length.
 _opened: dict[str, tuple[Any, int]] = {}
+# The epoch that each is at, by its id.
 _epochs: dict[int, int] = {}
 
 
@@ -34,7 +35,7 @@ class PythonSource:
     _texts: modules.Texts = field(default_factory=modules.Texts)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Opens it while a worker loads a call, which may take longer than a row may."""
+        """Makes the dataset while a worker loads a call, which gets more time than a row."""
         vars(self).update(state)
         self.open()
 

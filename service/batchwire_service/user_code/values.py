@@ -162,8 +162,9 @@ def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
         yield key, value
 
 
-def digests(row: Any, prefix: str = "") -> Iterator[tuple[str, int]]:
+def digests(row: Any, prefix: str = "") -> list[tuple[str, int]]:
     """The dotted key and an exact hash of each value in a row."""
+    found = []
     for key, value in leaves(row, prefix):
         if is_sequence(value):
             content = repr(list(value)).encode()
@@ -175,7 +176,8 @@ def digests(row: Any, prefix: str = "") -> Iterator[tuple[str, int]]:
                 content = f"{array.dtype}{array.shape}".encode() + array.tobytes()
             except MisfitError:
                 content = b""
-        yield key, xxhash.xxh3_64_intdigest(content)
+        found.append((key, xxhash.xxh3_64_intdigest(content)))
+    return found
 
 
 def dotted(key: str, name: object) -> str:

@@ -100,7 +100,7 @@ def _batch(layout: RecordLayout, snapshots: list[Any]) -> pa.RecordBatch:
 
 
 def _size(value: Any) -> int:
-    """About the bytes of a snapshot, or of one value of a row. Files end by it, so keep it."""
+    """Estimates the bytes of a snapshot or value. Spool files end by it, so it may not change."""
     kind = type(value)
     # The snapshot of numbers is their shape and their bytes.
     if kind is tuple and value and type(value[-1]) is bytes:

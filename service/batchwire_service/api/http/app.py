@@ -5,12 +5,13 @@ from typing import Annotated
 from fastapi import FastAPI, HTTPException, Query, Response
 from fastapi.responses import PlainTextResponse
 from fastapi.routing import APIRoute
+from prometheus_client import generate_latest
 from starlette.routing import Match
 from starlette.types import Scope
 
 from batchwire_proto import VERSION
 from batchwire_proto.errors import BatchwireError, OptionError
-from batchwire_service.api.http import batch, memory, metrics, models, problems, status
+from batchwire_service.api.http import batch, metrics, models, problems, status
 from batchwire_service.api.http.caller import CallerCheck
 from batchwire_service.api.http.history import History
 from batchwire_service.api.http.models import Readiness
@@ -46,12 +47,12 @@ def make_app(state: ServerState) -> FastAPI:
     @app.get("/memory")
     def read_memory() -> models.Memory:
         """What the server and its trainers hold. A figure that cannot be read is null."""
-        return memory.read(state)
+        return models.Memory.of(state)
 
     @app.get("/metrics", response_class=PlainTextResponse)
     def read_metrics() -> Response:
         """Prometheus metrics. A figure that cannot be read is left out."""
-        return Response(exporter.text(), media_type=metrics.MEDIA_TYPE)
+        return Response(generate_latest(exporter), media_type=metrics.MEDIA_TYPE)
 
     @app.get("/datasets")
     def datasets() -> list[models.DatasetInfo]:

@@ -3,7 +3,7 @@
 import contextlib
 import json
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +19,7 @@ from batchwire_proto.order.plan import ORDER_VERSION
 from batchwire_proto.steps import Runs, Steps
 from batchwire_service.api import preview
 from batchwire_service.api.http import problems
-from batchwire_service.api.http.models import Batch, Place, Traced
+from batchwire_service.api.http.models import Batch, LocatedBatch, Place
 from batchwire_service.cache import mapping
 from batchwire_service.core.errors import DataError
 from batchwire_service.datasets.catalog import Catalog
@@ -29,9 +29,9 @@ from batchwire_service.serving.reading import Reading
 from batchwire_service.tables.base import Check
 
 _MAX_BATCH_SIZE = 65_536
-# As `preview` weighs them: a byte of text is 1, and a number 8.
+# Limits on weight. In `preview`, a byte of text weighs 1, and a number 8.
 _MAX_ANSWER, _MAX_VALUE, _MIN_VALUE = 2**19, 2**14, 64
-# The answer's values, and each of its ids, as Python objects and as JSON.
+# The memory for the answer's values, and for each of its ids, as Python objects and as JSON.
 _VALUES_BYTES, _ID_BYTES = 8 * 2**20, 128
 _SELECTING_SECONDS = 5
 # Origins are given for so many rows, for so many documents of each, and for so many in all.
@@ -65,34 +65,23 @@ class Query(BaseModel):
 
 
 class Step(NamedTuple):
-    """One batch's row ids, and the producer that makes its values.
+    """One batch, and the producer that makes its values.
 
     Attributes:
         head: The positions of its first `limit` rows, whose values are shown.
     """
 
-    view: View
+    located: LocatedBatch
     producer: Producer
     head: Runs
-    row_ids: list[int]
-    steps: int
-    repeated: bool
-    traced: Traced
 
 
 def as_json(catalog: Catalog, name: str, query: Query, check: Check) -> str:
     with locate(catalog, name, query, check, _VALUES_BYTES * bool(query.limit)) as step:
-        shown = _values(step.view, step.producer, step.head)
+        rows, summarised = _values(step.producer, step.head)
+        omitted = len(step.located.row_ids) - len(rows)
         return Batch(
-            **dict(step.traced),
-            dataset=step.view.name,
-            fingerprint=step.view.dataset.fingerprint,
-            steps=step.steps,
-            row_ids=step.row_ids,
-            repeated=step.repeated,
-            rows=shown.rows,
-            omitted_rows=len(step.row_ids) - len(shown.rows),
-            summarised=[Place(row=row, column=column) for row, column in shown.summarised],
+            **dict(step.located), rows=rows, omitted_rows=omitted, summarised=summarised
         ).model_dump_json()
 
 
@@ -136,43 +125,43 @@ def locate(
     needed += _ORIGIN_BYTES * min(_MAX_ORIGINS, _MAX_DOCUMENTS * run.length)
     with catalog.budget.claim(needed, "Showing a batch"), problems.recorded(view):
         row_ids = producer.row_ids(run)
-        yield Step(
-            view=view,
-            producer=producer,
-            head=Runs(run.start, min(run.length, query.limit)),
-            row_ids=row_ids.tolist(),
+        lines, omitted = _origins(view, row_ids[:_MAX_TRACED_ROWS])
+        located = LocatedBatch(
+            origins=lines.to_pylist(),
+            omitted_origins=omitted,
+            dataset=view.name,
+            fingerprint=view.dataset.fingerprint,
             steps=len(steps),
+            row_ids=row_ids.tolist(),
             repeated=steps.repeats_last and query.step == steps.full,
-            traced=_traced(view, row_ids[:_MAX_TRACED_ROWS]),
         )
+        yield Step(located, producer, Runs(run.start, min(run.length, query.limit)))
 
 
-def _traced(view: View, rows: Indices) -> Traced:
-    """The origins of these rows. Packed ones share the room for their documents evenly."""
+def _origins(view: View, rows: Indices) -> tuple[pa.Table, list[int]]:
+    """The origins of these rows, and for each row how many of its documents had no room."""
     most, pieces, omitted = min(_MAX_DOCUMENTS, _MAX_ORIGINS // len(rows)), [], []
     with mapping.Guard(view.table.stored.is_intact):
         for start in range(0, len(rows), _TRACED_AT_ONCE):
             found = view.table.origins(rows[start : start + _TRACED_AT_ONCE])
             pieces.append(pc.list_slice(found, 0, most))
             omitted += np.maximum(nesting.unnest(found)[0] - most, 0).tolist()
-    lines = origins.lines(pa.concat_arrays(pieces), pa.repeat(view.name, len(rows)))
-    return Traced(origins=lines.to_pylist(), omitted_origins=omitted)
+    return origins.lines(pa.concat_arrays(pieces), pa.repeat(view.name, len(rows))), omitted
 
 
-def _values(view: View, producer: Producer, run: Runs) -> preview.Abridged:
+def _values(producer: Producer, run: Runs) -> tuple[list[dict[str, Any]], list[Place]]:
+    """The values of as many rows as fit in the answer, and the places of those only described."""
     # However many columns there are, one row fits in the answer.
-    max_value = max(_MIN_VALUE, min(_MAX_VALUE, _MAX_ANSWER // len(view.schema)))
-    shown = preview.Abridged([], [], 0)
+    max_value = max(_MIN_VALUE, min(_MAX_VALUE, _MAX_ANSWER // len(producer.view.schema)))
+    rows, places, room = list[dict[str, Any]](), list[Place](), _MAX_ANSWER
     with producer.batches(run) as pieces:
         for piece in pieces:
-            more = preview.abridged(piece, max_value, _MAX_ANSWER - shown.weight)
-            places = [(len(shown.rows) + row, column) for row, column in more.summarised]
-            shown = preview.Abridged(
-                shown.rows + more.rows, shown.summarised + places, shown.weight + more.weight
-            )
-            if shown.weight >= _MAX_ANSWER:
+            shown = preview.abridged(piece, max_value, room)
+            places += [Place(row=len(rows) + row, column=name) for row, name in shown.summarised]
+            rows += shown.rows
+            if (room := room - shown.weight) <= 0:
                 break
-    return shown
+    return rows, places
 
 
 def _steps(view: View, query: Query) -> Steps:

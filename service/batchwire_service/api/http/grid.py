@@ -14,12 +14,11 @@ from batchwire_proto.steps import Runs
 from batchwire_service.api import preview
 from batchwire_service.api.http import thumbnails
 from batchwire_service.api.http.models import ColumnInfo
-from batchwire_service.core.budget import Budget
 from batchwire_service.serving.producer import Producer
 
 MAX_COLUMNS = 200
 _MAX_CELLS, _MAX_VALUE, _MAX_PICTURES_BYTES = 4096, 256, 6 * 2**20
-# A cell's text, as Python objects and as JSON.
+# The memory for a cell's text, as Python objects and as JSON.
 _CELL_BYTES = 2**11
 # The most that an expanded cell shows, as `preview` weighs it, and the memory that this takes.
 _MAX_WHOLE_VALUE, _WHOLE_BYTES = 2**20, 12 * 2**20
@@ -49,8 +48,9 @@ class Grid(BaseModel):
 
 
 @contextlib.contextmanager
-def read(producer: Producer, schema: pa.Schema, run: Runs, budget: Budget) -> Iterator[Grid]:
+def read(producer: Producer, run: Runs) -> Iterator[Grid]:
     """Makes a grid of as many rows and columns as fit, and claims its memory for the block."""
+    schema, budget = producer.view.schema, producer.budget
     fields = list(column_stats.widened(schema))[:MAX_COLUMNS]
     grid = Grid(
         columns=[ColumnInfo(name=f.name, type=_type(f.type)) for f in fields],
@@ -74,11 +74,11 @@ def read(producer: Producer, schema: pa.Schema, run: Runs, budget: Budget) -> It
         yield grid
 
 
-def cell_as_json(producer: Producer, run: Runs, row: int, column: int, budget: Budget) -> str:
+def cell_as_json(producer: Producer, run: Runs, row: int, column: int) -> str:
     """One cell of the grid of `run`, with far more room for its value than a grid gives it."""
     if row < run.length:
         with (
-            budget.claim(_WHOLE_BYTES, "Showing a value"),
+            producer.budget.claim(_WHOLE_BYTES, "Showing a value"),
             producer.batches(Runs(run.start + row, 1)) as pieces,
         ):
             piece = next(pieces)

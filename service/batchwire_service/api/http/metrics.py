@@ -4,10 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import get_args
 
-from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client import Metric
 from prometheus_client.registry import Collector
 
-from batchwire_service.api.http.memory import read as read_memory
 from batchwire_service.api.http.models import Memory, Readiness
 from batchwire_service.datasets.catalog import State
 from batchwire_service.serving.state import ServerState
@@ -16,7 +15,7 @@ from batchwire_service.serving.trainers import NOT_REPORTING, TrainerState, Trai
 
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-# By the field of `TrainerStatus`.
+# The help text of each metric that is a field of `TrainerStatus`.
 _TRAINER_HELP = {
     "wait_fraction": "The share of its time for which a trainer waited for data.",
     "rows_per_second": "The rate at which a trainer takes rows.",
@@ -37,18 +36,13 @@ Samples = Iterable[tuple[dict[str, str], float | None]]
 
 
 class Exporter(Collector):
-    """Gives the text of `/metrics`."""
+    """Collects the figures of `/metrics`."""
 
     def __init__(self, state: ServerState) -> None:
         self._state, self._catalog = state, state.catalog
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-
-    def text(self) -> bytes:
-        return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        memory = read_memory(self._state)
+        memory = Memory.of(self._state)
         crashes = self._catalog.workers.crashes
         families = (
             *_server(memory, ready=Readiness.of(self._catalog).ready),

@@ -3,12 +3,14 @@
 from statistics import fmean
 from typing import Any, Literal, Self
 
+import pyarrow as pa
 from pydantic import BaseModel, Field
 
 from batchwire_proto import column_stats
 from batchwire_service.config.shard import Shard
-from batchwire_service.core.machine import ProcessMemory
+from batchwire_service.core import machine
 from batchwire_service.datasets.catalog import Catalog, CatalogEntry, State
+from batchwire_service.serving.state import ServerState
 from batchwire_service.serving.streams import Stream
 from batchwire_service.serving.trainers import TrainerStatus
 from batchwire_service.stages.workers.pool import WorkerInfo
@@ -137,23 +139,23 @@ class Origin(BaseModel):
     row: int = Field(description="In that file, from 0.")
 
 
-class Traced(BaseModel):
-    """The origins of a batch's first rows."""
+class LocatedBatch(BaseModel):
+    """Which rows one rank gets at one step, and where the first of them come from."""
 
     origins: list[Origin]
     omitted_origins: list[int] = Field(
         description="For each row that has origins here, how many of its documents have none."
     )
-
-
-class Batch(Traced):
-    """The rows that one rank gets at one step."""
-
     dataset: str
     fingerprint: str
     steps: int = Field(description="The steps in an epoch.")
     row_ids: list[int] = Field(description="Of every row in the batch, in order.")
     repeated: bool = Field(description="The step had fewer rows than ranks, and this is a repeat.")
+
+
+class Batch(LocatedBatch):
+    """The rows that one rank gets at one step."""
+
     rows: list[dict[str, Any]] = Field(description="The values of the first rows.")
     omitted_rows: int = Field(description="How many rows have an id here, but no values.")
     summarised: list[Place] = Field(description="The values in `rows` that are only described.")
@@ -192,7 +194,7 @@ class CacheMemory(BaseModel):
 class Memory(BaseModel):
     """What the server and its trainers hold."""
 
-    process: ProcessMemory
+    process: machine.ProcessMemory
     budget: BudgetMemory
     cgroup: CgroupMemory
     arrow: ArrowMemory
@@ -200,3 +202,32 @@ class Memory(BaseModel):
     workers: list[WorkerInfo]
     streams: list[Stream]
     trainers: list[TrainerStatus]
+
+    @classmethod
+    def of(cls, state: ServerState) -> Self:
+        pool, budget = pa.default_memory_pool(), state.catalog.budget
+        cached = {
+            name: entry.dataset.table.stored.cache_bytes if entry.dataset else None
+            for name, entry in state.catalog.entries.items()
+        }
+        workers, streams = state.catalog.workers.snapshot(), state.streams.snapshot()
+        return cls(
+            process=machine.process_memory(),
+            budget=BudgetMemory(
+                limit_bytes=budget.limit, used_bytes=budget.used, workers_bytes=budget.workers
+            ),
+            cgroup=CgroupMemory(limit_bytes=machine.cgroup_limit()),
+            arrow=ArrowMemory(
+                backend=pool.backend_name,
+                allocated_bytes=pool.bytes_allocated(),
+                peak_bytes=pool.max_memory(),
+            ),
+            cache=CacheMemory(
+                limit_bytes=state.settings.cache_limit,
+                used_bytes=sum(filter(None, cached.values())),
+                datasets=cached,
+            ),
+            workers=workers,
+            streams=streams,
+            trainers=state.trainers.snapshot({stream.trainer for stream in streams}),
+        )

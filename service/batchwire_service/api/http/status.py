@@ -6,10 +6,10 @@ from typing import Annotated
 
 from fastapi import APIRouter, HTTPException, Query, Response
 from fastapi.responses import HTMLResponse
-from pydantic import BaseModel, NonNegativeInt
+from pydantic import BaseModel
 
 from batchwire_proto import VERSION
-from batchwire_service.api.http import batch_grid, memory, sample
+from batchwire_service.api.http import panels
 from batchwire_service.api.http.caller import CallerCheck
 from batchwire_service.api.http.history import History, Point
 from batchwire_service.api.http.models import DatasetInfo, Memory, Readiness
@@ -59,24 +59,19 @@ def make_router(state: ServerState, history: History) -> APIRouter:
             version=VERSION,
             shard=str(shard) if shard else None,
             readiness=Readiness.of(catalog),
-            memory=memory.read(state),
+            memory=Memory.of(state),
             datasets=[DatasetInfo.of(entry, schema=False) for entry in entries],
             history=history.snapshot(),
         )
         return _json(status.model_dump_json())
 
     @router.get("/status/sample", include_in_schema=False)
-    def sample_rows(
-        dataset: str,
-        check: CallerCheck,
-        row: NonNegativeInt | None = None,
-        column: NonNegativeInt = 0,
-    ) -> Response:
-        return _json(sample.as_json(catalog, dataset, row, column, check))
+    def sample_rows(query: Annotated[panels.PanelQuery, Query()], check: CallerCheck) -> Response:
+        return _json(panels.sample(catalog, query, check))
 
     @router.get("/status/batch", include_in_schema=False)
-    def batch_rows(query: Annotated[batch_grid.GridQuery, Query()], check: CallerCheck) -> Response:
-        return _json(batch_grid.as_json(catalog, query, check))
+    def batch_rows(query: Annotated[panels.GridQuery, Query()], check: CallerCheck) -> Response:
+        return _json(panels.batch_at(catalog, query, check))
 
     @router.get("/status/{name}", include_in_schema=False)
     def asset(name: str) -> Response:

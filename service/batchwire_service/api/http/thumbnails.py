@@ -33,7 +33,7 @@ _BROWSER_FORMATS = {
     "image/webp": rb"RIFF.{4}WEBP",
     "image/bmp": rb"BM.{4}\x00{4}",
 }
-# By the number of channels.
+# PNG's colour type for each number of channels.
 _PNG_COLOR_TYPES = {1: 0, 3: 2, 4: 6}
 # Odd multipliers, whose products' high bytes give neighbouring ids unlike colours.
 _COLOUR_STEPS = np.array([0xD1B54A33, 0x5BD1E995, 0x9E3779B1], np.uint32)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import pyarrow as pa
 import xxhash
@@ -27,21 +27,17 @@ def file_name(number: int) -> str:
 
 
 class Spool(NamedTuple):
-    """All that is known of a spool without its files. It can be saved as JSON.
+    """The listing of a spool, which is saved as JSON and outlives the files.
 
     Attributes:
-        schema: That of the last file, which holds the rows of all, in base64.
+        schema: The last file's schema in base64. The rows of all files fit it.
     """
 
     schema: str
     files: Sequence[Written]
 
-    @classmethod
-    def of(cls, schema: pa.Schema, files: Sequence[Written]) -> Self:
-        return cls(layout.schema_text(schema), files)
-
     def found(self, source: str, folder: Path) -> DatasetFiles:
-        """The files in the form that `prepare` takes, if they lie in `folder`."""
+        """The spool's files, taken to lie in `folder`, in the form that `prepare` takes."""
         files: list[SourceFile] = [
             _SpooledFile(file_name(n), size, (digest,), str(folder / file_name(n)), source, first)
             for n, (size, digest, first) in enumerate(self.files)

@@ -11,7 +11,7 @@ import pyarrow as pa
 import xxhash
 
 from batchwire_proto.errors import BatchwireError
-from batchwire_service.cache import private
+from batchwire_service.cache import layout, private
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.errors import DataError
 from batchwire_service.datasets.source_cache.spool import Spool, Written, file_name
@@ -30,7 +30,7 @@ _TELL_SECONDS = 0.5
 
 @dataclass
 class SpoolWriter:
-    """Reads the source of some settings. `write` tells the server `(rows, expected, bytes)`.
+    """Reads a dataset's source. `write` tells the server its `(rows, expected, bytes)` so far.
 
     `bytes` includes a file that is about to be written, so the server can refuse it by raising.
     """
@@ -66,7 +66,7 @@ class SpoolWriter:
                 first += len(table)
         if not written:
             raise DataError(f"The source {self._name} gave no rows. Check `source_args`.")
-        return Spool.of(table.schema, written)
+        return Spool(layout.schema_text(table.schema), written)
 
     def _batches(self) -> Iterator[tuple[pa.RecordBatch, int]]:
         rows, self._expected = source.all_rows(self._name, self.settings.source_args)
@@ -89,7 +89,7 @@ class SpoolWriter:
 
     @contextlib.contextmanager
     def _showing_life(self) -> Iterator[None]:
-        """Reports from a thread, since a query or a download may take hours to give a row."""
+        """Reports progress from a thread, since a query may take hours to give a row."""
         done = threading.Event()
 
         def report() -> None:

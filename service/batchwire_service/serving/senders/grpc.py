@@ -24,7 +24,7 @@ class GrpcSender(Sender):
     name = "grpc"
 
     def __init__(self) -> None:
-        # Each has the size of its body. The one that was sent last is last.
+        # Earlier frames' buffers, each with the size of its body. The latest is last.
         self._spares: deque[tuple[int, io.BytesIO]] = deque(maxlen=_SPARES_KEPT)
         self._loaded: Iterable[bytes] = ()
 

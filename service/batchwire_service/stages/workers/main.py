@@ -23,7 +23,6 @@ from batchwire_service.core import machine
 from batchwire_service.stages.workers import messages
 from batchwire_service.stages.workers.arena import SLOT_BYTES
 from batchwire_service.stages.workers.messages import (
-    Began,
     Claim,
     Loaded,
     Pickled,
@@ -91,22 +90,13 @@ class _Worker:
                 self._server.send(Loaded())
                 self._measured = 0
             function = self._functions[call.key]
-            if call.traced:
-                self._trace(function, call)
-            else:
-                calls = zip(call.arguments, call.slots, strict=True)
-                values = [self._pickle(function(*arguments), slot) for arguments, slot in calls]
+            calls = zip(call.arguments, call.slots, strict=True)
+            values = [self._pickle(function(*arguments), slot) for arguments, slot in calls]
         except BatchwireError as error:
             failure = error
         except Exception:
             failure = RuntimeError(f"A worker failed.\n{traceback.format_exc()}")
         return Result(values, failure, self._memory())
-
-    def _trace(self, function: Callable[..., object], call: WorkerCall) -> None:
-        for at, arguments in enumerate(call.arguments):
-            self._server.send(Began(at))
-            with contextlib.suppress(Exception):
-                function(*arguments)
 
     def _unpickle(self, function: bytes) -> Any:
         server = self._server

@@ -1,8 +1,8 @@
 """What the server and a worker say to each other, as pickles. Both ends are the server's own."""
 
+import contextlib
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 
@@ -14,8 +14,6 @@ class WorkerCall(NamedTuple):
         function: Its pickle, unless the worker has it already.
         dropped: The keys of functions that will not be called again.
         slots: Where in the arena each value's buffers go, if anywhere.
-        traced: Asks for a `Began` before each tuple, and for no values or errors. It serves to find
-            which tuple crashes the worker.
     """
 
     key: int
@@ -23,7 +21,6 @@ class WorkerCall(NamedTuple):
     dropped: list[int]
     arguments: Sequence[tuple[Any, ...]]
     slots: Sequence[int | None]
-    traced: bool
 
 
 class Claim(NamedTuple):
@@ -47,12 +44,6 @@ class Loaded:
     """Says that the worker has the call's function, and has imported what that needs."""
 
 
-class Began(NamedTuple):
-    """Says which of a traced call's `arguments` the worker is about to use."""
-
-    at: int
-
-
 # A pickle, and where in its slot each of its out-of-band buffers begins and ends.
 Pickled = tuple[bytes, list[tuple[int, int]]]
 
@@ -70,10 +61,7 @@ class Result(NamedTuple):
     memory: int | None
 
 
-Reply = Began | Claim | Loaded | logging.LogRecord | Result | Told
-
-# Stands for the server's `Budget` in the pickle of a function.
-BUDGET = "budget"
+Reply = Claim | Loaded | logging.LogRecord | Result | Told
 
 
 def ask(_: Claim | Told, /) -> None:
@@ -85,11 +73,9 @@ def tell(*values: Any) -> None:
     ask(Told(values))
 
 
-@dataclass(frozen=True, eq=False)
-class Telling:
-    """A function for a worker, which is given `tell` after its other arguments."""
-
-    function: Callable[..., Any]
-
-    def __call__(self, *arguments: Any) -> Any:
-        return self.function(*arguments, tell)
+def trace(function: Callable[[int], object], count: int) -> None:
+    """Calls `function` with each number below `count`, and first tells the server that number."""
+    for at in range(count):
+        tell(at)
+        with contextlib.suppress(Exception):
+            function(at)

@@ -20,12 +20,14 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from batchwire_service.core import machine
 from batchwire_service.core.budget import Budget
 from batchwire_service.core.errors import StoppingError
 from batchwire_service.core.sizes import human
+from batchwire_service.stages.workers import messages
 from batchwire_service.stages.workers.arena import SLOT_BYTES, Arena
 from batchwire_service.stages.workers.process import CrashError, WorkerProcess
 from batchwire_service.tables.base import Check
@@ -36,7 +38,7 @@ T = TypeVar("T")
 
 # The most results of one call. Each worker is charged for as many slots, which are kept warm.
 MAX_RESULTS = 6
-# Python, NumPy, Arrow and the decoders, with a frame or two. It stands until a worker has measured.
+# A worker's size until it has measured: Python, NumPy, Arrow, the decoders and a frame or two.
 _FIRST_GUESS = 88 * 2**20
 # Threads that decode keep about so many cores busy, before the GIL holds them back.
 _CORES_FOR_THREADS = 4
@@ -79,7 +81,7 @@ class _Attempt:
     Attributes:
         hangs: How many earlier tries were ended as hung.
         watched: The seconds for which it has been watched, without any that the server was paused.
-        silences: The longest that it has shown no progress, by `_activity`.
+        silences: For each `_activity`, the longest time without progress.
     """
 
     function: Callable[..., Any]
@@ -102,7 +104,7 @@ class WorkerPool:
         self._share = budget.workers_share
         self._arena: Arena | None = None
         self._busy: dict[WorkerProcess, _Attempt] = {}
-        # The last to be used is used next.
+        # The idle workers, with the latest used last. That one is used next.
         self._idle: list[WorkerProcess] = []
         self._queue: list[_Turn] = []
         self._closed, self._warned = threading.Event(), False
@@ -133,7 +135,7 @@ class WorkerPool:
         check: Check = lambda: None,
         taken: Callable[[], None] = lambda: None,
         *,
-        traced: bool = False,
+        retry: bool = True,
         hear: Callable[..., None] = lambda *_: None,
     ) -> list[T]:
         """Calls `function` with each tuple of `arguments` in one worker, and gives the results.
@@ -144,7 +146,7 @@ class WorkerPool:
         Args:
             check: Once it raises, a call that is waiting is dropped, and an overdue one is ended.
             taken: Called when a worker has been set aside for the call.
-            traced: See `find_crash`.
+            retry: Whether the call is made again after a crash.
             hear: Gets what the function passes to `messages.tell`, and may raise into it.
         """
         crashes = kills = hangs = 0
@@ -153,7 +155,7 @@ class WorkerPool:
             before = worker.memory
             try:
                 taken()
-                results = worker.call(function, arguments, check, traced, hear)
+                results = worker.call(function, arguments, check, hear)
             except CrashError as error:
                 if self._closed.is_set():
                     raise StoppingError from None
@@ -161,7 +163,7 @@ class WorkerPool:
                     hangs += 1
                     continue
                 crashes, kills = crashes + (not error.killed), kills + error.killed
-                if traced or crashes == _CRASHES or kills == _KILLS:
+                if not retry or crashes == _CRASHES or kills == _KILLS:
                     raise
             else:
                 if attempt.silences:
@@ -172,10 +174,12 @@ class WorkerPool:
 
     def find_crash(self, function: Callable[[int], object], count: int, check: Check) -> int | None:
         """The first number below `count` for which `function` ends its worker, if there is one."""
+        begun: list[int] = []
+        traced = partial(messages.trace, function)
         try:
-            self.run(function, [(at,) for at in range(count)], check, traced=True)
-        except CrashError as error:
-            return error.at
+            self.run(traced, [(count,)], check, retry=False, hear=begun.append)
+        except CrashError:
+            return begun[-1] if begun else None
         return None
 
     def run_apart(
@@ -218,9 +222,8 @@ class WorkerPool:
             self._closed.set()
             for worker in self._busy:
                 worker.stop()
-            while self._idle:
-                self._idle.pop().close()
             self._wake()
+        self.retire()
 
     def _watch(self) -> None:
         """Ends the workers that hang. A caller cannot, since it may be stuck in sending to one."""
@@ -308,7 +311,7 @@ class WorkerPool:
         return wanted <= min(self._share, self._budget.limit * 7 // 8 - self._budget.used)
 
     def _give(self, worker: WorkerProcess, growth: int) -> None:
-        """Takes a worker back after a call, in which it grew so much. It rests, or is ended."""
+        """Takes a worker back after a call that added `growth` bytes. It rests, or is ended."""
         with self._lock:
             room = min(self._share, self._budget.limit * 15 // 16 - self._budget.used)
             is_surplus = self._held() > room and len(self._busy) + len(self._idle) > 1
@@ -368,7 +371,7 @@ class WorkerPool:
 
 
 def _activity(worker: WorkerProcess, attempt: _Attempt) -> object:
-    """What patience is learned for. Loading is one activity, as any function may make a source."""
+    """The key of what patience is learned for. All loading has one, as any may make a source."""
     return WorkerProcess if worker.is_loading else attempt.function
 
 

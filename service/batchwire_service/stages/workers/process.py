@@ -14,6 +14,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from multiprocessing import Pipe
 from typing import Any, TypeVar
 
@@ -23,7 +24,7 @@ from batchwire_proto.errors import BatchwireError
 from batchwire_service.core.budget import Budget
 from batchwire_service.stages.workers import messages
 from batchwire_service.stages.workers.arena import Arena
-from batchwire_service.stages.workers.messages import Began, Claim, Loaded, Result, Told, WorkerCall
+from batchwire_service.stages.workers.messages import Loaded, Result, Told, WorkerCall
 from batchwire_service.tables.base import Check
 
 T = TypeVar("T")
@@ -47,16 +48,15 @@ class CrashError(Exception):
 
     Attributes:
         killed: It was ended from outside, and did not crash by itself.
-        at: Which tuple of arguments it had begun, if the call was traced.
     """
 
-    def __init__(self, *, killed: bool, at: int | None) -> None:
+    def __init__(self, *, killed: bool) -> None:
         super().__init__(
             "had its process killed again and again, perhaps for lack of memory"
             if killed
             else "crashed its process twice"
         )
-        self.killed, self.at = killed, at
+        self.killed = killed
 
 
 class WorkerProcess:
@@ -64,7 +64,7 @@ class WorkerProcess:
 
     Attributes:
         memory: The worker's private bytes, as last measured.
-        since: When it began its call, or ended its last.
+        since: When the worker began its call, or ended its last.
         is_loading: It is starting, importing a function's modules or making a source.
         is_new_function: Its latest call was its first of that function.
         is_abandoned: The server gave up its call and stopped it, which is no crash.
@@ -74,7 +74,6 @@ class WorkerProcess:
         self.memory = memory
         self.born = self.since = self._progressed = time.monotonic()
         self._bytes_seen = 0
-        self._began: int | None = None
         self._arena, self._budget = arena, budget
         self._functions: dict[weakref.ref[Any], int] = {}
         self.is_loading, self.is_new_function, self.is_abandoned = True, True, False
@@ -125,29 +124,27 @@ class WorkerProcess:
         function: Callable[..., T],
         arguments: Sequence[tuple[Any, ...]],
         check: Check,
-        traced: bool,
         hear: Callable[..., None],
     ) -> list[T]:
         """Has the worker call `function` with each tuple, and waits for the results.
 
         Their buffers are views of the arena. `check` may give up an overdue call by raising.
         """
-        leases = ((not traced and self._arena.lease()) or (None, None) for _ in arguments)
+        leases = (self._arena.lease() or (None, None) for _ in arguments)
         offsets, slots = zip(*leases, strict=True)
         dropped = [self._functions.pop(ref) for ref in list(self._functions) if ref() is None]
         known = self._functions.get(reference := weakref.ref(function))
-        key, pickled = (next(_keys), self._pickle(function)) if known is None else (known, None)
+        key, pickled = (next(_keys), _pickled(function)) if known is None else (known, None)
         self.is_loading = self.is_new_function = known is None
-        self._began = None
         try:
-            self._connection.send(WorkerCall(key, pickled, dropped, arguments, offsets, traced))
+            self._connection.send(WorkerCall(key, pickled, dropped, arguments, offsets))
             result = self._wait(check, hear)
         except (EOFError, OSError):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(1)
             killed = self._process.returncode in (-signal.SIGKILL, -signal.SIGTERM)
             self.stop()
-            raise CrashError(killed=killed, at=self._began) from None
+            raise CrashError(killed=killed) from None
         self.memory = result.memory or self.memory
         if not self.is_loading:
             self._functions[reference] = key
@@ -155,7 +152,7 @@ class WorkerProcess:
             raise result.error
         return [
             pickle.loads(value, buffers=[slot[start:end] for start, end in spans])
-            for (value, spans), slot in zip(result.values, slots, strict=not traced)
+            for (value, spans), slot in zip(result.values, slots, strict=True)
         ]
 
     def abandon(self) -> None:
@@ -201,18 +198,15 @@ class WorkerProcess:
                 elif isinstance(reply, Loaded):
                     self.since = time.monotonic()
                     self.is_loading = False
-                elif isinstance(reply, Began):
-                    self._began, self._progressed = reply.at, time.monotonic()
                 elif isinstance(reply, Told):
-                    self._connection.send(_failure_of(hear, reply))
-                    self._progressed = time.monotonic()
+                    self._answer(partial(hear, *reply.values))
                 elif reply.size < 0:
                     claims.close()
                 else:
                     # Waiting for memory is no hang.
                     self._progressed = time.monotonic() + reply.wait
-                    self._connection.send(self._claim(reply, claims))
-                    self._progressed = time.monotonic()
+                    held = min(self.memory, self._budget.workers_charge)
+                    self._answer(partial(claims.enter_context, self._budget.claim(*reply, held)))
         return reply
 
     def _receive(self, check: Check) -> messages.Reply:
@@ -230,29 +224,26 @@ class WorkerProcess:
         reply: messages.Reply = self._connection.recv()
         return reply
 
-    def _claim(self, claim: Claim, claims: contextlib.ExitStack) -> BatchwireError | None:
+    def _answer(self, grant: Callable[[], object]) -> None:
+        """Does what the worker has asked for, and sends it None or the error to raise."""
         try:
-            held = min(self.memory, self._budget.workers_charge)
-            claims.enter_context(self._budget.claim(*claim, held))
+            grant()
         except BatchwireError as error:
-            return error
-        return None
-
-    def _pickle(self, function: object) -> bytes:
-        class Pickler(pickle.Pickler):
-            def persistent_id(self, value: object) -> str | None:
-                return messages.BUDGET if isinstance(value, Budget) else None
-
-        Pickler(pickled := io.BytesIO(), 5).dump(function)
-        return pickled.getvalue()
+            self._connection.send(error)
+        else:
+            self._connection.send(None)
+        self._progressed = time.monotonic()
 
 
-def _failure_of(hear: Callable[..., None], told: Told) -> BatchwireError | None:
-    try:
-        hear(*told.values)
-    except BatchwireError as error:
-        return error
-    return None
+def _pickled(function: object) -> bytes:
+    """Pickles a function without the server's `Budget`, for which the worker has a stand-in."""
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, value: object) -> str | None:
+            return "budget" if isinstance(value, Budget) else None
+
+    Pickler(pickled := io.BytesIO(), 5).dump(function)
+    return pickled.getvalue()
 
 
 def _bytes_handled(process: psutil.Process) -> int:
