@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from batchwire_proto import nesting
 from batchwire_service.cache import private
 from batchwire_service.core.concurrency import ordered_map
 from batchwire_service.core.errors import DataError
@@ -21,6 +21,7 @@ from batchwire_service.readers.base import Context
 from batchwire_service.readers.column_types import StoredSchema, int96
 from batchwire_service.storage import threads
 from batchwire_service.storage.base import SourceFile, changed
+from batchwire_service.tables.windowed import nulls
 
 _FIRST_TAIL_BYTES = 4096
 _TRAILER_BYTES = 8
@@ -38,15 +39,20 @@ class FileSchema:
 
     Attributes:
         stored: The schema in the files.
-        owners: The column of each leaf. Parquet stores the leaves of nested columns apart.
-        nulls: For each leaf, whether any file may have a null in it or above it.
+        leaves: The innermost levels of its columns, which Parquet stores apart.
+        nullable: The numbers of the leaves in or above which any file may have a null.
         weights: About how many bytes each column decodes to, in all of these files.
     """
 
     stored: StoredSchema
-    owners: list[str]
-    nulls: list[bool]
+    leaves: list[nulls.Level]
+    nullable: set[int] = field(default_factory=set)
     weights: Counter[str] = field(default_factory=Counter)
+
+    @cached_property
+    def owners(self) -> list[str]:
+        """The column of each leaf."""
+        return [str(leaf[0]) for leaf in self.leaves]
 
 
 @dataclass(frozen=True)
@@ -138,8 +144,8 @@ class Footers:
 
     def _form(self, stored: StoredSchema) -> FileSchema:
         if stored not in self._forms:
-            owners = [f.name for f in stored.schema for _ in range(_count_leaves(f.type))]
-            self._forms[stored] = FileSchema(stored, owners, [False] * len(owners))
+            leaves = [leaf for f in stored.schema for leaf in nulls.leaves(f.type, (f.name,))]
+            self._forms[stored] = FileSchema(stored, leaves)
         return self._forms[stored]
 
     def _weigh(self, metadata: pq.FileMetaData, form: FileSchema) -> list[tuple[int, int, int]]:
@@ -164,14 +170,10 @@ class Footers:
                     weight = width * chunk.num_values
                 weights[index] += weight
                 form.weights[owner] += weight
-                if optional and not form.nulls[leaf]:
-                    form.nulls[leaf] = getattr(chunk.statistics, "null_count", None) != 0
+                is_open = optional and leaf not in form.nullable
+                if is_open and getattr(chunk.statistics, "null_count", None) != 0:
+                    form.nullable.add(leaf)
         return [
             (number, group.num_rows, max(1, weight))
             for (number, group), weight in zip(filled, weights, strict=True)
         ]
-
-
-def _count_leaves(kind: pa.DataType) -> int:
-    kind = nesting.plain_type(kind)
-    return sum(_count_leaves(kind.field(index).type) for index in range(kind.num_fields)) or 1

@@ -11,7 +11,7 @@ import pyarrow as pa
 import xxhash
 
 from batchwire_proto import nesting
-from batchwire_proto.column_stats import ColumnStats
+from batchwire_proto.column_stats import ColumnStats, stats_of
 from batchwire_service.cache.origins import FileStarts
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.errors import DataError, file_errors
@@ -33,7 +33,7 @@ class MergedSchema:
     """The schema of all splits together, fixed from the footers and the settings.
 
     Attributes:
-        row_bytes: About how much of a row each column is.
+        row_bytes: For each column, about how many bytes it takes of a decoded row.
     """
 
     def __init__(self, footers: Sequence[Footer], context: Context) -> None:
@@ -55,10 +55,9 @@ class MergedSchema:
                 f'mode = "stream" cannot learn the classes of column {name!r}, which takes a full '
                 f"pass. List them, as in encode = {{ {name} = [...] }}, or leave `mode` out."
             )
-        nodes = [self._nodes(footer) for footer in examples.values()]
+        filled = set.intersection(*map(self._filled, examples.values()))
         self.schema = pa.schema(
-            self._with_stats(field, [each.get(field.name, nulls.ABSENT) for each in nodes])
-            for field in self.shaping.schema(self.scan.schema)
+            self._with_stats(field, filled) for field in self.shaping.schema(self.scan.schema)
         )
         weights = sum((form.weights for form in {f.form for f in footers}), Counter[str]())
         rows = sum(count for footer in footers for _, count, _ in footer.groups) or 1
@@ -77,16 +76,22 @@ class MergedSchema:
         part = Part(footer.file, 0, decoder.schema, read)
         return partitions.extended(part, self._partitions[footer.file])
 
-    def _nodes(self, footer: Footer) -> dict[str, nulls.NullTree]:
-        values = self._partitions[footer.file]
-        found = {key: nulls.NullTree(not value.is_valid, {}) for key, value in values.items()}
-        found |= nulls.columns(footer.form)
-        return {self.served_name(name): node for name, node in found.items()}
+    def _filled(self, footer: Footer) -> set[nulls.Level]:
+        """The levels of the served columns at which a file surely has no null."""
+        form, values = footer.form, self._partitions[footer.file]
+        leaves = [leaf for number, leaf in enumerate(form.leaves) if number not in form.nullable]
+        leaves += [(key,) for key in values.keys() - form.owners if values[key].is_valid]
+        # A null struct or list would be a null in every leaf below it.
+        return {
+            (self.served_name(str(name)), *inner[:depth])
+            for name, *inner in leaves
+            for depth in range(len(inner) + 1)
+        }
 
-    def _with_stats(self, field: pa.Field, nodes: list[nulls.NullTree]) -> pa.Field:
+    def _with_stats(self, field: pa.Field, filled: set[nulls.Level]) -> pa.Field:
         is_encoded = field.name in self.shaping.encoders
-        stats = ColumnStats() if is_encoded else nulls.stats(field.type, nodes)
-        return replace(stats, classes=(ColumnStats.of(field) or stats).classes).attach(field)
+        stats = ColumnStats() if is_encoded else nulls.stats(field.type, (field.name,), filled)
+        return replace(stats, classes=stats_of(field).classes).attach(field)
 
 
 @dataclass

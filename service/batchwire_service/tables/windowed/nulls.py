@@ -5,46 +5,31 @@ null. Where that leaves doubt, or a writer gave no count, the column is taken to
 a mask.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Set
 
 import pyarrow as pa
 
 from batchwire_proto import nesting
 from batchwire_proto.column_stats import ColumnStats
-from batchwire_service.tables.windowed.footers import FileSchema
+
+# A column's name, and then a step for each level within it: a member's name, or 0 for list items.
+Level = tuple[str | int, ...]
 
 
-class NullTree(NamedTuple):
-    """Whether a column, or a level within it, may be null in the files of one schema.
-
-    Attributes:
-        children: A struct's members by name, or the items of a list or map under the key 0.
-    """
-
-    nulls: bool
-    children: dict[str | int, "NullTree"]
+def leaves(kind: pa.DataType, level: Level) -> Iterator[Level]:
+    """The innermost levels of a type, in the order in which Parquet stores them."""
+    if not (members := _members(kind)):
+        yield level
+    for name, member in members:
+        yield from leaves(member, (*level, name))
 
 
-# Stands for a column or member that a file lacks.
-ABSENT = NullTree(True, {})
-
-
-def columns(form: FileSchema) -> dict[str, NullTree]:
-    """The `NullTree` of each column in a schema."""
-    leaves = iter(form.nulls)
-    return {field.name: _node(field.type, leaves) for field in form.stored.schema}
-
-
-def stats(kind: pa.DataType, nodes: Sequence[NullTree]) -> ColumnStats:
-    """A column's stats, merged from its `NullTree` in each of the files' schemas."""
+def stats(kind: pa.DataType, level: Level, filled: Set[Level]) -> ColumnStats:
+    """The stats of a column or a part of one, given the levels at which no file has a null."""
+    children = tuple(stats(member, (*level, name), filled) for name, member in _members(kind))
     kind = nesting.plain_type(kind)
-    children = [
-        stats(member, [node.children.get(name, ABSENT) for node in nodes])
-        for name, member in _members(kind)
-    ]
-    nulls = pa.types.is_null(kind) or any(node.nulls for node in nodes)
-    return ColumnStats(nulls, getattr(kind, "list_size", None), tuple(children))
+    has_nulls = pa.types.is_null(kind) or level not in filled
+    return ColumnStats(has_nulls, getattr(kind, "list_size", None), children)
 
 
 def covers(promised: ColumnStats, found: ColumnStats) -> bool:
@@ -52,14 +37,8 @@ def covers(promised: ColumnStats, found: ColumnStats) -> bool:
     return promised.nulls >= found.nulls and all(map(covers, promised.children, found.children))
 
 
-def _node(kind: pa.DataType, leaves: Iterator[bool]) -> NullTree:
-    """The `NullTree` of a type. Takes a flag from `leaves` for each of its Parquet leaves."""
-    children = {name: _node(member, leaves) for name, member in _members(nesting.plain_type(kind))}
-    # A null struct or list is a null in every leaf below it.
-    return NullTree(all(c.nulls for c in children.values()) if children else next(leaves), children)
-
-
 def _members(kind: pa.DataType) -> list[tuple[str | int, pa.DataType]]:
+    kind = nesting.plain_type(kind)
     if pa.types.is_map(kind):
         return [(0, pa.struct({"key": kind.key_type, "value": kind.item_type}))]
     if pa.types.is_struct(kind):
