@@ -267,7 +267,7 @@ import contextlib, pathlib, runpy, shutil, types
 
 def disk_usage(path):
     free = 6 * 2**20
-    for file in pathlib.Path(path).glob("*/*"):
+    for file in pathlib.Path(path).glob("*/*/*"):
         with contextlib.suppress(OSError):
             free -= file.stat().st_size
     return types.SimpleNamespace(free=free)

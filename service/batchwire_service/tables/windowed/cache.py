@@ -228,64 +228,38 @@ class WindowCache:
                 self.check(window)
                 others = [w for w in (*self._windows.values(), *self._leaving) if w is not window]
                 needed = size + sum(other.size for other in others)
-                disk = self._disk_room([window, *others])
-                if needed <= min(self._room, disk):
+                if needed <= min(self._room, self._disk_room([window, *others])):
                     window.size = size
                 elif self._leaving:
                     self._changed.wait(_TICK_SECONDS)
                 elif spare := self._victim(window, others, 0):
                     self._evict(spare)
-                elif needed > disk and self._free_disk(needed, [window, *others]):
-                    continue
-                elif size > disk:
-                    raise LimitError(
-                        f"A window decodes to over {human(disk)}, the room on the cache's disk. "
-                        "Make room there, choose another folder with --cache-dir, or lower the "
-                        "dataset setting `window`."
-                    )
-                elif min(room := self._make_room(needed), disk) >= needed:
-                    self._room = room
-                elif size > room:
-                    raise LimitError(
-                        f"A window decodes to over {human(room)}, the room under --cache-limit. "
-                        "Raise that, or lower the dataset setting `window`."
-                    )
                 else:
-                    self._room = room
-                    self._press(window, others, time.monotonic() - began)
+                    room = self._room = self._make_room(needed, [window, *others])
+                    _check_fits(size, disk := self._disk_room([window, *others]), room)
+                    if needed > min(room, disk):
+                        self._press(window, others, time.monotonic() - began)
 
     def measure_room(self) -> None:
         """Asks the store again how many bytes --cache-limit leaves for windows."""
         with self._changed:
-            self._room = self._make_room(0)
+            self._room = self._make_room(0, [])
 
-    def _make_room(self, needed: int) -> int:
-        with self._evicting():
-            return self.store.room(needed)
-
-    def _free_disk(self, needed: int, windows: list[Window]) -> bool:
-        """Evicts unused entries until the disk has room for `needed` bytes of windows."""
+    def _make_room(self, needed: int, windows: list[Window]) -> int:
+        """Evicts unused entries until `needed` bytes of windows fit. Gives the limit's room."""
         wanted = needed / DISK_SHARE - sum(window.written for window in windows)
-        with self._evicting():
-            return self.store.free_disk(wanted)
-
-    @contextlib.contextmanager
-    def _evicting(self) -> Iterator[None]:
-        """Lets go of the lock while the store deletes other datasets' entries."""
+        # Deleting other datasets' entries is slow, so gathers go on meanwhile.
         self._changed.release()
         try:
             with self._making_room:
-                yield
+                self.store.free_disk(wanted)
+                return self.store.room(needed)
         finally:
             self._changed.acquire()
 
     def _disk_room(self, windows: list[Window]) -> float:
         """The bytes that the disk has for all windows now, which may be under --cache-limit."""
-        try:
-            free = shutil.disk_usage(self.store.scratch()).free
-        except OSError:
-            return math.inf
-        return DISK_SHARE * (free + sum(window.written for window in windows))
+        return DISK_SHARE * (self.store.free() + sum(window.written for window in windows))
 
     def _press(self, window: Window, others: list[Window], waited: float) -> None:
         """Takes one step towards room for `window` in a full cache: evicts another, or waits.
@@ -408,3 +382,17 @@ class WindowCache:
                     target=self._delete, args=(window, mapped), name="batchwire-delete"
                 ).start()
             self._changed.notify_all()
+
+
+def _check_fits(size: int, disk: float, room: int) -> None:
+    """Raises if one window is larger than the room on the disk, or that under the limit."""
+    if size > disk:
+        raise LimitError(
+            f"A window decodes to over {human(disk)}, the room on the cache's disk. Make room "
+            "there, choose another folder with --cache-dir, or lower the dataset setting `window`."
+        )
+    if size > room:
+        raise LimitError(
+            f"A window decodes to over {human(room)}, the room under --cache-limit. "
+            "Raise that, or lower the dataset setting `window`."
+        )
