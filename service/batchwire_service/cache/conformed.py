@@ -25,7 +25,7 @@ class ConformedRows(CachedRows):
     """The rows of `own` under `schema`, which must hold their values.
 
     Args:
-        encoded: The columns whose codes stand for values, and so follow those into other classes.
+        encoded: The columns that `encode` made. Their codes change if their classes differ.
         first_row: What the whole dataset calls the first of these rows.
         source: Says in errors where the rows are from.
     """
@@ -56,7 +56,7 @@ class ConformedRows(CachedRows):
                 self.changed[field.name] = np.array([*(codes.get(name, -1) for name in few), -1])
 
     def check(self) -> None:
-        """Raises now for a value that its new type cannot hold, so that no epoch ends on it."""
+        """Tries each cast that may fail on all rows, so that no epoch ends on such a value."""
         own = self._own.schema
         for name in (name for name in self.changed if name in own.names):
             if _may_not_fit(own.field(name).type, self.schema.field(name).type):
@@ -68,6 +68,7 @@ class ConformedRows(CachedRows):
         return self._own.decoded_lengths(name, rows) if name in self._fields else None
 
     def lengths(self, name: str, rows: Indices) -> Indices:
+        """The lengths that the rows would have, had they been cached under `schema`."""
         kind = nesting.plain_type(self.schema.field(name).type)
         is_list, own = nesting.is_list(kind), self._own.schema
         if name not in self.changed:
@@ -85,10 +86,8 @@ class ConformedRows(CachedRows):
         return lengths
 
     def project(self, names: Sequence[str]) -> Any:
-        return _ConformedColumns(self, names, self._own.project(self._present(names)))
-
-    def _present(self, names: Sequence[str]) -> list[str]:
-        return [name for name in names if name in self._fields]
+        present = [name for name in names if name in self._fields]
+        return _ConformedColumns(self, names, self._own.project(present))
 
 
 class _ConformedColumns:

@@ -17,7 +17,7 @@ from batchwire_service.core.errors import DataError
 
 # For each buffer that lies within `JOINED`: its start there, and its size.
 Places = dict[str, tuple[int, int]]
-# Is told of bytes before they are written, and may raise. A negative number gives some back.
+# Reserves disk for bytes before they are written, or raises. A negative number gives some back.
 Claim = Callable[[int], None]
 
 JOINED = "joined"
@@ -32,7 +32,7 @@ class _Written:
     """A file as the writer last left it.
 
     Attributes:
-        extents: The end and checksum of each closed one. `digest` has the bytes after them.
+        extents: The end and checksum of each closed extent. `digest` hashes the bytes after them.
         modified_ns: None once the file has been found otherwise than it was left.
     """
 
@@ -61,22 +61,14 @@ class FolderWriter:
     No file is held open, since a wide table has more of them than a process may.
 
     Args:
-        checksums: Those of the files that the folder has already.
+        checksums, fresh: Those of the files that the folder has already.
     """
 
-    def __init__(
-        self,
-        path: Path,
-        claim: Claim,
-        checksums: Checksums | None = None,
-        fresh: Fresh | None = None,
-    ) -> None:
+    def __init__(self, path: Path, claim: Claim, checksums: Checksums, fresh: Fresh) -> None:
         self.path, self._claim = path, claim
         self._files = {
-            name: _Written(
-                list(own), own[-1][0], fresh[name][1] if fresh and name in fresh else None
-            )
-            for name, own in (checksums or {}).items()
+            name: _Written(list(own), own[-1][0], fresh[name][1] if name in fresh else None)
+            for name, own in checksums.items()
         }
 
     def append(self, name: str, data: Array) -> None:

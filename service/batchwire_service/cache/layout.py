@@ -20,10 +20,12 @@ that a shuffled row costs one cache miss and not one for each column.
 import base64
 from typing import Literal
 
+import numpy as np
 import pyarrow as pa
 
 from batchwire_proto import nesting
 from batchwire_proto.column_stats import ColumnStats
+from batchwire_proto.nesting import Array, Indices
 
 # Selecting one column still reads its whole group.
 _MAX_IN_GROUP = 64
@@ -46,6 +48,19 @@ def width(kind: pa.DataType) -> int | None:
     if kind.num_fields or pa.types.is_struct(kind) or pa.types.is_null(kind):
         return None
     return None if nesting.is_text(kind) or nesting.is_bytes(kind) else kind.byte_width or None
+
+
+def raw_values(array: pa.Array) -> Array:
+    """The values of an array whose type has a `width`, as they are stored."""
+    is_bool = pa.types.is_boolean(array.type)
+    return nesting.values(array, np.dtype("?" if is_bool else f"V{array.type.byte_width}"))
+
+
+def raw_bytes(array: pa.Array) -> tuple[Indices, Array]:
+    """The bounds, from 0, and the joined bytes of some strings. There must be at least one."""
+    _, offsets, data = (array := array.cast(pa.large_binary())).buffers()
+    bounds = np.frombuffer(offsets, np.int64, len(array) + 1, 8 * array.offset)
+    return bounds - bounds[0], np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]]
 
 
 def dense_bytes(kind: pa.DataType, stats: ColumnStats) -> int:

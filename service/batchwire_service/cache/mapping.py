@@ -36,10 +36,11 @@ Fresh = Mapping[str, tuple[int, int]]
 
 
 class DamageError(NotReadyError):
-    """A cache file is not as it was written."""
+    """A cache file is not as it was written. `folder` has the file, if that is known."""
 
-    def __init__(self, message: str = "The cache was damaged, and will be rebuilt.") -> None:
-        super().__init__(message)
+    def __init__(self, folder: Path | None = None) -> None:
+        super().__init__("The cache was damaged, and will be rebuilt.")
+        self.folder = folder
 
 
 class _CheckedRange(NamedTuple):
@@ -57,11 +58,11 @@ class MappedFiles:
 
     Attributes:
         stats: The state of each file when it was opened.
-        is_verified: Every extent has been, so `require` has nothing to do.
+        is_verified: Every extent has been verified, so `require` has nothing to do.
     """
 
     def __init__(self, folder: Path, checksums: Checksums, fresh: Fresh) -> None:
-        self._folder, self._checksums = folder.absolute(), checksums
+        self.folder, self._checksums = folder.absolute(), checksums
         self._open = {name: pa.memory_map(str(folder / name)) for name in checksums}
         self.stats = {name: os.fstat(file.fileno()) for name, file in self._open.items()}
         self.buffers: dict[str, pa.Buffer] = {n: f.read_buffer() for n, f in self._open.items()}
@@ -73,24 +74,22 @@ class MappedFiles:
                 fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
         self._extents, addresses, pending = list[_CheckedRange](), [], []
         for name in sorted(checksums, key=lambda name: self.buffers[name].address):
-            start, stat = 0, self.stats[name]
+            start, stat, descriptor = 0, self.stats[name], self._open[name].fileno()
             for stop, checksum in checksums[name]:
-                self._extents.append(
-                    _CheckedRange(self._open[name].fileno(), start, stop, checksum)
-                )
+                self._extents.append(_CheckedRange(descriptor, start, stop, checksum))
                 addresses.append(self.buffers[name].address + start)
                 pending.append(fresh.get(name) != (stat.st_size, stat.st_mtime_ns))
                 start = stop
             if start > self.buffers[name].size:
-                raise DamageError(f"{folder / name} has been cut short.")
+                raise DamageError(folder)
         self._addresses, self._pending = np.array(addresses, np.int64), np.array(pending, np.bool_)
         self.is_verified = not self._pending.any()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _mapped_again, (self._folder, self._checksums, self.stats, self.is_verified)
+        return _mapped_again, (self.folder, self._checksums, self.stats, self.is_verified)
 
     def is_intact(self) -> bool:
-        """False for good once a file is damaged or may have been written to, but not if deleted."""
+        """Whether no file has been found damaged or written to. Deleting one does not count."""
         try:
             for descriptor, old in self._watched:
                 new = os.fstat(descriptor)
@@ -112,7 +111,7 @@ class MappedFiles:
             self._verify(np.unique(touched[self._pending[touched]]).tolist())
 
     def verify(self, most: float = math.inf, tick: Callable[[], None] = lambda: None) -> None:
-        """Verifies extents that have not been, until about `most` bytes are read."""
+        """Verifies the extents that are still unverified, until about `most` bytes are read."""
         for number in np.flatnonzero(self._pending).tolist():
             if most <= 0:
                 return
@@ -136,7 +135,7 @@ class MappedFiles:
                     self._pending[number] = False
                     continue
             self._intact = False
-            raise DamageError
+            raise DamageError(self.folder)
         if numbers:
             self.is_verified = not self._pending.any()
 
@@ -169,7 +168,7 @@ class Guard:
         self._check()
 
     def check_after_wait(self) -> None:
-        """Saves the process from touching the lost pages of a file that was cut meanwhile."""
+        """Checks the cache if time has passed, since touching a cut file ends the process."""
         if time.monotonic() - self._checked > _WAIT_SECONDS:
             self._check()
 
@@ -190,6 +189,7 @@ def _verify_while_used(reference: weakref.ref[MappedFiles]) -> None:
 def _mapped_again(
     folder: Path, checksums: Checksums, stats: dict[str, os.stat_result], is_verified: bool
 ) -> MappedFiles:
+    """Unpickles `MappedFiles`. Raises unless the paths still lead to the same files."""
     fresh = {name: (s.st_size, s.st_mtime_ns) for name, s in stats.items() if is_verified}
     with contextlib.suppress(OSError, DamageError):
         files = MappedFiles(folder, checksums, fresh)

@@ -61,11 +61,13 @@ def spans(values: Array, starts: Indices, stops: Indices) -> Spans:
 
 
 def piece_for(table_bytes: int) -> int:
+    """The unit in which `request` asks for a table of this size."""
     memory = min(psutil.virtual_memory().available, machine.cgroup_limit() or 2**62)
     return _LARGE_PIECE if 2 * table_bytes < memory else mmap.PAGESIZE
 
 
 def request(wanted: Iterable[Spans], piece: int) -> None:
+    """Asks the kernel to read these spans ahead, in whole pieces of `piece` bytes."""
     for starts, stops in wanted:
         firsts, ends = starts // piece, -(-stops // piece)
         asked = (stops > starts) & (stops - starts <= _LONGEST_SPAN)

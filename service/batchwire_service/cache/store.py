@@ -47,7 +47,7 @@ class Entry:
         self._lock = threading.Lock()
 
     def folders(self) -> list[Path]:
-        """All that the entry holds, which should be volumes."""
+        """The paths in the entry. Each is a volume, or something that a failed start left."""
         return [path for path in self.path.glob("*") if path.name != _USED]
 
     def recount(self) -> None:
@@ -120,7 +120,7 @@ class CacheStore:
         return result
 
     def path_of(self, identity: object, suffix: str) -> Path:
-        """Where this user's servers keep something about `identity`."""
+        """The path in the cache for `identity`, which is the same for all this user's servers."""
         return self._root / (digest([os.geteuid(), identity]) + suffix)
 
     def scratch(self) -> Path:

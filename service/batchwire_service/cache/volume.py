@@ -38,7 +38,7 @@ class StoredPart(NamedTuple):
 
 
 class Volume:
-    """One folder's rows. Its entry's lock must be held for all but reading `rows`.
+    """One folder's rows. In a cache entry, the entry's lock must be held for all but `rows`.
 
     Attributes:
         schema: Its fields' metadata has their classes, but no stats of the rows.
@@ -91,9 +91,8 @@ class Volume:
         def stored(fields: pa.Schema) -> list[object]:
             return [(field.name, field.type, stats_of(field)) for field in fields]
 
-        return self.schema.equals(schema, check_metadata=True) or stored(self.schema) == stored(
-            schema
-        )
+        is_equal: bool = self.schema.equals(schema, check_metadata=True)
+        return is_equal or stored(self.schema) == stored(schema)
 
     def can_grow(self) -> bool:
         """Whether parts may be appended.
@@ -122,18 +121,18 @@ class Volume:
         self,
         source: CachedRows,
         part: StoredPart,
-        conforming: tuple[Collection[str], str],
+        name: str,
+        encoded: Collection[str],
         claim: Claim,
         tick: Callable[[], None],
     ) -> None:
-        """Appends a part of another volume's rows.
+        """Appends a part of another volume's rows, and casts them if the schemas differ.
 
         Args:
-            conforming: The encoded columns, and the part's name for errors, in case the schemas
-                differ.
+            name: What errors call the part.
+            encoded: As in `ConformedRows`.
         """
         writer, own = self.writer(claim), source.project(source.schema.names)
-        encoded, name = conforming
         rows = conformed.ConformedRows(source, self.schema, encoded, source=name)
         is_alike = not rows.changed and source.schema.names == self.schema.names
         columns = None if is_alike else rows.project(self.schema.names)
@@ -142,6 +141,7 @@ class Volume:
             numbers, jumps = np.arange(start, stop), source.jumps()
             first, last = jumps[:, 0].searchsorted([start, stop])
             writer.append_jumps(np.subtract(jumps[first:last], [start, 0]))
+            # This also verifies the lengths, which `extend` would copy unchecked.
             lengths = {n: rows.decoded_lengths(n, numbers) for n in self.schema.names}
             if columns is None:
                 source.buffers.files.require(own.spans(np.array([start]), np.array([stop])))
@@ -154,25 +154,26 @@ class Volume:
                     writer.append_lengths(column, noted)
             writer.end_chunk()
         if not source.is_intact():
-            raise mapping.DamageError
+            raise mapping.DamageError(source.buffers.files.folder)
         self.commit(writer, part.record)
 
-    def join(self, claim: Claim, tick: Callable[[], None]) -> None:
-        """Joins the smallest buffers, if there are too many to serve. It can then grow no more."""
-        if len(self._checksums) > _MAX_FILES:
+    def join(self, claim: Claim, tick: Callable[[], None], most: int = _MAX_FILES) -> None:
+        """Joins the smallest buffers until at most `most` files are left. It then cannot grow."""
+        if len(self._checksums) > most:
             folder = self.writer(claim).folder
-            for moved in folder.join(_MAX_FILES):
+            for moved in folder.join(most):
                 self._write(folder, moved=moved)
                 tick()
 
     def rows(self) -> CachedRows:
         """Maps the volume."""
-        writer = TableWriter(self.schema, FolderWriter(self.path, lambda _: None), self._state)
+        unused = FolderWriter(self.path, lambda _: None, {}, {})
+        writer = TableWriter(self.schema, unused, self._state)
         checksums = {name: list(own) for name, own in self._checksums.items()}
         try:
             buffers = TableBuffers(self.path, checksums, self._joined, self.fresh)
         except FileNotFoundError as error:
-            raise mapping.DamageError from error
+            raise mapping.DamageError(self.path) from error
         return CachedRows(buffers, observed.with_stats(self.schema, writer.observed()), writer.rows)
 
     def remove(self) -> None:

@@ -19,10 +19,10 @@ class TableWriter:
     """Writes rows in the cache's layout. Append one array to every column, then end the chunk.
 
     Args:
-        state: What `state` gave when the folder was last written to, if it has rows.
+        state: What `state` gave when the folder was last written to. Empty for a new table.
     """
 
-    def __init__(self, schema: pa.Schema, folder: FolderWriter, state: Sequence[Any] = ()) -> None:
+    def __init__(self, schema: pa.Schema, folder: FolderWriter, state: Sequence[Any]) -> None:
         self._schema, self.folder = schema, folder
         self._groups = layout.groups(schema)
         self._grouped = {
@@ -42,7 +42,7 @@ class TableWriter:
         return self._columns[0].count
 
     def state(self) -> list[Any]:
-        """All that is needed to go on writing, fit for JSON."""
+        """The counts from which another writer can go on, fit for JSON."""
         return [[n.count, n.nulls, n.end, n.lengths] for n in _nodes(self._columns)]
 
     def observed(self) -> Observed:
@@ -161,8 +161,7 @@ class _FixedWriter(_NodeWriter):
     def _append(self, array: pa.Array, valid: Array | None) -> None:
         if array.type != self._kind:
             array = casts.exact(array, self._kind)
-        boolean = pa.types.is_boolean(self._kind)
-        values = nesting.values(array, np.dtype("?" if boolean else f"V{self._kind.byte_width}"))
+        values = layout.raw_values(array)
         if valid is not None:
             values = values.copy()
             values[~valid] = np.zeros(1, values.dtype)
@@ -187,7 +186,7 @@ class _SpansWriter(_NodeWriter):
     """Values that each have a length."""
 
     def _append_offsets(self, ends: Indices) -> None:
-        """Takes where each new value ends, counted from the start of the first."""
+        """Writes offsets. `ends` has where each new value ends, from the start of the first."""
         if len(ends):
             self._write("offsets", ends + self.end if self.count else np.append(0, ends))
             self.end += int(ends[-1])
@@ -206,12 +205,10 @@ class _BytesWriter(_SpansWriter):
             return
         if text:
             array.validate(full=True)
-        _, offsets, data = array.buffers()
-        bounds = np.frombuffer(offsets, np.int64, len(array) + 1, 8 * array.offset)
-        values = np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]]
+        bounds, values = layout.raw_bytes(array)
         if valid is not None and (lengths := np.diff(bounds))[~valid].any():
             values, bounds = values[np.repeat(valid, lengths)], nesting.offsets_of(lengths * valid)
-        self._append_offsets(bounds[1:] - bounds[0])
+        self._append_offsets(bounds[1:])
         self._write("values", values)
 
     def _extend(self, source: TableBuffers, start: int, stop: int, valid: Array | None) -> None:
@@ -250,6 +247,7 @@ class _ListWriter(_SpansWriter):
         self.members[ITEMS].extend(source, int(bounds[0]), int(bounds[-1]))
 
     def _note(self, lengths: Indices, valid: Array | None) -> None:
+        """Writes the offsets of new lists, and notes whether their lengths differ."""
         real = lengths if valid is None else lengths[valid]
         if len(real) and len(self.lengths) < 2:
             seen = [*self.lengths, int(real.min()), int(real.max())]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from posixpath import dirname
-from typing import Any
+from typing import Any, cast
 
 import pyarrow as pa
 
@@ -71,34 +71,34 @@ class Preparer:
         self.own = self.shares[self.shard.number if self.shard else 0]
 
     def prepare(self, progress: Progress) -> PartIndex:
-        """This server's share. Only the files that the cache lacks are read."""
-        return self._required(Wanted(self.own, len(self.shares) == 1), None, progress)
+        """Prepares this server's share. Only the files that the cache lacks are read."""
+        return cast(PartIndex, self._build(Wanted(self.own, len(self.shares) == 1), None, progress))
 
     def cached(self, progress: Progress, *, is_suspect: bool = False) -> PartIndex | None:
-        """This server's share, if no file need be read for it. The files may be gone by now.
+        """Opens this server's share if the cache has all of it. The files may be gone by now.
 
         Args:
             is_suspect: The cache may have been damaged, so all of it is verified first.
         """
         wanted = Wanted(self.own, len(self.shares) == 1, only_cached=True)
-        return self._build(
-            replace(wanted, verified=math.inf) if is_suspect else wanted, None, progress
-        )
+        wanted = replace(wanted, verified=math.inf) if is_suspect else wanted
+        return self._build(wanted, None, progress)
 
     def apart(
         self, own: Groups, others: Sequence[PartOutline], lender: PartIndex, progress: Progress
     ) -> PartIndex:
-        """Other files than this server's share, or ones that must agree with other shards' files.
+        """Prepares the files `own` in an entry of their own, and copies what `lender` has of them.
 
-        They get an entry of their own, into which what `lender` has of them is copied.
+        That is for an earlier snapshot, or for files that must agree with the `others`, which are
+        the outlines of other shards.
         """
         names = digest({split: [group.name for group in each] for split, each in own.items()})
         # Damage that is found later would only make the server ask for this entry again.
         wanted = Wanted(own, not self.shard, others, lender, verified=math.inf)
-        return self._required(wanted, names, progress)
+        return cast(PartIndex, self._build(wanted, names, progress))
 
     def originals(self, split: str, tick: Callable[[], None]) -> dict[str, Iterator[pa.Array]]:
-        """The columns that are cached in another form, each to be read from the files again."""
+        """For each column that is cached in another form, its chunks as the files have them."""
 
         def read(name: str) -> Iterator[pa.Array]:
             own, found = self.own[split], self.found
@@ -116,7 +116,7 @@ class Preparer:
         return {image.column: read(image.column)} if image and is_tiled(image) else {}
 
     def unnamed(self, index: PartIndex) -> list[str]:
-        """The files that no row names, less those below the folder of another shard's table."""
+        """The attachments that no row names, less those that another shard's table may name."""
         if not self.found.names_attachments:
             return []
         own = {dirname(group.name) for each in self.own.values() for group in each}
@@ -153,12 +153,8 @@ class Preparer:
         labels = set(map(self.found.facts_of, files)) if self.found.has_labels else set()
         return sorted(label for label in labels if isinstance(label, str))
 
-    def _required(self, wanted: Wanted, name: str | None, progress: Progress) -> PartIndex:
-        if not (index := self._build(wanted, name, progress)):
-            raise DataError(f"{self.settings.path} has no files.")
-        return index
-
     def _build(self, wanted: Wanted, name: str | None, progress: Progress) -> PartIndex | None:
+        """Runs a `Builder` on the dataset's entry, or on the one that `name` sets apart."""
         found, settings = self.found, self.settings
         is_portable = found.is_portable and sources.are_local(found.files)
         crew = self.crew if is_portable else Crew(self.crew.lanes)

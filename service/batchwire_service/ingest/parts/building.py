@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from batchwire_service.cache import layout
+from batchwire_service.cache.mapping import DamageError
 from batchwire_service.cache.store import CacheFullError, Entry, is_full
 from batchwire_service.cache.volume import Volume
 from batchwire_service.core.errors import DataError, MalformedError
@@ -24,7 +25,7 @@ from batchwire_service.ingest.parts.groups import FileGroup, Groups
 from batchwire_service.ingest.parts.index import IndexedSplit, PartIndex
 from batchwire_service.ingest.parts.making import PartJob, PartMaker
 from batchwire_service.ingest.parts.outline import Consensus, PartOutline
-from batchwire_service.ingest.parts.stock import DamagedVolumeError, Stock
+from batchwire_service.ingest.parts.stock import Stock
 from batchwire_service.ingest.parts.survey import Survey
 from batchwire_service.ingest.steps.listing import joined_notes
 from batchwire_service.readers import evidence
@@ -33,9 +34,9 @@ from batchwire_service.readers.evidence import UndecidedError
 
 log = logging.getLogger(__name__)
 
-# Three are enough for any files. More are for damage that is found on the way.
+# Three rounds are enough for any files. More are for damage that is found on the way.
 _MAX_ROUNDS = 12
-# So much of a cache is verified before it is served, which is all of a small one.
+# How much of a cache is verified before it is served. For a small cache that is all of it.
 _VERIFIED_BYTES = 16 * 2**20
 
 
@@ -45,8 +46,8 @@ class Wanted:
 
     Attributes:
         is_whole: These are all of the dataset's files, so nothing may be left for other shards.
-        others: Stands for the files of other shards, with which the parts must agree too.
-        lender: Another entry's rows, which are copied in place of preparing their files again.
+        others: The outlines of other shards' files, with which the parts must agree too.
+        lender: Another entry's index, whose rows are copied in place of reading files again.
         only_cached: Give up, and change nothing, if a file would have to be read.
         verified: How many of each split's bytes to verify at once.
     """
@@ -61,7 +62,7 @@ class Wanted:
 
 @dataclass
 class Builder:
-    """Makes one locked entry hold what is wanted."""
+    """Prepares and joins parts until one locked cache entry holds the wanted files."""
 
     entry: Entry
     wanted: Wanted
@@ -77,12 +78,7 @@ class Builder:
         self._has_read = False
 
     def run(self) -> PartIndex | None:
-        # Before anything is deleted, since the entry may be that of other files.
-        if self.wanted.only_cached and any(self._stock.missing().values()):
-            return None
-        self._stock.tidy()
-        if self._stock.parts and (new := sum(map(len, self._stock.missing().values()))):
-            log.info("%s: the cache has all but %s file(s).", self.maker.settings.path, f"{new:,}")
+        """The index of the wanted files. None only if `only_cached` finds one missing."""
         try:
             return self._rounds()
         except BaseException:
@@ -92,12 +88,16 @@ class Builder:
     def _rounds(self) -> PartIndex | None:
         consensus = None
         for _ in range(_MAX_ROUNDS):
+            missing = self._stock.missing()
+            # Before anything is deleted, since the entry may be that of other files.
+            if missing and self.wanted.only_cached:
+                return None
             try:
-                if self.wanted.only_cached and any(self._stock.missing().values()):
-                    return None
-                self._prepare(consensus)
-                consensus = self._reconcile()
-                if not any(self._stock.missing().values()) and (index := self._assemble()):
+                self._stock.tidy()
+                if missing:
+                    self._prepare(missing, consensus)
+                held, consensus = len(self._stock.parts), self._reconcile()
+                if len(self._stock.parts) == held and (index := self._assemble()):
                     return index
             except UndecidedError as error:
                 if self.wanted.is_whole or self.wanted.others:
@@ -107,21 +107,21 @@ class Builder:
                 # Reading their files again takes longer than copying them, but no more room.
                 if not (is_full(error) and self._stock.discard_wasteful()):
                     raise
-            except DamagedVolumeError as damage:
+            except DamageError as damage:
                 log.warning("The cache entry %s is damaged and will be rebuilt.", self.entry.path)
-                self._stock.discard(damage.volume)
+                self._stock.discard_damaged(damage)
         raise DataError(f"Its cache in {self.entry.path} keeps changing. Try another --cache-dir.")
 
-    def _prepare(self, consensus: Consensus | None) -> None:
-        """Prepares the parts that are missing."""
-        jobs = [
-            self._job(*part, consensus)
-            for part in groups.in_parts(self._stock.missing(), self.crew.lanes)
-        ]
+    def _prepare(self, missing: Groups, consensus: Consensus | None) -> None:
+        """Prepares the missing files in parts, and appends those parts that plainly fit."""
+        if self._stock.parts and not self._has_read:
+            new = sum(map(len, missing.values()))
+            log.info("%s: the cache has all but %s file(s).", self.maker.settings.path, f"{new:,}")
+        jobs = [self._job(*part, consensus) for part in groups.in_parts(missing, self.crew.lanes)]
         shift = Shift(jobs, self.maker, self.crew, self.entry.claim, self._warn, self._advance)
-        self._has_read |= bool(jobs)
+        self._has_read = True
         # The volume of each split that its next parts are appended to, for as long as they fit it.
-        growing = {split: self._stock.base(split) for split in self.wanted.groups}
+        growing = {split: self._stock.base(split) for split in missing}
         begun = {part.split for part in self._stock.parts}
         try:
             with contextlib.closing(shift.results()) as results:
@@ -146,7 +146,10 @@ class Builder:
         return PartJob(Volume.new_path(self.entry.path), split, own, facts, consensus, 1)
 
     def _reconcile(self) -> Consensus:
-        """Drops the parts that must be prepared again. Raises if that cannot help one."""
+        """Drops the parts that the others contradict, and gives what all parts show together.
+
+        Raises if a part cannot be read, and the others have nothing new to tell it.
+        """
         outlines = [part.outline for part in self._stock.in_order()]
         consensus = outline.consensus([*self.wanted.others, *outlines])
         if consensus.read and self.wanted.is_whole and all(o.file_schemas for o in outlines):
@@ -156,7 +159,6 @@ class Builder:
             for error in filter(None, (each.error for each in outlines)):
                 raise UndecidedError(error)
         self._stock.parts = kept
-        self._stock.tidy()
         return consensus
 
     def _undecided(self, error: str) -> PartIndex:
@@ -188,7 +190,9 @@ class Builder:
         for split, own in self.wanted.groups.items():
             if not (volume := self._stock.one_volume(split, whole)):
                 return None
-            mapped = self._stock.mapped(volume, self.wanted.verified)
+            mapped = volume.rows()
+            mapped.buffers.files.verify(self.wanted.verified, self._tick)
+            mapped.buffers.files.verify_later()
             mapped.schema, mapped.notes, mapped.reused = whole.schema, notes, not self._has_read
             splits[split] = IndexedSplit.of(own, self._stock.of_split(split), volume, mapped)
         self._stock.tidy({split.volume for split in splits.values()})

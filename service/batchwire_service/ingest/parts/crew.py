@@ -14,14 +14,14 @@ from batchwire_service.ingest.parts.making import PartJob, PartMaker, Report
 
 # Takes the share done, from 0 to 1. It may raise to stop the work.
 Progress = Callable[[float], None]
-# Gives a function that does what a maker does, but in a worker process.
+# Turns a `PartMaker` into a function that runs it in a worker process.
 Delegate = Callable[[PartMaker], Callable[[PartJob, Report], Any]]
 
 # About the most that preparing one part holds. All parts together get half of the memory limit.
 _LANE_BYTES = 192 * 2**20
 # A worker takes about a second to start, so there must be more work left than that.
 _WORTH_WORKERS_SECONDS, _SURELY_LONG_BYTES = 2.5, 2**31
-# The first files are slow, since libraries are loaded for them, so they tell nothing of the rest.
+# The time left is estimated only after this long, since the first files also load libraries.
 _TELLING_SECONDS = 0.7
 _WORKER_PATIENCE_SECONDS = 0.1
 # With more lanes than this, the server's own process is kept free to append their parts.
@@ -30,7 +30,12 @@ _LANES_WITH_A_LOCAL_ONE = 4
 
 @dataclass(frozen=True)
 class Crew:
-    """What a server has for preparing: so many parts at once, and the means to use its workers."""
+    """A server's means of preparing parts.
+
+    Attributes:
+        lanes: How many parts may be prepared at once.
+        delegate: None if no worker process may be used.
+    """
 
     lanes: int = 1
     delegate: Delegate | None = None
@@ -41,7 +46,7 @@ class Crew:
 
 
 class Shift:
-    """One list of jobs, while it is worked through.
+    """Runs a list of jobs on a crew, and reports their progress.
 
     Attributes:
         done: The bytes of the files that have been read.
@@ -66,7 +71,7 @@ class Shift:
         self._local = threading.Semaphore(1 if self._lanes <= _LANES_WITH_A_LOCAL_ONE else 0)
 
     def results(self) -> Generator[Any, None, None]:
-        """What the maker gives for each job, in their order. Closing this stops the jobs."""
+        """Yields each job's result, in the jobs' order. Closing the generator stops the jobs."""
         if self._lanes < 2:
             yield from map(self._run, self._jobs)
             return
@@ -74,16 +79,14 @@ class Shift:
             try:
                 for future in [pool.submit(self._run, job) for job in self._jobs]:
                     while not wait([future], 0.2).done:
-                        self.tick()
+                        self._report(0, 0, [])
                     yield future.result()
             finally:
                 self._has_ended = True
                 pool.shutdown(cancel_futures=True)
 
-    def tick(self) -> None:
-        self._report(0, 0, [])
-
     def _run(self, job: PartJob) -> Any:
+        """Prepares one part: in this process if its lane is free or the work is short."""
         job = job._replace(threads=max(1, machine.cores() // self._lanes))
         if self._local.acquire(blocking=False):
             try:
@@ -95,7 +98,7 @@ class Shift:
         return self._maker(job, self._report)
 
     def _is_long(self) -> bool:
-        """Whether so much work has been seen to be left that workers are worth starting."""
+        """Whether enough work is left, by the speed so far, to be worth starting workers."""
         spent = time.monotonic() - self._began
         if self.done > 0 and spent > _TELLING_SECONDS:
             left = spent * (self._total - self.done) / self.done

@@ -20,6 +20,7 @@ import xxhash
 
 from batchwire_proto import nesting
 from batchwire_proto.nesting import Array
+from batchwire_service.cache import layout
 
 _PRIME, _BASE = 2**127 - 1, 0x9E3779B97F4A7C15F39CC0605CEDC835
 _A_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
@@ -118,6 +119,7 @@ class _NodeDigest:
         return self._values and [self._end, streams, _contents(self._children)]
 
     def _mark(self, valid: Array | None, first: int, count: int) -> None:
+        """Hashes where runs of values begin and end, whatever the chunks' bounds are."""
         edges = np.array([0, count], np.int64)
         if valid is not None:
             edges = np.flatnonzero(np.diff(valid, prepend=False, append=False))
@@ -128,10 +130,9 @@ class _NodeDigest:
     def _add_leaf(self, array: pa.Array) -> None:
         kind = array.type
         if nesting.is_text(kind) or nesting.is_bytes(kind):
-            _, offsets, data = (array := array.cast(pa.large_binary())).buffers()
-            bounds = np.frombuffer(offsets, np.int64, len(array) + 1, 8 * array.offset)
+            bounds, values = layout.raw_bytes(array)
             self._update("lengths", np.diff(bounds))
-            self._update("bytes", np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]])
+            self._update("bytes", values)
         elif kind == pa.int64():
             whole = nesting.values(array, np.dtype(np.int64))
             self._update("double", whole.astype(np.float64))
@@ -146,10 +147,8 @@ class _NodeDigest:
             seconds, rest = np.divmod(nesting.values(array, np.dtype(np.int64)), ticks)
             self._update("seconds", seconds)
             self._update("nanoseconds", rest * (10**9 // ticks))
-        elif pa.types.is_boolean(kind):
-            self._update("bool", nesting.values(array, np.dtype(np.bool_)))
-        elif kind.byte_width:
-            self._update(str(kind), nesting.values(array, np.dtype(f"V{kind.byte_width}")))
+        elif layout.width(kind):
+            self._update(str(kind), layout.raw_values(array))
 
     def _update(self, stream: str, values: Array) -> None:
         self._streams[stream].update(np.ascontiguousarray(values).view(np.uint8).data)

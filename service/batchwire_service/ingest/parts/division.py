@@ -18,7 +18,7 @@ from batchwire_service.storage.base import Location, SourceFile
 
 
 def divide(found: DatasetFiles, groups: Groups, total: int, path: str) -> list[Groups]:
-    """Each of `total` shards' run of each split's files. A small split may leave a shard none."""
+    """Cuts each split's files into a run for each of `total` shards. A run may be empty."""
     if (most := max(map(len, groups.values()))) < total:
         where = " in its largest split" * (len(groups) > 1)
         raise DataError(

@@ -1,4 +1,4 @@
-"""`FileGroup`: the least that is read by itself, and how such groups are gathered into parts."""
+"""`FileGroup`: files that must be read together. A part is made of one or more such groups."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -57,13 +57,10 @@ def in_parts(groups: Groups, lanes: int) -> Iterator[tuple[str, list[FileGroup]]
     """Cuts each split's groups into runs that are each to be one part, for so many lanes."""
     total = sum(group.size + _BYTES_OF_OPENING for own in groups.values() for group in own)
     for split, own in groups.items():
-        is_remote = own and not sources.local_path(own[0].files[0])
-        least = _LEAST_REMOTE_PART_BYTES if is_remote else _LEAST_PART_BYTES
-        enough, start, size = (
-            min(max(total // lanes // _PARTS_A_LANE, least), _MOST_PART_BYTES),
-            0,
-            0,
-        )
+        is_local = sources.local_path(own[0].files[0])
+        least = _LEAST_PART_BYTES if is_local else _LEAST_REMOTE_PART_BYTES
+        enough = min(max(total // lanes // _PARTS_A_LANE, least), _MOST_PART_BYTES)
+        start = size = 0
         for stop, group in enumerate(own, 1):
             size += group.size + _BYTES_OF_OPENING
             if size >= enough or stop == len(own):

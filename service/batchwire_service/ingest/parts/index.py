@@ -17,7 +17,7 @@ from batchwire_service.ingest.parts.outline import PartOutline
 
 @dataclass(eq=False)
 class HeldPart:
-    """A part that is in the cache, or an attempt at one that needs the others.
+    """A part that is in the cache, or one that could not be read without the other parts.
 
     Attributes:
         places: Where its groups of files stand in their split.
@@ -68,11 +68,8 @@ class IndexedSplit:
         hashes = np.zeros(len(groups), object)
         for part in parts:
             places, record = part.places, part.record
-            rows[places], skipped[places], hashes[places] = (
-                record.rows,
-                record.skipped,
-                record.hashes,
-            )
+            rows[places], skipped[places] = record.rows, record.skipped
+            hashes[places] = record.hashes
             first = part.stored.start if part.stored else 0
             starts[places] = first + np.cumsum(record.rows) - record.rows
         mapped.file_starts = FileStarts([group.files[0] for group in groups], starts, rows)

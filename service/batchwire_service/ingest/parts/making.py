@@ -1,6 +1,5 @@
 """Preparing one part: from the rows of its files, through the steps, to a volume of its own."""
 
-import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -43,8 +42,8 @@ class PartJob(NamedTuple):
         path: Where its volume goes.
         facts: What the layout has found out about its files.
         consensus: What all parts showed, unless this is the first attempt.
-        threads: How many cores it may take.
-        patience: The seconds for which it may keep a report back.
+        threads: How many cores the job may use.
+        patience: The least time between two reports of progress, in seconds.
     """
 
     path: Path
@@ -62,9 +61,9 @@ class PartRecord:
 
     Attributes:
         stamps, rows, skipped, hashes: One for each of its groups of files.
-        notes: What its steps have learned.
+        notes: What the part's steps have learned for serving.
         attached: The size and times of each file that its rows name.
-        beside: The maker's `attachments`.
+        beside: The hash of all files that rows could name, from `PartMaker.attachments`.
     """
 
     split: str
@@ -83,9 +82,10 @@ class PartMaker:
     """Prepares any part of one dataset, in this process or in a worker.
 
     Attributes:
-        file_count, source_bytes: Those of the whole dataset.
-        has_version: Its files never change.
-        attachments: A hash of all files that its rows could name.
+        file_count: How many files the whole dataset has.
+        source_bytes: The size of the files that this server prepares.
+        has_version: The dataset has a version, so its files never change.
+        attachments: A hash of all files that rows could name.
         classes: Vocabularies that the listing shows. All parts store their codes, so that none has
             to be recoded to be appended.
     """
@@ -101,9 +101,10 @@ class PartMaker:
     classes: Mapping[str, Sequence[str]]
 
     def __call__(self, job: PartJob, report: Report) -> Volume | PartOutline | OSError:
-        """Gives the part's volume, or an outline with the reason why it needs the other parts.
+        """Prepares one part, and gives its volume.
 
-        An error of the cache's disk is returned, since a worker would take it for a bug.
+        A part that cannot be read without the others gives an outline that says why. An error
+        of the cache's disk is returned, since a worker would take it for a bug.
         """
         attempt = PartPass(self, job, report)
         try:
@@ -161,7 +162,7 @@ class PartPass:
                 return self._outline(reader, error=str(error), tried=tried)
 
     def all_rows(self) -> Iterator[Rows]:
-        """The rows, without recoding or caching them. Each comes once."""
+        """Yields the part's rows without recoding or caching them. A new start repeats none."""
         reader, given = self._maker.reader(self.files, self.context), 0
         while True:
             try:
@@ -177,6 +178,7 @@ class PartPass:
                 self._read = 0
 
     def flush(self) -> None:
+        """Reports the bytes and warnings since the last report."""
         read, written, _ = self._reported
         warnings, self._warnings = self._warnings, []
         self._reported = self._read, self._written, time.monotonic()
@@ -188,7 +190,7 @@ class PartPass:
             self.flush()
 
     def _open(self, reader: Reader) -> None:
-        """Sets up the reading, under the files' own schema if that will do, or else under all's."""
+        """Sets up the scan and the steps: under these files' schema, or else the dataset's."""
         context, consensus = self.context, self._job.consensus
         context.evidence, self._known = Evidence(), dict[str, Any]()
         parts = reader.parts()
@@ -278,12 +280,12 @@ class PartPass:
         return volume
 
     def _chunks(self, part: Part) -> Iterator[Rows]:
-        own: Sequence[IngestStep] = self._steps
+        """The rows of one file, after all steps."""
         chunks: Iterable[Rows] = self._scan.read(part, self._scan.schema.names, self._advance)
-        for step in own:
+        for step in self._steps:
             chunks = map(step, chain.from_iterable(map(step.pieces, chunks)))
         yield from chunks
-        if own and (held := own[-1].flush()):
+        if self._steps and (held := self._steps[-1].flush()):
             yield held
 
     def _learn(self) -> None:
@@ -327,7 +329,7 @@ class _FileTally:
 
 
 def _jumps(numbers: RecordNumbers, first: int) -> Indices:
-    """The index and record of each row that does not go on counting, from `first`."""
+    """The index and record of each row whose record is not the next. `first` is due first."""
     records = np.array(numbers[:1]) if isinstance(numbers, range) else numbers
     indices = np.flatnonzero(np.diff(records, prepend=first - 1) != 1)
     return np.column_stack([indices, records[indices]])
@@ -337,6 +339,6 @@ def _check_unchanged(file: SourceFile) -> None:
     """Raises if a local file is no longer as it was listed. A store's objects check themselves."""
     if path := sources.local_path(file):
         with file_errors(file):
-            now = os.stat(path)  # noqa: PTH116
+            now = path.stat()
         if (now.st_size, now.st_mtime_ns) != (file.size, file.times[0]):
             raise DataError(f"{file} changed while it was read. Start again once it rests.")

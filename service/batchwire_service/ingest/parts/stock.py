@@ -1,15 +1,13 @@
 """`Stock`: the parts that one cache entry has of some files, and moving them into one volume."""
 
-import contextlib
 import shutil
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import numpy as np
 
 from batchwire_service.cache import layout
 from batchwire_service.cache.mapping import DamageError
-from batchwire_service.cache.rows import CachedRows
 from batchwire_service.cache.store import Entry
 from batchwire_service.cache.volume import Volume
 from batchwire_service.ingest.parts.groups import Groups
@@ -23,8 +21,9 @@ class Stock:
     """The volumes of a locked entry, and which of their parts are of the `wanted` files.
 
     Args:
-        lender: Another entry's rows, which count too, but are only copied from.
-        attached, beside: The files that rows could name, and the `PartMaker.attachments`.
+        lender: The index of another entry, whose parts may be copied but are never changed.
+        attached: The files that rows could name.
+        beside: The hash of those files, from `PartMaker.attachments`.
         tick: Is called in long work, and raises if the server is stopping.
     """
 
@@ -71,12 +70,15 @@ class Stock:
         return parts
 
     def missing(self) -> Groups:
-        """The wanted files that no part has."""
-        missing = {split: np.ones(len(own), np.bool_) for split, own in self._wanted.items()}
+        """The wanted files that no part has. A split that lacks none is left out."""
+        lacking = {split: np.ones(len(own), np.bool_) for split, own in self._wanted.items()}
         for part in self.parts:
-            missing[part.split][part.places] = False
-        wanted = self._wanted.items()
-        return {split: [own[at] for at in np.flatnonzero(missing[split])] for split, own in wanted}
+            lacking[part.split][part.places] = False
+        return {
+            split: [self._wanted[split][at] for at in np.flatnonzero(flags)]
+            for split, flags in lacking.items()
+            if flags.any()
+        }
 
     def of_split(self, split: str) -> list[HeldPart]:
         own = (part for part in self.parts if part.split == split)
@@ -86,7 +88,7 @@ class Stock:
         return [part for split in self._wanted for part in self.of_split(split)]
 
     def add(self, job: PartJob, made: Volume | PartOutline) -> HeldPart:
-        """Takes in what a job has made."""
+        """Adds the part that a job has made."""
         places = np.array([self._places[job.split][group.stamp] for group in job.groups])
         if isinstance(made, PartOutline):
             part = HeldPart(job.split, places, made)
@@ -103,11 +105,10 @@ class Stock:
         wasteful = [each for each in self._volumes if used[each] < len(each.parts)]
         for volume in wasteful:
             self.discard(volume)
-        self.tidy()
         return bool(wasteful)
 
     def tidy(self, kept: Collection[Volume] = ()) -> None:
-        """Deletes all that holds no part in use."""
+        """Deletes everything in the entry but `kept` and the volumes that hold a wanted part."""
         used = Counter(part.volume for part in self.parts)
         for volume in [each for each in self._volumes if not used[each] and each not in kept]:
             self.discard(volume)
@@ -128,8 +129,13 @@ class Stock:
             volume.remove()
             self._entry.claim(-volume.size)
 
+    def discard_damaged(self, damage: DamageError) -> None:
+        for volume in [*self._volumes, *self._lent]:
+            if damage.folder and volume.path.name == damage.folder.name:
+                self.discard(volume)
+
     def base(self, split: str) -> Volume | None:
-        """The volume that has most of a split's rows, unless it also has rows that are unwanted."""
+        """The volume to append a split's other parts to: the largest that has only wanted rows."""
         parts = self.of_split(split)
         used = Counter(part.volume for part in parts)
         # A volume of one part that is not the first would put the rows out of order.
@@ -153,7 +159,7 @@ class Stock:
             base = Volume.create(Volume.new_path(self._entry.path), schema)
             self._volumes.append(base)
         others = [part for part in parts if part.volume is not base]
-        # Such a volume is on the disk twice until all of its parts have been copied.
+        # A volume of several parts is on the disk twice until all of them have been copied.
         large = {v for part in others if (v := part.volume) in self._volumes and v and v.parts[1:]}
         if large and not self._entry.has_room(sum(volume.size for volume in large)):
             for volume in large:
@@ -161,16 +167,10 @@ class Stock:
             self._is_cramped = True
             return None
         self.move(others, base, whole.encoded)
-        with _reading(base):
-            base.join(self._entry.claim, self._tick)
+        base.join(self._entry.claim, self._tick)
         return base
 
-    def move(
-        self,
-        parts: Iterable[HeldPart],
-        base: Volume,
-        encoded: Sequence[str] = (),
-    ) -> None:
+    def move(self, parts: Iterable[HeldPart], base: Volume, encoded: Sequence[str] = ()) -> None:
         """Appends parts to `base`. A volume of one part is deleted as soon as that is copied."""
         mapped = dict(self._lent)
         for part in parts:
@@ -181,9 +181,8 @@ class Stock:
             if is_alone:
                 # A part that only moves takes no more of the limit.
                 self._entry.claim(-source.size)
-            with _reading(source):
-                rows = mapped.get(source) or source.rows()
-                base.copy(rows, stored, (encoded, self._named(part)), self._entry.claim, self._tick)
+            rows = mapped.get(source) or source.rows()
+            base.copy(rows, stored, self._named(part), encoded, self._entry.claim, self._tick)
             part.volume, part.stored = base, base.parts[-1]
             if is_alone:
                 self._volumes.remove(source)
@@ -191,31 +190,7 @@ class Stock:
             else:
                 mapped[source] = rows
 
-    def mapped(self, volume: Volume, verified: float) -> CachedRows:
-        """Maps a volume, and verifies about so many of its bytes at once and the others later."""
-        with _reading(volume):
-            rows = volume.rows()
-            rows.buffers.files.verify(verified, self._tick)
-        rows.buffers.files.verify_later()
-        return rows
-
     def _named(self, part: HeldPart) -> str:
         own = self._wanted[part.split]
         first, last = own[part.places[0]].name, own[part.places[-1]].name
         return first if first == last else f"one of {first} to {last}"
-
-
-class DamagedVolumeError(Exception):
-    """A volume is not as it was written."""
-
-    def __init__(self, volume: Volume) -> None:
-        super().__init__()
-        self.volume = volume
-
-
-@contextlib.contextmanager
-def _reading(volume: Volume) -> Iterator[None]:
-    try:
-        yield
-    except DamageError as error:
-        raise DamagedVolumeError(volume) from error

@@ -28,7 +28,7 @@ def contents(
     tick: Callable[[], None],
     originals: Mapping[str, Iterator[pa.Array]],
 ) -> list[tuple[int, str]]:
-    """Some numbers of first files, each with the content hash of their rows.
+    """Pairs of a number n and the released hash of the first n files, up to all of them.
 
     Args:
         counts: How many rows each file has.
@@ -80,17 +80,11 @@ class _NodeStreams:
             self._nulls.update((np.flatnonzero(~valid) + self._count).data)
         self._count += len(array)
         if self._family == "fixed":
-            dtype = np.dtype(
-                "?" if pa.types.is_boolean(self._kind) else f"V{self._kind.byte_width}"
-            )
-            self._values.update(
-                np.ascontiguousarray(nesting.values(array, dtype)).view(np.uint8).data
-            )
+            self._values.update(np.ascontiguousarray(layout.raw_values(array)).view(np.uint8).data)
         elif self._family == "bytes" and len(array):
-            _, offsets, data = array.cast(pa.large_binary()).buffers()
-            bounds = np.frombuffer(offsets, np.int64, len(array) + 1)
+            bounds, values = layout.raw_bytes(array)
             self._lengths.update(np.diff(bounds).data)
-            self._values.update(memoryview(data or b"")[bounds[0] : bounds[-1]])
+            self._values.update(values.data)
         elif self._family == "list":
             size = getattr(self._kind, "list_size", None)
             lengths = np.diff(array.offsets) if size is None else np.full(len(array), size)

@@ -10,10 +10,8 @@ import pyarrow as pa
 
 from batchwire_proto.column_stats import stats_of
 from batchwire_proto.order.windowed import RangeMap
-from batchwire_service.cache import files, observed, private
-from batchwire_service.cache.files import FolderWriter, TableBuffers
-from batchwire_service.cache.rows import CachedRows
-from batchwire_service.cache.writer import TableWriter
+from batchwire_service.cache import files
+from batchwire_service.cache.volume import Volume
 from batchwire_service.core import machine
 from batchwire_service.core.budget import Budget
 from batchwire_service.core.errors import DataError
@@ -52,19 +50,18 @@ class WindowWriter:
     def run(self) -> WindowContent:
         path = self._window.path
         try:
-            private.make_folder(path)
-            folder = FolderWriter(path, self._claim)
-            self._writer = TableWriter(self._schema, folder)
+            volume = Volume.create(path, self._schema)
+            self._writer = volume.writer(self._claim)
             self._add_all()
-            joined = {name: at for moved in folder.join(_MAX_FILES) for name, at in moved.items()}
-            buffers = TableBuffers(path, folder.checksums(), joined, folder.fresh())
-            buffers.files.verify()
+            volume.commit(self._writer, None)
+            volume.join(self._claim, lambda: None, _MAX_FILES)
+            table = volume.rows()
+            table.buffers.files.verify()
         except OSError as error:
             raise files.unwritable(path.parent.parent, error) from error
-        self._check_nulls(stored := observed.with_stats(self._schema, self._writer.observed()))
+        self._check_nulls(table.schema)
         starts, targets = np.array(sorted(self._places)).T
-        table = CachedRows(buffers, stored, self._writer.rows)
-        return WindowContent(table, RangeMap(starts, targets), len(buffers.files.buffers))
+        return WindowContent(table, RangeMap(starts, targets), len(table.buffers.files.buffers))
 
     def _claim(self, size: int) -> None:
         window = self._window
@@ -106,6 +103,7 @@ class WindowWriter:
                 raise
 
     def _add(self, group: int, reading: RowGroupRead, donor: Window | None) -> None:
+        """Writes one row group: from `donor` as far as that lasts, and the rest from its file."""
         first, end = self._groups.starts[group : group + 2].tolist()
         copied = self._append(first, self._copies(donor, first, end)) if donor else first
         if copied < end and not self._failed:
@@ -135,6 +133,7 @@ class WindowWriter:
     def _append(
         self, first: int, chunks: Iterable[list[pa.Array]], reading: RowGroupRead | None = None
     ) -> int:
+        """Writes chunks whose first row has the number `first`, and gives the next row's."""
         for arrays in chunks:
             self._windows.check(self._window)
             with self._writing:
@@ -143,11 +142,9 @@ class WindowWriter:
                 # A chunk that fails half-way leaves the columns uneven, so none may follow it.
                 self._uneven = True
                 self._places.append((first, self._writer.rows))
-                for column, (name, array) in enumerate(
-                    zip(self._schema.names, arrays, strict=True)
-                ):
+                for column, name in enumerate(self._schema.names):
                     with column_errors(name, reading.part) if reading else nullcontext():
-                        self._writer.append(column, array)
+                        self._writer.append(column, arrays[column])
                 self._writer.end_chunk()
                 self._uneven = False
             first += len(arrays[0])
@@ -163,6 +160,7 @@ class WindowWriter:
 
 
 def _after(chunks: Iterator[list[pa.Array]], rows: int) -> Iterator[list[pa.Array]]:
+    """The chunks without their first `rows` rows."""
     for arrays in chunks:
         if rows < len(arrays[0]):
             yield [array.slice(rows) for array in arrays] if rows > 0 else arrays
