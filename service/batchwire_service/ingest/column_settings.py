@@ -1,7 +1,6 @@
 """The `shape` and `encode` settings, which make the served columns from those that are read."""
 
 import contextlib
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -78,7 +77,7 @@ def _reshaped(field: pa.Field, shape: list[int]) -> pa.Field:
     if not nesting.is_list(kind) or kind.field(0).type.num_fields:
         raise DataError(f"`shape` takes a flat list, but column {field.name!r} is {kind}.")
     if len(shape) == 1:
-        return field.with_type(pa.list_(kind.value_type, math.prod(shape)))
+        return field.with_type(pa.list_(kind.value_type, shape[0]))
     return field.with_type(pa.fixed_shape_tensor(kind.value_type, shape))
 
 

@@ -3,8 +3,8 @@
 import logging
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.errors import DataError
@@ -35,56 +35,43 @@ LAYOUTS: tuple[Layout, ...] = (
 _MAX_NAMED = 20
 
 
-class LeftOut(NamedTuple):
-    """The first names of some files that are not served, and how many there are."""
-
-    names: list[str]
-    total: int
-
-    @classmethod
-    def of(cls, names: Sequence[str]) -> Self:
-        return cls(list(map(_valid_text, names[:_MAX_NAMED])), len(names))
-
-    def log(self, path: str, reason: str) -> None:
-        if self.names:
-            log.warning(
-                "%s: ignoring %d file(s) %s, such as %s.", path, self.total, reason, self.names[0]
-            )
-
-
 @dataclass(frozen=True)
 class Recognised:
-    """What operators are told of a dataset's files. Each method also logs what it adds."""
+    """What operators are told of a dataset's files. Each method also logs what it adds.
+
+    Attributes:
+        left_out: The first names of the files that are not served.
+    """
 
     layout: str
-    version: str | None
-    left_out: list[str]
-    left_out_count: int
-    warnings: list[str]
+    version: str | None = None
+    left_out: list[str] = field(default_factory=list)
+    left_out_count: int = 0
+    warnings: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, found: DatasetFiles, path: str) -> Self:
-        left_out = LeftOut.of([file.relative for file in found.left_out])
-        left_out.log(path, "that are not its data")
-        for warning in found.warnings:
-            log.warning("%s: %s", path, warning)
-        return cls(found.layout, found.version, *left_out, list(map(_valid_text, found.warnings)))
+        names = [file.relative for file in found.left_out]
+        known = cls(found.layout, found.version).with_left_out(names, "that are not its data", path)
+        return known.with_warnings(found.warnings, path)
 
-    def with_unlisted(self, unlisted: LeftOut, path: str) -> Self:
-        unlisted.log(path, "that no row names")
-        names = [*self.left_out, *unlisted.names][:_MAX_NAMED]
-        return replace(self, left_out=names, left_out_count=self.left_out_count + unlisted.total)
+    def with_left_out(self, names: Sequence[str], reason: str, path: str) -> Self:
+        if shown := list(map(_valid_text, names[:_MAX_NAMED])):
+            log.warning(
+                "%s: ignoring %d file(s) %s, such as %s.", path, len(names), reason, shown[0]
+            )
+        count = self.left_out_count + len(names)
+        return replace(self, left_out=[*self.left_out, *shown][:_MAX_NAMED], left_out_count=count)
 
     def with_warnings(self, warnings: Sequence[str], subject: str) -> Self:
         for warning in warnings:
             log.warning("%s: %s", subject, warning)
-        return replace(self, warnings=[*self.warnings, *warnings])
+        return replace(self, warnings=[*self.warnings, *map(_valid_text, warnings)])
 
 
 def discover(settings: DatasetSettings, stopping: threading.Event) -> DatasetFiles:
     listing = Listing(settings, stopping, *sources.find(settings.location, stopping))
-    layouts: tuple[Layout, ...] = (hub.Repository(LAYOUTS), *LAYOUTS)
-    found = next(filter(None, (layout(listing) for layout in layouts)))
+    found = hub.find(listing, _recognise) or _recognise(listing)
     warnings = [*found.warnings, *table_formats.raw_file_warnings(listing)]
     # The times of a revision's files need not tell them from those of another.
     facts = [found.facts, listing.version]
@@ -95,6 +82,10 @@ def discover(settings: DatasetSettings, stopping: threading.Event) -> DatasetFil
             "Leave out the dataset setting `version`."
         )
     return found
+
+
+def _recognise(listing: Listing) -> DatasetFiles:
+    return next(filter(None, (layout(listing) for layout in LAYOUTS)))
 
 
 def _valid_text(text: str) -> str:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from urllib.parse import unquote
 
@@ -24,7 +24,8 @@ def add_columns(parts: Sequence[Part], context: Context) -> list[Part]:
 def values(files: Sequence[SourceFile], context: Context) -> list[dict[str, pa.Scalar]]:
     """Each file's value of each key. A key has one type in all of the dataset's files."""
     found, kinds = [_spelled(file.relative) for file in files], {}
-    for key, seen in _spellings(found).items():
+    for key in dict.fromkeys(key for pairs in found for key in pairs):
+        seen = {value for pairs in found if (value := pairs.get(key)) is not None}
         # Only these bear on the type, and there are few of them however many folders there are.
         telling = {v if _INTEGER.fullmatch(v) else "text" for v in seen}
         telling = {v for v in telling if v == "text" or len(v.lstrip("0")) < 2}
@@ -36,19 +37,12 @@ def values(files: Sequence[SourceFile], context: Context) -> list[dict[str, pa.S
 
 
 def extended(part: Part, given: dict[str, pa.Scalar]) -> Part:
+    """Adds a column to a part for each of these keys that its file does not store."""
     scalars = {key: value for key, value in given.items() if key not in part.schema.names}
     if not scalars:
         return part
     schema = pa.schema([*part.schema, *((key, value.type) for key, value in scalars.items())])
     return dataclasses.replace(part, schema=schema, read=partial(_read, part, scalars))
-
-
-def _spellings(found: Iterable[dict[str, str | None]]) -> dict[str, set[str]]:
-    spellings: dict[str, set[str]] = {}
-    for pairs in found:
-        for key, value in pairs.items():
-            spellings.setdefault(key, set()).update(() if value is None else [value])
-    return spellings
 
 
 @evidence.rule

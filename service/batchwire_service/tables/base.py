@@ -29,7 +29,6 @@ from batchwire_proto.nesting import Array, Indices
 from batchwire_proto.order.draws import Draws
 from batchwire_proto.order.picks import Picks
 from batchwire_proto.order.windowed import GroupSizes
-from batchwire_service.cache.rows import CachedRows
 from batchwire_service.cache.store import digest
 from batchwire_service.core.budget import Budget
 
@@ -132,7 +131,7 @@ class StoredRows(Protocol):
         """Where each row comes from, as `ORIGINS` with one item. No row is read for it."""
 
     def summary(self, name: str, rows: int) -> str:
-        """The log's line for a dataset of this name and size that has become ready."""
+        """The line that is logged when a dataset of this name and size is ready."""
 
 
 class Sampling(Protocol):
@@ -151,6 +150,8 @@ class Table(Protocol):
         rows: The number of positions in an epoch.
         repeats_rows: Whether an epoch may hold a row twice. Seeds then follow the position, so
             that each copy is augmented in its own way.
+        kept: The number of the stored row at each index, unless the two are equal. It is an array,
+            or is indexed as one.
         groups: In stream mode, the sizes of the row groups, which a plan must know.
     """
 
@@ -159,6 +160,7 @@ class Table(Protocol):
     fingerprint: Fingerprint
     stored: StoredRows
     repeats_rows: bool = False
+    kept: Any = None
     groups: GroupSizes | None = None
 
     def stored_schema(self, option: str) -> pa.Schema:
@@ -172,10 +174,6 @@ class Table(Protocol):
         """Like `subset`, but each epoch draws from those rows, some more often than others."""
         raise OptionError(f"This kind of dataset cannot be drawn from with {sampling.option}.")
 
-    def over(self, stored: CachedRows, fingerprint: Fingerprint) -> "Table":
-        """The same rows as a shard's part of a whole dataset, which has this fingerprint."""
-        raise OptionError("This kind of dataset cannot be divided among shards.")
-
     @property
     def row_ids(self) -> int:
         """One more than the greatest row id that the table could give, were no row left out."""
@@ -186,7 +184,8 @@ class Table(Protocol):
 
     def rows_at(self, order: pb.Order, picks: Picks) -> Indices:
         """The numbers of the picked rows. Only draws depend on the order's seed and epoch."""
-        return picks.indices
+        indices = picks.indices
+        return indices if self.kept is None else np.asarray(self.kept[indices], np.int64)
 
     def locator(self, order: pb.Order, columns: Projection, check: Check) -> Locate:
         """The function by which one Read turns picks into rows, and finds what gathers them."""

@@ -31,13 +31,11 @@ class CachedTable(Table):
     ) -> None:
         self.stored, self.schema = stored, stored.schema
         self.rows = stored.rows if kept is None else len(kept)
-        self.fingerprint = fingerprint
-        self._kept = kept
+        self.fingerprint, self.kept = fingerprint, kept
 
     def subset(self, masks: Masks, budget: Budget) -> Table:
-        return CachedTable(
-            self.stored, self.fingerprint, kept_rows(masks, self.stored.rows, budget)
-        )
+        kept = kept_rows(masks, self.stored.rows, budget)
+        return CachedTable(self.stored, self.fingerprint, kept)
 
     def sampled(self, masks: Masks, sampling: Sampling, budget: Budget, check: Check) -> Table:
         rows = kept_rows(masks, self.stored.rows, budget)
@@ -45,12 +43,6 @@ class CachedTable(Table):
             return CachedTable(self.stored, self.fingerprint, rows)
         draws = sampling.draws(self.stored, rows, budget, check)
         return SampledTable(self, len(rows), draws)
-
-    def over(self, stored: CachedRows, fingerprint: Fingerprint) -> Table:
-        return CachedTable(stored, fingerprint)
-
-    def rows_at(self, order: pb.Order, picks: Picks) -> Indices:
-        return picks.indices if self._kept is None else self._kept[picks.indices].astype(np.int64)
 
     def lengths(
         self, order: pb.Order, columns: Projection, check: Check

@@ -10,7 +10,7 @@ from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.config.shard import Shard
 from batchwire_service.core.budget import Budget
 from batchwire_service.core.errors import DataError
-from batchwire_service.ingest.discovery import LeftOut, Recognised, discover
+from batchwire_service.ingest.discovery import Recognised, discover
 from batchwire_service.ingest.layouts.base import DatasetFiles
 from batchwire_service.ingest.parts.crew import Crew, Progress
 from batchwire_service.ingest.parts.index import PartIndex
@@ -24,7 +24,6 @@ from batchwire_service.tables.holdings.streamed import StreamedHolding
 from batchwire_service.tables.source import SourceTable
 from batchwire_service.tables.windowed.cache import WindowCache
 from batchwire_service.tables.windowed.opening import open_streamed
-from batchwire_service.tables.windowed.table import WindowedTable
 from batchwire_service.user_code.source import PythonSource
 
 _NO_STREAM = (
@@ -76,7 +75,7 @@ class TableFactory:
     def open(
         self, name: str, settings: DatasetSettings, progress: Progress
     ) -> Mapping[str, OpenedSplit]:
-        """Each split, by the name under which it is served.
+        """Opens a dataset, and gives each split by the name under which it is served.
 
         A dataset is opened again when its cache has been written to, perhaps to no effect.
         """
@@ -89,11 +88,12 @@ class TableFactory:
         if settings.source and not settings.source_cache:
             source = PythonSource(settings.source, settings.source_args)
             length = self._measure(source, lambda: progress(0))
-            self.recognised[name] = Recognised("a Python source", None, [], 0, [])
+            self.recognised[name] = Recognised("a Python source")
             return {name: OpenedSplit(SourceTable(settings.source, length))}
         holdings: dict[str, Holding] = {}
         if settings.mode == "stream":
-            found, opener = self._find(name, settings), partial(self._streamed, settings)
+            found = self._find(name, settings)
+            opener = partial(open_streamed, settings, self._windows, self._budget)
             for split, table in opener(found, progress).items():
                 holdings[split] = StreamedHolding(found, split, table, opener)
         else:
@@ -111,11 +111,6 @@ class TableFactory:
         self.recognised[name] = Recognised.of(found, settings.path)
         return found
 
-    def _streamed(
-        self, settings: DatasetSettings, found: DatasetFiles, progress: Progress
-    ) -> dict[str, WindowedTable]:
-        return open_streamed(found, settings, self._windows, self._budget, progress)
-
     def _prepared(
         self, name: str, settings: DatasetSettings, progress: Progress
     ) -> tuple[Preparer, PartIndex]:
@@ -125,15 +120,13 @@ class TableFactory:
             return preparer, index
         if settings.source:
             preparer, index = self._cache_source(settings, progress)
-            self.recognised[name] = Recognised("a cached Python source", None, [], 0, [])
+            self.recognised[name] = Recognised("a cached Python source")
         else:
             found = self._find(name, settings)
             preparer = Preparer(found, settings, self._store, self._shard, self._crew)
             index = preparer.prepare(progress)
-        subject = settings.source or settings.path
-        recognised = self.recognised[name].with_unlisted(
-            LeftOut.of(preparer.unnamed(index)), subject
-        )
+        subject, unnamed = settings.source or settings.path, preparer.unnamed(index)
+        recognised = self.recognised[name].with_left_out(unnamed, "that no row names", subject)
         self.recognised[name] = recognised.with_warnings(index.notes["warnings"], subject)
         self._preparers[name] = preparer
         return preparer, index

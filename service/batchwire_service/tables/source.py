@@ -36,7 +36,7 @@ class SourceTable(Table):
         self.stored, self.schema = _RowNumbers(name, length), _SCHEMA
         self.rows = length if kept is None else len(kept)
         self.fingerprint = Fingerprint("source", {"length": length})
-        self._name, self._kept = name, kept
+        self._name, self.kept = name, kept
 
     def stored_schema(self, option: str) -> pa.Schema:
         raise self._no_column(option)
@@ -51,16 +51,13 @@ class SourceTable(Table):
     def subset(self, masks: Masks, budget: Budget) -> Table:
         return SourceTable(self._name, self.stored.rows, kept_rows(masks, self.stored.rows, budget))
 
-    def rows_at(self, order: pb.Order, picks: Picks) -> Indices:
-        return picks.indices if self._kept is None else self._kept[picks.indices].astype(np.int64)
-
     def lengths(
         self, order: pb.Order, columns: Projection, check: Check
     ) -> Callable[[Picks], Indices]:
         raise self._no_column("group_by_length")
 
     def sample(self, count: int) -> Indices:
-        """The first and the last, and others at random, since even steps may miss every odd row."""
+        """Picks the first and last rows and others at random. Even steps may miss all odd rows."""
         inner = permutation.Permutation(max(0, self.rows - 2), hashing.keys("sample"))
         others = inner(np.arange(max(0, count - 2))) + 1
         return np.unique([0, *others, self.rows - 1])

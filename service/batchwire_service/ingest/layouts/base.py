@@ -136,6 +136,8 @@ class DatasetFiles:
 
 # Gives None for a listing that is not laid out in its way, and raises for one that it refuses.
 Layout = Callable[[Listing], DatasetFiles | None]
+# Applies the first layout that fits.
+Recognise = Callable[[Listing], DatasetFiles]
 
 
 def folder_of(file: SourceFile) -> str:

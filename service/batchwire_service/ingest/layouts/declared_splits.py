@@ -7,7 +7,7 @@ from posixpath import basename, dirname
 
 from batchwire_service.core.errors import DataError
 from batchwire_service.ingest.layouts import one_format, splits
-from batchwire_service.ingest.layouts.base import DatasetFiles, Listing, Splits
+from batchwire_service.ingest.layouts.base import DatasetFiles, Listing, Recognise, Splits
 from batchwire_service.readers import formats
 from batchwire_service.readers.base import Reader
 from batchwire_service.readers.media import MediaFiles
@@ -22,9 +22,7 @@ def table_format(listing: Listing, file: SourceFile) -> str | None:
     return name if name in _TABLES else None
 
 
-def apply(
-    listing: Listing, declared: Splits, recognise: Callable[[Listing], DatasetFiles]
-) -> DatasetFiles:
+def apply(listing: Listing, declared: Splits, recognise: Recognise) -> DatasetFiles:
     """Recognises the `declared` files as a glob's are, and then shares them out among splits."""
     named = {file for own in declared.values() for file in own}
     listing = replace(listing, files=[file for file in listing.files if file in named], kind="glob")

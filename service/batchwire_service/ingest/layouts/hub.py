@@ -6,7 +6,7 @@ together only if they have the same columns and share no file.
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
@@ -17,7 +17,7 @@ from batchwire_proto import nesting
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.errors import DataError
 from batchwire_service.ingest.layouts import card_options, declared_splits, splits
-from batchwire_service.ingest.layouts.base import DatasetFiles, Layout, Listing, Splits
+from batchwire_service.ingest.layouts.base import DatasetFiles, Listing, Recognise, Splits
 from batchwire_service.readers import formats
 from batchwire_service.readers.base import Context, Reader
 from batchwire_service.storage.base import SourceFile
@@ -26,24 +26,19 @@ from batchwire_service.storage.hub.remote import Hub, listed
 from batchwire_service.storage.objects import RemoteObject
 
 
-@dataclass(frozen=True)
-class Repository:
-    """The layout of an `hf://` folder. It leaves the format of the files to the other `layouts`."""
-
-    layouts: Sequence[Layout]
-
-    def __call__(self, listing: Listing) -> DatasetFiles | None:
-        first = listing.files[0] if listing.files and listing.kind == "folder" else None
-        if not isinstance(first, RemoteObject) or not isinstance(first.remote, Hub):
-            return None
-        return _Folder(listing, first.remote, self.layouts).find()
+def find(listing: Listing, recognise: Recognise) -> DatasetFiles | None:
+    """The layout of an `hf://` folder. It leaves the format of the files to `recognise`."""
+    first = listing.files[0] if listing.files and listing.kind == "folder" else None
+    if not isinstance(first, RemoteObject) or not isinstance(first.remote, Hub):
+        return None
+    return _Folder(listing, first.remote, recognise).find()
 
 
 class _Folder:
     """Finds the splits in one listing of a repository. Paths start from the repository's root."""
 
-    def __init__(self, listing: Listing, hub: Hub, layouts: Sequence[Layout]) -> None:
-        self._listing, self._hub, self._layouts = listing, hub, layouts
+    def __init__(self, listing: Listing, hub: Hub, recognise: Recognise) -> None:
+        self._listing, self._hub, self._recognise = listing, hub, recognise
         self._places = {self._path(file): place for place, file in enumerate(listing.files)}
         self._paths = sorted(self._places)
 
@@ -74,6 +69,7 @@ class _Folder:
         return self._noted(replace(found, warnings=[*warnings, *found.warnings]), configs)
 
     def _exported(self) -> list[Config]:
+        """The configurations of a repository that is laid out as the Hub's Parquet export."""
         configs = exported([self._path(file) for file in self._listing.candidates])
         # Elsewhere, `data/2024/0001.parquet` names no split.
         named = any(splits.named_by(split) for config in configs for split in config.patterns)
@@ -100,6 +96,7 @@ class _Folder:
         return {split: self._in_order(own) for split, own in paths.items()}
 
     def _check(self, config: Config) -> None:
+        """Raises if one of a configuration's globs matches no file."""
         for split, globs in config.patterns.items():
             for glob in globs or [""]:
                 if not any(matches(glob, self._paths)):
@@ -134,6 +131,7 @@ class _Folder:
         return declared_splits.apply(self._listing, declared, self._recognise)
 
     def _noted(self, found: DatasetFiles, configs: Sequence[Config]) -> DatasetFiles:
+        """Adds the configurations' names, their reader options and the files that they omit."""
         used = set(map(self._path, [*found.files, *found.attachments]))
         known = set(map(self._path, [*self._listing.candidates, *found.left_out]))
         left_out = self._in_order(known - used)
@@ -174,9 +172,6 @@ class _Folder:
             for field in part.schema
             if context.is_wanted(field.name)
         }
-
-    def _recognise(self, listing: Listing) -> DatasetFiles:
-        return next(filter(None, (layout(listing) for layout in self._layouts)))
 
     def _in_order(self, paths: set[str]) -> list[SourceFile]:
         return [self._listing.files[place] for place in sorted(self._places[p] for p in paths)]

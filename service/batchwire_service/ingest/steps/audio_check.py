@@ -17,7 +17,7 @@ from batchwire_service.readers.base import Context
 
 
 class AudioCheck(MediaCheck):
-    """The step that proves that every clip decodes, and measures it. It must be the last step."""
+    """The step that proves that every clip decodes, and measures it."""
 
     setting, noun = "audio", "clip"
     refusal = BadClipError

@@ -40,8 +40,8 @@ class Rows(NamedTuple):
 
     Attributes:
         source_bytes: About how many bytes of the source files the chunk came from, or 0 if unknown.
-        lengths: For a column that a stage will decode, how long each row then is. Only the last
-            step can give them.
+        lengths: For a column that a stage will decode, how long each row then is. No later step
+            may drop rows, since `take` and `slice` lose these.
         hashed: For a column that is cached in another form, the values that count for the
             fingerprint. Steps that come later may drop rows, but must not replace that column.
     """
@@ -74,8 +74,8 @@ class IngestStep:
     Attributes:
         schema: The schema of the rows that the step gives.
         notes: What serving needs to know of this step. It is cached with the rows.
-        choice: What it has made of the columns that it was given. If parts differ in that, all are
-            prepared under the whole dataset's columns.
+        choice: Which columns the step reads, and as what types. If parts differ in that, all are
+            prepared again under the whole dataset's columns.
         only_recodes: It keeps every row and its meaning, and changes only the form that is cached.
         ends_documents: The tokens that it gives are complete, and `pack` adds no end token.
     """

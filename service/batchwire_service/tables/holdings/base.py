@@ -1,9 +1,8 @@
 """`Holding`: one split of a dataset of files, as it is now and as it was before files arrived.
 
-A *snapshot* is the files that a split had at some time. Its name ends its fingerprint, and has
-their number and short hashes of the first file and of all. So a server that has only gained
-files can often tell which were the snapshot's without any record: the first or the oldest, if they
-hash so.
+A *snapshot* is the files that a split had at some time. Its fingerprint ends with its
+`SnapshotName`. So a server that has only gained files can often tell which were the snapshot's
+without any record: the first or the oldest, if they hash to that name.
 """
 
 import re
@@ -26,7 +25,10 @@ _NAMED = re.compile("[0-9a-f]{32}-([0-9]{1,12})-([0-9a-f]{8})([0-9a-f]{8})")
 
 
 class SnapshotName(NamedTuple):
-    """Loader states hold it, so **it may never change** for the same files."""
+    """A snapshot's number of files, and short hashes of its first file and of all.
+
+    Loader states hold it, so **it may never change** for the same files.
+    """
 
     files: int
     first: int
@@ -81,7 +83,7 @@ class Sought:
 
     Attributes:
         names: Its files, from a record of it, or else the likeliest of today's.
-        stamps: Those that a record has for them. There are none without a record.
+        stamps: The files' stamps in that record. There are none without a record.
         schemas: The columns that records have for it.
         is_it: Whether a table with this fingerprint is served as the snapshot.
     """
@@ -94,10 +96,10 @@ class Sought:
 
 
 class Holding(Protocol):
-    """A split's files.
+    """A split's files, from which the table of today's or an earlier snapshot is made.
 
     Attributes:
-        table: Their rows. On a shard, only its own, as if they were all.
+        table: The rows of today's files. On a shard, only its own, as if they were all.
         settings: A hash of all but `encode` that decides how files become rows.
         refusal: Why a shard has no rows until it hears of the others, if it has none.
     """

@@ -18,6 +18,7 @@ from batchwire_service.cache.store import digest
 from batchwire_service.core.budget import Budget
 from batchwire_service.ingest.parts.crew import Progress
 from batchwire_service.ingest.parts.digest import Digest, of_files
+from batchwire_service.ingest.parts.groups import FileGroup
 from batchwire_service.ingest.parts.index import FileRows, PartIndex
 from batchwire_service.ingest.parts.outline import PartOutline
 from batchwire_service.ingest.prepare import Preparer
@@ -33,8 +34,8 @@ from batchwire_service.tables.holdings.base import (
 )
 from batchwire_service.tables.packed.table import CachedDocuments, PackedTable, with_packing
 
-# These may differ between machines, and change no row. A tokenizer counts by its content.
-LOCAL_SETTINGS: dict[str, Any] = {
+# Settings that may differ between machines and change no row. A tokenizer counts by content.
+_LOCAL_SETTINGS: dict[str, Any] = {
     **dict.fromkeys(["path", "endpoint", "virtual_hosted", "version"], True),
     **dict.fromkeys(["transform_workers", "transform_processes"], True),
     **dict.fromkeys(["max_row_size", "max_decompressed_size"], True),
@@ -99,9 +100,7 @@ class PreparedHolding(Holding):
         return table, files
 
     def ages(self) -> list[int]:
-        return [
-            max(group.files[0].times[:1], default=0) for group in self._preparer.listed[self._split]
-        ]
+        return [max(group.files[0].times[:1], default=0) for group in self._listed(None)]
 
     def released(self, is_it: Callable[[Fingerprint], bool], progress: Progress) -> int | None:
         for count, content in reversed(self._released(progress)):
@@ -125,12 +124,12 @@ class PreparedHolding(Holding):
         return self._contents
 
     def _settings_hash(self, ignored: dict[str, Any]) -> str:
-        exclude = LOCAL_SETTINGS | ignored
+        exclude = _LOCAL_SETTINGS | ignored
         given = self._settings.model_dump(mode="json", exclude=exclude, exclude_defaults=True)
         return digest([given, self._preparer.tokenizer_hash])
 
     def _share(self, index: PartIndex, names: Sequence[str] | None) -> Share:
-        """What an index has of these files, or all that it has."""
+        """Those of the named files that an index holds. With no names, all that it holds."""
         split, wanted = index.splits[self._split], None if names is None else set(names)
         held = [group.name for group in split.groups]
         places = [at for at, name in enumerate(held) if wanted is None or name in wanted]
@@ -142,17 +141,17 @@ class PreparedHolding(Holding):
         self, names: Sequence[str], others: Sequence[PartOutline], progress: Progress
     ) -> Share:
         """Prepares these files as if the split had no others."""
-        preparer, wanted = self._preparer, set(names)
-        own = [group for group in preparer.listed[self._split] if group.name in wanted]
-        index = preparer.apart(preparer.own | {self._split: own}, others, self._index, progress)
-        return self._share(index, None)
+        own = self._preparer.own | {self._split: self._listed(names)}
+        return self._share(self._preparer.apart(own, others, self._index, progress), None)
+
+    def _listed(self, names: Sequence[str] | None) -> list[FileGroup]:
+        """The split's files that have these names, or all of them."""
+        groups, wanted = self._preparer.listed[self._split], set(names or ())
+        return groups if names is None else [group for group in groups if group.name in wanted]
 
     def _file_list(self, share: Share, names: Sequence[str] | None) -> FileList:
         """The listed files that have these names, or all, with what `share` knows of them."""
-        wanted, files = None if names is None else set(names), share.files
-        listed = [
-            g for g in self._preparer.listed[self._split] if wanted is None or g.name in wanted
-        ]
+        listed, files = self._listed(names), share.files
         places = {name: at for at, name in enumerate(share.names)}
         rows, hashes = [*files.rows.tolist(), ELSEWHERE], [*files.hashes, 0]
         own = [places.get(group.name, -1) for group in listed]
@@ -167,22 +166,20 @@ class PreparedHolding(Holding):
     def _matching(
         self, share: Share, files: FileList, sought: Sought, progress: Progress
     ) -> Table | None:
-        """The table of these files under whichever columns make it the sought snapshot."""
+        """The table of these files as the sought snapshot, or None if no columns make them that."""
         name, whole, outline = files.name(), share.digest, share.within.outline
-        if sought.name not in (None, name) or not (
-            schema := self._schema_of(sought, share, whole, name, outline)
-        ):
+        is_named = sought.name in (None, name)
+        if not is_named or not (schema := self._schema_of(sought, share, whole, name, outline)):
             return None
-        rows = ConformedRows(
-            share.within.splits[self._split].rows(share.files), schema, outline.encoded
-        )
+        stored = share.within.splits[self._split].rows(share.files)
+        rows = ConformedRows(stored, schema, outline.encoded)
         return self._table(share, rows, self._fingerprint(share, whole, name, schema), progress)
 
     def _schema_of(
         self, sought: Sought, share: Share, whole: Digest, name: SnapshotName, outline: PartOutline
     ) -> pa.Schema | None:
         """The columns with which these rows are the sought snapshot: recorded ones, or today's."""
-        recorded = (each for each in sought.schemas or () if self._may_stand_for(each, outline))
+        recorded = (each for each in sought.schemas if self._may_stand_for(each, outline))
         for schema in chain(recorded, _with_fewer_classes(outline)):
             if sought.is_it(self._fingerprint(share, whole, name, schema)):
                 return schema
@@ -203,7 +200,7 @@ class PreparedHolding(Holding):
     def _fingerprint(
         self, share: Share, whole: Digest, name: SnapshotName, schema: pa.Schema
     ) -> Fingerprint:
-        """Loader states hold it, so **it may never change** for the same rows."""
+        """The rows' fingerprint. Loader states hold it, so **it may never change** for them."""
         columns = {field.name: [_shape(field.type), _meaning(stats_of(field))] for field in schema}
         fingerprint = Fingerprint(digest(["shards", whole, columns]), snapshot=str(name))
         if self._settings.pack and not self._preparer.shard:

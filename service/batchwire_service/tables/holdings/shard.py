@@ -26,6 +26,7 @@ from batchwire_service.readers.evidence import Evidence, are_several
 from batchwire_service.tables.base import Table
 from batchwire_service.tables.holdings.base import FileList, SnapshotName, Sought
 from batchwire_service.tables.holdings.prepared import PreparedHolding, Share
+from batchwire_service.tables.packed.table import PackedTable
 
 # Raise it when shards of two releases could no longer serve one dataset together.
 VERSION = 2
@@ -39,8 +40,8 @@ class Manifest(BaseModel):
         settings_but_classes: Likewise, but without `encode`, which may gain classes in a run.
         start, files: Where its run begins among the snapshot's files, and how long it is.
         names: A hash of those files' names.
-        first: The hash of the first of them that has rows.
-        outline: That of the shard's files in all splits.
+        first: The hash of the first of those files that has rows.
+        outline: The merged outline of the shard's files in all splits.
     """
 
     version: int = VERSION
@@ -132,7 +133,8 @@ class ShardHolding(PreparedHolding):
         rows = ConformedRows(stored, schema, whole.encoded, first_row)
         rows.check()
         fingerprint = self._fingerprint(share, content, name, schema)
-        if share.within is self._index and share.names == self._own.names:
+        is_todays = share.within is self._index and share.names == self._own.names
+        if is_todays and isinstance(self.table, PackedTable):
             return JoinedShare(self.table.over(rows, fingerprint), schema, name, files)
         return JoinedShare(self._table(share, rows, fingerprint, progress), schema, name, files)
 

@@ -106,6 +106,7 @@ class PackedTable(Table):
         )
 
     def over(self, stored: CachedRows, fingerprint: Fingerprint) -> Table:
+        """The same packed rows as a shard's part of a whole dataset, without packing them again."""
         table = copy.copy(self)
         table.stored, table.fingerprint = stored, fingerprint
         table._documents = self._documents._replace(stored=stored, fingerprint=fingerprint)

@@ -23,7 +23,7 @@ from batchwire_service.storage import sources
 from batchwire_service.tables.windowed.cache import WindowCache
 from batchwire_service.tables.windowed.footers import Footer, Footers
 from batchwire_service.tables.windowed.groups import MergedSchema, RowGroups
-from batchwire_service.tables.windowed.rows import Measures, StreamedRows
+from batchwire_service.tables.windowed.rows import StreamedRows
 from batchwire_service.tables.windowed.table import WindowedTable
 from batchwire_service.tables.windowed.versions import FileVersions
 
@@ -31,13 +31,13 @@ _UNSEEN = 0, 0
 
 
 def open_streamed(
-    found: DatasetFiles,
     settings: DatasetSettings,
     windows: WindowCache,
     budget: Budget,
+    found: DatasetFiles,
     progress: Progress,
 ) -> dict[str, WindowedTable]:
-    """The table of each split."""
+    """Reads the files' footers, and gives the table of each split."""
     _refuse_full_passes(settings)
     if not found.streamable:
         raise DataError(
@@ -61,7 +61,8 @@ def open_streamed(
     if found.is_stacked:
         series.check(series.members(found.splits, schemas, settings), settings.path)
     columns, by_file = MergedSchema(read, context), {footer.file: footer for footer in read}
-    notes, measures = _image_notes(columns) | _audio_notes(columns), _measures(settings)
+    notes = _image_notes(columns) | _audio_notes(columns)
+    measures = {settings.audio.column: audio.decoder(settings).length} if settings.audio else {}
     tables = {}
     for name, own in found.splits.items():
         groups = RowGroups([by_file[file] for file in own], footers, versions, columns)
@@ -115,10 +116,6 @@ def _audio_notes(columns: MergedSchema) -> dict[str, Any]:
             "no `mono`, as with audio = { sample_rate = 16000 }, or leave `mode` out."
         )
     return {"audio": ClipStats(clips.sample_rate)}
-
-
-def _measures(settings: DatasetSettings) -> Measures:
-    return {settings.audio.column: audio.decoder(settings).length} if settings.audio else {}
 
 
 def _check_room(groups: RowGroups, settings: DatasetSettings, store: CacheStore) -> None:

@@ -34,7 +34,7 @@ class WindowedTable(Table):
 
     def __init__(self, stored: StreamedRows, kept: Bitmap | None = None) -> None:
         groups = stored.groups
-        self.stored, self.schema, self._kept = stored, stored.schema, kept
+        self.stored, self.schema, self.kept = stored, stored.schema, kept
         self.rows = stored.rows if kept is None else len(kept)
         self.fingerprint = Fingerprint(groups.fingerprint)
         firsts = groups.starts if kept is None else kept.searchsorted(groups.starts)
@@ -49,9 +49,6 @@ class WindowedTable(Table):
             "them, so the copies of a row would all come together. Serve the dataset with "
             'mode = "prepare", or draw from a Mixture of filtered datasets, by weight.'
         )
-
-    def rows_at(self, order: pb.Order, picks: Picks) -> Indices:
-        return picks.indices if self._kept is None else self._kept[picks.indices]
 
     def locator(self, order: pb.Order, columns: Projection, check: Check) -> Locate:
         return _WindowLocator(self, order, columns, check)
