@@ -37,7 +37,7 @@ class ListedFiles(Reader):
     """The reader of `metadata` tables.
 
     Args:
-        reader: That of the tables themselves.
+        reader: The reader of the tables' own format.
         column: What `file_name` is served as.
         listable: The dataset's other files, by their paths. A row can name no file but these.
         members: If one table is read once for each split: the copy that each file belongs to.

@@ -30,6 +30,7 @@ class FileMetadata(NamedTuple):
 
 
 def of(file: SourceFile) -> FileMetadata:
+    """Reads a file's metadata, or raises with the reason why it is neither Parquet nor Arrow."""
     with diagnosis.opening(file):
         head, tail = file.read([(0, _END_BYTES if _is_named_arrow(file) else 8), end_of(file)])
         if not _is_arrow(file, bytes(head)):

@@ -25,16 +25,15 @@ _DECISIVE = 50
 class Strays:
     """Counts the numbers and the other values in the text columns of one file."""
 
-    def __init__(self, file: object, warned: set[str], context: Context) -> None:
-        """`warned` has the columns that have been warned of already. `warn` adds to it."""
-        self._file, self._warned, self._context = file, warned, context
+    def __init__(self, file: object, context: Context) -> None:
+        self._file, self._context = file, context
         self._lead = Counter[tuple[str, str]]()
         self._first: dict[tuple[str, str], str] = {}
 
     def add(self, name: str, text: pa.Array, line: Callable[[int], int]) -> None:
         """Counts a block of a column's values. `line` gives the line of a row in the block."""
         spans = (0, 4 * _DECISIVE), (4 * _DECISIVE, len(text))
-        for (start, end), number in product(spans, () if name in self._warned else _NUMBERS):
+        for (start, end), number in product(spans, _NUMBERS):
             key, some = (name, number), text[start:end]
             if self._lead[key] < -_DECISIVE or (self._lead[key] > _DECISIVE and key in self._first):
                 continue
@@ -47,11 +46,10 @@ class Strays:
 
     def warn(self) -> None:
         """Warns of each column that is mostly numbers, by the decimal mark that fits it best."""
-        passed = set(self._warned)
+        passed = set[str]()
         for (name, number), lead in self._lead.most_common():
             first = self._first.get((name, number))
             if lead >= 0 and first and name not in passed:
-                self._warned.add(name)
                 self._context.warn(
                     f"strays in {name}",
                     f"Column {name!r} is text, though it holds mostly numbers. The first other "

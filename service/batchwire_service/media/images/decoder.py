@@ -4,6 +4,7 @@
 `resample` crops and resizes in one pass. Rotation and flip are strides of the final copy.
 """
 
+import contextlib
 import math
 
 import numpy as np
@@ -13,7 +14,7 @@ from PIL.ImageFile import ImageFile
 from batchwire_service.config.dataset import ImageSettings
 from batchwire_service.media.images import formats, jpeg, tiles
 from batchwire_service.media.images.errors import BadImageError
-from batchwire_service.media.images.geometry import Box, Crop, Size, output_size, plan_crop
+from batchwire_service.media.images.geometry import Crop, Size, output_size, plan_crop
 from batchwire_service.media.images.orientation import Orientation
 from batchwire_service.media.images.resample import resample, write_planes
 
@@ -100,10 +101,9 @@ class ImageDecoder:
         """Decodes a checked image to [H, W, 1 or 4], with no crop, resizing or rotation."""
         data, mode = data.cast("B"), self._settings.mode
         if header := self._jpeg_header(data):
-            box = Box(0, 0, *header.size)
-            whole = Crop(box, box, header.size)
-            if decoded := jpeg.decode(data, header, whole, gray=mode == "L", checked=True):
-                return decoded[0], header.orientation
+            with contextlib.suppress(ValueError):
+                pixels = jpeg.pixels_of(data, header.size, 1, gray=mode == "L", strict=True)
+                return pixels, header.orientation
         return formats.load(self._open(data), data, mode)
 
     def render(

@@ -26,8 +26,8 @@ class Track(NamedTuple):
     """What a container says of its video, and a decoder cannot learn from the packets.
 
     Attributes:
-        size: That of the source's first frame as stored. Crops are planned on it.
-        coded_size: That of the first frame in the packets.
+        size: The stored size of the source's first frame. Crops are planned on it.
+        coded_size: The size of the first frame in the packets.
         extradata: In hexadecimal.
         can_skip: The decoder can tell which packets no other frame depends on.
     """

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -66,7 +66,9 @@ class _FirstRecord(NamedTuple):
         return [None if '"' in field else field for field in written]
 
 
-def lines_from(first: int, file: SourceFile, context: Context, size: int) -> Iterator[Block]:
+def lines_from(
+    first: int, file: SourceFile, context: Context, size: int
+) -> Generator[Block, None, None]:
     """A file's blocks of lines, from the line numbered `first`."""
     for data, line, done in lines(file, context, size):
         if line < first:
@@ -182,8 +184,7 @@ def _are_padded(fields: list[str | None]) -> bool:
 def _head(file: SourceFile, context: Context) -> tuple[bytes, int, bool]:
     """A file's first lines, the number of the first, and whether they are the whole file."""
     first, head = (context.settings.skip_lines or 0) + 1, b""
-    blocks = (block for block in lines_from(first, file, context, _HEAD_BYTES))
-    with closing(blocks):
+    with closing(lines_from(first, file, context, _HEAD_BYTES)) as blocks:
         for data, line, _ in blocks:
             if len(head) >= _HEAD_BYTES // 2 and head.count(b"\n") > 2:
                 return head, first, False

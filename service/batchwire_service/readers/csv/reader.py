@@ -43,7 +43,6 @@ class Csv(Reader):
         self._seen: dict[SourceFile, types.FilePatterns] = {}
         self._types = types.InferredTypes({})
         self._has_seen_all = False
-        self._warned: set[str] = set()
 
     def parts(self) -> list[Part]:
         if not self._dialects:
@@ -167,7 +166,7 @@ class Csv(Reader):
         # Which rows are malformed must not depend on the columns that one pass asks for.
         used = self._wanted(file) | {places[name]: name for name in names}
         notations = {i: self._types.notations[file].get(name, TEXT) for i, name in used.items()}
-        strays, blocks = Strays(file, self._warned, self.context), self._blocks(file, BLOCK_BYTES)
+        strays, blocks = Strays(file, self.context), self._blocks(file, BLOCK_BYTES)
         declared, count = self.context.declared_type, 0
         with ThreadPoolExecutor(_AHEAD, "csv") as pool:
             parsed = ordered_map(pool, lambda block: split(block, notations), blocks, _AHEAD)

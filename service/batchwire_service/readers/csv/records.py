@@ -100,10 +100,8 @@ class Records:
 
     def numbers(self, rows: int) -> tuple[Indices, int]:
         """Which of the block's records each of its good `rows` is, and how many records it has."""
-        gaps, numbers = (
-            sorted([*self.unfilled, *(line for line, _ in self.faults)]),
-            np.arange(rows),
-        )
+        gaps = sorted([*self.unfilled, *(line for line, _ in self.faults)])
+        numbers = np.arange(rows)
         if gaps:
             numbers += np.searchsorted(gaps, self.good_rows[1])
         return numbers, rows + len(gaps)

@@ -58,7 +58,6 @@ class Json(Reader):
         super().__init__(files, context)
         self._files = [_File(file, context) for file in files]
         self._sampled = self._settled = False
-        self._warned: set[str] = set()
 
     def parts(self) -> list[Part]:
         if not self._sampled:
@@ -105,7 +104,7 @@ class Json(Reader):
 
     def _read(self, file: "_File", columns: Sequence[str]) -> Iterator[Chunk]:
         skipping = self.context.settings.on_error == "skip"
-        strays = Strays(file.source, self._warned, self.context)
+        strays = Strays(file.source, self.context)
         count = 0
         for rows, lines, problems, done, gaps in file.pieces():
             # Settling before the first skip keeps a restart from logging it again.
@@ -124,12 +123,8 @@ class Json(Reader):
             held = dict(zip(table.column_names, table.combine_chunks().columns, strict=True))
             arrays = {name: held.get(name, pa.nulls(len(rows))) for name in columns}
             for name, text in arrays.items():
-                is_inferred = self.context.declared_type(name) is None
-                if (
-                    text.type == pa.string()
-                    and is_inferred
-                    and not self.context.is_for_template(name)
-                ):
+                is_inferred = text.type == pa.string() and self.context.declared_type(name) is None
+                if is_inferred and not self.context.is_for_template(name):
                     strays.add(name, text.chunk(0), lines.__getitem__)
             for batch in pa.table(arrays).to_batches():
                 yield numbered(batch, numbers[: len(batch)]), done
