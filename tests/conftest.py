@@ -169,6 +169,8 @@ def s3(s3_server, monkeypatch):
     """The session's store, with its variables set for this process and those that it starts."""
     for name, value in s3_server.env.items():
         monkeypatch.setenv(name, value)
+    # The store has this machine's clock, so a new object need only wait for its second to end.
+    monkeypatch.setattr("batchwire_service.storage.objects._SKEW_SECONDS", 0.05)
     return s3_server
 
 

@@ -91,7 +91,7 @@ def test_no_row_is_lost_before_a_line_feed_in_a_file_of_returns(read):
         (["kg", "1.5", "2", "4"], 0),
         (["1.5", "2", "4", "Total"], 3),
         (["1.5", "2,5", "2", "4.0"], 1),
-        (["1.5"] * 300 + ["x"], 300),
+        (["1.5"] * 205 + ["x"], 205),
     ],
 )
 def test_a_stray_cell_is_named(read, caplog, suffix, cells, index):

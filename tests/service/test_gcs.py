@@ -59,7 +59,8 @@ def sizes(url):
     return [file.size for file in sources.find(Location(url), threading.Event()).files]
 
 
-def test_no_credentials_is_an_error_whose_remedy_works(google):
+def test_no_credentials_is_an_error_whose_remedy_works(google, monkeypatch):
+    monkeypatch.setattr("batchwire_service.storage.gcs._PROBE_SECONDS", 0.1)
     with pytest.raises(DataError, match="GOOGLE_APPLICATION_CREDENTIALS") as caught:
         sizes("gs://bucket/a.txt")
     assert google.tokens == []

@@ -176,7 +176,8 @@ def test_other_causes_are_named(hub, monkeypatch):
 
 
 @pytest.mark.parametrize("fault", [(503, {}), (429, {}), "cut", "cut body", "whole"], ids=str)
-def test_passing_errors_are_retried(hub, prepared, fault):
+def test_passing_errors_are_retried(hub, prepared, monkeypatch, fault):
+    monkeypatch.setattr("batchwire_service.storage.retries._FIRST_PAUSE_SECONDS", 0.005)
     rows = np.random.default_rng(0).integers(2**60, size=20_000).tolist()
     files = {f"{index}.parquet": parquet(n=rows[index::2]) for index in range(2)}
     notes = {f"notes/{index}.md": "" for index in range(4)}

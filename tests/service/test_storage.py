@@ -94,14 +94,21 @@ def test_ranges_are_fetched_exactly(local, s3, s3_proxy):
             assert (bytes(first), second[0]) == (content[start : start + 3], content[start + 9])
 
 
-def test_a_long_listing_is_paged_in_natural_order(s3, s3_proxy):
-    expected = [f"part-{index}.parquet" for index in range(1100)]
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda name: s3.put(f"many/{name}", b"x"), expected))
-    faults = iter(["503"])
-    s3_proxy.fault = lambda r: next(faults, None) if "continuation-token" in r.target else None
-    assert [file.relative for file in found(s3.url("many"))] == expected
-    assert len(s3_proxy.requests) < 10
+def test_a_listing_is_paged_in_natural_order_and_only_a_failed_page_is_repeated(
+    s3, s3_proxy, monkeypatch
+):
+    expected = [f"part-{index}.parquet" for index in range(12)]
+    s3.publish("paged")
+    for name in expected:
+        with s3.filesystem.open_output_stream(f"paged/{name}") as out:
+            out.write(b"x")
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    faults = iter(["short pages", "503"])
+    s3_proxy.fault = lambda r: next(faults, "short pages") if "max-keys=1000" in r.target else None
+    assert names("s3://paged") == expected
+    pages = [request.target for request in s3_proxy.requests if "max-keys=1000" in request.target]
+    assert ["continuation-token" in target for target in pages] == [False, True, True, True]
 
 
 def test_globs_and_clutter_are_as_on_disk(s3, tmp_path):
@@ -131,7 +138,8 @@ def test_a_file_url_passes_through(local, prepared, tmp_path):
 
 
 @pytest.mark.parametrize("fault", ["503", "cut", "cut body"])
-def test_passing_errors_are_retried(local, s3, s3_proxy, prepared, fault):
+def test_passing_errors_are_retried(local, s3, s3_proxy, prepared, monkeypatch, fault):
+    monkeypatch.setattr("batchwire_service.storage.retries._FIRST_PAUSE_SECONDS", 0.005)
     seen = set()
 
     def the_first_time(request):

@@ -33,8 +33,8 @@ class StoreProxy:
     Attributes:
         delay: Seconds added to each request.
         fault: Called with each `Request`. It returns None, "503", "cut" (no answer), "cut body"
-            (half of the body), "hang", "moved" (the bucket is in us-east-1) or "by host" (the
-            bucket must be named in the host).
+            (half of the body), "hang", "moved" (the bucket is in us-east-1), "by host" (the
+            bucket must be named in the host) or "short pages" (of five names, if it is unsigned).
         requests: All that came, with those that got a fault.
         body_bytes: The size of the store's response bodies that were passed on.
     """
@@ -119,6 +119,8 @@ class StoreProxy:
         if fault == "moved":
             client.sendall(_MOVED)
             return True
+        if fault == "short pages":
+            head = head.replace(b"max-keys=1000", b"max-keys=5")
         store.sendall(head)
         copy(client, store, _length(head))
         answer = _read_until(store, b"\r\n\r\n")

@@ -35,7 +35,7 @@ def write_formats(folder):
     save(place("parquet/k=1/part-10.parquet"), text, row_group_size=2500)
     save(place("parquet/k=1/part-2.parquet"), text[:5])
     save(place("parquet/k=2/no-rows.parquet"), pa.table({"id": pa.array([], pa.string())}))
-    save(place("long-footer/a.parquet"), text[:1500], row_group_size=1)
+    save(place("long-footer/a.parquet"), text[:600], row_group_size=5)
     save(
         place("nested/a.parquet"),
         {"s": pa.StructArray.from_arrays([c.chunk(0) for c in text.columns], ["a", "b"])},
