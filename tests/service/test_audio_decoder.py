@@ -13,7 +13,7 @@ import soxr
 from batchwire_service.config.audio import AudioSettings
 from batchwire_service.media.audio.clip import Clip
 from batchwire_service.media.audio.decoding import AudioDecoder
-from batchwire_service.media.audio.errors import BadClipError
+from batchwire_service.media.errors import BadMediaError
 from support.clips import CODECS, encode, noise, reference, retimed
 
 SEEDS = [0, 2**64 - 1, *(2**64 * share // 100 for share in (1, 23, 48, 77, 91, 97))]
@@ -33,9 +33,9 @@ def decode(data, seed=None, max_bytes=2**28, **settings):
 
 def refusal(data):
     """Checking and decoding must agree."""
-    with pytest.raises(BadClipError) as checked:
+    with pytest.raises(BadMediaError) as checked:
         AudioDecoder(AudioSettings(), 2**28).check(memoryview(data), lambda: None)
-    with pytest.raises(BadClipError) as decoded:
+    with pytest.raises(BadMediaError) as decoded:
         decode(data)
     assert str(checked.value) == str(decoded.value)
     return str(checked.value)
@@ -179,7 +179,7 @@ def test_files_without_usable_samples_are_refused():
     assert refusal(encode(noise(0))) == "it has no samples"
     assert "NaN" in refusal(encode(np.array([0, np.nan], np.float32), "float"))
     assert re.search("libsndfile does not read.*ffmpeg", refusal(b"<html>Not found</html>"))
-    with pytest.raises(BadClipError, match="rate of 1 Hz is too far"):
+    with pytest.raises(BadMediaError, match="rate of 1 Hz is too far"):
         decode(encode(noise(9), rate=1), sample_rate=16_000)
 
 
@@ -275,7 +275,7 @@ def test_channels_that_cancel_are_refused_only_if_they_are_mixed():
         )
 
     sound = noise(70_000)
-    with pytest.raises(BadClipError, match=r"cancel each other.*mono = false"):
+    with pytest.raises(BadMediaError, match=r"cancel each other.*mono = false"):
         check(sound * [1, -1])
     assert check(sound * [1, -1], mono=False).channels == 2
     late = np.concatenate([sound * [1, -1], sound * [1, 1]])
@@ -330,7 +330,7 @@ def test_joined_files_are_read_whole_or_refused(long):
 
 def test_a_small_file_that_decodes_to_much_is_refused_or_cropped_in_little_memory():
     silence = encode(np.zeros(4_000_000, np.int16), "flac")
-    with pytest.raises(BadClipError, match=r"15.26 MiB, more than `max_row_size`.*max_seconds"):
+    with pytest.raises(BadMediaError, match=r"15.26 MiB, more than `max_row_size`.*max_seconds"):
         decode(silence, max_bytes=2**20)
     decoder = AudioDecoder(AudioSettings(sample_rate=48_000, max_seconds=1), 2**20)
     tracemalloc.start()

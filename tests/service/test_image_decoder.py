@@ -13,9 +13,9 @@ import pytest
 from PIL import Image, ImageOps
 
 from batchwire_service.config.dataset import ImageSettings
+from batchwire_service.media.errors import BadMediaError
 from batchwire_service.media.images import resample
 from batchwire_service.media.images.decoder import ImageDecoder
-from batchwire_service.media.images.errors import BadImageError
 from batchwire_service.media.images.geometry import plan_crop
 
 BILINEAR = Image.Resampling.BILINEAR
@@ -222,18 +222,18 @@ def test_truncated(kind):
     data = encoded(picture(), kind)
     reason = "cut short" if kind in ("JPEG", "PNG") else "cut short|damaged"
     decoder, out = ImageDecoder(ImageSettings()), np.empty((3, 90, 131), np.uint8)
-    with pytest.raises(BadImageError, match=reason):
+    with pytest.raises(BadMediaError, match=reason):
         decoder.check(memoryview(data[:-100]))
-    with pytest.raises(BadImageError, match=reason):
+    with pytest.raises(BadMediaError, match=reason):
         decoder.decode_into(memoryview(data[:-100]), None, out)
     for length in range(40):
-        with pytest.raises(BadImageError):
+        with pytest.raises(BadMediaError):
             decoder.check(memoryview(data[:length]))
 
 
 def test_jpeg_with_a_hole():
     data = encoded(picture())
-    with pytest.raises(BadImageError, match="damaged"):
+    with pytest.raises(BadMediaError, match="damaged"):
         decode(data[:-900] + data[-2:])
 
 
@@ -247,7 +247,7 @@ def test_stray_bytes_in_a_jpeg_are_harmless(marker):
     "data", [encoded(picture(), "EPS"), b"\x89HDF\r\n\x1a\n" + bytes(99), b"<svg></svg>"]
 )
 def test_what_pillow_does_not_decode_by_itself_is_refused(data):
-    with pytest.raises(BadImageError, match="not a raster image"):
+    with pytest.raises(BadMediaError, match="not a raster image"):
         decode(data)
 
 
@@ -255,19 +255,19 @@ def test_what_pillow_does_not_decode_by_itself_is_refused(data):
 def test_max_pixels(kind):
     data = encoded(picture(), kind)
     decode(data, max_pixels=90 * 131)
-    with pytest.raises(BadImageError, match="max_pixels"):
+    with pytest.raises(BadMediaError, match="max_pixels"):
         decode(data, max_pixels=90 * 131 - 1)
 
 
 def test_size_is_refused_from_the_header():
     data = encoded(picture(), "PNG")
     header = b"IHDR" + struct.pack(">II", 60_000, 60_000) + data[24:29]
-    with pytest.raises(BadImageError, match=r"3,600,000,000 pixels.*max_pixels"):
+    with pytest.raises(BadMediaError, match=r"3,600,000,000 pixels.*max_pixels"):
         decode(data[:12] + header + zlib.crc32(header).to_bytes(4) + data[33:])
 
 
 def test_smaller_than_the_centre_crop():
-    with pytest.raises(BadImageError, match="set `resize` to 100"):
+    with pytest.raises(BadMediaError, match="set `resize` to 100"):
         decode(encoded(picture()), center_crop=100)
 
 

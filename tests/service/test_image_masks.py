@@ -12,9 +12,9 @@ from PIL import Image, ImageOps
 from batchwire import Arrays, BatchwireError, Dataset, Loader
 from batchwire_service.api.http import thumbnails
 from batchwire_service.config.dataset import ImageSettings
+from batchwire_service.media.errors import BadMediaError
 from batchwire_service.media.images import masks, tiles
 from batchwire_service.media.images.decoder import ImageDecoder
-from batchwire_service.media.images.errors import BadImageError
 from batchwire_service.media.images.geometry import plan_crop
 from batchwire_service.media.images.orientation import UPRIGHT
 from support.folders import found, put, write
@@ -90,7 +90,7 @@ def test_ids_are_kept(name):
 
 @pytest.mark.parametrize("problem", REFUSED)
 def test_what_is_no_plane_of_ids_is_refused(problem):
-    with pytest.raises(BadImageError, match=problem):
+    with pytest.raises(BadMediaError, match=problem):
         read(REFUSED[problem])
 
 
@@ -108,7 +108,7 @@ def test_a_mask_is_turned_only_where_that_is_beyond_doubt(turn):
     for mask in stated + unstated * (turn > 4):
         assert np.array_equal(read(mask, *image), upright)
     for mask in unstated * (turn <= 4):
-        with pytest.raises(BadImageError, match="before or after the turn"):
+        with pytest.raises(BadMediaError, match="before or after the turn"):
             read(mask, *image)
 
 

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from batchwire import BatchwireError
-from batchwire_service.media.images.errors import BadImageError
+from batchwire_service.media.errors import BadMediaError
 from service.test_image_decoder import decode, encoded
 from support.folders import write
 
@@ -131,15 +131,15 @@ def test_an_images_own_range_plays_no_part():
 
 
 def test_what_pillow_would_misread_with_no_error_is_refused():
-    with pytest.raises(BadImageError, match="convert it to PNG"):
+    with pytest.raises(BadMediaError, match="convert it to PNG"):
         decode(fits(ramp(255, "u1"), BZERO=-128))
-    with pytest.raises(BadImageError, match="cut short"):
+    with pytest.raises(BadMediaError, match="cut short"):
         decode(encoded(Image.linear_gradient("L").convert("P"), "PCX")[:-100])
 
 
 @pytest.mark.parametrize(("data", "cause"), REFUSED, ids=[cause for _, cause in REFUSED])
 def test_what_would_not_survive_is_refused(data, cause):
-    with pytest.raises(BadImageError, match=f"{cause}.*8-bit PNG.*`map`"):
+    with pytest.raises(BadMediaError, match=f"{cause}.*8-bit PNG.*`map`"):
         decode(data)
 
 
@@ -163,7 +163,7 @@ def test_a_picture_in_the_alpha_channel_needs_rgba(stored):
     assert not decode(encoded(ink, "PNG")).any()
     ink.putalpha(GRAY)
     data = encoded(ink.convert(stored), "PNG")
-    with pytest.raises(BadImageError, match=r"alpha channel.*RGBA"):
+    with pytest.raises(BadMediaError, match=r"alpha channel.*RGBA"):
         decode(data)
     assert decode(data, mode="RGBA")[3, 0].tolist() == LEVELS
 

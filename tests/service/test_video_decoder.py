@@ -9,8 +9,8 @@ import pytest
 
 from batchwire_service.config.dataset import VideoSettings
 from batchwire_service.core.budget import Budget
+from batchwire_service.media.errors import BadMediaError
 from batchwire_service.media.video import clips, indexing, reencoding
-from batchwire_service.media.video.errors import BadVideoError
 from batchwire_service.media.video.indexed import IndexedVideo
 from support.clips import encode as encode_sound
 from support.clips import noise
@@ -82,7 +82,7 @@ def test_a_clip_reads_only_the_packets_that_it_needs():
     for start, stop in (0, 44), (60, 140), (156, 200):
         video[offsets[start] : offsets[stop]] = b"\xff" * (offsets[stop] - offsets[start])
     np.testing.assert_array_equal(clip(video, frames=2, stride=100), sequential(file)[49::100])
-    with pytest.raises(BadVideoError):
+    with pytest.raises(BadMediaError):
         clip(video, frames=1)
 
 
@@ -163,7 +163,7 @@ def test_frames_that_change_their_size_share_the_crop():
 @pytest.mark.parametrize("container", ["mp4", "matroska", "avi"])
 def test_a_file_that_is_cut_short_is_refused(container):
     file = encode(container=container)
-    with pytest.raises(BadVideoError, match="cut short"):
+    with pytest.raises(BadMediaError, match="cut short"):
         cached(file[: len(file) * 3 // 4])
 
 
@@ -174,12 +174,12 @@ def test_a_damaged_packet_is_found(codec, cache):
     with av.open(io.BytesIO(file)) as container:
         packet = [each for each in container.demux() if each.is_keyframe][1]
     file[packet.pos + 6 : packet.pos + packet.size] = b"\xff" * (packet.size - 6)
-    with pytest.raises(BadVideoError, match="damaged"):
+    with pytest.raises(BadMediaError, match="damaged"):
         cached(bytes(file), cache=cache)
 
 
 def test_colours_that_cannot_be_converted_are_refused():
-    with pytest.raises(BadVideoError, match="colours"):
+    with pytest.raises(BadMediaError, match="colours"):
         cached(encode(times=range(1), colorspace=8))
 
 
@@ -191,7 +191,7 @@ def test_other_files_are_refused_and_nothing_that_they_name_is_opened(tmp_path, 
         playlist = f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{url}\n#EXT-X-ENDLIST\n"
         sound = encode_sound(noise(800, 1), "wav", 8000)
         for file in b"", b"ffconcat version 1.0\nfile real.mp4\n", playlist.encode(), sound:
-            with pytest.raises(BadVideoError, match="no readable MP4"):
+            with pytest.raises(BadMediaError, match="no readable MP4"):
                 cached(file)
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):

@@ -13,8 +13,8 @@ from batchwire_service.cache.columns import byte_views
 from batchwire_service.config.audio import AudioSettings
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.media import audio
-from batchwire_service.media.audio.errors import BadClipError
 from batchwire_service.media.audio.shapes import ClipShape, ClipStats
+from batchwire_service.media.errors import BadMediaError
 from batchwire_service.stages.base import WAIT_SECONDS, Seeds, Stage, Upstream, unusable
 
 # What a clip is taken to last in stream mode, until frames have been made.
@@ -49,13 +49,13 @@ class AudioStage(Stage):
         for file, seed, row in zip(files, seeds.values.tolist(), seeds.rows.tolist(), strict=True):
             try:
                 clips.append(self._decode(file, seed if seeds.augment else None))
-            except BadClipError as error:
+            except BadMediaError as error:
                 raise unusable("the clip", row, error) from error
         return batch.set_column(index, self._field, _lists(clips, self._field.type))
 
     def _decode(self, file: memoryview | None, seed: int | None) -> Array:
         if file is None:
-            raise BadClipError("it is null")
+            raise BadMediaError("it is null")
         with self._decoder.open(file) as clip:
             working = self._decoder.shape(clip).working_bytes
             with self._budget.claim(working, "Decoding a clip", WAIT_SECONDS):

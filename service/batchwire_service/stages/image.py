@@ -12,7 +12,7 @@ from batchwire_proto.nesting import Array
 from batchwire_service.cache.columns import byte_views
 from batchwire_service.config.dataset import DatasetSettings, ImageSettings
 from batchwire_service.core.errors import missing_extra
-from batchwire_service.media.images.errors import BadImageError
+from batchwire_service.media.errors import BadMediaError
 from batchwire_service.media.images.geometry import plan_crop
 from batchwire_service.stages.base import (
     WAIT_SECONDS,
@@ -102,7 +102,7 @@ class ImageStage(Stage):
                     self._decoder.decode_into(_present(images[at]), chosen, pixels[at])
                     if ids:
                         self._cut_masks(batch, at, _present(images[at]), seeds, ids)
-        except BadImageError as error:
+        except BadMediaError as error:
             raise unusable("the image", seeds.rows[at], error) from error
         for name, values in {self._settings.column: pixels, **ids}.items():
             field = self._fields[name]
@@ -121,11 +121,11 @@ class ImageStage(Stage):
         for name, ids in out.items():
             try:
                 ids[at] = masks.cut(masks.read(batch.column(name).slice(at, 1), size, turn), crop)
-            except BadImageError as error:
+            except BadMediaError as error:
                 raise unusable(f"the mask {name!r}", seeds.rows[at], error) from error
 
 
 def _present(image: memoryview | None) -> memoryview:
     if image is None:
-        raise BadImageError("it is null")
+        raise BadMediaError("it is null")
     return image

@@ -20,7 +20,7 @@ from batchwire_proto import nesting
 from batchwire_proto.nesting import Array
 from batchwire_service.config.dataset import ImageSettings
 from batchwire_service.ingest.layouts import names
-from batchwire_service.media.images.errors import BadImageError
+from batchwire_service.media.errors import BadMediaError
 from batchwire_service.media.images.formats import open_image
 from batchwire_service.stages.base import Upstream
 
@@ -233,7 +233,7 @@ def _holds_places(value: Any, words: str, area: int | None) -> bool:
 def _is_mask(file: bytes, area: int | None, is_likely: bool) -> bool:
     """Whether a file is an image that is named as a target, or has a mask's size and colours."""
     # Pillow raises the last three for damaged pixels.
-    with contextlib.suppress(BadImageError, OSError, SyntaxError, ValueError):
+    with contextlib.suppress(BadMediaError, OSError, SyntaxError, ValueError):
         image = open_image(memoryview(file))
         if is_likely or image.width * image.height != area:
             return is_likely
@@ -247,6 +247,6 @@ def _area(image: Any, settings: ImageSettings) -> int | None:
         return None
     if settings.cache == "decoded":
         return int(np.prod(struct.unpack_from("<II", image)))
-    with contextlib.suppress(BadImageError):
+    with contextlib.suppress(BadMediaError):
         return int(np.prod(open_image(memoryview(image)).size))
     return None

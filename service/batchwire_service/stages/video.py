@@ -11,8 +11,8 @@ from batchwire_proto.errors import OptionError
 from batchwire_service.cache.columns import byte_views
 from batchwire_service.config.dataset import DatasetSettings, VideoSettings
 from batchwire_service.core.errors import DataError, missing_extra
+from batchwire_service.media.errors import BadMediaError
 from batchwire_service.media.video import encoder_stamp
-from batchwire_service.media.video.errors import BadVideoError
 from batchwire_service.stages.base import Seeds, Stage, Upstream, dense_field, unusable
 
 # About what one core decodes. It only sets how many clips a worker is given at once.
@@ -78,7 +78,7 @@ class VideoStage(Stage):
             seed = int(seeds.values[at]) if seeds.augment else None
             try:
                 count = self._cutter.decode_into(cached, seed, pixels[at])
-            except BadVideoError as error:
+            except BadMediaError as error:
                 raise unusable("the video", seeds.rows[at], error) from error
             pixels[at, count:], mask[at, :count] = 0, True
         clips = nesting.from_dense(self._field.type, len(pixels), pa.py_buffer(pixels))

@@ -115,8 +115,8 @@ def _of_file(data: memoryview, budget: Budget) -> str | None:
 def _shrunk(data: memoryview, budget: Budget) -> Array | None:
     """The whole image made small, or None without the `images` extra, memory or a sound image."""
     try:
+        from batchwire_service.media.errors import BadMediaError
         from batchwire_service.media.images.decoder import ImageDecoder
-        from batchwire_service.media.images.errors import BadImageError
     except ImportError:
         return None
     plain = ImageDecoder(ImageSettings())
@@ -128,7 +128,7 @@ def _shrunk(data: memoryview, budget: Budget) -> Array | None:
             height, width = (max(1, round(side * scale)) for side in size)
             planes = np.empty((plain.channels, height, width), np.uint8)
             ImageDecoder(ImageSettings(resize=(height, width))).decode_into(data, None, planes)
-    except (BadImageError, LimitError):
+    except (BadMediaError, LimitError):
         return None
     return planes.transpose(1, 2, 0)
 

@@ -11,7 +11,6 @@ from batchwire_service.core.errors import DataError
 from batchwire_service.ingest.steps.base import Rows
 from batchwire_service.ingest.steps.media_check import MediaCheck
 from batchwire_service.media import audio
-from batchwire_service.media.audio.errors import BadClipError
 from batchwire_service.media.audio.shapes import ClipStats
 from batchwire_service.readers.base import Context
 
@@ -20,7 +19,6 @@ class AudioCheck(MediaCheck):
     """The step that proves that every clip decodes, and measures it."""
 
     setting, noun = "audio", "clip"
-    refusal = BadClipError
 
     def __init__(self, schema: pa.Schema, context: Context) -> None:
         self._decoder = audio.decoder(context.settings)

@@ -9,7 +9,6 @@ from batchwire_service.config.dataset import ImageSettings
 from batchwire_service.core.errors import DataError, missing_extra
 from batchwire_service.ingest.steps.base import Rows
 from batchwire_service.ingest.steps.media_check import MediaCheck
-from batchwire_service.media.images.errors import BadImageError
 from batchwire_service.readers.base import Context
 
 
@@ -17,7 +16,6 @@ class ImageCheck(MediaCheck):
     """The step that proves that every image decodes, and notes their size."""
 
     setting = noun = "image"
-    refusal = BadImageError
 
     def __init__(self, schema: pa.Schema, settings: ImageSettings, context: Context) -> None:
         with missing_extra("images", "image"):

@@ -12,7 +12,7 @@ from batchwire_service.core.concurrency import on_threads
 from batchwire_service.core.errors import DataError, missing_extra
 from batchwire_service.ingest.steps.base import IngestStep, Rows
 from batchwire_service.ingest.steps.media_check import encoded_column
-from batchwire_service.media.images.errors import BadImageError
+from batchwire_service.media.errors import BadMediaError
 from batchwire_service.readers.base import Context
 
 
@@ -64,11 +64,11 @@ class MaskCheck(IngestStep):
         try:
             image = memoryview(images[index].as_buffer() or b"")
             size, turn = self._decoder.upright(image)
-        except BadImageError:
+        except BadMediaError:
             return None
         for name in self._settings.masks:
             try:
                 self._masks.read(rows.arrays[name].slice(index, 1), size, turn)
-            except BadImageError as error:
+            except BadMediaError as error:
                 return f"the mask {name!r} cannot be used, as {error}"
         return None

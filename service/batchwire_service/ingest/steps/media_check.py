@@ -10,6 +10,7 @@ from batchwire_proto import nesting
 from batchwire_service.core.concurrency import on_threads
 from batchwire_service.core.errors import DataError
 from batchwire_service.ingest.steps.base import IngestStep, Rows, column_of
+from batchwire_service.media.errors import BadMediaError
 from batchwire_service.readers.base import Context
 
 T = TypeVar("T")
@@ -32,12 +33,10 @@ class MediaCheck(IngestStep):
     Attributes:
         setting: The dataset setting that asks for the step.
         noun: What an error calls a file.
-        refusal: The error that says why a file cannot be used.
     """
 
     setting: ClassVar[str]
     noun: ClassVar[str]
-    refusal: ClassVar[type[Exception]]
 
     def __init__(self, schema: pa.Schema, column: str, context: Context) -> None:
         super().__init__()
@@ -53,7 +52,7 @@ class MediaCheck(IngestStep):
                 return "it is null"
             try:
                 return examine(memoryview(file.as_buffer()).cast("B"))
-            except self.refusal as error:
+            except BadMediaError as error:
                 return str(error)
 
         results = on_threads(attempt, nesting.plain(rows.arrays[self._name]), self._context.threads)

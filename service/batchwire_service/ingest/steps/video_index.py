@@ -12,7 +12,6 @@ from batchwire_service.config.dataset import VideoSettings
 from batchwire_service.core.errors import DataError, missing_extra
 from batchwire_service.ingest.steps.base import Rows
 from batchwire_service.ingest.steps.media_check import MediaCheck
-from batchwire_service.media.video.errors import BadVideoError
 from batchwire_service.readers.base import Context
 
 
@@ -20,7 +19,6 @@ class VideoIndex(MediaCheck):
     """The step that replaces each video by an `IndexedVideo`. Fingerprints go by the files."""
 
     setting = noun = "video"
-    refusal = BadVideoError
 
     def __init__(self, schema: pa.Schema, settings: VideoSettings, context: Context) -> None:
         with missing_extra("video", "video"):

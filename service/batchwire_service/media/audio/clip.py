@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 
 from batchwire_service.media.audio import containers, flac, mp3, ogg, tags
 from batchwire_service.media.audio.encoded import EncodedClip, EncodedFile
-from batchwire_service.media.audio.errors import (
+from batchwire_service.media.errors import (
     CONVERT,
     CUT_SHORT,
     DAMAGED,
     EMPTY,
     TOO_LONG,
     UNREADABLE,
-    BadClipError,
+    BadMediaError,
 )
 
 Samples = NDArray[np.float32]
@@ -40,7 +40,7 @@ class _UnseekableSound(soundfile.SoundFile):  # type: ignore[misc]
 
 
 class Clip:
-    """An open clip, to be read once and closed. Everything here raises `BadClipError`.
+    """An open clip, to be read once and closed. Everything here raises `BadMediaError`.
 
     An Ogg clip's `frames` is an estimate until `blocks` has reached the clip's end. If `frames`
     changes then, the clip is rewound and can be read again.
@@ -60,7 +60,7 @@ class Clip:
                 self.frames = sum(map(len, self._read(_UNCOUNTED, BLOCK_SAMPLES)))
             self._stream = self._open()
         if self.frames <= 0:
-            raise BadClipError(EMPTY)
+            raise BadMediaError(EMPTY)
 
     def close(self) -> None:
         self._stream.close()
@@ -74,15 +74,15 @@ class Clip:
         is_integer = self._stream.subtype.startswith("PCM")
         for block in self._read(end - start, most):
             if not is_integer and not np.isfinite(block).all():
-                raise BadClipError("it holds NaN or infinity")
+                raise BadMediaError("it holds NaN or infinity")
             at += len(block)
             yield block
         if at < self.frames and not (at and self._encoded.is_timed):
-            raise BadClipError(CUT_SHORT)
+            raise BadMediaError(CUT_SHORT)
         # What follows the last frame need not be audio.
         with contextlib.suppress(soundfile.SoundFileError):
             if not self._encoded.padding and len(self._stream.read(1)):
-                raise BadClipError(self._encoded.problem or f"{TOO_LONG}; {CONVERT}")
+                raise BadMediaError(self._encoded.problem or f"{TOO_LONG}; {CONVERT}")
         if at != self.frames:
             self.frames = at
             self._reopen()
@@ -121,19 +121,19 @@ class Clip:
 
     @contextlib.contextmanager
     def _damage(self, problem: str = f"{DAMAGED} or cut short") -> Iterator[None]:
-        """Turns libsndfile's errors into a `BadClipError`."""
+        """Turns libsndfile's errors into a `BadMediaError`."""
         try:
             yield
         except soundfile.SoundFileError as error:
-            raise BadClipError(self._encoded.problem or problem) from error
+            raise BadMediaError(self._encoded.problem or problem) from error
 
 
 def _inspect(data: memoryview) -> EncodedClip:
     """Checks that a file is whole, by the framing of its format."""
     if not len(data):
-        raise BadClipError("it is empty")
+        raise BadMediaError("it is empty")
     if not len(data := data[tags.skip(data, 0) :]):
-        raise BadClipError(CUT_SHORT)
+        raise BadMediaError(CUT_SHORT)
     for framing in (flac, ogg, mp3):
         if framing.MAGIC.match(data):
             encoded: EncodedClip = framing.inspect(data)

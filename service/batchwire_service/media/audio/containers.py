@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from batchwire_service.media.audio import mp3, tags
 from batchwire_service.media.audio.encoded import EncodedClip
-from batchwire_service.media.audio.errors import CUT_SHORT, TOO_LONG, BadClipError
+from batchwire_service.media.errors import CUT_SHORT, TOO_LONG, BadMediaError
 
 
 class _Chunks(NamedTuple):
@@ -96,7 +96,7 @@ def inspect(data: memoryview) -> EncodedClip:
     if start == b"Exte":  # FastTracker's XI
         return _inspect_span(data, _Chunks("little"), 338, 298)
     if start.startswith(b"\xf0\x7e") and len(data) < _midi_dump_bytes(data):
-        raise BadClipError(CUT_SHORT)
+        raise BadMediaError(CUT_SHORT)
     return EncodedClip(data, frames=_counted_frames(data) or None)
 
 
@@ -105,7 +105,7 @@ def _inspect_chunks(data: memoryview, chunks: _Chunks) -> EncodedClip:
     while True:
         name, body, size = chunks.read(data, at)
         if body > len(data):
-            raise BadClipError(CUT_SHORT)
+            raise BadMediaError(CUT_SHORT)
         if name in chunks.sound:
             break
         if name == b"ds64":  # RF64 keeps the samples' size here, in eight bytes.
@@ -128,17 +128,19 @@ def _inspect_span(
     size = int.from_bytes(data[size_at : size_at + width], chunks.order) - chunks.counted
     end = start + size
     if start > len(data) or (end > len(data) and not _is_placeholder(size, width)):
-        raise BadClipError(CUT_SHORT)
+        raise BadMediaError(CUT_SHORT)
     if end > len(data) or (size <= chunks.lead and not chunks.is_chunk(data, end)):
         if data[start + chunks.lead :][:4] == data[:4]:
-            raise BadClipError("its header recurs among its samples; write it again, not to a pipe")
+            raise BadMediaError(
+                "its header recurs among its samples; write it again, not to a pipe"
+            )
         data = tags.without_trailing(data)
         size = min(max(0, len(data) - start) + chunks.counted, 256**width - 1)
         return EncodedClip(data, head=bytes(data[:size_at]) + size.to_bytes(width, chunks.order))
     # Not every writer adds the padding that aligns the next chunk.
     ends = end, end + -size % chunks.alignment
     if not any(_ends_samples(data, chunks, at) for at in ends):
-        raise BadClipError(f"{TOO_LONG}; convert it, as with `sox --ignore-length FILE clip.flac`")
+        raise BadMediaError(f"{TOO_LONG}; convert it, as with `sox --ignore-length FILE clip.flac`")
     return EncodedClip(data[:end] if chunks.is_trimmed else data)
 
 

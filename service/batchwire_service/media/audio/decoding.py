@@ -14,8 +14,8 @@ import soxr
 from batchwire_service.config.audio import AudioSettings
 from batchwire_service.core.sizes import human
 from batchwire_service.media.audio.clip import BLOCK_SAMPLES, Clip, Samples
-from batchwire_service.media.audio.errors import BadClipError
 from batchwire_service.media.audio.shapes import ClipShape
+from batchwire_service.media.errors import BadMediaError
 
 # The resampler's filter reaches less far than this, in frames at the lower of its two rates.
 _FILTER_FRAMES = 512
@@ -53,7 +53,7 @@ class AudioDecoder:
         try:
             with self.open(data) as clip:
                 return self.shape(clip).frames
-        except BadClipError:
+        except BadMediaError:
             return 0
 
     def shape(self, clip: Clip) -> ClipShape:
@@ -61,13 +61,13 @@ class AudioDecoder:
         settings = self.settings
         rate = settings.sample_rate or clip.rate
         if max(rate, clip.rate) > _MAX_RATIO * min(rate, clip.rate):
-            raise BadClipError(f"its rate of {clip.rate:,} Hz is too far from {rate:,} Hz")
+            raise BadMediaError(f"its rate of {clip.rate:,} Hz is too far from {rate:,} Hz")
         frames = _frames_at(rate, clip)
         if settings.max_seconds:
             frames = min(frames, max(1, round(settings.max_seconds * rate)))
         shape = ClipShape(rate, 1 if settings.mono else clip.channels, frames)
         if shape.nbytes > self._max_bytes:
-            raise BadClipError(
+            raise BadMediaError(
                 f"it decodes to {human(shape.nbytes)}, more than `max_row_size` "
                 f"({human(self._max_bytes)}); `audio.max_seconds` would crop it"
             )
@@ -116,7 +116,7 @@ def _refuse_cancelling(blocks: Iterator[Samples]) -> None:
             return
         loudest = max(loudest, np.abs(some).max())
     if loudest_mixed < _CANCELLED * loudest:
-        raise BadClipError(
+        raise BadMediaError(
             "its channels cancel each other when they are averaged; set `audio.mono = false`, "
             "or keep one, as with `sox FILE clip.wav remix 1`"
         )

@@ -4,7 +4,7 @@ import re
 
 from batchwire_service.media.audio import tags
 from batchwire_service.media.audio.encoded import EncodedClip
-from batchwire_service.media.audio.errors import CUT_SHORT, BadClipError
+from batchwire_service.media.errors import CUT_SHORT, BadMediaError
 
 MAGIC = re.compile(rb"fLaC")
 
@@ -15,7 +15,7 @@ _COUNT_END, _MAX_COUNT = 26, 2**36 - 1
 def inspect(data: memoryview) -> EncodedClip:
     """Makes libsndfile reveal any frames beyond the header's count."""
     if len(data) < _COUNT_END:
-        raise BadClipError(CUT_SHORT)
+        raise BadMediaError(CUT_SHORT)
     head = int.from_bytes(data[:_COUNT_END])
     frames = head & _MAX_COUNT
     if frames in (0, _MAX_COUNT):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from batchwire_service.media.audio import tags
 from batchwire_service.media.audio.encoded import EncodedClip
-from batchwire_service.media.audio.errors import CUT_SHORT, DAMAGED, EMPTY, UNREADABLE, BadClipError
+from batchwire_service.media.errors import CUT_SHORT, DAMAGED, EMPTY, UNREADABLE, BadMediaError
 
 _SYNC = re.compile(rb"\xff[\xe2-\xe7\xf2-\xf7\xfa-\xff]")
 # Some taggers leave zeros before the first packet.
@@ -75,7 +75,7 @@ def inspect(data: memoryview) -> EncodedClip:
     """Walks the packets, and makes libsndfile read all of them."""
     data = data[len(found[1]) if (found := MAGIC.match(data)) else 0 :]
     if not (first := _packet(data, 0)):
-        raise BadClipError(UNREADABLE)
+        raise BadMediaError(UNREADABLE)
     size, form = first
     free = _free_size(data, form) - size if form.is_free else 0
     size += free
@@ -85,9 +85,9 @@ def inspect(data: memoryview) -> EncodedClip:
         del starts[0]
         # Some encoders count the tag's own packet.
         if counted > len(starts) + 1:
-            raise BadClipError(CUT_SHORT)
+            raise BadMediaError(CUT_SHORT)
     if not starts:
-        raise BadClipError(EMPTY)
+        raise BadMediaError(EMPTY)
     if counted == len(starts):
         whole, tag = EncodedClip(data), bytes(data[:size])
     else:
@@ -112,7 +112,7 @@ def _free_size(data: memoryview, form: _Form) -> int:
     for found in _SYNC.finditer(data, 4 + form.side_bytes, _LARGEST_PACKET + 2):
         if (packet := _packet(data, found.start())) and packet[1] == form:
             return found.start()
-    raise BadClipError(UNREADABLE)
+    raise BadMediaError(UNREADABLE)
 
 
 def _run_up(data: memoryview, starts: Sequence[int], packet: int, form: _Form) -> tuple[int, bytes]:
@@ -165,14 +165,14 @@ def _walk(data: memoryview, form: _Form, free: int) -> tuple[MutableSequence[int
     starts, end = array("q"), 0
     while packet := _packet(data, end) or _packet(data, end := _past_tags(data, end)):
         if packet[1] != form:
-            raise BadClipError("its sample rate or its channels change on the way")
+            raise BadMediaError("its sample rate or its channels change on the way")
         starts.append(end)
         end += packet[0] + free
     if end > len(data) or (len(data) - end < 4 and 0xFF in data[end : end + 1]):
-        raise BadClipError(CUT_SHORT)
+        raise BadMediaError(CUT_SHORT)
     # Anything may follow the last packet, such as a tag with a picture, but not more packets.
     if any(_resumes(data, found.start(), form) for found in _SYNC.finditer(data, end)):
-        raise BadClipError(DAMAGED)
+        raise BadMediaError(DAMAGED)
     return starts, end
 
 

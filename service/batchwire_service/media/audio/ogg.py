@@ -9,7 +9,7 @@ import zlib
 from dataclasses import replace
 
 from batchwire_service.media.audio.encoded import EncodedClip
-from batchwire_service.media.audio.errors import CONVERT, CUT_SHORT, DAMAGED, BadClipError
+from batchwire_service.media.errors import CONVERT, CUT_SHORT, DAMAGED, BadMediaError
 
 MAGIC = re.compile(rb"OggS")
 
@@ -37,18 +37,18 @@ def inspect(data: memoryview) -> EncodedClip:
     while MAGIC.match(data, at):
         body = at + _PAGE.size
         if body > len(data):
-            raise BadClipError(CUT_SHORT)
+            raise BadMediaError(CUT_SHORT)
         flags, time, stream, number, checksum, segments = _PAGE.unpack_from(data, at)
         end = body + segments + sum(data[body : body + segments])
         if end > len(data):
-            raise BadClipError(CUT_SHORT)
+            raise BadMediaError(CUT_SHORT)
         if flags & _FIRST and at:
-            raise BadClipError("it holds several Ogg streams, of which only one could be read")
+            raise BadMediaError("it holds several Ogg streams, of which only one could be read")
         if checksum != _checksum(data[at:end]) or following not in (None, number):
-            raise BadClipError(DAMAGED)
+            raise BadMediaError(DAMAGED)
         at, following, latest = end, number + 1, time if time > 0 else latest
     if at < len(data) and (not flags & _LAST or MAGIC.search(data, at)):
-        raise BadClipError(DAMAGED if len(data) - at >= _PAGE.size else CUT_SHORT)
+        raise BadMediaError(DAMAGED if len(data) - at >= _PAGE.size else CUT_SHORT)
     encoded = EncodedClip(data[:at], is_timed=True, problem=_UNREADABLE)
     if not _VORBIS.match(data):
         return encoded

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from PIL.ImageFile import ImageFile
 
 from batchwire_service.config.dataset import ImageSettings
+from batchwire_service.media.errors import BadMediaError
 from batchwire_service.media.images import formats, jpeg, tiles
-from batchwire_service.media.images.errors import BadImageError
 from batchwire_service.media.images.geometry import Crop, Size, output_size, plan_crop
 from batchwire_service.media.images.orientation import Orientation
 from batchwire_service.media.images.resample import resample, write_planes
@@ -119,7 +119,7 @@ class ImageDecoder:
         """Crops, resizes and turns `pixels` into `out`. `shrink` is as in `resample`."""
         shape = (self.channels, *orientation.turned(crop.size))
         if out.shape != shape:
-            raise BadImageError(f"it decodes to shape {shape}, not {out.shape}")
+            raise BadMediaError(f"it decodes to shape {shape}, not {out.shape}")
         write_planes(orientation.upright(resample(pixels, crop, shrink, alpha), crop.flip), out)
 
     def stored_crop(self, stored: Size, orientation: Orientation, seed: int | None) -> Crop:
@@ -147,7 +147,7 @@ class ImageDecoder:
 
     def _refuse_oversized(self, height: int, width: int) -> None:
         if height * width > self._settings.max_pixels:
-            raise BadImageError(
+            raise BadMediaError(
                 f"it has {height * width:,} pixels, "
                 f"more than `max_pixels` ({self._settings.max_pixels:,})"
             )

@@ -13,8 +13,8 @@ from PIL.ImageFile import ImageFile, StubImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
 
+from batchwire_service.media.errors import CUT_SHORT, DAMAGED, BadMediaError
 from batchwire_service.media.images import tiff, values
-from batchwire_service.media.images.errors import CUT_SHORT, DAMAGED, BadImageError
 from batchwire_service.media.images.orientation import UPRIGHT, Orientation, read_orientation
 
 # EPS runs Ghostscript, IPTC may wrap an EPS, and of MPEG only the header is read. Of FITS, Pillow
@@ -66,7 +66,7 @@ def open_image(data: memoryview) -> ImageFile:
     """
     start, file = bytes(data[:16]), io.BytesIO(data)
     if not start:
-        raise BadImageError("it is empty")
+        raise BadMediaError("it is empty")
     failure = None
     for name, reader, accepts in _readers():
         # A string says that Pillow was built without the codec. The padding is for a short file.
@@ -77,11 +77,11 @@ def open_image(data: memoryview) -> ImageFile:
             with translated_errors(name):
                 file.seek(0)
                 return reader(file, "")
-        except BadImageError as error:
+        except BadMediaError as error:
             # Formats share signatures, and some have none, so a later reader may still succeed.
             failure = failure or (error if accepts else None)
     tiff.refuse_unknown_type(data)
-    raise failure or BadImageError(
+    raise failure or BadMediaError(
         "it is not a raster image that the installed Pillow reads; convert it to PNG"
     )
 
@@ -109,16 +109,16 @@ def _orientation(image: ImageFile) -> Orientation:
 
 @contextmanager
 def translated_errors(name: str | None) -> Iterator[None]:
-    """Turns Pillow's errors in reading the format `name` into a `BadImageError`."""
+    """Turns Pillow's errors in reading the format `name` into a `BadMediaError`."""
     try:
         yield
-    except (MemoryError, BadImageError):
+    except (MemoryError, BadMediaError):
         raise
     except Image.DecompressionBombError as error:
-        raise BadImageError("it is too large for its format, whatever `max_pixels` is") from error
+        raise BadMediaError("it is too large for its format, whatever `max_pixels` is") from error
     except Exception as error:  # Pillow's parsers raise many unrelated types.
         if "truncated" in str(error).lower():
-            raise BadImageError(CUT_SHORT) from error
-        raise BadImageError(
+            raise BadMediaError(CUT_SHORT) from error
+        raise BadMediaError(
             f"{DAMAGED}, or a kind of {name} that Pillow does not read ({error})"
         ) from error

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from batchwire_service.config.dataset import GeometrySettings
-from batchwire_service.media.images.errors import BadImageError
+from batchwire_service.media.errors import BadMediaError
 
 Size = tuple[int, int]
 
@@ -127,7 +127,7 @@ def _resized(settings: GeometrySettings, image: Size, size: Size) -> Size:
     if settings.center_crop is None and (settings.resize is None or not fits):
         return _covering(resized, size)
     if not fits:
-        raise BadImageError(
+        raise BadMediaError(
             f"it is {resized[0]} high and {resized[1]} wide"
             f"{'' if settings.resize is None else ' once resized'}, smaller than `center_crop`; "
             f"set `resize` to {max(size)} or more"

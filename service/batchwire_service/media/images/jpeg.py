@@ -11,7 +11,7 @@ import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
 
-from batchwire_service.media.images.errors import CUT_SHORT, DAMAGED, BadImageError
+from batchwire_service.media.errors import CUT_SHORT, DAMAGED, BadMediaError
 from batchwire_service.media.images.geometry import Box, Crop, Size
 from batchwire_service.media.images.orientation import UPRIGHT, Orientation, read_orientation
 
@@ -82,9 +82,9 @@ def is_sound(data: memoryview) -> bool:
     except ValueError as error:
         complaint = str(error).lower()
         if "premature end of jpeg" in complaint:
-            raise BadImageError(CUT_SHORT) from error
+            raise BadMediaError(CUT_SHORT) from error
         if "corrupt" in complaint and "extraneous" not in complaint:
-            raise BadImageError(DAMAGED) from error
+            raise BadMediaError(DAMAGED) from error
         return False
     return True
 

@@ -12,8 +12,8 @@ from PIL.ImageFile import ImageFile
 
 from batchwire_proto import nesting
 from batchwire_proto.nesting import Array, Indices
+from batchwire_service.media.errors import BadMediaError
 from batchwire_service.media.images import formats, tiff
-from batchwire_service.media.images.errors import BadImageError
 from batchwire_service.media.images.geometry import Crop, Size
 from batchwire_service.media.images.orientation import UPRIGHT, Orientation
 from batchwire_service.media.images.samples import SampleType, maxval
@@ -30,7 +30,7 @@ def read(mask: pa.Array, size: Size, turn: Orientation) -> Array:
         turn: How its image is turned upright.
     """
     if mask.null_count:
-        raise BadImageError("it is null or missing")
+        raise BadMediaError("it is null or missing")
     if nesting.is_bytes(nesting.plain_type(mask.type)):
         values, own = _of_file(memoryview(nesting.plain(mask)[0].as_buffer()).cast("B"), size)
     else:
@@ -39,7 +39,7 @@ def read(mask: pa.Array, size: Size, turn: Orientation) -> Array:
     stored = ids.shape[0], ids.shape[1]
     if own is None and any(turn) and turn.turned(stored) == size:
         if stored == size:
-            raise BadImageError(
+            raise BadMediaError(
                 "its image has an EXIF orientation and it has none, so it may have been drawn "
                 "before or after the turn; save it as a PNG with the image's orientation if "
                 "before, or with orientation 1 if after"
@@ -77,18 +77,18 @@ def _of_file(data: memoryview, size: Size) -> tuple[Array, Orientation | None]:
     if image.width * image.height != math.prod(size):
         raise _other_size((image.height, image.width), size)
     if _is_lossy(image, data):
-        raise BadImageError(f"it is a lossy {image.format}, which blurs ids at edges; {_REMEDY}")
+        raise BadMediaError(f"it is a lossy {image.format}, which blurs ids at edges; {_REMEDY}")
     with formats.translated_errors(image.format):
         samples = tiff.prepare(image, data)
         if _is_scaled(image, samples):
-            raise BadImageError(f"Pillow would scale its {samples} samples; {_REMEDY}")
+            raise BadMediaError(f"Pillow would scale its {samples} samples; {_REMEDY}")
         # Pillow drops a TIFF's tag as it turns it, and a PNG's may come after the pixels.
         is_stated = image.format == "TIFF" and ExifTags.Base.Orientation in image.getexif()
         values = np.asarray(image)
         is_stated = is_stated or _states_orientation(image)
     if image.mode in ("LA", "PA", "RGBA"):
         if np.ptp(values[..., -1]):
-            raise BadImageError(f"a part of it is in its alpha channel; {_REMEDY}")
+            raise BadMediaError(f"a part of it is in its alpha channel; {_REMEDY}")
         values = values[..., :-1]
     if (samples.kind, samples.bits) in (("signed", 8), ("unsigned", 32)):
         # Pillow has no mode for these, and gives their bits under the other sign.
@@ -124,7 +124,7 @@ def _of_lists(mask: pa.Array) -> Array:
     while nesting.is_list(items.type):
         lengths, inner = nesting.unnest(items)
         if not len(inner) or inner.null_count or np.ptp(lengths):
-            raise BadImageError("its lists are empty, hold nulls or differ in length")
+            raise BadMediaError("its lists are empty, hold nulls or differ in length")
         shape, items = [*shape, int(lengths[0])], nesting.plain(inner)
     values = nesting.values(items, nesting.dtype_of(items.type))
     values = values.reshape(getattr(mask.type, "shape", shape))
@@ -135,18 +135,18 @@ def _ids(values: Array) -> Array:
     """The one plane of whole numbers that [H, W] or [H, W, C] values hold."""
     if values.ndim == 3:
         if (values[..., 1:] != values[..., :1]).any():
-            raise BadImageError(f"its channels differ, and colours are no class ids; {_REMEDY}")
+            raise BadMediaError(f"its channels differ, and colours are no class ids; {_REMEDY}")
         values = values[..., 0]
     if values.dtype.kind == "b":
         values = np.minimum(values.view(np.uint8), 1)  # Pillow's true is the byte 255.
     if not np.can_cast(values.dtype, np.int32):
         is_in_range = _IDS.min <= float(values.min()) and float(values.max()) <= _IDS.max
         if not is_in_range or (values % 1).any():
-            raise BadImageError("its values are not all whole numbers that int32 holds")
+            raise BadMediaError("its values are not all whole numbers that int32 holds")
     return values
 
 
-def _other_size(own: Size, size: Size) -> BadImageError:
-    return BadImageError(
+def _other_size(own: Size, size: Size) -> BadMediaError:
+    return BadMediaError(
         f"it is {own[1]}x{own[0]} and its image is {size[1]}x{size[0]}; give them one size"
     )

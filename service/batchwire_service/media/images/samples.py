@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from PIL.ImageFile import ImageFile
 
-from batchwire_service.media.images.errors import unfit
+from batchwire_service.media.errors import unfit
 
 Kind = Literal["unsigned", "signed", "float"]
 

@@ -8,7 +8,7 @@ from PIL import TiffImagePlugin as tags
 from PIL.ImageFile import ImageFile
 from PIL.TiffImagePlugin import ImageFileDirectory_v2, TiffImageFile
 
-from batchwire_service.media.images.errors import CUT_SHORT, BadImageError, unfit
+from batchwire_service.media.errors import CUT_SHORT, BadMediaError, unfit
 from batchwire_service.media.images.samples import Kind, SampleType, sample_type
 
 _KINDS: dict[int, Kind] = {2: "signed", 3: "float"}
@@ -75,7 +75,7 @@ def _directories(data: memoryview) -> Iterator[ImageFileDirectory_v2]:
     directory = ImageFileDirectory_v2(file.read(16 if b"+" in bytes(data[2:4]) else 8))
     while directory.next not in seen:
         if directory.next >= len(data):
-            raise BadImageError(CUT_SHORT)
+            raise BadMediaError(CUT_SHORT)
         seen.add(directory.next)
         file.seek(directory.next)
         directory.load(file)

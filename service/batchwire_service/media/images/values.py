@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from PIL import Image
 from PIL.ImageFile import ImageFile
 
+from batchwire_service.media.errors import CUT_SHORT, BadMediaError, unfit
 from batchwire_service.media.images import tiff
-from batchwire_service.media.images.errors import CUT_SHORT, BadImageError, unfit
 from batchwire_service.media.images.samples import SampleType, maxval
 
 # In other formats, further frames are an animation or another view of the first.
@@ -35,7 +35,7 @@ def decode(image: ImageFile, data: memoryview, mode: str) -> NDArray[np.uint8]:
     pixels = np.frombuffer(packed, np.uint8).reshape(converted.height, converted.width, -1)
     has_lost_alpha = mode != "RGBA" and narrow.mode in ("RGBA", "LA", "PA")
     if has_lost_alpha and _is_flat(pixels[..., :3]) and np.ptp(np.asarray(narrow.getchannel("A"))):
-        raise BadImageError(
+        raise BadMediaError(
             f"it is {image.mode} of one colour, with its whole picture in the alpha channel; "
             'set `image.mode = "RGBA"`'
         )
@@ -56,7 +56,7 @@ def _eight_bits(image: ImageFile, data: memoryview) -> Image.Image:
             raise unfit(f"it has values above its header's maximum of {maxval(image)}")
     if image.format == "PCX" and image.mode == "L" and data[_PCX_PALETTE_AT] != _PCX_PALETTE_MARK:
         # Without the palette at the file's end, Pillow takes the indices for grays.
-        raise BadImageError(CUT_SHORT)
+        raise BadMediaError(CUT_SHORT)
     image.load()
     if image.mode[0] in "IF":
         return _scaled(image, samples)
@@ -120,7 +120,7 @@ def _low_bytes(image: ImageFile) -> NDArray[np.uint8]:
     return np.asarray(image)[..., :3]
 
 
-def _too_dark(samples: SampleType) -> BadImageError:
+def _too_dark(samples: SampleType) -> BadMediaError:
     return unfit(f"its {samples} samples are all below 1/256 of white, and would turn black")
 
 

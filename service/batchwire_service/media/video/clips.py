@@ -11,10 +11,9 @@ from numpy.typing import NDArray
 
 from batchwire_service.config.dataset import VideoSettings
 from batchwire_service.core.budget import Budget
-from batchwire_service.media.images.errors import BadImageError
+from batchwire_service.media.errors import BadMediaError
 from batchwire_service.media.images.geometry import Box, Crop, Size, plan_crop
 from batchwire_service.media.images.resample import resample, write_planes
-from batchwire_service.media.video.errors import BadVideoError
 from batchwire_service.media.video.indexed import IndexedVideo, Track, samples
 
 # Up to 16 reference frames and a few in the making, with their motion vectors, and RGB copies.
@@ -35,10 +34,7 @@ def frame_numbers(settings: VideoSettings, length: int, seed: int | None) -> ran
 
 def crop_of(settings: VideoSettings, track: Track, seed: int | None) -> Crop:
     """The crop that all frames of a clip share, in the stored pixels of the source."""
-    try:
-        crop = plan_crop(settings, track.upright_size, seed)
-    except BadImageError as error:
-        raise BadVideoError(str(error)) from error
+    crop = plan_crop(settings, track.upright_size, seed)
     return track.orientation.stored_crop(crop, track.upright_size)
 
 
@@ -53,7 +49,7 @@ class ClipCutter(NamedTuple):
     ) -> int:
         """Writes a clip to the start of `out`, which is [T, 3, H, W], and counts its frames."""
         if cached is None:
-            raise BadVideoError("it is null")
+            raise BadMediaError("it is null")
         video, converter = IndexedVideo.of(cached), VideoReformatter()
         numbers, track = frame_numbers(self.settings, len(video.packets), seed), video.track
         crop = crop_of(self.settings, track, seed)

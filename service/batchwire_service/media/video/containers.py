@@ -7,7 +7,7 @@ import av
 import pyarrow as pa
 from av.video.stream import VideoStream
 
-from batchwire_service.media.video.errors import BadVideoError
+from batchwire_service.media.errors import BadMediaError
 
 # A playlist would make FFmpeg open the files and URLs that it names. So only containers that hold
 # their own packets are read, and no protocol is allowed.
@@ -18,23 +18,23 @@ _EBML, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
 
 @contextlib.contextmanager
 def video_stream(file: memoryview) -> Iterator[VideoStream]:
-    """Opens a file's first video stream. FFmpeg's errors in the block become `BadVideoError`."""
+    """Opens a file's first video stream. FFmpeg's errors in the block become `BadMediaError`."""
     if (stated := _stated_size(file)) > len(file):
-        raise BadVideoError(f"it is cut short, to {len(file):,} of at least {stated:,} bytes")
+        raise BadMediaError(f"it is cut short, to {len(file):,} of at least {stated:,} bytes")
     try:
         source = pa.BufferReader(pa.py_buffer(file))
         container = av.open(source, "r", container_options=_OPTIONS, metadata_errors="ignore")
     except (av.FFmpegError, OSError) as error:
-        raise BadVideoError("it is no readable MP4, MOV, MKV, WebM, AVI or MPEG file") from error
+        raise BadMediaError("it is no readable MP4, MOV, MKV, WebM, AVI or MPEG file") from error
     with container:
         cover = av.stream.Disposition.attached_pic
         stream = next((s for s in container.streams.video if not s.disposition & cover), None)
         if stream is None or stream.codec_context is None:
-            raise BadVideoError("it has no video stream that FFmpeg can decode")
+            raise BadMediaError("it has no video stream that FFmpeg can decode")
         try:
             yield stream
         except (av.FFmpegError, OSError) as error:
-            raise BadVideoError(f"it is damaged: {error.strerror or error}") from error
+            raise BadMediaError(f"it is damaged: {error.strerror or error}") from error
 
 
 def _stated_size(file: memoryview) -> int:

@@ -15,9 +15,9 @@ from av.video.plane import VideoPlane
 from numpy.typing import NDArray
 
 from batchwire_proto.nesting import Indices
+from batchwire_service.media.errors import BadMediaError
 from batchwire_service.media.images.geometry import Size
 from batchwire_service.media.images.orientation import Orientation
-from batchwire_service.media.video.errors import BadVideoError
 
 _WORD = 8
 
@@ -118,10 +118,10 @@ class IndexedVideo(NamedTuple):
                         if (given := given + 1) == len(packets):
                             return
                     elif frame.pts in wanted:
-                        raise BadVideoError("its frames come in another order after a seek")
+                        raise BadMediaError("its frames come in another order after a seek")
         except av.FFmpegError as error:
-            raise BadVideoError(f"it is damaged: {error.strerror}") from error
-        raise BadVideoError("a frame is missing after a seek")
+            raise BadMediaError(f"it is damaged: {error.strerror}") from error
+        raise BadMediaError("a frame is missing after a seek")
 
     def _packet(self, number: int) -> "av.Packet[av.VideoStream] | None":
         """A packet whose time is its number. After the last comes None, which drains a decoder."""

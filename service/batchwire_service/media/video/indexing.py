@@ -8,8 +8,8 @@ import numpy as np
 import xxhash
 
 from batchwire_proto.nesting import Indices
+from batchwire_service.media.errors import BadMediaError
 from batchwire_service.media.video import containers, scanning
-from batchwire_service.media.video.errors import BadVideoError
 from batchwire_service.media.video.indexed import IndexedVideo, Track, samples
 
 
@@ -56,7 +56,7 @@ def _find_entries(video: IndexedVideo, hashes: Sequence[int], tick: Callable[[],
                 tick()
                 if _hash(frame) != expected:
                     return False
-        except BadVideoError:
+        except BadMediaError:
             return False
         return True
 
@@ -65,7 +65,7 @@ def _find_entries(video: IndexedVideo, hashes: Sequence[int], tick: Callable[[],
         if start < stop and is_exact(key, start, stop):
             video.entries[start:stop], stop = key, start
     if stop and not is_exact(0, 0, stop):
-        raise BadVideoError(
+        raise BadMediaError(
             "its packets give other frames outside their container; convert it to H.264, or set "
             'video.cache = "reencoded"'
         )

@@ -8,8 +8,8 @@ import numpy as np
 from av.container import InputContainer
 from av.video.stream import VideoStream
 
+from batchwire_service.media.errors import BadMediaError
 from batchwire_service.media.images.orientation import UPRIGHT, Orientation
-from batchwire_service.media.video.errors import BadVideoError
 from batchwire_service.media.video.indexed import Track
 
 # A little more than 8K. A file of a few bytes can claim any size.
@@ -33,7 +33,7 @@ def scan(
         nonlocal packets
         for packet in cast("InputContainer", stream.container).demux(stream):
             if packet.is_corrupt:
-                raise BadVideoError(f"it is damaged near frame {frames:,}")
+                raise BadMediaError(f"it is damaged near frame {frames:,}")
             if packet.size:
                 on_packet(packet)
                 packet.pts, packet.dts, packets = packets, None, packets + 1
@@ -43,11 +43,11 @@ def scan(
     for packet in numbered():
         for frame in decoder.decode(packet):
             if frame.is_corrupt:
-                raise BadVideoError(f"it is damaged at frame {frames:,}")
+                raise BadMediaError(f"it is damaged at frame {frames:,}")
             frames += 1
             yield frame
     if not frames:
-        raise BadVideoError("it has no frames")
+        raise BadMediaError("it has no frames")
 
 
 def track_of(stream: VideoStream, first: av.VideoFrame) -> Track:
@@ -55,7 +55,7 @@ def track_of(stream: VideoStream, first: av.VideoFrame) -> Track:
     try:
         first.reformat(format="rgba", threads=1)
     except OSError as error:
-        raise BadVideoError("FFmpeg cannot turn its colours into RGB; convert it") from error
+        raise BadMediaError("FFmpeg cannot turn its colours into RGB; convert it") from error
     decoder, size = stream.codec_context, (first.height, first.width)
     return Track(
         decoder.name,
