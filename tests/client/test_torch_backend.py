@@ -1,4 +1,4 @@
-"""`TorchBackend` under torch's own context managers, with a stand-in for the CUDA runtime."""
+"""`Backend` under torch's own context managers, with a stand-in for the CUDA runtime."""
 
 import ctypes
 import types
@@ -8,7 +8,7 @@ import torch
 
 from batchwire._core.meter import Meter
 from batchwire._device import placement
-from batchwire._device.backend import TorchBackend
+from batchwire._device.backend import Backend
 from batchwire._device.placement import DeviceOptions, Placement
 from batchwire._device.transfer import Transfer
 
@@ -71,7 +71,7 @@ def test_a_bare_stream_context_starts_gpu_0(runtime):
 
 
 def test_a_transfer_to_gpu_1_leaves_gpu_0_current_and_unstarted(runtime):
-    backend = TorchBackend(SECOND)
+    backend = Backend(SECOND)
     feed = types.SimpleNamespace(next=lambda: torch.ones(1), ready=lambda: True)
     transfer = Transfer(feed, Placement(SECOND, backend, None, True, ()), backend, Meter())
     for call in (transfer.next, transfer.next, transfer.next, transfer.close):
@@ -87,7 +87,7 @@ def test_the_pinning_thread_asks_for_relaxed_capture_mode(runtime, monkeypatch, 
     driver = types.SimpleNamespace(cuThreadExchangeStreamCaptureMode=exchange)
     monkeypatch.setattr(ctypes, "CDLL", {"libcuda.so.1": driver}.__getitem__)
     monkeypatch.setattr(torch.version, "cuda", cuda)
-    TorchBackend(SECOND).bind_thread()
+    Backend(SECOND).bind_thread()
     assert (runtime.current, modes) == (1, expected)
 
 
@@ -95,7 +95,7 @@ def test_a_driver_under_another_name_is_no_error(runtime, monkeypatch):
     load = ctypes.CDLL
     monkeypatch.setattr(ctypes, "CDLL", lambda name: load(f"no-{name}"))
     monkeypatch.setattr(torch.version, "cuda", "12.4")
-    TorchBackend(SECOND).bind_thread()
+    Backend(SECOND).bind_thread()
     assert runtime.current == 1
 
 

@@ -47,7 +47,7 @@ def use_gpu_1(address):
 def count_threads(_):
     """A parallel copy starts three, beside the caller's."""
     torch.set_num_threads(4)
-    pinner = backend.TorchBackend(torch.device("cuda:0"))
+    pinner = backend.Backend(torch.device("cuda:0"))
     pinner.bind_thread()
     image = torch.empty(64, 3, 224, 224, dtype=torch.bfloat16, memory_format=torch.channels_last)
     pinner.pinned_like(image).is_pinned()  # The driver starts its own threads.

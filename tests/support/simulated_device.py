@@ -55,7 +55,7 @@ class Block:
 
 
 class SimulatedDevice:
-    """Implements `Backend`. `eagerness` is the chance that the side stream runs when it could."""
+    """Stands for `Backend`. `eagerness` is the chance that the side stream runs when it could."""
 
     def __init__(self, eagerness, seed=0):
         self.side, self.compute = Stream(self._note_call), Stream(self._note_call)

@@ -1,58 +1,19 @@
-"""`Backend`: the stream and memory operations that a transfer needs, and torch's version."""
+"""`Backend`: the stream and memory operations that a transfer needs."""
 
 import contextlib
 import ctypes
-from typing import Any, Protocol
+from typing import Any
 
 from batchwire._core import lazy_torch
 
 _CU_STREAM_CAPTURE_MODE_RELAXED = 2
 
-
-class Event(Protocol):
-    """A point in a stream's work, which can be waited for."""
-
-    def query(self) -> bool: ...
-
-    def synchronize(self) -> None: ...
+# Torch's: a point in a stream's work, with `query` and `synchronize`.
+Event = Any
 
 
-class Backend(Protocol):
-    """An asynchronous device. The tests run the device path against a simulated one."""
-
-    def bind_thread(self) -> None:
-        """Makes this device current on a loader's background thread, which may then pin memory."""
-
-    def selected(self) -> contextlib.AbstractContextManager[object]:
-        """Makes this device current within a `with`. Leaving must not start the earlier device."""
-
-    def pinned_empty(self, shape: tuple[int, ...], dtype: Any) -> Any: ...
-
-    def pinned_like(self, tensor: Any) -> Any:
-        """An empty pinned tensor with the shape, type and memory format of `tensor`."""
-
-    def is_pinned(self, tensor: Any) -> bool: ...
-
-    def side_stream(self) -> Any: ...
-
-    def current_stream(self) -> Any:
-        """The calling thread's stream on this device."""
-
-    def copy(self, tensor: Any, stream: Any, non_blocking: bool) -> Any:
-        """Allocates a device tensor on `stream`, and queues the copy of `tensor` on that stream."""
-
-    def record(self, stream: Any) -> Event:
-        """An event that completes once the work now queued on `stream` has."""
-
-    def wait(self, stream: Any, event: Event) -> None:
-        """Hold back later work on `stream` until `event` completes. The host goes on."""
-
-    def record_stream(self, tensor: Any, stream: Any) -> None:
-        """Once `tensor` is freed, keep its memory until `stream` has done its queued work."""
-
-
-class TorchBackend:
-    """The backend of CUDA, ROCm and XPU."""
+class Backend:
+    """A CUDA, ROCm or XPU device. The tests run the device path against a simulated one."""
 
     def __init__(self, device: Any) -> None:
         self._torch = lazy_torch.load()
@@ -61,18 +22,20 @@ class TorchBackend:
         self._side: Any = None
 
     def bind_thread(self) -> None:
+        """Makes this device current on a loader's background thread, which may then pin memory."""
         self._module.set_device(self._device.index)
         if self._device.type == "cuda" and self._torch.version.cuda:
             _allow_pinning_during_captures()
 
-    def selected(self) -> contextlib.AbstractContextManager[object]:
-        guard: contextlib.AbstractContextManager[object] = self._module.device(self._device.index)
-        return guard
+    def selected(self) -> Any:
+        """Makes this device current within a `with`. Leaving does not start the earlier device."""
+        return self._module.device(self._device.index)
 
     def pinned_empty(self, shape: tuple[int, ...], dtype: Any) -> Any:
         return self._torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
 
     def pinned_like(self, tensor: Any) -> Any:
+        """An empty pinned tensor with the shape, type and memory format of `tensor`."""
         return self._torch.empty_like(tensor, device="cpu", pin_memory=True)
 
     def is_pinned(self, tensor: Any) -> bool:
@@ -88,17 +51,20 @@ class TorchBackend:
         return self._module.current_stream(self._device)
 
     def copy(self, tensor: Any, stream: Any, non_blocking: bool) -> Any:
+        """Allocates a device tensor on `stream`, and queues the copy of `tensor` on that stream."""
         with self._module.stream(stream):
             return tensor.to(self._device, non_blocking=non_blocking)
 
     def record(self, stream: Any) -> Event:
-        event: Event = stream.record_event()
-        return event
+        """An event that completes once the work now queued on `stream` has."""
+        return stream.record_event()
 
     def wait(self, stream: Any, event: Event) -> None:
+        """Holds back later work on `stream` until `event` completes. The host goes on."""
         stream.wait_event(event)
 
     def record_stream(self, tensor: Any, stream: Any) -> None:
+        """Once `tensor` is freed, keeps its memory until `stream` has done its queued work."""
         tensor.record_stream(stream)
 
 

@@ -9,13 +9,13 @@ from typing import Any
 
 from batchwire._core import checks, launchers, lazy_torch
 from batchwire._core.memory_stats import memory_stats
-from batchwire._device.backend import Backend, TorchBackend
+from batchwire._device.backend import Backend
 from batchwire_proto.errors import OptionError
 
 # Below this, a pageable copy is about as quick, and cheaper to set up. Ray Data measured a loss
 # from pinning at batch size 32.
 PIN_FROM_BYTES = 256 * 2**10
-# The kinds of device whose streams `TorchBackend` can drive. ROCm is "cuda" too.
+# The kinds of device whose streams `Backend` can drive. ROCm is "cuda" too.
 _WITH_STREAMS = "cuda", "xpu"
 
 
@@ -132,4 +132,4 @@ def indexed(device: Any) -> Any:
 @functools.cache
 def backend_for(device: Any) -> Backend | None:
     """A device's backend, or None for a kind such as MPS, to which copies block."""
-    return TorchBackend(device) if device.type in _WITH_STREAMS else None
+    return Backend(device) if device.type in _WITH_STREAMS else None
