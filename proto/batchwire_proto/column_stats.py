@@ -61,19 +61,12 @@ class ColumnStats:
 
     @classmethod
     def _from_json(cls, node: dict[str, Any]) -> Self:
-        classes = node.get("classes")
-        return cls(
-            nulls=node.get("nulls", False),
-            length=node.get("length"),
-            children=tuple(map(cls._from_json, node.get("children", ()))),
-            bfloat16=node.get("bfloat16", False),
-            classes=None if classes is None else tuple(classes),
-            int64=node.get("int64", False),
-            complex=node.get("complex", False),
-            member_of=node.get("member_of"),
-            padding_token=node.get("padding_token"),
-            fill=node.get("fill"),
-        )
+        # A newer server may send stats that this client does not know.
+        known = {name: node[name] for name in node.keys() & cls.__match_args__}
+        known["children"] = tuple(map(cls._from_json, node.get("children", ())))
+        if known.get("classes") is not None:
+            known["classes"] = tuple(known["classes"])
+        return cls(**known)
 
     def attach(self, field: pa.Field) -> pa.Field:
         node = asdict(self, dict_factory=_without_unset)

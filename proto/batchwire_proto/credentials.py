@@ -14,7 +14,7 @@ def read(path: Path, option: str) -> bytes:
 
 
 def checked_token(token: object, option: str) -> str:
-    """A file's final newline is no part of its token."""
+    """Gives a token without the white space around it, such as a file's final newline."""
     text = token.strip() if isinstance(token, str) else ""
     if not text or not text.isascii() or not text.isprintable() or len(text) > 4096:
         raise OptionError(f"The token in {option} must be 1 to 4096 printable ASCII characters.")

@@ -54,7 +54,7 @@ class Scatter:
         return nesting.from_dense(kind, self.rows, pa.py_buffer(rows.view(np.uint8)))
 
     def numpy(self, pieces: Sequence[Array], dtype: np.dtype[Any]) -> Any:
-        """An array, or for wide rows something that scatters them only when it is copied."""
+        """Interleaves arrays. Wide rows give a stand-in that scatters them when it is copied."""
         first = pieces[0]
         if any(piece.dtype != first.dtype for piece in pieces):
             pieces = [piece.astype(dtype) for piece in pieces]

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -104,11 +103,6 @@ class UnevenSteps(NamedTuple):
         start, stop = tail[batch] + sizes[batch] * np.array([part, part + 1]) // parts[batch]
         starts, rows = np.append(starts, start), np.append(rows, stop - start)
         return cls(starts, rows, np.append(strides, total), repeats_last=rank >= total)
-
-
-def lengths(runs: Iterable[Runs]) -> Iterator[int]:
-    """The length of every single run."""
-    return chain.from_iterable(repeat(group.length, group.repeats) for group in runs)
 
 
 def blocks(runs: Iterable[Runs], rows: int) -> Iterator[tuple[Indices, Indices]]:

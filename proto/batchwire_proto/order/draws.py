@@ -68,7 +68,8 @@ class WeightedDraws(Draws):
             self._index[self._certain :][some] = self._bounds.searchsorted(teeth, "right") - 1
 
     def _lay_out(self, rows: Array, remainders: Array, allocate: Allocate, chunks: Chunks) -> None:
-        """Row `_owners[i]` has the line from `_starts[i]`. Empty places fill the last block."""
+        """Lays the remainders on the line: that of row `_owners[i]` begins at `_starts[i]`."""
+        # Empty places fill the last block.
         places = -(-np.count_nonzero(remainders) // _BLOCK) * _BLOCK
         self._owners = allocate(int(places), rows.dtype)
         self._starts = allocate(int(places) + 1, np.int64)
@@ -100,7 +101,8 @@ class WeightedDraws(Draws):
         return found
 
     def _blocks_under(self, teeth: Indices, blocks: Indices) -> Indices:
-        """A search of the whole line would miss the CPU's cache at every level. Few need one."""
+        """The block under each tooth, given the first block that the tooth may meet."""
+        # A search of the whole line would miss the CPU's cache at every level, and few need one.
         blocks += self._bounds.take(blocks + 1) <= teeth
         further = np.flatnonzero(self._bounds.take(blocks + 1) <= teeth)
         blocks[further] = self._bounds.searchsorted(teeth[further], "right") - 1
@@ -145,7 +147,7 @@ class BalancedDraws(Draws):
 
 
 def _as_integers(weights: Array, chunks: Chunks) -> Indices:
-    """Scales them in place by a power of two, which is exact, to a sum of just under 2**62."""
+    """Scales weights in place by a power of two, which is exact, to a sum of just under 2**62."""
     shift = 32 - math.frexp(weights.max())[1]
     rough = (np.ceil(np.ldexp(weights[some], shift)) for some in chunks(len(weights)))
     shift += 62 - sum(int(part.astype(np.int64).sum()) for part in rough).bit_length()

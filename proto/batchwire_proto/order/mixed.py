@@ -47,7 +47,7 @@ class Blend:
         return [base + laps * weight + count for base, weight, count in sources]
 
     def deal(self, indices: Indices) -> Iterator[tuple[int, Indices, Indices]]:
-        """For each source that gives any of these rows: which, and their positions in its plan."""
+        """Deals rows out: each source, its slots in `indices`, and the positions in its plan."""
         total = sum(self.weights)
         # NumPy vectorises division by a constant, but not the remainder.
         laps = (indices - self.since) // total

@@ -26,8 +26,8 @@ class Workspace(NamedTuple):
     """Where the draws get their memory.
 
     Attributes:
-        allocate: Gives what the draws keep.
-        scratch: Gives what is needed only while they are worked out.
+        allocate: Makes the arrays that the draws keep.
+        scratch: Makes the arrays that are needed only while the draws are worked out.
         claim: Holds so many bytes for the length of a block.
         check: Called between chunks. It raises to give up.
     """

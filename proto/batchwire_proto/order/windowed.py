@@ -28,10 +28,9 @@ class GroupSizes:
     """
 
     def __init__(self, weights: Indices, firsts: Indices, window_bytes: int) -> None:
-        self._arguments = weights, firsts, window_bytes
-        self._windows = functools.lru_cache(_EPOCHS_KEPT)(
-            functools.partial(Windows, *self._arguments)
-        )
+        self._weights, self._firsts, self._window_bytes = weights, firsts, window_bytes
+        of_shuffle = functools.partial(Windows, weights, firsts, window_bytes)
+        self._windows = functools.lru_cache(_EPOCHS_KEPT)(of_shuffle)
 
     @classmethod
     def from_message(cls, message: pb.RowGroups) -> "GroupSizes":
@@ -39,17 +38,16 @@ class GroupSizes:
         return cls(weights, firsts, message.window_bytes)
 
     def message(self) -> pb.RowGroups:
-        weights, firsts = (each.astype("<i8").tobytes() for each in self._arguments[:2])
-        return pb.RowGroups(weights=weights, firsts=firsts, window_bytes=self._arguments[2])
+        weights, firsts = (each.astype("<i8").tobytes() for each in (self._weights, self._firsts))
+        return pb.RowGroups(weights=weights, firsts=firsts, window_bytes=self._window_bytes)
 
     @property
     def is_one_window(self) -> bool:
-        weights, _, window_bytes = self._arguments
-        return int(weights.sum()) <= window_bytes
+        return int(self._weights.sum()) <= self._window_bytes
 
     def around(self, order: pb.Order, position: int) -> tuple[int, int]:
         """The bounds of the window with a position, which may lie past the order's epoch."""
-        lap, place = divmod(position, int(self._arguments[1][-1]))
+        lap, place = divmod(position, int(self._firsts[-1]))
         starts = self.windows(order, order.epoch + lap).starts
         window = int(starts.searchsorted(place, "right"))
         start, stop = starts[window - 1 : window + 1].tolist()
