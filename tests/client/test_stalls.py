@@ -131,7 +131,7 @@ def test_many_sources_are_told_what_their_calls_cost(get_dataset):
     sources = [(get_dataset("noisy"), 1)] * 9
     loader = Loader(Mixture(sources, rows_per_epoch=9), 1, prefetch_bytes=0)
     ids(loader)
-    loader._meter._waits.network = 1e6
+    loader._meter._waits["network"] = 1e6
     assert "raise prefetch_bytes" in loader.stats()["verdict"]
 
 
@@ -214,7 +214,7 @@ class Run:
         if network:
             meter.begin_chunk(), meter.begin_frame(), meter.begin_wait()
             self.spend(network)
-            meter.receiving.network += network
+            meter.network_seconds += network
             meter.end_frame()
             meter.end_wait(*meter.end_chunk())
         meter.batches += 1

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from batchwire import Dataset, Loader, Tensors, memory_stats
-from batchwire._net import replicas
+from batchwire._net.replicas import Replicas
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_service.serving.trainers import TrainerRegistry
 from support.links import Link
@@ -155,7 +155,7 @@ def test_memory_lists_each_rank(server, wide):
 
 def test_a_failed_report_does_not_disturb_training(counting, monkeypatch):
     tried = []
-    monkeypatch.setattr(replicas, "report", lambda *_: tried.append(True) or throw())
+    monkeypatch.setattr(Replicas, "report", lambda *_: tried.append(True) or throw())
     batches = iter(Loader(counting[5], 1))
     next(batches)
     eventually(lambda: tried)

@@ -216,6 +216,9 @@ def test_a_split_keeps_its_members_or_is_refused(grown):
     released = saved["appended, split"][0] | {"fingerprint": "0" * 32}
     with pytest.raises(BatchwireError, match=r"earlier release.*held-out"):
         unaware.load_state_dict(released, strict=False)
+    released = saved["inserted"][0] | {"fingerprint": "0" * 32}
+    with pytest.raises(BatchwireError, match=r"serve the old files, load the state and save it"):
+        loader(servers["same cache"], "inserted").load_state_dict(released)
     for name, by in ("inserted, split", "row_id"), ("by id", "id"):
         resumed = loader(servers["same cache"], "inserted", split=(0, 0.8), split_by=by)
         resumed.load_state_dict(saved[name][0])

@@ -82,7 +82,7 @@ def server(tmp_path_factory):
 
 def measured(dataset, column, indices=None, *, alone=False):
     source = dataset._source
-    options = ReadOptions.without_loader(2**24, source.routing.count)
+    options = ReadOptions.without_loader(source.routing.count)
     order, indices = pb.Order(group_by=column, group_rows=1), np.arange(len(dataset))[indices]
     found = served_lengths([source], [order], Picks(indices.ravel()), options, alone=alone)
     assert found.dtype == np.int64
@@ -130,7 +130,7 @@ def test_a_window_for_lengths_alone_has_no_other_column(server):
 
 def test_grouping_still_sorts_by_stored_bytes(server):
     routing, order = Dataset(server.address, "tokens")._source.routing, pb.Order(group_by="tokens")
-    order.group_rows, options = 1, ReadOptions.without_loader(2**24, 1)
+    order.group_rows, options = 1, ReadOptions.without_loader(1)
     assert Lengths(routing, ROWS, order, options)(0, np.arange(ROWS)).tolist() == list(4 * COUNTS)
 
 

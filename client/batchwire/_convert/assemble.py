@@ -40,7 +40,7 @@ def convert(
     most: int,
     later: Allocator | None = None,
 ) -> Iterator[Chunk]:
-    """Batches by a built-in `collate_fn`. A chunk ends with its frame, or at `most` bytes.
+    """Makes batches by a built-in `collate_fn`. A chunk ends with its frame, or at `most` bytes.
 
     Args:
         later: If given, very small dense batches are `Deferred`, and get their memory from it.
@@ -87,7 +87,7 @@ def collate(
     function: Callable[[pa.RecordBatch], Any],
     pin: Callable[[Any], Any] | None,
 ) -> Iterator[Chunk]:
-    """Batches by the user's `collate_fn`, one to a chunk, since it may be slow."""
+    """Makes batches by the user's `collate_fn`, one to a chunk, since it may be slow."""
 
     def decode(frame: Frame) -> tuple[pa.RecordBatch, float]:
         batch = frame.owned().batch()

@@ -85,8 +85,8 @@ class Allocator:
         """Allocates an array to fill, and the user's tensor or array, which shares its memory."""
         size = math.prod(shape) * dtype.itemsize
         self.used += size + OBJECT_BYTES
-        pooled = self._pool is not None and size >= _POOLED_FROM
-        array = self._pool.empty(shape, dtype) if self._pool and pooled else np.empty(shape, dtype)
+        pool = self._pool if size >= _POOLED_FROM else None
+        array = pool.empty(shape, dtype) if pool else np.empty(shape, dtype)
         return array, self._wrap(array)
 
     def copy(self, view: Array, dtype: DType) -> Any:

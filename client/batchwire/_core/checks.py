@@ -9,12 +9,13 @@ from batchwire_proto.errors import OptionError
 
 
 def integer(name: str, value: Any, least: int, most: int = 2**63 - 1) -> int:
-    with contextlib.suppress(TypeError):
+    # A checkpoint may hold anything, and a tensor's `__index__` can raise any error.
+    with contextlib.suppress(Exception):
         if not isinstance(value, bool) and least <= (number := operator.index(value)) <= most:
             return number
     unbounded = most == 2**63 - 1 and not (isinstance(value, int) and value > most)
     bounds = f"of at least {least}" if unbounded else f"from {least} to {most}"
-    raise OptionError(f"{name} must be an integer {bounds}, not {value!r}.")
+    raise OptionError(f"{name} must be an integer {bounds}, not {shown(value)}.")
 
 
 def flag(name: str, value: Any) -> bool:
@@ -29,3 +30,14 @@ def names(name: str, value: Any) -> list[str]:
     if not all(isinstance(item, str) for item in listed):
         raise OptionError(f"{name} must be a name or a list of names, not {value!r}.")
     return listed
+
+
+def shown(value: Any) -> str:
+    """A value's repr for an error, cut short. An integer of 5,000 digits has none."""
+    with contextlib.suppress(Exception):
+        return shortened(repr(value), 600)
+    return f"an unprintable {type(value).__name__}"
+
+
+def shortened(text: str, most: int = 200) -> str:
+    return text if len(text) <= most else f"{text[:most]}..."

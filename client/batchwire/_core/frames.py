@@ -14,7 +14,7 @@ class ReceivedFrame(NamedTuple):
     """One record batch from a server, as its IPC message.
 
     Attributes:
-        transport: The name of the one that brought it.
+        transport: The name of the transport that brought it.
         borrowed: The body lies in the transport's own memory, and takes room there while it or any
             view of it lives.
     """
@@ -34,7 +34,7 @@ class ReceivedFrame(NamedTuple):
         return len(self.body)
 
     def owned(self) -> "ReceivedFrame":
-        """The same frame, for keeping or for users' code, which may keep views of it."""
+        """Copies a borrowed frame, so that it or views of it may be kept, also by users' code."""
         if not self.borrowed:
             return self
         return self._replace(body=np.array(self.body).data.toreadonly(), borrowed=False)
@@ -69,7 +69,7 @@ class MixedFrame(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """Its rows' share of the frames that they came in."""
+        """The rows' share of the bytes of the frames that they came in."""
         return sum(each.nbytes * (end - start) // each.rows for _, each, start, end in self.pieces)
 
     @property
@@ -77,7 +77,7 @@ class MixedFrame(NamedTuple):
         return self.pieces[0][1].transport
 
     def owned(self) -> "MixedFrame":
-        """The same rows, for keeping or for users' code. Joining several pieces copies anyway."""
+        """Like `ReceivedFrame.owned`. Several pieces need no copy, since `batch` makes one."""
         if len(self.pieces) > 1:
             return self
         ((route, frame, start, stop),) = self.pieces

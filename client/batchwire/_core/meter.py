@@ -7,24 +7,12 @@ is an estimate, since only a frame that has come says how long the server took o
 import os
 import threading
 import time
-from dataclasses import dataclass
 from typing import Any
 
 from batchwire._core.memory_stats import memory_stats
 from batchwire._core.verdict import STALL_SECONDS, Tally, Wait, verdict
 
-
-@dataclass
-class WaitTimes:
-    """Seconds, by what they were spent on."""
-
-    server: float = 0.0
-    network: float = 0.0
-    decode: float = 0.0
-    transfer: float = 0.0
-
-
-# A moment on the background thread, and the `server` and `network` seconds that it had waited.
+# A moment on the background thread, and its `server_seconds` and `network_seconds` then.
 _Mark = tuple[float, float, float]
 
 
@@ -32,7 +20,7 @@ class Meter:
     """The counters of one pass. Each thread writes to fields of its own, and any may read.
 
     Attributes:
-        receiving: What the background thread waited for, up to the last frame.
+        server_seconds, network_seconds: The background thread's waits, up to the last frame.
         answer: When the servers were last called, and whether they answered.
         transport: The transport that brought the latest frame.
         short_calls: Rows come in blocks, with a call for each of many routes.
@@ -41,7 +29,7 @@ class Meter:
     def __init__(self, device: Any = None, pinned: bool = False) -> None:
         self.batches = self.rows = 0
         self.received_rows = self.received_bytes = self.buffered_bytes = 0
-        self.receiving = WaitTimes()
+        self.server_seconds = self.network_seconds = 0.0
         self.answer: tuple[float, bool] | None = None
         self.transport: str | None = None
         self.short_calls = False
@@ -50,8 +38,8 @@ class Meter:
         self._allocated = None if device is None else memory_stats(device)["allocated_bytes"]
         self._began = time.perf_counter()
         self._ended: float | None = None
-        # The trainer's waits that have ended, and the start of one that has not.
-        self._waits = WaitTimes()
+        # The seconds of the trainer's ended waits by cause, and the start of one under way.
+        self._waits = Tally().waits
         self._waiting: float | None = None
         self._copying: float | None = None
         # Keeps a reader from seeing a wait twice, or not at all, as it ends. A finalizer may close
@@ -66,16 +54,16 @@ class Meter:
     # On the background thread.
 
     def begin_chunk(self) -> None:
-        self._chunk = time.perf_counter(), self.receiving.server, self.receiving.network
+        self._chunk = time.perf_counter(), self.server_seconds, self.network_seconds
 
     def end_chunk(self) -> tuple[float, float]:
         """The shares of the chunk's making that the server and the network took."""
         began, server, network = self._chunk
         spent = time.perf_counter() - began + 1e-9
-        return (self.receiving.server - server) / spent, (self.receiving.network - network) / spent
+        return (self.server_seconds - server) / spent, (self.network_seconds - network) / spent
 
     def begin_frame(self) -> None:
-        self._frame = time.perf_counter(), self.receiving.server, self.receiving.network
+        self._frame = time.perf_counter(), self.server_seconds, self.network_seconds
 
     def end_frame(self) -> None:
         if self._frame:
@@ -84,8 +72,8 @@ class Meter:
     def count_frame(self, rows: int, size: int, server_seconds: float, asked: float) -> None:
         """Counts a frame that has come. The wait since `asked` is split by its causes."""
         seconds = time.perf_counter() - asked
-        self.receiving.server += min(seconds, server_seconds)
-        self.receiving.network += max(0, seconds - server_seconds)
+        self.server_seconds += min(seconds, server_seconds)
+        self.network_seconds += max(0, seconds - server_seconds)
         self.received_rows += rows
         self.received_bytes += size
 
@@ -107,9 +95,9 @@ class Meter:
             began, self._waiting = self._waiting, None
             if began is not None:
                 waited, waits = time.perf_counter() - began, self._waits
-                waits.server += waited * server
-                waits.network += waited * network
-                waits.decode += waited * max(0, 1 - server - network)
+                waits["server"] += waited * server
+                waits["network"] += waited * network
+                waits["decode"] += waited * max(0, 1 - server - network)
                 if not self.batches:
                     self._start_up = self.read()[0]
 
@@ -119,7 +107,7 @@ class Meter:
     def end_transfer(self) -> None:
         began, self._copying = self._copying, None
         if began is not None:
-            self._waits.transfer += time.perf_counter() - began
+            self._waits["transfer"] += time.perf_counter() - began
 
     # On any thread.
 
@@ -130,14 +118,10 @@ class Meter:
         with self._lock:
             if self._ended is None:
                 tally, _ = self.read()
-                self._waits, self._ended = WaitTimes(**tally.waits), self._began + tally.seconds
+                self._waits, self._ended = tally.waits, self._began + tally.seconds
                 self._waiting = self._copying = None
                 if not self.batches:
                     self._start_up = tally
-
-    @property
-    def wait_fraction(self) -> float:
-        return self.read()[0].wait_fraction
 
     @property
     def start_up(self) -> Tally:
@@ -147,7 +131,7 @@ class Meter:
     def read(self) -> tuple[Tally, Wait | None]:
         """The pass so far, and the wait under way, which the tally includes."""
         with self._lock:
-            waits = dict(vars(self._waits))
+            waits: dict[str, Any] = dict(self._waits)
             waiting, copying = self._waiting, self._copying
             now, wait = self._ended or time.perf_counter(), None
             if waiting is not None:
@@ -165,8 +149,8 @@ class Meter:
 
     def _shares(self, now: float) -> tuple[dict[str, float], bool | None]:
         """How the chunk being made has spent its time, and whether a silent server answers."""
-        (began, *before), frame, receiving = self._chunk, self._frame, self.receiving
-        asked, server, network = frame or (now, receiving.server, receiving.network)
+        began, *before = self._chunk
+        asked, server, network = self._frame or (now, self.server_seconds, self.network_seconds)
         silence, answered = max(0.0, now - asked), None
         servers_part = server / (server + network) if server + network else 1.0
         # On a slow link every frame is long in coming, though the server answers.
@@ -188,7 +172,7 @@ class Meter:
 
     def stats(self) -> dict[str, Any]:
         tally, wait = self.read()
-        allocated = memory_stats(self.device)["allocated_bytes"]
+        before, now = self._allocated, memory_stats(self.device)["allocated_bytes"]
         return {
             "batches": tally.batches,
             "rows": tally.rows,
@@ -199,11 +183,7 @@ class Meter:
             "transport": self.transport,
             "buffered_bytes": self.buffered_bytes,
             "pinned_bytes": self.pinned_bytes,
-            "device_memory_change_bytes": (
-                None
-                if allocated is None or self._allocated is None
-                else allocated - self._allocated
-            ),
+            "device_memory_change_bytes": None if None in (before, now) else now - before,
             "wait_seconds": tally.waits,
             "wait_fraction": tally.wait_fraction,
             "verdict": verdict(

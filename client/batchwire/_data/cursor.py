@@ -6,10 +6,11 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from batchwire._core import checks
+from batchwire._core.checks import integer
 from batchwire._data import states
 from batchwire._data.history import Growth, Leg, Record, Recut, RunHistory
-from batchwire._data.states import Change, integer
+from batchwire._data.source import Source
+from batchwire._data.states import Change
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.errors import BatchwireError, OptionError
 from batchwire_proto.order.mixed import Blend
@@ -26,40 +27,37 @@ class Cursor:
     """A loader's place in the order. `position` counts the rows of `epoch` handed to all ranks.
 
     Attributes:
-        ranks: The loader's rank and world size, as last resolved.
+        order: The loader's order, without a seed or an epoch.
         step: The steps of `epoch` before `position`. None after a state that does not say.
-        source: The `Source` whose rows it counts. It is `today`, or an earlier snapshot of that.
+        source: The data whose rows it counts: `today`, or an earlier snapshot of that.
         last_earlier_epoch: If `source` is an earlier snapshot, the last epoch that is read from it.
         is_budgeted: The loader has `max_tokens`.
         left_over: The rows that the latest recut left over, if they have been worked out.
     """
 
-    def __init__(self, source: Any, selection: Mapping[str, Any], seed: int) -> None:
-        self.seed = checks.integer("seed", seed, 0, MAX_SEED)
+    def __init__(self, source: Source, order: pb.Order, seed: int, *, is_budgeted: bool) -> None:
+        self.order, self.is_budgeted = order, is_budgeted
+        self.seed = integer("seed", seed, 0, MAX_SEED)
         self.epoch = self.position = 0
         self.step: int | None = 0
-        self.ranks, self._selection = (0, 1), dict(selection)
-        self.history, self.is_budgeted = RunHistory(), "max_tokens" in selection
+        self.history = RunHistory()
         self.left_over: dict[Recut, Picks] = {}
         self.today = source
         self.last_earlier_epoch: int | None = None
         self._bind(source)
-        # Where the next pass begins. None means at the start of the next epoch.
-        self._next: tuple[int, int] | None = (0, 0)
-        # Kept until a pass begins, so that `set_epoch` can return to it.
-        self._restored: tuple[int, int] | None = None
-        self._restored_step: int | None = 0
+        # The next pass begins at this place. Otherwise it begins the next epoch.
+        self._stays = True
+        # A loaded epoch, position and step. `set_epoch` can return to it until a pass begins.
+        self._restored: tuple[int, int, int | None] | None = None
         # Likewise an epoch that was left because the data changed, which counts as finished.
         self._left: int | None = None
         # Where the last batch began, for as long as it can be taken back.
         self._before: tuple[int, int] | None = None
 
-    def _bind(self, source: Any) -> None:
-        """Takes what the cursor must know of the `Source` whose rows it counts."""
-        self.source = source
-        self.rows: int = source.rows
+    def _bind(self, source: Source) -> None:
+        self.source, self.rows = source, source.rows
 
-    def over(self, source: Any) -> Self:
+    def over(self, source: Source) -> Self:
         """A copy for another snapshot of the same data."""
         other = copy.copy(self)
         other._bind(source)
@@ -76,8 +74,8 @@ class Cursor:
         other.last_earlier_epoch = None
         return other
 
-    def shrunk(self, source: Any, epoch: int) -> Self:
-        """A copy for the earlier snapshot whose last epoch this was. It forgets the later ones."""
+    def shrunk(self, source: Source, epoch: int) -> Self:
+        """A copy for an earlier snapshot, whose last epoch was `epoch`. It forgets later epochs."""
         other = self.over(source)
         past = self.history.then(Leg(epoch + 1, 0, 0, self.history.last_size))
         other.history = past._replace(growths=tuple(g for g in past.growths if g.epoch < epoch))
@@ -88,9 +86,9 @@ class Cursor:
         """Takes the history of a copy of this cursor, and stays where it is."""
         self.history, self.left_over = other.history, other.left_over
 
-    def orders(self, order: pb.Order, epoch: int) -> list[pb.Order]:
-        """For each dataset, a loader's order with the seed and the epoch of its plan."""
-        own = copy.copy(order)
+    def orders(self, epoch: int) -> list[pb.Order]:
+        """For each dataset, the loader's order with the seed and the epoch of that dataset."""
+        own = copy.copy(self.order)
         own.seed, own.epoch = self.seed, epoch
         return [own]
 
@@ -121,7 +119,7 @@ class Cursor:
 
     def next_epoch(self) -> int:
         """The epoch of the next pass."""
-        return self._next[0] if self._next else self.epoch + 1
+        return self.epoch + (not self._stays)
 
     @property
     def epoch_length(self) -> int:
@@ -144,14 +142,15 @@ class Cursor:
     @property
     def next_position(self) -> int:
         """Where in its epoch the next pass starts."""
-        return self._next[1] if self._next else 0
+        return self.position if self._stays else 0
 
     def begin(self) -> None:
         """Moves to where the next pass starts."""
-        if self._next is None:
+        if not self._stays:
             self.epoch, self.position = self.epoch + 1, 0
             self.step = self.step and 0
-        self._next = self._restored = self._left = self._before = None
+        self._stays = False
+        self._restored = self._left = self._before = None
 
     def advance(self, rows: int, *, last: bool) -> None:
         """Moves past a step that is being handed over. The last also passes any dropped rows."""
@@ -160,8 +159,8 @@ class Cursor:
         self.step = (self.step or 0) + bool(rows)
 
     def number_step(self, step: int) -> None:
-        """Gives the step at a loaded position the number that the state did not."""
-        self.step = self._restored_step = step
+        """Sets the number of the step at a loaded position, if the state did not give it."""
+        self.step, self._restored = step, self._restored and (*self._restored[:2], step)
 
     def commit(self) -> None:
         """Notes that the trainer is done with the last batch, which cannot then be taken back."""
@@ -177,31 +176,30 @@ class Cursor:
         """Raises if the positions of `epoch` cannot be counted. Those of a dataset always can."""
 
     def set_epoch(self, epoch: int, position: int | None, step: int = 0) -> None:
-        self._before = None
+        """Moves to a position. Without one, to the epoch's loaded position or else its start."""
+        self._before, self._stays = None, True
         if position is not None:
-            self._restored, self._restored_step = (epoch, position), step
-        self._next, self.step = (epoch, self.rows if epoch == self._left else 0), 0
+            self._restored = epoch, position, step
+        self.epoch, self.position, self.step = epoch, self.rows if epoch == self._left else 0, 0
         if self._restored and self._restored[0] == epoch:
-            self._next, self.step = self._restored, self._restored_step
-        self.epoch, self.position = self._next
+            _, self.position, self.step = self._restored
 
     def rewind(self) -> None:
         """Goes on from before the last batch, or from here if there is none to take back."""
         if self._before and self.step:
             self.restore(*self._before, self.step - 1)
-        elif self._next is None:
+        elif not self._stays:
             self.restore(self.epoch, self.position, self.step)
 
     def restore(self, epoch: int, position: int, step: int | None) -> None:
         self._before = self._left = None
-        self.epoch, self.position = self._restored = epoch, position
-        self.step = self._restored_step = step
-        self._next = None if position and position == self.rows else self._restored
+        self.epoch, self.position, self.step = self._restored = epoch, position, step
+        self._stays = not (position and self.at_end)
 
     def resumed(self) -> Self:
         """A copy whose next pass goes on from here, as if it had loaded this state."""
         other = copy.copy(self)
-        if other._next is None:
+        if not self._stays:
             other.restore(self.epoch, self.position, self.step)
         return other
 
@@ -209,21 +207,29 @@ class Cursor:
         return {
             "version": STATE_VERSION,
             "fingerprint": self.source.identity,
-            "selection": dict(self._selection),
+            "selection": self._ordering() | self.source.stored_selection,
             "seed": self.seed,
             "epoch": self.epoch,
             "position": self.position,
         }
 
+    def _ordering(self) -> dict[str, Any]:
+        """The loader's part of a state's selection. A budget may change, so it is only a flag."""
+        order = self.order
+        ordering: dict[str, Any] = {"shuffle": order.shuffle}
+        if order.group_by:
+            ordering |= {"group_by_length": order.group_by, "group_rows": order.group_rows}
+        return ordering | {"max_tokens": True} if self.is_budgeted else ordering
+
     def record(self) -> dict[str, Any]:
-        """What a state's history holds of the cursor. It may be empty."""
+        """The history to attach to a state, as JSON. It may be empty."""
         record = self.history.record()
         if record and self.step != self.history.step_at(self.epoch, self.position):
             record["step"] = self.step
         return record
 
     def load(self, state: Any, record: Record, *, strict: bool, cause: str) -> bool:
-        """Goes on from a state and its history. Gives whether they are of this very order.
+        """Goes on from a state and its history. Gives whether it has the same data and selection.
 
         Args:
             cause: Says what has become of the state's data, if that is known.

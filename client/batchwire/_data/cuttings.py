@@ -1,12 +1,13 @@
-"""`Cutting`: where the steps of an epoch lie, by a batch size or by `max_tokens`."""
+"""Where the steps of one epoch lie, by a batch size or by `max_tokens`.
+
+A `start` is the position at which some step begins.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Protocol
 
 from batchwire._data.groups import Cutter, Group
 from batchwire._data.history import StepSize
-from batchwire_proto.order.budgeted import TokenBudget
 from batchwire_proto.steps import Steps
 
 # Numbers of batches, by all that they depend on.
@@ -15,18 +16,8 @@ Counts = dict[object, int]
 _MAX_COUNTS = 2**18
 
 
-class Cutting(Protocol):
-    """The steps of one epoch at one size. A `start` is the position at which some step begins."""
-
-    def count(self, start: int) -> int:
-        """The number of steps from `start` to the epoch's end."""
-
-    def position(self, start: int, steps: int) -> int | None:
-        """Where the step begins that comes so many after `start`. None if there is none."""
-
-
 @dataclass(frozen=True)
-class EvenCutting(Cutting):
+class EvenCutting:
     """The steps of a batch size, in an epoch of so many rows or items of a sampler."""
 
     rows: int
@@ -37,19 +28,25 @@ class EvenCutting(Cutting):
         return Steps(self.rows, batch_size, rank, world_size, drop_last, min(start, self.rows))
 
     def count(self, start: int) -> int:
+        """The number of steps from `start` to the epoch's end."""
         return len(self.steps(start))
 
     def position(self, start: int, steps: int) -> int | None:
+        """Where the step begins that comes so many after `start`. None if there is none."""
         return start + steps * self.steps(start).stride if steps < self.count(start) else None
 
 
-class BudgetCutting(Cutting):
-    """The steps under `max_tokens`. Counting a group's batches needs its lengths, so it is kept."""
+class BudgetCutting:
+    """Answers as `EvenCutting` does, for the steps under `max_tokens`.
 
-    def __init__(self, cutter: Cutter, size: StepSize, budget: TokenBudget, known: Counts) -> None:
-        self._cutter, self._size, self._budget, self._known = cutter, size, budget, known
+    Args:
+        known: Keeps each group's number of batches, since counting those needs its rows' lengths.
+    """
+
+    def __init__(self, cutter: Cutter, known: Counts) -> None:
+        self._cutter, self._size, self._known = cutter, cutter.size, known
         grid, cursor = cutter.grid, cutter.grid.cursor
-        self._data = cursor.source.fingerprint, cursor.seed, budget
+        self._data = cursor.source.fingerprint, cursor.seed, cutter.size.budget
         self._order = self._data, grid.epoch, repr(cursor.order_key())
         if len(known) > _MAX_COUNTS:
             known.clear()
@@ -61,13 +58,9 @@ class BudgetCutting(Cutting):
         return whole + (left > 0 and not self._size.drop_last)
 
     def position(self, start: int, steps: int) -> int | None:
-        world_size = self._size.world_size
+        _, world_size, drop_last, _ = self._size
         first = self._batch(start, steps * world_size)
-        if (
-            first is not None
-            and self._size.drop_last
-            and self._batch(first, world_size - 1) is None
-        ):
+        if first is not None and drop_last and self._batch(first, world_size - 1) is None:
             return None
         return first
 
@@ -75,26 +68,21 @@ class BudgetCutting(Cutting):
         """Where the batch begins that comes so many after `start`."""
         for group, count in self._counts(start):
             if batches < count:
-                return self._bounds(group, start)[batches]
+                return int(self._cutter.batches(group, start).bounds[batches])
             batches -= count
         return None
 
     def _counts(self, start: int) -> Iterator[tuple[Group, int]]:
-        """Each group from `start` on, and its batches from there."""
+        """Each group from `start` on, with the number of its batches from there."""
         grid = self._cutter.grid
         recut = {each.position for each in grid.cursor.recuts_before(grid.epoch, grid.rows)}
         for group in grid.groups(start):
             if group.start < start or group.end < group.stop:
-                yield group, len(self._bounds(group, start)) - 1
+                yield group, len(self._cutter.batches(group, start).bounds) - 1
                 continue
             key: object = self._order, group
             if grid.is_steady and group.start not in recut:
                 key = self._data, (group.start + grid.shift) % grid.rows
             if key not in self._known:
-                self._known[key] = self._cutter.count(group, self._budget)
+                self._known[key] = self._cutter.count(group)
             yield group, self._known[key]
-
-    def _bounds(self, group: Group, start: int) -> list[int]:
-        batches = self._cutter.batches(group, self._budget)
-        bounds: list[int] = batches.between(max(start, group.start), group.end).bounds.tolist()
-        return bounds

@@ -1,14 +1,12 @@
 """Under `max_tokens`: dealing an epoch's batches to the ranks."""
 
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
 from batchwire._data.groups import BatchRun, Cutter
-from batchwire._data.history import StepSize
 from batchwire_proto import nesting
 from batchwire_proto.nesting import Indices
-from batchwire_proto.order.budgeted import TokenBudget
 from batchwire_proto.order.picks import Picks
 from batchwire_proto.steps import UnevenSteps
 
@@ -25,19 +23,17 @@ class Hand(NamedTuple):
 class Dealer:
     """Gives a rank's batches from position `start` on, those of about one group at a time."""
 
-    def __init__(self, cutter: Cutter, size: StepSize, rank: int, start: int) -> None:
-        self._cutter, self._size, self._rank = cutter, size, rank
-        self._budget = cast(TokenBudget, size.budget)
+    def __init__(self, cutter: Cutter, rank: int, start: int) -> None:
+        self._cutter, self._size, self._rank = cutter, cutter.size, rank
         nothing = np.empty(0, np.int64)
         self._held = BatchRun(np.array([start]), Picks(nothing), nothing)
 
     def __call__(self) -> Hand | None:
         """The next hand, or None at the end. After an error it can be called again."""
         grid, world_size = self._cutter.grid, self._size.world_size
-        # One whole step stays behind, so that the last step is known for what it is.
+        # One whole step is held back, so that the hand with the last step can be marked as last.
         while len(self._held.bounds) <= 2 * world_size and self._end < grid.rows:
-            group = grid.group_at(self._end)
-            more = self._cutter.batches(group, self._budget).between(self._end, group.end)
+            more = self._cutter.batches(grid.group_at(self._end), self._end)
             self._held = self._held.followed_by(more)
         held, count = self._held, len(self._held.bounds) - 1
         if self._end < grid.rows:

@@ -24,8 +24,8 @@ class Stretch(NamedTuple):
     """Items that were drawn together.
 
     Attributes:
-        start: The items before them in the epoch.
-        bounds: Where each begins among `indices`, and where the last ends.
+        start: The number of items before them in the epoch.
+        bounds: Where each item begins among `indices`, and where the last ends.
         state: The sampler's state just before they were drawn.
     """
 
@@ -47,9 +47,9 @@ class Drawing:
     """Draws one epoch's items. Only the trainer's thread uses it, as with a `DataLoader`.
 
     Attributes:
-        drawn: The items so far.
-        has_ended: There are no more.
-        error: Why not, if the sampler failed or gave a bad index.
+        drawn: The number of items so far.
+        has_ended: There are no more items.
+        error: What ended the items early, if the sampler failed or gave a bad index.
     """
 
     def __init__(self, sampler: UserSampler, source: DatasetSource, epoch: int) -> None:
@@ -96,7 +96,7 @@ class Drawing:
             self.stretches.popleft()
 
     def _used_up(self, position: int) -> int:
-        """How many stretches lie before a position. The last with items stays, as evidence."""
+        """Counts the stretches before a position. The last with items stays, for `replay`."""
         later = islice(self.stretches, 1, None)
         return sum(each.start <= position and each.start < each.stop for each in later)
 
@@ -182,7 +182,7 @@ def _from_start(sampler: UserSampler) -> Iterator[Any]:
 
 
 def _continued(sampler: UserSampler, lag: int, left: int | None) -> Iterator[Any]:
-    """The `left` items after a loaded state. One that holds only a generator would give more."""
+    """The `left` items after a loaded state. A state that holds no place would give too many."""
     items = islice(sampler.given, lag, None)
     yield from islice(items, left)
     state = sampler.state()

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from batchwire._data import states
 from batchwire._data.connecting import connect
 from batchwire._data.cursor import Cursor
+from batchwire._data.history import Record
 from batchwire._data.mixed import MixedSource, joined_fingerprint
 from batchwire._data.remote import DatasetSource
-from batchwire._data.source import Source
 from batchwire._net.replicas import SnapshotError
 from batchwire_proto import column_stats, splits
 from batchwire_proto.errors import BatchwireError, OptionError
@@ -33,18 +33,24 @@ class Earlier(NamedTuple):
     cause: str = ""
 
 
-def find(source: Source, state: Any, *, strict: bool) -> Earlier:
-    """Raises if going on would train on held-out rows, or with other codes for classes.
+def loaded(cursor: Cursor, state: Any, record: Record, *, strict: bool) -> tuple[Cursor, bool]:
+    """A copy of a cursor that has loaded a state, over the snapshot of the state's epoch.
 
-    A state that is malformed is left as it is, for the cursor to refuse.
+    Also gives whether the state has the same data and selection. Raises if going on would train on
+    held-out rows, or with other codes for classes.
     """
-    if not isinstance(state, Mapping):
-        return Earlier(source, state)
-    if isinstance(source, MixedSource):
-        return _of_mixture(source, state, strict=strict)
-    if isinstance(source, DatasetSource) and "sources" not in state:
-        return _of_dataset(source, state)
-    return Earlier(source, state)
+    today = cursor.today
+    # A state that is malformed is left as it is, for the cursor to refuse.
+    found = Earlier(today, state)
+    if isinstance(state, Mapping) and isinstance(today, MixedSource):
+        found = _of_mixture(today, state, strict=strict)
+    elif isinstance(state, Mapping) and isinstance(today, DatasetSource) and "sources" not in state:
+        found = _of_dataset(today, state)
+    cursor = cursor.over(found.source)
+    is_exact = cursor.load(found.state, record, strict=strict, cause=found.cause)
+    last = cursor.epoch - (not cursor.has_begun)
+    cursor.last_earlier_epoch = None if found.source is today else last
+    return cursor_for(cursor, cursor.epoch), is_exact
 
 
 def cursor_for(cursor: Cursor, epoch: int) -> Cursor:
@@ -70,7 +76,7 @@ def cursor_for(cursor: Cursor, epoch: int) -> Cursor:
 
 
 def _of_dataset(source: DatasetSource, saved: Mapping[str, Any]) -> Earlier:
-    """`saved` is a dataset's state, or one source of a mixture's."""
+    """Finds the snapshot named by a dataset's state, or by one source of a mixture's state."""
     wanted = _fingerprint(saved)
     if wanted in ("", source.fingerprint) or "-" not in source.fingerprint:
         return Earlier(source, saved)
@@ -94,6 +100,7 @@ def _of_dataset(source: DatasetSource, saved: Mapping[str, Any]) -> Earlier:
 
 
 def _of_mixture(mixture: MixedSource, state: Mapping[str, Any], *, strict: bool) -> Earlier:
+    """Finds the snapshot of each of a mixture's datasets that the state names."""
     saved = state.get("sources", [state])
     if not isinstance(saved, list) or not all(isinstance(each, Mapping) for each in saved):
         return Earlier(mixture, state)

@@ -19,7 +19,7 @@ Feed = Callable[[bool], Picks | None]
 
 # A call for fewer rows would cost too much, and one for more is too large a request.
 _MIN_BLOCK_ROWS, _MAX_BLOCK_ROWS = 8192, 225_000
-# The arrays that say where a row is and where it goes.
+# The bytes for each row of the arrays that say where it is and where it goes.
 PICK_BYTES = 64
 
 # The first block is small, so that the first batch comes soon.
@@ -35,7 +35,7 @@ def given(picks: Picks) -> Feed:
 
 
 class Lookahead(Generic[T]):
-    """Gives what `make` does, in turn, with None at the end.
+    """Gives the results of calls of `make` in turn, with None at the end.
 
     If `make` is slow, or asks servers, it runs on another thread while its last result is fetched.
     A call of it that fails must be safe to repeat.
@@ -70,11 +70,15 @@ class Lookahead(Generic[T]):
 
 
 def planned(
-    plan: Plan, runs: list[Runs], options: ReadOptions, most: int = _MAX_BLOCK_ROWS
+    plan: Plan, runs: list[Runs], options: ReadOptions, grouped_rows: int | None = None
 ) -> Feed:
-    """The feed of a plan's rows at some positions, in blocks of at most `most`."""
-    fitting = max(_MIN_BLOCK_ROWS, options.buffers.plan // PICK_BYTES)
-    blocks = _blocks(runs, min(most, fitting, _MAX_BLOCK_ROWS))
+    """The feed of a plan's rows at some positions.
+
+    Args:
+        grouped_rows: If the plan asks the servers for lengths, the most rows in a block.
+    """
+    most = min(max(_MIN_BLOCK_ROWS, options.buffers.plan // PICK_BYTES), _MAX_BLOCK_ROWS)
+    blocks = _blocks(runs, min(most, grouped_rows or most))
     block = next(blocks, None)
 
     def make() -> Picks | None:
@@ -84,7 +88,7 @@ def planned(
         picks, block = plan(steps.positions(block)), next(blocks, None)
         return picks
 
-    return Lookahead(make, asks_servers=bool(options.request.order.group_by))
+    return Lookahead(make, asks_servers=grouped_rows is not None)
 
 
 def _blocks(runs: list[Runs], most: int) -> Iterator[list[Runs]]:

@@ -14,6 +14,7 @@ import numpy as np
 
 from batchwire._core.frames import Frame, Frames, MixedFrame, ReceivedFrame
 from batchwire._core.meter import Meter
+from batchwire._data import feeds
 from batchwire._data.feeds import PICK_BYTES, Feed
 from batchwire._data.interleaving import FrameQueue, interleave
 from batchwire._data.routing import Routing
@@ -26,6 +27,7 @@ from batchwire_proto.nesting import Indices
 from batchwire_proto.order.picks import Picks
 from batchwire_proto.order.plan import ORDER_VERSION
 from batchwire_proto.scatter import Scatter
+from batchwire_proto.steps import Runs
 
 # Enough to hide the cost of a call, and little to wait for when a replica fails.
 _TASK_BYTES, _SEGMENTS_FOR_A_TASK = 4 * FRAME_BYTES, 16
@@ -39,9 +41,9 @@ class _Pace(NamedTuple):
     """How rows are asked for.
 
     Attributes:
-        rows: Of a round.
-        rounds: How many may be under way.
-        lead: The next is asked for only once so few rows are still to be read.
+        rows: The rows of one round.
+        rounds: How many rounds may be under way.
+        lead: The next round is asked for only once so few rows are still to be read.
         lanes: How many calls each server may get at once.
         is_direct: There is only one server, so no frame need pass through a lane.
     """
@@ -67,27 +69,25 @@ class _Round(NamedTuple):
 
 
 class Fetch:
-    """Receives picks of the sources of a `Routing`.
+    """Receives the rows that are picked from the sources of a `Routing`.
 
     Args:
-        order: Keys the rows' seeds, with each source's own seed in `seeds`.
-        follows_order: The picks are those of `order`, and not a user's.
+        orders: The order of each source, which keys its rows' seeds. They differ only in `seed`.
+        follows_order: The picks come from those orders, and not from a user.
     """
 
     def __init__(
         self,
         routing: Routing,
-        order: pb.Order,
-        seeds: Sequence[int],
+        orders: Sequence[pb.Order],
         options: ReadOptions,
         *,
-        follows_order: bool,
+        follows_order: bool = True,
     ) -> None:
-        common = pb.ReadRequest(picks=pb.Picks(follow_order=follows_order))
+        common = pb.ReadRequest(order=orders[0], picks=pb.Picks(follow_order=follows_order))
         common.MergeFrom(options.request)
-        common.order.CopyFrom(order)
         common.order.version = ORDER_VERSION
-        self._routing, self._routes = routing, routing.routes(seeds, common)
+        self._routing, self._routes = routing, routing.routes([o.seed for o in orders], common)
         self._options, self._batch_size = options, common.batch_size
         self._row_bytes = routing.row_bytes
         self._max_rows = min(route.max_rows for route in self._routes)
@@ -100,7 +100,7 @@ class Fetch:
         ahead, left, coming = deque[_Round](), None, 0
 
         def ask_ahead() -> int:
-            """Asks for as many rounds as may be under way. Gives the rows left when more may."""
+            """Asks for the rounds that are due. Gives the `coming` at which to call it again."""
             nonlocal left, coming
             while True:
                 pace = self._pace()
@@ -111,9 +111,8 @@ class Fetch:
                 ahead.append(self._ask(scheduler, left[: pace.rows], pace))
                 left, coming = left[pace.rows :], coming + len(ahead[-1].picks)
 
-        with contextlib.closing(
-            Scheduler(self._options, meter, decompress=decompress)
-        ) as scheduler:
+        scheduler = Scheduler(self._options, meter, decompress=decompress)
+        with contextlib.closing(scheduler):
             lead = ask_ahead()
             while ahead:
                 for frame in self._in_place(ahead[0], meter):
@@ -125,7 +124,7 @@ class Fetch:
                 lead = ask_ahead()
 
     def _pace(self) -> _Pace:
-        """How to ask, given the servers that are live and the size of the latest rows."""
+        """Chooses the pace, from the servers that are live and the size of the latest rows."""
         buffers, routes = self._options.buffers, self._routes
         row_bytes = self._row_bytes + PICK_BYTES
         task_rows = max(_TASK_BYTES, buffers.window // _LANES) / row_bytes
@@ -192,7 +191,7 @@ class Fetch:
     def _conformed(
         self, frames: Iterator[ReceivedFrame], picks: Picks
     ) -> Generator[Frame, None, int]:
-        """One route's frames under the schema of all, and then their bytes."""
+        """Yields one route's frames under the routing's schema. Returns the sum of their bytes."""
         schema, rows, size = self._routing.schema, 0, 0
         for frame in frames:
             start, rows, size = rows, rows + frame.rows, size + frame.nbytes
@@ -204,3 +203,13 @@ class Fetch:
                 yield MixedFrame([(0, frame, 0, frame.rows)], in_order, sources, schema, False)
             del frame
         return size
+
+
+def stored_rows(routing: Routing, picks: Picks | None = None) -> Frames:
+    """Receives some rows of one source outside a pass, or else all in their stored order."""
+    options = ReadOptions.without_loader(routing.count)
+    runs = [Runs(0, sum(segment.description.rows for segment in routing.segments))]
+    feed = feeds.planned(Picks, runs, options) if picks is None else feeds.given(picks)
+    fetching = Fetch(routing, [pb.Order()], options, follows_order=False)
+    with contextlib.closing(options.idle):
+        yield from fetching.frames(feed, Meter())

@@ -1,15 +1,15 @@
 """Under `max_tokens`: an epoch's groups of positions, each of which is cut into batches alone."""
 
 import bisect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from batchwire._data import earlier
 from batchwire._data.cursor import Cursor
-from batchwire._data.history import Recut
+from batchwire._data.history import Recut, StepSize
 from batchwire._data.lengths import served_lengths
 from batchwire._data.remote import DatasetSource
 from batchwire._net.options import ReadOptions
@@ -27,7 +27,7 @@ class BatchRun(NamedTuple):
     """Consecutive batches of an epoch.
 
     Attributes:
-        bounds: The first position of each, and that after the last.
+        bounds: The first position of each batch, and the position after the last.
         picks, lengths: The rows at those positions.
     """
 
@@ -70,9 +70,9 @@ class GroupGrid:
         shift: A steady epoch begins so far into the order of epoch 0.
     """
 
-    def __init__(self, cursor: Cursor, order: pb.Order, epoch: int) -> None:
+    def __init__(self, cursor: Cursor, epoch: int) -> None:
         self.cursor, self.epoch, self.rows = cursor, epoch, cursor.source.rows
-        self.orders, source = cursor.orders(order, epoch), cursor.source
+        self.orders, order, source = cursor.orders(epoch), cursor.order, cursor.source
         streamed = ((at, part.group_sizes()) for at, part in enumerate(source.parts) if part.rows)
         self._windowed = {at: sizes for at, sizes in streamed if sizes and not sizes.is_one_window}
         count = max(1, -(-self.rows // order.group_rows))
@@ -111,11 +111,23 @@ class Cutter:
     """Cuts the groups of one epoch into batches, by the lengths that it asks the servers for.
 
     Args:
+        size: The size of the steps, which must have a budget.
+        options: The options of the pass under way, if there is one.
         alone: The rows themselves will not be read next.
     """
 
-    def __init__(self, cursor: Cursor, epoch: int, options: ReadOptions, *, alone: bool) -> None:
-        self.grid = grid = GroupGrid(cursor, options.request.order, epoch)
+    def __init__(
+        self,
+        cursor: Cursor,
+        epoch: int,
+        size: StepSize,
+        options: ReadOptions | None = None,
+        *,
+        alone: bool = True,
+    ) -> None:
+        self.grid = grid = GroupGrid(cursor, epoch)
+        self.size, self._budget = size, cast(TokenBudget, size.budget)
+        options = options or ReadOptions.without_loader(cursor.source.routing.count)
         self._cursor, self._epoch, self._options = cursor, epoch, options
         parts = cursor.source.parts
         # Without `group_by`, which would sort each part by itself.
@@ -130,21 +142,21 @@ class Cutter:
         self._lengths = partial(served_lengths, parts, grid.orders, options=options, alone=alone)
         self._left = dict(cursor.left_over)
 
-    def count(self, group: Group, budget: TokenBudget) -> int:
+    def count(self, group: Group) -> int:
         """The number of batches in a whole group."""
-        return budgeted.count(self._lengths(self._dealt(group)), budget)
+        return budgeted.count(self._lengths(self._dealt(group)), self._budget)
 
-    def batches(self, group: Group, budget: TokenBudget) -> BatchRun:
-        """The batches of a group, up to its `end`."""
-        picks, lengths, served, sizes = self._cut(group, budget)
+    def batches(self, group: Group, start: int) -> BatchRun:
+        """The batches of a group, from a position up to the group's `end`."""
+        picks, lengths, served, sizes = self._cut(group, self._budget)
         whole = BatchRun(group.start + nesting.offsets_of(sizes), picks[served], lengths[served])
-        return whole.between(group.start, group.end)
+        return whole.between(max(start, group.start), group.end)
 
     def _cut(self, group: Group, budget: TokenBudget) -> tuple[Picks, Indices, Indices, Indices]:
         """A group's rows as they are dealt, their lengths, and the result of `budgeted.cut`."""
         picks = self._dealt(group)
-        lengths, is_shuffled = self._lengths(picks), self._options.request.order.shuffle
-        turn = (self._cursor.seed, self._epoch) if is_shuffled else (0, 0)
+        lengths = self._lengths(picks)
+        turn = (self._cursor.seed, self._epoch) if self._cursor.order.shuffle else (0, 0)
         key = hashing.keys("budget", *turn, group.start)
         return picks, lengths, *budgeted.cut(lengths, budget, key)
 
@@ -156,7 +168,7 @@ class Cutter:
             plans[source] = Preceded(plans[source], recut.dealt[source], left)
         blend, _ = cursor.blend_at(self._epoch, group.start)
         is_one = isinstance(cursor.source, DatasetSource)
-        plan: Callable[[Indices], Picks] = plans[0] if is_one else Mixed(blend, plans, True)
+        plan: Plan = plans[0] if is_one else Mixed(blend, plans, True)
         return plan(np.arange(group.start, group.stop))
 
     def _owed(self, epoch: int, position: int) -> list[tuple[Recut, int]]:
@@ -195,7 +207,7 @@ class Cutter:
         cutter = self
         if recut.epoch != self._epoch:
             cursor = earlier.cursor_for(self._cursor, recut.epoch)
-            cutter = Cutter(cursor, recut.epoch, self._options, alone=True)
+            cutter = Cutter(cursor, recut.epoch, self.size, self._options)
             cutter._left = self._left
         picks, _, served, _ = cutter._cut(Group(recut.start, recut.stop, recut.stop), recut.budget)
         return picks[np.sort(served[recut.position - recut.start :])]

@@ -127,21 +127,21 @@ class RunHistory(NamedTuple):
         return leg.step - (leg.position - position) // (leg.size.batch_size * leg.size.world_size)
 
     def until(self, epoch: int, position: int) -> Self:
-        """Without the legs and recuts after a place."""
+        """The history without the legs and recuts after a place."""
         return self._replace(
             legs=tuple(each for each in self.legs if each.place <= (epoch, position)),
             recuts=tuple(each for each in self.recuts if each.place <= (epoch, position)),
         )
 
     def then(self, leg: Leg) -> Self:
-        """With this leg in place of all that came from its start on."""
+        """The history with this leg in place of all that came from the leg's start on."""
         legs = [each for each in self.legs if each.place < leg.place]
         if not legs or not leg.goes_on_from(legs[-1]):
             legs.append(leg)
         return self.until(leg.epoch, leg.position)._replace(legs=tuple(legs))
 
     def reaching(self, leg: Leg) -> Self:
-        """With an empty leg that marks how far the run had come, unless it knows a later place."""
+        """The history with a leg that marks how far the run came, unless it knows a later place."""
         *legs, last = self.legs
         if leg.place <= last.place:
             return self

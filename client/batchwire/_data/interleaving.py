@@ -13,7 +13,7 @@ class FrameQueue:
     """The rows of one route that are at hand, up to about `limit` bytes of them.
 
     Attributes:
-        row_bytes: The mean of the latest frame.
+        row_bytes: The mean size of a row in the latest frame.
     """
 
     def __init__(self, coming: Iterator[ReceivedFrame], limit: int, meter: Meter) -> None:
@@ -44,7 +44,7 @@ class FrameQueue:
 def interleave(
     queues: Mapping[int, FrameQueue], slots: Mapping[int, Indices], rows: int, most_bytes: int
 ) -> Iterator[tuple[list[Piece], Scatter]]:
-    """The pieces of each `rows` in turn, or of fewer if some queue cannot hold its part of those.
+    """Yields the pieces of `rows` rows at a time, or of fewer if a queue cannot hold its part.
 
     Args:
         slots: For each route, the places of its rows, which rise. Together they count from 0.

@@ -56,7 +56,7 @@ def of_mixture(sources: Sequence[DatasetSource]) -> pa.Schema:
 
 
 def of_shards(described: Sequence[pb.Description], schemas: Sequence[pa.Schema]) -> pa.Schema:
-    """Stored columns agree already. Each shard's stages learned theirs from its own rows."""
+    """Joins shards' schemas. Only stages' columns differ, as each learned them from its rows."""
 
     def refusal(other: pb.Description, difference: str) -> OptionError:
         ours, theirs = (f"{each.shard.index}/{each.shard.count}" for each in (described[0], other))
@@ -81,7 +81,7 @@ def of_shards(described: Sequence[pb.Description], schemas: Sequence[pa.Schema])
 
 
 def _sample_rate(seen: list[pa.Field]) -> int | None:
-    """That of a column which is audio in every source."""
+    """A column's sample rate, if it is audio in every source. Raises if the rates differ."""
     rates = set(map(sample_rate, seen))
     if len(known := sorted(filter(None, rates))) > 1:
         raise OptionError(

@@ -43,8 +43,7 @@ class Measure:
         segments = [list(map(self._measuring, part.segments)) for part in parts]
         routing = Routing(segments, pa.schema([self.field]), 8)
         request = pb.ReadRequest(trainer=options.request.trainer)
-        seeds, options = [own.seed for own in orders], dataclasses.replace(options, request=request)
-        fetching = Fetch(routing, orders[0], seeds, options, follows_order=True)
+        fetching = Fetch(routing, orders, dataclasses.replace(options, request=request))
         with contextlib.closing(fetching.frames(feeds.given(picks), Meter())) as frames:
             return pa.concat_arrays([frame.batch().column(0) for frame in frames])
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from batchwire._data import joined_schema
-from batchwire._data.mixture_cursor import MixtureCursor
 from batchwire._data.remote import DatasetSource
 from batchwire._data.routing import Routing
 from batchwire._data.source import Source
@@ -24,8 +23,9 @@ class MixedSource(Source):
     def __init__(
         self, parts: Sequence[DatasetSource], schedule: Schedule, rows: int, *, is_sum: bool
     ) -> None:
-        self._parts, self.schedule, self.rows, self._is_sum = parts, schedule, rows, is_sum
+        self.parts, self.schedule, self.rows, self._is_sum = parts, schedule, rows, is_sum
         self.name = " + ".join(part.name for part in parts)
+        self.stored_selection = {"rows_per_epoch": rows}
         self.fingerprint = self.identity = joined_fingerprint(part.fingerprint for part in parts)
         row_bytes = np.average([part.routing.row_bytes for part in parts], weights=schedule[0][1])
         segments = [part.routing.segments for part in parts]
@@ -33,10 +33,6 @@ class MixedSource(Source):
 
     def __repr__(self) -> str:
         return f"<Mixture of {len(self.parts)} datasets, {self.rows} rows an epoch>"
-
-    @property
-    def parts(self) -> Sequence[DatasetSource]:
-        return self._parts
 
     def over(self, parts: Sequence[DatasetSource], selection: Any) -> "MixedSource":
         """This mixture over earlier snapshots of its parts, given the `selection` of a state."""
@@ -46,9 +42,6 @@ class MixedSource(Source):
         rows = selection.get("rows_per_epoch") if follows else None
         rows = rows if isinstance(rows, int) and 0 < rows <= self.rows else self.rows
         return MixedSource(parts, self.schedule, rows, is_sum=self._is_sum)
-
-    def cursor(self, selection: dict[str, Any], seed: int) -> MixtureCursor:
-        return MixtureCursor(self, self.schedule, selection, seed)
 
 
 def joined_fingerprint(fingerprints: Iterable[str]) -> str:

@@ -111,9 +111,8 @@ def _schedule(sources: Sequence[Dataset | Mixture], first: Sequence[float], give
                 f"not {_brief(listed)}."
             )
         shares = [share for _, share in _datasets(sources, weights, where)]
-        by_row[checks.integer("Each key of schedule counts rows, so it", row, 0)] = whole_weights(
-            shares
-        )
+        start = checks.integer("Each key of schedule counts rows, so it", row, 0)
+        by_row[start] = whole_weights(shares)
     return [next(same) for _, same in groupby(sorted(by_row.items()), key=itemgetter(1))]
 
 

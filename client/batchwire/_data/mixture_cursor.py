@@ -6,17 +6,20 @@ that number when it moves, since its count of used rows holds only in that order
 
 import copy
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
+from batchwire._core.checks import integer
 from batchwire._data import states
 from batchwire._data.cursor import MAX_SEED, Cursor
 from batchwire._data.history import Record, Recut
-from batchwire._data.remote import DatasetSource
-from batchwire._data.states import Change, integer, malformed
+from batchwire._data.mixed import MixedSource
+from batchwire._data.source import Source
+from batchwire._data.states import Change, malformed
 from batchwire._data.weighting import Schedule, Stint, Weighting
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.errors import OptionError
+from batchwire_proto.hashing import GOLDEN
 from batchwire_proto.nesting import Indices
 from batchwire_proto.order.mixed import Blend, Mixed, are_whole
 from batchwire_proto.order.picks import Picks, Plan
@@ -24,8 +27,6 @@ from batchwire_proto.order.picks import Picks, Plan
 # Rows are counted from the start of the whole run in 64 bits, and a server counts those of one
 # source up to 2**62.
 _MAX_INDEX, _MAX_USED = 2**63 - 1, 2**62
-# The source with number i is shuffled with the seed plus i times this. It may never change.
-_SEED_STEP = 0x9E3779B97F4A7C15
 # A number that is not the index follows the source's fingerprint, after this mark. It has no key of
 # its own, since `torch.distributed.checkpoint` loads only the keys that a new loader's state has.
 _MARK = "#"
@@ -48,33 +49,25 @@ class MixtureCursor(Cursor):
     """A cursor that also has the weights of the whole run, which loading a state may change."""
 
     def __init__(
-        self, source: Any, schedule: Schedule, selection: Mapping[str, Any], seed: int
+        self, source: MixedSource, order: pb.Order, seed: int, *, is_budgeted: bool
     ) -> None:
-        super().__init__(source, selection, seed)
+        super().__init__(source, order, seed, is_budgeted=is_budgeted)
         self._numbers = list(range(len(source.parts)))
-        self._weighting = Weighting(schedule).begun(0, 0, [0] * len(source.parts))
-
-    def _bind(self, source: Any) -> None:
-        super()._bind(source)
-        parts: Sequence[DatasetSource] = source.parts
-        self._selection = self._selection | {"rows_per_epoch": source.rows}
-        self._sources: list[dict[str, Any]] = [
-            {"fingerprint": part.identity, "selection": part.stored_selection} for part in parts
-        ]
-        self._names, self._lengths = [part.name for part in parts], [part.rows for part in parts]
+        self._weighting = Weighting(source.schedule).begun(0, 0, [0] * len(source.parts))
 
     def grown(self, epoch: int) -> Self:
-        """A source that has gained rows begins its next pass, over all of them."""
+        """A copy for today's data, in which each source that has gained rows begins a new pass."""
         other, index, weighting = super().grown(epoch), epoch * self.rows, self._weighting
-        if (other.rows, other._lengths) != (self.rows, self._lengths):
+        before, after = ([part.rows for part in each.source.parts] for each in (self, other))
+        if (other.rows, after) != (self.rows, before):
             used, dealt = weighting.at(index).used(index), self._dealt_before(epoch, 0)
-            for at, (old, new) in enumerate(zip(self._lengths, other._lengths, strict=True)):
+            for at, (old, new) in enumerate(zip(before, after, strict=True)):
                 used[at] = used[at] if old == new else -(-dealt[at] // max(1, old)) * new
             row = weighting.row_at(index)
             other._weighting = weighting.until(index - 1).begun(epoch * other.rows, row, used)
         return other
 
-    def shrunk(self, source: Any, epoch: int) -> Self:
+    def shrunk(self, source: Source, epoch: int) -> Self:
         other = super().shrunk(source, epoch)
         end = (epoch + 1) * other.rows
         other._weighting = other._weighting.until(end - 1).scheduled(end)
@@ -84,10 +77,10 @@ class MixtureCursor(Cursor):
         super().adopt_past(other)
         self._weighting = other._weighting
 
-    def orders(self, order: pb.Order, epoch: int) -> list[pb.Order]:
-        orders = [copy.copy(order) for _ in self._numbers]
+    def orders(self, epoch: int) -> list[pb.Order]:
+        orders = [copy.copy(self.order) for _ in self._numbers]
         for own, number in zip(orders, self._numbers, strict=True):
-            own.seed = (self.seed + number * _SEED_STEP) & MAX_SEED
+            own.seed = (self.seed + number * GOLDEN) & MAX_SEED
         return orders
 
     def plan(self, plans: Sequence[Plan], epoch: int) -> Plan:
@@ -133,21 +126,21 @@ class MixtureCursor(Cursor):
     def state(self) -> dict[str, Any]:
         index, sources = self.epoch * self.rows + self.position, []
         blend = self._weighting.at(index)
-        places = zip(self._sources, self._numbers, blend.weights, blend.used(index), strict=True)
-        for at, (source, number, weight, used) in enumerate(places):
-            suffix = "" if number == at else f"{_MARK}{number}"
-            sources.append(
-                {
-                    "fingerprint": source["fingerprint"] + suffix,
-                    "selection": dict(source["selection"]),
-                    "weight": weight,
-                    "used": used,
-                }
-            )
+        places = zip(self._origins(), self._numbers, blend.weights, blend.used(index), strict=True)
+        for at, (origin, number, weight, used) in enumerate(places):
+            origin["fingerprint"] += "" if number == at else f"{_MARK}{number}"
+            sources.append(origin | {"weight": weight, "used": used})
         return super().state() | {"weights_since": blend.since, "sources": sources}
 
+    def _origins(self) -> list[dict[str, Any]]:
+        """The fingerprint and the selection of each dataset, as a state holds them."""
+        return [
+            {"fingerprint": part.identity, "selection": dict(part.stored_selection)}
+            for part in self.source.parts
+        ]
+
     def record(self) -> dict[str, Any]:
-        """Has the weights too, unless the state's own keys say all of them."""
+        """The history, with the run's weights unless the state's own keys give all of them."""
         weighting = self._weighting
         if weighting.is_constant:
             return super().record()
@@ -171,23 +164,25 @@ class MixtureCursor(Cursor):
 
     def _change(self, state: Mapping[str, Any]) -> Change | None:
         saved, overall = _saved_sources(state), super()._change(state)
-        if len(saved) != len(self._sources):
-            origin = f"a mixture of {len(saved)} datasets, not {len(self._sources)}"
+        if len(saved) != len(self._numbers):
+            origin = f"a mixture of {len(saved)} datasets, not {len(self._numbers)}"
             return Change(
                 f"The state is from {origin if saved else 'a single dataset, not a mixture'}",
                 "Give it the same sources, with the weight 0 for one that is no longer wanted, "
                 "or go on regardless",
             )
-        changes = [
-            states.change_of(theirs.origin, ours, f"Source {index} of the state")
-            for index, (theirs, ours) in enumerate(zip(saved, self._sources, strict=True))
-        ]
-        return next(filter(None, changes), overall)
+        return self._first_change(saved, states.change_of) or overall
 
     def _edit(self, state: Mapping[str, Any]) -> Change | None:
-        pairs = enumerate(zip(_saved_sources(state), self._sources, strict=True))
-        edits = (states.edit_of(s.origin, own, f"Source {i} of the state") for i, (s, own) in pairs)
-        return next(filter(None, edits), None)
+        return self._first_change(_saved_sources(state), states.edit_of)
+
+    def _first_change(
+        self, saved: list[_Saved], compare: Callable[..., Change | None]
+    ) -> Change | None:
+        """The first difference between a saved source and its dataset. All are checked for form."""
+        pairs = enumerate(zip(saved, self._origins(), strict=True))
+        changes = [compare(s.origin, ours, f"Source {i} of the state") for i, (s, ours) in pairs]
+        return next(filter(None, changes), None)
 
     def _resume(self, state: Mapping[str, Any], record: Record, epoch: int, position: int) -> None:
         states.require(state, "weights_since")
@@ -227,7 +222,7 @@ class MixtureCursor(Cursor):
         if rows != self.rows:
             epoch, position, step = epoch + bool(position), 0, 0
         self._check_index("The state's epoch", epoch)
-        reordered = any(states.differs(theirs, self._selection, key) for key in _ORDERING)
+        reordered = any(states.differs(theirs, self._ordering(), key) for key in _ORDERING)
         # Under max_tokens a dataset has an order of its own, which a source does not.
         reordered |= "max_tokens" in theirs and "sources" not in state
         used, self._numbers, notes = self._places(saved, reordered=reordered)
@@ -240,11 +235,11 @@ class MixtureCursor(Cursor):
         """A dataset's state as a mixture's first source, which has the same order."""
         selection = {k: v for k, v in state["selection"].items() if k not in _ORDERING}
         saved = _Saved({"fingerprint": state["fingerprint"], "selection": selection}, 0, 0)
-        for ours, rows in zip(self._sources, self._lengths, strict=True):
+        for ours, part in zip(self._origins(), self.source.parts, strict=True):
             if not states.change_of(saved.origin, ours, "The state"):
-                integer("The state's position", position, 0, rows)
-                integer("The state's epoch", epoch, 0, _MAX_USED // max(1, rows) - 1)
-                return saved._replace(used=epoch * rows + position)
+                integer("The state's position", position, 0, part.rows)
+                integer("The state's epoch", epoch, 0, _MAX_USED // max(1, part.rows) - 1)
+                return saved._replace(used=epoch * part.rows + position)
         return saved
 
     def _places(
@@ -257,8 +252,8 @@ class MixtureCursor(Cursor):
         left = {index: _used(saved, index, 1) for index in range(len(saved))}
         fresh = 1 + max((source.number for source in saved), default=-1)
         used, numbers, kept, new = [], [], [], list[str]()
-        for index, (ours, rows) in enumerate(zip(self._sources, self._lengths, strict=True)):
-            name = f"{index} ({self._names[index]!r})"
+        for index, (ours, part) in enumerate(zip(self._origins(), self.source.parts, strict=True)):
+            name, rows = f"{index} ({part.name!r})", part.rows
             for match in left:
                 if not states.change_of(saved[match].origin, ours, f"Source {match} of the state"):
                     count = left.pop(match)
@@ -270,20 +265,17 @@ class MixtureCursor(Cursor):
                 used.append(0)
                 numbers.append(fresh + len(new))
                 new.append(name)
-        # One that was never compared may yet be malformed.
+        # A source that was never compared may yet be malformed.
         for index in left:
-            states.change_of(saved[index].origin, self._sources[0], f"Source {index} of the state")
+            states.change_of(saved[index].origin, ours, f"Source {index} of the state")
         going_on = "begin their next pass, in the new order" if reordered else "keep their places"
         lists = {
             f"Sources that {going_on}": kept,
             "Sources that are new or changed, and start": new,
             "Sources of the state that are gone or changed": [*map(str, left)],
         }
-        return (
-            used,
-            numbers,
-            [f"{what}: {', '.join(all_)}." for what, all_ in lists.items() if all_],
-        )
+        notes = [f"{what}: {', '.join(names)}." for what, names in lists.items() if names]
+        return used, numbers, notes
 
 
 def _saved_sources(state: Mapping[str, Any]) -> list[_Saved]:

@@ -7,6 +7,7 @@ wants to look at that shard, so they read it alone, and say so.
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from batchwire._data.connecting import connect
 from batchwire._data.dataset import Dataset
 from batchwire._data.remote import DatasetSource
 from batchwire._data.source import BaseDataset
@@ -54,14 +55,12 @@ def open_part(
     augment: bool = False,
     transport: Any = "auto",
 ) -> tuple[Dataset, ShardView | None]:
-    """The dataset, and which part of it that is unless its servers are no shards."""
+    """Opens a dataset, or one shard of it. If the servers are shards, also says which are seen."""
     chosen, addresses = choice.named(transport), Addresses(given, Security(None, tls), timeout)
     if _lead_to_one_shard(addresses, len(set(given)), name):
         selection = pb.Selection(dataset=name, augment=augment, shard=pb.ShardRequest(alone=True))
-        replicas = Replicas(addresses, selection)
-        found = replicas.connect(Backoff(timeout))
-        source = DatasetSource.on_replicas(replicas, found, None, chosen)
-        return _ShardAlone(source), ShardView.alone(found.shard)
+        source = connect(addresses, selection, None, chosen)
+        return _ShardAlone(source), ShardView.alone(source.description.shard)
     dataset = Dataset(given, name, augment=augment, tls=tls, transport=transport, timeout=timeout)
     shard = dataset._source.description.shard
     part = ShardView(None, shard.count, shard.all_files, shard.all_files)

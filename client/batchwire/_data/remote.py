@@ -5,14 +5,12 @@ import dataclasses
 import functools
 import hashlib
 import logging
-import sys
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from batchwire._core import arrow
 from batchwire._data import states
-from batchwire._data.cursor import Cursor
 from batchwire._data.lengths import Lengths
 from batchwire._data.routing import Routing
 from batchwire._data.source import Source
@@ -37,11 +35,8 @@ class DatasetSource(Source):
 
     Args:
         found: Describes all of its rows, also if they lie on shards.
-        where: Its servers, for people.
-        draws: Those of `weights` or `balance`, unless the servers make them.
-
-    Attributes:
-        stored_selection: What a loader's state holds of the choice of rows.
+        where: Names its servers, for messages.
+        draws: The draws of `weights` or `balance`, unless the servers make them.
     """
 
     def __init__(
@@ -57,7 +52,7 @@ class DatasetSource(Source):
         self.name = selection.dataset = found.dataset
         self.rows, self.fingerprint = found.rows, found.fingerprint
         self.identity = states.with_code(found.fingerprint, found.code)
-        self.stored_selection: dict[str, Any] = {}
+        self.stored_selection = {}
         if text := selection.filters:
             short = text if len(text) <= 500 else hashlib.sha256(text.encode()).hexdigest()
             self.stored_selection["filters"] = short
@@ -69,22 +64,6 @@ class DatasetSource(Source):
             if column := getattr(selection, option):
                 self.stored_selection[option] = column
         _pass_on_warnings(found)
-
-    @classmethod
-    def on_replicas(
-        cls,
-        replicas: Replicas,
-        found: pb.Description,
-        compression: str | None,
-        transport: Transport,
-    ) -> Self:
-        """The source whose servers each have all of its rows."""
-        selection = replicas.selection
-        selection.dataset = found.dataset
-        segment = segment_of(replicas, found, compression, transport)
-        segment.is_drawn = found.sampled
-        routing = Routing([[segment]], segment.schema, found.row_bytes)
-        return cls(found, selection, routing, f"at {replicas}")
 
     def __repr__(self) -> str:
         return f"<Dataset {self.name!r} {self._where}, {self.rows} rows>"
@@ -106,11 +85,8 @@ class DatasetSource(Source):
         routing = self.routing
         return Routing([list(map(plain, routing.segments))], routing.schema, routing.row_bytes)
 
-    def cursor(self, selection: dict[str, Any], seed: int) -> Cursor:
-        return Cursor(self, selection | self.stored_selection, seed)
-
     @property
-    def parts(self) -> list[Self]:
+    def parts(self) -> list[Self]:  # type: ignore[override]
         return [self]
 
     @property
@@ -123,15 +99,13 @@ class DatasetSource(Source):
         return GroupSizes.from_message(found.row_groups) if found.HasField("row_groups") else None
 
     def plan(self, order: pb.Order, options: ReadOptions) -> Plan:
-        """The plan of an order. If that groups rows, it asks for their lengths with `options`."""
+        """The plan of an order. If the order groups rows, `options` are for reading lengths."""
         lengths = Lengths(self.routing, self.rows, order, options)
         extent = Extent(self.rows, lengths, self.group_sizes(), self._draws)
         return plan_of(order, extent, options.cancellation.check)
 
-    def block_rows(self, request: pb.ReadRequest) -> int:
-        """The most of a rank's rows to plan at once. Grouping reads the lengths of all ranks'."""
-        if not request.order.group_by:
-            return sys.maxsize
+    def grouped_rows(self, request: pb.ReadRequest) -> int:
+        """The most of a rank's rows to group at once, which needs all ranks' lengths."""
         positions, groups = grouped.ROWS_AT_ONCE, self.description.row_groups
         if weight := int(np.frombuffer(groups.weights, "<i8").sum()):
             # Lengths from far ahead would fill windows too early.

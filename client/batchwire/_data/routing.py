@@ -54,7 +54,10 @@ class Routing:
         ]
 
     def divide(self, picks: Picks) -> Iterator[tuple[int, Indices | None, Picks]]:
-        """Each route that has any of the rows, their places or None for all, and its own picks."""
+        """Divides picks among routes: each one's number, its rows' places and its own picks.
+
+        The places are None if the route has all the rows.
+        """
         if len(self.segments) == 1:
             yield 0, None, replace(picks, sources=None)
             return

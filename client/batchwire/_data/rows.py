@@ -1,7 +1,7 @@
 """Looking at rows of a dataset, with no loader."""
 
 import contextlib
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator
 from typing import Any
 
 import pyarrow as pa
@@ -11,18 +11,10 @@ from batchwire._convert.collate import Arrays, Converter, Tensors
 from batchwire._convert.conversion import Conversion
 from batchwire._convert.memory import Allocator
 from batchwire._core import lazy_torch
-from batchwire._core.frames import Frames
-from batchwire._core.meter import Meter
-from batchwire._data import feeds, fetch, indices
+from batchwire._data import fetch, indices
 from batchwire._data.remote import DatasetSource
-from batchwire._net.endpoint import refuse_fork
-from batchwire._net.options import ReadOptions
-from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.errors import BatchwireError
 from batchwire_proto.order.picks import Picks
-from batchwire_proto.steps import Runs
-
-_BUFFER_BYTES = 32 * 2**20
 
 
 class RowReader:
@@ -50,8 +42,8 @@ class RowReader:
         if not len(found):
             schema = self._routing.schema
             empty = pa.record_batch([pa.nulls(0, field.type) for field in schema], schema=schema)
-            return conversion.cut(conversion.decode(empty), 0, 0, memory)
-        with self._frames(lambda _: feeds.given(Picks(found))) as frames:
+            return self._converter(empty)
+        with contextlib.closing(fetch.stored_rows(self._routing, Picks(found))) as frames:
             if is_batch:
                 (chunk,) = assemble.convert(frames, [len(found)], conversion, memory, 0)
                 return chunk.batches[0]
@@ -60,8 +52,7 @@ class RowReader:
 
     def rows(self) -> Generator[Any, None, None]:
         conversion, memory = self._conversion()
-        runs = [Runs(0, self._source.rows)]
-        with self._frames(lambda options: feeds.planned(Picks, runs, options)) as frames:
+        with contextlib.closing(fetch.stored_rows(self._routing)) as frames:
             for frame in frames:
                 batch = frame.batch()
                 for index in range(len(batch)):
@@ -70,12 +61,3 @@ class RowReader:
     def _conversion(self) -> tuple[Conversion, Allocator]:
         converter = self._converter
         return converter._conversion(self._routing.schema), Allocator(converter._wrapper())
-
-    @contextlib.contextmanager
-    def _frames(self, feed: Callable[[ReadOptions], feeds.Feed]) -> Iterator[Frames]:
-        refuse_fork()
-        options = ReadOptions.without_loader(_BUFFER_BYTES, self._routing.count)
-        fetching = fetch.Fetch(self._routing, pb.Order(), [0], options, follows_order=False)
-        frames = fetching.frames(feed(options), Meter())
-        with contextlib.closing(options.idle), contextlib.closing(frames):
-            yield frames

@@ -74,7 +74,7 @@ class UserSampler:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """Surrounds the loader's use of the sampler, so that its effects are not the user's."""
+        """Surrounds the loader's own use of the sampler, which must not set `was_named`."""
         self.look()
         try:
             yield

@@ -2,15 +2,18 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Self, cast
 
+from batchwire._core.checks import integer
 from batchwire._data import states
 from batchwire._data.cursor import Cursor
 from batchwire._data.drawing import Drawing
 from batchwire._data.history import Record
 from batchwire._data.remote import DatasetSource
 from batchwire._data.sampler import UserSampler
-from batchwire._data.states import Change, integer
+from batchwire._data.source import Source
+from batchwire._data.states import Change
+from batchwire_proto import batchwire_pb2 as pb
 
 # An epoch's length, until the sampler has ended.
 _UNKNOWN = 2**63 - 1
@@ -23,12 +26,14 @@ class SamplerCursor(Cursor):
 
     Attributes:
         drawing: The indices of the pass under way, or last begun or loaded.
+        ranks: The loader's rank and world size, as last resolved.
     """
 
+    source: DatasetSource
+
     def __init__(self, source: DatasetSource, sampler: UserSampler, seed: int) -> None:
-        selection = {"sampler": sampler.option} | source.stored_selection
-        super().__init__(source, selection, seed)
-        self.sampler, self.rows = sampler, _UNKNOWN
+        super().__init__(source, pb.Order(), seed, is_budgeted=False)
+        self.sampler, self.rows, self.ranks = sampler, _UNKNOWN, (0, 1)
         self.drawing: Drawing | None = None
         # What a state says of the sampler, until a pass begins.
         self._loaded: dict[str, Any] | None = None
@@ -39,8 +44,11 @@ class SamplerCursor(Cursor):
         # The user names epochs on the sampler itself, as with a `DataLoader`.
         self._is_steered = False
 
-    def _bind(self, source: DatasetSource) -> None:
-        self.source = source
+    def _bind(self, source: Source) -> None:
+        self.source = cast(DatasetSource, source)
+
+    def _ordering(self) -> dict[str, Any]:
+        return {"sampler": self.sampler.option}
 
     def next_epoch(self) -> int:
         self._follow_sampler(always=not self._goes_on)
@@ -57,7 +65,7 @@ class SamplerCursor(Cursor):
     @property
     def _goes_on(self) -> bool:
         """Whether the next pass goes on with the indices already drawn."""
-        return self._kept is not None and self._kept == self._next
+        return self._stays and self._kept == (self.epoch, self.position)
 
     def _follow_sampler(self, *, always: bool) -> None:
         """Takes an epoch that the user has named on the sampler. With `always`, an old one too."""
@@ -101,7 +109,7 @@ class SamplerCursor(Cursor):
         self._is_steered = self.sampler.was_named = False
 
     def rewind(self) -> None:
-        if self._before or self._next is None:
+        if self._before or not self._stays:
             super().rewind()
             self._kept = self.epoch, self.position
 
@@ -109,12 +117,12 @@ class SamplerCursor(Cursor):
         other = super().resumed()
         other.sampler, other.drawing = copy.copy(self.sampler), None
         other._loaded = self._record()
-        if self._next is None:
+        if not self._stays:
             other._kept = self.epoch, self.position
         return other
 
     def state(self) -> dict[str, Any]:
-        if self.at_end or self._next:
+        if self.at_end or self._stays:
             self._follow_sampler(always=False)
         return super().state() | {"sampler": self._record()}
 
@@ -146,7 +154,7 @@ class SamplerCursor(Cursor):
 
     def _record(self) -> dict[str, Any]:
         """The sampler's part of a state. `goes_on` is false if the next pass draws afresh."""
-        sampler, goes_on = self.sampler, self._next is None or self._goes_on
+        sampler, goes_on = self.sampler, not self._stays or self._goes_on
         drawing = self._loaded["drawing"] if self._loaded else None
         if self.drawing:
             drawing = self.drawing.record(self.position if goes_on else _UNKNOWN)
@@ -221,7 +229,7 @@ class SamplerCursor(Cursor):
         self.rows = position if _is_finished(saved, position) else _UNKNOWN
         super()._resume(state, record, epoch, position)
         if not saved["goes_on"] or self.at_end:
-            self._tell(epoch + (self._next is None))
+            self._tell(epoch + (not self._stays))
         self._kept = (epoch, position) if saved["goes_on"] else None
 
     def _adapt(self, state: Mapping[str, Any], record: Record, epoch: int, position: int) -> str:

@@ -10,13 +10,11 @@ from itertools import combinations, starmap
 import numpy as np
 from numpy.typing import DTypeLike
 
-from batchwire._core.meter import Meter
-from batchwire._data import feeds, fetch, joined_schema
+from batchwire._data import fetch, joined_schema
 from batchwire._data.remote import DatasetSource, segment_of
 from batchwire._data.routing import Routing
 from batchwire._net.backoff import Backoff
 from batchwire._net.cancellation import Cancellation
-from batchwire._net.options import ReadOptions
 from batchwire._net.replicas import SnapshotError
 from batchwire._net.route import Segment
 from batchwire._net.shards import Fleet, ShardReplicas
@@ -27,18 +25,15 @@ from batchwire_proto.errors import BatchwireError
 from batchwire_proto.nesting import Array
 from batchwire_proto.order import sampling
 from batchwire_proto.order.draws import Draws
-from batchwire_proto.order.picks import Picks
-from batchwire_proto.steps import Runs
 
 _CONNECTING_AT_ONCE = 32
-_MEASURING_BYTES = 32 * 2**20
 _IN_MEMORY_BYTES = 2**20
 
 
 def connect(
     fleet: Fleet, selection: pb.Selection, compression: str | None, transport: Transport
 ) -> DatasetSource:
-    """The source of a selection on all shards. Raises unless they belong together."""
+    """The source of a selection on all shards. Raises unless the shards belong together."""
     undrawn = copy.deepcopy(selection)
     undrawn.weights = undrawn.balance = ""
     routing = _routing(fleet, undrawn, compression, transport)
@@ -122,12 +117,7 @@ def _draws(option: str, column: str, measures: Routing, rows: int) -> Draws | No
     numbers = _on_disk(rows, np.uint32)
     for some in space.chunks(rows):
         numbers[some] = np.arange(some.start, some.stop)
-    options = ReadOptions.without_loader(_MEASURING_BYTES, measures.count)
-    feed = feeds.planned(Picks, [Runs(0, rows)], options)
-    frames = fetch.Fetch(measures, pb.Order(), [0], options, follows_order=True).frames(
-        feed, Meter()
-    )
-    with contextlib.closing(options.idle), contextlib.closing(frames):
+    with contextlib.closing(fetch.stored_rows(measures)) as frames:
         values = (frame.owned().batch().column(0) for frame in frames)
         return sampling.BY_OPTION[option](column, numbers, values, space)
 

@@ -1,11 +1,10 @@
 """`Source`: all that a loader asks of its data, for a `Dataset` and a `Mixture` alike."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import pyarrow as pa
 
-from batchwire._data.cursor import Cursor
 from batchwire._data.routing import Routing
 from batchwire._net.options import Buffers
 from batchwire._net.replicas import Replicas
@@ -13,12 +12,13 @@ from batchwire_proto import column_stats
 from batchwire_proto.errors import OptionError
 
 
-class Source(Protocol):
+class Source:
     """Rows that can be received at any positions of any epoch. It keeps no position itself.
 
     Attributes:
-        name: What its servers call it.
+        parts: The `DatasetSource` of each dataset that it reads.
         identity: What a loader's state holds of the data: the fingerprint, and any code's identity.
+        stored_selection: What a loader's state holds of the choice of rows.
         routing: Says which servers have its rows. Its schema is that of the frames, in which
             integers may be narrower than users see them.
     """
@@ -27,11 +27,9 @@ class Source(Protocol):
     rows: int
     fingerprint: str
     identity: str
+    stored_selection: dict[str, Any]
+    parts: Sequence[Any]
     routing: Routing
-
-    @property
-    def parts(self) -> Sequence[Any]:
-        """The `DatasetSource` of each dataset that it reads."""
 
     @property
     def servers(self) -> list[Replicas]:
@@ -39,14 +37,11 @@ class Source(Protocol):
         return [segment.replicas for segment in self.routing.segments]
 
     def buffers(self, prefetch_bytes: int) -> Buffers:
-        """The parts of a loader's budget, which follow its servers' number and distance."""
+        """Divides a loader's prefetch budget, by the number and the distance of the servers."""
         servers = self.servers
         round_trip = max(replicas.round_trip for replicas in servers)
         several = servers[0].may_be_several
         return Buffers.of(prefetch_bytes, round_trip, self.routing.count, may_be_several=several)
-
-    def cursor(self, selection: dict[str, Any], seed: int) -> Cursor:
-        """A cursor at the start. `selection` is the loader's part of what decides the order."""
 
 
 class BaseDataset:

@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from batchwire._core import checks
+from batchwire._core.checks import shown
 from batchwire_proto import code_identity
 from batchwire_proto.errors import BatchwireError, OptionError
 
@@ -53,21 +53,27 @@ def change_of(saved: Mapping[str, Any], ours: Mapping[str, Any], what: str) -> C
     for key in keys:
         if not isinstance(theirs.get(key), int | str | None):
             raise OptionError(
-                f"{what} has {key}={_shown(theirs[key])} in its selection, which holds only text, "
+                f"{what} has {key}={shown(theirs[key])} in its selection, which holds only text, "
                 "integers and flags. Pass what state_dict() returned, unchanged."
             )
     fingerprint, own = (_parted(each, ours, what)[0] for each in (saved, ours))
     if fingerprint != own:
+        if_grown = "give the server the --cache-dir that it had then"
+        # The fingerprint of an earlier release names no snapshot, so no cache has a record of it.
+        if "-" in own and "-" not in fingerprint:
+            if_grown = (
+                "note that the state is of an earlier release: serve the old files, load the state "
+                "and save it again, and then add the new files with the same --cache-dir"
+            )
         return Change(
             f"{what} is from other data: its fingerprint is {fingerprint}, and "
             f"this dataset's is {own}",
-            "Serve the same data with the same settings. If it has only gained files, give the "
-            "server the --cache-dir that it had then. Or check that the classes are the same, and "
-            "go on regardless",
+            f"Serve the same data with the same settings. If it has only gained files, {if_grown}. "
+            "Or check that the classes are the same, and go on regardless",
         )
     for key in keys:
         return Change(
-            f"{what} is from another selection: it has {key}={_shown(theirs.get(key))}, and "
+            f"{what} is from another selection: it has {key}={shown(theirs.get(key))}, and "
             f"this loader has {key}={selection.get(key)!r}",
             "Make them the same, or go on regardless",
         )
@@ -75,7 +81,7 @@ def change_of(saved: Mapping[str, Any], ours: Mapping[str, Any], what: str) -> C
 
 
 def _parted(saved: Mapping[str, Any], ours: Mapping[str, Any], what: str) -> tuple[str, str]:
-    """A state's fingerprint and identity of code. One that equals ours may be of any type."""
+    """Splits a state's `fingerprint` into data and code. If it equals ours, any type will do."""
     text = saved.get("fingerprint") if differs(saved, ours, "fingerprint") else ours["fingerprint"]
     if not isinstance(text, str):
         raise malformed(f"{what} must have a string as its fingerprint", text)
@@ -102,22 +108,5 @@ def require(state: Mapping[str, Any], *keys: str) -> None:
             raise OptionError(f"The state has no {key!r}. Pass all that state_dict() returned.")
 
 
-def integer(name: str, value: Any, least: int, most: int = 2**63 - 1) -> int:
-    try:
-        return checks.integer(name, value, least, most)
-    except BatchwireError:
-        raise
-    except Exception:
-        wanted = f"{name} must be an integer from {least} to {most}"
-        raise OptionError(f"{wanted}, not {_shown(value)}.") from None
-
-
 def malformed(rule: str, value: Any) -> OptionError:
-    return OptionError(f"{rule}, not {_shown(value)}. Pass what state_dict() returned, unchanged.")
-
-
-def _shown(value: Any) -> str:
-    with contextlib.suppress(Exception):
-        text = repr(value)
-        return text if len(text) <= 600 else f"{text[:600]}..."
-    return f"an unprintable {type(value).__name__}"
+    return OptionError(f"{rule}, not {shown(value)}. Pass what state_dict() returned, unchanged.")

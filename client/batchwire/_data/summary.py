@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 import pyarrow as pa
 
 from batchwire._convert.leaves import Leaf, leaves
+from batchwire._core.checks import shortened
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import filters, nesting
 from batchwire_proto.casts import is_bfloat16
 from batchwire_proto.column_stats import stats_of
 
-_MAX_LINES, _MAX_WIDTH = 40, 200
+_MAX_LINES = 40
 
 
 def summary(heading: str, details: Sequence[str], schema: pa.Schema) -> str:
@@ -23,7 +24,7 @@ def summary(heading: str, details: Sequence[str], schema: pa.Schema) -> str:
 
 
 def options(selection: pb.Selection) -> list[str]:
-    """What was asked for besides columns, as it would be written."""
+    """A selection's options other than its columns, each as `name=value`."""
     given: dict[str, object] = {}
     if selection.filters:
         groups = filters.decode(selection.filters)
@@ -47,7 +48,7 @@ def _keys(schema: pa.Schema) -> Iterator[tuple[str, str]]:
 
 
 def _dtype(field: pa.Field, leaf: Leaf) -> str:
-    """That of its tensor, or for Python objects their Arrow type."""
+    """The name of a leaf's dtype, or for Python objects that of their Arrow type."""
     if leaf.dtype is not None:
         name = "bfloat16" if is_bfloat16(leaf.dtype) else str(leaf.dtype)
         return "int64" if leaf.int64 else name
@@ -58,5 +59,5 @@ def _dtype(field: pa.Field, leaf: Leaf) -> str:
 
 
 def _abridged(lines: Sequence[str]) -> list[str]:
-    kept = [line[:_MAX_WIDTH] + "..." * (len(line) > _MAX_WIDTH) for line in lines[:_MAX_LINES]]
+    kept = list(map(shortened, lines[:_MAX_LINES]))
     return kept + [f"  ... and {len(lines) - len(kept):,} more"] * (len(lines) > len(kept))

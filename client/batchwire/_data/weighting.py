@@ -63,13 +63,13 @@ class Stint(NamedTuple):
         return self.row + index - self.since
 
     def until(self, index: int) -> Self:
-        """Without the changes after an index."""
+        """The stint without the changes after an index."""
         missing = self.missing if self.missing[:1] <= (self.row_at(index),) else ()
         blends = tuple(each for each in self.blends if each.since <= index)
         return self._replace(blends=blends, missing=missing)
 
     def followed_by(self, changes: Iterable[tuple[int, tuple[int, ...]]]) -> Self:
-        """With further changes, at each of which every source goes on from its next row."""
+        """The stint with further changes. At each, every source goes on from its next row."""
         blends = list(self.blends)
         for row, weights in changes:
             since = self.since + row - self.row
@@ -81,7 +81,7 @@ class Weighting:
     """The blend at each index. It never changes: its methods give other weightings.
 
     Attributes:
-        stints: They rise. What lies before the first is not known.
+        stints: In rising order. The weights before the first are not known.
     """
 
     def __init__(self, schedule: Schedule, stints: Sequence[Stint] = ()) -> None:
@@ -134,24 +134,24 @@ class Weighting:
         return earlier[-1].row_at(index) if earlier else index
 
     def weights_at(self, row: int) -> tuple[int, ...]:
-        """What today's schedule has for a row of the run."""
+        """The weights that today's schedule has for a row of the run."""
         return self.schedule[len(self.schedule) - len(self._after(row)) - 1][1]
 
     def until(self, index: int) -> "Weighting":
-        """Without the changes after an index."""
+        """Drops the changes after an index."""
         kept = [stint.until(index) for stint in self.stints if stint.since <= index]
         return Weighting(self.schedule, kept)
 
     def then(self, blend: Blend, row: int) -> "Weighting":
-        """With a stint that begins at this row of the run, in place of any later ones."""
+        """Adds a stint that begins at this row of the run, in place of any later ones."""
         return Weighting(self.schedule, [*self.until(blend.since - 1).stints, Stint(row, (blend,))])
 
     def begun(self, index: int, row: int, used: Sequence[int]) -> "Weighting":
-        """With today's schedule from an index on, where the sources have given `used` rows."""
+        """Begins today's schedule at an index, where the sources have given `used` rows."""
         return self.then(Blend(self.weights_at(row), index, tuple(used)), row).scheduled(index)
 
     def scheduled(self, index: int, used: Sequence[int] | None = None) -> "Weighting":
-        """With today's schedule from an index on.
+        """Follows today's schedule from an index on.
 
         Without other weights or `used` rows, the rhythm goes on as in an unbroken run.
         """

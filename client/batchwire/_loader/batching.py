@@ -12,6 +12,7 @@ import numpy as np
 from batchwire._core.frames import Frames
 from batchwire._core.meter import Meter
 from batchwire._data import feeds, fetch, reading
+from batchwire._data.course import RankBatch
 from batchwire._data.cursor import Cursor
 from batchwire._data.drawing import Drawing
 from batchwire._data.sampler_cursor import SamplerCursor
@@ -52,6 +53,8 @@ class Batching(Protocol):
         typical_rows: About the rows of a batch, once the first turn has been taken.
     """
 
+    cursor: Cursor
+    epoch: int
     batch_size: int
     typical_rows: int
 
@@ -76,7 +79,7 @@ class ByOrder(Batching):
     """
 
     def __init__(self, cursor: Cursor, steps: Steps, head_start: HeadStart) -> None:
-        self._cursor, self._epoch = cursor, cursor.epoch
+        self.cursor, self.epoch = cursor, cursor.epoch
         self._steps, self._runs, self._head_start = steps, steps.runs(), head_start
         self.batch_size = self.typical_rows = min(steps.batch_size, steps.rows)
 
@@ -94,20 +97,21 @@ class ByOrder(Batching):
         )
 
     def frames(self, options: ReadOptions, meter: Meter) -> Frames:
-        return self._head_start.frames(self._cursor, options, self._epoch, self._runs, meter)
+        return self._head_start.frames(self.cursor, options, self.epoch, self._runs, meter)
 
     def fetch_head_start(self, options: ReadOptions) -> None:
-        """Receives the first rows of the next epoch."""
-        runs = replace(self._steps, start=0).runs()
-        self._head_start.fetch(self._cursor, options, self._epoch + 1, runs)
+        """Receives the first rows of the next epoch, unless that may be of another snapshot."""
+        if self.cursor.last_earlier_epoch is None:
+            runs = replace(self._steps, start=0).runs()
+            self._head_start.fetch(self.cursor, options, self.epoch + 1, runs)
 
 
 class OneBatch(Batching):
-    """The rows of one rank at one step, the first of which is at position `start`."""
+    """The one batch that `batch_at` makes."""
 
-    def __init__(self, cursor: Cursor, epoch: int, start: int, picks: Picks) -> None:
-        self._cursor, self._epoch, self._start, self._picks = cursor, epoch, start, picks
-        self.batch_size = self.typical_rows = len(picks)
+    def __init__(self, batch: RankBatch) -> None:
+        self.cursor, self.epoch, self._start, self._picks = batch
+        self.batch_size = self.typical_rows = len(self._picks)
 
     def turns(self) -> Iterator[PassStep]:
         yield PassStep(self.batch_size, 0, is_last=True)
@@ -116,8 +120,7 @@ class OneBatch(Batching):
         yield self._start, self.batch_size
 
     def frames(self, options: ReadOptions, meter: Meter) -> Frames:
-        fetching = reading.fetch(self._cursor, options, self._epoch)
-        return fetching.frames(feeds.given(self._picks), meter)
+        return reading.picked(self.cursor, options, self.epoch, feeds.given(self._picks), meter)
 
 
 class BySampler(Batching):
@@ -133,15 +136,15 @@ class BySampler(Batching):
     def __init__(
         self, cursor: SamplerCursor, batch_size: int | None, drop_last: bool, prefetch_bytes: int
     ) -> None:
-        self._routing, self._drop_last = cursor.source.routing, drop_last
+        self.cursor, self.epoch, self._drop_last = cursor, cursor.epoch, drop_last
         self._drawing = cast(Drawing, cursor.drawing)
         self.batch_size, self._position = batch_size or 0, cursor.position
         # A sampler is taken to shuffle, so that a map's draws vary by epoch.
-        self._order = pb.Order(shuffle=True, seed=cursor.seed, epoch=cursor.epoch)
+        self._orders = [pb.Order(shuffle=True, seed=cursor.seed, epoch=cursor.epoch)]
         self._first_place = cursor.sampler.ranks(cursor.ranks)[0] << _RANK_BITS
-        fitting = int(prefetch_bytes * _STRETCH_SHARE / self._routing.row_bytes)
+        fitting = int(prefetch_bytes * _STRETCH_SHARE / cursor.source.routing.row_bytes)
         self._stretch_rows = min(fitting, _MAX_STRETCH_ROWS)
-        # None ends each of them.
+        # What the background thread is to fetch and to cut. None ends each queue.
         self._blocks = queue.SimpleQueue[Picks | None]()
         self._spans = queue.SimpleQueue[list[tuple[int, int]] | None]()
 
@@ -213,6 +216,5 @@ class BySampler(Batching):
             return self._blocks.get() if wait or not self._blocks.empty() else None
 
         options.cancellation.watch(self)
-        routing, order = self._routing, self._order
-        fetching = fetch.Fetch(routing, order, [order.seed], options, follows_order=False)
-        return fetching.frames(feed, meter)
+        routing = self.cursor.source.routing
+        return fetch.Fetch(routing, self._orders, options, follows_order=False).frames(feed, meter)

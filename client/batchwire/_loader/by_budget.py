@@ -4,6 +4,7 @@ import contextlib
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import repeat
+from typing import cast
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from batchwire._core.frames import Frames
 from batchwire._core.meter import Meter
 from batchwire._data import reading
 from batchwire._data.cursor import Cursor
-from batchwire._data.dealing import Dealer, Hand
+from batchwire._data.dealing import Dealer
 from batchwire._data.feeds import Lookahead
 from batchwire._data.groups import Cutter
 from batchwire._data.history import StepSize
@@ -29,13 +30,11 @@ class ByBudget(Batching):
 
     batch_size = 0
 
-    def __init__(
-        self, cursor: Cursor, size: StepSize, budget: TokenBudget, rank: int, options: ReadOptions
-    ) -> None:
-        self._cursor, self._epoch, self._budget = cursor, cursor.epoch, budget
-        self._column = options.request.order.group_by
-        cutter = Cutter(cursor, cursor.epoch, options, alone=False)
-        self._hands = Lookahead(Dealer(cutter, size, rank, cursor.position), asks_servers=True)
+    def __init__(self, cursor: Cursor, size: StepSize, rank: int, options: ReadOptions) -> None:
+        self.cursor, self.epoch = cursor, cursor.epoch
+        self._column, self._budget = cursor.order.group_by, cast(TokenBudget, size.budget)
+        cutter = Cutter(cursor, cursor.epoch, size, options, alone=False)
+        self._hands = Lookahead(Dealer(cutter, rank, cursor.position), asks_servers=True)
         # Each hand goes into all of these, which are read at their own pace.
         self._steps, self._spans = deque[PassStep](), deque[Iterator[tuple[int, int]]]()
         self._picks, self._lengths = deque[Picks](), deque[Indices]()
@@ -57,14 +56,12 @@ class ByBudget(Batching):
         def feed(wait: bool) -> Picks | None:
             return self._picks.popleft() if self._picks or self._take(wait=wait) else None
 
-        fetching = reading.fetch(self._cursor, options, self._epoch)
-        frames = fetching.frames(feed, meter)
+        frames = reading.picked(self.cursor, options, self.epoch, feed, meter)
         return self._checked(frames) if self._is_checked else frames
 
     def _take(self, *, wait: bool) -> bool:
         """Takes the next hand, if there is one."""
-        hand: Hand | None = self._hands(wait)
-        if hand is None:
+        if (hand := self._hands(wait)) is None:
             return False
         starts, rows, strides = (each.tolist() for each in hand.turns[:3])
         *steps, last = map(PassStep, rows, strides)
@@ -77,7 +74,7 @@ class ByBudget(Batching):
         return True
 
     def _checked(self, frames: Frames) -> Frames:
-        """The same frames. Raises at a row that users' code has made longer than was planned."""
+        """Passes frames on, and raises at a row that users' code has made longer than planned."""
         planned, sizes = np.empty(0, np.int64), self._budget.sizes
         with contextlib.closing(frames):
             for frame in frames:

@@ -26,7 +26,7 @@ class HeadStart:
         self._kept: tuple[Cursor, int, list[Runs], deque[Frame], Meter] | None = None
 
     def fetch(self, cursor: Cursor, options: ReadOptions, epoch: int, runs: list[Runs]) -> None:
-        """Keeps the first batch, or a frame of small ones, as far as it comes and fits the budget.
+        """Receives an epoch's first batch, or a frame of small ones, as far as the budget allows.
 
         A failure is left for that epoch to meet.
         """

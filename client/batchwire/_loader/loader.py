@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, islice, tee
 from operator import itemgetter
+from types import SimpleNamespace
 from typing import Any, Literal, NoReturn, Self
 
 import pyarrow as pa
@@ -28,7 +29,7 @@ from batchwire._data.cuttings import EvenCutting
 from batchwire._data.dataset import Dataset
 from batchwire._data.history import StepSize
 from batchwire._data.mixture import Mixture
-from batchwire._data.remote import DatasetSource
+from batchwire._data.origins import origins
 from batchwire._data.sampler import UserSampler
 from batchwire._data.sampler_cursor import SamplerCursor
 from batchwire._data.source import source_of
@@ -38,16 +39,9 @@ from batchwire._loader import frameworks, seeds
 from batchwire._loader.batching import Batching, ByOrder, BySampler, OneBatch, PassStep
 from batchwire._loader.by_budget import ByBudget
 from batchwire._loader.head_start import HeadStart
-from batchwire._loader.ordering import Budgeter, order_of, selection_of, within_budget
-from batchwire._loader.pipeline import (
-    Collate,
-    Pipeline,
-    built_in,
-    followed_by,
-    make_chunks,
-    timed,
-)
-from batchwire._loader.prefetch import Stall
+from batchwire._loader.ordering import Budgeter, cursor_of, order_of, sampler_cursor, within_budget
+from batchwire._loader.pipeline import Collate, Pipeline, built_in, followed_by, make_chunks, timed
+from batchwire._loader.prefetch import Prefetcher, Stall
 from batchwire._loader.report import Reporter, selection_label
 from batchwire._net.backoff import Admission
 from batchwire._net.endpoint import refuse_fork
@@ -131,37 +125,15 @@ class Loader:
         self._wants_seeds = seeds.wants_seeds(self._collate)
         numpy = isinstance(self._collate, Arrays)
         self._devices = DeviceOptions(device, pin_memory, non_blocking, skip_keys, numpy=numpy)
-        cursor = source.cursor(selection_of(order, is_budgeted=is_budgeted), seed)
+        cursor = cursor_of(source, order, seed, is_budgeted=is_budgeted)
         if sampler is not None or batch_sampler is not None:
-            cursor = self._sampler_cursor(cursor, order, sampler, batch_sampler, batch_size)
-        self._course = Course(cursor, order)
+            cursor = sampler_cursor(cursor, sampler, batch_sampler, batch_size, drop_last=drop_last)
+        self._course = Course(cursor)
         self._budgeter = Budgeter(source, order.group_by, self._collate) if is_budgeted else None
         self._budget = self._budgeter(max_tokens, self._batch_size) if self._budgeter else None
         self._normalize = None if normalize is None else Normalize(normalize, dataset.schema)
         self._turn, self._admission = PassStep(0, 0), Admission()
         self._reset_runtime()
-
-    def _sampler_cursor(
-        self, cursor: Cursor, order: pb.Order, sampler: Any, batch_sampler: Any, batch_size: Any
-    ) -> SamplerCursor:
-        """The cursor of either kind of sampler. Raises for whatever else would decide its rows."""
-        source, option = cursor.source, "sampler" if batch_sampler is None else "batch_sampler"
-        if not isinstance(source, DatasetSource):
-            raise OptionError(f"A Mixture has no indices for a {option}. Give it a Dataset.")
-        others = {
-            "shuffle": order.shuffle,
-            "max_tokens": cursor.is_budgeted,
-            "group_by_length": order.group_by,
-            "the Dataset's weights": source.selection.weights,
-            "the Dataset's balance": source.selection.balance,
-        }
-        if batch_sampler is not None:
-            others |= {"sampler": sampler is not None, "drop_last": self._drop_last}
-            others["batch_size"] = batch_size not in (None, 1)
-        for other in (name for name, given in others.items() if given):
-            raise OptionError(f"{option} decides the rows by itself. Leave out {other}.")
-        given = sampler if batch_sampler is None else batch_sampler
-        return SamplerCursor(source, UserSampler(given, option), cursor.seed)
 
     def _reset_runtime(self) -> None:
         self._id = uuid.uuid4().hex
@@ -202,17 +174,14 @@ class Loader:
 
     @property
     def sampler(self) -> Any:
-        """The one that was given. Otherwise a stand-in on which frameworks call `set_epoch`."""
-        given = self._sampler
-        return (
-            frameworks.Sampler(self._turn_epoch)
-            if not given or given.gives_batches
-            else given.given
-        )
+        """The given sampler, or else a stand-in on which frameworks call `set_epoch`."""
+        if self._sampler and not self._sampler.gives_batches:
+            return self._sampler.given
+        return SimpleNamespace(set_epoch=self._turn_epoch)
 
     @property
     def batch_sampler(self) -> Any:
-        """The one that was given, or None. Lightning's validation loop fails without the name."""
+        """The given batch sampler, or None. Lightning's validation loop fails without the name."""
         return self._sampler.given if self._sampler and self._sampler.gives_batches else None
 
     @property
@@ -253,8 +222,8 @@ class Loader:
                     cursor.advance(0, last=True)
                     cursor.commit()
                     return
-                self._pipeline = pipeline = self._open(batching, cursor, cursor.epoch, options)
-                meter = pipeline.meter
+                self._pipeline = pipeline = self._open(batching, options)
+                meter = self._meter
                 for coming in chain(first, turns):
                     held = [pipeline.next()]
                     turn = coming if isinstance(coming, PassStep) else coming()
@@ -345,13 +314,12 @@ class Loader:
                 "There is no batch to take back. rewind() undoes only the last one, once. "
                 "To go further back, use load_state_dict()."
             )
-        rows = (
-            self._batch_size if batch_size is None else checks.integer("batch_size", batch_size, 1)
-        )
+        rows = self._batch_size
+        if batch_size is not None:
+            rows = checks.integer("batch_size", batch_size, 1)
         if self._budgeter:
-            self._budget = self._budgeter(
-                self.max_tokens if max_tokens is None else max_tokens, rows
-            )
+            tokens = self.max_tokens if max_tokens is None else max_tokens
+            self._budget = self._budgeter(tokens, rows)
         self._batch_size = rows
         self._cursor.rewind()
         self._drop_pipeline()
@@ -370,11 +338,8 @@ class Loader:
         found = self._rank_batch("batch_at", step, epoch)
         # The end of a `batch_at` must not read as the end of the loader.
         options = self._options(found.cursor, uuid.uuid4().hex)
-        pipeline = self._open(OneBatch(*found), found.cursor, found.epoch, options)
-        try:
+        with self._open(OneBatch(found), options) as pipeline:
             return pipeline.next()
-        finally:
-            pipeline.close()
 
     def origins(self, step: int, epoch: int | None = None) -> pa.Table:
         """Where the rows of `batch_at(step, epoch)` come from. Nothing is decoded.
@@ -386,7 +351,7 @@ class Loader:
             step: Counted from the start of the epoch.
             epoch: Defaults to `self.epoch`.
         """
-        return self._course.origins(self._rank_batch("origins", step, epoch))
+        return origins(self._rank_batch("origins", step, epoch))
 
     def close(self) -> None:
         """End the pass under way and free its stream and buffers. Another may begin later."""
@@ -416,8 +381,8 @@ class Loader:
         return ranks.resolve(*self._ranks, self._layout)
 
     def _placed(self) -> Course:
-        """The course, whose cursor has the ranks as they are now if its state depends on those."""
-        if self._sampler:
+        """The course, after telling a sampler's cursor the ranks, on which its state depends."""
+        if isinstance(self._cursor, SamplerCursor):
             self._cursor.ranks = self._resolved_ranks()
         return self._course
 
@@ -426,7 +391,12 @@ class Loader:
         cursor = self._cursor
         is_left = cursor.can_rewind and not cursor.at_end
         if self._budget and is_left and cursor.step == self._first_length != len(self):
-            raise BatchwireError(frameworks.cut_short(cursor.epoch, self._first_length, len(self)))
+            raise BatchwireError(
+                f"Epoch {cursor.epoch} was left after {cursor.step} of its {len(self)} steps, "
+                "which was the len() of an earlier one. Under max_tokens the epochs of this data "
+                "differ in length, so ask for len() in each: give Lightning's Trainer "
+                "reload_dataloaders_every_n_epochs=1."
+            )
         self.set_epoch(epoch)
 
     def _size(self) -> StepSize:
@@ -462,7 +432,7 @@ class Loader:
         if isinstance(cursor, SamplerCursor):
             return BySampler(cursor, self._batch_size, self._drop_last, self._prefetch_bytes)
         if size.budget:
-            return ByBudget(cursor, size, size.budget, rank, options)
+            return ByBudget(cursor, size, rank, options)
         steps = EvenCutting(cursor.rows, size).steps(cursor.position, rank)
         return ByOrder(cursor, steps, self._head_start)
 
@@ -471,12 +441,12 @@ class Loader:
         rank, world_size = self._resolved_ranks()
         trainer = pb.Trainer(id=identity, rank=rank, world_size=world_size)
         trainer.host, trainer.process_id = socket.gethostname(), os.getpid()
-        request = pb.ReadRequest(trainer=trainer, order=self._course.order)
+        request = pb.ReadRequest(trainer=trainer)
         return ReadOptions(request, cursor.source.buffers(self._prefetch_bytes), self._admission)
 
-    def _open(
-        self, batching: Batching, cursor: Cursor, epoch: int, options: ReadOptions
-    ) -> Pipeline:
+    def _open(self, batching: Batching, options: ReadOptions) -> Pipeline:
+        """Starts the pipeline of a pass, or of `batch_at`."""
+        cursor, epoch = batching.cursor, batching.epoch
         source, trainer, limit = cursor.source, options.request.trainer, options.buffers.batches
         options.request.batch_size, is_pass = batching.batch_size, trainer.id == self._id
         placement = self._devices.place(batching.typical_rows * source.routing.row_bytes)
@@ -487,27 +457,26 @@ class Loader:
             spans, again = tee(spans)
             collate = seeds.seeded(collate, cursor.seed, epoch, map(itemgetter(0), again))
         if self._budget and is_pass and not built_in(collate):
-            collate = within_budget(collate, self._course.order.group_by, self._budget.tokens)
+            collate = within_budget(collate, cursor.order.group_by, self._budget.tokens)
         sizes = map(itemgetter(1), spans)
         chunks = make_chunks(frames, sizes, source, collate, placement, self._pool, limit)
         # The last pass shows that this loader makes several, and whether it has time to spare.
-        has_time = self._meter.batches and self._meter.wait_fraction < 0.5
-        if has_time and isinstance(batching, ByOrder) and cursor.last_earlier_epoch is None:
+        has_time = self._meter.batches and self._meter.read()[0].wait_fraction < 0.5
+        if has_time and isinstance(batching, ByOrder):
             chunks = followed_by(chunks, partial(batching.fetch_head_start, options))
         who = pb.TrainerReport(trainer=trainer, dataset=source.name, epoch=epoch)
-        who.selection = selection_label(source, self._course.order)
+        who.selection = selection_label(source, cursor.order)
         reporter = self._reporter if is_pass else Reporter(source)
         timeout = min(replicas.timeout for replicas in source.servers)
         stall = Stall(timeout, partial(reporter.log_stall, who, meter))
-        pipeline = Pipeline(chunks, options.cancellation.cancel, limit, placement, meter, stall)
-        pipeline.on_close(options.idle.close)
-        if self._normalize:
-            pipeline.finish_with(self._normalize)
+        feed = Prefetcher(chunks, options, meter, stall)
+        pipeline = Pipeline(feed, placement, meter, self._normalize)
+        pipeline.callback(options.idle.close)
         if is_pass:
             self._meter = meter
             reporter.follow(who, meter)
         else:
-            pipeline.on_close(reporter.finish)
+            pipeline.callback(reporter.finish)
         return pipeline
 
     def _drop_pipeline(self) -> None:

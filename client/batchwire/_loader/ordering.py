@@ -9,6 +9,12 @@ import numpy as np
 from batchwire._convert.collate import Converter
 from batchwire._core import checks
 from batchwire._data import lengths
+from batchwire._data.cursor import Cursor
+from batchwire._data.mixed import MixedSource
+from batchwire._data.mixture_cursor import MixtureCursor
+from batchwire._data.remote import DatasetSource
+from batchwire._data.sampler import UserSampler
+from batchwire._data.sampler_cursor import SamplerCursor
 from batchwire._data.source import Source
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import column_stats
@@ -50,16 +56,37 @@ def order_of(
     return order
 
 
-def selection_of(order: pb.Order, *, is_budgeted: bool) -> dict[str, Any]:
-    """What a state holds of the order. A budget may change, so it says only that there is one."""
-    selection: dict[str, Any] = {"shuffle": order.shuffle}
-    if order.group_by:
-        selection |= {"group_by_length": order.group_by, "group_rows": order.group_rows}
-    return selection | {"max_tokens": True} if is_budgeted else selection
+def cursor_of(source: Source, order: pb.Order, seed: int, *, is_budgeted: bool) -> Cursor:
+    if isinstance(source, MixedSource):
+        return MixtureCursor(source, order, seed, is_budgeted=is_budgeted)
+    return Cursor(source, order, seed, is_budgeted=is_budgeted)
+
+
+def sampler_cursor(
+    cursor: Cursor, sampler: Any, batch_sampler: Any, batch_size: Any, *, drop_last: bool
+) -> SamplerCursor:
+    """The cursor of either kind of sampler. Raises for whatever else would decide its rows."""
+    source, option = cursor.source, "sampler" if batch_sampler is None else "batch_sampler"
+    if not isinstance(source, DatasetSource):
+        raise OptionError(f"A Mixture has no indices for a {option}. Give it a Dataset.")
+    others = {
+        "shuffle": cursor.order.shuffle,
+        "max_tokens": cursor.is_budgeted,
+        "group_by_length": cursor.order.group_by,
+        "the Dataset's weights": source.selection.weights,
+        "the Dataset's balance": source.selection.balance,
+    }
+    if batch_sampler is not None:
+        others |= {"sampler": sampler is not None, "drop_last": drop_last}
+        others["batch_size"] = batch_size not in (None, 1)
+    for other in (name for name, given in others.items() if given):
+        raise OptionError(f"{option} decides the rows by itself. Leave out {other}.")
+    given = sampler if batch_sampler is None else batch_sampler
+    return SamplerCursor(source, UserSampler(given, option), cursor.seed)
 
 
 class Budgeter:
-    """Makes the budgets of one loader, which count a column as its `collate_fn` lays that out."""
+    """Makes one loader's token budgets, which follow how its `collate_fn` lays out the column."""
 
     def __init__(self, source: Source, column: str, collate: object) -> None:
         self._layout = TokenBudget(0)
@@ -92,7 +119,7 @@ class Budgeter:
 
 
 def within_budget(collate: Callable[..., Any], column: str, tokens: int) -> Callable[..., Any]:
-    """A user's `collate_fn`, which now raises if it pads a column to more than so many tokens."""
+    """Wraps a user's `collate_fn`, to raise if it pads a column to more than so many tokens."""
 
     def checked(rows: Any) -> Any:
         batch = collate(rows)

@@ -16,8 +16,8 @@ from batchwire._device.pinning import pinned_copy, pinned_empty
 from batchwire._device.placement import Placement
 from batchwire._device.send import send
 from batchwire._device.transfer import Transfer
-from batchwire._loader.prefetch import Prefetcher, Stall
-from batchwire_proto import channel, column_stats
+from batchwire._loader.prefetch import Prefetcher
+from batchwire_proto import column_stats
 from batchwire_proto.frames import FRAME_BYTES
 
 Collate = Callable[..., Any]
@@ -30,44 +30,31 @@ def built_in(collate: Collate) -> Converter | None:
     return cast(Converter, collate) if type(collate) in (Tensors, Arrays) else None
 
 
-class Pipeline:
-    """Gives the batches of `chunks` from `next`, made ahead within `limit` bytes."""
+class Pipeline(contextlib.ExitStack):
+    """Gives a prefetcher's batches from `next`, on their device. Closing it ends every stage."""
 
     def __init__(
         self,
-        chunks: Generator[Chunk, None, None],
-        cancel: Callable[[], None],
-        limit: int,
+        feed: Prefetcher,
         placement: Placement,
         meter: Meter,
-        stall: Stall,
+        normalize: Callable[[Any], Any] | None,
     ) -> None:
-        channel.keep_freed_memory()
-        self.meter = meter
-        self._stages = contextlib.ExitStack()
-        self._stages.callback(meter.stop)
-        feed = Prefetcher(chunks, cancel, limit, meter, stall)
-        self._stages.callback(feed.close)
-        self.next: Callable[[], Any] = feed.next
+        super().__init__()
+        self.callback(meter.stop)
+        self.callback(feed.close)
+        placed: Callable[[], Any] = feed.next
         if placement.backend is not None:
             transfer = Transfer(feed, placement, placement.backend, meter)
-            self._stages.callback(transfer.close)
-            self.next = transfer.next
+            self.callback(transfer.close)
+            placed = transfer.next
         elif placement.device is not None:
-            self.next = lambda: _send_blocking(feed.next(), placement, meter)
-
-    def finish_with(self, step: Callable[[Any], Any]) -> None:
-        earlier = self.next
-        self.next = lambda: step(earlier())
-
-    def on_close(self, callback: Callable[[], None]) -> None:
-        self._stages.callback(callback)
-
-    def close(self) -> None:
-        self._stages.close()
+            placed = partial(_send_blocking, feed, placement, meter)
+        self.next: Callable[[], Any] = (lambda: normalize(placed())) if normalize else placed
 
 
-def _send_blocking(batch: Any, placement: Placement, meter: Meter) -> Any:
+def _send_blocking(feed: Prefetcher, placement: Placement, meter: Meter) -> Any:
+    batch = feed.next()
     meter.begin_transfer()
     batch = send(batch, placement.device, False, placement.skip_keys)
     meter.end_transfer()
@@ -75,7 +62,7 @@ def _send_blocking(batch: Any, placement: Placement, meter: Meter) -> Any:
 
 
 def timed(frames: Frames, meter: Meter) -> Frames:
-    """Lets the meter tell a wait for rows from work on them. A wait that fails stays open."""
+    """Passes frames on, and times each wait for one. A wait that ends in an error stays open."""
     with contextlib.closing(frames):
         meter.begin_frame()
         for frame in frames:

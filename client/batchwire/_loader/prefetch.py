@@ -18,6 +18,8 @@ from typing import Any, NamedTuple
 from batchwire._convert.assemble import Chunk, Deferred
 from batchwire._core.meter import Meter
 from batchwire._net.cancellation import CancelledError
+from batchwire._net.options import ReadOptions
+from batchwire_proto import channel
 
 # A `collate_fn` cannot be interrupted. If it takes longer, its thread ends once it returns.
 _JOIN_SECONDS = 1
@@ -42,18 +44,11 @@ class Prefetcher:
     """Makes chunks of batches on a thread of its own, and hands the batches out one by one."""
 
     def __init__(
-        self,
-        chunks: Generator[Chunk, None, None],
-        cancel: Callable[[], None],
-        limit: int,
-        meter: Meter,
-        stall: Stall,
+        self, chunks: Generator[Chunk, None, None], options: ReadOptions, meter: Meter, stall: Stall
     ) -> None:
-        self._cancel = cancel
-        self._limit = limit
-        self._max_chunks = max(_MAX_CHUNKS, limit // _BYTES_FOR_A_CHUNK)
-        self._meter = meter
-        self._stall = stall
+        self._cancel, self._limit = options.cancellation.cancel, options.buffers.batches
+        self._max_chunks = max(_MAX_CHUNKS, self._limit // _BYTES_FOR_A_CHUNK)
+        self._meter, self._stall = meter, stall
         # Each chunk comes with the shares of its making that the server and the network took.
         self._queue: deque[tuple[Chunk, float, float]] = deque()
         # The chunk that the trainer is taking from: its size, and its batches in reverse.
@@ -66,6 +61,7 @@ class Prefetcher:
             target=self._fill, args=(chunks,), name="batchwire-prefetch", daemon=True
         )
         _running.add(self)
+        channel.keep_freed_memory()
         self._thread.start()
 
     def ready(self) -> bool:

@@ -13,12 +13,12 @@ import weakref
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from batchwire._core.checks import shortened
 from batchwire._core.memory_stats import memory_stats
 from batchwire._core.meter import Meter
 from batchwire._core.verdict import verdict
 from batchwire._data.source import Source
 from batchwire._loader.recent import RecentFigures
-from batchwire._net import replicas
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import splits
 from batchwire_proto.channel import SERVICE
@@ -75,7 +75,7 @@ class Reporter:
             ending.put(None)
 
     def log_stall(self, who: pb.TrainerReport, meter: Meter) -> None:
-        """Says why the trainer is waiting. It reports first, to learn whether servers answer."""
+        """Logs why the trainer is waiting. It reports first, to learn whether servers answer."""
         if self._ending is None:
             # `batch_at` is reported only once it stalls.
             self.follow(who, meter)
@@ -84,8 +84,8 @@ class Reporter:
             addresses = dict.fromkeys(str(each.addresses) for each in self._source.servers)
             log.warning(
                 "The loader of %r at %s has had no batch for %.0f s: %s. Still waiting.",
-                _shortened(self._source.name),
-                _shortened(", ".join(addresses)),
+                shortened(self._source.name),
+                shortened(", ".join(addresses)),
                 wait.seconds,
                 wait.reason(short_calls=meter.short_calls),
             )
@@ -125,7 +125,7 @@ class Reporter:
             report, asked = self._report(who, meter), time.perf_counter()
             # Each dataset of a mixture needs an answer from one of its own servers.
             groups = {frozenset(e.target for e in each.live): each for each in self._source.servers}
-            answers = [replicas.report([each], report) for each in groups.values()]
+            answers = [each.report(report) for each in groups.values()]
             meter.answer = asked, all(answers)
         except Exception:
             log.debug("A report to the server failed.", exc_info=True)
@@ -194,8 +194,3 @@ def _finish_all() -> None:
         ending.put("" if is_orderly else type(error).__name__)
     for thread in threads:
         thread.join(max(0, deadline - time.monotonic()))
-
-
-def _shortened(text: str) -> str:
-    """Cuts text short for the log, since a mixture may have hundreds of names."""
-    return text if len(text) <= 200 else f"{text[:200]}..."

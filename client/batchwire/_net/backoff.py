@@ -50,14 +50,18 @@ class Backoff:
             self._logged.add(problem)
             log.warning("%s (%s). Waiting for it.", problem, detail)
 
+    def wait_for_preparing(self, server: str, dataset: str, fraction: float) -> None:
+        remedy = "It made no progress in that time: see its log, or raise timeout=."
+        self.wait(f"{server} is still preparing {dataset!r}", f"{fraction:.0%} done", remedy)
+
 
 @dataclass
 class Admission:
     """What all the Reads of one loader share about full servers.
 
     Attributes:
-        granted: It has received some row, in this pass or an earlier one.
-        quiet_until: It warns no earlier, since it may make hundreds of calls.
+        granted: The loader has received some row, in this pass or an earlier one.
+        quiet_until: The earliest time for another warning, since it may make hundreds of calls.
     """
 
     granted: bool = False
@@ -84,13 +88,12 @@ class FullServerWait:
     def refused(self, error: BatchwireError, *, several: bool) -> None:
         """Notes that there is still no room. Raises if it is time to give up."""
         who = f"{'Every replica' if several else 'The server'} at {self._servers}"
-        limit = self._timeout
         if not self._patient and not self._admission.granted:
             raise error
-        if self._since is None:
-            self._since = time.monotonic()
-        if time.monotonic() - self._since > limit:
-            raise BatchwireError(f"{who} was full for {limit:g} s. {error}") from error
-        if (now := time.monotonic()) >= self._admission.quiet_until:
+        now = time.monotonic()
+        self._since = self._since or now
+        if now - self._since > self._timeout:
+            raise BatchwireError(f"{who} was full for {self._timeout:g} s. {error}") from error
+        if now >= self._admission.quiet_until:
             self._admission.quiet_until = now + _WARN_EVERY_SECONDS
             log.warning("%s is full. Waiting for room. %s", who, error)

@@ -5,13 +5,14 @@ from typing import NamedTuple, Self
 
 from batchwire._net.backoff import Admission
 from batchwire._net.cancellation import Cancellation
-from batchwire._net.endpoint import Endpoint
+from batchwire._net.endpoint import Endpoint, refuse_fork
 from batchwire._net.transports.idle import IdleConnections
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto.frames import FRAME_BYTES
 
-# A window is sent once for each round trip, so this many bytes a second need a large one far away.
+# The bytes a second to size a window for. One window is sent in each round trip.
 _WINDOW_RATE = 2e9
+_WITHOUT_LOADER_BYTES = 32 * 2**20
 
 
 class Buffers(NamedTuple):
@@ -55,7 +56,7 @@ class ReadOptions:
     """The settings of a pass's calls, and what those learn from each other.
 
     Attributes:
-        request: The loader's part of each request: the trainer, the batch size and the order.
+        request: The loader's part of each request: the trainer and the batch size.
         rests: When each slow replica may work again, and how long its next rest is.
     """
 
@@ -67,6 +68,8 @@ class ReadOptions:
     rests: dict[Endpoint, tuple[float, float]] = field(default_factory=dict)
 
     @classmethod
-    def without_loader(cls, budget: int, routes: int) -> Self:
+    def without_loader(cls, routes: int) -> Self:
+        """The options of calls that are made outside a pass."""
+        refuse_fork()
         request = pb.ReadRequest(trainer=pb.Trainer(world_size=1))
-        return cls(request, Buffers.of(budget, 0, routes, may_be_several=True))
+        return cls(request, Buffers.of(_WITHOUT_LOADER_BYTES, 0, routes, may_be_several=True))

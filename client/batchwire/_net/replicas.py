@@ -9,7 +9,7 @@ import copy
 import logging
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import combinations
 from typing import Any, Self
 
@@ -17,11 +17,7 @@ from batchwire._core import arrow
 from batchwire._net.addresses import ANSWER_SECONDS, Addresses, Answer, ask
 from batchwire._net.backoff import Backoff
 from batchwire._net.cancellation import Cancellation
-from batchwire._net.endpoint import (
-    Endpoint,
-    ServerFullError,
-    UnavailableError,
-)
+from batchwire._net.endpoint import Endpoint, ServerFullError, UnavailableError
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import code_identity
 from batchwire_proto.column_stats import stats_of
@@ -80,7 +76,7 @@ class Replicas:
         return other
 
     def connect(self, backoff: Backoff) -> pb.Description:
-        """Waits until some server is live, and while one that is preparing gets on.
+        """Waits for a live server, and gives its description. Preparing extends the timeout.
 
         A shard's answer is returned at once if the selection only asks whether there are any.
         """
@@ -97,11 +93,8 @@ class Replicas:
             if described:
                 if ticks != (ticks := sum(answer.preparing.ticks for answer in described)):
                     backoff.reset()
-                backoff.wait(
-                    f"{self._subject} is still preparing {described[0].dataset!r}",
-                    f"{max(answer.preparing.fraction for answer in described):.0%} done",
-                    "It made no progress in that time: see its log, or raise timeout=.",
-                )
+                fraction = max(answer.preparing.fraction for answer in described)
+                backoff.wait_for_preparing(self._subject, described[0].dataset, fraction)
                 continue
             failures = [a for a in answers if isinstance(a, BatchwireError)]
             if full := [error for error in failures if isinstance(error, ServerFullError)]:
@@ -119,7 +112,7 @@ class Replicas:
         self.addresses.wait_after(failure, backoff)
 
     def refresh(self) -> None:
-        """Now and then, look on another thread for servers that have come or gone."""
+        """Looks now and then, on another thread, for servers that have come or gone."""
         is_due = self.may_be_several and time.monotonic() >= self._next_discovery
         if is_due and _discoveries.acquire(blocking=False):
             self._next_discovery = float("inf")
@@ -143,7 +136,7 @@ class Replicas:
     def round_trip(self) -> float:
         """Seconds to a server and back, or 0 if that could not be told.
 
-        It is the least that any dataset has seen, so that all ask for one window on one connection.
+        It is the least that any dataset has seen, so that all share one window size and connection.
         """
         return min([self._round_trip, *(endpoint.round_trip for endpoint in self.live[:1])])
 
@@ -154,6 +147,15 @@ class Replicas:
                 endpoint.start("List", pb.ListRequest(), 1, Cancellation())[1]()
                 seconds = time.perf_counter() - began
                 self._round_trip = endpoint.round_trip = min(endpoint.round_trip, seconds)
+
+    def report(self, message: pb.TrainerReport) -> bool:
+        """Sends a report to each live server. Gives whether any answered."""
+        answered = False
+        for _, answer in [each.start("Report", message, 1, Cancellation()) for each in self.live]:
+            with contextlib.suppress(BatchwireError):
+                answer()
+                answered = True
+        return answered
 
     def _rediscover(self) -> None:
         try:
@@ -217,28 +219,8 @@ class Replicas:
 
     def _verify(self, endpoint: Endpoint, answer: Answer) -> Answer:
         """Makes a server live or not, by its answer. Other data becomes an error."""
-        if isinstance(answer, pb.Description) and (
-            _lacks_snapshot(answer) or answer.fingerprint not in ("", self.fingerprint)
-        ):
-            lost = answer.lineage.lost and f", since {answer.lineage.lost}"
-            answer = SnapshotError(
-                f"Dataset {answer.dataset!r} at {endpoint} is different data{lost}: its "
-                f"fingerprint is {answer.fingerprint}, not {self.fingerprint}. Serve the same "
-                "files there, or make a new Dataset.",
-                answer.lineage,
-            )
-        elif isinstance(answer, pb.Description) and answer.types not in ("", self.types):
-            answer = BatchwireError(
-                f"Dataset {answer.dataset!r} at {endpoint} has the same content in other Arrow "
-                "types. Serve the same files there, or make a new Dataset."
-            )
-        elif isinstance(answer, pb.Description) and (
-            difference := code_identity.difference(self.code, answer.code)
-        ):
-            answer = BatchwireError(
-                f"Dataset {answer.dataset!r} at {endpoint} is different data: {difference}. "
-                "Serve the same files and code there, or make a new Dataset."
-            )
+        if isinstance(answer, pb.Description):
+            answer = self._mismatch(endpoint, answer) or answer
         with self._lock:
             others = tuple(each for each in self.live if each is not endpoint)
             if isinstance(answer, pb.Description) and answer.fingerprint:
@@ -250,16 +232,27 @@ class Replicas:
             self.live = others
         return answer
 
-
-def report(servers: Iterable[Replicas], message: pb.TrainerReport) -> bool:
-    """Sends a report once to each live server. Gives whether any answered."""
-    live = {endpoint.target: endpoint for replicas in servers for endpoint in replicas.live}
-    answered = False
-    for _, answer in [each.start("Report", message, 1, Cancellation()) for each in live.values()]:
-        with contextlib.suppress(BatchwireError):
-            answer()
-            answered = True
-    return answered
+    def _mismatch(self, endpoint: Endpoint, answer: pb.Description) -> BatchwireError | None:
+        """The error for a server that describes other data than the expected."""
+        subject = f"Dataset {answer.dataset!r} at {endpoint}"
+        if _lacks_snapshot(answer) or answer.fingerprint not in ("", self.fingerprint):
+            lost = answer.lineage.lost and f", since {answer.lineage.lost}"
+            return SnapshotError(
+                f"{subject} is different data{lost}: its fingerprint is {answer.fingerprint}, not "
+                f"{self.fingerprint}. Serve the same files there, or make a new Dataset.",
+                answer.lineage,
+            )
+        if answer.types not in ("", self.types):
+            return BatchwireError(
+                f"{subject} has the same content in other Arrow types. "
+                "Serve the same files there, or make a new Dataset."
+            )
+        if difference := code_identity.difference(self.code, answer.code):
+            return BatchwireError(
+                f"{subject} is different data: {difference}. "
+                "Serve the same files and code there, or make a new Dataset."
+            )
+        return None
 
 
 def _lacks_snapshot(answer: pb.Description) -> bool:
@@ -267,6 +260,6 @@ def _lacks_snapshot(answer: pb.Description) -> bool:
 
 
 def _stats(description: pb.Description) -> str:
-    """The column statistics as text. They decide a batch's keys, and follow other splits too."""
+    """The column statistics as text. They decide a batch's keys, and depend on every split."""
     schema = arrow.read_schema(description.schema)
     return repr(list(map(stats_of, schema)))

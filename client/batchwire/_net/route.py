@@ -32,7 +32,7 @@ class Segment:
     """The rows of one selection that one set of replicas has.
 
     Attributes:
-        source: What a Read says of it, but for the seed.
+        source: Names the segment in a Read. The seed is still to be set.
         is_drawn: The dataset has `weights` or `balance`, so a row's seeds follow its place.
     """
 
@@ -80,7 +80,7 @@ class Route:
         common: The trainer, the batch size and the order, and whether picks follow that.
 
     Attributes:
-        segments: How many it has.
+        segments: The number of its segments.
         max_rows: The most that one call may pick.
     """
 

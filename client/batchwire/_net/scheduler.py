@@ -58,7 +58,7 @@ class _Task:
         is_direct: The reader takes over its call, as `call`, for as long as it has one server.
         left: How many of the last picks' rows have not come.
         attempt: Cancels the call under way, which is to `holder`.
-        full: The replicas that have had no room for it since its last frame.
+        full: The replicas that have had no room for the task since its last frame.
         failure: Why a replica was last lost.
     """
 
@@ -87,7 +87,7 @@ class Scheduler:
 
     def __init__(self, options: ReadOptions, meter: Meter, *, decompress: bool) -> None:
         self._options, self._meter, self._decompress = options, meter, decompress
-        # Those with rows still to come, in order.
+        # The tasks with rows still to come, in order.
         self._tasks: list[_Task] = []
         self._awaited: _Task | None = None
         self._held, self._max_lanes = 0, 0
@@ -125,7 +125,7 @@ class Scheduler:
         backoff, has_reconnected = Backoff(route.timeout, options.cancellation), False
         patient = not task.is_direct or route.segments > 1
         full = FullServerWait(str(route), route.timeout, options.admission, patient=patient)
-        # It may have been begun while this loader's last call still had its place.
+        # The task may have been refused while this loader's last call still had its place.
         task.full.clear()
         began = time.perf_counter()
         while task.left or task.frames:
@@ -142,7 +142,7 @@ class Scheduler:
                     backoff.wait(problem, task.failure, "See the server's log.")
                 route.connect(backoff)
                 has_reconnected = True
-                meter.receiving.server += time.perf_counter() - began
+                meter.server_seconds += time.perf_counter() - began
                 began = time.perf_counter()
                 continue
             if not self._arrive(task):
@@ -171,7 +171,7 @@ class Scheduler:
             full.refused(next(iter(crowded.values())), several=len(live) > 1)
 
     def _arrive(self, task: _Task) -> bool:
-        """Whether the task has a frame, now or within a tick. That then stops counting as held."""
+        """Waits up to a tick for a frame of the task. If there is one, it is no longer held."""
         with self._lock:
             if not task.frames:
                 self._awaited = task

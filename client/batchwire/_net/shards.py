@@ -46,7 +46,7 @@ class Fleet:
 
 
 class ShardReplicas(Replicas):
-    """The servers that are one shard. It asks the others only while none of its own answers."""
+    """The replicas of one shard. Other servers are asked only while none of these answers."""
 
     def __init__(self, fleet: Fleet, index: int, selection: pb.Selection) -> None:
         super().__init__(fleet.addresses, selection)
@@ -102,7 +102,7 @@ def gather(addresses: Addresses, selection: pb.Selection, first: pb.Description)
 
 
 def _heard(addresses: Addresses, selection: pb.Selection, first: pb.Description) -> Fleet:
-    """Waits for every shard to answer, and while any is still preparing."""
+    """Asks until every shard has answered. Preparing extends the timeout."""
     backoff = Backoff(addresses.timeout)
     name, count = first.dataset, first.shard.count
     found: dict[Endpoint, pb.Shard] = {}
@@ -133,11 +133,8 @@ def _heard(addresses: Addresses, selection: pb.Selection, first: pb.Description)
             backoff.reset()
         if not absent:
             slowest = min(coming, key=lambda answer: answer.preparing.fraction)
-            backoff.wait(
-                f"Shard {slowest.shard.index}/{count} at {addresses} is still preparing {name!r}",
-                f"{slowest.preparing.fraction:.0%} done",
-                "It made no progress in that time: see its log, or raise timeout=.",
-            )
+            server = f"Shard {slowest.shard.index}/{count} at {addresses}"
+            backoff.wait_for_preparing(server, name, slowest.preparing.fraction)
             continue
         problem = _missing(name, addresses, [f"{index}/{count}" for index in sorted(absent)])
         transient = [

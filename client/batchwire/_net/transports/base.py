@@ -74,6 +74,6 @@ class Transport(Protocol):
         """Yields a Read's record batches in order. Several threads may each have a Read open.
 
         Closing the generator ends the Read on the server, and so does `read.cancellation`, from
-        any thread. It raises `UnavailableError` if asking again may work, `FullError` if the server
-        has no room, and otherwise a `BatchwireError`.
+        any thread. It raises `UnavailableError` if asking again may work, `ServerFullError` if the
+        server has no room, and otherwise a `BatchwireError`.
         """

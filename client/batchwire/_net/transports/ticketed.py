@@ -106,15 +106,9 @@ class TicketedTransport(Transport):
                 while (record := connection.next_record(waiting)).kind != Kind.TICKET:
                     read.cancellation.check()
                     if record.kind != Kind.HEARTBEAT:
+                        rows, seconds, body = record.rows, record.seconds, record.body
                         borrowed = record.kind == Kind.FRAME_IN_RING
-                        yield ReceivedFrame(
-                            record.rows,
-                            record.body,
-                            read.schema,
-                            record.seconds,
-                            self.name,
-                            borrowed,
-                        )
+                        yield ReceivedFrame(rows, body, read.schema, seconds, self.name, borrowed)
             except OSError as error:
                 with contextlib.suppress(grpc.FutureTimeoutError):
                     answer(_STATUS_SECONDS + endpoint.known_round_trip)
