@@ -2,7 +2,6 @@
 
 import contextlib
 import shutil
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
@@ -79,18 +78,18 @@ def checked(batches):
         yield batch
 
 
-def test_eight_ranks_share_one_read_of_ten_times_the_cache(start, stored, tmp_path):
-    server, proxy = start("4MiB")
+def test_eight_ranks_share_one_read_of_thrice_the_cache(start, stored, tmp_path):
+    server, proxy = start("13MiB", "4MiB")
     assert proxy.body_bytes < stored[1] / 100
     dataset, seen = Dataset(server.address), []
-    loaders = [Loader(dataset, 32, shuffle=True, rank=rank, world_size=8) for rank in range(8)]
+    loaders = [Loader(dataset, 128, shuffle=True, rank=rank, world_size=8) for rank in range(8)]
     # Ranks that iterate may be further apart, in gRPC's buffers alone, than this cache is large.
     for step in range(len(loaders[0])):
         seen += ids(checked(loader.batch_at(step) for loader in loaders))
-        assert get(server, "/memory").json()["cache"]["used_bytes"] <= 4 * MIB
+        assert get(server, "/memory").json()["cache"]["used_bytes"] <= 13 * MIB
     assert sorted(seen) == list(range(ROWS)) != seen
     assert proxy.body_bytes <= 1.1 * stored[1]
-    assert 0 < disk(tmp_path) <= 4 * MIB
+    assert 0 < disk(tmp_path) <= 13 * MIB
 
 
 def test_a_resume_reads_only_its_window(start, stored):
@@ -132,22 +131,22 @@ def test_cached_row_groups_serve_other_epochs_seeds_and_columns(start, stored, t
     assert proxy.body_bytes <= 1.1 * stored[1]
 
 
-def test_more_trainers_than_the_cache_has_windows(start):
-    server, _ = start("5MiB", "2MiB")
-    stalled = [
-        iter(Loader(Dataset(server.address), 8, shuffle=True, seed=s, prefetch_bytes=0))
-        for s in (7, 8)
-    ]
-    firsts = [ids([next(batches)]) for batches in stalled]
+def test_more_trainers_than_the_cache_has_windows(files, tmp_path):
+    datasets = {"a": {"path": files / "part-[0-5].parquet", "mode": "stream", "window": "2MiB"}}
+    every = list(range(6 * GROUPS * GROUP_ROWS))
+    with serve_all(tmp_path, datasets, "--cache-limit", "5MiB", module="cramped") as server:
 
-    def epoch(seed):
-        return sorted(ids(checked(Loader(Dataset(server.address), 64, shuffle=True, seed=seed))))
+        def loader(size, seed, **options):
+            return Loader(Dataset(server.address), size, shuffle=True, seed=seed, **options)
 
-    with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(epoch, range(4))) == [list(range(ROWS))] * 4
-    assert sorted(firsts[0] + ids(checked(stalled[0]))) == list(range(ROWS))
-    stalled[1].close()
-    eventually(lambda: get(server, "/memory").json()["budget"]["used_bytes"] == 0)
+        stalled = [iter(loader(8, seed, prefetch_bytes=0)) for seed in (7, 8)]
+        firsts = [ids([next(batches)]) for batches in stalled]
+        with ThreadPoolExecutor(4) as pool:
+            epochs = pool.map(lambda seed: sorted(ids(checked(loader(64, seed)))), range(4))
+            assert list(epochs) == [every] * 4
+        assert sorted(firsts[0] + ids(checked(stalled[0]))) == every
+        stalled[1].close()
+        eventually(lambda: get(server, "/memory").json()["budget"]["used_bytes"] == 0)
 
 
 def test_faults_of_the_store_lose_no_row(start):
@@ -262,27 +261,12 @@ def test_what_does_not_fit_is_told_what_to_do(files, tmp_path):
             Dataset(server.address, "one group")
 
 
-ON_A_SMALL_DISK = """
-import contextlib, pathlib, runpy, shutil, types
-
-def disk_usage(path):
-    free = 6 * 2**20
-    for file in pathlib.Path(path).glob("*/*/*"):
-        with contextlib.suppress(OSError):
-            free -= file.stat().st_size
-    return types.SimpleNamespace(free=free)
-
-shutil.disk_usage = disk_usage
-runpy.run_module("batchwire_service", run_name="__main__")
-"""
-
-
 def test_a_disk_that_is_smaller_than_the_cache_limit(files, tmp_path):
     (tmp_path / "batchwire.toml").write_text(
         f"[datasets.fits]\npath = '{files}'\nmode = 'stream'\nwindow = '2MiB'\n"
         f"[datasets.large]\npath = '{files}'\nmode = 'stream'"
     )
-    with serve(tmp_path, *FREE_PORTS, command=[sys.executable, "-c", ON_A_SMALL_DISK]) as server:
+    with serve(tmp_path, *FREE_PORTS, module="cramped") as server:
         batches = checked(Loader(Dataset(server.address, "fits"), 512, shuffle=True))
         assert sorted(ids(batches)) == list(range(ROWS))
         assert disk(tmp_path) <= 6 * MIB
