@@ -33,7 +33,8 @@ class Scan:
         whole: The schema of all of the dataset's files, if the rows are to have that.
 
     Attributes:
-        schema: A field's metadata holds what its reader knows: its classes, or that it is bfloat16.
+        schema: The merged schema. A field's metadata has what its reader knows, such as classes.
+        file_schemas: Each file's own schema after the settings, with the file.
     """
 
     def __init__(
@@ -62,9 +63,9 @@ class Scan:
             self.schema = pa.schema(map(self.schema.field, wanted))
 
     def resolved(self, given: Mapping[str, T], setting: str) -> dict[str, T]:
-        """Keys a setting by its columns' served names, where it may have their names in the file.
+        """A setting's entries by their columns' served names. It may use the names in the files.
 
-        A part leaves out the columns that its files lack.
+        In a part, the entries for columns that its files lack are left out.
         """
         found, rename = {}, self._context.settings.rename
         for name, value in given.items():
@@ -113,15 +114,13 @@ class Scan:
                 before += size
 
     def _schema_of(self, part: Part) -> pa.Schema:
-        fields, rename = [], self._context.settings.rename
+        """A file's schema after `rename`, `columns` and `types`."""
+        fields, rename, names = [], self._context.settings.rename, part.schema.names
         for old, new in rename.items():
-            if (
-                old in part.schema.names
-                and sum(rename.get(n, n) == new for n in part.schema.names) > 1
-            ):
+            if old in names and sum(rename.get(name, name) == new for name in names) > 1:
                 raise DataError(f"`rename` leaves two columns named {new!r}. Rename the other too.")
         for field in part.schema:
-            name = self._context.settings.rename.get(field.name, field.name)
+            name = rename.get(field.name, field.name)
             if name in self._types:
                 hint = ColumnStats.of(field)
                 field = field.with_type(_with_leaves(field.type, self._types[name]))
@@ -152,6 +151,7 @@ class Scan:
 
 
 def _with_leaves(kind: pa.DataType, leaf: pa.DataType) -> pa.DataType:
+    """A type with the lists or tensor shape of `kind`, whose innermost values are `leaf`."""
     if isinstance(kind, pa.FixedShapeTensorType):
         return pa.fixed_shape_tensor(leaf, kind.shape, kind.dim_names, kind.permutation)
     kind = nesting.plain_type(kind)

@@ -49,7 +49,7 @@ class Member(NamedTuple):
 def members(
     splits: Splits, schemas: Mapping[SourceFile, pa.Schema], settings: DatasetSettings
 ) -> list[Member]:
-    """What `check` needs of the files. There is nothing if the user has said they are one table."""
+    """The members that stand for these files. Empty if `columns` says that they are one table."""
     if settings.columns:
         return []
     seen: dict[tuple[str, str, Columns], str] = {}

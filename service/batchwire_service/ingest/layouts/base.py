@@ -31,7 +31,7 @@ class Listing:
 
     @property
     def format(self) -> str | None:
-        """The format that the settings ask for. They then say which files are the data."""
+        """The format that the settings ask for. With one, other files need no accounting."""
         return self.settings.format or ("tokens" if self.settings.dtype else None)
 
     @property

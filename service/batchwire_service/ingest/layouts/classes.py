@@ -53,7 +53,7 @@ def find(listing: Listing) -> DatasetFiles | None:
 
 
 def _with_masks(listing: Listing, files: Sequence[SourceFile]) -> DatasetFiles:
-    """Images that each have a mask. Folders are classes only if they hold both."""
+    """The layout of images with masks. Folders are classes only if they hold both kinds."""
     masks = masked.masks_of(files, listing.settings.path)
     paired = {image: mask for image, mask in masks.items() if mask}
     division = splits.by_words(listing, list(masks), allowed=not are_classes(list(masks)))

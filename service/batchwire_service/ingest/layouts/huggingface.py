@@ -52,9 +52,8 @@ def saved(listing: Listing) -> DatasetFiles | None:
 
 def cached(listing: Listing) -> DatasetFiles | None:
     """The layout of the cache of `load_dataset`: `NAME-SPLIT.arrow` beside an info file."""
-    if not _applies(listing) or not _has_info(listing) or "state.json" in listing.marks:
+    if not _applies(listing) or "state.json" in listing.marks or not (infos := _infos(listing)):
         return None
-    infos = {folder_of(f): f for f in listing.files if basename(f.relative) == _INFO}
     left_out, found, folders = derived(listing), Splits(), set()
     declared = {folder: _field(info, "splits") or () for folder, info in infos.items()}
     for file in listing.by_format.get("arrow", ()):
@@ -81,19 +80,15 @@ def cached(listing: Listing) -> DatasetFiles | None:
 
 def derived(listing: Listing) -> list[SourceFile]:
     """The results of `map` and its like, which would repeat the rows beside them."""
-    if listing.kind != "folder" or not _has_info(listing):
-        return []
-    folders = {folder_of(f) for f in listing.files if basename(f.relative) == _INFO}
-    return [
-        file
-        for file in listing.files
-        if folder_of(file) in folders and _DERIVED.fullmatch(basename(file.relative))
-    ]
+    infos = _infos(listing) if listing.kind == "folder" else {}
+    beside = (file for file in listing.files if infos and folder_of(file) in infos)
+    return [file for file in beside if _DERIVED.fullmatch(basename(file.relative))]
 
 
-def _has_info(listing: Listing) -> bool:
-    """Whether the info file of `datasets` is there. Other tools' is not beside Arrow files."""
-    return {_INFO, "*.arrow"} <= listing.marks
+def _infos(listing: Listing) -> dict[str, SourceFile]:
+    """The info files of `datasets`, by their folders. Other tools' are not beside Arrow files."""
+    files = listing.files if {_INFO, "*.arrow"} <= listing.marks else ()
+    return {folder_of(file): file for file in files if basename(file.relative) == _INFO}
 
 
 def _applies(listing: Listing) -> bool:

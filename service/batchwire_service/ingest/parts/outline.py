@@ -42,9 +42,9 @@ class PartOutline(BaseModel):
         encoded: The columns whose values were turned into codes, and whose nulls into -1.
         learned: Those of them whose classes are the values that these files happen to have.
         members: The files whose columns must fit those of the other files.
-        under: The `Consensus.read`, hashed, if the rows needed it.
+        under: The hash of `Consensus.read`, if the rows had to be read under that schema.
         error: Why the files cannot be read by themselves. There are then no rows.
-        tried: With an `error`, the `Consensus.key` that did not help.
+        tried: With an `error`, the `Consensus.key` under which reading the files last failed.
     """
 
     model_config = ConfigDict(frozen=True)
@@ -79,7 +79,7 @@ class Consensus(NamedTuple):
     """What all parts show together, under which a part that disagrees is prepared again.
 
     Attributes:
-        is_settled: No part has yet to read its files in another way.
+        is_settled: Every part has read its files as it would have, given `shown`.
         read: The schema that holds every file's values, once settled and if any file has columns.
     """
 
@@ -106,7 +106,7 @@ class Consensus(NamedTuple):
 
 
 def consensus(outlines: Sequence[PartOutline]) -> Consensus:
-    """Raises if the files' types cannot be merged."""
+    """What these parts show together. Raises if their files' types cannot be merged."""
     heard = _with_a_say(outlines)
     shown = evidence.joined([outline.evidence for outline in heard]).shown
     is_settled = all(each.evidence.holds(shown) for each in heard if each.file_schemas)
@@ -139,7 +139,7 @@ def merged(outlines: Sequence[PartOutline], settings: DatasetSettings) -> PartOu
 
 
 def undecided(outlines: Sequence[PartOutline], error: str) -> PartOutline:
-    """The outline of parts of which some cannot be read yet. Its one column only stands in."""
+    """The outline of parts of which some cannot be read yet. Its one column is a dummy."""
     heard = _with_a_say(outlines)
     return PartOutline(
         file_schemas=_file_schemas(heard),

@@ -232,6 +232,7 @@ def _with_fewer_classes(outline: PartOutline) -> Iterator[pa.Schema]:
 
 
 def _meaning(stats: ColumnStats) -> object:
+    """The stats that change what a column's values mean."""
     return [stats.classes, stats.bfloat16, list(map(_meaning, stats.children))]
 
 

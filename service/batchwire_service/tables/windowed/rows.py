@@ -135,7 +135,7 @@ class WindowGather:
 
 
 class _StreamedColumns(Projection):
-    """Makes a window of just the row groups that are asked for, which suits a sample."""
+    """Streamed columns, for a sample. Each gather fills a window of just its row groups."""
 
     def __init__(self, table: StreamedRows, names: Sequence[str]) -> None:
         self.fields = [table.schema.field(name) for name in names]
