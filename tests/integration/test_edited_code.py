@@ -226,8 +226,13 @@ def test_the_trainer_is_told(servers, caplog, name, warning):
 
 
 def test_local_tells_one_lambda_or_its_values_from_another():
+    @functools.cache
+    def total(last):
+        """Pickle alone would send a cached function by its name, which no worker can import."""
+        return last and last + total(last - 1)
+
     def scaled(factor):
-        return lambda row: {"x": row["x"] * factor}
+        return lambda row: {"x": row["x"] * total(factor)}
 
     @contextlib.contextmanager
     def local(function):
@@ -235,17 +240,9 @@ def test_local_tells_one_lambda_or_its_values_from_another():
             yield loader(server, None, 10)
 
     with local(scaled(2)) as first:
+        assert first.dataset[2]["x"] == 6
         state = after_a_step(first)
     with local(scaled(2)) as same:
         same.load_state_dict(state)
     with local(scaled(3)) as other, pytest.raises(BatchwireError, match="map gives other rows"):
         other.load_state_dict(state)
-
-
-def test_local_takes_a_cached_function_that_cannot_be_imported():
-    @functools.cache
-    def total(last):
-        return last and last + total(last - 1)
-
-    with batchwire_service.local({"x": np.arange(4)}, map=lambda r: total(int(r["x"]))) as server:
-        assert [Dataset(server.address)[row] for row in range(4)] == [0, 1, 3, 6]

@@ -7,7 +7,6 @@ import pytest
 import torch
 from PIL import Image
 
-import batchwire_service
 from batchwire import Arrays, BatchwireError, Dataset, Loader
 from support import corpus
 from support.rows import ids, save
@@ -30,7 +29,7 @@ def folder(tmp_path):
 def test_images_arrive_as_uint8_and_are_normalized_by_the_trainer(folder):
     expected = torch.from_numpy(np.stack([pixels(corpus.png(row)) for row in range(9)]))
     mean, std = torch.tensor([[0.1, 0.2, 0.3], [0.5, 0.25, 1.0]]).view(2, 3, 1, 1)
-    with batchwire_service.local(folder, image=True) as server:
+    with serve_all(folder.parent, {"pets": {"path": folder, "image": True}}) as server:
         dataset = Dataset(server.address)
         torch.testing.assert_close(Loader(dataset, 9).batch_at(0)["image"], expected)
         for collate_fn in (None, Arrays()):
@@ -100,6 +99,7 @@ def test_oversized_and_unequal_images_are_refused(folder, tmp_path, prepared):
 
 
 def test_every_mode_in_one_folder_gives_one_channel_count_and_range(tmp_path):
+    (folder := tmp_path / "modes").mkdir()
     white = Image.new("RGB", (8, 8), "white")
     for mode, suffix in (
         ("L", "png"),
@@ -109,9 +109,9 @@ def test_every_mode_in_one_folder_gives_one_channel_count_and_range(tmp_path):
         ("1", "png"),
         ("RGB", "webp"),
     ):
-        white.convert(mode).save(tmp_path / f"{mode}.{suffix}")
-    Image.fromarray(np.full((8, 8), 65535, np.uint16)).save(tmp_path / "deep.png")
-    with batchwire_service.local(tmp_path, image=True) as server:
+        white.convert(mode).save(folder / f"{mode}.{suffix}")
+    Image.fromarray(np.full((8, 8), 65535, np.uint16)).save(folder / "deep.png")
+    with serve_all(tmp_path, {"modes": {"path": folder, "image": True}}) as server:
         batch = Loader(Dataset(server.address), 9).batch_at(0)
     assert batch["image"].shape == (7, 3, 8, 8)
     assert batch["image"].min() >= 254

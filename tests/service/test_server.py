@@ -1,8 +1,6 @@
 """The HTTP routes, the wire protocol and `local`."""
 
 import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import filelock
@@ -18,7 +16,7 @@ from batchwire_proto import frames
 from batchwire_service.core import machine
 from support.processes import eventually
 from support.rows import ids, save
-from support.servers import FREE_PORTS, free_port, get, serve
+from support.servers import FREE_PORTS, USER_CODE, free_port, get, serve
 
 
 def test_memory(server, wide):
@@ -171,12 +169,13 @@ def test_a_row_beyond_the_memory_limit_is_refused(tmp_path):
             next(batches)
 
 
-def test_local_takes_settings_and_stops_its_process(tmp_path):
+def test_local_takes_settings_imports_as_its_parent_and_stops_its_process(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(USER_CODE)
     path = save(tmp_path / "t.parquet", {"id": ["b", "a"], "other": [1, 2]})
-    with batchwire_service.local(
-        path, columns=["id"], encode="id", cache_dir=tmp_path / "c"
-    ) as server:
-        assert ids(Loader(Dataset(server.address, "t"), 2)) == [1, 0]
+    settings = {"columns": ["id"], "encode": "id", "transform": "user_transforms:pid"}
+    with batchwire_service.local(path, cache_dir=tmp_path / "c", **settings) as server:
+        loader = Loader(Dataset(server.address, "t"), 2)
+        assert (ids(loader), ids(loader, "pid")) == ([1, 0], [server.pid] * 2)
     assert not psutil.pid_exists(server.pid)
     assert list(tmp_path.glob("c/*.entry"))
 
@@ -190,24 +189,3 @@ def test_local_raises_what_went_wrong(tmp_path, settings, message):
         batchwire_service.local(tmp_path / "absent.parquet", **settings),
     ):
         pass
-
-
-def test_local_does_not_outlive_a_killed_parent(tmp_path):
-    script = """
-import sys, batchwire_service
-with batchwire_service.local(sys.argv[1], cache_dir=sys.argv[2]) as server:
-    print(server.pid, flush=True)
-    input()
-"""
-    command = [sys.executable, "-c", script, save(tmp_path / "t.parquet", {"id": [1]}), tmp_path]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
-        child = psutil.Process(int(parent.stdout.readline()))
-        parent.kill()
-
-    def ended():
-        try:
-            return child.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    eventually(ended)

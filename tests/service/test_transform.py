@@ -4,12 +4,11 @@ import numpy as np
 import psutil
 import pytest
 
-import batchwire_service
 from batchwire import BatchwireError, Dataset, Loader
 from support import corpus
 from support.processes import eventually, has_ended
 from support.rows import ids, read_table, save
-from support.servers import FREE_PORTS, USER_CODE, get, serve, serve_all
+from support.servers import FREE_PORTS, get, serve, serve_all
 
 
 @pytest.fixture(scope="module")
@@ -129,11 +128,3 @@ def test_the_module_may_lie_beside_the_config_and_workers_end_with_the_server(tm
         workers = psutil.Process(server.process.pid).children()
         assert workers
     eventually(lambda: all(map(has_ended, workers)))
-
-
-def test_local_finds_what_its_parent_can_import(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(USER_CODE)
-    with batchwire_service.local(
-        save(tmp_path / "t.arrow", {"id": [1]}), transform="user_transforms:pid"
-    ) as server:
-        assert ids(Loader(Dataset(server.address), 1), "pid") == [server.pid]

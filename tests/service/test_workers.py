@@ -15,7 +15,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import psutil
-import pyarrow as pa
 import pytest
 from PIL import Image
 
@@ -70,11 +69,13 @@ def test_workers_start_only_when_rows_need_them(tmp_path, images):
         assert 10 * MIB < held <= seen["budget"]["workers_bytes"]
 
 
-def test_datasets_share_the_pool(tmp_path, images):
+def test_datasets_share_the_pool_and_a_transform_on_threads_stays_there(tmp_path, images):
     own = transformed(tmp_path, "pid", transform_processes=True)
-    with serve_all(tmp_path, {"a": own, "b": own, "images": images}) as server:
+    datasets = {"a": own, "b": own, "images": images | {"transform": "user_transforms:pid"}}
+    with serve_all(tmp_path, datasets) as server:
         with ThreadPoolExecutor() as pool:
-            a, b, _ = pool.map(epoch, [server] * 3, ["a", "b", "images"])
+            a, b, after_images = pool.map(epoch, [server] * 3, datasets)
+        assert set(after_images["pid"].to_pylist()) == {server.process.pid}
         workers = {child.pid for child in children(server)}
         assert {*a["pid"].to_pylist(), *b["pid"].to_pylist()} <= workers
         assert len(workers) <= machine.cores()
@@ -95,24 +96,17 @@ def test_pixels_are_the_same_on_threads_after_a_kill_and_without_the_cache_files
         assert crashes in get(server, "/metrics").text
 
 
-def test_a_transform_on_threads_stays_there_after_images(tmp_path, images):
-    with serve_all(tmp_path, {"i": images | {"transform": "user_transforms:pid"}}) as server:
-        assert set(epoch(server)["pid"].to_pylist()) == {server.process.pid}
-        assert children(server)
-
-
 def test_every_frame_before_a_failing_one_is_served(tmp_path):
     """Each row fills a frame, and several frames go to a worker in one call."""
-    offsets = np.arange(ROWS + 1, dtype=np.int32) * MIB
-    buffers = None, pa.py_buffer(offsets), pa.py_buffer(np.zeros(ROWS * MIB, np.uint8))
-    columns = {"id": range(ROWS), "x": pa.Array.from_buffers(pa.binary(), ROWS, buffers)}
+    rows = range(250, 330)
+    columns = {"id": rows, "x": [bytes(MIB)] * len(rows)}
     failing = transformed(tmp_path, "fails_at_300", transform_processes=True)
     failing["path"] = save(tmp_path / "wide.arrow", columns)
     with serve_all(tmp_path, {"t": failing}) as server:
         seen = []
-        with pytest.raises(BatchwireError, match=r"row.* 300.* raised ValueError"):
+        with pytest.raises(BatchwireError, match=r"row.* 50.* raised ValueError"):
             seen.extend(b["id"].item() for b in Loader(Dataset(server.address, augment=True), 1))
-        assert seen == list(range(300))
+        assert seen == list(range(250, 300))
         eventually(lambda: memory(server)["budget"]["used_bytes"] == 0)
 
 

@@ -4,10 +4,10 @@ import contextlib
 import functools
 import math
 import os
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 import psutil
-from pydantic import BaseModel
 
 # cgroup v1 writes "no limit" as a number near 2**63.
 _UNLIMITED = 2**60
@@ -15,7 +15,8 @@ _STATUS = Path("/proc/self/status")
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
-class ProcessMemory(BaseModel):
+@dataclass(frozen=True)
+class ProcessMemory:
     """A process's resident memory: what it really holds, and what only maps files."""
 
     rss_bytes: int | None
