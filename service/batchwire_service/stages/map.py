@@ -1,17 +1,16 @@
 """The `map` stage: the user's own function of one stored row."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
 
-from batchwire_proto.code_identity import CodeIdentity
 from batchwire_proto.column_stats import stats_of
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.stages.base import Seeds, Upstream
 from batchwire_service.stages.row_by_row import Digests, Maker, RowByRowStage
-from batchwire_service.user_code import identity, stored_values, values
+from batchwire_service.user_code import stored_values, values
 from batchwire_service.user_code.functions import UserFunction
 from batchwire_service.user_code.learning import Known
 
@@ -20,25 +19,20 @@ class MapStage(RowByRowStage):
     """Calls the function with each row, as a dict of NumPy values that it may change."""
 
     name = "map"
+    _code: UserFunction
 
     def __init__(self, settings: DatasetSettings, upstream: Upstream) -> None:
-        self._function = UserFunction(self._name_code(settings), self.name)
+        self._code = UserFunction(self._name_code(settings), self.name)
         # A frame may lack its columns' stats, which decide the values that the function gets.
         self._stats = {field.name: stats_of(field) for field in upstream.schema}
         self._learn(settings, upstream)
         self.schema = upstream.labelled(self.schema)
 
-    def _identity(self, signatures: Sequence[str]) -> CodeIdentity:
-        return identity.of(self.name, self._function.name, [self._function.load()], signatures)
-
-    def _takes_augment(self) -> bool:
-        return self._function.takes_augment
-
     def _columns(self, batch: pa.RecordBatch) -> dict[str, Any]:
         return {name: stored_values.values(batch[name], its) for name, its in self._stats.items()}
 
     def _makers(self, batch: pa.RecordBatch, seeds: Seeds) -> Iterator[Maker]:
-        function = self._function.told(seeds.augment)
+        function = self._code.told(seeds.augment)
         columns = self._columns(batch).items()
 
         def maker(at: int) -> Maker:

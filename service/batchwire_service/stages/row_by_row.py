@@ -5,7 +5,7 @@ Seeded global generators need a process to themselves, so all but `_learn` runs 
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -21,6 +21,7 @@ from batchwire_service.stages.users import UsersStage
 from batchwire_service.user_code import functions, generators, identity, learning, modules, values
 from batchwire_service.user_code.layouts import RecordLayout
 from batchwire_service.user_code.learning import Known
+from batchwire_service.user_code.source import PythonSource
 from batchwire_service.user_code.values import MisfitError, declaration
 
 log = logging.getLogger(__name__)
@@ -51,15 +52,10 @@ class RowByRowStage(UsersStage):
     """Turns the rows of a subclass's `_makers` into a batch, in the layout of a sample."""
 
     in_workers = True
+    _code: functions.UserFunction | PythonSource
 
     def _makers(self, batch: pa.RecordBatch, seeds: Seeds) -> Iterable[Maker]:
         raise NotImplementedError
-
-    def _identity(self, signatures: Sequence[str]) -> CodeIdentity:
-        raise NotImplementedError
-
-    def _takes_augment(self) -> bool:
-        return False
 
     def _passed_on(self, batch: pa.RecordBatch, made: list[Digests]) -> dict[str, Known]:
         """What is known of the keys that the rows `made` took unchanged from `batch`."""
@@ -160,8 +156,8 @@ class RowByRowStage(UsersStage):
             except Exception as error:
                 raise self._row_failure(row, error) from None
         costs = float(np.mean(sizes)), float(np.median(seconds))
-        code, varies = self._identity(signatures), not self._takes_augment()
-        return _RowStudy(layout, *costs, made, code, varies, modules.Texts())
+        code = identity.of(self.name, self._code.name, self._code.roots(), signatures)
+        return _RowStudy(layout, *costs, made, code, not self._code.takes_augment, modules.Texts())
 
 
 def _some(batch: pa.RecordBatch, seeds: Seeds, places: Any) -> tuple[pa.RecordBatch, Seeds]:

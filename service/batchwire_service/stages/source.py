@@ -7,21 +7,20 @@ is kept only if the generators have not moved, which shows that seeds would have
 
 import contextlib
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
-from batchwire_proto.code_identity import CodeIdentity
 from batchwire_proto.nesting import Indices
 from batchwire_proto.order.picks import keyed_runs
 from batchwire_service.config.dataset import DatasetSettings
 from batchwire_service.core.errors import DataError
 from batchwire_service.stages.base import Seeds, Upstream
 from batchwire_service.stages.row_by_row import Digests, Maker, RowByRowStage
-from batchwire_service.user_code import generators, identity
+from batchwire_service.user_code import generators
 from batchwire_service.user_code.source import PythonSource
 from batchwire_service.user_code.values import digests
 
@@ -39,11 +38,12 @@ class SourceStage(RowByRowStage):
     """Looks rows up in the dataset that each worker has made."""
 
     name = "source"
+    _code: PythonSource
 
     def __init__(self, settings: DatasetSettings, upstream: Upstream) -> None:
         arguments = json.loads(json.dumps(settings.source_args or None, default=str))
         name = self._name_code(settings, arguments)
-        self._source = PythonSource(name, settings.source_args, upstream.table.stored.rows)
+        self._code = PythonSource(name, settings.source_args, upstream.table.stored.rows)
         sample = self._learn(settings, upstream)
         ways: list[_Lookup] = [_held, _in_turn] if self.row_seconds < _QUICK_SECONDS else [_in_turn]
         # `__getitems__` may pad a row to its neighbours in ways that the sample has not shown.
@@ -55,12 +55,9 @@ class SourceStage(RowByRowStage):
         """A source's seeds always follow the epoch, as they would under `DataLoader`."""
         return True
 
-    def _identity(self, signatures: Sequence[str]) -> CodeIdentity:
-        return identity.of(self.name, self._source.name, self._source.code(), signatures)
-
     def _makers(self, batch: pa.RecordBatch, seeds: Seeds) -> Iterator[Maker]:
         for epoch, rows in _by_epoch(seeds):
-            look_up = self._source.at_epoch(epoch).__getitem__
+            look_up = self._code.at_epoch(epoch).__getitem__
             yield from (partial(look_up, row) for row in rows)
 
     def __call__(self, batch: pa.RecordBatch, seeds: Seeds) -> pa.RecordBatch:
@@ -78,18 +75,18 @@ class SourceStage(RowByRowStage):
 
         made = []
         for epoch, rows in _by_epoch(seeds):
-            if not (own := _without_seeds(partial(chunks, self._source.at_epoch(epoch), rows))):
+            if not (own := _without_seeds(partial(chunks, self._code.at_epoch(epoch), rows))):
                 return None
             made += own
         return made
 
     def _check_set_epoch(self, batch: pa.RecordBatch, rows: Indices) -> None:
         """Raises if an epoch's rows depend on earlier epochs, which differ between workers."""
-        if not self._source.has_epochs() or not self._is_reproducible:
+        if not self._code.has_epochs() or not self._is_reproducible:
             return
         seeds = Seeds.fixed(self.name, rows)
         before = self._digests(batch, seeds)
-        self._source.at_epoch(1)
+        self._code.at_epoch(1)
         if self._digests(batch, seeds) != before:
             raise DataError(
                 f"The rows of {self.title} after set_epoch(0) depend on earlier calls, so its "
@@ -112,7 +109,7 @@ class SourceStage(RowByRowStage):
 
         Code may read a generator's seed without drawing, which only comparing the rows shows.
         """
-        dataset = self._source.at_epoch(0)
+        dataset = self._code.at_epoch(0)
 
         def agrees(way: _Lookup, rows: list[int]) -> bool:
             found = _without_seeds(lambda: list(map(digests, way(dataset, rows))))

@@ -168,7 +168,7 @@ class TransformStage(UsersStage):
         if values.digests(first) != values.digests(again):
             doubt = "its sample was made twice from the same seeds, and differed"
         function = self._function
-        code = identity.of(self.name, function.name, [function.load()], [] if doubt else signed)
+        code = identity.of(self.name, function.name, function.roots(), [] if doubt else signed)
         varies = is_random and not function.takes_augment
         return _TransformStudy(result, code, doubt, self._draws, varies, modules.Texts())
 

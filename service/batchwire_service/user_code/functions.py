@@ -29,10 +29,11 @@ class UserFunction:
         """Imports the function while a worker loads a call, which gets more time than a row."""
         vars(self).update(state)
         generators.seed_for_setup()
-        self.load()
+        _load(self.name, self.setting)
 
-    def load(self) -> Callable[..., object]:
-        return _load(self.name, self.setting)[0]
+    def roots(self) -> list[object]:
+        """The objects that the code's identity is worked out from."""
+        return [_load(self.name, self.setting)[0]]
 
     @property
     def takes_augment(self) -> bool:
@@ -40,9 +41,8 @@ class UserFunction:
 
     def told(self, augment: bool) -> Callable[..., object]:
         """The function, given `augment` if it has a parameter of that name."""
-        return (
-            functools.partial(self.load(), augment=augment) if self.takes_augment else self.load()
-        )
+        function, takes_augment = _load(self.name, self.setting)
+        return functools.partial(function, augment=augment) if takes_augment else function
 
 
 def find(name: str, setting: str) -> Any:

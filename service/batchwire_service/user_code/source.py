@@ -33,6 +33,7 @@ class PythonSource:
     arguments: Arguments
     length: int | None = None
     _texts: modules.Texts = field(default_factory=modules.Texts)
+    takes_augment = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Makes the dataset while a worker loads a call, which gets more time than a row."""
@@ -64,7 +65,7 @@ class PythonSource:
     def has_epochs(self) -> bool:
         return callable(getattr(self.open()[0], "set_epoch", None))
 
-    def code(self) -> list[object]:
+    def roots(self) -> list[object]:
         """The dataset, and any class or function that made it."""
         return [self.open()[0], functions.find(self.name, "source")]
 
