@@ -30,7 +30,7 @@ class Block(NamedTuple):
     done: float
 
 
-def utf8(file: SourceFile, context: Context, size: int = BLOCK_BYTES) -> Iterator[Block]:
+def utf8(file: SourceFile, context: Context, size: int) -> Iterator[Block]:
     """A file as blocks of UTF-8 with no byte-order mark. A block may end within a line.
 
     The file is in the encoding that its mark declares, or else `encoding`, or else UTF-8. If its
@@ -62,7 +62,7 @@ def utf8(file: SourceFile, context: Context, size: int = BLOCK_BYTES) -> Iterato
             data, line = following, line + count_lines(data)
 
 
-def lines(file: SourceFile, context: Context, size: int = BLOCK_BYTES) -> Iterator[Block]:
+def lines(file: SourceFile, context: Context, size: int) -> Iterator[Block]:
     """A file as blocks of whole lines, in UTF-8."""
     pending: list[bytes] = []
     for data, line, done in utf8(file, context, size):

@@ -45,7 +45,7 @@ def footer(file: SourceFile, end: pa.Buffer, columns: Sequence[str]) -> pq.FileM
     tail = _with_footer(file, bytes(end), b"PAR1")
     stored = pq.read_metadata(pa.BufferReader(tail))
     diagnosis.refuse_encrypted(file, tail, stored, lambda name: name in columns)
-    return int96.as_bytes(stored, lambda: tail)
+    return int96.as_bytes(stored, tail)
 
 
 def end_of(file: SourceFile) -> Range:

@@ -5,7 +5,6 @@ negative times of day that some writers use before 1970. So they are read as the
 """
 
 import re
-from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
@@ -37,17 +36,16 @@ class TooPreciseError(Exception):
     """A time has more digits than the timestamp's unit holds. The argument is that time."""
 
 
-def as_bytes(footer: pq.FileMetaData, end: Callable[[], bytes]) -> pq.FileMetaData:
+def as_bytes(footer: pq.FileMetaData, tail: bytes) -> pq.FileMetaData:
     """Rewrites a footer so that INT96 columns are read as bytes, whose pages look the same.
 
-    `end` gives enough of the file's end to hold the footer.
+    `tail` is enough of the file's end to hold the footer.
     """
     if " int96 " not in str(footer.schema):
         return footer
     before = _physical_types(footer)
     if not (count := before.count("INT96")):
         return footer
-    tail = end()
     # The schema comes first, so the first matches are its own.
     thrift = _ELEMENT.sub(_AS_BYTES, tail[-8 - int.from_bytes(tail[-8:-4], "little") : -8], count)
     file = b"PAR1" + thrift + len(thrift).to_bytes(4, "little") + b"PAR1"

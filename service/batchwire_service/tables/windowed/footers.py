@@ -109,7 +109,7 @@ class Footers:
                     self._parsed.clear()
                 raw = self._raw(footer)
                 stored = pq.read_metadata(pa.BufferReader(raw))
-                self._parsed[footer.place] = int96.as_bytes(stored, lambda: raw)
+                self._parsed[footer.place] = int96.as_bytes(stored, raw)
             return self._parsed[footer.place]
 
     def _raw(self, footer: Footer) -> bytes:
