@@ -14,6 +14,7 @@ from typing import Any, Literal, Self
 import pyarrow as pa
 
 from batchwire_proto import nesting
+from batchwire_proto.tokens import LABELS, TOKENS
 
 _KEY, _SAMPLE_RATE = b"batchwire", b"sample_rate"
 
@@ -41,6 +42,8 @@ class ColumnStats:
             this token, each time at position 0.
         fill: What the column's lists are padded with, and its nulls become, unless a user says
             otherwise. Only a whole column has one.
+        pair: This is a column of the preference pairs that `tokenize.chat` makes. Grouping and
+            `max_tokens` count it as twice the pair's longer side, as both are padded to that.
     """
 
     nulls: bool = False
@@ -53,6 +56,7 @@ class ColumnStats:
     member_of: Container | None = None
     padding_token: int | None = None
     fill: int | None = None
+    pair: bool = False
 
     @classmethod
     def of(cls, field: pa.Field) -> Self | None:
@@ -75,8 +79,8 @@ class ColumnStats:
 
 def _without_unset(items: list[tuple[str, Any]]) -> dict[str, Any]:
     """Leaves out the later stats if unset, since schemas are part of caches and fingerprints."""
-    unset = ("complex", False), ("member_of", None), ("padding_token", None), ("fill", None)
-    return dict(item for item in items if item not in unset)
+    later = "complex", "member_of", "padding_token", "fill", "pair"
+    return {k: v for k, v in items if k not in later or v is not getattr(ColumnStats, k)}
 
 
 def stats_of(field: pa.Field) -> ColumnStats:
@@ -119,8 +123,13 @@ def recoding(old: pa.Schema, new: pa.Schema, columns: Iterable[str]) -> str:
 
 
 def ragged(schema: pa.Schema) -> list[str]:
-    """The list columns whose lengths vary."""
-    return [f.name for f in schema if nesting.is_list(f.type) and stats_of(f).length is None]
+    """The list columns whose lengths vary. Of those that `tokenize.chat` makes, only the first."""
+    found = {f.name: stats_of(f) for f in schema if nesting.is_list(f.type)}
+    found = {name: stats for name, stats in found.items() if stats.length is None}
+    if TOKENS in found and LABELS in found and found[LABELS].fill is not None:
+        del found[LABELS]
+    repeated = [name for name, stats in found.items() if stats.pair][1:]
+    return [name for name in found if name not in repeated]
 
 
 def observe(array: pa.Array) -> ColumnStats:

@@ -4,6 +4,9 @@ import functools
 import re
 
 TOKENS, LABELS, POSITIONS = "input_ids", "labels", "position_ids"
+# The two sides of a preference pair, and their columns.
+SIDES = "chosen", "rejected"
+PAIR_TOKENS, PAIR_LABELS = (tuple(f"{side}_{key}" for side in SIDES) for key in (TOKENS, LABELS))
 ATTENTION_MASK = "attention_mask"
 # Where the documents of a batch begin and end, and the longest one's length: for queries, and keys.
 BOUNDS, LONGEST = ("cu_seq_lens_q", "cu_seq_lens_k"), ("max_length_q", "max_length_k")

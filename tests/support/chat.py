@@ -199,14 +199,14 @@ def random_row(generator, *, style=None):
     return {"messages": messages} | ({"tools": tools} if with_tools and len(messages) % 3 else {})
 
 
-def shown(table, folder):
+def shown(table, folder, prefix=""):
     """Each row's text, with « and » around what is learned."""
     tokenizer, rows, texts = (
         Tokenizer.from_file(str(folder / "tokenizer.json")),
         contents(table),
         [],
     )
-    for tokens, labels in zip(rows["input_ids"], rows["labels"], strict=True):
+    for tokens, labels in zip(rows[f"{prefix}input_ids"], rows[f"{prefix}labels"], strict=True):
         assert all(label in (token, -100) for token, label in zip(tokens, labels, strict=True))
         words = (tokenizer.decode([token], skip_special_tokens=False) for token in tokens)
         pairs = zip(words, labels, strict=True)

@@ -124,6 +124,7 @@ def _join(
         int64=int64,
         padding_token=of_a.padding_token if of_a.padding_token == of_b.padding_token else None,
         fill=of_b.fill if of_a.fill is None else of_a.fill,
+        pair=of_a.pair or of_b.pair,
     )
 
 

@@ -21,6 +21,7 @@ from batchwire_proto import column_stats
 from batchwire_proto.errors import OptionError, choices
 from batchwire_proto.order.budgeted import MAX_TOKENS, TokenBudget
 from batchwire_proto.order.grouped import MAX_GROUP_ROWS
+from batchwire_proto.tokens import PAIR_TOKENS
 
 
 def order_of(
@@ -90,17 +91,22 @@ class Budgeter:
 
     def __init__(self, source: Source, column: str, collate: object) -> None:
         self._layout = TokenBudget(0)
+        is_pair = any(
+            column_stats.stats_of(f).pair for f in source.routing.schema if f.name == column
+        )
+        sides = PAIR_TOKENS if is_pair else [column]
+        self._measure = "as twice its longer side" if is_pair else f"in {column!r}"
         if isinstance(collate, Converter):
             options = collate._options
             is_flat = options.one_sequence or column in options.jagged
+            cuts = (options.max_lengths.get(key) or options.max_length for key in sides)
             self._layout = self._layout._replace(
                 is_flat=is_flat,
-                max_length=options.max_lengths.get(column) or options.max_length or MAX_TOKENS,
-                multiple=1 if is_flat else options.multiple,
+                max_length=max(len(sides) * cut if cut else MAX_TOKENS for cut in cuts),
+                multiple=1 if is_flat else len(sides) * options.multiple,
             )
         found = ((lengths.longest(part, column), part.name) for part in source.parts)
         (self._longest, self._origin), self._name = max(found)
-        self._column = column
 
     def __call__(self, max_tokens: Any, batch_size: int | None) -> TokenBudget:
         """The budget of these arguments. Raises if some row does not fit."""
@@ -108,8 +114,8 @@ class Budgeter:
         needed = int(self._layout.sizes(np.array(self._longest)))
         if needed > tokens:
             raise OptionError(
-                f"{self._origin} of dataset {self._name!r} has length {self._longest:,} in "
-                f"{self._column!r}, which does not fit max_tokens={tokens}. Give at least "
+                f"{self._origin} of dataset {self._name!r} has length {self._longest:,} "
+                f"{self._measure}, which does not fit max_tokens={tokens}. Give at least "
                 f"{needed}, leave such rows out with filters=, or cut them: with "
                 "collate_fn=Tensors(max_length=...), tokenize.max_length or audio.max_seconds."
             )

@@ -54,7 +54,7 @@ def _stats(
 ) -> ColumnStats:
     kind, nulls = nesting.plain_type(kind), under_nulls or seen.has_nulls
     is_struct, size = pa.types.is_struct(kind), getattr(kind, "list_size", None)
-    children, inherited = [], replace(hint, classes=None, fill=None, member_of=None)
+    children, inherited = [], replace(hint, classes=None, fill=None, member_of=None, pair=False)
     for index in range(kind.num_fields):
         field, inner = kind.field(index), hint.children[index] if hint.children else inherited
         member = seen.member(field.name if is_struct else ITEMS)
@@ -70,4 +70,5 @@ def _stats(
         complex=hint.complex,
         member_of=hint.member_of,
         fill=hint.fill,
+        pair=hint.pair,
     )

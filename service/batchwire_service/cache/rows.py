@@ -11,6 +11,7 @@ from batchwire_proto import nesting
 from batchwire_proto.column_stats import stats_of
 from batchwire_proto.nesting import Array, Indices
 from batchwire_proto.order.windowed import RangeMap
+from batchwire_proto.tokens import PAIR_TOKENS
 from batchwire_service.cache import columns, layout, pages
 from batchwire_service.cache.files import TableBuffers
 from batchwire_service.cache.origins import FileStarts
@@ -107,6 +108,11 @@ class CachedRows:
         """What `group_by_length` sorts these rows by: as decoded if that is known, or as stored."""
         if (decoded := self.decoded_lengths(name, rows)) is not None:
             return decoded
+        if stats_of(self.schema.field(name)).pair:
+            return 2 * np.maximum(*(self._stored_lengths(side, rows) for side in PAIR_TOKENS))
+        return self._stored_lengths(name, rows)
+
+    def _stored_lengths(self, name: str, rows: Indices) -> Indices:
         offsets = self.buffers.array(f"{self._stored.get_field_index(name)}.offsets", np.int64)
         places = self.places(rows)
         self._verify(offsets, places, 2)

@@ -1,8 +1,11 @@
 """The `tokenize` setting. docs/data/tokens.md and docs/data/chat.md explain each key."""
 
+from collections.abc import Collection
 from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from batchwire_proto.tokens import SIDES
 
 MESSAGES, CONVERSATIONS, PROMPT, COMPLETION = "messages", "conversations", "prompt", "completion"
 # The columns that a chat template is given besides a row's messages.
@@ -35,12 +38,22 @@ class TokenizeSettings(BaseModel):
     def chat_sources(self) -> list[tuple[str, ...]]:
         """The groups of columns that may hold a conversation. The first that a dataset has wins."""
         if self.column == MESSAGES:
-            return [(MESSAGES,), (CONVERSATIONS,), (PROMPT, COMPLETION)]
+            return [(MESSAGES,), (CONVERSATIONS,), (PROMPT, COMPLETION), SIDES]
         if self.column in (PROMPT, COMPLETION):
             return [(PROMPT, COMPLETION), (self.column,)]
         return [(self.column,)]
 
-    def is_for_template(self, column: str) -> bool:
-        """Whether the chat template may be given this column, which is named as after `rename`."""
+    def source(self, columns: Collection[str]) -> tuple[str, ...] | None:
+        """Those of a dataset's columns that are tokenized, or None if it lacks them."""
+        groups = self.chat_sources if self.chat else [(self.column,)]
+        return next((group for group in groups if all(name in columns for name in group)), None)
+
+    def is_for_template(self, column: str, columns: Collection[str]) -> bool:
+        """Whether the chat template may be given one of a row's columns, named as after `rename`.
+
+        Beside a conversation, `chosen` and `rejected` are ordinary columns.
+        """
         groups = [*self.chat_sources, BESIDE_MESSAGES]
+        if column in SIDES and column != self.column and self.source({*columns, *SIDES}) != SIDES:
+            return False
         return self.chat and any(column in group for group in groups)

@@ -9,9 +9,11 @@ import pyarrow as pa
 
 from batchwire_proto import batchwire_pb2 as pb
 from batchwire_proto import nesting
+from batchwire_proto.column_stats import stats_of
 from batchwire_proto.errors import OptionError, choices
 from batchwire_proto.nesting import Indices
 from batchwire_proto.order.picks import Picks
+from batchwire_proto.tokens import PAIR_TOKENS
 from batchwire_service.cache import layout
 from batchwire_service.cache.origins import described
 from batchwire_service.config.dataset import DatasetSettings
@@ -55,7 +57,8 @@ class LengthColumn:
             raise OptionError(f"Dataset {owner!r} has no column {name!r} for max_tokens. {known}")
         if settings.audio and name == settings.audio.column:
             return cls(name, 1)
-        kind = nesting.plain_type(stored.field(name).type)
+        counted = PAIR_TOKENS[0] if stats_of(stored.field(name)).pair else name
+        kind = nesting.plain_type(stored.field(counted).type)
         if nesting.is_list(kind) and not pa.types.is_fixed_size_list(kind):
             return cls(name, layout.width(kind.field(0).type) or 1)
         remedy = "Name a column of ragged lists with group_by_length"

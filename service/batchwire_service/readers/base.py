@@ -208,13 +208,13 @@ class Context:
         media = self.settings.image, self.settings.audio, self.settings.video
         return any(each and each.column == served for each in media)
 
-    def is_for_template(self, column: str) -> bool:
-        """Whether a chat template may get a column, by its name in the file.
+    def is_for_template(self, column: str, columns: Iterable[str]) -> bool:
+        """Whether a chat template may get one of a row's columns, by their names in the file.
 
         A template writes out keys and numbers as stored, so no type may be inferred for them.
         """
-        tokenize = self.settings.tokenize
-        return bool(tokenize and tokenize.is_for_template(self.served(column)))
+        tokenize, served = self.settings.tokenize, self.served
+        return bool(tokenize and tokenize.is_for_template(served(column), [*map(served, columns)]))
 
     def is_wanted(self, column: str) -> bool:
         """False if the `columns` setting leaves a column out, by its name in the file."""

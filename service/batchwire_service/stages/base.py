@@ -128,7 +128,9 @@ class Upstream:
             if field.name not in self.schema.names:
                 return field
             old = stats_of(before := self.schema.field(field.name))
-            stats = replace(stats_of(field), fill=old.fill, padding_token=old.padding_token)
+            stats = replace(
+                stats_of(field), fill=old.fill, padding_token=old.padding_token, pair=old.pair
+            )
             return with_sample_rate(stats.attach(field), sample_rate(before))
 
         return pa.schema(map(successor, schema))

@@ -12,6 +12,8 @@ from batchwire_service.config.tokenizing import FUNCTIONS, SYSTEM, TOOLS, VARIAB
 from batchwire_service.ingest.chat.control import END, START
 
 Message = dict[str, Any]
+# A prompt or an answer: plain text, or messages.
+Said = str | list[Message]
 # The start and the end of some characters of a text.
 Span = tuple[int, int]
 
@@ -260,7 +262,10 @@ def _with_checked_content(message: Message, name: str) -> Message:
     if isinstance(content, list):
         message["content"] = content = list(map(_as_text_part, content))
     if any(map(message.get, _MEDIA)) or (isinstance(content, list) and not are_text_parts(content)):
-        raise ChatError(f"{name} has a part that is not text, and only text is tokenized")
+        raise ChatError(
+            f"{name} has a part that is not text, and only text is tokenized. For images, run the "
+            "model's processor in a `map`, as examples/chat/vision.py does"
+        )
     return message
 
 

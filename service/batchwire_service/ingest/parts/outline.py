@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict
 
 from batchwire_proto import nesting
 from batchwire_proto.column_stats import stats_of
-from batchwire_proto.tokens import LABELS, TOKENS
+from batchwire_proto.tokens import LABELS, PAIR_LABELS, PAIR_TOKENS, SIDES, TOKENS
 from batchwire_service.cache import layout, observed
 from batchwire_service.cache.observed import Observed
 from batchwire_service.cache.store import digest
@@ -207,8 +207,7 @@ def _places(read: pa.Schema, settings: DatasetSettings) -> Callable[[pa.Field], 
     named = (n if n in known else settings.rename.get(n, n) for n in settings.columns or ())
     order = dict.fromkeys(named) or read.names
     places = {name: at for at, name in enumerate(order)}
-    if tokenize:
-        sources = tokenize.chat_sources if tokenize.chat else [(tokenize.column,)]
-        text = next(group[0] for group in sources if known.issuperset(group))
-        places |= dict.fromkeys([TOKENS, LABELS] if tokenize.chat else [TOKENS], places[text])
+    if tokenize and (source := tokenize.source(known)):
+        made = (*PAIR_TOKENS, *PAIR_LABELS) if source == SIDES else (TOKENS, LABELS)
+        places |= dict.fromkeys(made if tokenize.chat else [TOKENS], places[source[0]])
     return lambda field: (places[field.name], field.name)

@@ -3,13 +3,14 @@
 import contextlib
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from batchwire_proto import nesting
-from batchwire_proto.column_stats import ColumnStats
+from batchwire_proto.column_stats import ColumnStats, stats_of
 from batchwire_proto.nesting import Array
 from batchwire_proto.tokens import IGNORED, LABELS, TOKENS
 from batchwire_service.config.tokenizing import BESIDE_MESSAGES, TokenizeSettings
@@ -43,14 +44,21 @@ class Example(NamedTuple):
     is_marked: bool = False
 
 
-# A row, or what is wrong with it.
-_Batch = list[Example | ChatError]
+# The tokens and the labels of one example.
+Labels = tuple[Array, Array]
+# Each row's examples, or what is wrong with it.
+_Batch = list[list[Example] | ChatError]
 
 
 class Labelled(IngestStep):
-    """Replaces some columns with tokens and labels. A subclass gives each row's `Example`."""
+    """Replaces some columns with tokens and labels. A subclass gives each row's examples.
+
+    Attributes:
+        made: The names of the columns of tokens and of labels, for each example of a row.
+    """
 
     ends_documents = True
+    made: Sequence[tuple[str, str]] = [(TOKENS, LABELS)]
 
     def __init__(
         self,
@@ -66,40 +74,48 @@ class Labelled(IngestStep):
         self._read = [*columns, *(n for n in BESIDE_MESSAGES if n in schema.names)]
         self._encoder = TextEncoder(tokenizer.backend, columns[0])
         self._dtype, tokens = tokens_field(tokenizer)
-        hint = ColumnStats(int64=True, fill=IGNORED)
-        fields = []
+        labels = ColumnStats(int64=True, fill=IGNORED).attach(
+            pa.field(LABELS, pa.list_(pa.int32()))
+        )
+        made = {
+            name: replace(stats_of(field), pair=len(self.made) > 1).attach(field.with_name(name))
+            for names in self.made
+            for name, field in zip(names, (tokens, labels), strict=True)
+        }
+        fields = list[pa.Field]()
         for field in schema:
             if field.name == columns[0]:
-                fields += [tokens, hint.attach(pa.field(LABELS, pa.list_(pa.int32())))]
+                fields += made.values()
             elif field.name not in self._read:
-                if field.name in (TOKENS, LABELS):
+                if field.name in made:
                     raise DataError(
                         f"`tokenize` would replace the column {field.name!r}. Rename or drop it."
                     )
                 fields.append(field)
         self.schema = pa.schema(fields)
 
-    def example(self, row: Mapping[str, Any]) -> Example:
-        """Turns a row into text. Raises `ChatError` if the row is malformed."""
+    def examples(self, row: Mapping[str, Any]) -> list[Example]:
+        """Turns a row into texts. Raises `ChatError` if the row is malformed."""
         raise NotImplementedError
 
+    def fitted(self, examples: list[Labels]) -> list[Labels]:
+        """Adjusts a row's examples to each other, before `max_length` cuts their ends."""
+        return examples
+
     def __call__(self, rows: Rows) -> Rows:
-        kept, tokens, labels = [], [np.empty(0, np.int32)], [np.empty(0, np.int32)]
+        kept = dict[int, list[Labels]]()
         with contextlib.closing(self._results(rows)) as results:
             for index, result in enumerate(results):
                 if isinstance(result, ChatError):
                     self._context.malformed(rows.origin(index), str(result))
                 else:
-                    kept.append(index)
-                    tokens.append(result[0])
-                    labels.append(result[1])
-        offsets = nesting.offsets_of(np.array([len(each) for each in tokens[1:]], np.int64))
+                    kept[index] = result
         others = {name: array for name, array in rows.arrays.items() if name not in self._read}
-        left = Rows(others, rows.origin).take(np.array(kept, np.int64))
-        flat = {TOKENS: np.concatenate(tokens).astype(self._dtype), LABELS: np.concatenate(labels)}
-        arrays = left.arrays | {
-            k: pa.LargeListArray.from_arrays(offsets, v) for k, v in flat.items()
-        }
+        left = Rows(others, rows.origin).take(np.array(list(kept), np.int64))
+        arrays = dict(left.arrays)
+        for side, (tokens, labels) in enumerate(self.made):
+            arrays[tokens] = _lists([row[side][0] for row in kept.values()], self._dtype)
+            arrays[labels] = _lists([row[side][1] for row in kept.values()], np.dtype(np.int32))
         return Rows({name: arrays[name] for name in self.schema.names}, left.origin)
 
     def _batches(self, rows: Rows) -> Iterator[_Batch]:
@@ -112,10 +128,9 @@ class Labelled(IngestStep):
             ]
             for values in zip(*columns, strict=True):
                 try:
-                    batch.append(
-                        example := self._checked(dict(zip(self._read, values, strict=True)))
-                    )
-                    size += len(example.text)
+                    examples = self._checked(dict(zip(self._read, values, strict=True)))
+                    batch.append(examples)
+                    size += sum(len(example.text) for example in examples)
                 except ChatError as error:
                     batch.append(error)
                 if size >= TEXT_AT_ONCE // 2:
@@ -123,37 +138,44 @@ class Labelled(IngestStep):
                     batch, size = [], 0
         yield batch
 
-    def _checked(self, row: Mapping[str, Any]) -> Example:
-        example = self.example(row)
+    def _checked(self, row: Mapping[str, Any]) -> list[Example]:
+        examples = self.examples(row)
         try:
-            example.text.encode()
+            for example in examples:
+                example.text.encode()
         except UnicodeEncodeError:
             raise ChatError(
                 "the text has half of a surrogate pair, which is no character"
             ) from None
-        return example
+        return examples
 
-    def _results(self, rows: Rows) -> Generator[tuple[Array, Array] | ChatError, None, None]:
+    def _results(self, rows: Rows) -> Generator[list[Labels] | ChatError, None, None]:
         """Each row's tokens and labels. Other threads tokenize while this one renders."""
 
-        def tokenize(batch: _Batch) -> tuple[_Batch, Tokenized]:
-            return batch, self._encoder.tokenize([e.text for e in batch if isinstance(e, Example)])
+        def tokenize(batch: _Batch) -> tuple[_Batch, list[Example], Tokenized]:
+            examples = [each for row in batch if isinstance(row, list) for each in row]
+            return batch, examples, self._encoder.tokenize([each.text for each in examples])
 
         with ThreadPoolExecutor(2, "batchwire-tokenize") as pool:
-            for batch, tokenized in ordered_map(pool, tokenize, self._batches(rows), ahead=3):
-                spans = [each.learned for each in batch if isinstance(each, Example)]
-                encoded = iter(self._encoder.locate(tokenized, spans))
-                for each in batch:
-                    yield self._labelled(each, next(encoded)) if isinstance(each, Example) else each
+            for batch, examples, done in ordered_map(pool, tokenize, self._batches(rows), ahead=3):
+                encoded = iter(self._encoder.locate(done, [each.learned for each in examples]))
+                for row in batch:
+                    if isinstance(row, ChatError):
+                        yield row
+                    else:
+                        yield self._result(row, [next(encoded) for _ in row])
 
-    def _labelled(
-        self, example: Example, encoded: TokenizedText
-    ) -> tuple[Array, Array] | ChatError:
+    def _result(
+        self, examples: list[Example], encoded: list[TokenizedText]
+    ) -> list[Labels] | ChatError:
+        try:
+            return list(map(self._cut, self.fitted(list(map(self._labelled, examples, encoded)))))
+        except ChatError as error:
+            return error
+
+    def _labelled(self, example: Example, encoded: TokenizedText) -> Labels:
         if example.is_marked:
-            try:
-                encoded = self._encoder.encode_marked(example.text, example.learned)
-            except ChatError as error:
-                return error
+            encoded = self._encoder.encode_marked(example.text, example.learned)
         tokens, added = encoded.tokens, 0
         if example.start and tokens[: len(example.start)].tolist() != list(example.start):
             tokens, added = np.insert(tokens, 0, example.start), len(example.start)
@@ -164,13 +186,22 @@ class Labelled(IngestStep):
             labels[added + first : added + last] = tokens[added + first : added + last]
         if example.end is not None:
             labels[-1] = example.end
-        most = self._settings.max_length
+        return tokens, labels
+
+    def _cut(self, example: Labels) -> Labels:
+        (tokens, labels), most = example, self._settings.max_length
         # No model is asked for the first token.
         if labels[1:most].max(initial=IGNORED) != IGNORED:
             return tokens[:most], labels[:most]
         if labels[1:].max(initial=IGNORED) == IGNORED:
-            return ChatError("there is nothing to learn, since no learned token follows another")
-        return ChatError(
+            raise ChatError("there is nothing to learn, since no learned token follows another")
+        raise ChatError(
             f"there is nothing to learn in the first {most:,} of its {len(tokens):,} tokens. "
             "Raise `tokenize.max_length`"
         )
+
+
+def _lists(rows: list[Array], dtype: np.dtype[Any]) -> pa.Array:
+    offsets = nesting.offsets_of(np.array(list(map(len, rows)), np.int64))
+    values = np.concatenate([np.empty(0, np.int32), *rows]).astype(dtype, copy=False)
+    return pa.LargeListArray.from_arrays(offsets, values)

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from batchwire_proto import nesting
 from batchwire_proto.column_stats import ColumnStats
-from batchwire_proto.tokens import TOKENS
+from batchwire_proto.tokens import SIDES, TOKENS
 from batchwire_service.config.tokenizing import (
     COMPLETION,
     CONVERSATIONS,
@@ -76,7 +76,9 @@ def tokens_field(tokenizer: Tokenizer) -> tuple[np.dtype[Any], pa.Field]:
 
 
 def _refuse_conversations(schema: pa.Schema, column: str) -> None:
-    for name in [column] if column in schema.names else (MESSAGES, CONVERSATIONS, COMPLETION):
+    for name in (
+        [column] if column in schema.names else (MESSAGES, CONVERSATIONS, COMPLETION, *SIDES)
+    ):
         kind = nesting.plain_type(schema.field(name).type) if name in schema.names else None
         if kind is not None and (
             name != column or (nesting.is_list(kind) and pa.types.is_struct(kind.field(0).type))

@@ -7,6 +7,7 @@ is read again under the final shape, wherever blocks end.
 import json
 from collections import Counter
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -73,6 +74,7 @@ class Shape:
         self._changed: dict[Path, Seen] = {}
         self._clashes: list[str] = []
         self._leaves = self._new_leaves = 0
+        self._rows: list[dict[str, Any]] = []
 
     def schema(self) -> pa.Schema:
         members: dict[Path, list[pa.Field]] = {}
@@ -92,7 +94,7 @@ class Shape:
 
     def absorb(self, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Widens the shape by one line's rows, and gives them converted. Raises if any clashes."""
-        self._changed, self._clashes, self._new_leaves = {}, [], 0
+        self._changed, self._clashes, self._new_leaves, self._rows = {}, [], 0, rows
         kept = [self._members((), row) for row in rows]
         if self._clashes:
             raise MalformedRowError(self._clashes[0])
@@ -144,7 +146,7 @@ class Shape:
                 f"the key {name!r} makes over {MAX_COLUMNS:,} columns and fields. Pick some "
                 f"with the dataset setting `columns`. If an object's keys are data, {AS_TEXT}."
             )
-        if self._context.is_for_template(path[0] or ""):
+        if len(path) == 1 and self._context.is_for_template(name, chain(*self._rows)):
             return self._changed.setdefault(path, Seen(pa.string(), _TEXT, whole=True))
         declared = converted_here(self._context.declared_type(path[0] or ""))
         return self._changed.setdefault(path, Seen(declared))

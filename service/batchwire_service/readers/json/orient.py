@@ -30,7 +30,9 @@ def check(text: str, file: object, context: Context) -> None:
     if re.search(r"\.(jsonl|ndjson)(\.\w+)?$", str(file), re.IGNORECASE):
         return
     for key in sorted(filter(lambda key: _are_rows(whole[key]), whole), key=lambda k: k != "data"):
-        if (key == "data" or context.file_count <= _FEW_FILES) and not context.is_for_template(key):
+        if (key == "data" or context.file_count <= _FEW_FILES) and not context.is_for_template(
+            key, whole
+        ):
             raise DataError(
                 f"{file} is one JSON object, whose key {key!r} holds a list of rows. Write those "
                 f"to a file of their own with `jq -c '.[{json.dumps(key)}][]'`. {_AS_ROW}"

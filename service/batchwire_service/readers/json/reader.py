@@ -124,7 +124,7 @@ class Json(Reader):
             arrays = {name: held.get(name, pa.nulls(len(rows))) for name in columns}
             for name, text in arrays.items():
                 is_inferred = text.type == pa.string() and self.context.declared_type(name) is None
-                if is_inferred and not self.context.is_for_template(name):
+                if is_inferred and not self.context.is_for_template(name, columns):
                     strays.add(name, text.chunk(0), lines.__getitem__)
             for batch in pa.table(arrays).to_batches():
                 yield numbered(batch, numbers[: len(batch)]), done
