@@ -375,3 +375,21 @@ def test_no_framework_is_needed_and_a_missing_one_names_its_install_command():
     imported, error = succeed(sys.executable, "-c", WITHOUT_FRAMEWORKS).splitlines()
     assert imported == "set()"
     assert "pip install 'transformers[torch]'" in error
+
+
+WITHOUT_TRL = """
+import sys, batchwire
+from batchwire.huggingface import *
+print("trl" in sys.modules)
+sys.modules["trl"] = None
+try:
+    from batchwire.huggingface import DPOTrainer
+except batchwire.BatchwireError as error:
+    print(error)
+"""
+
+
+def test_trl_is_imported_only_for_its_trainers():
+    imported, error = PYTHON.succeed("-c", WITHOUT_TRL).splitlines()
+    assert imported == "False"
+    assert "pip install trl" in error

@@ -79,7 +79,8 @@ class Run:
 def rows_of(batch):
     if "x" in batch:
         return batch["x"].tolist()
-    return [[token for token in row if token] for row in batch["input_ids"].tolist()]
+    rows = batch.get("input_ids", batch.get("chosen_input_ids")).tolist()
+    return [[token for token in row if token] for row in rows]
 
 
 def weights(model):
@@ -121,7 +122,7 @@ def run_rank():
     os._exit(0)
 
 
-def launch(folder, target, *arguments, ranks=1, **options):
+def launch(folder, target, *arguments, ranks=1, python=PYTHON, **options):
     """Call `target`, a "module.function", on each rank, with a launcher's variables."""
     folder.mkdir()
     (folder / "call.pickle").write_bytes(pickle.dumps((target, arguments, options)))
@@ -134,7 +135,7 @@ def launch(folder, target, *arguments, ranks=1, **options):
             variables = {name: str(value) for name, value in variables.items()}
             code, output = "from support.stacks import run_rank; run_rank()", f"output-{rank}"
             files = dict.fromkeys(["stdout", "stderr"], folder / output)
-            processes.append(PYTHON.start("-c", code, env=variables, cwd=folder, **files))
+            processes.append(python.start("-c", code, env=variables, cwd=folder, **files))
         deadline = time.monotonic() + 120
         for process in processes:
             with contextlib.suppress(subprocess.TimeoutExpired):

@@ -1,7 +1,7 @@
 """Giving a loader the share of the data that a Trainer expects this process to read.
 
 Processes that hold parts of one model, or of one sequence, need the same rows. With different ones
-they give no error, and add up activations of unrelated rows. Only the Trainer adapter imports this.
+they give no error, and add up activations of unrelated rows.
 """
 
 import warnings

@@ -2,7 +2,6 @@
 
 Such a model ignores `input_ids_mask`. It finds packed documents by their positions, but not beside
 an attention mask, and under FlashAttention only in a batch of one row. None of that gives an error.
-Only the Trainer adapter imports this.
 """
 
 import inspect
@@ -14,7 +13,7 @@ from typing import Any
 import torch
 import transformers
 
-from batchwire._loader.trainer_probe import DOCUMENT_IDS, Finding, bounds, configs, probe
+from batchwire._trainers.probe import DOCUMENT_IDS, Finding, bounds, configs, probe
 from batchwire_proto.errors import BatchwireError
 from batchwire_proto.tokens import ATTENTION_MASK, BOUNDS, IGNORED, LABELS, POSITIONS, TOKENS
 
@@ -55,17 +54,20 @@ class ModelInputs:
         )
         return model.get_base_model() if hasattr(model, "get_base_model") else model
 
+    def parameters(self) -> list[str]:
+        """The names of the arguments that the model takes."""
+        return list(inspect.signature(type(self._base_model()).forward).parameters)
+
     def _is_stock(self) -> bool:
         """Whether only transformers' own code will see the batch. Other code may read the masks."""
         kind = type(self._trainer)
         steps = kind.compute_loss, kind.training_step, kind.prediction_step
-        owners = "transformers", "batchwire.huggingface"
+        owners = "transformers", __package__
         functions = type(self._base_model()).forward, *steps
         return all(function.__module__.startswith(owners) for function in functions)
 
     def _with_masks_applied(self, batch: dict[str, Any]) -> dict[str, Any]:
-        takes = inspect.signature(type(self._base_model()).forward).parameters
-        if _TOKENS_MASK in batch and ATTENTION_MASK in takes:
+        if _TOKENS_MASK in batch and ATTENTION_MASK in self.parameters():
             batch.setdefault(ATTENTION_MASK, batch.pop(_TOKENS_MASK).long())
         real, labels = batch.pop(_LABELS_MASK, None), batch.get(LABELS)
         if real is not None and _are_ids(labels, real) and self._trainer.compute_loss_func is None:

@@ -1,7 +1,7 @@
 """Weighting a Trainer's losses by the labels in each batch, which vary under `max_tokens`.
 
 A batch of many short rows and one of a few long ones would otherwise count alike in training, and
-by their rows in evaluation. Only the Trainer adapter imports this.
+by their rows in evaluation.
 """
 
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,7 @@ def label_count(trainer: Any, batch: Any) -> int | None:
 
 def step_weights(trainer: Any, batches: Sequence[Any]) -> list[float]:
     """The factor for the loss of each batch of one update, so that all labels count alike."""
-    counts = [label_count(trainer, batch) for batch in batches]
+    counts = [trainer._loss_terms(batch) for batch in batches]
     if not counts or None in counts:
         return []
     own = torch.tensor(counts, dtype=torch.float32, device=trainer.accelerator.device)

@@ -2,7 +2,7 @@
 
 Nothing in a model declares it. It depends on the architecture, the attention implementation and the
 version, and a model that does not gives no error. So it is measured: change the tokens of one
-document, and see whether the outputs for the next one move. Only the Trainer adapter imports this.
+document, and see whether the outputs for the next one move.
 """
 
 import contextlib

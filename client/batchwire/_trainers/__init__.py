@@ -1,0 +1,1 @@
+"""Feeding the trainers of transformers and TRL. Only `batchwire.huggingface` imports this."""

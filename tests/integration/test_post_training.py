@@ -1,0 +1,118 @@
+"""TRL's trainers on a tiny model, beside stock TRL, and killed and resumed."""
+
+import os
+import random
+import shutil
+
+import pytest
+import torch
+import transformers
+
+from support import chat, stacks
+from support.chat import CHATML, marked, turns
+from support.forking import ForkServer
+from support.servers import serve_all
+
+PYTHON = ForkServer(
+    "support.trl_scenarios",
+    "support.stacks",
+    "transformers.models.llama.modeling_llama",
+    env=stacks.ENVIRONMENT,
+)
+
+
+def launch(folder, name, *arguments, **options):
+    target = f"support.trl_scenarios.{name}"
+    return stacks.launch(folder, target, *arguments, python=PYTHON, **options)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """`BATCHWIRE_TEST_MODEL` names another, such as HuggingFaceTB/SmolLM2-135M-Instruct."""
+    if named := os.environ.get("BATCHWIRE_TEST_MODEL"):
+        return named
+    # In stock TRL the assistant's mask comes from the template's markers.
+    folder = chat.save_tokenizer(tmp_path_factory.mktemp("model"), chat_template=marked(CHATML))
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=320, num_hidden_layers=1, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("rows")
+
+
+@pytest.fixture(scope="module")
+def address(folder, model):
+    chance = random.Random(0)
+
+    def text():
+        return " ".join(chance.choices(["the", "cat", "12", "say", "yes"], k=chance.randint(1, 9)))
+
+    def pair():
+        asked = [text() for _ in range(chance.choice([1, 3]))]
+        return {"chosen": turns(*asked, text()), "rejected": turns(*asked, text())}
+
+    rows = {
+        "chats": lambda: {"messages": pair()["chosen"], "source": "forum"},
+        "completions": lambda: {"prompt": text(), "completion": f" {text()}"},
+        "pairs": pair,
+        "texts": lambda: {"prompt": f"{text()} ", "chosen": text(), "rejected": f"no {text()}"},
+    }
+    tokenize = {"tokenizer": str(model), "chat": True}
+    datasets = {}
+    for name, make in rows.items():
+        path = chat.save_rows(folder / f"{name}.jsonl", [make() for _ in range(24)])
+        datasets[name] = {"path": path, "tokenize": tokenize}
+    for name, length in ("packed", 256), ("long", 1100):
+        datasets[name] = datasets["chats"] | {"pack": {"length": length, "whole": True}}
+    with serve_all(folder, datasets) as served:
+        yield served.address
+    PYTHON.close()
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "options"),
+    [
+        ("sft", "chats", {}),
+        ("sft", "chats", {"lora": True, "gradient_accumulation_steps": 2}),
+        ("sft", "completions", {"gradient_accumulation_steps": 2}),
+        ("dpo", "pairs", {"gradient_accumulation_steps": 2}),
+        # This loss divides by the number of tokens that are learned.
+        ("dpo", "pairs", {"lora": True, "loss_type": "ipo"}),
+        ("dpo", "texts", {"lora": True, "loss_type": "ipo", "gradient_accumulation_steps": 2}),
+    ],
+)
+def test_the_losses_are_those_of_stock_trl(address, folder, model, tmp_path, kind, name, options):
+    launch(tmp_path / "run", "beside_stock", address, folder, model, kind, name, **options)
+
+
+def test_every_layout_of_tokens_gives_the_same_loss(address, model, tmp_path):
+    launch(tmp_path / "run", "layouts", address, model)
+
+
+def test_under_a_budget_all_pairs_of_an_update_count_alike(address, model, tmp_path):
+    launch(tmp_path / "run", "pairs_count_alike", address, model, ranks=2)
+
+
+@pytest.mark.parametrize(("kind", "lora"), [("sft", True), ("dpo", False)])
+def test_a_killed_run_resumes_on_any_number_of_ranks(address, model, tmp_path, kind, lora):
+    def run(name, checkpoints, **options):
+        call = "resumable", address, model, kind, tmp_path / checkpoints, lora
+        return launch(tmp_path / name, *call, **options)
+
+    unbroken, killed = run("unbroken", "own"), run("killed", "saved", kill_at=10)
+    shutil.copytree(tmp_path / "saved", tmp_path / "copy")
+    same, wider = run("same", "saved"), run("wider", "copy", ranks=2)
+    assert len(unbroken.batches()) == 12
+    for resumed in same, wider:
+        assert killed.batches()[:8] + resumed.batches() == unbroken.batches()
+    assert same.result == unbroken.result
+    assert wider.result == pytest.approx(unbroken.result, abs=1e-6)
+
+
+def test_what_cannot_work_with_a_loader_is_refused_by_name(address, model, tmp_path):
+    launch(tmp_path / "run", "refusals", address, model)
