@@ -85,7 +85,7 @@ if __name__ == "__main__":
     batches = iter(loader)
     next(batches)
     for dataset in loader, Wrapper(loader):
-        options = {"num_workers": 1, "multiprocessing_context": sys.argv[2]}
+        options = {"num_workers": 1, "multiprocessing_context": "fork"}
         try:
             print(next(iter(torch.utils.data.DataLoader(dataset, batch_size=None, **options))))
         except batchwire.BatchwireError as error:
@@ -94,11 +94,17 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_dataloader_workers_say_what_to_do_and_leave_the_loader_working(server, tmp_path, method):
-    script = tmp_path / "workers.py"
-    script.write_text(WORKERS)
-    direct, wrapped, rest = succeed(sys.executable, script, server.address, method).splitlines()
+def test_a_spawned_dataloader_worker_says_what_to_do_and_leaves_the_loader_working(counting):
+    batches = iter(loader := batchwire.Loader(counting[100], 10, device="cpu"))
+    next(batches)
+    options = {"batch_size": None, "num_workers": 1, "multiprocessing_context": "spawn"}
+    with pytest.raises(batchwire.BatchwireError, match="Iterate it directly"):
+        next(iter(torch.utils.data.DataLoader(Wrapper(loader), **options)))
+    assert ids(batches) == list(range(10, 100))
+
+
+def test_forked_dataloader_workers_say_what_to_do_and_leave_the_loader_working(server):
+    direct, wrapped, rest = succeed(sys.executable, "-c", WORKERS, server.address).splitlines()
     assert "Iterate it directly" in direct
     assert "Iterate it directly" in wrapped
     assert rest == str(list(range(10, 100)))

@@ -1,5 +1,6 @@
 """Streams, threads and memory end when they should."""
 
+import contextlib
 import gc
 import signal
 import subprocess
@@ -129,10 +130,25 @@ def big(tmp_path):
     return save(tmp_path / "big.arrow", {"id": np.arange(6_000_000)})
 
 
-@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
-def test_the_trainer_exits_although_the_server_has_stopped(tmp_path, big, fate):
+@contextlib.contextmanager
+def frozen(server):
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+    assert_freed(server)
+
+
+def test_the_trainer_exits_although_the_server_is_dead(tmp_path, big):
     with serve(tmp_path, big, *FREE_PORTS) as server, trainer(server.address, "big") as process:
-        server.process.send_signal(fate)
+        server.process.kill()
+        process.communicate(timeout=15)
+        assert process.returncode == 0
+
+
+def test_the_trainer_exits_although_the_server_is_frozen(server):
+    with trainer(server.address, "wide") as process, frozen(server):
         process.communicate(timeout=15)
         assert process.returncode == 0
 
@@ -140,9 +156,8 @@ def test_the_trainer_exits_although_the_server_has_stopped(tmp_path, big, fate):
 @pytest.mark.parametrize(
     ("order", "thread"), [("go on", "main"), ("begin again", "main"), ("begin again", "other")]
 )
-def test_ctrl_c_ends_the_wait_for_a_frozen_server(tmp_path, big, order, thread):
-    with serve(tmp_path, big, *FREE_PORTS) as server, trainer(server.address, "big") as process:
-        server.process.send_signal(signal.SIGSTOP)
+def test_ctrl_c_ends_the_wait_for_a_frozen_server(server, order, thread):
+    with trainer(server.address, "wide") as process, frozen(server):
         print(order, file=process.stdin, flush=True)
         assert process.stdout.readline() == "waiting\n"
         assert process.poll() is None

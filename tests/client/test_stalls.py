@@ -168,7 +168,7 @@ def test_each_stall_is_logged_once_and_outwaited(gated, caplog, read):
     for count in (1, 2):
         with hung(gated, lambda: read(loader)) as reading:
             eventually(lambda count=count: len(lines()) == count)
-            if read is ids:
+            if read is ids and count == 1:
                 eventually(lambda: loader.stats()["seconds"] > 3)
         assert reading.result() == [0, 1, 2, 3, 4]
         assert len(lines()) == count

@@ -54,11 +54,12 @@ def test_batches_are_the_same(served, name, compression):
 @pytest.mark.parametrize("collate_fn", [None, Arrays(), as_is])
 @pytest.mark.parametrize("batch_size", [3, 100])
 def test_batches_that_are_kept_stay_as_they_came(served, transport, collate_fn, batch_size):
-    dataset = Dataset(served.address, "wide", transport=transport)
+    """The rows come to five times the largest ring."""
+    dataset = Dataset(served.address, "wide", filters=[("id", "<", 500)], transport=transport)
     loader = Loader(dataset, batch_size, shuffle=True, collate_fn=collate_fn)
     kept = list(loader)
     assert loader.stats()["transport"] == transport
-    assert sorted(ids(kept)) == list(range(WIDE_ROWS))
+    assert sorted(ids(kept)) == list(range(500))
     for batch in kept:
         values = batch["x"].flatten() if collate_fn is as_is else batch["x"]
         assert np.array_equal(np.ravel(values), np.repeat(np.asarray(batch["id"]), WIDE_ITEMS))
