@@ -20,7 +20,7 @@ def bfloat16() -> DType:
 
 
 def named(name: Any) -> DType:
-    """As `np.dtype`, which knows of bfloat16 only once ml_dtypes has been imported."""
+    """The dtype of a name. `np.dtype` knows bfloat16 only once ml_dtypes has been imported."""
     return bfloat16() if str(name) == "bfloat16" else np.dtype(name)
 
 

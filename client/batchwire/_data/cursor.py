@@ -64,7 +64,7 @@ class Cursor:
         return other
 
     def grown(self, epoch: int) -> Self:
-        """A copy for `epoch` and those after it, in which the data is today's."""
+        """A copy that reads today's data from `epoch` on, and notes the growth in its history."""
         other, pairs = self.over(self.today), zip(self.source.parts, self.today.parts, strict=True)
         changed = (
             (number, old.fingerprint) for number, (old, new) in enumerate(pairs) if old is not new
@@ -110,7 +110,7 @@ class Cursor:
         ]
 
     def dealt(self, start: int, stop: int) -> list[int]:
-        """For a mixture: how far each dataset has been put into batches, given the group."""
+        """The rows of each of a mixture's datasets that are in batches, with the current group."""
         return []
 
     def order_key(self) -> object:
@@ -173,7 +173,7 @@ class Cursor:
         return epoch
 
     def check_reach(self, epoch: int) -> None:
-        """Raises if the positions of `epoch` cannot be counted. Those of a dataset always can."""
+        """Raises if `epoch` is too large to count its rows, which only a mixture's can be."""
 
     def set_epoch(self, epoch: int, position: int | None, step: int = 0) -> None:
         """Moves to a position. Without one, to the epoch's loaded position or else its start."""

@@ -12,7 +12,7 @@ from batchwire_proto.steps import UnevenSteps
 
 
 class Hand(NamedTuple):
-    """One rank's batches of some steps, with their rows and the lengths of those."""
+    """One rank's batches of some steps, with their rows and each row's length."""
 
     turns: UnevenSteps
     picks: Picks

@@ -113,7 +113,7 @@ class Drawing:
         return np.concatenate(found), np.concatenate(sizes)
 
     def record(self, position: int) -> dict[str, Any]:
-        """What `replay` needs to go on from a position."""
+        """The drawing as JSON, from which `replay` can go on at a position."""
         stretches = [
             {"start": each.start, "stop": each.stop, "digest": each.digest(), "state": each.state}
             for each in islice(self.stretches, self._used_up(position), None)

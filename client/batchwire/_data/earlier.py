@@ -20,7 +20,7 @@ _FINGERPRINT = re.compile("[0-9a-f]{32}(-[0-9]{1,12}-[0-9a-f]{16})?")
 
 
 class Earlier(NamedTuple):
-    """What to load a state into.
+    """The data to load a state into, and the state to load.
 
     Attributes:
         source: The data as it was, as far as its servers still have it, and otherwise as it is.

@@ -19,7 +19,7 @@ Record = Mapping[str, Any]
 
 
 class StepSize(NamedTuple):
-    """What cuts positions into steps. Under a `budget`, `batch_size` is 0."""
+    """The sizes that cut positions into steps. Under a `budget`, `batch_size` is 0."""
 
     batch_size: int
     world_size: int
@@ -54,7 +54,7 @@ class Recut(NamedTuple):
     """Under `max_tokens`: a group whose batches from `position` on were cut anew.
 
     Attributes:
-        start, stop, budget: Those of the group as it was.
+        start, stop, budget: The group's bounds and its budget before the recut.
         dealt: Each source's position in its own order after that group.
     """
 

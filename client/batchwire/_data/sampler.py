@@ -57,7 +57,7 @@ class UserSampler:
 
     @property
     def kind(self) -> str:
-        """What `state` gives: "state_dict", the types of the generators, or "" for nothing."""
+        """The kind of its state: "state_dict", its generators' modules, or "" if it has none."""
         if self.has_own_state:
             return "state_dict"
         return ",".join(type(generator).__module__ for generator in self._generators())

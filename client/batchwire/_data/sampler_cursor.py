@@ -245,7 +245,7 @@ def _is_finished(saved: dict[str, Any], position: int) -> bool:
 
 
 def _checked(saved: Any) -> dict[str, Any]:
-    """What a state holds of the sampler. Raises if that is malformed."""
+    """Reads the sampler's part of a state. Raises if it is malformed."""
 
     def fields(given: Any, numbers: str, others: str) -> dict[str, Any]:
         found = {key: integer(key, given[key], 0) for key in numbers.split()}

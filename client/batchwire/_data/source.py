@@ -45,7 +45,7 @@ class Source:
 
 
 class BaseDataset:
-    """What `Dataset` and `Mixture` show to users, which keeps `Source` out of the public names."""
+    """The base of `Dataset` and `Mixture`. It wraps a `Source`, whose names are not public."""
 
     def __init__(self, source: Source) -> None:
         self._source = source

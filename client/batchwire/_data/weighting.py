@@ -27,7 +27,7 @@ class Stint(NamedTuple):
 
     Attributes:
         row: The row of the run at which the first blend begins.
-        missing: What a state said of changes that today's schedule does not have.
+        missing: A state's record of later changes, if today's schedule does not have them.
     """
 
     row: int

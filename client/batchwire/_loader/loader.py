@@ -302,8 +302,8 @@ class Loader:
         size and no batch to take back, as before the first, only the size changes.
 
         Args:
-            batch_size: That of all later batches.
-            max_tokens: Likewise, for a loader that has it.
+            batch_size: The size of all later batches.
+            max_tokens: The budget of all later batches, for a loader that was made with one.
         """
         if batch_size is not None and self.batch_sampler is not None:
             raise OptionError("batch_sampler decides the size of a batch. Leave out batch_size.")

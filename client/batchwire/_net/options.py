@@ -19,8 +19,8 @@ class Buffers(NamedTuple):
     """How the bytes of a prefetch budget are divided.
 
     Attributes:
-        window: What the transport may hold of a call to the only server. Two such calls overlap.
-        lead: What is on its way when the server has sent all of such a call.
+        window: The bytes that the transport may hold of a call to the only server. Two overlap.
+        lead: The bytes that are on their way when the server has sent all of such a call.
         ahead: The rows that have come before their turn, from calls that run side by side.
         connections: The windows or rings of all such calls together.
         plan: The arrays that say which rows come next.

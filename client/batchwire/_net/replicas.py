@@ -127,7 +127,7 @@ class Replicas:
             log.warning("Lost the replica %s (%s). Reading from the others.", endpoint, error)
 
     def is_at_fault(self, endpoint: Endpoint, cancellation: Cancellation) -> bool:
-        """After a refusal: whether the server has changed, so that another may do better."""
+        """Whether a server that refused a call is down or has other data, so another may serve."""
         for _, answer in self._ask([endpoint], ANSWER_SECONDS, cancellation):
             self._verify(endpoint, answer)
         return endpoint not in self.live

@@ -149,7 +149,7 @@ class Route:
         cancellation: Cancellation,
         idle: IdleConnections,
     ) -> Generator[ReceivedFrame, None, None]:
-        """One call for these rows. `picks.sources` are the numbers of this route's segments."""
+        """Reads these rows in one call. `picks.sources` number this route's segments."""
         laps = picks.laps if self._needs_laps else None
         places = picks.places if self._needs_places else None
         request = copy.copy(self._request)

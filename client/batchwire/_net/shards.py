@@ -27,7 +27,7 @@ class Fleet:
     """The shards of one dataset.
 
     Attributes:
-        shards: What each said of itself, without its manifest and versions.
+        shards: Each shard's description of itself, without its manifest and versions.
         indices: The shard that each server last was, by its IP address and port.
     """
 

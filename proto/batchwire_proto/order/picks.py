@@ -24,7 +24,7 @@ class Picks:
     Attributes:
         indices: The row's index in its source's selection.
         laps: How many epochs past that of the order the row is in.
-        places: What keys the row's seeds. With None, the row's own number does.
+        places: The number that keys the row's seeds. With None, the row's own number does.
         sources: Which of several sources has the row.
     """
 
@@ -53,7 +53,7 @@ class Picks:
         return cls(joined([piece.indices for piece in pieces]), *map(whole, others))
 
     def widened(self) -> "Picks":
-        """The same picks as int64, which those from a message may not be."""
+        """The same picks as int64. A message's arrays may be narrower."""
         return self._with(lambda array: array.astype(np.int64, copy=False))
 
     def by_lap(self) -> Iterator[tuple[int, Indices]]:
