@@ -134,7 +134,7 @@ def test_troubleshooting_quotes_real_messages():
     sources = [file for part in parts for file in (ROOT / part).rglob("*.py")]
     nodes = (node for file in sources for node in ast.walk(ast.parse(file.read_text())))
     texts = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
-    page = ROOT / "docs/operating/troubleshooting.md"
+    page = ROOT / "docs/operating/monitoring.md"
     quotes = re.findall(r"^### `(.+)`$", page.read_text(), re.M)
     assert quotes
     assert [quote for quote in quotes if quote not in texts] == []
