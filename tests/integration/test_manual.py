@@ -102,7 +102,7 @@ def test_curl_examples_are_answered(command, tmp_path):
 
 
 def test_the_transform_example_is_served(tmp_path):
-    page = ROOT / "docs/data/preprocessing.md"
+    page = ROOT / "docs/data/python.md"
     for name, language in ("noise.py", "python"), ("batchwire.toml", "toml"):
         [example] = (block for block in blocks(page, language) if "add_noise" in block)
         (tmp_path / name).write_text(example)
