@@ -9,8 +9,7 @@ from pathlib import Path
 import torch, batchwire
 dataset = web = code = batchwire.Dataset(address)
 loader = batchwire.Loader(dataset, 64)
-model, total, device = torch.nn.Linear(1, 1), 0, "cpu"
-x, y = torch.zeros(9, 2), torch.zeros(9)
+model = torch.nn.Linear(1, 1)
 def step(*batch): pass
 """
 
@@ -19,8 +18,7 @@ GIVEN = {
     "dist.get_world_size": """
 import torch.distributed as dist
 dist.init_process_group("gloo", "file://" + str(Path("group").absolute()), world_size=1, rank=0)
-GLOBAL_BATCH, checkpoint = 64, Path("saved.pt")
-torch.save({"loader": batchwire.Loader(dataset, 8, shuffle=True).state_dict()}, checkpoint)
+GLOBAL_BATCH = 64
 """,
     'mesh["dp"]': """
 from torch.distributed.device_mesh import init_device_mesh
