@@ -34,7 +34,7 @@ SIZES = [0, 1, 2, 5, 16, 17, 23, 100, 4096, 4097, 8192, 8193]
 LONGEST_FILES = """
     integration/test_frameworks integration/test_install integration/test_releases
     integration/test_floors
-    client/test_budget integration/test_replicas integration/test_examples integration/test_faults
+    client/test_budget integration/test_replicas integration/test_recipes integration/test_faults
     integration/test_manual integration/test_combined_order service/test_workers
     service/test_stream_cache service/test_storage service/test_budget integration/test_values
     readers/test_json service/test_chat_templates integration/test_growing_data service/test_parts

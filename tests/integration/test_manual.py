@@ -70,7 +70,8 @@ def servers(folder):
 @pytest.mark.timeout(600)
 def test_python_examples_run(folder, servers):
     """In one process, which imports torch once. A traceback names the page."""
-    pages = [page for page in PAGES if blocks(page, "python")]
+    # test_recipes.py runs the recipes, each on data of its own.
+    pages = [page for page in PAGES if blocks(page, "python") and page.name != "recipes.md"]
     assert pages
     addresses = [server.address for server in servers]
     script, offline = ROOT / "tests/support/manual.py", {"HF_HUB_OFFLINE": "1"}
