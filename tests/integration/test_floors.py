@@ -78,7 +78,7 @@ def test_the_whole_project_asks_for_all_that_the_client_needs():
 
 
 def test_the_manual_gives_the_floors():
-    page, whole = (ROOT / "docs/getting-started/install.md").read_text(), floors(ROOT, "torch")
+    page, whole = (ROOT / "docs/install.md").read_text(), floors(ROOT, "torch")
     for name, floor in floors(CLIENT, "torch", "bfloat16").items():
         assert f"| {name} | {floor} | {whole[name]} |" in page
 
