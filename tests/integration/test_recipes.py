@@ -11,7 +11,7 @@ import torch
 import transformers
 from PIL import Image
 
-from support import clips, corpus, videos
+from support import chat, clips, corpus, videos
 from support.recipes import PYTHON, SECTIONS, Recipe
 from support.rows import ids, save
 
@@ -54,9 +54,7 @@ def accuracy(training):
 
 
 def test_every_recipe_has_a_test():
-    names = [
-        "test_" + re.sub(r"\W", "_", title.lower()) for title in SECTIONS if SECTIONS[title].strip()
-    ]
+    names = ["test_" + re.sub(r"\W", "_", title.lower()) for title in SECTIONS]
     assert names
     assert [name for name in names if name not in globals()] == []
 
@@ -84,6 +82,34 @@ def test_pretraining_on_a_mixture(tmp_path, random):
     is_code, late = [max(row) > 5 for row in rows], int(0.8 * len(rows))
     assert np.mean(is_code[:late]) == pytest.approx(0.25, abs=0.05)
     assert np.mean(is_code[late:]) == pytest.approx(0.75, abs=0.05)
+
+
+def post_training(title, folder):
+    """A recipe that has been run, cut short, and run again."""
+    model = chat.save_model(folder / "model")
+    recipe = Recipe(title, folder, {"HuggingFaceTB/SmolLM2-135M-Instruct": model})
+    with recipe.served():
+        first, second = recipe.train(stop_at=21), recipe.train()
+    assert str(second.batches[0]) == str(first.batches[20])
+    return first, second
+
+
+def test_fine_tuning(tmp_path, random):
+    rows = ({"messages": chat.turns("x" * random.integers(99, 400), "yes")} for _ in range(100))
+    write(tmp_path / "chats.jsonl", json_lines(rows))
+    first, second = post_training("Fine-tuning", tmp_path)
+    assert sum(len(batch["labels"]) for batch in first.batches[:20] + second.batches) == 200
+    assert second.losses[-1] < first.losses[0]
+    assert (tmp_path / "tuned/model.safetensors").exists()
+
+
+def test_preference_pairs(tmp_path):
+    better, worse = (chat.turns("", answer)[1:] for answer in ("yes", "no"))
+    rows = ({"prompt": chat.turns(str(i)), "chosen": better, "rejected": worse} for i in range(32))
+    write(tmp_path / "pairs.jsonl", json_lines(rows))
+    first, second = post_training("Preference pairs", tmp_path)
+    assert second.losses[-1] < first.losses[0] == pytest.approx(np.log(2))
+    assert (tmp_path / "aligned/adapter_model.safetensors").exists()
 
 
 def test_classification(tmp_path, random):

@@ -155,6 +155,18 @@ def save_tokenizer(folder, **config):
     return folder
 
 
+def save_model(folder):
+    """A tiny Llama. Its template has markers, from which stock TRL takes the assistant's mask."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=320, num_hidden_layers=1, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    return save_tokenizer(folder, chat_template=marked(CHATML))
+
+
 def save_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

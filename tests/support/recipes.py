@@ -24,6 +24,7 @@ SECTIONS = dict(
 ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",
     "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_OFFLINE": "1",
     "OMP_NUM_THREADS": "1",
     "PYTHONPATH": str(ROOT / "tests"),
@@ -31,6 +32,7 @@ ENVIRONMENT = {
 # What the programs import, so that it is imported only once.
 PYTHON = ForkServer(
     "support.recipes",
+    "batchwire._trainers.post_training",
     "torch._dynamo",
     "torch.distributed.checkpoint.state_dict",
     "transformers.models.llama.modeling_llama",

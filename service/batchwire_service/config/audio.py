@@ -1,4 +1,4 @@
-"""The `audio` setting. docs/data/audio.md explains each key."""
+"""The `audio` setting. docs/data/media.md explains each key."""
 
 from typing import Annotated
 

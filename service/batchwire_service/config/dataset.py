@@ -1,4 +1,4 @@
-"""The settings of one dataset: a `[datasets.NAME]` table. docs/data/formats.md explains each."""
+"""The settings of one dataset: a `[datasets.NAME]` table. docs/data/files.md explains each."""
 
 import codecs
 from typing import Annotated, Any, Literal, Self
@@ -140,7 +140,7 @@ class ImageSettings(GeometrySettings):
 
 
 class VideoSettings(GeometrySettings):
-    """How clips are cut from a column of video files. docs/data/video.md explains each key."""
+    """How clips are cut from a column of video files. docs/data/media.md explains each key."""
 
     column: str = "video"
     frames: Annotated[int, Field(gt=0, le=65_536)] = 16

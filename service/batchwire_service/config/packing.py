@@ -1,4 +1,4 @@
-"""The `pack` setting. docs/data/tokens.md explains each key."""
+"""The `pack` setting. docs/data/text.md explains each key."""
 
 from typing import Annotated, Literal
 

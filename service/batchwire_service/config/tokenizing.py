@@ -1,4 +1,4 @@
-"""The `tokenize` setting. docs/data/tokens.md and docs/data/chat.md explain each key."""
+"""The `tokenize` setting. docs/data/text.md explains each key."""
 
 from collections.abc import Collection
 from typing import Annotated, Self

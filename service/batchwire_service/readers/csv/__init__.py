@@ -1,4 +1,4 @@
-"""CSV and TSV files. docs/data/csv.md gives the rules.
+"""CSV and TSV files. docs/reference/formats.md gives the rules.
 
 `dialect` finds a file's header and its `syntax`. `records` cuts the file into blocks, which
 `escapes` and `non_rows` check, and `fields` has Arrow split those into columns. `values` says what
