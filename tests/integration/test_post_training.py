@@ -5,11 +5,9 @@ import random
 import shutil
 
 import pytest
-import torch
-import transformers
 
 from support import chat, stacks
-from support.chat import CHATML, marked, turns
+from support.chat import turns
 from support.forking import ForkServer
 from support.servers import serve_all
 
@@ -29,15 +27,7 @@ def launch(folder, name, *arguments, **options):
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     """`BATCHWIRE_TEST_MODEL` names another, such as HuggingFaceTB/SmolLM2-135M-Instruct."""
-    if named := os.environ.get("BATCHWIRE_TEST_MODEL"):
-        return named
-    # In stock TRL the assistant's mask comes from the template's markers.
-    folder = chat.save_tokenizer(tmp_path_factory.mktemp("model"), chat_template=marked(CHATML))
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=320, num_hidden_layers=1, **sizes)
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
-    return folder
+    return os.environ.get("BATCHWIRE_TEST_MODEL") or chat.save_model(tmp_path_factory.mktemp("m"))
 
 
 @pytest.fixture(scope="module")
