@@ -15,9 +15,26 @@ from batchwire import Arrays, BatchwireError, Dataset, Loader
 from batchwire._data.history import detached
 from batchwire_service import local
 from batchwire_service.config import loading
-from support.manual import blocks
-from support.processes import ROOT
 from support.servers import FREE_PORTS, serve
+
+WINDOWS = """
+import random
+
+import numpy as np
+
+
+class Windows:
+    def __init__(self, path="series.npy", length=64):
+        self.series, self.length = np.load(path, mmap_mode="r"), length
+
+    def __len__(self):
+        return len(self.series)
+
+    def __getitem__(self, index):
+        start = random.randrange(self.series.shape[1] - self.length)
+        window = self.series[index, start : start + self.length + 1]
+        return window[:-1] + np.random.normal(0, 0.1, self.length), window[-1]
+"""
 
 
 def test_local_serves_tables_arrays_and_objects():
@@ -182,8 +199,7 @@ def job(folder, ranks, state):
 
 
 def test_a_killed_run_with_random_augmentation_resumes_on_other_ranks(tmp_path):
-    (example,) = (b for b in blocks(ROOT / "docs/data/python.md", "python") if "windows.py" in b)
-    (tmp_path / "windows.py").write_text(example)
+    (tmp_path / "windows.py").write_text(WINDOWS)
     np.save(tmp_path / "series.npy", np.arange(120 * 500.0).reshape(120, 500))
     with job(tmp_path, 2, None) as step:
         steps = [step() for _ in range(24)]

@@ -7,7 +7,7 @@ from pathlib import Path
 COMMON = """
 from pathlib import Path
 import torch, batchwire
-dataset = web = code = batchwire.Dataset(address)
+dataset = web = batchwire.Dataset(address)
 loader = batchwire.Loader(dataset, 64)
 model = torch.nn.Linear(1, 1)
 def step(*batch): pass
@@ -15,20 +15,16 @@ def step(*batch): pass
 
 # What an example takes for granted, by a word that it holds.
 GIVEN = {
-    "dist.get_world_size": """
+    'mesh["dp"]': """
 import torch.distributed as dist
 dist.init_process_group("gloo", "file://" + str(Path("group").absolute()), world_size=1, rank=0)
-GLOBAL_BATCH = 64
-""",
-    'mesh["dp"]': """
 from torch.distributed.device_mesh import init_device_mesh
 mesh = init_device_mesh("cpu", (1, 1, 1), mesh_dim_names=("replicate", "shard", "dp"))
 """,
-    "later_state": """
+    "earlier_state": """
 run = batchwire.Loader(dataset, 16, shuffle=True, rank=0, world_size=2)
-earlier_state, later_state = ([run.state_dict() for _ in run])[5:21:15]
+earlier_state = [run.state_dict() for _ in run][5]
 """,
-    "dcp.save": "import json, torch.distributed.checkpoint as dcp",
     "accelerator.prepare": """
 import accelerate
 dist.destroy_process_group()
