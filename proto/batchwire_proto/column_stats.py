@@ -79,8 +79,10 @@ class ColumnStats:
 
 def _without_unset(items: list[tuple[str, Any]]) -> dict[str, Any]:
     """Leaves out the later stats if unset, since schemas are part of caches and fingerprints."""
-    later = "complex", "member_of", "padding_token", "fill", "pair"
-    return {k: v for k, v in items if k not in later or v is not getattr(ColumnStats, k)}
+    unset = {"complex": False, "pair": False} | dict.fromkeys(
+        ["member_of", "padding_token", "fill"]
+    )
+    return dict(item for item in items if item not in unset.items())
 
 
 def stats_of(field: pa.Field) -> ColumnStats:

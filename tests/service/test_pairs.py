@@ -87,6 +87,12 @@ def test_turns_that_both_sides_share_are_not_learned(shown):
     assert learned == [[["d"], ["e", "g"]], [["d"], ["d"]]]
 
 
+def test_both_sides_are_learned_from_where_their_tokens_part(shown):
+    """Two newlines are one token, but not before a word."""
+    rows = [{"prompt": "say\n\n", "chosen": "yes", "rejected": " yes"}]
+    assert shown(rows) == [("<bos>say«\n\nyes<eos>»", "<bos>say«\n\n yes<eos>»")]
+
+
 def test_a_template_gets_each_row_as_it_was_written(shown):
     parts = [{"role": "assistant", "content": [{"type": "text", "text": "yes"}]}]
     rows = [{"prompt": ASKED, "chosen": each, "rejected": NO[1:]} for each in (YES[1:], parts)]
@@ -100,15 +106,16 @@ def test_a_template_gets_each_row_as_it_was_written(shown):
         ({"chosen": YES, "rejected": None}, "'rejected' is missing"),
         ({"chosen": YES, "rejected": "no"}, "one of 'chosen' and 'rejected' is messages"),
         ({"prompt": "why", "chosen": YES[1:], "rejected": NO[1:]}, "one of 'prompt' and 'chosen'"),
-        ({"prompt": "why", "chosen": YES, "rejected": NO}, "'chosen' has a user message that"),
-        ({"prompt": ASKED, "chosen": YES[1:], "rejected": NO}, "'rejected' has a user message"),
+        ({"prompt": "why", "chosen": YES, "rejected": NO}, "'chosen' has an unlearned user"),
+        ({"prompt": ASKED, "chosen": YES[1:], "rejected": NO}, "'rejected' has an unlearned user"),
         ({"chosen": YES, "rejected": turns("why", "no")}, "must answer one prompt"),
         ({"question": "hi", "chosen": "yes", "rejected": "no"}, "`rename` that to 'prompt'"),
         ({"question": "hi", "chosen": YES[1:], "rejected": NO[1:]}, "`rename` that to 'prompt'"),
         (
             {"chosen": YES, "rejected": [NO[0], NO[1] | {"weight": 0}]},
-            "with 'rejected', there is nothing to learn",
+            "'rejected' has an unlearned assistant",
         ),
+        ({"prompt": "a", "chosen": "b", "rejected": "c", "system": "d"}, "with 'chosen', a prompt"),
     ],
 )
 def test_a_malformed_pair_is_named_or_skipped_whole(table_of, shown, row, message):
@@ -128,6 +135,10 @@ def test_a_conversation_goes_before_a_pair_which_then_stays_as_it_is(table_of):
     found = contents(table_of(rows))
     assert list(found) == ["chosen", "rejected", "input_ids", "labels", "score"]
     assert found["chosen"] == [YES]
+    votes = [{"chosen": 0}, {"chosen": 1, "messages": YES}]
+    assert contents(table_of(votes, on_error="skip"))["chosen"] == [1]
+    with pytest.raises(BatchwireError, match=r"nothing to learn.*`rename` 'messages' to 'prompt'"):
+        table_of([{"messages": ASKED, "chosen": YES[1], "rejected": NO[1]}])
     assert table_of(rows, columns=[*SIDES, "score"]).schema.names == [*COLUMNS, "score"]
 
 

@@ -49,11 +49,10 @@ class TokenizeSettings(BaseModel):
         return next((group for group in groups if all(name in columns for name in group)), None)
 
     def is_for_template(self, column: str, columns: Collection[str]) -> bool:
-        """Whether the chat template may be given one of a row's columns, named as after `rename`.
+        """Whether the chat template may be given one of a file's columns, named as after `rename`.
 
         Beside a conversation, `chosen` and `rejected` are ordinary columns.
         """
-        groups = [*self.chat_sources, BESIDE_MESSAGES]
-        if column in SIDES and column != self.column and self.source({*columns, *SIDES}) != SIDES:
-            return False
-        return self.chat and any(column in group for group in groups)
+        has_conversations = self.source(columns) not in (None, SIDES)
+        groups = [each for each in self.chat_sources if each != SIDES or not has_conversations]
+        return self.chat and any(column in group for group in [*groups, BESIDE_MESSAGES])

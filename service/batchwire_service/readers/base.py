@@ -209,7 +209,7 @@ class Context:
         return any(each and each.column == served for each in media)
 
     def is_for_template(self, column: str, columns: Iterable[str]) -> bool:
-        """Whether a chat template may get one of a row's columns, by their names in the file.
+        """Whether a chat template may get one of a file's columns, by their names there.
 
         A template writes out keys and numbers as stored, so no type may be inferred for them.
         """

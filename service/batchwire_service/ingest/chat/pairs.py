@@ -9,14 +9,12 @@ import numpy as np
 from batchwire_proto.nesting import Array
 from batchwire_proto.tokens import IGNORED, SIDES
 from batchwire_service.config.tokenizing import PROMPT
-from batchwire_service.ingest.chat.messages import ChatError, Message, Said
+from batchwire_service.ingest.chat.messages import ASSISTANT, ChatError, Message, Said
 
 _NO_PROMPT = (
     "'chosen' and 'rejected' begin with no common prompt. If it has a column of its own, "
     f"`rename` that to {PROMPT!r}"
 )
-# An answer cannot begin with a message of these roles.
-_PROMPTING = "system", "developer", "user"
 
 
 def split(prompt: Said | None, chosen: Said, rejected: Said) -> tuple[Said, list[Said]]:
@@ -34,10 +32,11 @@ def split(prompt: Said | None, chosen: Said, rejected: Said) -> tuple[Said, list
     if not prompt or _repeats(common, prompt):
         prompt, chosen, rejected = common, chosen[len(common) :], rejected[len(common) :]
     for name, answer in zip(SIDES, (chosen, rejected), strict=True):
-        if (role := answer[0]["role"]) in _PROMPTING:
+        if answer[0]["role"] != ASSISTANT or answer[0].get("weight") == 0:
             raise ChatError(
-                f"{name!r} has a {role} message that is not in the pair's prompt. Both sides must "
-                f"answer one prompt: the column {PROMPT!r}, or the messages that both begin with"
+                f"{name!r} has an unlearned {answer[0]['role']} message before its answer. Both "
+                f"sides must answer one prompt: the column {PROMPT!r}, or the messages that both "
+                "begin with"
             )
     if not prompt:
         raise ChatError(_NO_PROMPT)
@@ -49,16 +48,16 @@ def fitted(
 ) -> list[tuple[Array, Array]]:
     """Both sides' tokens and labels, without the prompt's oldest tokens if that makes room.
 
-    Both lose the same tokens. The prompt keeps at least half of `most` tokens, among them any
-    `start` tokens that it begins with, so the ends of long answers may still have to go.
+    The prompt ends where the sides' tokens first differ, or where either is first learned. Both
+    are learned from there, so that their likelihoods follow the same tokens. The prompt keeps at
+    least half of `most` tokens, among them any `start` tokens that it begins with, so the ends of
+    long answers may still have to go.
     """
     firsts = [int(np.argmax(labels != IGNORED)) for _, labels in sides]
     chosen, rejected = (tokens[: min(firsts)].tolist() for tokens, _ in sides)
     prompt = _shared(chosen, rejected)
     for (tokens, labels), first in zip(sides, firsts, strict=True):
-        # The other answer's first token has the prompt's last characters, so these count here too.
-        if first == prompt + 1 and prompt in firsts:
-            labels[prompt] = tokens[prompt]
+        labels[prompt:first] = tokens[prompt:first]
     if most is None:
         return list(sides)
     kept = _shared(chosen, start)

@@ -62,7 +62,13 @@ class _Conversations(_Templated):
     """Each row is a list of messages, and the assistant's are learned."""
 
     def examples(self, row: Mapping[str, Any]) -> list[Example]:
-        return [self._format(row, [], messages_in(row, self._read[0]))]
+        try:
+            return [self._format(row, [], messages_in(row, self._read[0]))]
+        except ChatError as error:
+            if not set(SIDES) <= set(self.schema.names):
+                raise
+            remedy = f"For preference pairs, `rename` {self._read[0]!r} to {PROMPT!r}"
+            raise ChatError(f"{error}. {remedy}") from None
 
 
 class _Completions(_Templated):

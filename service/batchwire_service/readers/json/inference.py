@@ -6,8 +6,7 @@ is read again under the final shape, wherever blocks end.
 
 import json
 from collections import Counter
-from collections.abc import Mapping
-from itertools import chain
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -65,16 +64,23 @@ class Shape:
         writes_json: Some value has been turned into JSON text, which Arrow cannot do.
     """
 
-    def __init__(self, context: Context, kinds: Mapping[Path, str] = {}) -> None:
-        """`kinds` fixes the kind of some paths. Any other has the kind of its first value."""
-        self._context, self._kinds = context, kinds
+    def __init__(
+        self, context: Context, kinds: Mapping[Path, str] = {}, columns: Sequence[str] = ()
+    ) -> None:
+        self._context, self._kinds, self._columns = context, kinds, columns
         self.seen: dict[Path, Seen] = {}
         self.votes = Counter[tuple[Path, str]]()
         self.writes_json = False
         self._changed: dict[Path, Seen] = {}
         self._clashes: list[str] = []
         self._leaves = self._new_leaves = 0
-        self._rows: list[dict[str, Any]] = []
+
+    def anew(self, kinds: Mapping[Path, str]) -> "Shape":
+        """An empty shape that knows this one's columns, and fixes the kind of some paths.
+
+        Any other path has the kind of its first value.
+        """
+        return Shape(self._context, kinds, self.schema().names)
 
     def schema(self) -> pa.Schema:
         members: dict[Path, list[pa.Field]] = {}
@@ -94,7 +100,7 @@ class Shape:
 
     def absorb(self, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Widens the shape by one line's rows, and gives them converted. Raises if any clashes."""
-        self._changed, self._clashes, self._new_leaves, self._rows = {}, [], 0, rows
+        self._changed, self._clashes, self._new_leaves = {}, [], 0
         kept = [self._members((), row) for row in rows]
         if self._clashes:
             raise MalformedRowError(self._clashes[0])
@@ -146,7 +152,7 @@ class Shape:
                 f"the key {name!r} makes over {MAX_COLUMNS:,} columns and fields. Pick some "
                 f"with the dataset setting `columns`. If an object's keys are data, {AS_TEXT}."
             )
-        if len(path) == 1 and self._context.is_for_template(name, chain(*self._rows)):
+        if len(path) == 1 and self._context.is_for_template(name, self._columns):
             return self._changed.setdefault(path, Seen(pa.string(), _TEXT, whole=True))
         declared = converted_here(self._context.declared_type(path[0] or ""))
         return self._changed.setdefault(path, Seen(declared))

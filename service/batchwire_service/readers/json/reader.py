@@ -1,7 +1,7 @@
 """The JSON reader. It guesses each file's schema from a sample, and revises it at most once."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -24,7 +24,7 @@ from batchwire_service.readers.decoding import BLOCK_BYTES
 from batchwire_service.readers.evidence import UndecidedError
 from batchwire_service.readers.json import fast, framing, orient, syntax
 from batchwire_service.readers.json.framing import RowTexts
-from batchwire_service.readers.json.inference import TOO_DEEP, Shape, TooLargeError
+from batchwire_service.readers.json.inference import TOO_DEEP, Path, Shape, TooLargeError
 from batchwire_service.readers.strays import Strays
 from batchwire_service.storage.base import SourceFile
 
@@ -167,14 +167,20 @@ class _File:
                 is_alone = len(rows.texts) == 1 and not any(blocks)
                 if is_alone and context.settings.format != "jsonl" and not rows.in_array:
                     orient.check(rows.texts[0].as_py(), source, context)
-                self._one_by_one(rows.part(0, SAMPLE_ROWS))
+                self._one_by_one(sample := rows.part(0, SAMPLE_ROWS))
+                # Which keys a chat template gets depends on which others there are.
+                if context.settings.tokenize and context.settings.tokenize.chat:
+                    self._start_again(sample, {})
                 # So the error names the odd value, though it comes first.
                 if context.settings.on_error == "error" and (kinds := self.shape.majority()):
-                    self.shape, self.first_problem = Shape(context, kinds), []
-                    self._one_by_one(rows.part(0, SAMPLE_ROWS))
+                    self._start_again(sample, kinds)
                 break
         if not self.names():
             self.settle()
+
+    def _start_again(self, sample: RowTexts, kinds: Mapping[Path, str]) -> None:
+        self.shape, self.first_problem = self.shape.anew(kinds), []
+        self._one_by_one(sample)
 
     def settle(self) -> None:
         """Finds the shape of all rows. It takes a second pass if a key's first value is odd."""
@@ -184,7 +190,7 @@ class _File:
         with file_errors(self.source):
             deque(self.pieces(), 0)
             if kinds := self.shape.majority():
-                self.shape = Shape(self._context, kinds)
+                self.shape = self.shape.anew(kinds)
                 deque(self.pieces(), 0)
 
     def pieces(self) -> Iterator[_Piece]:
