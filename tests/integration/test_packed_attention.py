@@ -296,3 +296,15 @@ def test_data_parallel_is_refused_what_it_would_cut(
                 list(batches)
         else:
             assert len(list(batches)) == 3
+
+
+class Constant(torch.nn.Linear):
+    def forward(self, labels, **others):
+        return {"loss": torch.tensor(3.0)}
+
+
+def test_evaluation_under_data_parallel_keeps_the_loss(served, make_trainer):
+    loader = Loader(served["ragged"], 4)
+    trainer = make_trainer(Constant(1, 1), loader)
+    trainer.args._n_gpu = 2
+    assert trainer.evaluate(loader)["eval_loss"] == 3

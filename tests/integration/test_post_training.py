@@ -26,7 +26,7 @@ def launch(folder, name, *arguments, **options):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """`BATCHWIRE_TEST_MODEL` names another, such as HuggingFaceTB/SmolLM2-135M-Instruct."""
+    """`BATCHWIRE_TEST_MODEL` may name another, whose chat template has generation markers."""
     return os.environ.get("BATCHWIRE_TEST_MODEL") or chat.save_model(tmp_path_factory.mktemp("m"))
 
 
@@ -55,7 +55,8 @@ def address(folder, model):
     tokenize = {"tokenizer": str(model), "chat": True}
     datasets = {}
     for name, make in rows.items():
-        path = chat.save_rows(folder / f"{name}.jsonl", [make() for _ in range(24)])
+        lines = [make() | {"number": number} for number in range(24)]
+        path = chat.save_rows(folder / f"{name}.jsonl", lines)
         datasets[name] = {"path": path, "tokenize": tokenize}
     for name, length in ("packed", 256), ("long", 1100):
         datasets[name] = datasets["chats"] | {"pack": {"length": length, "whole": True}}
@@ -86,6 +87,13 @@ def test_every_layout_of_tokens_gives_the_same_loss(address, model, tmp_path):
 
 def test_under_a_budget_all_pairs_of_an_update_count_alike(address, model, tmp_path):
     launch(tmp_path / "run", "pairs_count_alike", address, model, ranks=2)
+
+
+def test_a_short_last_step_of_pairs_is_the_same_on_two_ranks(address, model, tmp_path):
+    one, two = (
+        launch(tmp_path / f"{n}", "short_last_step", address, model, ranks=n) for n in (1, 2)
+    )
+    assert two.result == pytest.approx(one.result, abs=1e-6)
 
 
 @pytest.mark.parametrize(("kind", "lora"), [("sft", True), ("dpo", False)])

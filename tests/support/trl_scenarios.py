@@ -24,6 +24,7 @@ def trainer_of(kind, model, data, folder="out", *, stock=False, lora=False, give
     usual = {"learning_rate": 1e-3, "logging_steps": 1, "max_steps": 3, "save_strategy": "no"}
     usual |= {"use_cpu": True, "bf16": False, "report_to": [], "disable_tqdm": True}
     usual |= {"train_sampling_strategy": "sequential", "per_device_train_batch_size": 4}
+    usual |= {"per_device_eval_batch_size": 4}
     return (STOCK if stock else OURS)[kind](
         str(model),
         args=CONFIGS[kind](str(folder), **usual | options),
@@ -57,12 +58,14 @@ def beside_stock(address, folder, model, kind, name, **options):
     """Stock TRL reads the same file, and tokenizes it itself."""
     rows = rows_in(folder, name)
     own = {"assistant_only_loss": True} if name == "chats" else {}
-    own |= {"per_device_eval_batch_size": 4, "given": {"eval_dataset": rows}}
+    own |= {"given": {"eval_dataset": rows}}
     stock = trainer_of(kind, model, rows, stock=True, **options, **own)
     given = {"eval_dataset": loader_of(address, name)}
     ours = trainer_of(kind, model, loader_of(address, name), given=given, **options)
     assert losses(ours) == pytest.approx(losses(stock), rel=1e-5)
     assert logged(ours, "num_tokens") == logged(stock, "num_tokens")
+    if name == "completions":
+        assert ours.evaluate(rows)["eval_loss"] == pytest.approx(logged(stock, "eval_loss")[0])
     if name == "chats":
         stops = [each.model.generation_config.eos_token_id for each in (ours, stock)]
         assert stops[0] == stops[1]
@@ -121,6 +124,19 @@ def resumable(address, model, kind, folder, lora):
     return trainer.model
 
 
+def with_positions(rows):
+    return batchwire.Tensors()(rows) | {"position_ids": torch.zeros(1)}
+
+
+def short_last_step(address, model):
+    """Seven pairs end with a step of three, which two ranks share unevenly."""
+    world_size = transformers.TrainingArguments("out").world_size
+    rows = batchwire.Dataset(address, "pairs", filters=[("number", "<", 7)])
+    loader = batchwire.Loader(rows, 4 // world_size, device="cpu")
+    (trainer := trainer_of("dpo", model, loader, optim="sgd", learning_rate=0.1)).train()
+    return trainer.model
+
+
 def refusals(address, model):
     chats, pairs = loader_of(address, "chats"), loader_of(address, "pairs")
     for kind, loader, options in [
@@ -131,6 +147,7 @@ def refusals(address, model):
         ("sft", chats, {"shuffle_dataset": True}),
         ("sft", chats, {"dataset_text_field": "words"}),
         ("sft", chats, {"chat_template_path": "t.jinja"}),
+        ("sft", chats, {"eos_token": "<|im_end|>"}),
         ("sft", chats, {"assistant_only_loss": True}),
         ("sft", chats, {"completion_only_loss": False}),
         ("sft", chats, {"max_length": 20}),
@@ -150,6 +167,8 @@ def refusals(address, model):
         ("sft", pairs, "needs 'input_ids', and the batch has"),
         ("dpo", chats, "needs 'chosen_input_ids'.*`columns`"),
         ("dpo", flat, "as a padded tensor"),
+        ("dpo", loader_of(address, "pairs", collate_fn=with_positions), "not see 'position_ids'"),
+        ("sft", chats.dataset, "takes a Loader"),
     ]:
         with pytest.raises(batchwire.BatchwireError, match=message):
             trainer_of(kind, model, loader).train()

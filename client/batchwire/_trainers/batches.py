@@ -71,7 +71,9 @@ class Evaluation(LoaderBatches):
         def join(tensor: torch.Tensor) -> torch.Tensor:
             shares = self._share_out(self._entries(tensor)) if self._flattened else self._shares
             width = max(rows for _, rows in shares)
-            tensor = tensor.expand(width) if tensor.shape in ((), (1,)) else tensor[:width]
+            # Only a batch's loss, which comes once for each GPU, has fewer entries than rows.
+            is_loss = tensor.dim() < 2 and tensor.numel() < max(2, self._rows)
+            tensor = tensor.flatten()[:1].expand(width) if is_loss else tensor[:width]
             padding = tensor.new_zeros((width - len(tensor), *tensor.shape[1:]))
             parts = self._accelerator.gather(torch.cat([tensor, padding])).split(width)
             return torch.cat([parts[process][:rows] for process, rows in shares])

@@ -11,7 +11,10 @@ import torch
 import trl
 
 from batchwire._data import lengths
+from batchwire._data.dataset import Dataset
+from batchwire._data.mixture import Mixture
 from batchwire._loader.loader import Loader
+from batchwire._trainers.losses import step_weights
 from batchwire._trainers.probe import DOCUMENT_IDS
 from batchwire._trainers.trainer import Trainer, replaced
 from batchwire._trainers.trl_options import FOR_EVALUATION, check_length, refuse_replaced
@@ -36,12 +39,15 @@ _COMPLETION_MASK = "completion_mask"
 class _TrlTrainer(Trainer):
     """Takes loaders past TRL's constructor, which wants a `datasets.Dataset` to prepare."""
 
-    # The column whose lengths `max_length` is held against.
+    # TRL's own class, and the column whose lengths `max_length` is held against.
+    _stock: Any
     _tokens: str
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        call = inspect.signature(cast(Any, super(Trainer, self)).__init__).bind(*args, **kwargs)
-        given = call.arguments
+        names = inspect.signature(self._stock).parameters
+        given = dict(**dict(zip(names, args, strict=False)), **kwargs)
+        if isinstance(given.get("train_dataset"), Dataset | Mixture):
+            raise OptionError("train_dataset takes a Loader: give batchwire.Loader(dataset, ...).")
         self._stand_in = None
         if isinstance(loader := given.get("train_dataset"), Loader):
             config = given.get("args")
@@ -50,7 +56,7 @@ class _TrlTrainer(Trainer):
                 # TRL may turn "auto" into a number, which the next trainer would refuse.
                 cast(Any, config).pad_to_multiple_of = None
             given["train_dataset"] = self._stand_in = _stand_in(loader)
-        super().__init__(*call.args, **call.kwargs)
+        super().__init__(**given)
         self._own_collator = None if given.get("data_collator") else self.data_collator
         if isinstance(loader, Loader):
             self.train_dataset = cast(Any, loader)
@@ -82,7 +88,7 @@ class SFTTrainer(_TrlTrainer, trl.SFTTrainer):  # type: ignore[misc]
     token is learned. An option that would have TRL prepare the rows is refused.
     """
 
-    _tokens = TOKENS
+    _stock, _tokens = trl.SFTTrainer, TOKENS
 
     def _adapted(self, batch: Any) -> Any:
         _require(batch, [TOKENS], "Give the dataset the setting `tokenize`")
@@ -116,7 +122,7 @@ class DPOTrainer(_TrlTrainer, trl.DPOTrainer):  # type: ignore[misc]
     an update count alike. An option that would have TRL prepare the rows is refused.
     """
 
-    _tokens = PAIR_TOKENS[0]
+    _stock, _tokens = trl.DPOTrainer, PAIR_TOKENS[0]
 
     def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
         """TRL's loss. Its metrics are gathered from ranks whose batches may differ in size."""
@@ -131,10 +137,20 @@ class DPOTrainer(_TrlTrainer, trl.DPOTrainer):  # type: ignore[misc]
             "'messages' or 'completion' too, leave that out with the dataset setting `columns`"
         )
         _require(batch, [*PAIR_TOKENS, *PAIR_LABELS], remedy)
+        for key in (batch.keys() - {TOKENS, LABELS}) & set(self._model_inputs.parameters()):
+            raise OptionError(
+                f"DPOTrainer gives the model only a Loader's tokens, so it would not see {key!r}. "
+                "To train without that, leave it out with Dataset(columns=...)."
+            )
         chosen, rejected = (_sequences(batch, f"{side}_") for side in SIDES)
         tokens, real, labels = map(_stacked, chosen, rejected, (0, 0, IGNORED))
         check_length(self.args, int(real.sum(1).max()))
         return {TOKENS: tokens, ATTENTION_MASK: real, _COMPLETION_MASK: (labels != IGNORED).long()}
+
+    def _loss_weights(self, loader: Loader, batches: list[Any]) -> list[float]:
+        """Ranks count by their pairs, so that a short last step is the same on any number."""
+        groups = [batches] if loader.max_tokens else [[batch] for batch in batches]
+        return [weight for group in groups for weight in step_weights(self, group)]
 
     def _loss_terms(self, batch: Any) -> int:
         return len(batch[TOKENS]) // 2
@@ -143,9 +159,11 @@ class DPOTrainer(_TrlTrainer, trl.DPOTrainer):  # type: ignore[misc]
 def _stand_in(loader: Loader) -> Any:
     """A dataset of one row, from which TRL tells what kind of data it trains on."""
     row: dict[str, Any] = {TOKENS: [0], LABELS: [0]}
+    # Only the labels of `tokenize.chat` have a fill.
     if any(stats_of(field).fill for field in loader.dataset._source.routing.schema):
-        # For conversations, TRL makes the saved model stop at the template's end of a turn.
-        row["messages"] = [{"role": "user", "content": ""}]
+        # TRL then makes the saved model stop at the template's end of a turn, and scores only the
+        # completions of any dataset that it prepares for evaluation.
+        row["prompt"] = row["completion"] = [{"role": "user", "content": ""}]
     return datasets.Dataset.from_list([row])
 
 

@@ -113,8 +113,9 @@ class Trainer(transformers.Trainer):
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         """Also works out the batches' weights, if the model will not be told of their labels."""
         batches, labels = cast(Any, super()).get_batch_samples(*args, **kwargs)
-        is_budgeted = isinstance(self.train_dataset, Loader) and self.train_dataset.max_tokens
-        self._weights = iter(step_weights(self, batches) if is_budgeted and labels is None else ())
+        loader: object = self.train_dataset
+        is_ours = isinstance(loader, Loader) and labels is None
+        self._weights = iter(self._loss_weights(cast(Loader, loader), batches) if is_ours else ())
         return batches, labels
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
@@ -188,6 +189,10 @@ class Trainer(transformers.Trainer):
     def _adapted(self, batch: Any) -> Any:
         """A loader's batch, as `compute_loss` takes it."""
         return self._model_inputs(batch)
+
+    def _loss_weights(self, loader: Loader, batches: list[Any]) -> list[float]:
+        """The factors for the losses of one update's batches, if they need any."""
+        return step_weights(self, batches) if loader.max_tokens else []
 
     def _loss_terms(self, batch: Any) -> int | None:
         """How many terms a batch's loss is the mean of, if that is known."""

@@ -19,6 +19,7 @@ _REPLACED: dict[str, tuple[tuple[object, ...], str]] = {
     "dataset_text_field": (("text",), "Give the dataset the setting `tokenize.column`"),
     "chat_template_path": ((), "Give the dataset the setting `tokenize.chat_template`"),
     "formatting_func": ((), "Give the dataset the setting `tokenize.chat_template`, or a `map`"),
+    "eos_token": ((), "The server takes the `eos_token` of the tokenizer's tokenizer_config.json"),
     "assistant_only_loss": ((False,), _LABELS_DECIDE),
     "completion_only_loss": ((), _LABELS_DECIDE),
     "precompute_ref_log_probs": ((False,), "The reference model is run in each step"),
