@@ -162,3 +162,10 @@ def test_totals_of_many_blocks_with_a_note_below(tmp_path, prepared, monkeypatch
 )
 def test_rows_that_only_resemble_those_are_served(read, text):
     assert read(text).rows == text.count("\n") - 1
+
+
+def test_lines_that_stray_quotes_join_are_counted_in_the_error(read):
+    text = "id|raw|text\n" + "1|a|a\n" * 3 + '2|"Well|"Well\n3|b|b\n4|all."|all."\n'
+    with pytest.raises(BatchwireError, match=r"line 5: .* in 3 lines .* quoting = false"):
+        read(text)
+    assert read(quoting=False).rows == 6

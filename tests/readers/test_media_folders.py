@@ -268,3 +268,15 @@ def test_files_in_no_row_are_reported_at_every_start(tmp_path):
             assert "2 file(s) that no row names, such as extra/c.png" in server.log
         assert (info["rows"], info["left_out"]) == (1, ["extra/c.png", "test/b.png"])
         assert "served as one dataset" in info["warnings"][0]
+
+
+def test_the_advice_for_a_table_beside_other_labels_leads_to_its_rows(tmp_path, prepared):
+    write(folder := tmp_path / "d", "wavs/a-01.wav wavs/a-02.wav wavs/a-03.wav")
+    for name in "metadata.csv", "other.csv":
+        (folder / name).write_text("file_name,text\na-01,x\na-02,y\na-03,z\n")
+    with pytest.raises(BatchwireError, match=r"suffix included\. metadata\.csv has no such column"):
+        prepared(folder)
+    (folder / "metadata.csv").write_text("file_name,text\nwavs/a-01.wav,x\n")
+    with pytest.raises(BatchwireError, match=r'columns = \["audio", '):
+        prepared(folder)
+    assert contents(prepared(folder, columns=["audio", "text"]))["text"] == ["x"]

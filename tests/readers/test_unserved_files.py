@@ -185,7 +185,7 @@ def test_a_split_that_no_metadata_table_lists(tmp_path):
 
 def test_a_file_that_no_column_of_a_metadata_table_can_name(tmp_path):
     write(tmp_path, "a.png scores.csv", **{"metadata.csv": "file_name,y\na.png,1\n"})
-    with pytest.raises(BatchwireError, match=r"also scores.csv.*`columns`"):
+    with pytest.raises(BatchwireError, match=r"also scores.csv.*columns = "):
         found(tmp_path)
     assert found(tmp_path, columns=["image", "y"]).files
 

@@ -59,9 +59,12 @@ def find(listing: Listing) -> DatasetFiles | None:
     folders = ("",) if b".." in start else tuple(f"{folder_of(t)}/".lstrip("/") for t in tables)
     listable = [f for f in files if formats.suffix(f) in named and f.relative.startswith(folders)]
     listable = files if listing.settings.columns else listable
-    left_out = unserved.account(
-        listing, name, [*division.files, *listable], remedy="`columns` to those that you want"
+    remedy = (
+        f'To serve only what the table lists, name the columns that you want: columns = ["{column}"'
+        f', ...]. The files of `file_name` are "{column}", and those of `mask_file_name` "mask". '
+        "To serve the others too, list them in such a `*file_name` column."
     )
+    left_out = unserved.account(listing, name, [*division.files, *listable], remedy=remedy)
     reader = partial(
         ListedFiles,
         reader=formats.FORMATS[name][0],

@@ -21,7 +21,7 @@ from batchwire_service.storage.base import SourceFile
 
 _JOIN = (
     "To serve files with their labels or captions, list them in a metadata.csv or metadata.jsonl "
-    "whose column `file_name` has each file's path."
+    "with a column `file_name` that has each file's path from there, suffix included."
 )
 _TEXTS = ("csv", "tsv", "json", "jsonl", "text")
 _FIGURES = re.compile(
@@ -54,7 +54,7 @@ def account(
         name: The format of the `served` files.
         known: Other files that the layout understands, and so may leave out.
         classes: The labels that the served files have from their folders.
-        remedy: How to serve those files alone, if `format` is not the way.
+        remedy: What to advise for such files, if `format` is not the way.
     """
     used = {file.relative for file in served}
     left_out = [file for file in listing.visible if file.relative not in used]
@@ -237,16 +237,13 @@ def _refusal(
     remedy: str | None,
 ) -> DataError:
     """The error for files that may hold rows or labels, with a way to serve each kind of them."""
-    steps = [f"To serve the {name} files alone, set {remedy or unread.setting_for(name)}."]
-    if remedy:
-        steps.append(
-            "To serve the others too, list them in a metadata table's `*file_name` column."
-        )
-    else:
+    steps = [remedy or f"To serve the {name} files alone, set {unread.setting_for(name)}."]
+    if not remedy:
         kinds = {formats.suffix(file): file for file in reversed(doubtful)}
         steps += [_way_to_serve(listing, name, file) for file in kinds.values()]
         if name in formats.MEDIA_COLUMNS or formats.suffix(doubtful[0]) in formats.MEDIA:
-            steps.append(_JOIN)
+            tables = (f.relative for f in doubtful if formats.stem(f).lower() == "metadata")
+            steps += [_JOIN, *(f"{table} has no such column." for table in tables)]
     return DataError(
         f"{listing.settings.path} holds {name} files, such as {served.relative}, and also "
         f"{', '.join(file.relative for file in doubtful)}, which may hold rows or labels. "

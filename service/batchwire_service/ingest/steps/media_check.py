@@ -22,7 +22,9 @@ def encoded_column(schema: pa.Schema, name: str, setting: str) -> str:
     if not nesting.is_bytes(nesting.plain_type(field.type)):
         raise DataError(
             f"`{setting}` takes encoded bytes, but column {field.name!r} is {field.type}. "
-            f"Name the column of files with `{setting}.column`, or leave `{setting}` out."
+            f"Name the column of files with `{setting}.column`, or leave `{setting}` out. If it "
+            "holds paths, save the table as metadata.csv beside the files, with that column named "
+            "`file_name`, and serve the folder."
         )
     return str(field.name)
 

@@ -20,7 +20,8 @@ from batchwire_service.storage.base import SourceFile
 # A line, and what is wrong with the row that starts there.
 Fault = tuple[int, str]
 
-_UNCLOSED = "a quote opens and does not close (if quotes are just text here, set quoting = false)"
+_LITERAL = "(if quotes are just text here, set quoting = false)"
+_UNCLOSED = f"a quote opens and does not close {_LITERAL}"
 
 # `max_row_size` is the limit, and the module has no setting for one reader.
 csv.field_size_limit(2**31 - 1)
@@ -89,7 +90,10 @@ class Records:
                 self.empty = self.empty or (line if len(cells) == width > 1 else None)
                 unfilled += [line] * (len(cells) > 1)
             elif len(cells) < width or "".join(cells[width:]).strip(' \t"'):
-                self.faults.append((line, f"expected {width} fields but found {len(cells)}"))
+                problem = f"expected {width} fields but found {len(cells)}"
+                if breaks := text.rstrip("\n").count("\n") - self.added_breaks.get(line, 0):
+                    problem += f", in {breaks + 1} lines that quotes join {_LITERAL}"
+                self.faults.append((line, problem))
             else:
                 texts.append(text.rsplit(delimiter, len(cells) - width)[0] or '""')
                 lines.append(line)
