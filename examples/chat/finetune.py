@@ -15,7 +15,6 @@ from pathlib import Path
 
 import torch
 import transformers
-from transformers.trainer_utils import get_last_checkpoint
 
 import batchwire
 from batchwire.huggingface import Trainer
@@ -43,7 +42,7 @@ def train(address, model, folder):
         args=arguments,
         train_dataset=batchwire.Loader(chats, ROWS // arguments.world_size, shuffle=True),
     )
-    trainer.train(resume_from_checkpoint=get_last_checkpoint(folder))
+    trainer.train(resume_from_checkpoint=any(Path(folder).glob("*/trainer_state.json")))
     trainer.save_model()
     return trainer.model
 

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import torch
 import transformers
-from transformers.trainer_utils import get_last_checkpoint
 
 import batchwire
 from batchwire.huggingface import Trainer
@@ -52,7 +51,7 @@ def make_trainer(address, folder, **options):
 def train(address, folder):
     folder.mkdir(parents=True, exist_ok=True)
     trainer = make_trainer(address, folder)
-    trainer.train(resume_from_checkpoint=get_last_checkpoint(folder))
+    trainer.train(resume_from_checkpoint=any(Path(folder).glob("*/trainer_state.json")))
     return trainer.model
 
 

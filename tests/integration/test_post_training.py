@@ -103,6 +103,9 @@ def test_a_killed_run_resumes_on_any_number_of_ranks(address, model, tmp_path, k
         return launch(tmp_path / name, *call, **options)
 
     unbroken, killed = run("unbroken", "own"), run("killed", "saved", kill_at=10)
+    # As if the kill had come while the next checkpoint was written.
+    shutil.copytree(tmp_path / "own/checkpoint-6", cut_short := tmp_path / "saved/checkpoint-6")
+    (cut_short / "trainer_state.json").unlink()
     shutil.copytree(tmp_path / "saved", tmp_path / "copy")
     same, wider = run("same", "saved"), run("wider", "copy", ranks=2)
     assert len(unbroken.batches()) == 12

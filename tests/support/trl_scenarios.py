@@ -10,7 +10,6 @@ import pytest
 import torch
 import transformers
 import trl
-from transformers.trainer_utils import get_last_checkpoint
 
 import batchwire
 from batchwire.huggingface import DPOTrainer, SFTTrainer
@@ -120,7 +119,7 @@ def resumable(address, model, kind, folder, lora):
     options = {"max_steps": -1, "num_train_epochs": 2, "gradient_accumulation_steps": 2}
     options |= {"save_strategy": "steps", "save_steps": 2, "optim": "sgd", "learning_rate": 0.1}
     trainer = trainer_of(kind, model, loader, folder, lora=lora, **options)
-    trainer.train(resume_from_checkpoint=get_last_checkpoint(folder))
+    trainer.train(resume_from_checkpoint=any(Path(folder).glob("*/trainer_state.json")))
     return trainer.model
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -9,6 +10,9 @@ import transformers
 from batchwire._loader.frameworks import NoLengthError
 from batchwire._loader.loader import Loader
 from batchwire_proto.errors import BatchwireError
+
+# The Trainer writes this file of a checkpoint last.
+STATE_FILE = "trainer_state.json"
 
 
 class _LoaderState(transformers.TrainerCallback):
@@ -53,6 +57,13 @@ class _LoaderState(transformers.TrainerCallback):
         # The Trainer counts a resumed epoch from zero.
         if not loader._sampler or loader._sampler.length is not None:
             state.epoch = loader.epoch + loader._cursor.position / loader._cursor.epoch_length
+
+
+def last_whole_checkpoint(folder: str | None) -> str | None:
+    files = Path(folder or ".").glob(f"checkpoint-*/{STATE_FILE}")
+    steps = {file.parent.name.partition("-")[2]: file for file in files if file.stat().st_size}
+    last = max(filter(str.isdigit, steps), key=int, default=None)
+    return last and str(steps[last].parent)
 
 
 def rest_of_run(loader: Loader, args: Any, done: int) -> tuple[int, int]:

@@ -17,7 +17,13 @@ from batchwire._trainers.inputs import ModelInputs
 from batchwire._trainers.layout import data_parallel, follow_layout, label_counting
 from batchwire._trainers.losses import label_count, step_weights
 from batchwire._trainers.probe import without_cache
-from batchwire._trainers.progress import _LoaderState, rest_of_run, updates
+from batchwire._trainers.progress import (
+    STATE_FILE,
+    _LoaderState,
+    last_whole_checkpoint,
+    rest_of_run,
+    updates,
+)
 from batchwire_proto.errors import OptionError
 from batchwire_proto.tokens import POSITIONS
 
@@ -36,6 +42,12 @@ class Trainer(transformers.Trainer):
     # Under `max_tokens`: the factors of this update's losses, and the evaluation under way.
     _weights: Iterator[float] = iter(())
     _evaluation: Evaluation | None = None
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """With `resume_from_checkpoint=True`, passes over a checkpoint that a kill cut short."""
+        if resume_from_checkpoint is True:
+            resume_from_checkpoint = last_whole_checkpoint(self.args.output_dir) or True
+        return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
         loader: object = self.train_dataset
@@ -101,7 +113,7 @@ class Trainer(transformers.Trainer):
         if not isinstance(dataloader, LoaderBatches):
             return counted(*more)
         loader, state = dataloader.loader, transformers.TrainerState()
-        if self._checkpoint and (file := Path(self._checkpoint, "trainer_state.json")).is_file():
+        if self._checkpoint and (file := Path(self._checkpoint, STATE_FILE)).is_file():
             state = transformers.TrainerState.load_from_json(str(file))
         _LoaderState.restore(loader, args, state)
         epochs, per_epoch, *others, steps = values = counted(*more)
