@@ -34,6 +34,7 @@ SIZES = [0, 1, 2, 5, 16, 17, 23, 100, 4096, 4097, 8192, 8193]
 LONGEST_FILES = """
     integration/test_frameworks integration/test_install integration/test_releases
     integration/test_floors
+    integration/test_post_training integration/test_vision_example
     client/test_budget integration/test_replicas integration/test_recipes integration/test_faults
     integration/test_manual integration/test_combined_order service/test_workers
     service/test_stream_cache service/test_storage service/test_budget integration/test_values

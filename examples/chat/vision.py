@@ -8,7 +8,7 @@ The server runs the model's own processor on each row, as a `map`. Put the image
 
 Then, in this folder:
 
-    pip install trl
+    pip install pillow trl
     batchwire serve --config vision.toml
     python vision.py 127.0.0.1:50051 runs
 """

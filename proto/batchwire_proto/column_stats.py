@@ -125,13 +125,17 @@ def recoding(old: pa.Schema, new: pa.Schema, columns: Iterable[str]) -> str:
 
 
 def ragged(schema: pa.Schema) -> list[str]:
-    """The list columns whose lengths vary. Of those that `tokenize.chat` makes, only the first."""
+    """The list columns whose lengths vary, among which a loader finds the one to count.
+
+    Those that `tokenize.chat` makes count as one, and lists of text only if there are no others.
+    """
     found = {f.name: stats_of(f) for f in schema if nesting.is_list(f.type)}
     found = {name: stats for name, stats in found.items() if stats.length is None}
     if TOKENS in found and LABELS in found and found[LABELS].fill is not None:
         del found[LABELS]
     repeated = [name for name, stats in found.items() if stats.pair][1:]
-    return [name for name in found if name not in repeated]
+    names = [name for name in found if name not in repeated]
+    return [n for n in names if not nesting.is_text(schema.field(n).type.field(0).type)] or names
 
 
 def observe(array: pa.Array) -> ColumnStats:

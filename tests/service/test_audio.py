@@ -195,7 +195,7 @@ def test_stream_mode_needs_the_rate(server):
     [
         (True, r"1.mp3 is sampled at 8,000 Hz, but .*0.wav at 44,100 Hz.*sample_rate"),
         ({**RATE, "mono": False}, r"1.mp3 and .*0.wav differ.* 1 and 2.*`audio.mono`"),
-        ({"column": "sound"}, "'sound', which there is not.*`audio.column`"),
+        ({"column": "sound"}, "'sound', which the data lacks.*`audio.column`"),
         ({"max_seconds": 0}, "max_seconds"),
         ({"samplerate": 8000}, "sample_rate"),
     ],

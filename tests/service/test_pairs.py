@@ -144,7 +144,12 @@ def test_a_conversation_goes_before_a_pair_which_then_stays_as_it_is(table_of):
 
 def test_a_prompt_that_is_there_twice_is_warned_of(table_of):
     table = table_of([{"prompt": "say", "chosen": "say yes", "rejected": "say no"}])
-    assert "1 of the pairs have two answers that begin with" in table.notes["warnings"][0]
+    assert "1 of the pairs have two answers that begin with" in table.notes["warnings"][-1]
+
+
+def test_text_that_runs_together_under_a_chat_model_is_warned_of(table_of):
+    table = table_of([{"prompt": "Why?", "chosen": "So.", "rejected": " No."}])
+    assert "1 of the completions are plain text" in table.notes["warnings"][0]
 
 
 def random_pair(chance):
@@ -176,7 +181,7 @@ def server(tmp_path_factory, model):
             row["longer"] = row["prompt"] + max(row["chosen"], row["rejected"], key=len)
         (folder / "pairs").mkdir(exist_ok=True)
         chat.save_rows(folder / f"pairs/{part}.jsonl", rows)
-    chats = [{"messages": turns("hi", "y" * size)} for size in range(1, 30)]
+    chats = [{"messages": turns("hi", "y" * size), "tags": ["a"] * size} for size in range(1, 30)]
     tokenize = {"tokenizer": str(model), "chat": True}
     paths = {"pairs": folder / "pairs", "chats": chat.save_rows(folder / "chats.jsonl", chats)}
     datasets = {name: {"path": path, "tokenize": tokenize} for name, path in paths.items()}

@@ -107,7 +107,7 @@ def column_of(schema: pa.Schema, name: str, setting: str) -> pa.Field:
     """The column that a setting works on, or an error that says how to name another."""
     if name not in schema.names:
         raise DataError(
-            f"`{setting}` works on the column {name!r}, which there is not. "
+            f"`{setting}` works on the column {name!r}, which the data lacks. "
             f"Name another with `{setting}.column`. {choices(name, schema.names)}"
         )
     return schema.field(name)

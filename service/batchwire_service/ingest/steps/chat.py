@@ -74,6 +74,8 @@ class _Conversations(_Templated):
 class _Completions(_Templated):
     """Each row is a prompt and a completion, which is learned. Both are messages, or both text."""
 
+    _glued = 0
+
     def examples(self, row: Mapping[str, Any]) -> list[Example]:
         return [self._completed(row, _said(row, PROMPT), _said(row, COMPLETION), COMPLETION)]
 
@@ -86,10 +88,19 @@ class _Completions(_Templated):
             raise ChatError(f"one of {PROMPT!r} and {column!r} is messages, and the other text")
         for name in filter(row.get, (SYSTEM, TOOLS, FUNCTIONS)):
             raise ChatError(
-                f"a prompt of plain text has no place for {name!r}. Leave it out with `columns`"
+                f"a prompt of plain text has no place for {name!r}. Save the texts as messages, "
+                "or leave it out with `columns`"
             )
+        self._glued += bool(prompt[-1:].strip() and completion[:1].strip())
         text = prompt + completion
         return Example(text, [(len(prompt), len(text))] * bool(completion), self._start, self._end)
+
+    def warnings(self) -> dict[str, int]:
+        warning = (
+            "of the completions are plain text that follows its prompt with not even a space, as "
+            "the chat template is only for messages. For a chat model, save both as messages."
+        )
+        return super().warnings() | {warning: self._glued * bool(self._tokenizer.templates)}
 
     @cached_property
     def _start(self) -> list[int]:

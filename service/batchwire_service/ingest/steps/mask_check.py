@@ -21,7 +21,7 @@ def check_mask_columns(schema: pa.Schema, settings: ImageSettings) -> None:
     for name in settings.masks:
         if name not in schema.names:
             raise DataError(
-                f"`image.masks` names the column {name!r}, which there is not. "
+                f"`image.masks` names the column {name!r}, which the data lacks. "
                 f"{choices(name, schema.names)}"
             )
         kind = schema.field(name).type
