@@ -457,6 +457,7 @@ def test_seeds_differ_by_place_and_survive_a_resume_and_sharding(fleet, form):
 
 
 def test_the_trainer_resumes_a_sampler(dataset, tmp_path):
+    transformers = pytest.importorskip("transformers")
     huggingface = pytest.importorskip("batchwire.huggingface")
 
     class Model(torch.nn.Linear):
@@ -466,7 +467,7 @@ def test_the_trainer_resumes_a_sampler(dataset, tmp_path):
 
     def train(options, **resume):
         settings = {"max_steps": 10, "save_steps": 4, "report_to": [], "use_cpu": True}
-        arguments = huggingface.transformers.TrainingArguments(tmp_path, **settings)
+        arguments = transformers.TrainingArguments(tmp_path, **settings)
         loader = Loader(dataset, **options())
         huggingface.Trainer(Model(1, 1), arguments, train_dataset=loader).train(**resume)
 

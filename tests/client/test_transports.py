@@ -28,6 +28,7 @@ def served(tmp_path_factory):
     blobs = [np.random.default_rng(size).bytes(size) for size in sizes]
     datasets = corpus.datasets(folder) | {
         "wide": save(folder / "wide.arrow", {"id": rows, "x": wide}),
+        "shorter": save(folder / "shorter.arrow", {"id": rows[:500], "x": wide[:500]}),
         "large": save(folder / "large.arrow", {"id": range(len(blobs)), "blob": blobs}),
         "slow": {"path": folder / "few.parquet", "transform": "user_transforms:very_slow"},
         "faulty": {"path": folder / "wide.arrow", "transform": "user_transforms:faulty"},
@@ -55,7 +56,7 @@ def test_batches_are_the_same(served, name, compression):
 @pytest.mark.parametrize("batch_size", [3, 100])
 def test_batches_that_are_kept_stay_as_they_came(served, transport, collate_fn, batch_size):
     """The rows come to five times the largest ring."""
-    dataset = Dataset(served.address, "wide", filters=[("id", "<", 500)], transport=transport)
+    dataset = Dataset(served.address, "shorter", transport=transport)
     loader = Loader(dataset, batch_size, shuffle=True, collate_fn=collate_fn)
     kept = list(loader)
     assert loader.stats()["transport"] == transport
