@@ -67,7 +67,14 @@ class Split(_message.Message):
     def __init__(self, start: _Optional[float] = ..., stop: _Optional[float] = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("dataset", "preparing", "schema", "rows", "fingerprint", "row_bytes", "server_id", "rows_at_once", "types", "recognised", "sampled", "shard", "code", "skipped_rows", "order_version", "row_groups", "lineage", "longest")
+    __slots__ = ("dataset", "preparing", "schema", "rows", "fingerprint", "row_bytes", "server_id", "rows_at_once", "types", "recognised", "sampled", "shard", "code", "skipped_rows", "order_version", "row_groups", "lineage", "longest", "landmarks")
+    class LandmarksEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: str
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[str] = ...) -> None: ...
     DATASET_FIELD_NUMBER: _ClassVar[int]
     PREPARING_FIELD_NUMBER: _ClassVar[int]
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
@@ -86,6 +93,7 @@ class Description(_message.Message):
     ROW_GROUPS_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_FIELD_NUMBER: _ClassVar[int]
     LONGEST_FIELD_NUMBER: _ClassVar[int]
+    LANDMARKS_FIELD_NUMBER: _ClassVar[int]
     dataset: str
     preparing: Progress
     schema: bytes
@@ -104,7 +112,8 @@ class Description(_message.Message):
     row_groups: RowGroups
     lineage: Lineage
     longest: LongestRow
-    def __init__(self, dataset: _Optional[str] = ..., preparing: _Optional[_Union[Progress, _Mapping]] = ..., schema: _Optional[bytes] = ..., rows: _Optional[int] = ..., fingerprint: _Optional[str] = ..., row_bytes: _Optional[float] = ..., server_id: _Optional[str] = ..., rows_at_once: _Optional[int] = ..., types: _Optional[str] = ..., recognised: _Optional[_Union[Recognised, _Mapping]] = ..., sampled: _Optional[bool] = ..., shard: _Optional[_Union[Shard, _Mapping]] = ..., code: _Optional[str] = ..., skipped_rows: _Optional[int] = ..., order_version: _Optional[int] = ..., row_groups: _Optional[_Union[RowGroups, _Mapping]] = ..., lineage: _Optional[_Union[Lineage, _Mapping]] = ..., longest: _Optional[_Union[LongestRow, _Mapping]] = ...) -> None: ...
+    landmarks: _containers.ScalarMap[int, str]
+    def __init__(self, dataset: _Optional[str] = ..., preparing: _Optional[_Union[Progress, _Mapping]] = ..., schema: _Optional[bytes] = ..., rows: _Optional[int] = ..., fingerprint: _Optional[str] = ..., row_bytes: _Optional[float] = ..., server_id: _Optional[str] = ..., rows_at_once: _Optional[int] = ..., types: _Optional[str] = ..., recognised: _Optional[_Union[Recognised, _Mapping]] = ..., sampled: _Optional[bool] = ..., shard: _Optional[_Union[Shard, _Mapping]] = ..., code: _Optional[str] = ..., skipped_rows: _Optional[int] = ..., order_version: _Optional[int] = ..., row_groups: _Optional[_Union[RowGroups, _Mapping]] = ..., lineage: _Optional[_Union[Lineage, _Mapping]] = ..., longest: _Optional[_Union[LongestRow, _Mapping]] = ..., landmarks: _Optional[_Mapping[int, str]] = ...) -> None: ...
 
 class LongestRow(_message.Message):
     __slots__ = ("length", "origin")

@@ -1,5 +1,6 @@
 """TRL's trainers on a tiny model, beside stock TRL, and killed and resumed."""
 
+import json
 import os
 import random
 import shutil
@@ -22,6 +23,17 @@ PYTHON = ForkServer(
 def launch(folder, name, *arguments, **options):
     target = f"support.trl_scenarios.{name}"
     return stacks.launch(folder, target, *arguments, python=PYTHON, **options)
+
+
+def save_reversed(folder):
+    """The tiny model's tokenizer, but with the ids of its ordinary tokens reversed."""
+    file = chat.save_tokenizer(folder, chat_template=chat.marked(chat.CHATML)) / "tokenizer.json"
+    saved = json.loads(file.read_text())
+    vocabulary = saved["model"]["vocab"]
+    tokens = [token for token in vocabulary if token not in chat.SPECIAL]
+    vocabulary |= {a: vocabulary[b] for a, b in zip(tokens, reversed(tokens), strict=True)}
+    file.write_text(json.dumps(saved))
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +72,10 @@ def address(folder, model):
         datasets[name] = {"path": path, "tokenize": tokenize}
     for name, length in ("packed", 256), ("long", 1100):
         datasets[name] = datasets["chats"] | {"pack": {"length": length, "whole": True}}
+    foreign = {"tokenizer": str(save_reversed(folder / "reversed")), "chat": True}
+    datasets["foreign pairs"] = datasets["pairs"] | {"tokenize": foreign}
+    datasets["foreign"] = datasets["completions"] | {"tokenize": foreign}
+    datasets["foreign packed"] = datasets["foreign"] | {"pack": 32}
     with serve_all(folder, datasets) as served:
         yield served.address
     PYTHON.close()
@@ -117,3 +133,7 @@ def test_a_killed_run_resumes_on_any_number_of_ranks(address, model, tmp_path, k
 
 def test_what_cannot_work_with_a_loader_is_refused_by_name(address, model, tmp_path):
     launch(tmp_path / "run", "refusals", address, model)
+
+
+def test_rows_of_another_tokenizer_are_refused(address, model, tmp_path):
+    launch(tmp_path / "run", "other_vocabularies", address, model)

@@ -178,3 +178,21 @@ def refusals(address, model):
         trainer_of("dpo", model, pairs, max_length=longest)
     with pytest.warns(UserWarning, match="max_length=1024 .* whole"):
         trainer_of("sft", model, loader_of(address, "long", 1), max_steps=1).train()
+
+
+def other_vocabularies(address, model):
+    own, foreign = (loader_of(address, name) for name in ("completions", "foreign"))
+    mixed = batchwire.Loader(batchwire.Mixture([(own.dataset, 1), (foreign.dataset, 1)]), 4)
+    for kind, loader, given in [
+        ("sft", foreign, {}),
+        ("sft", mixed, {}),
+        ("sft", loader_of(address, "foreign packed"), {}),
+        ("sft", own, {"eval_dataset": foreign}),
+        ("dpo", loader_of(address, "foreign pairs"), {}),
+        ("dpo", loader_of(address, "pairs"), {"eval_dataset": loader_of(address, "foreign pairs")}),
+    ]:
+        with pytest.raises(batchwire.BatchwireError, match=r"'foreign.*`tokenize.tokenizer`"):
+            trainer_of(kind, model, loader, given=given)
+    extended = transformers.AutoTokenizer.from_pretrained(model)
+    extended.add_tokens(["<new>"])
+    trainer_of("sft", model, own, given={"processing_class": extended})

@@ -61,11 +61,14 @@ class _TrlTrainer(Trainer):
         if isinstance(loader, Loader):
             self.train_dataset = cast(Any, loader)
             self._check_longest(loader)
+            _check_vocabulary(loader, self.processing_class)
 
     def _prepare_dataset(self, dataset: Any, processing: Any, args: Any, *more: Any) -> Any:
         if not isinstance(dataset, Loader) and dataset is not self._stand_in:
             return cast(Any, super())._prepare_dataset(dataset, processing, args, *more)
         refuse_replaced({name: getattr(args, name, None) for name in FOR_EVALUATION})
+        if isinstance(dataset, Loader):
+            _check_vocabulary(dataset, processing)
         return dataset
 
     def _check_longest(self, loader: Loader) -> None:
@@ -165,6 +168,23 @@ def _stand_in(loader: Loader) -> Any:
         # completions of any dataset that it prepares for evaluation.
         row["prompt"] = row["completion"] = [{"role": "user", "content": ""}]
     return datasets.Dataset.from_list([row])
+
+
+def _check_vocabulary(loader: Loader, processing: Any) -> None:
+    """Raises if a server's ids stand for other tokens than in the model's tokenizer."""
+    tokenizer = getattr(processing, "tokenizer", processing)
+    # Other kinds of tokenizer may spell the same tokens differently.
+    if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
+        return
+    for part in loader.dataset._source.parts:
+        for number, token in sorted(part.description.landmarks.items()):
+            if (own := backend.id_to_token(number)) != token:
+                raise OptionError(
+                    f"Dataset {part.name!r} was tokenized for another model: its id {number} is "
+                    f"{token!r}, and the model's is {own!r}. Set the dataset's "
+                    f"`tokenize.tokenizer` to that of {tokenizer.name_or_path or 'the model'}, "
+                    "and restart the server."
+                )
 
 
 def _require(batch: Any, keys: Sequence[str], remedy: str) -> None:

@@ -44,6 +44,7 @@ def describe(catalog: Catalog, selection: pb.Selection) -> pb.Description:
         row_groups=view.table.groups.message() if view.table.groups else None,
         lineage=snapshot.lineage if selection.snapshot else None,
         longest=longest,
+        landmarks=None if view.staging else dict(view.table.stored.notes.get("landmarks", ())),
     )
     if snapshot.shard:
         answer.shard.CopyFrom(snapshot.shard)

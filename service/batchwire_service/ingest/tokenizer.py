@@ -22,6 +22,7 @@ _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]
 # The names of templates. The second, if there is one, is for rows with tools.
 DEFAULT, TOOL_USE = "default", "tool_use"
 
+_LANDMARKS = 8
 _TEMPLATE_FILES = {
     DEFAULT: "chat_template.jinja",
     TOOL_USE: "additional_chat_templates/tool_use.jinja",
@@ -64,6 +65,15 @@ class Tokenizer:
     def largest_id(self) -> int:
         ids: list[int] = [*self.backend.get_vocab().values(), *self.backend.encode("").ids]
         return max(ids, default=0)
+
+    def landmarks(self) -> list[tuple[int, str]]:
+        """Gives a few evenly spaced ids with their tokens, which tell vocabularies apart.
+
+        None lies near an end, where the variants of one model rename reserved tokens.
+        """
+        size = self.backend.get_vocab_size(with_added_tokens=False)
+        ids = (size * (2 * n + 1) // (2 * _LANDMARKS) for n in range(_LANDMARKS))
+        return [(each, token) for each in ids if (token := self.backend.id_to_token(each))]
 
     @property
     def end_token(self) -> str | None:

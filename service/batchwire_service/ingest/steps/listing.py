@@ -39,6 +39,7 @@ def steps_for(
     if settings.tokenize and tokenizer:
         kind = chat if settings.tokenize.chat else Tokenize
         steps.append(step := kind(schema, settings.tokenize, tokenizer, context))
+        step.notes["landmarks"] = tokenizer.landmarks()
         schema, ending = step.schema, "never" if step.ends_documents else "if_missing"
     if settings.pack:
         steps.append(documents(schema, settings.pack, tokenizer, ending, context))
