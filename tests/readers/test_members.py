@@ -11,7 +11,7 @@ import safetensors.numpy
 import webdataset
 
 from batchwire import BatchwireError
-from support.rows import contents
+from support.rows import contents, save_tar
 
 IMAGE = {"jpg": "image", "png": "image"}
 
@@ -19,15 +19,6 @@ IMAGE = {"jpg": "image", "png": "image"}
 def npy(array):
     np.save(stream := io.BytesIO(), array)
     return stream.getvalue()
-
-
-def shard(path, members):
-    with tarfile.open(path, "w") as tar:
-        for name, content in members:
-            member = tarfile.TarInfo(name)
-            member.size = len(content)
-            tar.addfile(member, io.BytesIO(content))
-    return path
 
 
 def archive(path, members):
@@ -50,7 +41,7 @@ def test_members_are_grouped_as_the_library_does(tmp_path, prepared):
     members = [("__meta__/info.txt", b"m"), ("__a.b__", b"m"), ("README", b"r")]
     for key in ("v1.0/a", "x/__y__/b", "__c"):
         members += [(f"{key}.TXT", key.encode()), (f"{key}.left.Cls", b"7\n"), (f"{key}.x", b"\0")]
-    path = shard(tmp_path / "s.tar", members)
+    path = save_tar(tmp_path / "s.tar", members)
     assert contents(prepared(path)) == samples_of(path)
     assert prepared(path).rows == 3
 
@@ -80,7 +71,7 @@ def test_extensions_with_one_name_are_one_column(tmp_path, prepared):
     ("second", "problem"), [("a.png", "has png too, and `rename`"), ("a.JPG", "has it twice")]
 )
 def test_two_members_for_one_column(tmp_path, prepared, second, problem):
-    path = shard(tmp_path / "s.tar", [("a.jpg", b"1"), (second, b"2"), ("b.png", b"3")])
+    path = save_tar(tmp_path / "s.tar", [("a.jpg", b"1"), (second, b"2"), ("b.png", b"3")])
     with pytest.raises(BatchwireError, match=f"s.tar, member a.jpg: the sample {problem}"):
         prepared(path, rename=IMAGE)
     table = prepared(path, rename=IMAGE, on_error="skip")
@@ -107,20 +98,20 @@ def test_members_are_decompressed_if_asked(tmp_path, prepared):
     assert contents(prepared(path, decompress=True)) == expected
     assert samples_of(path).keys() == expected.keys()
     assert gzip.decompress(contents(prepared(path))["txt.gz"][0]) == "é".encode()
-    shard(path, [("a.txt", b"plain"), ("b.txt.gz", gzip.compress(b"small"))])
+    save_tar(path, [("a.txt", b"plain"), ("b.txt.gz", gzip.compress(b"small"))])
     table = prepared(path, decompress=True, rename={"txt.gz": "txt"})
     assert contents(table)["txt"] == ["plain", "small"]
 
 
 def test_decompressing_is_bounded_and_names_a_bad_member(tmp_path, prepared):
     content = gzip.compress(bytes(2**20))
-    path = shard(tmp_path / "s.tar", [(f"{key}.x.gz", content) for key in "abc"])
+    path = save_tar(tmp_path / "s.tar", [(f"{key}.x.gz", content) for key in "abc"])
     with pytest.raises(BatchwireError, match=r"a.x.gz in .*s.tar has a row of over.*max_row_size"):
         prepared(path, decompress=True, max_row_size=2**19)
     with pytest.raises(BatchwireError, match=r"s.tar decompresses to over 2 MiB"):
         prepared(path, decompress=True, max_decompressed_size="2MiB")
     for bad in (content[:-9], b"plain", content[:10] + b"\xff" * 9):
-        shard(path, [("a.x.gz", bad), ("b.x.gz", content)])
+        save_tar(path, [("a.x.gz", bad), ("b.x.gz", content)])
         with pytest.raises(BatchwireError, match=r"member a.x.gz: it cannot be decompressed"):
             prepared(path, decompress=True)
         assert prepared(path, decompress=True, on_error="skip").rows == 1
@@ -128,21 +119,21 @@ def test_decompressing_is_bounded_and_names_a_bad_member(tmp_path, prepared):
 
 def test_an_array_is_never_rounded_to_the_first_samples_type(tmp_path, prepared):
     members = [("a.npy", npy(np.float32([[1]]))), ("b.npy", npy(np.array([[0.5, np.nan]])))]
-    assert prepared(shard(tmp_path / "s.tar", members)).rows == 2
+    assert prepared(save_tar(tmp_path / "s.tar", members)).rows == 2
     with pytest.raises(BatchwireError, match=r"member c.npy: its float64 \(1, 1\) does not fit"):
-        prepared(shard(tmp_path / "s.tar", [*members, ("c.npy", npy(np.array([[0.1]])))]))
+        prepared(save_tar(tmp_path / "s.tar", [*members, ("c.npy", npy(np.array([[0.1]])))]))
 
 
 def test_a_class_beyond_int64(tmp_path, prepared):
     with pytest.raises(BatchwireError, match=r"member a.cls: its number does not fit"):
-        prepared(shard(tmp_path / "s.tar", [("a.cls", b"9" * 20)]))
+        prepared(save_tar(tmp_path / "s.tar", [("a.cls", b"9" * 20)]))
 
 
 PLACES = {
     "x.npy": lambda path, content: path.write_bytes(content),
     "x.npy.gz": lambda path, content: path.write_bytes(gzip.compress(content)),
     "a.npz": lambda path, content: archive(path, [("x.npy", content)]),
-    "a.tar": lambda path, content: shard(path, [("x.npy", content)]),
+    "a.tar": lambda path, content: save_tar(path, [("x.npy", content)]),
 }
 
 
@@ -179,7 +170,7 @@ def test_an_archive_or_safetensors_file_that_is_cut_short(tmp_path, prepared):
 
 def test_a_member_that_is_damaged_or_rare_can_be_left_out(tmp_path, prepared):
     members = [("a.npy", b"no array"), ("a.txt", b"a"), ("b.txt", b"b")]
-    path = shard(tmp_path / "s.tar", members)
+    path = save_tar(tmp_path / "s.tar", members)
     assert contents(prepared(path, columns=["txt"])) == {"txt": ["a", "b"]}
 
 

@@ -1,8 +1,6 @@
 """Audio, from the files to padded batches."""
 
-import io
 import sys
-import tarfile
 
 import datasets
 import numpy as np
@@ -13,7 +11,7 @@ import soxr
 from batchwire import Arrays, BatchwireError, Dataset, Loader, Mixture
 from support.clips import encode, noise, reference
 from support.folders import picture, write
-from support.rows import ids, save
+from support.rows import ids, save, save_tar
 from support.servers import get, serve_all
 
 RATE = {"sample_rate": 16_000}
@@ -34,15 +32,6 @@ def expected(row):
     return soxr.resample(reference(FILES[row]).mean(1), FORMS[row][1], 16_000)
 
 
-def save_tar(path):
-    with tarfile.open(path, "w") as archive:
-        for name, content in CLIPS.items():
-            member = tarfile.TarInfo(name)
-            member.size = len(content)
-            archive.addfile(member, io.BytesIO(content))
-    return path
-
-
 @pytest.fixture(scope="module")
 def settings(tmp_path_factory):
     root = tmp_path_factory.mktemp("audio")
@@ -60,7 +49,7 @@ def settings(tmp_path_factory):
     streamed = {"audio": RATE, "mode": "stream"}
     return root, {
         "folder": {"path": folder, "audio": RATE},
-        "tar": {"path": save_tar(root / "0.tar"), "rename": members, "audio": RATE},
+        "tar": {"path": save_tar(root / "0.tar", CLIPS.items()), "rename": members, "audio": RATE},
         "hub": {"path": root / "hub.parquet", "audio": RATE},
         "hub_streamed": {"path": root / "hub.parquet", **streamed},
         "bare": {"path": bare, "rename": {"audio": "clip"}, "audio": RATE},

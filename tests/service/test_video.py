@@ -3,7 +3,6 @@
 import base64
 import io
 import sys
-import tarfile
 
 import numpy as np
 import pytest
@@ -16,7 +15,7 @@ from batchwire_service.media import video
 from batchwire_service.media.video import reencoding
 from support.folders import found, write
 from support.ranks import job, rows_of
-from support.rows import save
+from support.rows import save, save_tar
 from support.servers import get, serve_all
 from support.videos import encode, psnr, sequential
 
@@ -28,15 +27,6 @@ VIDEOS = {
 FILES = list(VIDEOS.values())
 CLIP = {"frames": 4, "stride": 2}
 RANDOM = {**CLIP, "random_resized_crop": 16, "flip": True}
-
-
-def save_tar(path):
-    with tarfile.open(path, "w") as archive:
-        for name, content in VIDEOS.items():
-            member = tarfile.TarInfo(name)
-            member.size = len(content)
-            archive.addfile(member, io.BytesIO(content))
-    return path
 
 
 def png(frame):
@@ -65,7 +55,7 @@ def settings(tmp_path_factory):
     return root, {
         "classes": {"path": classes, "video": CLIP},
         "listed": {"path": listed, "video": CLIP},
-        "tar": {"path": save_tar(root / "0.tar"), "rename": members, "video": CLIP},
+        "tar": {"path": save_tar(root / "0.tar", VIDEOS.items()), "rename": members, "video": CLIP},
         "column": {"path": column, "video": CLIP},
         "structs": {"path": save(root / "structs.parquet", {"video": structs}), "video": CLIP},
         "bytes": classes,

@@ -1,7 +1,9 @@
 """Writing test data, and reading rows back."""
 
 import contextlib
+import io
 import os
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +30,16 @@ def save(path, columns, **options):
     else:
         with pa.ipc.new_file(path, table.schema) as writer:
             writer.write_table(table, **options)
+    return path
+
+
+def save_tar(path, members):
+    """Write pairs of a name and its bytes as a tar file."""
+    with tarfile.open(path, "w") as tar:
+        for name, content in members:
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            tar.addfile(member, io.BytesIO(content))
     return path
 
 

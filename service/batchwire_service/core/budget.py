@@ -14,6 +14,8 @@ from batchwire_proto.nesting import Array
 from batchwire_service.core.errors import FullError, LimitError
 from batchwire_service.core.sizes import human
 
+# How long a decoder waits for memory. Other decodes end by themselves, and free theirs.
+DECODE_WAIT_SECONDS = 30
 # Nothing announces that a worker has rested long enough to be evicted.
 _LOOK_SECONDS = 0.25
 

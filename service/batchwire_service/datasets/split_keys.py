@@ -23,7 +23,7 @@ _NANOSECONDS = {"day": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns
 
 
 class SplitKeys:
-    """Turns one stored column's values into keys. Raises if rows cannot be split by it."""
+    """Gives the number by which `split_by` places each value. Raises for an unfit column."""
 
     def __init__(self, name: str, schema: pa.Schema) -> None:
         if name not in schema.names:

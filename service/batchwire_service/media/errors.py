@@ -15,7 +15,7 @@ class BadMediaError(Exception):
 
 
 def unfit(problem: str) -> BadMediaError:
-    """The error for a sound image whose values would not survive as one picture of 8 bits."""
+    """The error for an intact image whose values would not survive as one picture of 8 bits."""
     return BadMediaError(
         f"{problem}; save what you want of it as an 8-bit PNG, or leave `image` out and decode "
         "the file's bytes in a `map`"

@@ -12,10 +12,11 @@ from batchwire_proto.nesting import Array
 from batchwire_service.cache.columns import byte_views
 from batchwire_service.config.audio import AudioSettings
 from batchwire_service.config.dataset import DatasetSettings
+from batchwire_service.core.budget import DECODE_WAIT_SECONDS
 from batchwire_service.media import audio
 from batchwire_service.media.audio.shapes import ClipShape, ClipStats
 from batchwire_service.media.errors import BadMediaError
-from batchwire_service.stages.base import WAIT_SECONDS, Seeds, Stage, Upstream, unusable
+from batchwire_service.stages.base import Seeds, Stage, Upstream, unusable
 
 # What a clip is taken to last in stream mode, until frames have been made.
 _GUESSED_SECONDS = 10
@@ -58,7 +59,7 @@ class AudioStage(Stage):
             raise BadMediaError("it is null")
         with self._decoder.open(file) as clip:
             working = self._decoder.shape(clip).working_bytes
-            with self._budget.claim(working, "Decoding a clip", WAIT_SECONDS):
+            with self._budget.claim(working, "Decoding a clip", DECODE_WAIT_SECONDS):
                 return self._decoder.decode(clip, seed)
 
 

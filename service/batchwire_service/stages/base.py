@@ -33,8 +33,6 @@ from batchwire_service.tables.base import Check, Table
 T = TypeVar("T")
 
 _SAMPLE_ROWS, _ROWS_NAMED = 32, 12
-# How long a decoder waits for memory. Other decodes end by themselves, and free theirs.
-WAIT_SECONDS = 30
 
 
 class Seeds(NamedTuple):

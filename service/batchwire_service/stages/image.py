@@ -11,11 +11,11 @@ from batchwire_proto.errors import OptionError
 from batchwire_proto.nesting import Array
 from batchwire_service.cache.columns import byte_views
 from batchwire_service.config.dataset import DatasetSettings, ImageSettings
+from batchwire_service.core.budget import DECODE_WAIT_SECONDS
 from batchwire_service.core.errors import missing_extra
 from batchwire_service.media.errors import BadMediaError
 from batchwire_service.media.images.geometry import plan_crop
 from batchwire_service.stages.base import (
-    WAIT_SECONDS,
     Seeds,
     Stage,
     Upstream,
@@ -96,7 +96,7 @@ class ImageStage(Stage):
                 working = 0
                 for at, image in enumerate(images):  # noqa: B007 (an error names it)
                     working = max(working, self._decoder.working_bytes(_present(image)))
-            with self._budget.claim(int(working), "Decoding an image", WAIT_SECONDS):
+            with self._budget.claim(int(working), "Decoding an image", DECODE_WAIT_SECONDS):
                 for at, seed in enumerate(seeds.values.tolist()):
                     chosen = seed if seeds.augment else None
                     self._decoder.decode_into(_present(images[at]), chosen, pixels[at])

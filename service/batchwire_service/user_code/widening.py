@@ -100,7 +100,10 @@ def _batch(layout: RecordLayout, snapshots: list[Any]) -> pa.RecordBatch:
 
 
 def _size(value: Any) -> int:
-    """Estimates the bytes of a snapshot or value. Spool files end by it, so it may not change."""
+    """Estimates the bytes of a row's snapshot, or of one of its values.
+
+    It decides where a cached source's files end, which fingerprints follow. So it may not change.
+    """
     kind = type(value)
     # The snapshot of numbers is their shape and their bytes.
     if kind is tuple and value and type(value[-1]) is bytes:

@@ -70,8 +70,7 @@ def _pixels(one: pa.Array) -> Array | None:
         items = nesting.unnest(items)[1]
     if shape and len(shape) == 2 and items.type == pa.int32() and min(shape) >= _MIN_SIDE:
         ids = nesting.values(items, np.dtype(np.uint32)).reshape(shape)
-        step = math.ceil(max(shape) / _TENSOR_SIDE)
-        return (ids[None, ::step, ::step, None] * _COLOUR_STEPS >> 24).astype(np.uint8)
+        return (_picked(ids, _TENSOR_SIDE)[None, ..., None] * _COLOUR_STEPS >> 24).astype(np.uint8)
     shape = shape or sizes
     if items.type != pa.uint8() or len(shape) not in (2, 3, 4) or 0 in shape:
         return None
@@ -84,6 +83,7 @@ def _pixels(one: pa.Array) -> Array | None:
 
 
 def _picked(pixels: Array, side: int) -> Array:
+    """Shrinks a picture to at most `side` pixels a side, by leaving out rows and columns."""
     step = math.ceil(max(pixels.shape[:2]) / side)
     return pixels[::step, ::step]
 

@@ -37,7 +37,7 @@ class Spool(NamedTuple):
     files: Sequence[Written]
 
     def found(self, source: str, folder: Path) -> DatasetFiles:
-        """The spool's files, taken to lie in `folder`, in the form that `prepare` takes."""
+        """Lists the spool's files in `folder` as a dataset, so that they can be prepared."""
         files: list[SourceFile] = [
             _SpooledFile(file_name(n), size, (digest,), str(folder / file_name(n)), source, first)
             for n, (size, digest, first) in enumerate(self.files)

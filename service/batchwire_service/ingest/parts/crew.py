@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from batchwire_service.cache.files import Claim
 from batchwire_service.core import machine
 from batchwire_service.core.errors import StoppingError
 from batchwire_service.ingest.parts.making import PartJob, PartMaker, Report
+from batchwire_service.storage.threads import awaited
 
 # Takes the share done, from 0 to 1. It may raise to stop the work.
 Progress = Callable[[float], None]
@@ -78,9 +79,7 @@ class Shift:
         with ThreadPoolExecutor(self._lanes, "batchwire-prepare") as pool:
             try:
                 for future in [pool.submit(self._run, job) for job in self._jobs]:
-                    while not wait([future], 0.2).done:
-                        self._report(0, 0, [])
-                    yield future.result()
+                    yield awaited(future, lambda: self._report(0, 0, []))
             finally:
                 self._has_ended = True
                 pool.shutdown(cancel_futures=True)

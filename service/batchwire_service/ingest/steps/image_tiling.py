@@ -11,10 +11,10 @@ from batchwire_service.ingest.steps.base import IngestStep, Rows
 from batchwire_service.readers.base import Context
 
 
-def is_tiled(settings: ImageSettings | None) -> bool:
+def is_tiled(settings: ImageSettings) -> bool:
     """Whether these settings decode only a part of each cached file."""
-    crop = settings and (settings.random_resized_crop or settings.center_crop)
-    return bool(settings and crop and settings.cache == "encoded")
+    crop = settings.random_resized_crop or settings.center_crop
+    return bool(crop) and settings.cache == "encoded"
 
 
 class ImageTiling(IngestStep):

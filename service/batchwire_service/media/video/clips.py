@@ -10,7 +10,7 @@ from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
 from batchwire_service.config.dataset import VideoSettings
-from batchwire_service.core.budget import Budget
+from batchwire_service.core.budget import DECODE_WAIT_SECONDS, Budget
 from batchwire_service.media.errors import BadMediaError
 from batchwire_service.media.images.geometry import Box, Crop, Size, plan_crop
 from batchwire_service.media.images.resample import resample, write_planes
@@ -18,8 +18,6 @@ from batchwire_service.media.video.indexed import IndexedVideo, Track, samples
 
 # Up to 16 reference frames and a few in the making, with their motion vectors, and RGB copies.
 _WORKING_BYTES_A_PIXEL = 64
-# Other decodes end by themselves, so their memory is worth waiting for.
-_WAIT_SECONDS = 30
 # The formats whose planes can be resampled as they are, and the shrinking from which that pays.
 _PLANAR, _LARGE_CROP = re.compile("yuvj?4[0-4]{2}p"), 4
 
@@ -54,7 +52,7 @@ class ClipCutter(NamedTuple):
         numbers, track = frame_numbers(self.settings, len(video.packets), seed), video.track
         crop = crop_of(self.settings, track, seed)
         working = _WORKING_BYTES_A_PIXEL * math.prod(track.coded_size)
-        with self.budget.claim(working, "Decoding a video", _WAIT_SECONDS):
+        with self.budget.claim(working, "Decoding a video", DECODE_WAIT_SECONDS):
             for planes, frame in zip(out, video.frames(numbers), strict=False):
                 _write(frame, track, crop, converter, planes)
         return len(numbers)

@@ -25,7 +25,7 @@ _NAMED = re.compile("[0-9a-f]{32}-([0-9]{1,12})-([0-9a-f]{8})([0-9a-f]{8})")
 
 
 class SnapshotName(NamedTuple):
-    """A snapshot's number of files, and short hashes of its first file and of all.
+    """Identifies a set of files by their number, a hash of the first and a hash of them all.
 
     Loader states hold it, so **it may never change** for the same files.
     """
